@@ -1,0 +1,97 @@
+"""opkit: a readable, working model of what lies under `torch.exp(x)`.
+
+`opkit.kernels`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load on first use,
+as do the aten operators.
+"""
+
+import importlib
+from types import ModuleType
+
+import opkit.dispatch.fallbacks
+import opkit.methods
+import opkit.transforms.autograd.kernels
+from opkit.core.creation import empty, from_dlpack, from_memory, from_numpy, tensor
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.errors import (
+    AllocationError,
+    ArgumentError,
+    CompileError,
+    DeviceError,
+    DTypeError,
+    ErrorCode,
+    ExportError,
+    GraphError,
+    IndexingError,
+    InvalidValueError,
+    OpkitError,
+    RegistrationError,
+    SchemaError,
+    ShapeError,
+    UndecidedError,
+    UnknownOperatorError,
+    UnsupportedError,
+    ZeroDivisorError,
+)
+from opkit.core.keys import KeySet
+from opkit.core.tensor import Tensor
+from opkit.dispatch import registry as _registry
+from opkit.dispatch.explain import explain
+from opkit.dispatch.library import Library
+from opkit.dispatch.local import exclude_keys, include_keys
+from opkit.dispatch.lookup import find_op, ops
+from opkit.dispatch.operator import Operator
+from opkit.dispatch.parser import parse_schema
+from opkit.dispatch.table import fallthrough
+from opkit.dispatch.tracing import trace
+from opkit.kernels.layout_conversion import to_layout
+from opkit.kernels.libraries import kernel_library
+
+__version__ = "0.1.0"
+__all__ = [
+    "AllocationError",
+    "ArgumentError",
+    "CompileError",
+    "DTypeError",
+    "DeviceError",
+    "ErrorCode",
+    "ExportError",
+    "GraphError",
+    "IndexingError",
+    "InvalidValueError",
+    "KeySet",
+    "Library",
+    "Operator",
+    "OpkitError",
+    "RegistrationError",
+    "SchemaError",
+    "ShapeError",
+    "Tensor",
+    "TensorDescriptor",
+    "UndecidedError",
+    "UnknownOperatorError",
+    "UnsupportedError",
+    "ZeroDivisorError",
+    "empty",
+    "exclude_keys",
+    "explain",
+    "fallthrough",
+    "find_op",
+    "from_dlpack",
+    "from_memory",
+    "from_numpy",
+    "include_keys",
+    "kernel_library",
+    "ops",
+    "parse_schema",
+    "tensor",
+    "to_layout",
+    "trace",
+]
+
+_registry.load_on_first_use("aten", lambda: importlib.import_module("opkit.kernels.aten"))
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name in ("graph", "testing", "viz", "course"):
+        return importlib.import_module(f"opkit.{name}")
+    raise AttributeError(f"module 'opkit' has no attribute {name!r}")

@@ -1,0 +1,82 @@
+"""Compiled libraries on disk. The folder is disposable: anything in it can be built again."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import hashlib
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+from opkit.backends.cpu import toolchain
+from opkit.backends.cpu.toolchain import Compiler
+from opkit.core.errors import CompileError
+
+_PROBE = 'extern "C" int probe() { return 0; }'
+
+
+def folder() -> Path:
+    """OPKIT_CACHE_DIR, else the user's cache folder."""
+    if chosen := os.environ.get("OPKIT_CACHE_DIR"):
+        return Path(chosen).expanduser().absolute()
+    try:
+        import platformdirs
+    except ImportError:  # a bare checkout
+        return _private_folder()
+    return platformdirs.user_cache_path("opkit")
+
+
+@functools.cache
+def _private_folder() -> Path:
+    path = tempfile.mkdtemp(prefix="opkit-")
+    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    return Path(path)
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+def load(source: str, compiler: Compiler) -> ctypes.CDLL:
+    """The library for `source`, compiled now unless the cache has it."""
+    try:
+        parts = (source, compiler.identity, *toolchain.FLAGS, toolchain.processor())
+    except OSError as error:
+        raise CompileError(f"{compiler.name} cannot be found: {error.strerror}") from None
+    key = _digest("\0".join(parts).encode())
+    with contextlib.suppress(OSError):
+        for path in (folder() / key).glob("*.so"):
+            # A file is named by its contents, because loading a damaged one can kill the process.
+            if path.stem == _digest(path.read_bytes()):
+                return ctypes.CDLL(str(path))
+    binary = compiler.compile(source)
+    with contextlib.suppress(OSError):
+        return _store(folder() / key, binary)
+    try:  # the cache is read-only, full, or mounted without the right to execute
+        return _store(_private_folder() / key, binary)
+    except OSError as error:
+        raise CompileError(f"what {compiler.name} built cannot be loaded: {error}") from None
+
+
+def _store(entry: Path, binary: bytes) -> ctypes.CDLL:
+    """Write, then rename, so that another process sees the whole file or none."""
+    entry.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=entry, suffix=".partial", delete=False) as file:
+        file.write(binary)
+    return ctypes.CDLL(str(Path(file.name).replace(entry / f"{_digest(binary)}.so")))
+
+
+@functools.cache
+def working_compiler() -> Compiler | str:
+    """The first compiler whose output loads, or else the reason why there is none."""
+    reasons = []
+    for compiler in toolchain.candidates():
+        try:
+            load(_PROBE, compiler)
+        except CompileError as error:
+            reasons.append(" ".join(str(error).splitlines()[:2]))
+        else:
+            return compiler
+    return "; ".join(reasons) or "neither the ziglang package nor a system compiler is installed"

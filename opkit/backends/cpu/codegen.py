@@ -1,0 +1,98 @@
+"""C++ for one elementwise loop: any number of inputs, a list of expressions, and outputs."""
+
+import functools
+from importlib import resources
+from typing import NamedTuple
+
+from opkit.core import dtypes
+from opkit.core.dtypes import DType
+
+
+class Parameter(NamedTuple):
+    """A name in an expression. Values are numbered: first the inputs, then the steps' results."""
+
+    name: str
+    value: int
+    casts: tuple[DType, ...]  # applied in turn; the last is the type that the expression sees
+
+
+class Step(NamedTuple):
+    """A pure C expression. In it, `T` is the compute type."""
+
+    expression: str
+    parameters: tuple[Parameter, ...]
+    compute: DType
+    result: DType
+
+
+class Loop(NamedTuple):
+    inputs: tuple[DType, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[tuple[int, DType], ...]  # which value is stored, and as what
+
+    @property
+    def operands(self) -> tuple[DType, ...]:
+        return (*self.inputs, *(dtype for _, dtype in self.outputs))
+
+
+@functools.cache
+def headers() -> str:
+    """What every generated source starts with."""
+    folder = resources.files(__package__)
+    return "".join((folder / name).read_text(encoding="utf-8") for name in ("prelude.h", "loop.h"))
+
+
+def _type(dtype: DType) -> str:
+    return "bool" if dtype == dtypes.bool_ else f"ok::{dtype.name}"
+
+
+def _stored_type(dtype: DType) -> str:
+    # Borrowed memory may hold any byte for True, which a C++ bool must not.
+    return _type(dtypes.uint8 if dtype == dtypes.bool_ else dtype)
+
+
+def _cast(text: str, *chain: DType) -> str:
+    for dtype in dict.fromkeys(chain):
+        text = f"ok::to<{_type(dtype)}>({text})"
+    return text
+
+
+def _function(number: int, step: Step) -> str:
+    parameters = ", ".join(f"{_type(p.casts[-1])} {p.name}" for p in step.parameters)
+    return (
+        f"OK_INLINE auto step{number}({parameters}) {{\n"
+        f"  using T = {_type(step.compute)};\n"
+        f"  return {step.expression};\n}}\n"
+    )
+
+
+def _statements(loop: Loop) -> list[str]:
+    count = len(loop.inputs)
+    lines = [f"const auto v{k} = {_cast(f'a{k}[i]', t)};" for k, t in enumerate(loop.inputs)]
+    for number, step in enumerate(loop.steps):
+        arguments = ", ".join(_cast(f"v{p.value}", *p.casts) for p in step.parameters)
+        lines.append(
+            f"const auto v{count + number} = {_cast(f'step{number}({arguments})', step.result)};"
+        )
+    for k, (value, dtype) in enumerate(loop.outputs, count):
+        lines.append(f"a{k}[i] = {_cast(f'v{value}', dtype)};")
+    return lines
+
+
+def generate(loop: Loop, access: tuple[str, ...]) -> str:
+    """The source, less the headers. `access` is "Dense", "Repeated" or "Strided" per operand."""
+    cursors = [
+        f"const ok::{how}<{_stored_type(dtype)}> a{k}(address[{k}], step[{k}]);"
+        for k, (how, dtype) in enumerate(zip(access, loop.operands, strict=True))
+    ]
+    return "\n".join(
+        [
+            *(_function(number, step) for number, step in enumerate(loop.steps)),
+            "static void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
+            *(f"  {line}" for line in cursors),
+            "  OK_INDEPENDENT for (ok::int64 i = 0; i < n; ++i) {",
+            *(f"    {line}" for line in _statements(loop)),
+            "  }\n}\n",
+            f"OK_EXPORT void run(ok::Job<{len(access)}>* job) {{ ok::share(*job, row); }}\n",
+        ]
+    )

@@ -1,0 +1,1 @@
+"""Errors, dtypes, dimensions, layouts, descriptors, storage and the tensor."""

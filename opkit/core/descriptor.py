@@ -1,0 +1,305 @@
+"""The tensor descriptor: everything about a tensor but its data. It follows MIOpen's."""
+
+import operator
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NoReturn
+
+from opkit.core import dtypes, layouts, overlap
+from opkit.core.conditions import known, require
+from opkit.core.dims import Dim, Shape, as_shape, identity, product, typical
+from opkit.core.dtypes import DType
+from opkit.core.errors import ArgumentError, IndexingError, InvalidValueError, ShapeError
+from opkit.core.layouts import LAYOUTS, Layout
+
+_INT32_MAX = 2**31 - 1
+_INT64_MAX = 2**63 - 1
+
+
+class TensorDescriptor:
+    """A dtype, lengths, and strides counted in elements. Immutable and hashable.
+
+    Give a layout, strides, both or neither. Without strides, `lens` is in the logical order
+    N, C, (D,) H, W whatever the layout. A vectorised layout rewrites it into MIOpen's stored
+    form (C counts vectors), which is the form to pass together with strides.
+    """
+
+    dtype: DType
+    lens: Shape
+    strides: Shape
+    layout: str | None  # as given; see find_layout() for what bare strides amount to
+    vector_length: int
+    is_symbolic: bool
+    key: tuple[Any, ...]  # what equality compares, as plain data: quick to hash in caches
+
+    def __init__(
+        self,
+        dtype: object,
+        lens: Sequence[Dim | str],
+        *,
+        layout: str | None = None,
+        strides: Sequence[Dim | str] | None = None,
+    ) -> None:
+        dtype = dtypes.as_dtype(dtype)
+        lengths = as_shape(lens, "lens")
+        if layout is None and strides is None:
+            layout = {4: "NCHW", 5: "NCDHW"}.get(len(lengths))
+        named = None if layout is None else layouts.as_layout(layout)
+        _check_lens(lengths, named)
+        if strides is not None:
+            steps = as_shape(strides, "strides")
+            _check_strides(lengths, steps, named)
+        elif named is not None:
+            lengths = _stored_lens(lengths, named)
+            steps = layouts.dense_strides(lengths, named.order, named.vector_length)
+        else:
+            steps = layouts.dense_strides(lengths)
+
+        vector_length = named.vector_length if named else 1
+        symbolic = not all(type(dim) is int for dim in lengths + steps)
+        numbers = tuple(map(identity, lengths + steps)) if symbolic else lengths + steps
+        vars(self).update(
+            dtype=dtype,
+            lens=lengths,
+            strides=steps,
+            layout=layout,
+            vector_length=vector_length,
+            is_symbolic=symbolic,
+            key=(dtype.char, layout if vector_length > 1 else None, *numbers),
+        )
+
+    @cached_property
+    def shape(self) -> Shape:
+        """The logical lengths. They differ from `lens` only in a vectorised layout."""
+        if self.vector_length == 1:
+            return self.lens
+        n, c, h, w = (self.lens[self._stored.index(letter)] for letter in "NCHW")
+        return (n, c * self.vector_length, h, w)
+
+    @cached_property
+    def numel(self) -> Dim:
+        """How many elements there are."""
+        return product(self.lens) * self.vector_length
+
+    @cached_property
+    def element_space(self) -> Dim:
+        """How many elements lie from the lowest address to the highest, gaps included."""
+        if known(self.numel == 0):
+            return 0
+        space: Dim = self.vector_length
+        for length, stride in zip(self.lens, self.strides, strict=True):
+            space = space + (length - 1) * (-stride if typical(stride) < 0 else stride)
+        return space
+
+    @cached_property
+    def lowest_offset(self) -> Dim:
+        """The offset of the element at the lowest address: 0 unless a stride is negative."""
+        lowest: Dim = 0
+        for length, stride in zip(self.lens, self.strides, strict=True):
+            if typical(stride) < 0 and not known(self.numel == 0):
+                lowest = lowest + (length - 1) * stride
+        return lowest
+
+    @cached_property
+    def nbytes(self) -> Dim:
+        """The bytes that a buffer needs: the element space, not the element count."""
+        return self.element_space * self.dtype.itemsize
+
+    @cached_property
+    def byte_strides(self) -> tuple[Any, ...]:
+        """The strides as NumPy counts them."""
+        return tuple(stride * self.dtype.itemsize for stride in self.strides)
+
+    @property
+    def is_packed(self) -> bool:
+        """Whether count and space are equal. That says nothing of order or overlap."""
+        return known(self.numel == self.element_space)
+
+    @cached_property
+    def is_contiguous(self) -> bool:
+        """Whether the strides are row-major over `lens`, with 1 innermost."""
+        return layouts.is_dense(self.lens, self.strides)
+
+    @cached_property
+    def overlaps_itself(self) -> bool:
+        """Whether two indices reach one element, so that writing to it has no right answer."""
+        plain = self.unvectorised()
+        lens, strides = list(map(typical, plain.lens)), list(map(typical, plain.strides))
+        return overlap.overlaps_itself(lens, strides)
+
+    @cached_property
+    def dim_order(self) -> tuple[int, ...]:
+        """The axes of `lens`, from outermost to innermost in memory."""
+        size = [(abs(typical(s)), typical(n)) for n, s in zip(self.lens, self.strides, strict=True)]
+        return tuple(sorted(range(len(size)), key=size.__getitem__, reverse=True))
+
+    @property
+    def lens_fit_int32(self) -> bool:
+        """Whether each length does."""
+        return all(known(length <= _INT32_MAX) for length in self.lens)
+
+    @property
+    def dims_fit_int32(self) -> bool:
+        """Whether each length and stride does. Offsets may still not: see `element_space`."""
+        return self.lens_fit_int32 and all(
+            known(stride <= _INT32_MAX) and known(-stride <= _INT32_MAX) for stride in self.strides
+        )
+
+    def offset(self, index: Sequence[int]) -> Dim:
+        """How many elements after the first the one at a logical `index` lies."""
+        position = self._checked_index(index)
+        offset: Dim = 0
+        if self.vector_length > 1:
+            position[1], offset = divmod(position[1], self.vector_length)
+            position = [position["NCHW".index(letter)] for letter in self._stored]
+        for step, stride in zip(position, self.strides, strict=True):
+            offset = offset + step * stride
+        return offset
+
+    def possible_layouts(self) -> tuple[str, ...]:
+        """The layouts that the strides are in order for. Axes of length 1 fit anywhere."""
+        if self.layout is not None and self.vector_length > 1:
+            return (self.layout,)
+        return tuple(
+            name
+            for name, layout in LAYOUTS.items()
+            if layout.vector_length == 1
+            and len(layout.order) == len(self.lens)
+            and layouts.follows_order(self.lens, self.strides, layout.order)
+        )
+
+    def is_possible_layout(self, layout: str, labels: str | None = None) -> bool:
+        """Whether the strides are in the order of `layout`, with the axes named by `labels`."""
+        if labels is None and (layout in LAYOUTS or len(self.lens) not in (4, 5)):
+            return layout in self.possible_layouts()
+        labels = self._checked_labels(labels)
+        letters = layout.removesuffix("c") if self.vector_length > 1 else layout
+        if len(letters) != len(labels) or (self.vector_length > 1) != layout.endswith("c"):
+            return False
+        if sorted(letters) != sorted(labels):
+            raise InvalidValueError(f"layout {layout!r} must use the letters of {labels!r}.")
+        order = [labels.index(letter) for letter in letters]
+        return layouts.follows_order(self.lens, self.strides, order)
+
+    def find_layout(self) -> str | None:
+        """The layout given, else the first possible one, else None."""
+        return self.layout or next(iter(self.possible_layouts()), None)
+
+    def layout_string(self, labels: str | None = None) -> str:
+        """The axes' letters from outermost to innermost, such as "HWCN", or "UNKNOWN"."""
+        suffix = "c" if self.vector_length > 1 else ""
+        if labels is None and self.layout is not None:
+            return LAYOUTS[self.layout].letters + suffix
+        if labels is None and len(self.lens) not in (4, 5):
+            return "UNKNOWN"
+        labels = self._checked_labels(labels)
+        return "".join(labels[axis] for axis in self.dim_order) + suffix
+
+    def unvectorised(self) -> "TensorDescriptor":
+        """The same memory as a tensor holds it: a vectorised layout gains an axis for the lane."""
+        if self.vector_length == 1:
+            return self
+        lens, strides = (*self.lens, self.vector_length), (*self.strides, 1)
+        return TensorDescriptor(self.dtype, lens, strides=strides)
+
+    def miopen_refusal(self) -> str | None:
+        """Why MIOpen would refuse this descriptor, or None if it would take it."""
+        if self.dtype not in dtypes.MIOPEN:
+            return f"MIOpen has no {self.dtype}; it has {dtypes.names(dtypes.MIOPEN)}"
+        if not self.lens:
+            return "MIOpen has no rank 0; it needs at least one length"
+        if self.is_symbolic:
+            return "MIOpen needs numbers, not symbolic lengths or strides"
+        for what, values in (("length", self.lens), ("stride", self.strides)):
+            for axis, value in enumerate(values):
+                if value < 1:
+                    return f"MIOpen needs every {what} to be at least 1; axis {axis} has {value}"
+        order = LAYOUTS[self.layout].order if self.layout else ()
+        steps = [self.strides[axis] for axis in order]
+        if steps != sorted(steps, reverse=True):
+            return f"MIOpen wants the strides of length-1 axes in {self.layout} order too"
+        return None
+
+    @property
+    def _stored(self) -> str:
+        if self.layout is not None:
+            return LAYOUTS[self.layout].stored
+        return "NCHW" if len(self.lens) == 4 else "NCDHW"
+
+    def _checked_labels(self, labels: str | None) -> str:
+        labels = self._stored if labels is None else labels
+        if not len(labels) == len(set(labels)) == len(self.lens):
+            raise InvalidValueError(
+                f"labels need a different letter for each of {len(self.lens)} axes, "
+                f"found {labels!r}."
+            )
+        return labels
+
+    def _checked_index(self, index: Sequence[int]) -> list[int]:
+        try:
+            position = [operator.index(step) for step in index]
+        except TypeError:
+            raise ArgumentError(f"an index is a sequence of ints, found {index!r}.") from None
+        if len(position) != len(self.shape):
+            raise IndexingError(f"index {index} needs one entry for each axis of {self.shape}.")
+        for axis, (step, length) in enumerate(zip(position, self.shape, strict=True)):
+            if step < 0 or known(step >= length):
+                raise IndexingError(f"index {index} is outside {self.shape} on axis {axis}.")
+        return position
+
+    def __eq__(self, other: object) -> bool:
+        return self.key == other.key if isinstance(other, TensorDescriptor) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+    def __lt__(self, other: "TensorDescriptor") -> bool:
+        if not isinstance(other, TensorDescriptor):
+            return NotImplemented
+        return (self.lens, self.strides) < (other.lens, other.strides)
+
+    def __setattr__(self, name: str, value: object = None) -> NoReturn:
+        raise AttributeError(f"a TensorDescriptor is immutable; build another to change {name!r}")
+
+    __delattr__ = __setattr__
+
+    def __repr__(self) -> str:
+        layout = f"layout={self.layout!r}, " if self.layout else ""
+        return f"TensorDescriptor({self.dtype.name!r}, {self.lens}, {layout}strides={self.strides})"
+
+
+def _check_lens(lens: Shape, layout: Layout | None) -> None:
+    if layout is not None and len(layout.letters) != len(lens):
+        raise ShapeError(
+            f"layout {layout.name} needs {len(layout.letters)} lengths "
+            f"({', '.join(layout.logical)}), found {lens}."
+        )
+    for axis, length in enumerate(lens):
+        if known(length < 0) or known(length > _INT64_MAX):
+            raise ShapeError(f"lengths must be from 0 to 2**63 - 1; axis {axis} has {length}.")
+
+
+def _check_strides(lens: Shape, strides: Shape, layout: Layout | None) -> None:
+    if len(strides) != len(lens):
+        raise ShapeError(f"lens {lens} needs {len(lens)} strides, found {strides}.")
+    if any(isinstance(stride, int) and abs(stride) > _INT64_MAX for stride in strides):
+        raise ShapeError(f"strides must fit in 64 bits, found {strides}.")
+    if layout is not None and not layouts.follows_order(lens, strides, layout.order):
+        raise ShapeError(
+            f"strides {strides} are impossible for layout {layout.name}: read in the order "
+            f"{', '.join(layout.letters)}, they must never grow.\n"
+            "Leave out the layout to take the strides as they are."
+        )
+
+
+def _stored_lens(lens: Shape, layout: Layout) -> Shape:
+    if layout.vector_length == 1:
+        return lens
+    n, c, h, w = lens
+    require(
+        c % layout.vector_length == 0,
+        f"layout {layout.name} needs C to be a multiple of {layout.vector_length}, found {c}.\n"
+        "Pad the channels first.",
+    )
+    by_letter = {"N": n, "C": c // layout.vector_length, "H": h, "W": w}
+    return tuple(by_letter[letter] for letter in layout.stored)

@@ -1,0 +1,64 @@
+"""Devices: a name, a dispatch key, and a way to get memory."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from opkit.core.dtypes import Array, uint8
+from opkit.core.errors import DeviceError, ErrorCode, did_you_mean
+from opkit.core.keys import tensor_keys
+
+
+class Memory(Protocol):
+    """What a backend provides so that tensors can live on it. A buffer is any object."""
+
+    def allocate(self, nbytes: int) -> Any:
+        """A new buffer."""
+
+    def read(self, buffer: Any) -> Array:
+        """The buffer's bytes, as a flat uint8 array on the host."""
+
+    def write(self, buffer: Any, data: Array) -> None:
+        """Set the first bytes of the buffer to `data`."""
+
+
+class HostMemory:
+    """Buffers that are flat uint8 arrays."""
+
+    def allocate(self, nbytes: int) -> Array:
+        return np.empty(nbytes, uint8)
+
+    def read(self, buffer: Array) -> Array:
+        return buffer
+
+    def write(self, buffer: Array, data: Array) -> None:
+        buffer[: len(data)] = data
+
+
+class Device:
+    """Where tensors live. With no memory they have descriptors but no data."""
+
+    def __init__(self, name: str, key: str, memory: Memory | None) -> None:
+        self.name = name
+        self.key = key
+        self.memory = memory
+        self.tensor_keys = tensor_keys(key)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return as_device, (self.name,)  # a copied or unpickled tensor is on the same device
+
+
+CPU = Device("cpu", "CPU", HostMemory())
+META = Device("meta", "Meta", None)
+DEVICES = {device.name: device for device in (CPU, META)}
+
+
+def as_device(name: object) -> Device:
+    """The device called `name`."""
+    if isinstance(name, str) and name in DEVICES:
+        return DEVICES[name]
+    raise DeviceError(
+        f"there is no device {name!r}; there are {', '.join(map(repr, DEVICES))}."
+        + did_you_mean(name, DEVICES),
+        ErrorCode.NotFound,
+    )

@@ -1,0 +1,26 @@
+"""A tensor as text."""
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.tensor import Tensor
+
+
+def tensor_text(tensor: Tensor, extras: list[str]) -> str:
+    """The values, the dtype, and whatever about the tensor the values do not show."""
+    facts = [f"dtype={tensor.dtype}"]
+    has_data = tensor.storage.device.memory is not None
+    if not has_data or not 0 < tensor.descriptor.numel <= np.get_printoptions()["threshold"]:
+        facts.insert(0, f"shape={tensor.shape}")
+    if not tensor.descriptor.is_contiguous:
+        facts.append(f"strides={tensor.strides}")
+    if tensor.device != "cpu":
+        facts.append(f"device={tensor.device!r}")
+    return f"tensor({_values(tensor) if has_data else '...'}, {', '.join(facts + extras)})"
+
+
+def _values(tensor: Tensor) -> str:
+    array = tensor.numpy()
+    if array.dtype == dtypes.bfloat16:  # NumPy does not know it for a float, and would not align it
+        array = array.astype(np.float32)
+    return np.array2string(array, precision=4, separator=", ", prefix="tensor(")

@@ -1,0 +1,93 @@
+"""Named orders of axes in memory: MIOpen's nine layouts and PyTorch's memory formats."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from opkit.core.dims import Dim, Shape, typical
+from opkit.core.errors import InvalidValueError, ShapeError, did_you_mean
+
+
+class Layout(NamedTuple):
+    """A layout, read from the outermost axis in memory to the innermost."""
+
+    letters: str
+    vector_length: int = 1  # how many channels lie together, inside every other axis
+
+    @property
+    def name(self) -> str:
+        return self.letters + (f"c{self.vector_length}" if self.vector_length > 1 else "")
+
+    @property
+    def logical(self) -> str:
+        """The order in which users give lengths and indices, whatever the layout."""
+        return "NCHW" if len(self.letters) == 4 else "NCDHW"
+
+    @property
+    def stored(self) -> str:
+        """The order of a descriptor's `lens`. MIOpen reorders them for vectorised layouts."""
+        return self.letters if self.vector_length > 1 else self.logical
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        """The stored axes, from outermost to innermost."""
+        return tuple(self.stored.index(letter) for letter in self.letters)
+
+
+# In the order in which MIOpen tries them when it must name the layout of bare strides.
+LAYOUTS = {
+    layout.name: layout
+    for layout in (
+        *map(Layout, ("NCHW", "NHWC", "NCDHW", "NDHWC", "CHWN")),
+        *(Layout(letters, length) for letters in ("NCHW", "CHWN") for length in (4, 8)),
+    )
+}
+
+# In the order of PyTorch's enum, since schemas write a default as its number.
+MEMORY_FORMATS = ("contiguous", "preserve", "channels_last", "channels_last_3d")
+
+
+def as_layout(name: object) -> Layout:
+    """The layout called `name`."""
+    if not isinstance(name, str) or name not in LAYOUTS:
+        raise InvalidValueError(
+            f"unknown layout {name!r}; there are {', '.join(LAYOUTS)}.{did_you_mean(name, LAYOUTS)}"
+        )
+    return LAYOUTS[name]
+
+
+def format_order(memory_format: str, rank: int) -> tuple[int, ...]:
+    """The axes of a memory format, from outermost to innermost."""
+    if memory_format == "contiguous":
+        return tuple(range(rank))
+    if memory_format == "preserve":
+        raise InvalidValueError("memory format 'preserve' names no order; choose another here.")
+    order = LAYOUTS["NHWC" if memory_format == "channels_last" else "NDHWC"].order
+    if rank != len(order):
+        raise ShapeError(f"memory format {memory_format!r} needs rank {len(order)}, found {rank}.")
+    return order
+
+
+def dense_strides(lens: Shape, order: Sequence[int] | None = None, innermost: int = 1) -> Shape:
+    """Strides without gaps: each is the product of the lengths of the axes inside it."""
+    strides: list[Dim] = [0] * len(lens)
+    step: Dim = innermost
+    for axis in reversed(range(len(lens)) if order is None else order):
+        strides[axis] = step
+        length = lens[axis]
+        step = step * (max(length, 1) if isinstance(length, int) else length)
+    return tuple(strides)
+
+
+def follows_order(lens: Shape, strides: Shape, order: Sequence[int]) -> bool:
+    """Whether strides never grow along `order`. A length-1 axis is never stepped, so is ignored."""
+    steps = [abs(typical(strides[axis])) for axis in order if typical(lens[axis]) != 1]
+    return steps == sorted(steps, reverse=True)
+
+
+def is_dense(lens: Shape, strides: Shape, order: Sequence[int] | None = None) -> bool:
+    """Whether the strides are the dense ones for `order`, wherever that makes a difference."""
+    wanted = dense_strides(lens, order)
+    return any((length == 0) is True for length in lens) or all(
+        (length == 1) is True or (stride == dense) is True
+        for length, stride, dense in zip(lens, strides, wanted, strict=True)
+    )

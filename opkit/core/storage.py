@@ -1,0 +1,66 @@
+"""Storage: the bytes that a tensor and all its views share."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.devices import Device
+from opkit.core.dims import Dim
+from opkit.core.dtypes import Array, tensor_dtype, uint8
+from opkit.core.errors import AllocationError, DeviceError, ShapeError
+
+
+class Storage:
+    """A device's buffer. `version` counts writes, so that autograd can notice them."""
+
+    __slots__ = ("buffer", "device", "nbytes", "version", "writable")
+
+    def __init__(self, device: Device, buffer: Any, nbytes: Dim, writable: bool = True) -> None:
+        self.device = device
+        self.buffer = buffer
+        self.nbytes = nbytes
+        self.writable = writable
+        self.version = 0
+
+    def numpy(self, dtype: object = uint8) -> Array:
+        """All of it as a flat array, in memory order."""
+        if self.device.memory is None:
+            raise DeviceError(
+                f"a tensor on {self.device.name!r} has a shape and a dtype but no data.\n"
+                "Create it on 'cpu' to compute values."
+            )
+        dtype = tensor_dtype(dtype)
+        data = self.device.memory.read(self.buffer)
+        return data[: len(data) // dtype.itemsize * dtype.itemsize].view(dtype)
+
+    def grow(self, nbytes: Dim) -> None:
+        """Move to a larger buffer. Views follow, as they hold the storage and not the buffer."""
+        buffer = allocate(self.device, nbytes).buffer
+        if self.device.memory is not None:
+            self.device.memory.write(buffer, self.numpy())
+        self.buffer, self.nbytes = buffer, nbytes
+
+    def may_overlap(self, other: "Storage") -> bool:
+        """Whether the two can share bytes. Two storages do when they borrow from one array."""
+        mine, theirs = self.buffer, other.buffer
+        if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
+            return bool(np.may_share_memory(mine, theirs))
+        return self is other
+
+    def __repr__(self) -> str:
+        return f"Storage({self.nbytes} bytes on {self.device.name!r})"
+
+
+def allocate(device: Device, nbytes: Dim) -> Storage:
+    """New storage, with whatever bytes the memory held before."""
+    if device.memory is None:
+        return Storage(device, None, nbytes)
+    if not isinstance(nbytes, int):
+        raise ShapeError(f"cannot allocate {nbytes} bytes: symbolic lengths need device='meta'.")
+    try:
+        return Storage(device, device.memory.allocate(nbytes), nbytes)
+    except (MemoryError, ValueError, OverflowError):
+        raise AllocationError(
+            f"cannot allocate {nbytes:,} bytes on {device.name!r}.\n"
+            "To work out shapes without memory, use device='meta'."
+        ) from None

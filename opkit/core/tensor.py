@@ -1,0 +1,158 @@
+"""The tensor: a descriptor, an offset and a storage. Its arithmetic is in `opkit.methods`."""
+
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from opkit.core import dlpack
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU, Device
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array, DType
+from opkit.core.errors import DeviceError, ShapeError
+from opkit.core.storage import Storage, allocate
+
+
+class Bound(NamedTuple):
+    """What a `bound` tensor remembers of its first descriptor."""
+
+    numel: Dim
+    dim_order: tuple[int, ...]
+
+
+class Tensor:
+    """A strided view of a storage. Make one with `ok.tensor`, `ok.empty` or `ok.from_numpy`.
+
+    `offset` counts elements from the start of the storage. `dynamism` says how an operator may
+    resize this tensor when it is the `out` argument: "static", "bound" or "unbound".
+    """
+
+    __slots__ = (
+        "__weakref__",
+        "_array",
+        "_array_source",
+        "autograd",
+        "bound",
+        "descriptor",
+        "dynamism",
+        "keys",
+        "offset",
+        "storage",
+    )
+    __array_priority__ = 1000  # so that NumPy leaves `array + tensor` to the tensor
+
+    def __init__(
+        self, descriptor: TensorDescriptor, storage: Storage, offset: Dim, dynamism: str
+    ) -> None:
+        self.descriptor = descriptor
+        self.storage = storage
+        self.offset = offset
+        self.dynamism = dynamism
+        self.bound: Bound | None = None
+        self.keys = storage.device.tensor_keys
+        self.autograd: Any = None  # opaque here; opkit.transforms owns it
+        self._array_source: object = None
+
+    @property
+    def shape(self) -> Shape:
+        return self.descriptor.lens
+
+    @property
+    def strides(self) -> Shape:
+        """In elements, where NumPy's are in bytes."""
+        return self.descriptor.strides
+
+    @property
+    def ndim(self) -> int:
+        return len(self.descriptor.lens)
+
+    @property
+    def dtype(self) -> DType:
+        return self.descriptor.dtype
+
+    @property
+    def device(self) -> str:
+        return self.storage.device.name
+
+    def numpy(self) -> Array:
+        """The elements as an array: the same memory on the CPU, a copy from any other device."""
+        if self.storage.device is CPU:
+            return host_array(self).view()
+        return strided_array(self.storage.numpy(), self.descriptor, self.offset).copy()
+
+    def tolist(self) -> Any:
+        """The elements as nested lists of Python numbers."""
+        return self.numpy().tolist()
+
+    def item(self) -> Any:
+        """The only element, as a Python number."""
+        if self.descriptor.numel != 1:
+            raise ShapeError(f"a single element is needed here, found shape {self.shape}.")
+        return self.numpy().item()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec else repr(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype=dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        self.__dlpack_device__()
+        return dlpack.export(self.numpy(), options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        if self.storage.device is not CPU:
+            raise DeviceError(f"DLPack can share a tensor on 'cpu', not one on {self.device!r}.")
+        return self.numpy().__dlpack_device__()
+
+    def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        # A copy of the cached array would no longer look at the copy of the storage.
+        kept = [name for name in self.__slots__ if not name.startswith("_")]
+        return None, {name: getattr(self, name) for name in kept} | {"_array_source": None}
+
+    if TYPE_CHECKING:  # attached by opkit.methods
+        _array: Array
+        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = Callable[..., Any]()
+        __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = Callable[..., Any]()
+
+        def __getattr__(self, name: str) -> Any: ...
+
+
+def new_tensor(descriptor: TensorDescriptor, device: Device, dynamism: str = "unbound") -> Tensor:
+    """An uninitialised tensor with storage of its own."""
+    storage = allocate(device, descriptor.nbytes)
+    return Tensor(descriptor, storage, -descriptor.lowest_offset, dynamism)
+
+
+def strided_array(memory: Array, descriptor: TensorDescriptor, offset: Any) -> Array:
+    """NumPy's view of what a descriptor picks out of flat memory. NumPy checks the bounds."""
+    lens: Any = descriptor.lens
+    size = descriptor.dtype.itemsize
+    start = offset * size if descriptor.numel else 0
+    return np.ndarray(lens, descriptor.dtype, memory, start, descriptor.byte_strides)
+
+
+def host_array(tensor: Tensor) -> Array:
+    """The array that CPU kernels work on, kept until the storage moves or the tensor is resized."""
+    buffer = tensor.storage.buffer
+    if tensor._array_source is not buffer:
+        tensor._array = strided_array(buffer, tensor.descriptor, tensor.offset)
+        tensor._array_source = buffer
+    return tensor._array
+
+
+def set_descriptor(tensor: Tensor, descriptor: TensorDescriptor) -> None:
+    """Give a tensor a new dense descriptor, and its storage the room for it."""
+    if (descriptor.nbytes <= tensor.storage.nbytes) is not True:
+        tensor.storage.grow(descriptor.nbytes)
+    tensor.descriptor, tensor.offset, tensor._array_source = descriptor, 0, None

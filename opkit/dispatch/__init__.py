@@ -1,0 +1,1 @@
+"""Schemas, tables, libraries and the call path. It knows no particular operator."""

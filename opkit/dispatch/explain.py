@@ -1,0 +1,125 @@
+"""Why a call goes where it goes, worked out with the call path's own functions."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from opkit.core.errors import OpkitError
+from opkit.core.keys import BACKEND_KEYS, KeySet
+from opkit.dispatch.binding import Stack, tensors_in
+from opkit.dispatch.definition import Reasons
+from opkit.dispatch.local import local
+from opkit.dispatch.lookup import resolve
+from opkit.dispatch.operator import Operator, winner
+from opkit.dispatch.table import IMPLICIT, Entry
+from opkit.dispatch.tracing import FLAGS, summary
+
+
+@dataclass
+class Explanation:
+    """The decisions behind one call."""
+
+    op: str
+    call: str
+    brought: dict[str, KeySet]  # by each tensor argument, and by "(thread)"
+    masked: dict[str, str] = field(default_factory=dict)  # each key that cannot win, and why
+    path: list[Entry] = field(default_factory=list)  # the winner, then where it passes the call
+    library: str | None = None
+    library_why: str | None = None
+    dtype_why: str | None = None
+    error: str | None = None  # what the definition's rules would raise
+
+    @property
+    def winner(self) -> Entry:
+        return self.path[0]
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data."""
+        return vars(self) | {
+            "brought": {name: list(keys) for name, keys in self.brought.items()},
+            "masked": dict(self.masked),
+            "path": [entry.to_dict() for entry in self.path],
+        }
+
+    def __repr__(self) -> str:
+        sections = {
+            "keys": [f"{name} brings {keys}" for name, keys in self.brought.items()],
+            "masked": [f"{key}: {why}" for key, why in self.masked.items()],
+            "winner": _steps(self.path[:1]),
+            "then": _steps(self.path[1:]),
+            "library": [f"{self.library}: {self.library_why}"] if self.library else [],
+            "dtype": [self.dtype_why] if self.dtype_why else [],
+            "refused": self.error.splitlines() if self.error else [],
+        }
+        lines = [f"{self.op}({self.call})"]
+        for title, rows in sections.items():
+            lines += [f"  {'' if i else title:9}{row}" for i, row in enumerate(rows)]
+        return "\n".join(lines)
+
+
+def _steps(entries: list[Entry]) -> list[str]:
+    lines = []
+    for entry in entries:
+        lines.append(f"{entry.key}: {entry.why}")
+        lines.append(f"  runs {entry.kernel}" if entry.kernel else "  the call fails here")
+    return lines
+
+
+def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
+    """Say which kernel a call would run, and why. It runs nothing.
+
+    The path assumes that each kernel above a backend passes the call on, as opkit's own do.
+    """
+    operator, stack = resolve(op, args, kwargs)
+    brought = _brought(operator, stack)
+    explanation = Explanation(operator.name, ", ".join(map(summary, stack)), brought)
+    union = 0
+    for keys in brought.values():
+        union |= keys
+    allowed = KeySet(union & local.state.allowed)
+    table = operator.table()
+    for key in KeySet(union):
+        if key not in allowed:
+            explanation.masked[key] = "excluded on this thread"
+        elif key not in allowed.reachable():
+            explanation.masked[key] = "another argument's backend is higher"
+        elif table[key].is_fallthrough:
+            explanation.masked[key] = "its table entry is a fallthrough"
+    _follow(operator, stack, allowed, explanation)
+    return explanation
+
+
+def _brought(op: Operator, stack: Stack) -> dict[str, KeySet]:
+    brought = {}
+    for place in op.binder.tensor_places:
+        name = op.schema.arguments[place].name
+        for tensor in tensors_in(stack[place]):
+            brought[name] = KeySet(brought.get(name, 0) | tensor.keys)
+    return brought | {"(thread)": KeySet(local.state.included & ~FLAGS)}
+
+
+def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) -> None:
+    """Walk down the keys, from the winner to the kernel that does the work."""
+    table = op.table()
+    while True:
+        entry = winner(table, keys)
+        explanation.path.append(entry)
+        try:
+            reasons = _ask(op, entry, stack)
+        except OpkitError as error:
+            explanation.error = str(error)
+            return
+        if (
+            entry.kernel is None
+            or entry.source == IMPLICIT
+            or entry.key in ("Undefined", *BACKEND_KEYS)
+        ):
+            explanation.dtype_why, explanation.library, explanation.library_why, _ = reasons
+            return
+        keys = KeySet.of(reasons.backend) if reasons.backend else keys.below(entry.key)
+
+
+def _ask(op: Operator, entry: Entry, stack: Stack) -> Reasons:
+    owner = getattr(entry.kernel and entry.kernel.function, "__self__", None)
+    if op.definition is None or owner is not op.definition:
+        return Reasons()
+    return op.definition.explain(entry.key, stack)

@@ -1,0 +1,211 @@
+"""Libraries: registrations that belong together and are undone together."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any, Self
+
+from opkit.core.devices import DEVICES, Device, HostMemory, Memory
+from opkit.core.errors import ArgumentError, InvalidValueError, RegistrationError, did_you_mean
+from opkit.core.keys import AUTOGRAD_KEYS, KEY_BITS
+from opkit.dispatch import registry, sites
+from opkit.dispatch.annotations import infer_schema
+from opkit.dispatch.binding import Binder
+from opkit.dispatch.definition import Definition
+from opkit.dispatch.operator import Declaration, Operator
+from opkit.dispatch.parser import parse_name, parse_schema
+from opkit.dispatch.schema import Schema
+from opkit.dispatch.table import ALIAS_KEYS, IMPLICIT, Kernel
+
+_open: dict[tuple[str, str | None], "Library"] = {}
+# Called with each operator that is derived from a definition. Autograd adds its kernels so.
+listeners: list[Callable[["Library", Operator], None]] = []
+
+
+class Registration:
+    """One thing that a library registered."""
+
+    def __init__(self, what: str, undo: registry.Undo) -> None:
+        self._what = what
+        self._undo: registry.Undo | None = undo
+
+    def remove(self) -> None:
+        """Undo just this, whatever came later. The newest kernel that is left takes over."""
+        with registry.lock:
+            undo, self._undo = self._undo, None
+            if undo is not None:
+                undo()
+
+    def __repr__(self) -> str:
+        return f"<{'registered' if self._undo else 'removed'}: {self._what}>"
+
+
+class Library:
+    """Registers operators and kernels in one namespace, until it is closed.
+
+    Opening the same namespace and name again closes the earlier library, so a cell can be run
+    twice. Libraries with different names live side by side.
+    """
+
+    def __init__(self, namespace: str, name: str | None = None) -> None:
+        if not (isinstance(namespace, str) and namespace.isascii() and namespace.isidentifier()):
+            raise InvalidValueError(f"a namespace is an identifier like 'demo', not {namespace!r}.")
+        if not isinstance(name, str | None):
+            raise ArgumentError(f"a library's name is a str or None, found {type(name).__name__}.")
+        self.namespace = namespace
+        self.name = name
+        self._registrations: list[Registration] = []
+        self._closed = False
+        self._open()
+
+    def _open(self) -> None:
+        registry.load(self.namespace)  # first, so that an override is newer than the built-in
+        with registry.lock:
+            if earlier := _open.get((self.namespace, self.name)):
+                earlier.close()
+            _open[self.namespace, self.name] = self
+
+    def define(
+        self,
+        schema: str | Schema,
+        *,
+        numbers_as_tensors: bool = False,
+        definition: Definition | None = None,
+    ) -> Operator:
+        """Declare an operator. `numbers_as_tensors` lets a Python number stand for a Tensor."""
+        parsed = schema if isinstance(schema, Schema) else parse_schema(schema)
+        binder = Binder(replace(parsed, name=self._qualified(parsed.name)), numbers_as_tensors)
+        site = definition.site if definition else sites.caller(__package__)
+        with self.all_or_nothing():
+            op, undo = registry.define(Declaration(binder, site, definition))
+            self._keep(op.name, undo)
+            for listener in listeners if definition else ():
+                listener(self, op)
+        return op
+
+    def impl(
+        self, name: str, kernel: Callable[..., Any], key: str | None = None, *, boxed: bool = False
+    ) -> Registration:
+        """Register a kernel under `key`, or with no key as the catch-all.
+
+        A plain kernel is called with every argument of the schema, defaults filled in. A boxed
+        one is called as `kernel(op, keys, stack)`. Both return what the operator returns.
+        """
+        full_name = self._qualified(parse_name(name))
+        record = _kernel(kernel, IMPLICIT if key is None else key, boxed, ALIAS_KEYS)
+        with self.all_or_nothing():
+            return self._keep(
+                f"{full_name} on {record.key}", registry.add_kernel(full_name, record)
+            )
+
+    def op(self, schema: str, kernel: Callable[..., Any]) -> Operator:
+        """Define an operator with a catch-all kernel. A bare name infers the schema from it."""
+        _check_callable(kernel)
+        is_bare = isinstance(schema, str) and "(" not in schema
+        with self.all_or_nothing():
+            op = self.define(infer_schema(parse_name(schema), kernel) if is_bare else schema)
+            self.impl(op.name, kernel)
+        return op
+
+    def fallback(self, kernel: Callable[..., Any], key: str) -> Registration:
+        """Register a boxed kernel for every operator, in any namespace, that has none on `key`."""
+        record = _kernel(kernel, key, True, ())
+        with self.all_or_nothing():
+            return self._keep(f"the fallback of {key}", registry.add_fallback(record))
+
+    def device(
+        self, name: str, key: str = "PrivateUse1", memory: Memory | None = None
+    ) -> Registration:
+        """Add a device whose tensors dispatch to `key`. By default its memory is the host's."""
+        if not (isinstance(name, str) and name.isidentifier()):
+            raise InvalidValueError(f"a device's name is an identifier like 'npu', not {name!r}.")
+        if key not in ("PrivateUse1", "FPGA", "CUDA"):
+            raise InvalidValueError(f"a device's key is PrivateUse1, FPGA or CUDA, found {key!r}.")
+
+        def undo() -> None:
+            del DEVICES[name]
+
+        with self.all_or_nothing():
+            if name in DEVICES:
+                raise RegistrationError(f"there is a device {name!r} already; choose another name.")
+            DEVICES[name] = Device(name, key, memory or HostMemory())
+            return self._keep(f"device {name!r}", undo)
+
+    @contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """If the block fails, undo what it registered here."""
+        with registry.lock:
+            if self._closed:
+                raise RegistrationError(f"{self!r} was closed, or replaced by opening it again.")
+            count = len(self._registrations)
+            try:
+                yield
+            except BaseException:
+                self._undo_to(count)
+                raise
+
+    def close(self) -> None:
+        """Undo every registration."""
+        with registry.lock:
+            self._undo_to(0)
+            self._closed = True
+            if _open.get((self.namespace, self.name)) is self:
+                del _open[self.namespace, self.name]
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Library({self.namespace!r}{'' if self.name is None else f', {self.name!r}'})"
+
+    def _keep(self, what: str, undo: registry.Undo) -> Registration:
+        self._registrations.append(Registration(what, undo))
+        return self._registrations[-1]
+
+    def _undo_to(self, count: int) -> None:
+        while len(self._registrations) > count:
+            self._registrations.pop().remove()
+
+    def _qualified(self, name: str) -> str:
+        namespace, _, bare = name.rpartition("::")
+        if namespace not in ("", self.namespace):
+            raise RegistrationError(
+                f"{name} is outside the namespace of {self!r}.\nUse ok.Library({namespace!r})."
+            )
+        return f"{self.namespace}::{bare}"
+
+
+class BuiltinLibrary(Library):
+    """opkit's own registrations. It has no name to be opened again by, so nothing erases them."""
+
+    def _open(self) -> None:
+        _builtin.append(self)
+
+
+_builtin: list[Library] = []  # the registry holds operators only as long as a library does
+
+
+def _check_callable(kernel: object) -> None:
+    if not callable(kernel):
+        raise ArgumentError(f"a kernel must be callable, found {type(kernel).__name__}.")
+
+
+def _kernel(
+    function: Callable[..., Any], key: str, boxed: bool, aliases: tuple[str, ...]
+) -> Kernel:
+    _check_callable(function)
+    keys = (*(name for name in KEY_BITS if name != "Undefined"), *aliases)
+    if key not in keys:
+        hint = f" Name one of {', '.join(AUTOGRAD_KEYS)}." if key == "Autograd" else ""
+        raise InvalidValueError(
+            f"cannot register under key {key!r}.{hint or did_you_mean(key, keys)}\n"
+            f"The keys are {', '.join(keys)}."
+        )
+    # A derived kernel is found where its definition is written, not in the code that derives it.
+    site = getattr(getattr(function, "__self__", None), "site", None)
+    if not isinstance(site, sites.Site):
+        site = sites.site_of(function) or sites.caller(__package__)
+    return Kernel(function, key, boxed, site)

@@ -1,0 +1,152 @@
+"""One overload of an operator, and the path of every call: bind, gather keys, look up, run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+from opkit.core.errors import ArgumentError, ErrorCode, RegistrationError, UnsupportedError
+from opkit.core.keys import KeySet
+from opkit.core.tensor import Tensor
+from opkit.dispatch import tracing
+from opkit.dispatch.binding import Binder, Stack, boxed, tensors_in
+from opkit.dispatch.definition import Definition
+from opkit.dispatch.local import local
+from opkit.dispatch.schema import Schema
+from opkit.dispatch.sites import Site
+from opkit.dispatch.table import AMBIGUOUS, Entry, Kernel, Table
+
+BoxedKernel: TypeAlias = Callable[["Operator", KeySet, Stack], Any]
+
+
+class Declaration(NamedTuple):
+    """What `Library.define` registers."""
+
+    binder: Binder
+    site: Site
+    definition: Definition | None
+
+
+def winner(table: Table, keys: KeySet) -> Entry:
+    """The entry of the highest key that is not a fallthrough."""
+    for key in keys.reachable():
+        if not table[key].is_fallthrough:
+            return table[key]
+    return table["Undefined"]
+
+
+class _Routes(dict[int, tuple[BoxedKernel, KeySet]]):
+    """The winner for each key set met so far, so that a call costs one lookup."""
+
+    def __init__(self, table: Table) -> None:
+        self.table = table
+        self.schema: Schema | None = None
+
+    def __missing__(self, bits: int) -> tuple[BoxedKernel, KeySet]:
+        keys = KeySet(bits & ~tracing.FLAGS)
+        entry = winner(self.table, keys)
+        run: BoxedKernel
+        if self.schema is None or entry.kernel is None or entry.is_fallthrough:
+            run = lambda op, keys, stack: refuse(op, entry)  # noqa: E731
+        elif entry.kernel.boxed:
+            run = entry.kernel.function
+        else:
+            run = boxed(self.schema, entry.kernel.function)
+        if bits & tracing.TRACED:
+            run = tracing.recording(run, entry, bool(bits & tracing.REDISPATCHED))
+        self[bits] = run, keys
+        return run, keys
+
+
+class Operator:
+    """A schema and its kernels. Get one from `ok.ops` or `ok.find_op`, and call it."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+        self.declaration: Declaration | None = None
+        self.kernels: list[Kernel] = []  # oldest first; the newest on each key is the active one
+        self.refresh({})
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        binder = (self.declaration or self._undefined()).binder
+        return self.dispatch(binder, binder.bind(args, kwargs))
+
+    def dispatch(self, binder: Binder, stack: Stack) -> Any:
+        """Run the kernel that the stack's tensors and the thread's keys select."""
+        state = local.state
+        bits = state.included
+        for place in binder.tensor_places:
+            value = stack[place]
+            if isinstance(value, Tensor):
+                bits |= value.keys
+            else:
+                for tensor in tensors_in(value):
+                    bits |= tensor.keys
+        run, keys = self._routes[bits & state.allowed]
+        return run(self, keys, stack)
+
+    def redispatch(self, keys: int, stack: Stack) -> Any:
+        """From a boxed kernel, pass the call on: `op.redispatch(keys.below("Autograd"), stack)`."""
+        run, remaining = self._routes[keys | local.state.redispatch_flags]
+        return run(self, remaining, stack)
+
+    def call_boxed(self, stack: Sequence[Any]) -> list[Any]:
+        """Call with one value for each argument, in the schema's order. Returns one per return."""
+        if not isinstance(stack, list | tuple):
+            raise ArgumentError(f"{self.name}: a stack is a list, found {type(stack).__name__}.")
+        binder = self.binder
+        result = self.dispatch(binder, binder.bind(stack, None))
+        return [result] if len(binder.schema.returns) == 1 else list(result or ())
+
+    @property
+    def binder(self) -> Binder:
+        return (self.declaration or self._undefined()).binder
+
+    @property
+    def schema(self) -> Schema:
+        return self.binder.schema
+
+    @property
+    def definition(self) -> Definition | None:
+        """What its kernels were derived from, if it was defined through `opkit.kernels`."""
+        return (self.declaration or self._undefined()).definition
+
+    def table(self) -> Table:
+        """Which kernel serves each key, and by which rule."""
+        return Table(self.name, self._active(), self._fallbacks)
+
+    def refresh(self, fallbacks: Mapping[str, Kernel]) -> None:
+        """Recompute the table. One assignment swaps it in, so calls need no lock."""
+        self._fallbacks = fallbacks
+        routes = _Routes(self.table())
+        routes.schema = self.declaration.binder.schema if self.declaration else None
+        self._routes = routes
+
+    def _active(self) -> dict[str, Kernel]:
+        return {kernel.key: kernel for kernel in self.kernels}
+
+    def _undefined(self) -> NoReturn:
+        raise RegistrationError(
+            f"{self.name} is no longer defined: its library was closed or opened again.\n"
+            "Define it again with Library.define.",
+            ErrorCode.OperatorMissing,
+        )
+
+    def __repr__(self) -> str:
+        return f"<operator {self.schema if self.declaration else self.name + ', not defined'}>"
+
+
+def refuse(op: Operator, entry: Entry) -> NoReturn:
+    """Say why there is no kernel to run, and what to do about it."""
+    namespace, name = op.schema.full_name.split("::")
+    has = ", ".join(dict.fromkeys(kernel.key for kernel in op.kernels)) or "no key"
+    register = f'ok.Library("{namespace}", "mine").impl("{name}", kernel'
+    problem = f"needs a {entry.key} kernel for these arguments, but has kernels for {has}."
+    remedy = f'Move the tensors to a device that it serves, or register one:\n  {register}, "{entry.key}")'
+    if entry.rule == AMBIGUOUS:
+        problem = f"is ambiguous on AutogradOther: {entry.why}."
+        remedy = f'Register a kernel on that key itself:\n  {register}, "AutogradOther")'
+    elif entry.key == "Undefined":
+        problem = f"was called with no tensor to choose a backend by, and has kernels for {has}."
+        remedy = f"Register a catch-all kernel, or one on BackendSelect:\n  {register})"
+    elif entry.key == "Meta":
+        remedy = f'A Meta kernel returns empty tensors of the right shape:\n  {register}, "Meta")'
+    raise UnsupportedError(f"{op.name} {problem}\n{remedy}", ErrorCode.OperatorMissing)

@@ -1,0 +1,113 @@
+"""The dispatch table: which kernel serves each key, by the rules of PyTorch's OperatorEntry."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from opkit.core.keys import AUTOGRAD_KEYS, BACKEND_KEYS, KEY_BITS
+from opkit.dispatch.sites import Site
+
+# Alias keys. No tensor carries one: each stands for several keys when the table is computed.
+IMPLICIT = "CompositeImplicitAutograd"
+EXPLICIT = "CompositeExplicitAutograd"
+NON_FUNCTIONAL = "CompositeExplicitAutogradNonFunctional"
+ALIAS_KEYS = (IMPLICIT, EXPLICIT, NON_FUNCTIONAL, "Autograd")
+
+AMBIGUOUS = "ambiguous autogradother"
+
+
+def fallthrough() -> None:
+    """Register this in place of a kernel, and calls skip the key at no cost."""
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One registration of a function under a key."""
+
+    function: Callable[..., Any]
+    key: str
+    boxed: bool
+    site: Site
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__qualname__", type(self.function).__qualname__)
+
+    def __repr__(self) -> str:
+        return "fallthrough" if self.function is fallthrough else f"{self.name} ({self.site})"
+
+
+class Entry(NamedTuple):
+    """A row of the table. `rule` is the label that PyTorch's own table dump gives it."""
+
+    key: str
+    source: str | None  # the key that the kernel was registered under, "fallback" or None
+    rule: str
+    kernel: Kernel | None
+
+    @property
+    def is_fallthrough(self) -> bool:
+        return self.kernel is not None and self.kernel.function is fallthrough
+
+    @property
+    def why(self) -> str:
+        """The rule that filled this row, as a phrase."""
+        return {
+            "kernel": f"registered on {self.key} itself",
+            "default backend kernel": f"{self.source} serves every backend without its own kernel",
+            "math kernel": f"{IMPLICIT} serves backends, and their Autograd keys, that have none",
+            "autograd kernel": "Autograd serves every Autograd key without its own kernel",
+            "backend fallback": f"the operator has nothing for {self.key}, so its fallback serves",
+            AMBIGUOUS: f"{IMPLICIT} would hide the FPGA kernel, and skipping it would fail others",
+            "missing": f"nothing is registered that serves {self.key}",
+        }[self.rule]
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data."""
+        kernel = self.kernel
+        file, line = kernel.site if kernel else (None, None)
+        described = {"key": self.key, "source": self.source, "rule": self.rule, "why": self.why}
+        return described | {"kernel": kernel and kernel.name, "file": file, "line": line}
+
+
+def compute_entry(key: str, kernels: Mapping[str, Kernel], fallback: Kernel | None) -> Entry:
+    """The first rule that applies wins. `kernels` holds the newest kernel of each key."""
+    if key in kernels:
+        return Entry(key, key, "kernel", kernels[key])
+    is_backend = key == "Undefined" or key in BACKEND_KEYS
+    for alias in (NON_FUNCTIONAL, EXPLICIT):
+        if is_backend and alias in kernels:
+            return Entry(key, alias, "default backend kernel", kernels[alias])
+    if IMPLICIT in kernels and (is_backend or key in AUTOGRAD_KEYS):
+        if key == "AutogradOther" and "FPGA" in kernels:
+            return Entry(key, None, AMBIGUOUS, None)
+        # On an Autograd key it would run first, and the backend's own kernel would never be reached.
+        if EXPLICIT not in kernels and key.removeprefix("Autograd") not in kernels:
+            return Entry(key, IMPLICIT, "math kernel", kernels[IMPLICIT])
+    if key in AUTOGRAD_KEYS and "Autograd" in kernels:
+        return Entry(key, "Autograd", "autograd kernel", kernels["Autograd"])
+    if fallback is not None:
+        return Entry(key, "fallback", "backend fallback", fallback)
+    return Entry(key, None, "missing", None)
+
+
+class Table(dict[str, Entry]):
+    """An operator's entry for every key, from the highest priority to the lowest."""
+
+    def __init__(
+        self, name: str, kernels: Mapping[str, Kernel], fallbacks: Mapping[str, Kernel]
+    ) -> None:
+        for key in reversed(KEY_BITS):
+            self[key] = compute_entry(key, kernels, fallbacks.get(key))
+        self.name = name
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data."""
+        return {key: entry.to_dict() for key, entry in self.items()}
+
+    def __repr__(self) -> str:
+        rows = [("key", "source", "rule", "kernel")]
+        rows += [(e.key, e.source or "-", e.rule, str(e.kernel or "-")) for e in self.values()]
+        widths = [max(len(row[column]) for row in rows) for column in range(4)]
+        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        return "\n".join([self.name, *lines])

@@ -1,0 +1,106 @@
+"""Copies: to new memory, another dtype or another device, or into an existing tensor."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.conditions import require
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import Array, DType
+from opkit.core.errors import InvalidValueError
+from opkit.kernels import general, same
+from opkit.kernels.aten import library
+from opkit.kernels.patterns.ordering import Order, requested_order
+
+LIKE_SELF = same(operands=("self",))
+
+
+def own_shape(self: TensorDescriptor) -> Shape:
+    return self.lens
+
+
+def _order(self: TensorDescriptor, memory_format: str | None = None) -> Order:
+    return requested_order(self, memory_format)
+
+
+def require_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
+    """Only `shape` may stretch, as when it is written into a tensor of shape `target`."""
+    problem = f"'{name}' of shape {shape} does not broadcast to {target}."
+    require(len(shape) <= len(target), problem)
+    for length, full in zip(reversed(shape), reversed(target), strict=False):
+        require((length == full) | (length == 1), problem)
+
+
+def filler(value: Any, dtype: DType, name: str) -> Array:
+    """A number as a 0-dim array. One that the dtype cannot hold is refused, as in PyTorch."""
+    if dtype in dtypes.INTEGERS:
+        limits = np.iinfo(dtype)
+        lowest = -limits.max if dtype == dtypes.uint8 and isinstance(value, int) else limits.min
+        fits = lowest <= value <= limits.max
+    else:
+        fits = dtype != dtypes.float32 or not float(np.finfo(dtype).max) < abs(value) < np.inf
+    if not fits:
+        raise InvalidValueError(f"'{name}' is {value}, which {dtype} cannot hold.")
+    return dtypes.cast(np.asarray(value), dtype)
+
+
+@general(
+    library,
+    "_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None,"
+    " bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor",
+    LIKE_SELF,
+    own_shape,
+    order=_order,
+    out="_to_copy.out(Tensor self, *, bool non_blocking=False, MemoryFormat? memory_format=None,"
+    " Tensor(a!) out) -> Tensor(a!)",
+    widens=False,
+    crosses_devices=True,
+    grad={"self": lambda grad: grad},  # autograd restores the dtype and the device by itself
+)
+@general(
+    library,
+    "clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
+    LIKE_SELF,
+    own_shape,
+    order=_order,
+    widens=False,
+    grad={"self": lambda grad: grad},
+)
+def clone(self: Array) -> Array:
+    return self  # storing a kernel's result is the copy
+
+
+def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
+    require_broadcasts_to(src.lens, self.lens, "src")
+    return self.lens
+
+
+@general(
+    library,
+    "copy(Tensor self, Tensor src, bool non_blocking=False) -> Tensor",
+    LIKE_SELF,
+    _copy_shape,
+    order=_order,
+    in_place=True,
+    widens=False,
+    crosses_devices=True,
+    grad={"self": lambda: None, "src": lambda grad: grad},
+)
+def copy(src: Array, result: Any) -> Array:
+    return np.broadcast_to(src, result.lens)
+
+
+@general(
+    library,
+    "fill.Scalar(Tensor self, Scalar value) -> Tensor",
+    LIKE_SELF,
+    own_shape,
+    order=_order,
+    out="Scalar_out",
+    in_place=True,
+    grad={"self": lambda: None},
+)
+def fill(value: Any, result: Any) -> Array:
+    return np.broadcast_to(filler(value, result.dtype, "value"), result.lens)

@@ -1,0 +1,103 @@
+"""Pointwise operators of one tensor."""
+
+import numpy as np
+
+from opkit.core.dtypes import INTEGERS, NUMBERS, bool_
+from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
+from opkit.kernels.aten import aten, library
+
+pointwise(
+    library,
+    "exp(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.exp,
+    c="ok::exp(self)",
+    grad={"self": lambda grad, result: grad * result},
+)
+pointwise(
+    library,
+    "log(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.log,
+    c="ok::log(self)",
+    grad={"self": lambda grad, self: grad / self},
+)
+pointwise(
+    library,
+    "sqrt(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.sqrt,
+    c="ok::sqrt(self)",
+    grad={"self": lambda grad, result: grad / (2 * result)},
+)
+pointwise(
+    library,
+    "sigmoid(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=lambda x: 1 / (1 + np.exp(-x)),
+    c="1 / (1 + ok::exp(-self))",
+    grad={"self": lambda grad, result: grad * (1 - result) * result},
+)
+pointwise(
+    library,
+    "tanh(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.tanh,
+    c="ok::tanh(self)",
+    grad={"self": lambda grad, result: grad * (1 - result * result)},
+)
+pointwise(
+    library,
+    "neg(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=np.negative,
+    c="-self",
+    out_dtype="exact",
+    grad={"self": lambda grad: -grad},
+)
+pointwise(
+    library,
+    "abs(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=np.abs,
+    c="ok::abs(self)",
+    out_dtype="exact",
+    grad={
+        "self": lambda grad, self: grad * ((self > 0).to(grad.dtype) - (self < 0).to(grad.dtype))
+    },
+)
+pointwise(
+    library,
+    "relu(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=lambda x: np.maximum(x, 0),
+    c="self < 0 ? T(0) : self",  # not `self > 0 ? self : 0`, which would turn NaN into 0
+    out_dtype="exact",
+    grad={"self": lambda grad, result: aten.where.self(result <= 0, 0, grad)},
+)
+pointwise(
+    library,
+    "bitwise_not(Tensor self) -> Tensor",
+    same((bool_, *INTEGERS)),
+    numpy=np.invert,
+    c="self ^ T(-1)",  # not `~self`, which is nonzero for both bools
+    out_dtype="exact",
+)
+pointwise(
+    library,
+    "isinf(Tensor self) -> Tensor",
+    TO_BOOL,
+    numpy=np.isinf,
+    c="ok::isinf(self)",
+    out_dtype="exact",
+    in_place=False,
+)
+pointwise(
+    library,
+    "isnan(Tensor self) -> Tensor",
+    TO_BOOL,
+    numpy=np.isnan,
+    c="self != self",
+    out_dtype="exact",
+    in_place=False,
+)

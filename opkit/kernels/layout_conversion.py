@@ -1,0 +1,50 @@
+"""Moving data from any of MIOpen's layouts to any other. Written over operators, so on any device."""
+
+from typing import Any
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.errors import ArgumentError, ShapeError
+from opkit.core.layouts import Layout, as_layout
+from opkit.core.tensor import Tensor
+from opkit.dispatch.lookup import ops
+
+
+def to_layout(x: Tensor, layout: str, *, source: str | None = None) -> Tensor:
+    """A copy of `x` whose memory is in `layout`.
+
+    In a plain layout a tensor keeps its logical shape, and its strides tell the rest. In a
+    vectorised one it is a 5-D view, such as (N, C/4, H, W, 4); name that layout in `source`.
+    """
+    if not isinstance(x, Tensor):
+        raise ArgumentError(f"to_layout needs a Tensor, found {type(x).__name__}.")
+    target = as_layout(layout)
+    logical = x if source is None else _logical(x, as_layout(source))
+    wanted = TensorDescriptor(x.dtype, logical.shape, layout=layout)
+    result: Any
+    if target.vector_length == 1:
+        in_memory_order = _packed(ops.aten.permute(logical, target.order))
+        result = ops.aten.permute(
+            in_memory_order, [target.order.index(a) for a in range(logical.ndim)]
+        )
+    else:
+        n, c, h, w = wanted.shape
+        lanes = ops.aten.view(logical, (n, c // target.vector_length, target.vector_length, h, w))
+        result = _packed(ops.aten.permute(lanes, ["NCcHW".index(a) for a in target.letters + "c"]))
+    return result  # type: ignore[no-any-return]
+
+
+def _packed(x: Tensor) -> Any:
+    return ops.aten.clone(x, memory_format="contiguous")
+
+
+def _logical(x: Tensor, source: Layout) -> Any:
+    if source.vector_length == 1:
+        return x
+    if x.ndim != 5 or x.shape[-1] != source.vector_length:
+        raise ShapeError(
+            f"data in {source.name} is held as ({', '.join(source.letters)}, "
+            f"{source.vector_length}), with C counting vectors; found shape {x.shape}."
+        )
+    lanes = ops.aten.permute(x, [(source.letters + "c").index(axis) for axis in "NCcHW"])
+    n, blocks, length, h, w = lanes.shape
+    return ops.aten.reshape(lanes, (n, blocks * length, h, w))

@@ -1,0 +1,67 @@
+"""Which kernel library a CPU kernel uses. It is a choice inside the kernel, not a dispatch key."""
+
+import functools
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opkit.core.errors import InvalidValueError
+
+LIBRARIES = ("portable", "optimized", "auto")
+WORTH_COMPILING = 1 << 16  # elements; smaller calls never wait for a compiler
+
+
+class _Local(threading.local):
+    library = "auto"
+
+
+_local = _Local()
+
+
+@contextmanager
+def kernel_library(name: str) -> Iterator[None]:
+    """Choose the CPU kernels for this thread, inside the block.
+
+    "portable" is NumPy. "optimized" is generated C++ at any size, for the operators that have it.
+    "auto", the default, is optimized from 65,536 elements up.
+    """
+    if name not in LIBRARIES:
+        raise InvalidValueError(f"the kernel library must be one of {LIBRARIES}, found {name!r}.")
+    outer, _local.library = _local.library, name
+    try:
+        yield
+    finally:
+        _local.library = outer
+
+
+def current_library() -> str:
+    """What this thread has asked for."""
+    return _local.library
+
+
+def choose(numel: int) -> tuple[str, str]:
+    """The library for an operator that has both kernels, and the reason."""
+    asked = _local.library
+    if asked == "portable":
+        return "portable", "chosen with ok.kernel_library"
+    if asked == "auto" and numel < WORTH_COMPILING:
+        return "portable", "too few elements to be worth waiting for a compiler"
+    if reason := _why_no_compiler():
+        return "portable", reason
+    if asked == "auto":
+        return "optimized", "enough elements for compiled code to pay"
+    return "optimized", "chosen with ok.kernel_library"
+
+
+@functools.cache
+def _why_no_compiler() -> str | None:
+    from opkit.backends.cpu import cache
+
+    found = cache.working_compiler()
+    if not isinstance(found, str):
+        return None
+    reason = f"there is no working C++ compiler: {found}"
+    note = f"opkit uses its portable kernels, because {reason}. `opkit doctor` says how to get one."
+    warnings.warn(note, RuntimeWarning, stacklevel=2)
+    return reason

@@ -1,0 +1,1 @@
+"""The patterns that derive an operator's overloads and kernels from its definition."""

@@ -1,0 +1,96 @@
+"""The optimized kernel of a pointwise definition: its C expression in a generated loop."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
+from opkit.core.dims import SymDim
+from opkit.core.dtypes import Array
+from opkit.core.errors import ShapeError
+from opkit.core.tensor import Tensor, host_array
+from opkit.dispatch.binding import Stack
+from opkit.kernels.patterns.definition import Plan
+from opkit.kernels.patterns.ordering import broadcast_strides
+from opkit.kernels.patterns.outputs import Destination
+
+if TYPE_CHECKING:
+    from opkit.backends.cpu.loops import Launcher
+
+_MOST_LAUNCHERS = 32  # for each plan: one for each descriptor that `out` has had
+
+
+def number_array(number: Any) -> Array:
+    """A Python number as a 0-dim array: to a kernel it is one more broadcast operand."""
+    if isinstance(number, SymDim):
+        raise ShapeError(f"the symbolic number {number} has no value on the CPU; use 'meta'.")
+    return np.asarray(number)
+
+
+def launcher(
+    names: list[str], expression: str, plan: Plan, args: Stack, out: TensorDescriptor
+) -> "Launcher":
+    """The loop for this plan and an output like `out`."""
+    launchers = plan.notes.setdefault("launchers", {})
+    if (found := launchers.get(out.key)) is None:
+        if len(launchers) >= _MOST_LAUNCHERS:
+            launchers.clear()
+        found = launchers[out.key] = _fit(names, expression, plan, args, out)
+    return found  # type: ignore[no-any-return]
+
+
+def _fit(
+    names: list[str], expression: str, plan: Plan, args: Stack, out: TensorDescriptor
+) -> "Launcher":
+    from opkit.backends.cpu.codegen import Loop, Parameter, Step
+    from opkit.backends.cpu.loops import Launcher
+
+    inputs = [
+        arg.descriptor if isinstance(arg, Tensor) else TensorDescriptor(number_array(arg).dtype, ())
+        for arg in args
+    ]
+    parameters = tuple(map(Parameter, names, range(len(names)), plan.notes["casts"]))
+    step = Step(expression, parameters, dtypes.widened(plan.common), plan.results[0].dtype)
+    loop = Loop(tuple(d.dtype for d in inputs), (step,), ((len(inputs), out.dtype),))
+    shape: Any = out.lens
+    strides: Any = [
+        [stride * d.dtype.itemsize for stride in broadcast_strides(d, len(shape))]
+        for d in (*inputs, out)
+    ]
+    return Launcher(loop, shape, strides)
+
+
+def run(
+    names: list[str], expression: str, plan: Plan, args: Stack, to: Destination
+) -> Sequence[Tensor]:
+    """Compute straight into the destination, unless that would overwrite input not yet read."""
+    if to.outs and _would_clobber(to.outs[0], to.descriptors[0], args):
+        (temporary,) = run(names, expression, plan, args, Destination(plan.results))
+        return to.store([host_array(temporary)], CPU)
+    if plan.results[0].numel == 0:
+        return to.tensors(CPU)
+    launch = launcher(names, expression, plan, args, to.descriptors[0])
+    launch.function  # noqa: B018 - compile before `out` is resized, in case that fails
+    inputs = [host_array(arg) if isinstance(arg, Tensor) else number_array(arg) for arg in args]
+    results = to.tensors(CPU)
+    launch([*inputs, host_array(results[0])])
+    return results
+
+
+def _would_clobber(out: Tensor, descriptor: TensorDescriptor, args: Stack) -> bool:
+    """Whether `out` shares memory with an input, other than element for element."""
+    for arg in args:
+        if isinstance(arg, Tensor) and arg.storage.may_overlap(out.storage):
+            if descriptor is not out.descriptor:
+                return True
+            if arg.storage is out.storage and (arg.offset, arg.descriptor) == (
+                out.offset,
+                descriptor,
+            ):
+                continue
+            if np.may_share_memory(host_array(arg), host_array(out)):
+                return True
+    return False

@@ -1,0 +1,104 @@
+"""What every pattern shares: a plan for each call, made from descriptors alone and remembered."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dtypes import DType
+from opkit.core.errors import SchemaError
+from opkit.core.tensor import Tensor
+from opkit.dispatch import sites
+from opkit.dispatch.binding import Stack
+from opkit.dispatch.parser import parse_schema
+from opkit.kernels.patterns.by_name import ByName
+
+Gradients: TypeAlias = Mapping[str, Callable[..., Any]]
+
+_MOST_PLANS = 512  # for each definition
+
+
+@dataclass
+class Plan:
+    """All that the rules decide about a call."""
+
+    results: tuple[TensorDescriptor, ...]
+    common: DType  # the dtype that the operands are promoted to
+    why: str
+    notes: dict[Any, Any] = field(default_factory=dict)  # what the pattern wants to remember
+
+
+class Definition:
+    """An operator's functional schema, its rules and its gradients.
+
+    `grad` maps each differentiable argument to a function written over operators. It may ask for
+    `grad`, `result`, any argument, or an argument's shape as `<name>_shape`; autograd keeps just
+    what is asked for. An empty mapping says that no gradient flows.
+    """
+
+    def __init__(self, schema: str, grad: Gradients | None) -> None:
+        self.site = sites.caller(__package__)
+        self.schema = parse_schema(schema)
+        self.names = [argument.name for argument in self.schema.arguments]
+        if self.schema.is_mutable or any(r.type.kind != "Tensor" for r in self.schema.returns):
+            raise SchemaError(
+                f"{self.schema.full_name}: a definition has the functional schema, which returns "
+                "Tensors and writes to no argument.\nThe others are derived from it."
+            )
+        self.gradients = None if grad is None else self._gradients(grad)
+        self._plans: dict[Hashable, Plan] = {}
+
+    def rule(self, values: list[Any]) -> Plan:
+        """Apply the dtype and shape rules. Tensors come as descriptors."""
+        raise NotImplementedError
+
+    def key(self, args: Stack) -> Hashable:
+        """Everything about the arguments that a plan can depend on."""
+        return _key(args)
+
+    def plan(self, args: Stack) -> Plan:
+        """The plan for a call. One with symbols is made afresh, so that it records its conditions."""
+        key = self.key(args)
+        plan = self._plans.get(key)
+        if plan is None:
+            plan = self.rule(_described(args))
+            if _is_concrete(key):
+                if len(self._plans) >= _MOST_PLANS:
+                    self._plans.clear()
+                self._plans[key] = plan
+        return plan
+
+    def by_name(self, function: Callable[..., Any], role: str, *extras: str) -> ByName:
+        """`function` over this operator's arguments, followed by `extras`."""
+        return ByName(function, [*self.names, *extras], f"{role} of {self.schema.full_name}")
+
+    def _gradients(self, grad: Gradients) -> dict[int, ByName]:
+        if unknown := set(grad) - set(self.names):
+            raise SchemaError(
+                f"{self.schema.full_name} has no argument {min(unknown)!r} for `grad`."
+            )
+        extras = (*(f"{name}_shape" for name in self.names), "result", "grad")
+        return {self.names.index(n): self.by_name(f, "gradient", *extras) for n, f in grad.items()}
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.descriptor.key
+    if isinstance(value, list):
+        return tuple([_key(item) for item in value])
+    if isinstance(value, dict):
+        return _key([[*pair] for pair in value.items()])
+    return type(value), value  # with the type, since 1, 1.0 and True are equal
+
+
+def _is_concrete(key: Any) -> bool:
+    if isinstance(key, tuple):
+        return all(map(_is_concrete, key))
+    return not hasattr(key, "free_symbols") and not hasattr(key, "symbols")
+
+
+def _described(values: Sequence[Any]) -> list[Any]:
+    return [
+        v.descriptor if isinstance(v, Tensor) else _described(v) if isinstance(v, list) else v
+        for v in values
+    ]

@@ -1,0 +1,116 @@
+"""The general pattern: any operator that has a shape rule and a NumPy kernel."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU, Device
+from opkit.core.dims import Shape
+from opkit.core.errors import AllocationError, ShapeError
+from opkit.core.layouts import dense_strides
+from opkit.core.tensor import Tensor, host_array
+from opkit.dispatch.binding import Stack
+from opkit.dispatch.library import Library
+from opkit.dispatch.tracing import note_library
+from opkit.kernels.patterns.definition import Gradients, Plan
+from opkit.kernels.patterns.dtype_rules import DtypeRule
+from opkit.kernels.patterns.ordering import Order
+from opkit.kernels.patterns.outputs import Destination, OutDtype
+from opkit.kernels.patterns.overloads import Computation, register
+
+Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+
+
+class General(Computation):
+    def __init__(
+        self,
+        schema: str,
+        dtype: DtypeRule,
+        shape: Callable[..., Any],
+        kernel: Callable[..., Any],
+        order: Callable[..., Order] | None,
+        grad: Gradients | None,
+    ) -> None:
+        super().__init__(schema, grad)
+        self.dtype = dtype
+        self.shape = self.by_name(shape, "shape rule")
+        self.order = order and self.by_name(order, "order rule")
+        self.kernel = self.by_name(kernel, "kernel", "result")
+        self.widens = True
+
+    def rule(self, values: list[Any]) -> Plan:
+        shapes = self.shape(values)
+        common, why = self.dtype.common(self.schema, values)
+        order = self.order(values) if self.order else ()
+        results = tuple(
+            _dense(self.dtype.result(place, common), tuple(shape), order)
+            for place, shape in enumerate([shapes] if len(self.schema.returns) == 1 else shapes)
+        )
+        return Plan(results, common, why)
+
+    @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
+    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        note_library("portable")
+        values = [
+            self._array(v) if i in self.kernel.places.values() else v for i, v in enumerate(args)
+        ]
+        try:
+            found = self.kernel([*values, plan.results[0]])
+        except MemoryError as error:
+            raise AllocationError(str(error)) from None
+        arrays = [np.asarray(array) for array in ([found] if len(plan.results) == 1 else found)]
+        shapes, wanted = [array.shape for array in arrays], [r.lens for r in plan.results]
+        if shapes != wanted:
+            raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
+        if len(to.outs) > 1:  # one may be a view of an input that storing another overwrites
+            arrays = [array.copy() for array in arrays]
+        return to.store(arrays, device)
+
+    def _array(self, value: Any) -> Any:
+        if isinstance(value, list):
+            return [self._array(item) for item in value]
+        if not isinstance(value, Tensor):
+            return value
+        array = host_array(value) if value.storage.device is CPU else value.numpy()
+        return dtypes.cast(array, dtypes.widened(array.dtype)) if self.widens else array
+
+
+def _dense(dtype: dtypes.DType, shape: Shape, order: Order) -> TensorDescriptor:
+    strides = dense_strides(shape, order if len(order) == len(shape) else None)
+    return TensorDescriptor(dtype, shape, strides=strides)
+
+
+def general(
+    library: Library,
+    schema: str,
+    dtype: DtypeRule,
+    shape: Callable[..., Any],
+    *,
+    order: Callable[..., Order] | None = None,
+    grad: Gradients | None = None,
+    out: str | None = "out",
+    out_dtype: OutDtype = "exact",
+    in_place: bool | str = False,
+    widens: bool = True,
+    crosses_devices: bool = False,
+) -> Callable[[Kernel], Kernel]:
+    """Decorate a NumPy kernel to define an operator.
+
+    Each function names the arguments that it wants. `shape` gets descriptors for tensors and
+    returns a shape, or one for each return. `order` gives the result's axes from outermost to
+    innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to float32
+    unless `widens` is False, may ask for `result`, the first result's descriptor, and returns arrays.
+    """
+
+    def define(kernel: Kernel) -> Kernel:
+        definition = General(schema, dtype, shape, kernel, order, grad)
+        definition.out_dtype = out_dtype
+        definition.widens = widens
+        definition.crosses_devices = crosses_devices
+        register(library, definition, out, in_place)
+        return kernel
+
+    return define

@@ -1,0 +1,169 @@
+"""Deriving the functional, `out=` and in-place overloads of a definition, and their kernels."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from opkit.core.devices import CPU, META, Device, as_device
+from opkit.core.errors import OpkitError, UnsupportedError
+from opkit.core.keys import KeySet
+from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import Stack, tensors_in
+from opkit.dispatch.definition import Reasons
+from opkit.dispatch.library import Library
+from opkit.dispatch.operator import Operator
+from opkit.dispatch.parser import parse_schema
+from opkit.dispatch.schema import Alias, Argument, Schema, Type
+from opkit.dispatch.table import EXPLICIT
+from opkit.kernels.patterns.definition import Definition, Plan
+from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device
+
+
+class Computation(Definition):
+    """A definition whose kernel fills new memory. Views are the other kind."""
+
+    out_dtype: OutDtype = "exact"
+    crosses_devices = False  # copies do; they stage their data on the host
+
+    def library(self, plan: Plan) -> tuple[str, str]:
+        """The kernel library that would run, and why."""
+        return "portable", "the operator has no optimized kernel"
+
+    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        """Compute the results."""
+        raise NotImplementedError
+
+
+class Overload:
+    """One schema of a definition. Its methods are the kernels that the dispatcher calls."""
+
+    def __init__(self, definition: Computation, schema: Schema) -> None:
+        self.definition = definition
+        self.site = definition.site
+        self.names = [argument.name for argument in schema.arguments]
+        self.written = {a.name: i for i, a in enumerate(schema.arguments) if a.type.is_written}
+        self.in_place = 0 in self.written.values() and not schema.arguments[0].kwarg_only
+
+    def cpu(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        try:
+            plan, args, to = self._prepare(stack)
+            results = self.definition.run(plan, args, to, CPU)
+        except OpkitError as error:
+            raise error.within(op.name) from None
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def meta(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        try:
+            self._device(stack)
+            results = self._prepare(stack)[2].tensors(META)
+        except OpkitError as error:
+            raise error.within(op.name) from None
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def across_devices(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        try:
+            plan, args, to = self._prepare(stack)
+            device = self._device(stack)
+            if device is META:
+                return to.tensors(META)[0]
+            return self.definition.run(plan, args, to, device)[0]
+        except OpkitError as error:
+            raise error.within(op.name) from None
+
+    def select_backend(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        """A factory has no tensor to bring a key, so its `device` argument names one."""
+        if "pin_memory" in self.names and stack[self.names.index("pin_memory")]:
+            raise UnsupportedError(
+                f"{op.name}: opkit has no pinned memory; leave out 'pin_memory'."
+            )
+        return op.redispatch(KeySet.of(self._device(stack).key), stack)
+
+    def explain(self, key: str, stack: Stack) -> Reasons:
+        device = self._device(stack)
+        if key == "BackendSelect":
+            return Reasons(backend=device.key)
+        plan = self._prepare(stack)[0]
+        return (
+            Reasons(plan.why)
+            if device is META
+            else Reasons(plan.why, *self.definition.library(plan))
+        )
+
+    def _prepare(self, stack: Stack) -> tuple[Plan, Stack, Destination]:
+        args = self._functional_args(stack) if self.written and not self.in_place else stack
+        plan = self.definition.plan(args)
+        to = Destination(plan.results)
+        if self.written:
+            outs = {name: stack[place] for name, place in self.written.items()}
+            to.use(outs, self.definition.out_dtype, self.in_place)
+        return plan, args, to
+
+    def _functional_args(self, stack: Stack) -> Stack:
+        """An `out` schema may leave out arguments such as `dtype`, for which `out` speaks."""
+        given = dict(zip(self.names, stack, strict=True))
+        if self.definition.out_dtype == "accumulator" and given.get("dtype") is None:
+            given["dtype"] = given[next(iter(self.written))].dtype
+        return [given.get(a.name, a.default) for a in self.definition.schema.arguments]
+
+    def _device(self, stack: Stack) -> Device:
+        given = dict(zip(self.names, stack, strict=True))
+        if given.get("device") is not None:
+            return as_device(given["device"])
+        if self.definition.crosses_devices:
+            return given[next(iter(self.written), self.names[0])].storage.device  # type: ignore[no-any-return]
+        tensors = [(name, tensor) for name, value in given.items() for tensor in tensors_in(value)]
+        return common_device(tensors, list(self.written)) or CPU
+
+
+def register(
+    library: Library,
+    definition: Computation,
+    out: str | None,
+    in_place: bool | str,
+    numbers_as_tensors: bool = False,
+) -> Operator:
+    """Define all the overloads, and return the functional one.
+
+    `out` is the name of the `out=` overload, or its whole schema where that is irregular.
+    `in_place` is True, or the in-place overload's name where it differs from the functional one's.
+    """
+    schemas = [definition.schema]
+    if out is not None:
+        schemas.append(parse_schema(out) if "(" in out else _out_schema(definition.schema, out))
+    if in_place:
+        name = in_place if isinstance(in_place, str) else definition.schema.overload_name
+        schemas.append(_in_place_schema(definition.schema, name))
+    with library.all_or_nothing():
+        ops = [_register(library, definition, schema, numbers_as_tensors) for schema in schemas]
+    return ops[0]
+
+
+def _register(library: Library, definition: Computation, schema: Schema, numbers: bool) -> Operator:
+    overload = Overload(definition, schema)
+    op = library.define(schema, numbers_as_tensors=numbers, definition=overload)
+    kernels = {"CPU": overload.cpu, "Meta": overload.meta}
+    if definition.crosses_devices:
+        kernels = {EXPLICIT: overload.across_devices}
+    elif "device" in overload.names:
+        kernels["BackendSelect"] = overload.select_backend
+    for key, kernel in kernels.items():
+        library.impl(op.name, kernel, key, boxed=True)
+    return op
+
+
+def _written(letter: str) -> Type:
+    return Type("Tensor", alias=Alias((letter,), writes=True))
+
+
+def _out_schema(schema: Schema, overload_name: str) -> Schema:
+    types = [_written(chr(ord("a") + place)) for place in range(len(schema.returns))]
+    names = ["out"] if len(types) == 1 else [f"out{place}" for place in range(len(types))]
+    outs = [Argument(name, t, kwarg_only=True) for name, t in zip(names, types, strict=True)]
+    returns = tuple(Argument("", type_) for type_ in types)
+    return Schema(schema.name, overload_name, (*schema.arguments, *outs), returns)
+
+
+def _in_place_schema(schema: Schema, overload_name: str) -> Schema:
+    first, *rest = schema.arguments
+    arguments = (replace(first, type=_written("a")), *rest)
+    return Schema(f"{schema.name}_", overload_name, arguments, (Argument("", _written("a")),))

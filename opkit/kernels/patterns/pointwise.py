@@ -1,0 +1,164 @@
+"""The pointwise pattern: one expression for each element, in NumPy and optionally in C."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.conditions import broadcast
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import Device
+from opkit.core.dims import SymDim
+from opkit.core.dtypes import Array, DType
+from opkit.core.errors import AllocationError, ShapeError, UnsupportedError
+from opkit.core.layouts import dense_strides
+from opkit.core.tensor import Tensor, host_array
+from opkit.dispatch.binding import Stack
+from opkit.dispatch.library import Library
+from opkit.dispatch.lookup import resolve
+from opkit.dispatch.operator import Operator
+from opkit.dispatch.tracing import note_library
+from opkit.kernels import libraries
+from opkit.kernels.patterns import compiled
+from opkit.kernels.patterns.definition import Gradients, Plan
+from opkit.kernels.patterns.dtype_rules import DtypeRule
+from opkit.kernels.patterns.ordering import pointwise_order
+from opkit.kernels.patterns.outputs import Destination, OutDtype
+from opkit.kernels.patterns.overloads import Computation, register
+
+
+class Pointwise(Computation):
+    def __init__(
+        self,
+        schema: str,
+        dtype: DtypeRule | Callable[..., DtypeRule],
+        numpy: Callable[..., Any],
+        c: str | None,
+        check: Callable[..., None] | None,
+        grad: Gradients | None,
+    ) -> None:
+        super().__init__(schema, grad)
+        self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
+        self.numpy = numpy
+        self.c = c
+        self.check = check and self.by_name(check, "check", "result")
+
+    def key(self, args: Stack) -> Hashable:
+        # A number's value is no part of the plan, so x * 0.1 and x * 0.2 share one.
+        return tuple([_key(arg) for arg in args])
+
+    def rule(self, values: list[Any]) -> Plan:
+        rule = self.dtype(values)
+        common, why = rule.common(self.schema, values)
+        tensors = [value for value in values if isinstance(value, TensorDescriptor)]
+        shape = broadcast(*(tensor.lens for tensor in tensors))
+        strides = dense_strides(shape, pointwise_order(shape, tensors))
+        result = TensorDescriptor(rule.result(0, common), shape, strides=strides)
+        if self.check:
+            self.check([*values, result])
+        if dtypes.widened(common) != common:
+            why += "; the arithmetic is done in float32"
+        if result.dtype != common:
+            why += f"; the result is always {result.dtype}"
+        casts = [
+            rule.fixed[name][:1] if name in rule.fixed else _casts(value, common, result.dtype)
+            for name, value in zip(self.names, values, strict=True)
+        ]
+        return Plan((result,), common, why, {"casts": casts})
+
+    def library(self, plan: Plan) -> tuple[str, str]:
+        if self.c is None or () in plan.notes["casts"]:
+            return super().library(plan)
+        return libraries.choose(plan.results[0].numel)  # type: ignore[arg-type]
+
+    @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
+    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        library = self.library(plan)[0]
+        note_library(library)
+        if library == "optimized":
+            return compiled.run(self.names, str(self.c), plan, args, to)
+        try:
+            operands = [
+                _operand(a, casts) for a, casts in zip(args, plan.notes["casts"], strict=True)
+            ]
+            array = np.asarray(self.numpy(*operands))
+        except MemoryError as error:
+            raise AllocationError(str(error)) from None
+        if to.outs and array.shape != plan.results[0].lens:
+            array = _stretched(array, plan.results[0])
+        return to.store([array], device)
+
+
+def _casts(value: Any, common: DType, result: DType) -> tuple[DType, ...]:
+    """The dtypes that an argument passes through on its way into the expression."""
+    if not isinstance(value, TensorDescriptor | int | float | SymDim):
+        return ()  # an option, such as a rounding mode
+    # As in PyTorch, arithmetic does not round a single number to 16 bits first: 1e5 would become
+    # infinite. A comparison does, or half(0.1) == 0.1 would be false.
+    is_single = not (isinstance(value, TensorDescriptor) and value.lens)
+    compute = dtypes.widened(common)
+    return (
+        (compute,) if compute == common or (is_single and result == common) else (common, compute)
+    )
+
+
+def _key(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.descriptor.key
+    return value if isinstance(value, str) else type(value)
+
+
+def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
+    if not casts:
+        return value
+    array = host_array(value) if isinstance(value, Tensor) else compiled.number_array(value)
+    for dtype in casts:
+        array = dtypes.cast(array, dtype)
+    return array
+
+
+def _stretched(array: Array, result: TensorDescriptor) -> Array:
+    try:
+        return np.broadcast_to(array, result.lens)  # type: ignore[arg-type]
+    except ValueError:
+        raise ShapeError(f"its kernel gave shape {array.shape}, not {result.lens}.") from None
+
+
+def pointwise(
+    library: Library,
+    schema: str,
+    dtype: DtypeRule | Callable[..., DtypeRule],
+    numpy: Callable[..., Any],
+    c: str | None = None,
+    *,
+    grad: Gradients | None = None,
+    check: Callable[..., None] | None = None,
+    out: str | None = "out",
+    out_dtype: OutDtype = "castable",
+    in_place: bool | str = True,
+) -> Operator:
+    """Define a pointwise operator, with broadcasting, promotion and any strides.
+
+    `numpy` gets the arguments in order, tensors and numbers alike as arrays of the compute dtype.
+    `c` is a pure C expression over the same, by name; `T` is that dtype, and `ok::exp` and its kin
+    in `prelude.h` are the only functions. `check` may refuse a call by its dtypes, and `dtype`
+    may be a function that picks the rule by an option.
+    """
+    definition = Pointwise(schema, dtype, numpy, c, check, grad)
+    definition.out_dtype = out_dtype
+    arguments = definition.schema.arguments
+    is_binary = sum(argument.type.kind == "Tensor" for argument in arguments) > 1
+    in_place = in_place if arguments and arguments[0].type.kind == "Tensor" else False
+    return register(library, definition, out, in_place, numbers_as_tensors=is_binary)
+
+
+def generated_source(op: Any, /, *args: Any, **kwargs: Any) -> str:
+    """The C++ that the optimized library generates for a functional call. Nothing is compiled."""
+    operator, stack = resolve(op, args, kwargs)
+    definition = getattr(operator.definition, "definition", None)
+    if not isinstance(definition, Pointwise) or definition.c is None:
+        raise UnsupportedError(f"{operator.name} has no C expression to generate a kernel from.")
+    stack = stack[: len(definition.names)]
+    plan = definition.plan(stack)
+    return compiled.launcher(definition.names, definition.c, plan, stack, plan.results[0]).source

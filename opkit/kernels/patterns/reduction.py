@@ -1,0 +1,54 @@
+"""The reduction pattern: operators that fold the axes in `dim`, and keep them if `keepdim`."""
+
+from collections.abc import Callable, Sequence
+
+from opkit.core import dtypes
+from opkit.core.conditions import require, wrap_axes
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import Array
+from opkit.dispatch.library import Library
+from opkit.kernels.patterns.definition import Gradients
+from opkit.kernels.patterns.dtype_rules import DtypeRule
+from opkit.kernels.patterns.general import general
+from opkit.kernels.patterns.outputs import OutDtype
+
+
+def folded_axes(dim: Sequence[int] | int | None, rank: int) -> tuple[int, ...]:
+    """The axes that `dim` names. None and the empty list mean all, as in PyTorch."""
+    axes = wrap_axes([dim] if isinstance(dim, int) else dim or (), rank)
+    return axes if axes and rank else tuple(range(rank))
+
+
+def reduction(
+    library: Library,
+    schema: str,
+    dtype: DtypeRule,
+    numpy: Callable[[Array, tuple[int, ...]], Array],
+    *,
+    needs_elements: bool = False,
+    grad: Gradients | None = None,
+    out: str | None = "out",
+    out_dtype: OutDtype = "exact",
+) -> None:
+    """Define a reduction of `self`. `numpy(array, axes)` gets the array in its compute dtype.
+
+    With `needs_elements`, folding an empty axis is refused: a maximum has no neutral value.
+    """
+
+    def shape(self: TensorDescriptor, dim: list[int] | None = None, keepdim: bool = False) -> Shape:
+        axes = folded_axes(dim, len(self.lens))
+        for axis in axes if needs_elements else ():
+            require(self.lens[axis] != 0, f"axis {axis} of 'self' {self.lens} has nothing to fold.")
+        return tuple(
+            1 if axis in axes else length
+            for axis, length in enumerate(self.lens)
+            if keepdim or axis not in axes
+        )
+
+    def kernel(self: Array, result: TensorDescriptor, dim: list[int] | None = None) -> Array:
+        array = dtypes.cast(dtypes.cast(self, result.dtype), dtypes.widened(result.dtype))
+        return numpy(array, folded_axes(dim, self.ndim)).reshape(result.lens)  # type: ignore[arg-type]
+
+    options = {"grad": grad, "out": out, "out_dtype": out_dtype, "widens": False}
+    general(library, schema, dtype, shape, **options)(kernel)  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""What rides on dispatch keys: autograd, autocast and modes."""

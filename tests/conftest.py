@@ -1,0 +1,44 @@
+"""Oracles, and settings that keep property tests seeded and quick."""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+from hypothesis import settings
+
+import opkit as ok
+
+settings.register_profile("opkit", derandomize=True, deadline=None, database=None)
+settings.load_profile("opkit")
+
+
+def oracle(name):
+    if importlib.util.find_spec(name) is None:
+        report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
+        report(f"needs {name}: install the 'oracle' extra")
+    return importlib.import_module(name)
+
+
+@pytest.fixture(scope="session")
+def torch():
+    return oracle("torch")
+
+
+@pytest.fixture(scope="session")
+def onnxruntime():
+    return oracle("onnxruntime")
+
+
+@pytest.fixture(params=["portable", "optimized"])
+def library(request):
+    """Run the test once on each CPU kernel library."""
+    with ok.kernel_library(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def lib():
+    """A library in the namespace "demo" that is undone after the test."""
+    with ok.Library("demo", "test") as opened:
+        yield opened
