@@ -1,11 +1,11 @@
 """The tensor: a descriptor, an offset and a storage. Its arithmetic is in `opkit.methods`."""
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opkit.core import dlpack
+from opkit.core.attached import Attached
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.dims import Dim, Shape
@@ -21,7 +21,7 @@ class Bound(NamedTuple):
     dim_order: tuple[int, ...]
 
 
-class Tensor:
+class Tensor(Attached):
     """A strided view of a storage. Make one with `ok.tensor`, `ok.empty` or `ok.from_numpy`.
 
     `offset` counts elements from the start of the storage. `dynamism` says how an operator may
@@ -52,6 +52,7 @@ class Tensor:
         self.bound: Bound | None = None
         self.keys = storage.device.tensor_keys
         self.autograd: Any = None  # opaque here; opkit.transforms owns it
+        self._array: Array  # see host_array
         self._array_source: object = None
 
     @property
@@ -119,13 +120,6 @@ class Tensor:
         # A copy of the cached array would no longer look at the copy of the storage.
         kept = [name for name in self.__slots__ if not name.startswith("_")]
         return None, {name: getattr(self, name) for name in kept} | {"_array_source": None}
-
-    if TYPE_CHECKING:  # attached by opkit.methods
-        _array: Array
-        __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = Callable[..., Any]()
-        __truediv__ = __rtruediv__ = __pow__ = __matmul__ = __neg__ = Callable[..., Any]()
-
-        def __getattr__(self, name: str) -> Any: ...
 
 
 def new_tensor(descriptor: TensorDescriptor, device: Device, dynamism: str = "unbound") -> Tensor:

@@ -89,7 +89,7 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
 
 
 def _brought(op: Operator, stack: Stack) -> dict[str, KeySet]:
-    brought = {}
+    brought: dict[str, KeySet] = {}
     for place in op.binder.tensor_places:
         name = op.schema.arguments[place].name
         for tensor in tensors_in(stack[place]):
@@ -119,7 +119,8 @@ def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) 
 
 
 def _ask(op: Operator, entry: Entry, stack: Stack) -> Reasons:
-    owner = getattr(entry.kernel and entry.kernel.function, "__self__", None)
-    if op.definition is None or owner is not op.definition:
+    owner: object = getattr(entry.kernel and entry.kernel.function, "__self__", None)
+    definition = op.definition
+    if definition is None or owner is not definition:
         return Reasons()
-    return op.definition.explain(entry.key, stack)
+    return definition.explain(entry.key, stack)

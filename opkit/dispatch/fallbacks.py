@@ -1,4 +1,4 @@
-"""The fallbacks that PyTorch's dispatcher starts with. Autograd's and Python's are in transforms."""
+"""The fallbacks that a dispatcher starts with. Autograd's and Python's are in transforms."""
 
 from typing import NoReturn
 

@@ -140,7 +140,7 @@ def refuse(op: Operator, entry: Entry) -> NoReturn:
     has = ", ".join(dict.fromkeys(kernel.key for kernel in op.kernels)) or "no key"
     register = f'ok.Library("{namespace}", "mine").impl("{name}", kernel'
     problem = f"needs a {entry.key} kernel for these arguments, but has kernels for {has}."
-    remedy = f'Move the tensors to a device that it serves, or register one:\n  {register}, "{entry.key}")'
+    remedy = f'Move the tensors to such a device, or register one:\n  {register}, "{entry.key}")'
     if entry.rule == AMBIGUOUS:
         problem = f"is ambiguous on AutogradOther: {entry.why}."
         remedy = f'Register a kernel on that key itself:\n  {register}, "AutogradOther")'

@@ -81,7 +81,7 @@ def compute_entry(key: str, kernels: Mapping[str, Kernel], fallback: Kernel | No
     if IMPLICIT in kernels and (is_backend or key in AUTOGRAD_KEYS):
         if key == "AutogradOther" and "FPGA" in kernels:
             return Entry(key, None, AMBIGUOUS, None)
-        # On an Autograd key it would run first, and the backend's own kernel would never be reached.
+        # On an Autograd key it would run first, and hide the backend's own kernel.
         if EXPLICIT not in kernels and key.removeprefix("Autograd") not in kernels:
             return Entry(key, IMPLICIT, "math kernel", kernels[IMPLICIT])
     if key in AUTOGRAD_KEYS and "Autograd" in kernels:

@@ -1,4 +1,4 @@
-"""Moving data from any of MIOpen's layouts to any other. Written over operators, so on any device."""
+"""Moving data between MIOpen's layouts. It is written over operators, so runs on any device."""
 
 from typing import Any
 
