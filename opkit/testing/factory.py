@@ -1,0 +1,125 @@
+"""Small tensors for tests, as ExecuTorch's TensorFactory makes them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opkit.core import creation, dtypes
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import as_device
+from opkit.core.dims import as_shape
+from opkit.core.dynamism import set_dynamism
+from opkit.core.errors import ArgumentError, DTypeError, ShapeError
+from opkit.core.layouts import dense_strides, format_order, is_dense
+from opkit.core.tensor import Bound, Tensor, new_tensor
+
+Ints = Sequence[int]
+
+
+class TensorFactory:
+    """Makes tensors of one dtype. By default they are static: `out=` cannot resize them.
+
+    `data` is always in memory order, as a kernel's pointer meets it.
+    """
+
+    def __init__(self, dtype: object, device: str = "cpu") -> None:
+        self.dtype = dtypes.tensor_dtype(dtype)
+        self.device = as_device(device).name
+
+    def make(
+        self, sizes: Ints, data: Any, strides: Ints | None = None, dynamism: str = "static"
+    ) -> Tensor:
+        """A tensor over a copy of `data`. `strides` may reorder the axes, but leave no gap."""
+        descriptor = TensorDescriptor(self.dtype, sizes, strides=strides or None)
+        if not is_dense(descriptor.lens, descriptor.strides, descriptor.dim_order):
+            raise ShapeError(
+                f"'strides' {descriptor.strides} must reach each element of {descriptor.lens} "
+                "once, going up, with no gaps.\nFor any other strides, use ok.from_memory."
+            )
+        values = creation.tensor(data, self.dtype).numpy().ravel()
+        if values.size != descriptor.numel:
+            raise ShapeError(
+                f"'data' must have {descriptor.numel} values for sizes {descriptor.lens}, "
+                f"found {values.size}."
+            )
+        tensor = set_dynamism(new_tensor(descriptor, as_device(self.device)), dynamism)
+        if (memory := tensor.storage.device.memory) is not None:
+            memory.write(tensor.storage.buffer, values.view(np.uint8))
+        return tensor
+
+    def make_with_dimorder(
+        self, sizes: Ints, data: Any, dim_order: Ints, dynamism: str = "static"
+    ) -> Tensor:
+        """`dim_order` lists the axes from outermost to innermost in memory."""
+        lens = as_shape(sizes, "sizes")
+        if sorted(dim_order) != list(range(len(lens))):
+            raise ShapeError(f"'dim_order' must name each axis of {lens} once, found {dim_order}.")
+        strides: Any = dense_strides(lens, dim_order)
+        tensor = self.make(sizes, data, strides, dynamism)
+        if tensor.bound is not None:  # with an axis of length 1, strides do not tell the order
+            tensor.bound = Bound(tensor.bound.numel, tuple(dim_order))
+        return tensor
+
+    def make_channels_last(self, sizes: Ints, data: Any, dynamism: str = "static") -> Tensor:
+        """`sizes` is N, C, (D,) H, W; in `data` the channel moves fastest."""
+        rank = len(as_shape(sizes, "sizes"))
+        order = format_order("channels_last_3d" if rank == 5 else "channels_last", rank)
+        return self.make_with_dimorder(sizes, data, order, dynamism)
+
+    def channels_last_like(self, tensor: Tensor, dynamism: str = "static") -> Tensor:
+        """The same value at each index, moved into channels-last memory."""
+        sizes = _sizes(tensor)
+        if tensor.dtype != self.dtype:
+            raise DTypeError(f"this factory makes {self.dtype}, but 'tensor' is {tensor.dtype}.")
+        data = np.moveaxis(tensor.numpy(), 1, -1) if tensor.ndim > 1 else tensor.numpy()
+        return self.make_channels_last(sizes, data, dynamism)
+
+    def full(self, sizes: Ints, value: float, dynamism: str = "static") -> Tensor:
+        return self.make(sizes, self._repeated(sizes, value), None, dynamism)
+
+    def full_channels_last(self, sizes: Ints, value: float, dynamism: str = "static") -> Tensor:
+        return self.make_channels_last(sizes, self._repeated(sizes, value), dynamism)
+
+    def zeros(self, sizes: Ints, dynamism: str = "static") -> Tensor:
+        return self.full(sizes, 0, dynamism)
+
+    def zeros_channels_last(self, sizes: Ints, dynamism: str = "static") -> Tensor:
+        return self.full_channels_last(sizes, 0, dynamism)
+
+    def ones(self, sizes: Ints, dynamism: str = "static") -> Tensor:
+        return self.full(sizes, 1, dynamism)
+
+    def zeros_like(self, tensor: Tensor, dynamism: str = "static") -> Tensor:
+        """Only the sizes are taken: the dtype is the factory's, and the result is contiguous."""
+        return self.zeros(_sizes(tensor), dynamism)
+
+    def ones_like(self, tensor: Tensor, dynamism: str = "static") -> Tensor:
+        """Only the sizes are taken, as in `zeros_like`."""
+        return self.ones(_sizes(tensor), dynamism)
+
+    def _repeated(self, sizes: Ints, value: float) -> Any:
+        count = int(TensorDescriptor(self.dtype, sizes).numel)
+        return creation.tensor(value, self.dtype).numpy().repeat(count)
+
+    def __repr__(self) -> str:
+        return f"TensorFactory({self.dtype.name!r}, device={self.device!r})"
+
+
+class TensorListFactory:
+    """Makes the list of `out` tensors for an operator that returns `Tensor[]`."""
+
+    def __init__(self, dtype: object, device: str = "cpu") -> None:
+        self._factory = TensorFactory(dtype, device)
+
+    def zeros_like(self, tensors: Sequence[Tensor], dynamism: str = "static") -> list[Tensor]:
+        return [self._factory.zeros_like(tensor, dynamism) for tensor in tensors]
+
+    def __repr__(self) -> str:
+        return repr(self._factory).replace("Factory", "ListFactory")
+
+
+def _sizes(tensor: Tensor) -> Any:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"'tensor' must be a Tensor, found {type(tensor).__name__}.")
+    return tensor.shape
