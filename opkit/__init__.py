@@ -45,6 +45,9 @@ from opkit.dispatch.table import fallthrough
 from opkit.dispatch.tracing import trace
 from opkit.kernels.layout_conversion import to_layout
 from opkit.kernels.libraries import kernel_library
+from opkit.transforms.flops import FlopCounterMode
+from opkit.transforms.logger import LoggingMode
+from opkit.transforms.modes import DispatchMode
 
 __version__ = "0.1.0"
 __all__ = [
@@ -53,13 +56,16 @@ __all__ = [
     "CompileError",
     "DTypeError",
     "DeviceError",
+    "DispatchMode",
     "ErrorCode",
     "ExportError",
+    "FlopCounterMode",
     "GraphError",
     "IndexingError",
     "InvalidValueError",
     "KeySet",
     "Library",
+    "LoggingMode",
     "Operator",
     "OpkitError",
     "RegistrationError",
