@@ -1,0 +1,8 @@
+"""What the lessons use: checked exercises, and a window on opkit's own source."""
+
+from opkit.course.excerpts import source
+from opkit.course.exercises import Lesson, Verdict, lesson
+from opkit.course.overview import progress
+from opkit.course.refusals import refused
+
+__all__ = ["Lesson", "Verdict", "lesson", "progress", "refused", "source"]

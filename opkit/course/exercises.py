@@ -1,0 +1,165 @@
+"""Exercises: how a lesson's module declares them, and how a learner checks an answer."""
+
+import importlib
+import linecache
+import pkgutil
+import traceback
+import zlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from opkit.core.errors import ArgumentError, InvalidValueError, did_you_mean
+from opkit.course import lessons
+from opkit.course.checking import Attempt, Wrong
+from opkit.course.excerpts import Excerpt, source
+
+SOLVED, WRONG, UNSOLVED = "solved", "not right yet", "not solved yet"
+_MARKS = {SOLVED: "[x]", WRONG: "[?]", UNSOLVED: "[ ]"}
+
+_Solution = TypeVar("_Solution", bound=Callable[..., Any])
+
+
+@dataclass(frozen=True)
+class Exercise:
+    """It is named after its solution, as is the learner's function."""
+
+    title: str
+    check: Callable[[Attempt], None]
+    hints: tuple[str, ...]
+    solution: Callable[..., Any]
+
+
+def exercise(
+    title: str, check: Callable[[Attempt], None], *, hints: Sequence[str]
+) -> Callable[[_Solution], _Solution]:
+    """Mark a function or class in a lesson's module as the solution of an exercise."""
+
+    def mark(solution: _Solution) -> _Solution:
+        solution.exercise = Exercise(title, check, tuple(hints), solution)  # type: ignore[attr-defined]
+        return solution
+
+    return mark
+
+
+@dataclass(frozen=True, repr=False)
+class Verdict:
+    """What a check found. It is true if the exercise is solved."""
+
+    name: str
+    status: str
+    message: str = ""
+
+    def __bool__(self) -> bool:
+        return self.status == SOLVED
+
+    def __repr__(self) -> str:
+        return "\n  ".join([f"Exercise {self.name}: {self.status}.", *self.message.splitlines()])
+
+
+class Lesson:
+    """The exercises of one lesson. Show it to see which have been solved since Python started."""
+
+    def __init__(self, number: int) -> None:
+        module = importlib.import_module(f"{lessons.__name__}.lesson{number:02}")
+        self.number = number
+        self.exercises: dict[str, Exercise] = {
+            name: value.exercise
+            for name, value in vars(module).items()
+            if getattr(value, "__module__", None) == module.__name__ and hasattr(value, "exercise")
+        }
+        self._statuses: dict[str, str] = {}
+
+    def check(self, answer: Any, name: str | None = None) -> Verdict:
+        """Try `answer` on the exercise of the same name, or on the one called `name`."""
+        if isinstance(answer, str) and name is None:
+            raise ArgumentError(f"check needs your function itself, found the string {answer!r}.")
+        name = self._named(answer if name is None else name)
+        task = self.exercises[name]
+        attempt = Attempt(name, answer, task.solution, seed=zlib.crc32(name.encode()))
+        verdict = Verdict(name, *_run(task, attempt))
+        self._statuses[name] = verdict.status
+        return verdict
+
+    def hint(self, name: Any, number: int = 1) -> None:
+        """Print an exercise's first hint, or a later one that gives more away."""
+        name = self._named(name)
+        hints = self.exercises[name].hints
+        if number not in range(1, len(hints) + 1):
+            raise InvalidValueError(f"{name} has hints 1 to {len(hints)}; found {number!r}.")
+        further = f"hint({name!r}, {number + 1})" if number < len(hints) else f"solution({name!r})"
+        print(f"Hint {number} of {len(hints)}: {hints[number - 1]}\nFor more: lesson.{further}")
+
+    def solution(self, name: Any) -> Excerpt:
+        """One way to solve an exercise."""
+        name = self._named(name)
+        code = source(self.exercises[name].solution, decorators=False).code
+        return Excerpt(f"One solution of {name}", code)
+
+    def summary(self, statuses: dict[str, str]) -> str:
+        """A line for each exercise, given the status of those that were tried."""
+        found = {name: statuses.get(name, UNSOLVED) for name in self.exercises}
+        solved, width = list(found.values()).count(SOLVED), max(map(len, found), default=0)
+        lines = [f"Lesson {self.number:02}: {solved} of {len(found)} solved"]
+        for name, status in found.items():
+            lines.append(f"  {_MARKS[status]} {name:{width}}  {self.exercises[name].title}")
+        return "\n".join(lines)
+
+    def _named(self, name: Any) -> str:
+        name = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
+        if name not in self.exercises:
+            raise InvalidValueError(
+                f"lesson {self.number:02} has no exercise {name!r}."
+                f"{did_you_mean(name, self.exercises)}\nIt has {', '.join(self.exercises)}."
+            )
+        return str(name)
+
+    def __repr__(self) -> str:
+        return self.summary(self._statuses)
+
+
+_opened: dict[int, Lesson] = {}  # so that running a lesson's first cell again forgets nothing
+
+
+def numbers() -> list[int]:
+    """The lessons that have exercises."""
+    names = (
+        module.name.removeprefix("lesson") for module in pkgutil.iter_modules(lessons.__path__)
+    )
+    return sorted(int(name) for name in names if name.isdecimal())
+
+
+def lesson(number: int) -> Lesson:
+    """The exercises of a lesson."""
+    if type(number) is not int or number not in numbers():
+        raise InvalidValueError(f"there is no lesson {number!r}; there are {numbers()}.")
+    if number not in _opened:
+        _opened[number] = Lesson(number)
+    return _opened[number]
+
+
+def _run(task: Exercise, attempt: Attempt) -> tuple[str, str]:
+    """The status and the message. Only an interrupt gets out, so Run All always finishes."""
+    try:
+        if attempt.answer is ...:
+            raise NotImplementedError
+        task.check(attempt)
+    except Wrong as wrong:
+        problem = str(wrong)
+    except (Exception, SystemExit) as error:
+        if type(error) is NotImplementedError:  # opkit's own subclass of it is a real failure
+            return UNSOLVED, f"Stuck? Try lesson.hint({task.solution.__name__!r})."
+        problem = f"it raised {type(error).__name__}: {error}{_place(error, attempt.answer)}"
+    else:
+        return SOLVED, ""
+    return WRONG, f"In {attempt.case},\n{problem}" if attempt.case else problem
+
+
+def _place(error: BaseException, answer: Any) -> str:
+    """The last of the learner's own lines that ran, if there is one."""
+    theirs = [
+        linecache.getline(frame.f_code.co_filename, number).strip()
+        for frame, number in traceback.walk_tb(error.__traceback__)
+        if frame.f_globals.get("__name__") == getattr(answer, "__module__", "")
+    ]
+    return f"\nat this line: {theirs[-1]}" if theirs and theirs[-1] else ""

@@ -1,0 +1,135 @@
+"""Boxes, lines and text on a sheet that grows to hold them."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from opkit.viz import style
+from opkit.viz.picture import Picture
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+Point: TypeAlias = tuple[float, float]
+
+_MARGIN = 10
+_LEFT_OF_ANCHOR = {"left": 0.0, "center": 0.5, "right": 1.0}
+
+
+def text_size(text: str, size: float = style.FONT_SIZE) -> Point:
+    """The width and height of a text, in points."""
+    lines = text.split("\n")
+    return max(map(len, lines)) * size * style.CHARACTER, len(lines) * size * style.LINE
+
+
+def shorten(text: str, most: int) -> str:
+    """One line of at most `most` characters."""
+    text = " ".join(text.splitlines())
+    return text if len(text) <= most else text[: most - 1] + "…"
+
+
+class Canvas:
+    """Distances are in points, and y grows downwards. Boxes cover lines; text covers both."""
+
+    def __init__(self) -> None:
+        self._corners: list[Point] = []
+        self._boxes: list[dict[str, Any]] = []
+        self._lines: list[tuple[list[Point], bool, dict[str, Any]]] = []
+        self._texts: list[dict[str, Any]] = []
+
+    @property
+    def right(self) -> float:
+        """How far right the drawing reaches so far."""
+        return max((x for x, _ in self._corners), default=0.0)
+
+    @property
+    def bottom(self) -> float:
+        """How far down the drawing reaches so far."""
+        return max((y for _, y in self._corners), default=0.0)
+
+    def box(
+        self,
+        x: float,
+        y: float,
+        width: float,
+        height: float,
+        *,
+        fill: str = style.PANEL,
+        edge: str = style.RULE,
+        weight: float = 0.7,
+        hatch: str | None = None,
+    ) -> None:
+        """A rectangle with its top left corner at (x, y)."""
+        self._corners += [(x, y), (x + width, y + height)]
+        look = {"facecolor": fill, "edgecolor": edge, "linewidth": weight, "hatch": hatch}
+        # A heavier outline lies on top, or its neighbours would cover half of it.
+        place = {"xy": (x, y), "width": width, "height": height, "zorder": 2 + weight / 100}
+        self._boxes.append(place | look)
+
+    def line(
+        self,
+        points: Sequence[Point],
+        *,
+        colour: str = style.MUTED,
+        weight: float = 0.9,
+        dashed: bool = False,
+        arrow: bool = False,
+    ) -> None:
+        """Straight segments through `points`, with an arrowhead at the last if asked."""
+        self._corners += points
+        look = {"color": colour, "linewidth": weight, "linestyle": "--" if dashed else "-"}
+        self._lines.append((list(points), arrow, look))
+
+    def text(
+        self,
+        x: float,
+        y: float,
+        text: str,
+        *,
+        align: str = "left",
+        size: float = style.FONT_SIZE,
+        colour: str = style.INK,
+        bold: bool = False,
+    ) -> None:
+        """Text whose middle is at height y. It is shown as it is, never read as markup."""
+        width, height = text_size(text, size)
+        left = x - width * _LEFT_OF_ANCHOR[align]
+        self._corners += [(left, y - height / 2), (left + width, y + height / 2)]
+        look = {"fontsize": size, "color": colour, "weight": "bold" if bold else "normal"}
+        for number, line in enumerate(text.split("\n")):
+            baseline = y - height / 2 + size * (number * style.LINE + 1.03)
+            self._texts.append({"x": x, "y": baseline, "s": line, "ha": align} | look)
+
+    def picture(self, text: str) -> Picture:
+        """The drawing, with `text` as its text form."""
+        return Picture(text, self._paint)
+
+    def _paint(self, figure: "Figure") -> None:
+        from matplotlib.lines import Line2D
+        from matplotlib.patches import FancyArrowPatch, Rectangle
+
+        xs, ys = zip(*self._corners or [(0, 0)], strict=True)
+        left, right = min(xs) - _MARGIN, max(xs) + _MARGIN
+        top, bottom = min(ys) - _MARGIN, max(ys) + _MARGIN
+        figure.set_layout_engine("none")
+        figure.set_size_inches((right - left) / 72, (bottom - top) / 72)
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(left, right), ylim=(bottom, top))
+        axes.set_axis_off()
+        for points, arrow, look in self._lines:
+            axes.add_artist(
+                Line2D([x for x, _ in points], [y for _, y in points], **look, zorder=1)
+            )
+            if arrow:
+                head = {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkA": 0, "shrinkB": 0}
+                solid = look | head | {"linestyle": "-", "zorder": 1}
+                axes.add_artist(FancyArrowPatch(_just_before(*points[-2:]), points[-1], **solid))
+        for box in self._boxes:
+            axes.add_artist(Rectangle(**box))
+        for text in self._texts:
+            axes.text(**text, zorder=3)
+
+
+def _just_before(start: Point, end: Point) -> Point:
+    """Where an arrowhead begins, so that its own solid shaft does not hide a dashed line."""
+    across, down = end[0] - start[0], end[1] - start[1]
+    share = 5 / max(abs(complex(across, down)), 5)
+    return end[0] - across * share, end[1] - down * share

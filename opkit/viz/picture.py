@@ -1,0 +1,99 @@
+"""A picture, which is an image for people and an exact text for terminals and tests."""
+
+import base64
+import io
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cached_property, singledispatch
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.viz import style
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_DPI = 160
+_SCREEN_DPI = 96  # the size it is shown at, so that it stays sharp on a dense screen
+_MOST_PIXELS = 4000  # along one side
+_FORMATS = (".png", ".svg", ".pdf", ".txt")
+
+
+class Picture:
+    """`paint` draws on an empty matplotlib Figure, and `text` says the same in words.
+
+    Nothing is painted until the image is needed. nbval ignores images but compares the text, so
+    put in it every fact that the image shows.
+    """
+
+    def __init__(self, text: str, paint: Callable[["Figure"], object]) -> None:
+        self.text = text
+        self._paint = paint
+
+    @cached_property
+    def png(self) -> bytes:
+        """The image, with a palette: a third of the size, and notebooks hold many."""
+        from PIL import Image
+
+        full, small = io.BytesIO(), io.BytesIO()
+        with self._figure() as figure:
+            dpi = min(_DPI, _MOST_PIXELS / max(figure.get_size_inches()))
+            figure.savefig(full, format="png", dpi=dpi)
+        with Image.open(full) as image:
+            image.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(small, "png")
+        return small.getvalue()
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write it as .png, .svg, .pdf or .txt, whichever `path` ends in."""
+        file = Path(path)
+        suffix = file.suffix.lower()
+        if suffix not in _FORMATS:
+            raise InvalidValueError(
+                f"a picture is saved as {', '.join(_FORMATS)}; found {file.name!r}."
+            )
+        file.write_bytes(self._encoded(suffix[1:]))  # painted first, so a failure loses no file
+
+    def _encoded(self, kind: str) -> bytes:
+        if kind == "png":
+            return self.png
+        if kind == "txt":
+            return f"{self.text}\n".encode()
+        buffer = io.BytesIO()
+        with self._figure() as figure:
+            figure.savefig(buffer, format=kind)
+        return buffer.getvalue()
+
+    @contextmanager
+    def _figure(self) -> Iterator["Figure"]:
+        # Not through pyplot, which would keep the figure alive and show it a second time.
+        import matplotlib.style
+        from matplotlib.figure import Figure
+
+        with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Glyph .* missing")  # the text form has it
+            figure = Figure(figsize=(6.4, 3.6), layout="constrained")
+            self._paint(figure)
+            yield figure
+
+    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
+        pixels = int.from_bytes(self.png[16:20], "big")  # the width, in a PNG's first chunk
+        data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": self.text}
+        return data, {"image/png": {"width": pixels * _SCREEN_DPI // _DPI}}
+
+    def __repr__(self) -> str:
+        return self.text
+
+
+@singledispatch
+def draw(subject: object, /, **options: Any) -> Picture:
+    """A picture of a tensor, descriptor, explanation, trace, dispatch table or graph.
+
+    Teach it another type with `@draw.register`.
+    """
+    known = sorted(kind.__name__ for kind in draw.registry if kind is not object)
+    raise ArgumentError(
+        f"cannot draw a {type(subject).__name__}; there are pictures of {', '.join(known)}."
+    )
