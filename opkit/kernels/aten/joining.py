@@ -1,0 +1,71 @@
+"""Joining tensors along an axis."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.conditions import known, require, require_equal, wrap_axis
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.kernels import PROMOTE, general
+from opkit.kernels.aten import aten, library
+from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
+
+
+def _counts(shape: Shape) -> bool:
+    """PyTorch once had no empty tensor but shape (0,), and still lets that join anything."""
+    return not (len(shape) == 1 and known(shape[0] == 0))
+
+
+def _cat_shape(tensors: list[TensorDescriptor], dim: int) -> Shape:
+    if not tensors:
+        raise InvalidValueError("'tensors' must hold at least one tensor.")
+    require(all(t.lens for t in tensors), "a 0-dim tensor has no axis to join; unsqueeze it first.")
+    first, *rest = [t.lens for t in tensors if _counts(t.lens)] or [()]
+    if not first:
+        return (0,)
+    axis, joined = wrap_axis(dim, len(first)), list(first)
+    for shape in rest:
+        require(len(shape) == len(first), f"shapes {first} and {shape} must have the same rank.")
+        for other, length in enumerate(shape):
+            if other == axis:
+                joined[axis] = joined[axis] + length
+            else:
+                what = f"to join {first} and {shape} on axis {axis}, their lengths on axis {other}"
+                joined[other] = require_equal(joined[other], length, what)
+    return tuple(joined)
+
+
+def _cat_order(tensors: list[TensorDescriptor]) -> Order:
+    return image_order(tensors[0]) if all(map(looks_channels_last, tensors)) else ()
+
+
+def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[Any]:
+    parts = []
+    start: Dim = 0
+    for shape in tensors_shape:
+        if _counts(shape):
+            parts.append(aten.slice(grad, dim, start, start + shape[dim]))
+            start = start + shape[dim]
+        else:
+            parts.append(aten.zeros([0], dtype=grad.dtype, device=grad.device))
+    return parts
+
+
+@general(
+    library,
+    "cat(Tensor[] tensors, int dim=0) -> Tensor",
+    PROMOTE,
+    _cat_shape,
+    order=_cat_order,
+    out_dtype="castable",
+    widens=False,
+    grad={"tensors": _cat_gradient},
+)
+def cat(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
+    parts = [dtypes.cast(array, result.dtype) for array in tensors if _counts(array.shape)]
+    return np.concatenate(parts, dim) if parts else np.empty(0)

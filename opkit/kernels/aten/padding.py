@@ -1,0 +1,56 @@
+"""Padding. `pad` holds a pair (before, after) for each axis, starting from the last axis."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import known, require
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape, minimum
+from opkit.core.dtypes import Array
+from opkit.core.errors import InvalidValueError
+from opkit.kernels import general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copies import filler
+from opkit.kernels.patterns.ordering import Order, image_order, requested_order
+
+
+def _pairs(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:
+    """A pair for every axis, in the axes' own order."""
+    if len(pad) % 2 or len(pad) > 2 * rank:
+        raise InvalidValueError(f"'pad' must hold pairs for up to {rank} axes, found {pad}.")
+    return [(0, 0)] * (rank - len(pad) // 2) + [*zip(pad[::2], pad[1::2], strict=True)][::-1]
+
+
+def _padded(self: TensorDescriptor, pad: list[Dim]) -> Shape:
+    pairs = list(zip(self.lens, _pairs(pad, len(self.lens)), strict=True))
+    for axis, (length, (before, after)) in enumerate(pairs):
+        require(
+            length + minimum(before, 0) + minimum(after, 0) >= 0,
+            f"'pad' {pad} cuts more from axis {axis} than its length of {length}.",
+        )
+    return tuple(length + before + after for length, (before, after) in pairs)
+
+
+def _order(self: TensorDescriptor, pad: list[Dim]) -> Order:
+    only_cuts = all(known(width <= 0) for width in pad)
+    return requested_order(self, "preserve") if only_cuts else image_order(self)
+
+
+@general(
+    library,
+    "constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
+    same(),
+    _padded,
+    order=_order,
+    widens=False,
+    grad={"self": lambda grad, pad: aten.constant_pad_nd(grad, [-width for width in pad])},
+)
+def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Array:
+    out = np.full(result.lens, filler(value, result.dtype, "value"))
+    source, target = [], []
+    for length, (before, after) in zip(self.shape, _pairs(pad, self.ndim), strict=True):
+        source.append(slice(max(-before, 0), length + min(after, 0)))
+        target.append(slice(max(before, 0), before + length + min(after, 0)))
+    out[(*target,)] = self[(*source,)]
+    return out

@@ -1,0 +1,121 @@
+"""Pooling over the last two axes."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import require
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
+from opkit.core.errors import InvalidValueError
+from opkit.kernels import general, same
+from opkit.kernels.aten import library
+from opkit.kernels.aten.windows import Slide, patches, per_axis, slides
+from opkit.kernels.patterns.ordering import image_order
+
+_WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
+_TAPS = (-4, -3)  # the window's own axes, in what `patches` returns
+
+
+def _slides(size: list[int], stride: list[int], padding: list[int], dilation: Any) -> list[Slide]:
+    along = slides(per_axis(size, 2, "kernel_size", 1), stride or size, padding, dilation)
+    if any(slide.padding > slide.size // 2 for slide in along):
+        raise InvalidValueError(
+            f"'padding' may be half of 'kernel_size' {size} at most, found {padding}."
+        )
+    return along
+
+
+def _pooled(
+    self: TensorDescriptor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    dilation: Any = (1,),
+) -> Shape:
+    along = _slides(kernel_size, stride, padding, dilation)
+    require(len(self.lens) in (3, 4), f"'self' must be C, H, W or N, C, H, W; found {self.lens}.")
+    for length in self.lens[-3:]:
+        require(length > 0, f"only the batch of 'self' may be empty, found {self.lens}.")
+    counts = (slide.count(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
+    return (*self.lens[:-2], *counts)
+
+
+@general(
+    library,
+    f"max_pool2d_with_indices({_WINDOW}, int[2] dilation=1, bool ceil_mode=False)"
+    " -> (Tensor, Tensor)",
+    same(NUMBERS, results=(None, int64)),
+    lambda self, kernel_size, stride, padding, ceil_mode, dilation: (
+        [_pooled(self, kernel_size, stride, padding, ceil_mode, dilation)] * 2
+    ),
+    order=lambda self: image_order(self),
+    out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
+    " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
+)
+def max_pool2d_with_indices(
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    result: Any,
+) -> tuple[Array, Array]:
+    along, counts = _slides(kernel_size, stride, padding, dilation), result.lens[-2:]
+    lowest = -np.inf if self.dtype in FLOATS else np.iinfo(self.dtype).min
+    values = np.ascontiguousarray(patches(self, along, counts, lowest))
+    best = values.max(_TAPS)
+    # An index counts within one image plane. Padding gets one past the end, so that it never wins.
+    end = self.shape[-2] * self.shape[-1]
+    plane = np.arange(end, dtype=np.min_scalar_type(end)).reshape(self.shape[-2:])
+    places = patches(plane, along, counts, end)
+    first = np.where(values == np.expand_dims(best, _TAPS), places, end).min(_TAPS)
+    if np.isnan(best).any():  # of equal values PyTorch keeps the first, but of NaNs the last
+        first = np.where(np.isnan(best), np.where(np.isnan(values), places, 0).max(_TAPS), first)
+    return best, np.minimum(first, end - 1)
+
+
+def _divisors(slide: Slide, length: int, count: int, count_include_pad: bool) -> Array:
+    """How many places each window averages over. What hangs over the padding never counts."""
+    margin = slide.padding if count_include_pad else 0
+    starts = np.arange(count) * slide.stride - slide.padding
+    return np.minimum(starts + slide.size, length + margin) - np.maximum(starts, -margin)  # type: ignore[no-any-return]
+
+
+def _averaged(
+    self: TensorDescriptor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    divisor_override: int | None,
+) -> Shape:
+    if divisor_override == 0:
+        raise InvalidValueError("'divisor_override' must not be 0.")
+    return _pooled(self, kernel_size, stride, padding, ceil_mode)
+
+
+@general(
+    library,
+    f"avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True,"
+    " int? divisor_override=None) -> Tensor",
+    same((int64, *FLOATS)),
+    _averaged,
+    order=lambda self: image_order(self),
+)
+def avg_pool2d(
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    count_include_pad: bool,
+    divisor_override: int | None,
+    result: Any,
+) -> Any:
+    along, counts = _slides(kernel_size, stride, padding, [1]), result.lens[-2:]
+    sums = patches(self, along, counts).sum(_TAPS)
+    sides = map(_divisors, along, self.shape[-2:], counts, [count_include_pad] * 2)
+    divisor = np.asarray(divisor_override or np.outer(*sides), self.dtype)
+    return sums / divisor if self.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
