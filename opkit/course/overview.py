@@ -32,7 +32,7 @@ def progress(folder: str | os.PathLike[str] = ".") -> Progress:
         )
     statuses = {}
     for number in numbers():
-        saved = {}
+        saved: dict[str, str] = {}
         for file in sorted(Path(folder).glob(f"{number:02}_*.ipynb"), key=os.path.getmtime):
             saved |= dict(_VERDICT.findall(_output_text(file)))
         statuses[number] = {name: saved.get(name, UNSOLVED) for name in lesson(number).exercises}

@@ -1,5 +1,7 @@
 """Pictures. `draw(x)` gives one that shows as an image in a notebook, and as text elsewhere."""
 
+from opkit.viz import dispatching as dispatching  # it registers its pictures
 from opkit.viz.picture import Picture, draw
+from opkit.viz.tensors import draw_layouts
 
-__all__ = ["Picture", "draw"]
+__all__ = ["Picture", "draw", "draw_layouts"]

@@ -120,7 +120,7 @@ class Canvas:
             )
             if arrow:
                 head = {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkA": 0, "shrinkB": 0}
-                solid = look | head | {"linestyle": "-", "zorder": 1}
+                solid: Any = look | head | {"linestyle": "-", "zorder": 1}
                 axes.add_artist(FancyArrowPatch(_just_before(*points[-2:]), points[-1], **solid))
         for box in self._boxes:
             axes.add_artist(Rectangle(**box))

@@ -35,7 +35,7 @@ class Picture:
 
     @cached_property
     def png(self) -> bytes:
-        """The image, with a palette: a third of the size, and notebooks hold many."""
+        """The image, with a palette: that is smaller, and notebooks hold many."""
         from PIL import Image
 
         full, small = io.BytesIO(), io.BytesIO()
@@ -43,7 +43,7 @@ class Picture:
             dpi = min(_DPI, _MOST_PIXELS / max(figure.get_size_inches()))
             figure.savefig(full, format="png", dpi=dpi)
         with Image.open(full) as image:
-            image.convert("RGB").quantize(128, Image.Quantize.MAXCOVERAGE).save(small, "png")
+            image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, "png")
         return small.getvalue()
 
     def save(self, path: str | os.PathLike[str]) -> None:

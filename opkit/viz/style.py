@@ -30,6 +30,7 @@ RC: dict[Any, Any] = {
     "font.family": FONT,
     "font.size": FONT_SIZE,
     "text.parse_math": False,  # a name with two $ in it is still a name
+    "text.hinting": "no_hinting",  # hinting would round each character's width
     "text.color": INK,
     "figure.facecolor": PAPER,
     "axes.edgecolor": MUTED,

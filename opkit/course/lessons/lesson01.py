@@ -56,7 +56,7 @@ def gather(storage: list[int], shape: Ints, strides: Ints, offset: int) -> list[
 
 def _check_windows(attempt: Attempt) -> None:
     rng = attempt.rng
-    cases = [(6, 3, 1, 1), (8, 2, 2, 1), (8, 3, 2, 1), (4, 4, 3, 1), (6, 3, 1, 2)]
+    cases: list[Ints] = [(6, 3, 1, 1), (8, 2, 2, 1), (8, 3, 2, 1), (4, 4, 3, 1), (6, 3, 1, 2)]
     cases += [(*_ints(rng, 6, 14, 1), *_ints(rng, 1, 4, 3)) for _ in range(12)]
     for length, size, step, stride in cases:
         base: Any = ok.tensor(rng.permutation(90)[: 2 + length * stride])
