@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import as_strided
 from opkit.core import dlpack, dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, as_device
-from opkit.core.dims import Dim
+from opkit.core.dims import Dim, SymDim
 from opkit.core.dtypes import Array, DType
 from opkit.core.dynamism import set_dynamism
 from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError, ShapeError
@@ -18,7 +18,7 @@ from opkit.core.tensor import Tensor, new_tensor
 
 
 def empty(
-    shape: Sequence[Dim | str] | int,
+    shape: Sequence[Dim | str] | Dim,
     dtype: object = "float32",
     device: str = "cpu",
     *,
@@ -26,7 +26,7 @@ def empty(
     layout: str | None = None,
 ) -> Tensor:
     """An uninitialised tensor. On "meta", a length may be a name."""
-    lens = (shape,) if isinstance(shape, int) else shape
+    lens = (shape,) if isinstance(shape, int | np.integer | SymDim) else shape
     descriptor = TensorDescriptor(dtypes.tensor_dtype(dtype), lens, layout=layout)
     return set_dynamism(new_tensor(descriptor.unvectorised(), as_device(device)), dynamism)
 
@@ -41,6 +41,10 @@ def tensor(data: Any, dtype: object = None, device: str = "cpu") -> Tensor:
 
 
 def _as_array(data: Any, dtype: DType | None) -> Array:
+    if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
+        data = dlpack.borrow(data)  # NumPy's own way in fails on another library's bfloat16
+    if isinstance(data, np.ma.MaskedArray):
+        raise ArgumentError("a tensor has no mask; pass data.filled(value) instead.")
     try:
         array = np.asarray(data)
     except ValueError:
@@ -51,12 +55,22 @@ def _as_array(data: Any, dtype: DType | None) -> Array:
         with np.errstate(all="ignore"):
             return dtypes.cast(array, dtype or dtypes.tensor_dtype(array.dtype.newbyteorder("=")))
     if dtype is None:
-        dtype = {"b": dtypes.bool_, "f": dtypes.float32}.get(array.dtype.kind, dtypes.int64)
+        dtype = _python_dtype(data, array)
     try:
         with np.errstate(all="ignore"):
             return np.array(data, dtype) if dtype in dtypes.INTEGERS else dtypes.cast(array, dtype)
     except (OverflowError, ValueError) as error:
         raise InvalidValueError(f"data does not fit {dtype}: {error}.") from None
+
+
+def _python_dtype(data: Any, array: Array) -> DType:
+    if array.dtype.kind in "biu":
+        return dtypes.bool_ if array.dtype.kind == "b" else dtypes.int64
+    # NumPy takes ints such as [2**63, -1] for floats. They are ints that do not fit.
+    is_huge = bool((array >= 2.0**63).any())
+    if is_huge and all(isinstance(number, int) for number in np.array(data, object).flat):
+        return dtypes.int64
+    return dtypes.float32
 
 
 def _is_python_data(data: Any) -> bool:
@@ -98,8 +112,11 @@ def _span(array: Array, nbytes: int) -> Array:
 
 def from_dlpack(source: Any) -> Tensor:
     """A tensor over the memory of a PyTorch tensor, or of anything else with `__dlpack__`."""
-    if not hasattr(source, "__dlpack__"):
-        raise ArgumentError(f"from_dlpack needs an object with __dlpack__, found {type(source)}.")
+    if not (hasattr(source, "__dlpack__") and hasattr(source, "__dlpack_device__")):
+        raise ArgumentError(
+            f"from_dlpack needs an object with __dlpack__, found {type(source).__name__}.\n"
+            "Pass the tensor itself, not a capsule."
+        )
     return from_numpy(source if type(source) is np.ndarray else dlpack.borrow(source))
 
 
@@ -109,7 +126,9 @@ def from_memory(memory: Array, descriptor: TensorDescriptor) -> Tensor:
     A vectorised layout gives its 5-D view.
     """
     if not isinstance(descriptor, TensorDescriptor):
-        raise ArgumentError(f"'descriptor' must be a TensorDescriptor, found {type(descriptor)}.")
+        raise ArgumentError(
+            f"'descriptor' must be a TensorDescriptor, found {type(descriptor).__name__}."
+        )
     flat = from_numpy(memory)
     if flat.dtype != descriptor.dtype:
         raise DTypeError(f"the descriptor says {descriptor.dtype}, but memory is {flat.dtype}.")

@@ -6,14 +6,13 @@ from functools import cached_property
 from typing import Any, NoReturn
 
 from opkit.core import dtypes, layouts, overlap
-from opkit.core.conditions import known, require
+from opkit.core.conditions import known
 from opkit.core.dims import Dim, Shape, as_shape, identity, product, typical
 from opkit.core.dtypes import DType
-from opkit.core.errors import ArgumentError, IndexingError, InvalidValueError, ShapeError
-from opkit.core.layouts import LAYOUTS, Layout
+from opkit.core.errors import ArgumentError, IndexingError, InvalidValueError
+from opkit.core.layouts import LAYOUTS
 
 _INT32_MAX = 2**31 - 1
-_INT64_MAX = 2**63 - 1
 
 
 class TensorDescriptor:
@@ -45,12 +44,12 @@ class TensorDescriptor:
         if layout is None and strides is None:
             layout = {4: "NCHW", 5: "NCDHW"}.get(len(lengths))
         named = None if layout is None else layouts.as_layout(layout)
-        _check_lens(lengths, named)
+        layouts.check_lens(lengths, named)
         if strides is not None:
             steps = as_shape(strides, "strides")
-            _check_strides(lengths, steps, named)
+            layouts.check_strides(lengths, steps, named)
         elif named is not None:
-            lengths = _stored_lens(lengths, named)
+            lengths = layouts.stored_lens(lengths, named)
             steps = layouts.dense_strides(lengths, named.order, named.vector_length)
         else:
             steps = layouts.dense_strides(lengths)
@@ -170,11 +169,14 @@ class TensorDescriptor:
 
     def is_possible_layout(self, layout: str, labels: str | None = None) -> bool:
         """Whether the strides are in the order of `layout`, with the axes named by `labels`."""
+        if not isinstance(layout, str):
+            raise ArgumentError(f"a layout is a str such as 'NHWC', found {layout!r}.")
         if labels is None and (layout in LAYOUTS or len(self.lens) not in (4, 5)):
             return layout in self.possible_layouts()
         labels = self._checked_labels(labels)
-        letters = layout.removesuffix("c") if self.vector_length > 1 else layout
-        if len(letters) != len(labels) or (self.vector_length > 1) != layout.endswith("c"):
+        names_a_vector = layout.endswith("c") and "c" not in labels
+        letters = layout[:-1] if names_a_vector else layout
+        if len(letters) != len(labels) or names_a_vector != (self.vector_length > 1):
             return False
         if sorted(letters) != sorted(labels):
             raise InvalidValueError(f"layout {layout!r} must use the letters of {labels!r}.")
@@ -220,6 +222,11 @@ class TensorDescriptor:
             return f"MIOpen wants the strides of length-1 axes in {self.layout} order too"
         return None
 
+    def miopen_text(self) -> str:
+        """As MIOpen's logs print it: `{2, 3}, {3, 1}, packed, `, trailing comma included."""
+        lens, strides = (", ".join(map(str, dims)) for dims in (self.lens, self.strides))
+        return f"{{{lens}}}, {{{strides}}}, " + "packed, " * self.is_packed
+
     @property
     def _stored(self) -> str:
         if self.layout is not None:
@@ -228,7 +235,7 @@ class TensorDescriptor:
 
     def _checked_labels(self, labels: str | None) -> str:
         labels = self._stored if labels is None else labels
-        if not len(labels) == len(set(labels)) == len(self.lens):
+        if not isinstance(labels, str) or not len(labels) == len(set(labels)) == len(self.lens):
             raise InvalidValueError(
                 f"labels need a different letter for each of {len(self.lens)} axes, "
                 f"found {labels!r}."
@@ -266,40 +273,3 @@ class TensorDescriptor:
     def __repr__(self) -> str:
         layout = f"layout={self.layout!r}, " if self.layout else ""
         return f"TensorDescriptor({self.dtype.name!r}, {self.lens}, {layout}strides={self.strides})"
-
-
-def _check_lens(lens: Shape, layout: Layout | None) -> None:
-    if layout is not None and len(layout.letters) != len(lens):
-        raise ShapeError(
-            f"layout {layout.name} needs {len(layout.letters)} lengths "
-            f"({', '.join(layout.logical)}), found {lens}."
-        )
-    for axis, length in enumerate(lens):
-        if known(length < 0) or known(length > _INT64_MAX):
-            raise ShapeError(f"lengths must be from 0 to 2**63 - 1; axis {axis} has {length}.")
-
-
-def _check_strides(lens: Shape, strides: Shape, layout: Layout | None) -> None:
-    if len(strides) != len(lens):
-        raise ShapeError(f"lens {lens} needs {len(lens)} strides, found {strides}.")
-    if any(isinstance(stride, int) and abs(stride) > _INT64_MAX for stride in strides):
-        raise ShapeError(f"strides must fit in 64 bits, found {strides}.")
-    if layout is not None and not layouts.follows_order(lens, strides, layout.order):
-        raise ShapeError(
-            f"strides {strides} are impossible for layout {layout.name}: read in the order "
-            f"{', '.join(layout.letters)}, they must never grow.\n"
-            "Leave out the layout to take the strides as they are."
-        )
-
-
-def _stored_lens(lens: Shape, layout: Layout) -> Shape:
-    if layout.vector_length == 1:
-        return lens
-    n, c, h, w = lens
-    require(
-        c % layout.vector_length == 0,
-        f"layout {layout.name} needs C to be a multiple of {layout.vector_length}, found {c}.\n"
-        "Pad the channels first.",
-    )
-    by_letter = {"N": n, "C": c // layout.vector_length, "H": h, "W": w}
-    return tuple(by_letter[letter] for letter in layout.stored)

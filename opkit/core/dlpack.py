@@ -30,8 +30,10 @@ def _dtype_code(capsule: Any) -> ctypes.c_uint8:
 
 def export(array: Array, options: dict[str, Any]) -> Any:
     """A capsule that shares the array's memory."""
-    backwards = any(s < 0 and n > 1 for n, s in zip(array.shape, array.strides, strict=True))
-    if backwards and not options.get("copy"):
+    # PyTorch aborts even on a negative stride that is never stepped, but that one can be flipped.
+    idle = [a for a, stride in enumerate(array.strides) if stride < 0 and array.shape[a] == 1]
+    array = np.flip(array, tuple(idle)) if idle else array
+    if array.size and any(stride < 0 for stride in array.strides) and not options.get("copy"):
         raise ExportError(
             "a tensor with a negative stride is not shared through DLPack, because PyTorch "
             "aborts the process on one.\nUse .contiguous() first, or .numpy()."

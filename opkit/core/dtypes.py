@@ -30,6 +30,8 @@ REAL = (bool_, *NUMBERS)  # the ten that a tensor can hold
 MIOPEN = (float16, float32, int32, int8, bfloat16, float64, float8, bfloat8, int64)
 
 _KNOWN = {dtype: dtype for dtype in (*REAL, float8, bfloat8)}
+_CLASSES: list[Any] = [bool, int, float, np.intc, np.long, np.longlong, *(d.type for d in _KNOWN)]
+_BY_CLASS: dict[type, DType] = {cls: _KNOWN[np.dtype(cls)] for cls in _CLASSES}
 _BY_NAME = {dtype.name: dtype for dtype in _KNOWN} | {
     "byte": uint8,
     "char": int8,
@@ -46,11 +48,14 @@ _BY_NAME = {dtype.name: dtype for dtype in _KNOWN} | {
 
 def as_dtype(value: object) -> DType:
     """The dtype for a name or a dtype object. Names mean what they do in PyTorch, not in NumPy."""
-    if isinstance(value, np.dtype | type):
-        dtype = np.dtype(value)
-        if dtype in _KNOWN:
-            return _KNOWN[dtype]
-        name = str(dtype)
+    if isinstance(value, np.dtype):
+        if value in _KNOWN:
+            return _KNOWN[value]
+        name = str(value)
+    elif isinstance(value, type):
+        if value in _BY_CLASS:
+            return _BY_CLASS[value]
+        name = value.__name__
     else:
         name = str(value).lower().removeprefix("torch.")
         if name in _BY_NAME:

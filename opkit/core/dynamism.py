@@ -12,7 +12,7 @@ DYNAMISMS = ("static", "bound", "unbound")
 
 def set_dynamism(tensor: Tensor, dynamism: str) -> Tensor:
     """Fix the rule for a new tensor."""
-    if dynamism not in DYNAMISMS:
+    if not isinstance(dynamism, str) or dynamism not in DYNAMISMS:
         raise InvalidValueError(f"dynamism must be one of {DYNAMISMS}, found {dynamism!r}.")
     tensor.dynamism = dynamism
     if dynamism == "bound":

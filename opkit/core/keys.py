@@ -4,6 +4,7 @@ A key set is one word, with a bit for each backend and a bit for each functional
 Autograd exist once per backend: they pair with the highest backend bit to name a key.
 """
 
+import functools
 from collections.abc import Iterator
 
 from opkit.core.errors import InvalidValueError, did_you_mean
@@ -75,6 +76,7 @@ class KeySet(int):
             bits |= bits_of(key)
         return cls(bits)
 
+    @functools.cache  # noqa: B019  (every redispatch asks, and there are few key sets)
     def below(self, key: str) -> "KeySet":
         """Only the keys of lower priority than `key`: what a kernel on `key` redispatches with."""
         return KeySet(self & bits_below(key))

@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opkit.core.conditions import known, require
 from opkit.core.dims import Dim, Shape, typical
 from opkit.core.errors import InvalidValueError, ShapeError, did_you_mean
+
+_INT64_MAX = 2**63 - 1
 
 
 class Layout(NamedTuple):
@@ -87,7 +90,47 @@ def follows_order(lens: Shape, strides: Shape, order: Sequence[int]) -> bool:
 def is_dense(lens: Shape, strides: Shape, order: Sequence[int] | None = None) -> bool:
     """Whether the strides are the dense ones for `order`, wherever that makes a difference."""
     wanted = dense_strides(lens, order)
-    return any((length == 0) is True for length in lens) or all(
-        (length == 1) is True or (stride == dense) is True
+    return any(known(length == 0) for length in lens) or all(
+        known(length == 1) or known(stride == dense)
         for length, stride, dense in zip(lens, strides, wanted, strict=True)
     )
+
+
+def check_lens(lens: Shape, layout: Layout | None) -> None:
+    """Refuse lengths that are negative, too large, or too few or many for the layout."""
+    if layout is not None and len(layout.letters) != len(lens):
+        raise ShapeError(
+            f"layout {layout.name} needs {len(layout.letters)} lengths "
+            f"({', '.join(layout.logical)}), found {lens}."
+        )
+    for axis, length in enumerate(lens):
+        if known(length < 0) or known(length > _INT64_MAX):
+            raise ShapeError(f"lengths must be from 0 to 2**63 - 1; axis {axis} has {length}.")
+
+
+def check_strides(lens: Shape, strides: Shape, layout: Layout | None) -> None:
+    """Refuse strides that do not fit the lengths, or contradict the layout."""
+    if len(strides) != len(lens):
+        raise ShapeError(f"lens {lens} needs {len(lens)} strides, found {strides}.")
+    if any(isinstance(stride, int) and abs(stride) > _INT64_MAX for stride in strides):
+        raise ShapeError(f"strides must fit in 64 bits, found {strides}.")
+    if layout is not None and not follows_order(lens, strides, layout.order):
+        raise ShapeError(
+            f"strides {strides} are impossible for layout {layout.name}: read in the order "
+            f"{', '.join(layout.letters)}, they must never grow.\n"
+            "Leave out the layout to take the strides as they are."
+        )
+
+
+def stored_lens(lens: Shape, layout: Layout) -> Shape:
+    """Logical lengths as MIOpen stores them: in a vectorised layout, C counts vectors."""
+    if layout.vector_length == 1:
+        return lens
+    n, c, h, w = lens
+    require(
+        c % layout.vector_length == 0,
+        f"layout {layout.name} needs C to be a multiple of {layout.vector_length}, found {c}.\n"
+        "Pad the channels first.",
+    )
+    by_letter = {"N": n, "C": c // layout.vector_length, "H": h, "W": w}
+    return tuple(by_letter[letter] for letter in layout.stored)

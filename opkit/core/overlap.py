@@ -1,6 +1,7 @@
 """Whether two indices of one strided tensor reach the same element."""
 
 from collections.abc import Sequence
+from math import gcd, prod
 
 
 def overlaps_itself(lens: Sequence[int], strides: Sequence[int]) -> bool:
@@ -11,21 +12,21 @@ def overlaps_itself(lens: Sequence[int], strides: Sequence[int]) -> bool:
     """
     if 0 in lens:
         return False
-    axes = sorted(((abs(s), n - 1) for n, s in zip(lens, strides, strict=True) if n > 1))
+    axes = sorted((abs(s), n - 1) for n, s in zip(lens, strides, strict=True) if n > 1)
     if axes and axes[0][0] == 0:
         return True
     reach = sum(stride * most for stride, most in axes)
+    if prod(lens) > reach // (gcd(*(stride for stride, _ in axes)) or 1) + 1:
+        return True  # more indices than places, which spares a long search
     sums: set[int] = set()
     for stride, most in reversed(axes):
         reach -= stride * most
         further = {steps * stride for steps in range(1, min(most, reach // stride) + 1)}
         for total in sums:
-            low, high = (
-                max(-most, -((reach + total) // stride)),
-                min(most, (reach - total) // stride),
-            )
-            if low * stride <= -total <= high * stride and total % stride == 0:
+            if total % stride == 0 and total <= most * stride:
                 return True
+            low = max(-most, -((reach + total) // stride))
+            high = min(most, (reach - total) // stride)
             further.update(abs(total + steps * stride) for steps in range(low, high + 1))
         sums = further
     return False

@@ -10,7 +10,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array, DType
-from opkit.core.errors import DeviceError, ShapeError
+from opkit.core.errors import DeviceError, InvalidValueError, ShapeError
 from opkit.core.storage import Storage, allocate
 
 
@@ -105,6 +105,8 @@ class Tensor(Attached):
         return format(self.item(), spec) if spec else repr(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False and self.storage.device is not CPU:
+            raise InvalidValueError(f"a tensor on {self.device!r} reaches NumPy only as a copy.")
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -118,7 +120,7 @@ class Tensor(Attached):
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
         # A copy of the cached array would no longer look at the copy of the storage.
-        kept = [name for name in self.__slots__ if not name.startswith("_")]
+        kept = [name for name in Tensor.__slots__ if not name.startswith("_")]
         return None, {name: getattr(self, name) for name in kept} | {"_array_source": None}
 
 

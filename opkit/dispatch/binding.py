@@ -1,12 +1,14 @@
 """Boxing: from a Python call to a stack with one checked value for each argument, and back."""
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
+from inspect import Signature
 from typing import Any, TypeAlias
 
 from opkit.core.errors import ArgumentError, did_you_mean
 from opkit.core.tensor import Tensor
 from opkit.dispatch.converters import Converter, Mismatch, converter, tensor_or_number
-from opkit.dispatch.schema import Argument, Schema
+from opkit.dispatch.schema import Argument, Schema, Type
 
 Stack: TypeAlias = list[Any]
 
@@ -27,21 +29,21 @@ class Binder:
             (place, _NEEDS_NO_CHECK.get(a.type.kind), _converter(a, numbers_as_tensors))
             for place, a in enumerate(arguments)
         ]
-        # As in PyTorch, tensors in a Dict bring no keys.
-        self.tensor_places = [i for i, a in enumerate(arguments) if a.type.leaf.kind == "Tensor"]
+        self.tensor_places = [i for i, a in enumerate(arguments) if _brings_keys(a.type)]
+        self._required = sum(argument.default_text is None for argument in arguments)
+        # How many positional arguments leave nothing to fill in. With a `*`, no count does.
+        self._complete = len(arguments) if self.positional == len(arguments) else -1
+
+    def could_take(self, count: int, kwargs: dict[str, Any]) -> bool:
+        """A quick test by the count and the keywords alone, for choosing among overloads."""
+        fits = count <= self.positional and count + len(kwargs) >= self._required
+        return fits and kwargs.keys() <= self.places.keys()
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Stack:
         """The stack of a call. With `kwargs` None, `args` may hold the keyword-only ones too."""
-        count = len(args)
-        if count > self.positional and (kwargs is not None or count > len(self.defaults)):
-            raise self._too_many(count, boxed=kwargs is None)
-        stack = [*args, *self.defaults[count:]]
-        if kwargs:
-            for name, value in kwargs.items():
-                place = self.places.get(name, -1)
-                if place < count:
-                    raise self._bad_keyword(name)
-                stack[place] = value
+        stack = [*args]
+        if kwargs or len(stack) != self._complete:
+            self._fill(stack, kwargs)
         for place, plain_type, convert in self.checks:
             value = stack[place]
             if type(value) is not plain_type:
@@ -56,6 +58,18 @@ class Binder:
                     ) from None
         return stack
 
+    def _fill(self, stack: Stack, kwargs: dict[str, Any] | None) -> None:
+        count = len(stack)
+        if count > self.positional and (kwargs is not None or count > len(self.defaults)):
+            raise self._too_many(count, boxed=kwargs is None)
+        stack += self.defaults[count:]
+        if kwargs:
+            for name, value in kwargs.items():
+                place = self.places.get(name, -1)
+                if place < count:
+                    raise self._bad_keyword(name)
+                stack[place] = value
+
     def _too_many(self, count: int, boxed: bool) -> ArgumentError:
         if boxed:
             return self._error(f"the stack takes {len(self.defaults)} values, found {count}.")
@@ -69,7 +83,19 @@ class Binder:
         return self._error(f"there is no argument {name!r}.{did_you_mean(name, self.places)}")
 
     def _error(self, problem: str) -> ArgumentError:
-        return ArgumentError(f"{self.schema.full_name}: {problem}\nThe schema is {self.schema}")
+        return ArgumentError(f"{self.schema.full_name}: {problem}\n{self._schema_line}")
+
+    @cached_property
+    def _schema_line(self) -> str:
+        return f"The schema is {self.schema}"  # kept, since trying overloads makes many errors
+
+
+def _brings_keys(type_: Type) -> bool:
+    """As in PyTorch: Tensor, Tensor?, Tensor[] and Tensor?[] do; Dicts and Tensor[]? do not."""
+    for wrapper in ("List", "Optional"):
+        if type_.kind == wrapper:
+            type_ = type_.items[0]
+    return type_.kind == "Tensor"
 
 
 def _converter(argument: Argument, numbers_as_tensors: bool) -> Converter:
@@ -86,23 +112,43 @@ def unbox(schema: Schema, stack: Stack) -> tuple[tuple[Any, ...], dict[str, Any]
     return tuple(stack[: len(stack) - len(kwargs)]), kwargs
 
 
-def boxed(schema: Schema, function: Callable[..., Any]) -> Callable[[Any, Any, Stack], Any]:
+def boxed(
+    schema: Schema, function: Callable[..., Any], signature: Signature | None = None
+) -> Callable[[Any, Any, Stack], Any]:
     """Wrap a plain kernel so that it takes a stack, and so that its result is checked."""
     check = _result_check(schema)
-    has_keywords = any(argument.kwarg_only for argument in schema.arguments)
-    plain_type = (
-        _NEEDS_NO_CHECK.get(schema.returns[0].type.kind) if len(schema.returns) == 1 else None
-    )
+    keywords = _keywords(schema, signature)
+    positional = len(schema.arguments) - len(keywords)
+    kinds = [result.type.kind for result in schema.returns]
+    plain_type = _NEEDS_NO_CHECK.get(kinds[0]) if len(kinds) == 1 else None
 
     def run(op: Any, keys: Any, stack: Stack) -> Any:
-        if has_keywords:
-            args, kwargs = unbox(schema, stack)
-            result = function(*args, **kwargs)
+        if keywords:
+            result = function(*stack[:positional], **{name: stack[i] for i, name in keywords})
         else:
             result = function(*stack)
         return result if type(result) is plain_type else check(result)
 
     return run
+
+
+def _keywords(schema: Schema, signature: Signature | None) -> list[tuple[int, str]]:
+    """What a kernel gets by keyword: the keyword-only arguments, unless it names them otherwise."""
+    keywords = [(i, a.name) for i, a in enumerate(schema.arguments) if a.kwarg_only]
+    if signature is None:
+        return keywords
+    problems = []
+    for chosen in (keywords, []):
+        try:
+            signature.bind(*schema.arguments[len(chosen) :], **{name: i for i, name in chosen})
+        except TypeError as error:
+            problems.append(error)
+        else:
+            return chosen
+    raise ArgumentError(
+        f"{schema.full_name}: its kernel cannot take the schema's arguments: {problems[0]}.\n"
+        f"The schema is {schema}\nA kernel gets every argument, with the defaults filled in."
+    )
 
 
 def _result_check(schema: Schema) -> Converter:
@@ -126,6 +172,6 @@ def _result_check(schema: Schema) -> Converter:
 
 def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in a stack, an argument or a result, looking inside lists and tuples."""
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return [tensor for item in value for tensor in tensors_in(item)]
     return [value] if isinstance(value, Tensor) else []

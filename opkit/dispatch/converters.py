@@ -17,6 +17,7 @@ from opkit.dispatch.schema import Type
 
 Converter: TypeAlias = Callable[[Any], Any]
 
+_INTS = (int, np.integer, np.bool_)
 _FLOATS = (float, np.floating, dtypes.bfloat16.type)
 # PyTorch's enums, by which a schema writes a default as a number.
 _ENUMS: dict[str, dict[int, str]] = {
@@ -61,19 +62,26 @@ def _tensor(value: Any) -> Tensor:
 
 
 def _int(value: Any) -> int:
-    if not isinstance(value, int | np.integer):
+    if type(value) is int and -(2**63) <= value < 2**63:
+        return value
+    if not isinstance(value, _INTS):
         raise Mismatch(value)
-    if not -(2**63) <= value < 2**63:
+    if not -(2**63) <= int(value) < 2**63:
         raise Mismatch(value, "An int must fit in 64 bits.")
     return int(value)
 
 
 def _float(value: Any) -> float:
-    return float(value if isinstance(value, _FLOATS) else _int(value))
+    if not isinstance(value, _FLOATS) and not isinstance(value, _INTS):
+        raise Mismatch(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise Mismatch(value, "It is too large for a float.") from None
 
 
 def _bool(value: Any) -> bool:
-    if isinstance(value, int | np.bool_) and value in (0, 1):
+    if isinstance(value, _INTS) and value in (0, 1):
         return bool(value)
     raise Mismatch(value)
 
@@ -83,16 +91,18 @@ def _sym_int(value: Any) -> Any:
 
 
 def _scalar(value: Any) -> Any:
-    if isinstance(value, bool | np.bool_):
+    if isinstance(value, _FLOATS):
+        return float(value)
+    if isinstance(value, (bool, np.bool_)):
         return bool(value)
-    if isinstance(value, complex | np.complexfloating):
+    if isinstance(value, (complex, np.complexfloating)):
         raise Mismatch(value, "opkit has no complex numbers.")
-    return float(value) if isinstance(value, _FLOATS) else _sym_int(value)
+    return _sym_int(value)
 
 
 def tensor_or_number(value: Any) -> Any:
     """For binary operators, which take a number where the schema says Tensor."""
-    is_number = isinstance(value, int | float | complex | np.generic | SymDim)
+    is_number = isinstance(value, (int, float, complex, np.generic, SymDim))
     return _scalar(value) if is_number else _tensor(value)
 
 
@@ -142,10 +152,13 @@ _NAMED: dict[str, Converter] = {
     "Storage": _instance(Storage),
     "Dimname": _instance(str),
     "complex": _instance(complex, float, int),
-    # opkit has no class for these, so they pass through as they come.
-    **dict.fromkeys(("Generator", "Stream", "QScheme", "Any"), _instance(object)),
 }
-TYPE_NAMES = (*_NAMED, "Dict")
+TYPE_NAMES = (*_NAMED, "Dict", "Generator", "Stream", "QScheme", "Any")
+
+
+def is_opaque(type_: Type) -> bool:
+    """Whether opkit has no class for the type, so that its values pass through as they come."""
+    return not type_.items and type_.kind not in _NAMED
 
 
 def converter(type_: Type) -> Converter:
@@ -157,7 +170,7 @@ def converter(type_: Type) -> Converter:
         return _list_converter(type_)
     if type_.kind == "Dict":
         return _dict_converter(*map(converter, type_.items))
-    return _NAMED[type_.kind]
+    return _instance(object) if is_opaque(type_) else _NAMED[type_.kind]
 
 
 def _list_converter(type_: Type) -> Converter:
@@ -166,7 +179,9 @@ def _list_converter(type_: Type) -> Converter:
     repeats = type_.length if type_.items[0].kind in ("int", "SymInt", "float") else None
 
     def convert(values: Any) -> list[Any]:
-        if not isinstance(values, list | tuple):
+        if not isinstance(values, (list, tuple, range)):
+            if isinstance(values, np.ndarray) and values.ndim == 1:
+                return convert(values.tolist())
             if repeats:
                 return [item(values)] * repeats
             raise Mismatch(values, "Pass a list or a tuple.")

@@ -4,14 +4,18 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opkit.core.errors import OpkitError
-from opkit.core.keys import BACKEND_KEYS, KeySet
+from opkit.core.keys import AUTOCAST_KEYS, BACKEND_KEYS, KeySet
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
+from opkit.dispatch.fallbacks import missing_meta_kernel
 from opkit.dispatch.local import local
 from opkit.dispatch.lookup import resolve
-from opkit.dispatch.operator import Operator, winner
+from opkit.dispatch.operator import Operator, refusal, winner
 from opkit.dispatch.table import IMPLICIT, Entry
-from opkit.dispatch.tracing import FLAGS, summary
+from opkit.dispatch.tracing import FLAGS, arguments_text
+
+# Where a path ends. A BackendSelect kernel does go on, but only a definition's can be asked where.
+_LAST_KEYS = ("Undefined", *BACKEND_KEYS, "BackendSelect")
 
 
 @dataclass
@@ -26,7 +30,7 @@ class Explanation:
     library: str | None = None
     library_why: str | None = None
     dtype_why: str | None = None
-    error: str | None = None  # what the definition's rules would raise
+    error: str | None = None  # what the call would raise, as far as the table and the rules tell
 
     @property
     def winner(self) -> Entry:
@@ -67,11 +71,12 @@ def _steps(entries: list[Entry]) -> list[str]:
 def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     """Say which kernel a call would run, and why. It runs nothing.
 
-    The path assumes that each kernel above a backend passes the call on, as opkit's own do.
+    The path assumes that each boxed kernel above a backend passes the call on, as opkit's own do.
+    It ends at a plain kernel, which is given no keys to redispatch with.
     """
     operator, stack = resolve(op, args, kwargs)
     brought = _brought(operator, stack)
-    explanation = Explanation(operator.name, ", ".join(map(summary, stack)), brought)
+    explanation = Explanation(operator.name, arguments_text(operator.schema, stack), brought)
     union = 0
     for keys in brought.values():
         union |= keys
@@ -79,7 +84,8 @@ def explain(op: Any, /, *args: Any, **kwargs: Any) -> Explanation:
     table = operator.table()
     for key in KeySet(union):
         if key not in allowed:
-            explanation.masked[key] = "excluded on this thread"
+            by_default = ", as it is outside autocast" * (key in AUTOCAST_KEYS)
+            explanation.masked[key] = f"excluded on this thread{by_default}"
         elif key not in allowed.reachable():
             explanation.masked[key] = "another argument's backend is higher"
         elif table[key].is_fallthrough:
@@ -103,19 +109,23 @@ def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) 
     while True:
         entry = winner(table, keys)
         explanation.path.append(entry)
+        kernel = None if entry.is_fallthrough else entry.kernel
+        if kernel is None or kernel.function is missing_meta_kernel:
+            explanation.error = str(refusal(op, entry, keys))
+            return
         try:
             reasons = _ask(op, entry, stack)
         except OpkitError as error:
-            explanation.error = str(error)
+            explanation.error = str(error.within(op.name))
             return
-        if (
-            entry.kernel is None
-            or entry.source == IMPLICIT
-            or entry.key in ("Undefined", *BACKEND_KEYS)
-        ):
-            explanation.dtype_why, explanation.library, explanation.library_why, _ = reasons
+        if reasons.backend:
+            keys = KeySet.of(reasons.backend)
+        elif kernel.boxed and entry.source != IMPLICIT and entry.key not in _LAST_KEYS:
+            keys = keys.below(entry.key)
+        else:
+            explanation.dtype_why = reasons.dtype
+            explanation.library, explanation.library_why = reasons.library, reasons.library_why
             return
-        keys = KeySet.of(reasons.backend) if reasons.backend else keys.below(entry.key)
 
 
 def _ask(op: Operator, entry: Entry, stack: Stack) -> Reasons:

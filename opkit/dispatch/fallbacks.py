@@ -5,12 +5,12 @@ from typing import NoReturn
 from opkit.core.keys import KeySet
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.library import BuiltinLibrary
-from opkit.dispatch.operator import Operator, refuse
+from opkit.dispatch.operator import Operator, refusal
 from opkit.dispatch.table import fallthrough
 
 
 def missing_meta_kernel(op: Operator, keys: KeySet, stack: Stack) -> NoReturn:
-    refuse(op, op.table()["Meta"])
+    raise refusal(op, op.table()["Meta"], keys)
 
 
 builtin = BuiltinLibrary("_")

@@ -1,5 +1,6 @@
 """Libraries: registrations that belong together and are undone together."""
 
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -9,13 +10,13 @@ from opkit.core.devices import DEVICES, Device, HostMemory, Memory
 from opkit.core.errors import ArgumentError, InvalidValueError, RegistrationError, did_you_mean
 from opkit.core.keys import AUTOGRAD_KEYS, KEY_BITS
 from opkit.dispatch import registry, sites
-from opkit.dispatch.annotations import infer_schema
+from opkit.dispatch.annotations import infer_schema, signature_of
 from opkit.dispatch.binding import Binder
 from opkit.dispatch.definition import Definition
 from opkit.dispatch.operator import Declaration, Operator
 from opkit.dispatch.parser import parse_name, parse_schema
 from opkit.dispatch.schema import Schema
-from opkit.dispatch.table import ALIAS_KEYS, IMPLICIT, Kernel
+from opkit.dispatch.table import ALIAS_KEYS, IMPLICIT, Kernel, fallthrough
 
 _open: dict[tuple[str, str | None], "Library"] = {}
 # Called with each operator that is derived from a definition. Autograd adds its kernels so.
@@ -28,6 +29,7 @@ class Registration:
     def __init__(self, what: str, undo: registry.Undo) -> None:
         self._what = what
         self._undo: registry.Undo | None = undo
+        self._thread = threading.get_ident()
 
     def remove(self) -> None:
         """Undo just this, whatever came later. The newest kernel that is left takes over."""
@@ -77,8 +79,9 @@ class Library:
         binder = Binder(replace(parsed, name=self._qualified(parsed.name)), numbers_as_tensors)
         site = definition.site if definition else sites.caller(__package__)
         with self.all_or_nothing():
-            op, undo = registry.define(Declaration(binder, site, definition))
-            self._keep(op.name, undo)
+            with self._changing():
+                op, undo = registry.define(Declaration(binder, site, definition))
+                self._keep(op.name, undo)
             for listener in listeners if definition else ():
                 listener(self, op)
         return op
@@ -93,10 +96,9 @@ class Library:
         """
         full_name = self._qualified(parse_name(name))
         record = _kernel(kernel, IMPLICIT if key is None else key, boxed, ALIAS_KEYS)
-        with self.all_or_nothing():
-            return self._keep(
-                f"{full_name} on {record.key}", registry.add_kernel(full_name, record)
-            )
+        with self._changing():
+            undo = registry.add_kernel(full_name, record)
+            return self._keep(f"{full_name} on {record.key}", undo)
 
     def op(self, schema: str, kernel: Callable[..., Any]) -> Operator:
         """Define an operator with a catch-all kernel. A bare name infers the schema from it."""
@@ -110,7 +112,7 @@ class Library:
     def fallback(self, kernel: Callable[..., Any], key: str) -> Registration:
         """Register a boxed kernel for every operator, in any namespace, that has none on `key`."""
         record = _kernel(kernel, key, True, ())
-        with self.all_or_nothing():
+        with self._changing():
             return self._keep(f"the fallback of {key}", registry.add_fallback(record))
 
     def device(
@@ -125,29 +127,29 @@ class Library:
         def undo() -> None:
             del DEVICES[name]
 
-        with self.all_or_nothing():
+        with self._changing():
             if name in DEVICES:
                 raise RegistrationError(f"there is a device {name!r} already; choose another name.")
-            DEVICES[name] = Device(name, key, memory or HostMemory())
+            DEVICES[name] = Device(name, key, HostMemory() if memory is None else memory)
             return self._keep(f"device {name!r}", undo)
 
     @contextmanager
     def all_or_nothing(self) -> Iterator[None]:
         """If the block fails, undo what it registered here."""
-        with registry.lock:
-            if self._closed:
-                raise RegistrationError(f"{self!r} was closed, or replaced by opening it again.")
-            count = len(self._registrations)
-            try:
-                yield
-            except BaseException:
-                self._undo_to(count)
-                raise
+        start, thread = len(self._registrations), threading.get_ident()
+        try:
+            yield  # without the lock, since the block may import
+        except BaseException:
+            for registration in reversed(self._registrations[start:]):
+                if registration._thread == thread:
+                    registration.remove()
+            raise
 
     def close(self) -> None:
         """Undo every registration."""
         with registry.lock:
-            self._undo_to(0)
+            while self._registrations:
+                self._registrations.pop().remove()
             self._closed = True
             if _open.get((self.namespace, self.name)) is self:
                 del _open[self.namespace, self.name]
@@ -165,9 +167,14 @@ class Library:
         self._registrations.append(Registration(what, undo))
         return self._registrations[-1]
 
-    def _undo_to(self, count: int) -> None:
-        while len(self._registrations) > count:
-            self._registrations.pop().remove()
+    @contextmanager
+    def _changing(self) -> Iterator[None]:
+        with registry.lock:
+            if self._closed:
+                raise RegistrationError(
+                    f"{self!r} was closed, or replaced by opening it again.\nOpen a new one."
+                )
+            yield
 
     def _qualified(self, name: str) -> str:
         namespace, _, bare = name.rpartition("::")
@@ -198,7 +205,7 @@ def _kernel(
 ) -> Kernel:
     _check_callable(function)
     keys = (*(name for name in KEY_BITS if name != "Undefined"), *aliases)
-    if key not in keys:
+    if not isinstance(key, str) or key not in keys:
         hint = f" Name one of {', '.join(AUTOGRAD_KEYS)}." if key == "Autograd" else ""
         raise InvalidValueError(
             f"cannot register under key {key!r}.{hint or did_you_mean(key, keys)}\n"
@@ -208,4 +215,5 @@ def _kernel(
     site = getattr(getattr(function, "__self__", None), "site", None)
     if not isinstance(site, sites.Site):
         site = sites.site_of(function) or sites.caller(__package__)
-    return Kernel(function, key, boxed, site)
+    is_plain = not boxed and function is not fallthrough
+    return Kernel(function, key, boxed, site, signature_of(function) if is_plain else None)

@@ -1,6 +1,9 @@
-"""Finding operators by name: `find_op("aten::exp.out")` and `ops.aten.exp.out`."""
+"""Finding operators by name: `find_op("aten::exp.out")` and `ops.aten.exp.out`.
 
-from collections.abc import Callable
+Any attribute of these objects could be an operator's name, so they keep nothing of their own
+but `__name__`.
+"""
+
 from typing import Any, TypeVar
 
 from opkit.core.errors import ArgumentError, UnknownOperatorError, did_you_mean
@@ -22,44 +25,53 @@ def find_op(name: str) -> Operator | None:
     return op if op is not None and op.declaration is not None else None
 
 
-def _remembered(owner: object, attribute: str, find: Callable[[], T]) -> T:
+def _remember(owner: object, attribute: str, found: T) -> T:
     """Keep what was found as a plain attribute, until a definition is removed."""
-    with registry.lock:
-        found = vars(owner)[attribute] = find()
-        registry.on_next_removal.append(lambda: vars(owner).pop(attribute, None))
-        return found
+    setattr(owner, attribute, found)
+    registry.on_next_removal.append(lambda: vars(owner).pop(attribute, None))
+    return found
 
 
 class Overloads:
     """All overloads of one name. A call goes to the first whose schema takes the arguments."""
 
     def __init__(self, name: str) -> None:
-        self._name = name
+        self.__name__ = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        op, stack = resolve(self, args, kwargs)
+        candidates = registry.overloads.get(self.__name__, ())
+        if len(candidates) == 1 and (declaration := candidates[0].declaration):
+            binder = declaration.binder
+            return candidates[0].dispatch(binder, binder.bind(args, kwargs))
+        op, stack = _choose(self.__name__, args, kwargs)
         return op.dispatch(op.binder, stack)
 
     def __getattr__(self, overload: str) -> Operator:
-        if overload.startswith("__") or overload == "_name":
+        if overload.startswith("__"):
             raise AttributeError(overload)
-        return _remembered(self, overload, lambda: self._overload(overload))
-
-    def _overload(self, overload: str) -> Operator:
-        for op in registry.overloads.get(self._name, ()):
-            if (op.schema.overload_name or "default") == overload:
-                return op
-        known = ", ".join(dir(self)) or "none"
-        raise UnknownOperatorError(f"{self._name} has no overload {overload!r}; it has {known}.")
+        with registry.lock:
+            known = _by_overload(self.__name__)
+            if overload in known:
+                return _remember(self, overload, known[overload])
+        raise UnknownOperatorError(
+            f"{self.__name__} has no overload {overload!r}; it has {', '.join(known) or 'none'}."
+        )
 
     def __dir__(self) -> list[str]:
-        return [
-            op.schema.overload_name or "default" for op in registry.overloads.get(self._name, ())
-        ]
+        return list(_by_overload(self.__name__))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        namespace, _, name = self.__name__.partition("::")
+        return getattr, (Namespace(namespace), name)
 
     def __repr__(self) -> str:
-        found = registry.overloads.get(self._name, ())
-        return "\n".join(str(op.schema) for op in found) or f"<{self._name}, not defined>"
+        with registry.lock:
+            schemas = [str(op.schema) for op in _by_overload(self.__name__).values()]
+        return "\n".join(schemas) or f"<{self.__name__}, not defined>"
+
+
+def _by_overload(name: str) -> dict[str, Operator]:
+    return {op.name.partition(".")[2] or "default": op for op in registry.overloads.get(name, ())}
 
 
 def resolve(
@@ -70,17 +82,24 @@ def resolve(
         return target, target.binder.bind(args, kwargs)
     if not isinstance(target, Overloads):
         raise ArgumentError(f"expected an operator like ok.ops.aten.exp, found {summary(target)}.")
-    candidates = registry.overloads.get(target._name) or _unknown(target._name)
-    if kwargs:  # spares building an error for each overload without `out`
-        fitting = [op for op in candidates if kwargs.keys() <= op.binder.places.keys()]
-        candidates = tuple(fitting) or candidates
-    errors = []
-    for op in candidates:
-        try:
-            return op, op.binder.bind(args, kwargs)
-        except ArgumentError as error:
-            errors.append(str(error))
-    raise _no_overload(target._name, errors)
+    return _choose(target.__name__, args, kwargs)
+
+
+def _choose(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operator, Stack]:
+    candidates = registry.overloads.get(name, ())
+    count, errors = len(args), []
+    # An error is slow to word, so the overloads that cannot fit are tried only if all else fails.
+    for is_likely in (True, False):
+        for op in candidates:
+            binder = op.binder
+            if binder.could_take(count, kwargs) == is_likely:
+                try:
+                    return op, binder.bind(args, kwargs)
+                except ArgumentError as error:
+                    errors.append(str(error))
+        if errors:
+            raise _no_overload(name, errors)
+    raise _unknown(name)
 
 
 def _no_overload(name: str, errors: list[str]) -> ArgumentError:
@@ -91,38 +110,39 @@ def _no_overload(name: str, errors: list[str]) -> ArgumentError:
     return ArgumentError("\n  ".join([f"{name}: no overload takes these arguments.", *lines]))
 
 
-def _unknown(name: str) -> Any:
-    namespace, bare = name.split("::")
+def _unknown(name: str) -> UnknownOperatorError:
+    namespace, _, bare = name.partition("::")
     hint = did_you_mean(bare, dir(Namespace(namespace)))
-    if registry.find(name) is not None:
-        hint = " If you registered only kernels, it still needs Library.define."
-    raise UnknownOperatorError(f"there is no operator {name}.{hint}")
+    op = registry.find(name)
+    if op is not None and op.kernels:
+        hint = "\nIt has kernels, but no schema: it still needs Library.define."
+    return UnknownOperatorError(f"there is no operator {name}.{hint}")
 
 
 class Namespace:
     """The operators of one namespace, as attributes."""
 
     def __init__(self, name: str) -> None:
-        self._prefix = f"{name}::"
+        self.__name__ = name
 
     def __getattr__(self, name: str) -> Overloads:
-        if name.startswith("__") or name == "_prefix":
+        if name == "__name__":  # asked of a copy that is not filled in yet
             raise AttributeError(name)
-        registry.load(self._prefix[:-2])
-        return _remembered(self, name, lambda: self._overloads(name))
-
-    def _overloads(self, name: str) -> Overloads:
-        if self._prefix + name not in registry.overloads:
-            _unknown(self._prefix + name)
-        return Overloads(self._prefix + name)
+        full_name = f"{self.__name__}::{name}"
+        if not name.startswith("__"):  # what Python probes for need not load anything
+            registry.load(self.__name__)
+        with registry.lock:
+            if full_name in registry.overloads:
+                return _remember(self, name, Overloads(full_name))
+        raise AttributeError(name) if name.startswith("__") else _unknown(full_name)
 
     def __dir__(self) -> list[str]:
-        registry.load(self._prefix[:-2])
-        names = list(registry.overloads)
-        return [name.removeprefix(self._prefix) for name in names if name.startswith(self._prefix)]
+        registry.load(self.__name__)
+        names = [name.partition("::") for name in list(registry.overloads)]
+        return [bare for namespace, _, bare in names if namespace == self.__name__]
 
     def __repr__(self) -> str:
-        return f"<operators of {self._prefix[:-2]!r}>"
+        return f"<operators of {self.__name__!r}>"
 
 
 class Ops:
@@ -131,8 +151,9 @@ class Ops:
     def __getattr__(self, name: str) -> Namespace:
         if name.startswith("_") and name.endswith("_"):  # what Python and IPython probe for
             raise AttributeError(name)
-        setattr(self, name, Namespace(name))
-        return vars(self)[name]  # type: ignore[no-any-return]
+        namespace = Namespace(name)
+        setattr(self, name, namespace)
+        return namespace
 
     def __dir__(self) -> list[str]:
         return registry.namespaces()

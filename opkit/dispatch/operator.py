@@ -1,10 +1,11 @@
 """One overload of an operator, and the path of every call: bind, gather keys, look up, run."""
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from opkit.core.errors import ArgumentError, ErrorCode, RegistrationError, UnsupportedError
-from opkit.core.keys import KeySet
+from opkit.core.keys import BACKEND_BITS, BACKEND_KEYS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch import tracing
 from opkit.dispatch.binding import Binder, Stack, boxed, tensors_in
@@ -36,20 +37,20 @@ def winner(table: Table, keys: KeySet) -> Entry:
 class _Routes(dict[int, tuple[BoxedKernel, KeySet]]):
     """The winner for each key set met so far, so that a call costs one lookup."""
 
-    def __init__(self, table: Table) -> None:
+    def __init__(self, table: Table, declaration: Declaration | None) -> None:
         self.table = table
-        self.schema: Schema | None = None
+        self.schema = declaration.binder.schema if declaration else None
 
     def __missing__(self, bits: int) -> tuple[BoxedKernel, KeySet]:
         keys = KeySet(bits & ~tracing.FLAGS)
         entry = winner(self.table, keys)
         run: BoxedKernel
         if self.schema is None or entry.kernel is None or entry.is_fallthrough:
-            run = lambda op, keys, stack: refuse(op, entry)  # noqa: E731
+            run = functools.partial(_refuse, entry)
         elif entry.kernel.boxed:
             run = entry.kernel.function
         else:
-            run = boxed(self.schema, entry.kernel.function)
+            run = boxed(self.schema, entry.kernel.function, entry.kernel.signature)
         if bits & tracing.TRACED:
             run = tracing.recording(run, entry, bool(bits & tracing.REDISPATCHED))
         self[bits] = run, keys
@@ -85,7 +86,11 @@ class Operator:
 
     def redispatch(self, keys: int, stack: Stack) -> Any:
         """From a boxed kernel, pass the call on: `op.redispatch(keys.below("Autograd"), stack)`."""
-        run, remaining = self._routes[keys | local.state.redispatch_flags]
+        try:
+            bits = keys | local.state.redispatch_flags
+        except TypeError:
+            raise ArgumentError(f"{self.name}: redispatch takes a KeySet, not {keys!r}.") from None
+        run, remaining = self._routes[bits]
         return run(self, remaining, stack)
 
     def call_boxed(self, stack: Sequence[Any]) -> list[Any]:
@@ -115,10 +120,13 @@ class Operator:
 
     def refresh(self, fallbacks: Mapping[str, Kernel]) -> None:
         """Recompute the table. One assignment swaps it in, so calls need no lock."""
+        self.declare(self.declaration, fallbacks)
+
+    def declare(self, declaration: Declaration | None, fallbacks: Mapping[str, Kernel]) -> None:
+        """Set or remove the schema. The table comes first: who sees a schema may call at once."""
         self._fallbacks = fallbacks
-        routes = _Routes(self.table())
-        routes.schema = self.declaration.binder.schema if self.declaration else None
-        self._routes = routes
+        self._routes = _Routes(self.table(), declaration)
+        self.declaration = declaration
 
     def _active(self) -> dict[str, Kernel]:
         return {kernel.key: kernel for kernel in self.kernels}
@@ -130,23 +138,41 @@ class Operator:
             ErrorCode.OperatorMissing,
         )
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of whatever holds an operator, such as a graph, holds the same operator."""
+        from opkit.dispatch.lookup import find_op  # it imports this module
+
+        return find_op, (self.schema.full_name,)
+
     def __repr__(self) -> str:
-        return f"<operator {self.schema if self.declaration else self.name + ', not defined'}>"
+        declaration = self.declaration
+        shown = declaration.binder.schema if declaration else f"{self.name}, not defined"
+        return f"<operator {shown}>"
 
 
-def refuse(op: Operator, entry: Entry) -> NoReturn:
-    """Say why there is no kernel to run, and what to do about it."""
+def _refuse(entry: Entry, op: Operator, keys: KeySet, stack: Stack) -> NoReturn:
+    raise refusal(op, entry, keys)
+
+
+def refusal(op: Operator, entry: Entry, keys: KeySet) -> UnsupportedError:
+    """Why there is no kernel to run, and what to do about it."""
     namespace, name = op.schema.full_name.split("::")
-    has = ", ".join(dict.fromkeys(kernel.key for kernel in op.kernels)) or "no key"
-    register = f'ok.Library("{namespace}", "mine").impl("{name}", kernel'
-    problem = f"needs a {entry.key} kernel for these arguments, but has kernels for {has}."
-    remedy = f'Move the tensors to such a device, or register one:\n  {register}, "{entry.key}")'
+    has = ", ".join(dict.fromkeys(kernel.key for kernel in op.kernels))
+    has = f"has kernels for {has}" if has else "has no kernel at all"
+    problem = f"needs a kernel for {entry.key} with these arguments, but {has}."
+    remedy, key = "Register one:", f', "{entry.key}"'
     if entry.rule == AMBIGUOUS:
         problem = f"is ambiguous on AutogradOther: {entry.why}."
-        remedy = f'Register a kernel on that key itself:\n  {register}, "AutogradOther")'
+        remedy = "Register a kernel on that key itself:"
     elif entry.key == "Undefined":
-        problem = f"was called with no tensor to choose a backend by, and has kernels for {has}."
-        remedy = f"Register a catch-all kernel, or one on BackendSelect:\n  {register})"
+        why = "its backend is masked" if keys & BACKEND_BITS else "no tensor brings a backend"
+        problem = f"has no key left to dispatch on, since {why}. It {has}."
+        remedy, key = "Register a catch-all kernel, or one on BackendSelect:", ""
     elif entry.key == "Meta":
-        remedy = f'A Meta kernel returns empty tensors of the right shape:\n  {register}, "Meta")'
-    raise UnsupportedError(f"{op.name} {problem}\n{remedy}", ErrorCode.OperatorMissing)
+        remedy = "Register a Meta kernel, which returns empty tensors of the right shape:"
+    elif entry.key in BACKEND_KEYS and op.kernels:
+        remedy = "Move the tensors to a device that it serves, or register a kernel:"
+    example = f'ok.Library("{namespace}", "mine").impl("{name}", kernel{key})'
+    return UnsupportedError(
+        f"{op.name} {problem}\n{remedy}\n  {example}", ErrorCode.OperatorMissing
+    )

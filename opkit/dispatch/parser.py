@@ -37,11 +37,11 @@ _CONSTANTS = {
     "Mean": 1,
     "contiguous_format": "contiguous",
     "strided": "strided",
-    "long": "int64",
-    "float": "float32",
+    **{name: name for name in ("half", "float", "double", "short", "int", "long", "bool")},
 }
 _ESCAPES = {"n": "\n", "t": "\t", "r": "\r", "a": "\a", "b": "\b", "f": "\f", "v": "\v"}
 _DICT_KEYS = ("int", "float", "bool", "str", "Tensor")
+_DICT_KEYS_HINT = f"A key is one of {', '.join(_DICT_KEYS)}."
 
 
 def parse_schema(text: str) -> Schema:
@@ -152,8 +152,7 @@ def _type(tokens: Tokens, depth: int) -> Type:
     _check_depth(tokens, depth)
     type_ = _base_type(tokens, depth)
     while tokens.next.text in ("?", "["):
-        depth += 1
-        _check_depth(tokens, depth)
+        _check_depth(tokens, depth + type_.depth + 1)
         if tokens.take().text == "?":
             type_ = Type("Optional", (type_,))
         else:
@@ -169,13 +168,16 @@ def _base_type(tokens: Tokens, depth: int) -> Type:
         tokens.expect("(", hint)
         key_token, key = tokens.next, _type(tokens, depth + 1)
         if key.kind not in _DICT_KEYS:
-            raise tokens.error(key_token, f"{key} cannot be a key.", f"Use one of {_DICT_KEYS}.")
+            raise tokens.error(key_token, f"{key} cannot be a key.", _DICT_KEYS_HINT)
         tokens.expect(",", hint)
         value = _type(tokens, depth + 1)
         tokens.expect(")", hint)
         return Type("Dict", (key, value), alias=_alias(tokens))
-    if name not in TYPE_NAMES:
-        hint = did_you_mean(name, TYPE_NAMES).strip() or f"The type comes first. {_EXAMPLE}"
+    if name == "__torch__":  # a C++ class, such as __torch__.torch.classes.rnn.CellParamsBase
+        while tokens.skip("."):
+            name += "." + tokens.name("the rest of a class's name", "Leave out the last dot.")
+    elif name not in TYPE_NAMES:
+        hint = did_you_mean(name[:40], TYPE_NAMES).strip() or f"The type comes first. {_EXAMPLE}"
         if name in _FOREIGN_TYPES:
             hint = f"Write '{_FOREIGN_TYPES[name]}' instead."
         raise tokens.error(start, f"unknown type {name[:40]!r}.", hint)
@@ -205,7 +207,7 @@ def _alias(tokens: Tokens) -> Alias | None:
         return tuple(names)
 
     if not tokens.skip("("):
-        return None
+        return Alias((), writes=True) if tokens.skip("!") else None
     alias = Alias(sets(), tokens.skip("!"), sets() if tokens.skip("->") else ())
     tokens.expect(")", hint)
     return alias
@@ -226,8 +228,8 @@ def _literal(tokens: Tokens, depth: int) -> tuple[str, object]:
     elif token.text in _CONSTANTS:
         value = _CONSTANTS[token.text]
     else:
-        hint = did_you_mean(token.text, _CONSTANTS).strip() or "Text goes between two quotes."
-        raise tokens.unexpected("a default value", hint)
+        close = token.kind == "name" and did_you_mean(token.text[:40], _CONSTANTS).strip()
+        raise tokens.unexpected("a default value", close or "Text goes between two quotes.")
     return tokens.take().text, value
 
 

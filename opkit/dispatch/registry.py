@@ -9,10 +9,12 @@ from weakref import WeakValueDictionary
 from opkit.core.errors import ErrorCode, RegistrationError
 from opkit.dispatch.annotations import check_kernel
 from opkit.dispatch.operator import Declaration, Operator
-from opkit.dispatch.table import Kernel, fallthrough
+from opkit.dispatch.table import Kernel
 
 Undo: TypeAlias = Callable[[], None]
 
+# Whoever holds it must not import, or run code that may: a thread that is importing aten holds
+# Python's import lock and waits for this one.
 lock = threading.RLock()
 if hasattr(os, "register_at_fork"):  # or a child could inherit a lock that nobody will release
     os.register_at_fork(
@@ -55,8 +57,8 @@ def _entry(name: str) -> Operator:
 
 
 def _check(declaration: Declaration | None, kernel: Kernel) -> None:
-    if declaration and not kernel.boxed and kernel.function is not fallthrough:
-        check_kernel(declaration.binder.schema, kernel.function)
+    if declaration and kernel.signature is not None:
+        check_kernel(declaration.binder.schema, kernel.signature)
 
 
 def define(declaration: Declaration) -> tuple[Operator, Undo]:
@@ -72,16 +74,14 @@ def define(declaration: Declaration) -> tuple[Operator, Undo]:
             )
         for kernel in op.kernels:
             _check(declaration, kernel)
-        op.declaration = declaration
-        op.refresh(_fallbacks)
+        op.declare(declaration, _fallbacks)
         overloads[schema.name] = (*overloads.get(schema.name, ()), op)
 
     def undo() -> None:
         overloads[schema.name] = tuple(o for o in overloads[schema.name] if o is not op)
         if not overloads[schema.name]:
             del overloads[schema.name]
-        op.declaration = None
-        op.refresh(_fallbacks)
+        op.declare(None, _fallbacks)
         while on_next_removal:
             on_next_removal.pop()()
 

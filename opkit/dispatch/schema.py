@@ -5,13 +5,18 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Alias:
-    """A mark such as `(a!)`: values in one set share memory, and `!` says that it is written."""
+    """A mark such as `(a!)`: values in one set share memory, and `!` says that it is written.
+
+    `Tensor!` is short for a written value in a set of its own, and names no set.
+    """
 
     sets: tuple[str, ...]
     writes: bool = False
     after: tuple[str, ...] = ()  # `(a -> *)`: the sets that it has joined after the call
 
     def __str__(self) -> str:
+        if not self.sets:
+            return "!"
         after = f" -> {'|'.join(self.after)}" if self.after else ""
         return f"({'|'.join(self.sets)}{'!' * self.writes}{after})"
 
@@ -29,6 +34,11 @@ class Type:
     def leaf(self) -> "Type":
         """What is left without the `?` and `[]` suffixes."""
         return self.items[0].leaf if self.kind in ("List", "Optional") else self
+
+    @property
+    def depth(self) -> int:
+        """How many lists, optionals and dicts lie around its innermost type."""
+        return max((item.depth + 1 for item in self.items), default=0)
 
     @property
     def is_written(self) -> bool:

@@ -3,6 +3,7 @@
 import functools
 import inspect
 from pathlib import Path
+from types import CodeType
 from typing import Any, NamedTuple
 
 _PACKAGE = Path(__file__).parents[1]
@@ -30,11 +31,17 @@ def caller(package: str | None) -> Site:
     return Site(frame.f_code.co_filename, frame.f_lineno) if frame else Site("<unknown>", 0)
 
 
+def unwrapped(function: Any) -> Any:
+    """The user's own function, inside any partial application and decorators."""
+    function = inspect.unwrap(function)
+    return unwrapped(function.func) if isinstance(function, functools.partial) else function
+
+
 def site_of(function: Any) -> Site | None:
     """Where a function, or the `__call__` of an object, is written."""
-    while isinstance(function, functools.partial):
-        function = function.func
+    function = unwrapped(function)
     for candidate in (function, type(function).__call__):
-        if code := getattr(candidate, "__code__", None):
+        code = getattr(candidate, "__code__", None)
+        if isinstance(code, CodeType):
             return Site(code.co_filename, code.co_firstlineno)
     return None

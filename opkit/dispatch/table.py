@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from inspect import Signature
 from typing import Any, NamedTuple
 
 from opkit.core.keys import AUTOGRAD_KEYS, BACKEND_KEYS, KEY_BITS
-from opkit.dispatch.sites import Site
+from opkit.dispatch.sites import Site, unwrapped
 
 # Alias keys. No tensor carries one: each stands for several keys when the table is computed.
 IMPLICIT = "CompositeImplicitAutograd"
@@ -28,10 +29,12 @@ class Kernel:
     key: str
     boxed: bool
     site: Site
+    signature: Signature | None = None  # of a plain kernel, where Python can tell it
 
     @property
     def name(self) -> str:
-        return getattr(self.function, "__qualname__", type(self.function).__qualname__)
+        function = unwrapped(self.function)
+        return getattr(function, "__qualname__", type(function).__qualname__)
 
     def __repr__(self) -> str:
         return "fallthrough" if self.function is fallthrough else f"{self.name} ({self.site})"

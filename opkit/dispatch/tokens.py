@@ -11,6 +11,7 @@ _TOKEN = re.compile(
     r"""(?P<number>-?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)
       | (?P<name>[A-Za-z_]\w*)
       | (?P<string>"(?:[^"\\]|\\.)*"|'(?:[^'\\]|\\.)*')
+      | (?P<unclosed>["'].*)
       | (?P<mark>->|::|\S)""",
     re.VERBOSE | re.ASCII | re.DOTALL,
 )
@@ -18,7 +19,7 @@ _CONTEXT = 45  # characters shown on each side of an error
 
 
 class Token(NamedTuple):
-    kind: str  # "number", "name", "string", "mark" or "end"
+    kind: str  # "number", "name", "string", "unclosed" (a string), "mark" or "end"
     text: str
     start: int
 

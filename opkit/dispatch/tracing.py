@@ -4,15 +4,20 @@ A trace sets a spare bit in the thread's included keys. Key sets with that bit r
 wrappers, and the others never meet one, so tracing costs nothing while it is off.
 """
 
+import reprlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
+from opkit.core.dims import Condition, SymDim
 from opkit.core.keys import KEY_BITS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.local import local
+from opkit.dispatch.schema import Schema
 from opkit.dispatch.table import Entry
 
 TRACED = 1 << max(KEY_BITS.values()).bit_length()
@@ -96,18 +101,14 @@ def recording(run: Callable[..., Any], entry: Entry, redispatched: bool) -> Call
 
     def record(op: Any, keys: KeySet, stack: Stack) -> Any:
         tracer = local.state.tracer
-        shown = [
-            f"{argument.name}={summary(value)}" if argument.kwarg_only else summary(value)
-            for argument, value in zip(op.schema.arguments, stack, strict=True)
-            if not (argument.kwarg_only and summary(value) == summary(argument.default))
-        ]
-        call = Call(op.name, entry, len(tracer.running), redispatched, ", ".join(shown))
+        shown = arguments_text(op.schema, stack)
+        call = Call(op.name, entry, len(tracer.running), redispatched, shown)
         for calls in tracer.traces:
             calls.append(call)
         tracer.running.append(call)
         try:
             result = run(op, keys, stack)
-        except Exception as error:
+        except BaseException as error:
             call.result = f"raised {type(error).__name__}"
             raise
         finally:
@@ -125,6 +126,17 @@ def note_library(name: str) -> None:
         tracer.running[-1].library = name
 
 
+def arguments_text(schema: Schema, stack: Stack) -> str:
+    """A stack as a call would be written. Keyword-only arguments show unless at their default."""
+    shown = []
+    for argument, text in zip(schema.arguments, map(summary, stack), strict=False):
+        if not argument.kwarg_only:
+            shown.append(text)
+        elif argument.default_text is None or text != summary(argument.default):
+            shown.append(f"{argument.name}={text}")
+    return ", ".join(shown)
+
+
 def summary(value: object) -> str:
     """A value in a few characters: a tensor is its dtype and shape, such as float32[2, 3]."""
     if isinstance(value, Tensor):
@@ -134,6 +146,7 @@ def summary(value: object) -> str:
         return f"[{items}]" if isinstance(value, list) else f"({items})"
     if isinstance(value, dict):
         return f"dict of {len(value)}"
-    if type(value).__repr__ is object.__repr__:
-        return type(value).__name__
-    return repr(value) if isinstance(value, str) else str(value)
+    if isinstance(value, str):
+        return reprlib.repr(value)
+    is_short = isinstance(value, int | float | complex | np.generic | np.dtype | SymDim | Condition)
+    return str(value) if is_short or value is None else type(value).__name__

@@ -19,22 +19,24 @@ def to_layout(x: Tensor, layout: str, *, source: str | None = None) -> Tensor:
         raise ArgumentError(f"to_layout needs a Tensor, found {type(x).__name__}.")
     target = as_layout(layout)
     logical = x if source is None else _logical(x, as_layout(source))
-    wanted = TensorDescriptor(x.dtype, logical.shape, layout=layout)
-    result: Any
+    wanted = TensorDescriptor(x.dtype, logical.shape, layout=layout)  # checks the rank and C
     if target.vector_length == 1:
-        in_memory_order = _packed(ops.aten.permute(logical, target.order))
-        result = ops.aten.permute(
-            in_memory_order, [target.order.index(a) for a in range(logical.ndim)]
-        )
-    else:
-        n, c, h, w = wanted.shape
-        lanes = ops.aten.view(logical, (n, c // target.vector_length, target.vector_length, h, w))
-        result = _packed(ops.aten.permute(lanes, ["NCcHW".index(a) for a in target.letters + "c"]))
-    return result  # type: ignore[no-any-return]
+        in_memory_order = _packed(_permuted(logical, target.logical, target.letters))
+        return _permuted(in_memory_order, target.letters, target.logical)
+    n, c, h, w = wanted.shape
+    lanes = ops.aten.view(logical, (n, c // target.vector_length, target.vector_length, h, w))
+    return _packed(_permuted(lanes, "NCcHW", target.letters + "c"))
 
 
-def _packed(x: Tensor) -> Any:
-    return ops.aten.clone(x, memory_format="contiguous")
+def _permuted(x: Tensor, axes: str, wanted: str) -> Tensor:
+    """A view of `x`, whose axes have the letters `axes`, with them in the order `wanted`."""
+    view: Tensor = ops.aten.permute(x, [axes.index(letter) for letter in wanted])
+    return view
+
+
+def _packed(x: Tensor) -> Tensor:
+    copy: Tensor = ops.aten.clone(x, memory_format="contiguous")
+    return copy
 
 
 def _logical(x: Tensor, source: Layout) -> Any:
@@ -45,6 +47,6 @@ def _logical(x: Tensor, source: Layout) -> Any:
             f"data in {source.name} is held as ({', '.join(source.letters)}, "
             f"{source.vector_length}), with C counting vectors; found shape {x.shape}."
         )
-    lanes = ops.aten.permute(x, [(source.letters + "c").index(axis) for axis in "NCcHW"])
+    lanes = _permuted(x, source.letters + "c", "NCcHW")
     n, blocks, length, h, w = lanes.shape
     return ops.aten.reshape(lanes, (n, blocks * length, h, w))
