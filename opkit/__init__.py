@@ -7,10 +7,7 @@ as do the aten operators.
 import importlib
 from types import ModuleType
 
-import opkit.dispatch.fallbacks
-import opkit.methods
-import opkit.transforms.autograd.kernels
-from opkit.core.creation import empty, from_dlpack, from_memory, from_numpy, tensor
+from opkit.core.creation import empty, from_dlpack, from_memory, from_numpy
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import (
     AllocationError,
@@ -45,6 +42,14 @@ from opkit.dispatch.table import fallthrough
 from opkit.dispatch.tracing import trace
 from opkit.kernels.layout_conversion import to_layout
 from opkit.kernels.libraries import kernel_library
+from opkit.methods import tensor
+from opkit.transforms.autocast import autocast
+from opkit.transforms.autograd.engine import grad
+from opkit.transforms.autograd.grad_mode import enable_grad, no_grad
+from opkit.transforms.autograd.gradcheck import gradcheck
+from opkit.transforms.autograd.kernels import register_gradient
+from opkit.transforms.autograd.nodes import AutogradError
+from opkit.transforms.fallback import cpu_fallback
 from opkit.transforms.flops import FlopCounterMode
 from opkit.transforms.logger import LoggingMode
 from opkit.transforms.modes import DispatchMode
@@ -53,6 +58,7 @@ __version__ = "0.1.0"
 __all__ = [
     "AllocationError",
     "ArgumentError",
+    "AutogradError",
     "CompileError",
     "DTypeError",
     "DeviceError",
@@ -77,7 +83,10 @@ __all__ = [
     "UnknownOperatorError",
     "UnsupportedError",
     "ZeroDivisorError",
+    "autocast",
+    "cpu_fallback",
     "empty",
+    "enable_grad",
     "exclude_keys",
     "explain",
     "fallthrough",
@@ -85,10 +94,14 @@ __all__ = [
     "from_dlpack",
     "from_memory",
     "from_numpy",
+    "grad",
+    "gradcheck",
     "include_keys",
     "kernel_library",
+    "no_grad",
     "ops",
     "parse_schema",
+    "register_gradient",
     "tensor",
     "to_layout",
     "trace",

@@ -1,22 +1,27 @@
-"""Everything that is attached to Tensor from above: `a + b`, `x[1:]`, `x.view(2, 3)`, its display.
+"""What is attached to Tensor from above: `a + b`, `x[1:]`, `x.view(2, 3)`, `x.grad`, its repr.
 
 The class itself is in core, which knows no operator.
 """
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
-from opkit.core import display, dtypes
+from opkit.core import creation, display, dtypes
 from opkit.core.devices import DEVICES, as_device
 from opkit.core.dims import SymDim
 from opkit.core.errors import ArgumentError, DTypeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
+from opkit.dispatch.tracing import summary
 from opkit.kernels import indexing
+from opkit.transforms.autograd import attributes, engine
+from opkit.transforms.autograd.grad_mode import GradMode
+from opkit.transforms.autograd.nodes import untracked
 
-_OPERANDS = (Tensor, int, float, complex, np.generic, np.ndarray, SymDim)
+_OPERANDS = (Tensor, int, float, complex, np.generic, SymDim)
 # Python's name for an operation, and aten's.
 _ARITHMETIC = {
     "add": "add",
@@ -36,9 +41,19 @@ _UNARY = {"neg": "neg", "abs": "abs", "invert": "bitwise_not"}
 _METHODS = (
     *("t", "transpose", "squeeze", "unsqueeze", "as_strided", "contiguous", "clone", "detach"),
     *("exp", "log", "sqrt", "tanh", "sigmoid", "relu", "abs", "isinf", "isnan", "sum", "mean"),
-    *("copy_", "fill_", "add_", "sub_", "mul_", "div_"),
+    *("add", "sub", "mul", "div", "pow", "neg", "amax", "mm", "bmm", "matmul"),
+    *("copy_", "fill_", "add_", "sub_", "mul_", "div_", "exp_", "relu_"),
 )
 _METHODS_OF_A_SHAPE = ("view", "reshape", "permute", "expand")
+
+
+def tensor(
+    data: Any, dtype: object = None, device: str = "cpu", *, requires_grad: bool = False
+) -> Tensor:
+    """A contiguous copy of `data`. Arrays keep their dtype; Python floats become float32."""
+    with GradMode(False):  # a copy of a tensor is a new leaf
+        result = creation.tensor(data, dtype, device)
+    return attributes.requires_grad_(result, requires_grad)
 
 
 def _method(name: str) -> Callable[..., Any]:
@@ -56,15 +71,20 @@ def _method_of_a_shape(name: str) -> Callable[..., Any]:
 def _binary(name: str, reflected: bool = False, **options: Any) -> Callable[[Tensor, Any], Any]:
     def method(self: Tensor, other: Any) -> Any:
         if not isinstance(other, _OPERANDS):
-            return NotImplemented
+            if not isinstance(other, np.ndarray):
+                return NotImplemented
+            other = tensor(other)
         return getattr(ops.aten, name)(*((other, self) if reflected else (self, other)), **options)
 
     return method
 
 
 def to(self: Tensor, *targets: Any, dtype: Any = None, device: str | None = None) -> Any:
-    """On another device, in another dtype, or both. It is `self` if nothing changes."""
+    """On another device, in another dtype, or like another tensor; `self` if nothing changes."""
     for target in targets:
+        if isinstance(target, Tensor):
+            dtype, device = target.dtype, target.device
+            continue
         if isinstance(target, str) and target in DEVICES:
             device = target
             continue
@@ -89,16 +109,71 @@ def _rows(self: Tensor) -> Iterator[Tensor]:
     return (indexing.get_item(self, row) for row in range(_length(self)))
 
 
+def _contains(self: Tensor, value: Any) -> bool:
+    matches = self == value
+    return isinstance(matches, Tensor) and bool(matches.sum())
+
+
+def _index(self: Tensor) -> int:
+    if self.dtype in dtypes.FLOATS or self.descriptor.numel != 1:
+        raise ArgumentError(f"only a single integer can be an index, found {summary(self)}.")
+    return int(self)
+
+
+def _set_item(self: Tensor, index: Any, value: Any) -> None:
+    if isinstance(value, np.ndarray | list | tuple):
+        value = creation.tensor(value, self.dtype)
+    indexing.set_item(self, index, value)
+
+
+def _transposed(self: Tensor) -> Any:
+    """A view with the axes in reverse order."""
+    return ops.aten.permute(self, list(reversed(range(self.ndim))))
+
+
+def _text(self: Tensor) -> str:
+    return display.tensor_text(untracked(self), attributes.repr_facts(self))
+
+
+def _guarded(export: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    @functools.wraps(export)
+    def method(self: Tensor) -> Any:
+        if self.autograd is not None:
+            attributes.check_exportable(self)
+        return export(self)
+
+    return method
+
+
+def _unguarded(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+    """Python numbers may be read from any tensor, as in PyTorch."""
+    return functools.wraps(read)(lambda self: read(untracked(self) if self.autograd else self))
+
+
 def _attach() -> None:
     methods: dict[str, Any] = {
         "to": to,
+        "T": property(_transposed),
+        "zero_": lambda self: ops.aten.fill_(self, 0),
         "__len__": _length,
         "__iter__": _rows,
         "__getitem__": indexing.get_item,
-        "__setitem__": indexing.set_item,
+        "__setitem__": _set_item,
+        "__contains__": _contains,
+        "__index__": _index,
+        "__rmatmul__": _binary("matmul", reflected=True),
         "__matmul__": _binary("matmul"),
         "__pos__": lambda self: self,
-        "__repr__": lambda self: display.tensor_text(self, []),
+        "__repr__": _text,
+        "requires_grad": property(attributes.requires_grad, attributes.set_requires_grad),
+        "requires_grad_": attributes.requires_grad_,
+        "grad": property(attributes.get_grad, attributes.set_grad),
+        "grad_fn": property(attributes.grad_fn),
+        "is_leaf": property(attributes.is_leaf),
+        "backward": engine.backward,
+        "numpy": _guarded(Tensor.numpy),
+        "item": _unguarded(Tensor.item),
+        "tolist": _unguarded(Tensor.tolist),
     }
     for python, aten in _ARITHMETIC.items():
         options: Any = {"rounding_mode": "floor"} if python == "floordiv" else {}
@@ -109,6 +184,7 @@ def _attach() -> None:
     methods |= {f"__{python}__": _method(aten) for python, aten in _UNARY.items()}
     methods |= {name: _method(name) for name in _METHODS}
     methods |= {name: _method_of_a_shape(name) for name in _METHODS_OF_A_SHAPE}
+    # Set after the class was made, `__eq__` leaves the hash by identity in place, as in PyTorch.
     for name, method in methods.items():
         setattr(Tensor, name, method)
 

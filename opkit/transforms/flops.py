@@ -23,7 +23,7 @@ def _convolution(input: Tensor, weight: Tensor, output: Tensor, transposed: bool
     return 2 * batch * product(positions) * weight.descriptor.numel
 
 
-def _convolution_backward(args: tuple[Any, ...], result: Any) -> Dim:
+def _convolution_backward(args: tuple[Any, ...], result: Any) -> Any:
     output, input, weight, *_, transposed, _, groups, wanted = args
     # PyTorch counts the weight's gradient as if there were one group.
     return _convolution(input, weight, output, transposed) * (wanted[0] + wanted[1] * groups)

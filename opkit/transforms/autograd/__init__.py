@@ -1,1 +1,1 @@
-"""Reverse-mode autograd."""
+"""Reverse-mode autograd. Read `nodes`, `kernels` and `engine` first; the rest serves those."""

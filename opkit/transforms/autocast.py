@@ -1,0 +1,140 @@
+"""Autocast: kernels that cast an operator's inputs before autograd sees the call.
+
+Every tensor carries its Autocast key, and every thread excludes it. `autocast` lifts the exclusion.
+"""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from opkit.core import dtypes
+from opkit.core.devices import as_device
+from opkit.core.dtypes import DType, bfloat16, float16, float32
+from opkit.core.errors import ArgumentError, DTypeError, UnsupportedError
+from opkit.core.keys import KeySet
+from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import Stack, tensors_in
+from opkit.dispatch.library import BuiltinLibrary
+from opkit.dispatch.local import masked_keys
+from opkit.dispatch.lookup import ops
+from opkit.dispatch.operator import Operator
+from opkit.transforms.autograd.nested import on_tensors
+
+_DEFAULT_DTYPES = {"CPU": bfloat16, "CUDA": float16}
+
+
+class _Chosen(threading.local):
+    def __init__(self) -> None:
+        self.dtypes = dict(_DEFAULT_DTYPES)
+
+
+_chosen = _Chosen()
+
+
+def autocast(device: str = "cpu", dtype: object = None, enabled: bool = True) -> Any:
+    """In a `with` block or a decorated function, run each operator in the dtype that suits it.
+
+    `dtype` is the 16-bit float for products. It defaults to that of the block around this one, or
+    else to bfloat16 on the CPU and float16 on CUDA. Float64 and integers are never cast.
+    """
+    backend = "CUDA" if device == "cuda" else as_device(device).key
+    if backend not in _DEFAULT_DTYPES:
+        raise UnsupportedError(f"autocast has policies for CPU and CUDA, not for {device!r}.")
+    if not isinstance(enabled, bool):
+        raise ArgumentError(f"autocast: 'enabled' must be a bool, found {type(enabled).__name__}.")
+    narrow = None if dtype is None else dtypes.tensor_dtype(dtype)
+    if enabled and narrow is not None and narrow not in (bfloat16, float16):
+        raise DTypeError(
+            f"autocast: 'dtype' must be bfloat16 or float16, found {narrow}.\n"
+            "To switch it off, pass enabled=False."
+        )
+    return _region(backend, narrow if enabled or narrow in (bfloat16, float16) else None, enabled)
+
+
+@contextmanager
+def _region(backend: str, dtype: DType | None, enabled: bool) -> Iterator[None]:
+    outer = _chosen.dtypes[backend]
+    _chosen.dtypes[backend] = outer if dtype is None else dtype
+    try:
+        with _switched(backend, enabled):
+            yield
+    finally:
+        _chosen.dtypes[backend] = outer
+
+
+def _switched(backend: str, enabled: bool) -> AbstractContextManager[None]:
+    return masked_keys(KeySet.of(f"Autocast{backend}"), allow=enabled)
+
+
+class Policies:
+    """The kernels of one Autocast key. Each policy is a method."""
+
+    def __init__(self, backend: str) -> None:
+        self.backend = backend
+
+    def lower_precision(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        """Products gain the most speed from 16 bits, and lose the least."""
+        return self._call(op, keys, self._cast(stack, _chosen.dtypes[self.backend]))
+
+    def full_precision(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        """These need the range or the digits of float32."""
+        return self._call(op, keys, self._cast(stack, float32))
+
+    def float32_result(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        """A reduction is asked for a float32 result, which spares a copy of its input."""
+        place = op.binder.places["dtype"]
+        if stack[place] is None and self._is_eligible(stack[0]):
+            stack = [*stack[:place], float32, *stack[place + 1 :]]
+        return self._call(op, keys, stack)
+
+    def promote(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        """These need one dtype, so all inputs get the widest."""
+        narrow = _chosen.dtypes[self.backend]
+        all_narrow = all(x.dtype == narrow for x in tensors_in(stack) if self._is_eligible(x))
+        return self._call(op, keys, self._cast(stack, narrow if all_narrow else float32))
+
+    def _is_eligible(self, tensor: Tensor) -> bool:
+        is_here = tensor.storage.device.key == self.backend
+        return is_here and tensor.dtype in (float16, bfloat16, float32)
+
+    def _cast(self, stack: Stack, dtype: DType) -> Any:
+        def cast(tensor: Tensor) -> Any:
+            # An ordinary call, which autograd records: so gradients flow back through the cast.
+            must = self._is_eligible(tensor) and tensor.dtype != dtype
+            return ops.aten._to_copy(tensor, dtype=dtype) if must else tensor
+
+        return on_tensors(cast, stack)
+
+    def _call(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        with _switched(self.backend, False):  # the choice stands for whatever this call calls
+            return op.redispatch(keys.below(f"Autocast{self.backend}"), stack)
+
+
+_cpu, _cuda = Policies("CPU"), Policies("CUDA")
+# PyTorch's lists, for the operators of opkit and of ExecuTorch's portable library. As there, `out=`
+# and in-place overloads are left alone, since their dtype is given.
+POLICY_LISTS: list[tuple[str, Callable[..., Any], str]] = [
+    ("AutocastCPU", _cpu.lower_precision, "addmm bmm matmul mm"),
+    (
+        "AutocastCPU",
+        _cpu.full_precision,
+        "grid_sampler_2d prod prod.dim_int reflection_pad1d reflection_pad2d replication_pad1d "
+        "replication_pad2d replication_pad3d",
+    ),
+    ("AutocastCPU", _cpu.promote, "cat stack"),
+    ("AutocastCUDA", _cuda.lower_precision, "addmm bmm convolution matmul mm"),
+    (
+        "AutocastCUDA",
+        _cuda.full_precision,
+        "_upsample_bilinear2d_aa acos asin cosh exp expm1 log log10 log1p log2 native_layer_norm "
+        "pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rsqrt sinh tan",
+    ),
+    ("AutocastCUDA", _cuda.float32_result, "cumsum prod prod.dim_int sum sum.dim_IntList"),
+    ("AutocastCUDA", _cuda.promote, "atan2 index_put scatter_add"),
+]
+
+_library = BuiltinLibrary("aten")
+for _key, _kernel, _names in POLICY_LISTS:
+    for _name in _names.split():
+        _library.impl(_name, _kernel, _key, boxed=True)

@@ -1,0 +1,196 @@
+"""The backward pass: a loop over the nodes, newest first."""
+
+import threading
+from collections.abc import Collection, Iterable, Sequence
+from typing import Any
+
+from opkit.core.conditions import known, require
+from opkit.core.dynamism import has_shape
+from opkit.core.errors import ArgumentError, InvalidValueError, ShapeError
+from opkit.core.tensor import Tensor
+from opkit.dispatch.lookup import ops
+from opkit.transforms.autograd.grad_mode import GradMode
+from opkit.transforms.autograd.nodes import AccumulateGrad, AutogradError, Edge, Node
+from opkit.transforms.autograd.views import edge_of
+
+aten = ops.aten
+_accumulating = threading.RLock()  # threads may share parameters
+
+
+def backward(self: Tensor, gradient: Tensor | None = None, retain_graph: bool = False) -> None:
+    """Add this tensor's gradient to `.grad` of each leaf. If it fails, nothing has changed."""
+    with GradMode(False):
+        seed = _seed(self, gradient, "backward: the tensor")
+        nodes = _reachable([seed[0].node])
+        edges = [seed[0], *(edge for node in nodes for edge in node.edges if edge)]
+        leaves = {
+            edge.node: edge
+            for edge in edges
+            if isinstance(edge.node, AccumulateGrad) and edge.node.is_open
+        }
+        found, used = _run(nodes, [seed], leaves)
+        with _accumulating:
+            # A gradient may be another leaf's .grad, so copy them all before adding to any.
+            own = {leaf: _own_copy(found[leaf][0], edge) for leaf, edge in leaves.items()}
+            for leaf, new in own.items():
+                _accumulate(leaf, new)
+    _release(used, retain_graph)
+
+
+def grad(
+    outputs: Tensor | Sequence[Tensor],
+    inputs: Tensor | Sequence[Tensor],
+    grad_outputs: Tensor | Sequence[Tensor | None] | None = None,
+    *,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    allow_unused: bool = False,
+) -> tuple[Tensor | None, ...]:
+    """The gradient of the summed `outputs` for each of `inputs`. No `.grad` is touched.
+
+    `create_graph` records the backward pass, so that it can be differentiated in turn.
+    """
+    roots = _listed(outputs, "outputs")
+    given = [None] * len(roots) if grad_outputs is None else _listed(grad_outputs, "grad_outputs")
+    if len(given) != len(roots):
+        raise InvalidValueError(f"grad: {len(roots)} outputs, but {len(given)} 'grad_outputs'.")
+    targets = [_edge(x, f"grad: input {i}") for i, x in enumerate(_listed(inputs, "inputs"))]
+    with GradMode(create_graph):
+        seeds = [_seed(root, given[i], f"grad: output {i}") for i, root in enumerate(roots)]
+        nodes = _reachable(edge.node for edge, _ in seeds)
+        found, used = _run(nodes, seeds, {edge.node for edge in targets})
+        grads = [found.get(edge.node, {}).get(edge.output) for edge in targets]
+        for place, each in enumerate(grads):
+            if each is None and not allow_unused:
+                raise AutogradError(
+                    f"grad: the outputs do not depend on input {place}.\n"
+                    "Pass allow_unused=True to get None for it."
+                )
+        if not create_graph:
+            grads = [None if each is None else aten.detach(each) for each in grads]
+    _release(used, create_graph if retain_graph is None else retain_graph)
+    return tuple(grads)
+
+
+def _run(
+    nodes: list[Node], seeds: list[tuple[Edge, Tensor]], targets: Collection[Node]
+) -> tuple[dict[Node, dict[int, Tensor]], list[Node]]:
+    """The gradients that reach `targets`, and the nodes that ran. Only those on the way do."""
+    needed = set(targets)
+    for node in reversed(nodes):
+        if any(edge and edge.node in needed for edge in node.edges):
+            needed.add(node)
+    arrived: dict[Node, dict[int, Tensor]] = {}
+
+    def send(edge: Edge, new: Tensor) -> None:
+        grads = arrived.setdefault(edge.node, {})
+        grads[edge.output] = aten.add(grads[edge.output], new) if edge.output in grads else new
+
+    for seed in seeds:
+        send(*seed)
+    used = []
+    for node in nodes:  # every user of a node is newer than it, so its gradient is complete
+        wanted = [edge is not None and edge.node in needed for edge in node.edges]
+        if any(wanted):
+            grads = arrived[node] if node in targets else arrived.pop(node)
+            for edge, new in zip(node.edges, node.backward(grads, wanted), strict=True):
+                if edge is not None and new is not None and edge.node in needed:
+                    send(edge, new)
+            used.append(node)
+    return arrived, used
+
+
+def _reachable(roots: Iterable[Node]) -> list[Node]:
+    seen = set(roots)
+    unvisited = list(seen)
+    while unvisited:
+        for edge in unvisited.pop().edges:
+            if edge is not None and edge.node not in seen:
+                seen.add(edge.node)
+                unvisited.append(edge.node)
+    return sorted(seen, key=lambda node: node.time, reverse=True)
+
+
+def fitted(gradient: Any, edge: Edge) -> Any:
+    """A gradient in its tensor's shape, dtype and device. What was broadcast is summed."""
+    if not isinstance(gradient, Tensor):
+        raise ArgumentError(f"it must be a Tensor or None, found {type(gradient).__name__}.")
+    shape, dtype = edge.descriptor.lens, edge.descriptor.dtype
+    if gradient.descriptor.is_symbolic or edge.descriptor.is_symbolic or gradient.shape != shape:
+        problem = f"it has shape {gradient.shape}, which does not sum to the tensor's {shape}."
+        added = gradient.ndim - len(shape)
+        require(added >= 0, problem)
+        axes = list(range(added))
+        for axis, length in enumerate(shape, added):
+            if not known(length == 1):
+                require(gradient.shape[axis] == length, problem)
+            elif not known(gradient.shape[axis] == 1):
+                axes.append(axis)
+        if axes:
+            gradient = aten.reshape(aten.sum(gradient, axes, True), shape)
+    if gradient.dtype == dtype and gradient.device == edge.device:
+        return gradient
+    return aten._to_copy(gradient, dtype=dtype, device=edge.device)
+
+
+def _own_copy(gradient: Tensor, edge: Edge) -> Any:
+    """`.grad` is written later, so it shares no memory. Its axes lie in the order of the leaf's."""
+    if edge.descriptor.is_contiguous or edge.descriptor.overlaps_itself:
+        return aten.clone(gradient, memory_format="contiguous")
+    order = edge.descriptor.dim_order
+    packed = aten.clone(aten.permute(gradient, order), memory_format="contiguous")
+    return aten.detach(aten.permute(packed, [order.index(axis) for axis in range(len(order))]))
+
+
+def _accumulate(leaf: AccumulateGrad, new: Tensor) -> None:
+    old = leaf.grad
+    if old is None:
+        leaf.grad = new
+    elif old.storage.writable and not old.descriptor.overlaps_itself:
+        aten.add_(old, new)
+    else:
+        leaf.grad = aten.add_(new, old)
+
+
+def _release(nodes: list[Node], retain_graph: bool) -> None:
+    for node in () if retain_graph else nodes:
+        node.release()
+
+
+def _seed(output: Tensor, gradient: Tensor | None, subject: str) -> tuple[Edge, Tensor]:
+    edge = _edge(output, subject)
+    if gradient is None:
+        if not known(output.descriptor.numel == 1):
+            raise AutogradError(
+                f"{subject} has shape {output.shape}, but only a single element has an implied "
+                "gradient.\nReduce it with .sum() first, or pass a gradient of that shape."
+            )
+        return edge, aten.ones(output.shape, dtype=output.dtype, device=output.device)
+    if not isinstance(gradient, Tensor):
+        raise ArgumentError(
+            f"{subject} needs a Tensor as gradient, found {type(gradient).__name__}."
+        )
+    if not has_shape(gradient, output.descriptor):
+        raise ShapeError(f"{subject} has shape {output.shape}, but its gradient {gradient.shape}.")
+    return edge, fitted(gradient, edge)
+
+
+def _edge(tensor: object, subject: str) -> Edge:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{subject} must be a Tensor, found {type(tensor).__name__}.")
+    edge = edge_of(tensor)
+    if edge is None:
+        raise AutogradError(
+            f"{subject} does not require a gradient.\n"
+            "Call .requires_grad_() on the inputs first, and compute outside no_grad."
+        )
+    return edge
+
+
+def _listed(value: Any, name: str) -> list[Any]:
+    if isinstance(value, Tensor):
+        return [value]
+    if not isinstance(value, list | tuple):
+        found = type(value).__name__
+        raise ArgumentError(f"grad: '{name}' must be a Tensor or a list of them, found {found}.")
+    return list(value)

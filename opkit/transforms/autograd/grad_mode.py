@@ -1,0 +1,74 @@
+"""Whether this thread records gradients. It is a flag, not a key: Autograd kernels run anyway."""
+
+import functools
+import inspect
+import threading
+from collections.abc import Callable, Generator
+from typing import Any
+
+from opkit.core.errors import ArgumentError
+
+
+class _Recording(threading.local):
+    def __init__(self) -> None:
+        self.enabled = True
+        self.outer: list[bool] = []
+
+
+recording = _Recording()
+
+
+class GradMode:
+    """A `with` block or a decorator that switches recording on or off."""
+
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+
+    def __enter__(self) -> None:
+        recording.outer.append(recording.enabled)
+        recording.enabled = self._enabled
+
+    def __exit__(self, *exception: object) -> None:
+        recording.enabled = recording.outer.pop()
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if not callable(function):
+            raise ArgumentError(f"{self!r} decorates a function, found {type(function).__name__}.")
+
+        def plain(*args: Any, **kwargs: Any) -> Any:
+            with self:
+                return function(*args, **kwargs)
+
+        def generator(*args: Any, **kwargs: Any) -> Any:
+            return (yield from self._steps(function(*args, **kwargs)))
+
+        is_generator = inspect.isgeneratorfunction(function)
+        return functools.wraps(function)(generator if is_generator else plain)
+
+    def _steps(self, body: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        """A generator's body runs after the call returns, so each of its steps needs the block."""
+        resume: Callable[[Any], Any] = body.send
+        value = None
+        while True:
+            try:
+                with self:
+                    item = resume(value)
+            except StopIteration as stop:
+                return stop.value
+            try:
+                resume, value = body.send, (yield item)
+            except BaseException as error:
+                resume, value = body.throw, error
+
+    def __repr__(self) -> str:
+        return "enable_grad()" if self._enabled else "no_grad()"
+
+
+def no_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Record nothing in a `with` block, or in a function that this decorates."""
+    return GradMode(False) if function is None else GradMode(False)(function)
+
+
+def enable_grad(function: Callable[..., Any] | None = None) -> Any:
+    """Record again inside `no_grad`."""
+    return GradMode(True) if function is None else GradMode(True)(function)

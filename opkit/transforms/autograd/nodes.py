@@ -1,0 +1,130 @@
+"""The backward graph, and what a tensor knows of it.
+
+References run one way: from a tensor to its node, and from a node to older nodes. Nothing in the
+graph holds a tensor that has a history, so there are no cycles and memory is freed at once.
+"""
+
+import itertools
+from collections.abc import Sequence
+from copy import deepcopy
+from typing import Any, NamedTuple
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.errors import ErrorCode, OpkitError
+from opkit.core.tensor import Tensor
+from opkit.transforms.autograd.grad_mode import recording
+
+_clock = itertools.count()
+
+
+class AutogradError(OpkitError, RuntimeError):
+    """A gradient cannot be computed, or would be wrong."""
+
+    code = ErrorCode.InvalidState
+
+
+class Edge(NamedTuple):
+    """Where a tensor's gradient goes: to one output of a node, in the tensor's own form."""
+
+    node: "Node"
+    output: int
+    descriptor: TensorDescriptor
+    device: str
+
+
+class Node:
+    """One step of the backward pass: a tensor's `grad_fn`. It has an edge for each tensor input."""
+
+    def __init__(self, edges: Sequence[Edge | None] = ()) -> None:
+        self.edges = edges
+        self.time = next(_clock)  # later than that of every node that it leads to
+
+    def name(self) -> str:
+        return type(self).__name__
+
+    @property
+    def next_functions(self) -> tuple[tuple["Node | None", int], ...]:
+        """For each tensor input, the node that made it and which of its outputs it is."""
+        return tuple((edge.node, edge.output) if edge else (None, 0) for edge in self.edges)
+
+    def backward(self, grads: dict[int, Tensor], wanted: list[bool]) -> Sequence[Tensor | None]:
+        """From the gradients of the outputs that have one, the gradient of each wanted edge."""
+        raise NotImplementedError
+
+    def release(self) -> None:
+        """Drop the tensors that were saved for `backward`."""
+
+    def __repr__(self) -> str:
+        return f"<{self.name()}>"
+
+
+class AccumulateGrad(Node):
+    """Where the graph ends. It holds the leaf's `.grad`, so that it need not hold the leaf."""
+
+    grad: Tensor | None = None
+    is_open = True  # False once the leaf no longer requires a gradient
+
+
+class History:
+    """What autograd keeps in `Tensor.autograd`. Read `edge` through `views.edge_of`."""
+
+    __slots__ = ("accumulator", "base", "base_edge", "edge", "follows_base")
+
+    def __init__(self, edge: Edge | None = None) -> None:
+        self.edge = edge  # None: the tensor requires no gradient
+        self.accumulator: AccumulateGrad | None = None
+        self.base: Tensor | None = None  # of a view: the tensor that owns the memory
+        self.base_edge: Edge | None = None  # the base's edge when this one was worked out
+        self.follows_base = False  # a view made under no_grad does not
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A pickled tensor comes back as a leaf, as in PyTorch.
+        form = self.edge and (self.edge.descriptor, self.edge.device)
+        return _leaf_history, (form, self.accumulator and self.accumulator.grad)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "History":
+        if self.edge is not None and self.edge.node is not self.accumulator:
+            raise AutogradError(
+                f"only leaves can be deep-copied, but this tensor comes from {self.edge.node}.\n"
+                "Use .clone() to stay in the graph, or .detach().clone() to leave it."
+            )
+        form, grad = self.__reduce__()[1]
+        return _leaf_history(form, deepcopy(grad, memo))
+
+
+def _leaf_history(form: tuple[TensorDescriptor, str] | None, grad: Tensor | None) -> History:
+    history = History()
+    history.accumulator = AccumulateGrad()
+    history.accumulator.grad = grad
+    history.edge = form and Edge(history.accumulator, 0, *form)
+    return history
+
+
+def history_of(tensor: Tensor) -> History:
+    """The tensor's history, which is made on first need."""
+    if tensor.autograd is None:
+        tensor.autograd = History()
+    history: History = tensor.autograd
+    return history
+
+
+def edge_to(node: Node, output: int, tensor: Tensor) -> Edge:
+    return Edge(node, output, tensor.descriptor, tensor.device)
+
+
+def track_view(view: Tensor, parent: Tensor) -> None:
+    """Note that `view` looks at the memory of `parent`.
+
+    This is needed even if neither requires a gradient: `view.add_(x)` may give the base one later.
+    """
+    above = parent.autograd
+    is_root = above is None or above.base is None
+    view.autograd = history = History()
+    history.base = base = parent if is_root else above.base
+    history.base_edge = base.autograd and base.autograd.edge
+    history.follows_base = recording.enabled and (is_root or above.follows_base)
+
+
+def untracked(tensor: Tensor) -> Tensor:
+    """The same memory and version counter, with no history."""
+    return Tensor(tensor.descriptor, tensor.storage, tensor.offset, "static")
