@@ -1,6 +1,7 @@
 """A few lines of source, read from the file, so that a lesson cannot drift from the code."""
 
 import ast
+import builtins
 import inspect
 import re
 import textwrap
@@ -47,6 +48,25 @@ def source(
     code = textwrap.dedent("".join(lines[start:stop])).rstrip()
     language = "cpp" if file.suffix in (".h", ".cpp", ".cu", ".cuh") else "python"
     return Excerpt(f"{name}:{number + start}", code, language)
+
+
+def pasteable(code: str) -> str:
+    """`code` with plain signatures wherever an annotation uses a name that a notebook lacks."""
+    lines = code.splitlines()
+    functions = [node for node in ast.walk(ast.parse(code)) if isinstance(node, ast.FunctionDef)]
+    for function in sorted(functions, key=lambda node: -node.lineno):
+        arguments = [node for node in ast.walk(function.args) if isinstance(node, ast.arg)]
+        hints = filter(None, [function.returns, *(argument.annotation for argument in arguments)])
+        names = {node.id for hint in hints for node in ast.walk(hint) if isinstance(node, ast.Name)}
+        if names <= {"ok", "np", *dir(builtins)}:
+            continue
+        for argument in arguments:
+            argument.annotation = None
+        start = function.lineno - 1
+        end = next(n for n in range(start, len(lines)) if re.search(r":\s*(#.*)?$", lines[n]))
+        header = f"def {function.name}({ast.unparse(function.args)}):"
+        lines[start : end + 1] = [" " * function.col_offset + header]
+    return "\n".join(lines)
 
 
 def _is_ours(file: Path) -> bool:

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 from opkit.core.errors import ArgumentError, InvalidValueError, did_you_mean
 from opkit.course import lessons
 from opkit.course.checking import Attempt, Wrong
-from opkit.course.excerpts import Excerpt, source
+from opkit.course.excerpts import Excerpt, pasteable, source
 
 SOLVED, WRONG, UNSOLVED = "solved", "not right yet", "not solved yet"
 _MARKS = {SOLVED: "[x]", WRONG: "[?]", UNSOLVED: "[ ]"}
@@ -94,7 +94,7 @@ class Lesson:
         """One way to solve an exercise."""
         name = self._named(name)
         code = source(self.exercises[name].solution, decorators=False).code
-        return Excerpt(f"One solution of {name}", code)
+        return Excerpt(f"One solution of {name}", pasteable(code))
 
     def summary(self, statuses: dict[str, str]) -> str:
         """A line for each exercise, given the status of those that were tried."""

@@ -2,6 +2,8 @@
 
 import hashlib
 import importlib
+import os
+import tempfile
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -43,7 +45,8 @@ def refresh(file: Path) -> bool:
         notebook = nbformat.reads(file.read_text(encoding="utf-8"), as_version=4)
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise InvalidValueError(f"{file.name} is not a readable notebook: {error}") from None
-    _execute(notebook, file)
+    with tempfile.TemporaryDirectory() as sockets:
+        _execute(notebook, file, Path(sockets))
     _settle(notebook)
     text = (nbformat.writes(nbformat.from_dict(notebook)) + "\n").encode()
     if text == file.read_bytes():
@@ -54,7 +57,7 @@ def refresh(file: Path) -> bool:
     return True
 
 
-def _execute(notebook: Any, file: Path) -> None:
+def _execute(notebook: Any, file: Path, sockets: Path) -> None:
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
     from nbclient import NotebookClient
@@ -63,6 +66,8 @@ def _execute(notebook: Any, file: Path) -> None:
     importlib.import_module("matplotlib.font_manager")  # its first use ever prints a note
     # With no folders to search, "python3" can only mean this interpreter.
     kernels = AsyncKernelManager(kernel_spec_manager=KernelSpecManager(kernel_dirs=[]))
+    if os.name == "posix":  # a socket file is private to its user, unlike a port
+        kernels.transport, kernels.ip = "ipc", str(sockets / "kernel")
     client = NotebookClient(
         notebook,
         kernels,

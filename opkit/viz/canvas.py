@@ -1,5 +1,6 @@
 """Boxes, lines and text on a sheet that grows to hold them."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,7 +19,11 @@ _LEFT_OF_ANCHOR = {"left": 0.0, "center": 0.5, "right": 1.0}
 def text_size(text: str, size: float = style.FONT_SIZE) -> Point:
     """The width and height of a text, in points."""
     lines = text.split("\n")
-    return max(map(len, lines)) * size * style.CHARACTER, len(lines) * size * style.LINE
+    return max(map(_columns, lines)) * size * style.CHARACTER, len(lines) * size * style.LINE
+
+
+def _columns(line: str) -> int:
+    return sum(2 if unicodedata.east_asian_width(letter) in "WF" else 1 for letter in line)
 
 
 def shorten(text: str, most: int) -> str:

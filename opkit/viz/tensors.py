@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ArgumentError, UndecidedError
+from opkit.core.layouts import as_layout
 from opkit.core.tensor import Tensor
 from opkit.viz import cells, style
 from opkit.viz.canvas import Canvas, shorten
@@ -40,7 +41,9 @@ def draw_layouts(
     """One shape's memory in each of several layouts. Elements are numbered in reading order."""
     if not isinstance(layouts, list | tuple) or not layouts:
         raise ArgumentError(f"'layouts' is a list such as ['NCHW', 'NHWC'], found {layouts!r}.")
-    descriptors = [TensorDescriptor("float32", shape, layout=name) for name in layouts]
+    descriptors = [
+        TensorDescriptor("float32", shape, layout=as_layout(name).name) for name in layouts
+    ]
     if descriptors[0].is_symbolic:
         raise UndecidedError(f"layouts can be drawn for numbers only, found shape {tuple(shape)}.")
     placements = [_alone(descriptor, highlight) for descriptor in descriptors]

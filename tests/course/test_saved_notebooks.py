@@ -1,5 +1,8 @@
 """What nbval cannot see in the saved lessons. It passes an unexecuted cell, for one."""
 
+import builtins
+import dis
+import inspect
 import re
 
 import nbformat
@@ -16,6 +19,14 @@ EXEMPT = re.compile(r"(nbval|pytest.validate).(ignore.output|skip)", re.IGNORECA
 
 def cells(file, kind):
     return [cell for cell in nbformat.read(file, as_version=4).cells if cell.cell_type == kind]
+
+
+def globals_read(code):
+    steps = list(dis.get_instructions(code))
+    own = {step.argval for step in steps if step.opname == "STORE_NAME"}
+    yield from {step.argval for step in steps if step.opname in ("LOAD_NAME", "LOAD_GLOBAL")} - own
+    for inner in filter(inspect.iscode, code.co_consts):
+        yield from globals_read(inner)
 
 
 def test_each_set_of_exercises_has_one_notebook():
@@ -54,6 +65,15 @@ def test_every_exercise_is_set_and_saved_unsolved(file):
     outputs = str([cell.outputs for cell in cells(file, "code")])
     for name in course.Lesson(int(file.name[:2])).exercises:
         assert f"Exercise {name}: not solved yet." in outputs
+
+
+@every_lesson
+def test_a_solution_uses_only_names_that_its_notebook_has(file):
+    lesson = course.Lesson(int(file.name[:2]))
+    known = set(re.findall(r"\w+", " ".join(cell.source for cell in cells(file, "code"))))
+    for name in lesson.exercises:
+        code = compile(lesson.solution(name).code, name, "exec")
+        assert set(globals_read(code)) <= {*known, *dir(builtins), "__name__"}
 
 
 @every_lesson

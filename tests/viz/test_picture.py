@@ -1,0 +1,120 @@
+"""Pictures as objects, and the dispatcher's pictures."""
+
+import io
+import subprocess
+import sys
+
+import matplotlib
+import pytest
+from PIL import Image
+
+import opkit as ok
+from opkit import viz
+from opkit.viz.canvas import Canvas
+
+
+def labelled(text):
+    canvas = Canvas()
+    canvas.text(0, 0, text)
+    return canvas.picture(text)
+
+
+def drawn_text(picture):
+    with picture._figure() as figure:
+        return [text.get_text() for text in figure.axes[0].texts]
+
+
+def assert_framed(picture):
+    """The border is opaque paper: nothing is cut off, and a dark theme cannot show through."""
+    with Image.open(io.BytesIO(picture.png)) as image:
+        assert "transparency" not in image.info
+        grey = image.convert("L")
+    assert grey.getextrema()[0] < 100
+    grey.paste(255, (4, 4, grey.width - 4, grey.height - 4))
+    assert grey.getextrema()[0] > 245
+
+
+def test_a_notebook_gets_an_image_and_the_text():
+    data, metadata = labelled("hello")._repr_mimebundle_()
+    assert set(data) == {"image/png", "text/plain"}
+    assert data["text/plain"] == repr(labelled("hello")) == "hello"
+    assert metadata["image/png"]["width"] > 0
+
+
+@pytest.mark.parametrize("text", [r"$\frac$ costs $5", "<b>&", "中文", "w" * 120, "two\nlines"])
+def test_any_text_is_drawn_as_it_is_and_fits(text):
+    assert drawn_text(labelled(text)) == text.split("\n")
+    assert_framed(labelled(text))
+
+
+def test_the_users_settings_neither_change_it_nor_are_changed():
+    plain = labelled("x").png
+    with matplotlib.rc_context({"savefig.facecolor": "black", "text.usetex": True}):
+        assert labelled("x").png == plain
+        assert matplotlib.rcParams["text.usetex"]
+
+
+def test_matplotlib_loads_only_for_an_image_and_pyplot_never():
+    script = (
+        "import sys, opkit as ok; picture = ok.viz.draw(ok.tensor([1]));"
+        "assert 'matplotlib' not in sys.modules; picture.png;"
+        "assert 'matplotlib.pyplot' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.PNG", b"\x89PNG"), ("a.svg", b"<?xml"), ("a.pdf", b"%PDF"), ("a.txt", b"x\n")],
+)
+def test_saving(name, start, tmp_path):
+    labelled("x").save(tmp_path / name)
+    assert (tmp_path / name).read_bytes().startswith(start)
+
+
+def test_a_failed_save_leaves_the_file(tmp_path):
+    file = tmp_path / "kept.svg"
+    file.write_text("kept")
+    with pytest.raises(ZeroDivisionError):
+        viz.Picture("", lambda figure: 1 / 0).save(file)
+    assert file.read_text() == "kept"
+    with pytest.raises(ok.InvalidValueError, match=r"\.png, \.svg"):
+        labelled("x").save(tmp_path / "notes.docx")
+
+
+def test_an_unknown_subject_is_refused():
+    with pytest.raises(ok.ArgumentError, match=r"cannot draw a list.*Tensor"):
+        viz.draw([1, 2])
+
+
+def test_an_explanation_shows_every_key_and_the_failure(lib):
+    lib.define("f(Tensor x) -> Tensor")
+    lib.impl("f", lambda x: x, "CUDA")
+    explanation = ok.explain(ok.ops.demo.f, ok.tensor([1.0]))
+    picture = viz.draw(explanation)
+    assert picture.text == repr(explanation)
+    shown = drawn_text(picture)
+    assert {*explanation.masked, *(entry.key for entry in explanation.path)} <= set(shown)
+    assert any("the call fails here" in text for text in shown)
+    assert_framed(picture)
+
+
+def test_a_table_shows_every_key_and_registration(lib):
+    lib.define("f(Tensor x) -> Tensor")
+    assert "no kernel of its own" in drawn_text(viz.draw(ok.find_op("demo::f").table()))
+    lib.impl("f", lambda x: x)
+    lib.impl("f", lambda x: x, "FPGA")
+    table = ok.find_op("demo::f").table()
+    shown = set(drawn_text(viz.draw(table)))
+    assert {*table, "CompositeImplicitAutograd", "ambiguous autogradother"} <= shown
+    assert_framed(viz.draw(table))
+
+
+def test_a_trace_is_cut_short_when_long():
+    x = ok.tensor([1.0])
+    with ok.trace() as calls:
+        assert drawn_text(viz.draw(calls)) == ["no calls"]
+        for _ in range(500):
+            x.exp()
+    assert drawn_text(viz.draw(calls))[-1] == f"... and {len(calls) - 40:,} more"
+    assert_framed(viz.draw(calls))
