@@ -1,0 +1,51 @@
+"""What lessons 01 and 02 say of PyTorch, asked of PyTorch."""
+
+import numpy as np
+import pytest
+
+
+def test_overlapping_writes_and_negative_strides_are_refused(torch):
+    with pytest.raises(RuntimeError, match="more than one element"):
+        torch.arange(4).expand(3, 4).add_(1)
+    with pytest.raises(ValueError, match="negative"):
+        torch.from_numpy(np.arange(5)[::-1])
+    x = torch.arange(5)
+    assert x.flip(0).untyped_storage().data_ptr() != x.untyped_storage().data_ptr()
+
+
+def test_a_contiguous_tensor_can_have_an_offset(torch):
+    row = torch.arange(6).view(2, 3)[1].contiguous()
+    assert row.storage_offset() == 3
+    assert row.data_ptr() == row.untyped_storage().data_ptr() + 3 * row.element_size()
+
+
+def test_views_are_decided_the_same_way(torch):
+    y = torch.arange(24).view(2, 3, 4).transpose(1, 2)
+    for shape in [(2, 12), (8, 3)]:
+        with pytest.raises(
+            RuntimeError, match="not compatible with input tensor's size and stride"
+        ):
+            y.view(shape)
+    assert y.view(2, 2, 2, 3).stride() == (12, 2, 1, 4)
+    assert torch.arange(1, 7).unfold(0, 3, 2).tolist() == [[1, 2, 3], [3, 4, 5]]
+
+
+def test_results_follow_the_first_input(torch):
+    x = torch.zeros(1, 3, 2, 2)
+    last = x.contiguous(memory_format=torch.channels_last)
+    assert last.exp().stride() == (last + x).stride() == (12, 1, 6, 3)
+    assert (x + last).stride() == last.contiguous().stride() == (12, 4, 2, 1)
+    assert (last.dim_order(), last.layout) == ((0, 2, 3, 1), torch.strided)
+    with pytest.raises(RuntimeError, match="view size"):
+        last.view(1, -1)
+
+
+def test_an_unused_stride_steers_a_convolution(torch):
+    grey, weight = torch.zeros(4, 2, 3, 1).permute(0, 3, 1, 2), torch.ones(5, 1, 1, 1)
+    assert grey.stride() == (6, 1, 3, 1)
+    assert grey.contiguous() is grey
+    assert grey.is_contiguous(memory_format=torch.channels_last)
+    assert torch.conv2d(grey, weight).stride() == (30, 1, 15, 5)
+    fresh = grey.clone(memory_format=torch.contiguous_format)
+    assert fresh.stride() == (6, 6, 3, 1)
+    assert torch.conv2d(fresh, weight).stride() == (30, 6, 3, 1)
