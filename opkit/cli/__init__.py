@@ -1,0 +1,42 @@
+"""The `opkit` command. Each subcommand is a module with `describe(parser)` and `run(options)`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+
+from opkit import __version__
+from opkit.cli import doctor, lab, shapes
+from opkit.core.errors import OpkitError
+
+_COMMANDS = {"lab": lab, "shapes": shapes, "doctor": doctor}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit status: 0, or 1 for a failure. Bad usage exits with 2."""
+    options = _parse(list(sys.argv[1:] if argv is None else argv))
+    try:
+        status: int = _COMMANDS[options.command].run(options)
+        sys.stdout.flush()
+    except OpkitError as error:
+        print(f"opkit {options.command}: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 0
+    return status
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="opkit", description="Explore the operator stack.")
+    parser.add_argument("--version", action="version", version=f"opkit {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        command.set_defaults(usage_error=command.error)
+        module.describe(command)
+    # argparse would take the first word after `--` for DIR.
+    end = words.index("--") if words[:1] == ["lab"] and "--" in words else len(words)
+    return parser.parse_args(words[:end], argparse.Namespace(jupyter=words[end + 1 :]))

@@ -1,0 +1,75 @@
+"""Copy the course into a folder, and open JupyterLab on the tour."""
+
+import argparse
+import importlib.util
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from opkit.core.errors import InvalidValueError, UnsupportedError
+
+TOUR = "00_tour.ipynb"
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [-h] [DIR] [--copy-only] [-- jupyter options]"
+    parser.add_argument(
+        "folder",
+        nargs="?",
+        type=Path,
+        default=Path("opkit-course"),
+        metavar="DIR",
+        help="where your copy of the course is kept (default: %(default)s)",
+    )
+    parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+
+
+def run(options: argparse.Namespace) -> int:
+    folder = options.folder.expanduser()
+    copied, kept = _copy_course(folder)
+    note = f"; kept the {kept} that were there" if kept else ""
+    print(f"Copied {copied} lessons into {folder}{note}.", flush=True)
+    return 0 if options.copy_only else _open_lab(folder.absolute(), options.jupyter)
+
+
+def _copy_course(folder: Path) -> tuple[int, int]:
+    """How many lessons were copied, and how many were there already: those hold someone's work."""
+    from opkit.course import notebooks
+
+    lessons = sorted(notebooks.folder().glob("*.ipynb"))
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        copied = sum(_copy_if_new(lesson, folder / lesson.name) for lesson in lessons)
+    except OSError as error:
+        cause = "it is a file" if folder.is_file() else error.strerror
+        raise InvalidValueError(f"cannot copy the course into {folder}: {cause}.") from None
+    return copied, len(lessons) - copied
+
+
+def _copy_if_new(source: Path, target: Path) -> bool:
+    try:
+        with target.open("xb") as file:
+            file.write(source.read_bytes())
+    except FileExistsError:
+        return False
+    except OSError:
+        target.unlink(missing_ok=True)  # or the next run would keep half a lesson
+        raise
+    return True
+
+
+def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
+    if importlib.util.find_spec("jupyterlab") is None:
+        raise UnsupportedError("JupyterLab is not installed. Run: pip install jupyterlab")
+    command = [sys.executable, "-P", "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{TOUR}"]
+    command += jupyter_options
+    # Kernels must find this opkit: from a bare checkout, and before any other Python's kernel.
+    env = {"JUPYTER_PREFER_ENV_PATH": "1"} | os.environ
+    checkout = Path(__file__).resolve().parents[2]
+    if (checkout / "notebooks").is_dir():
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(checkout), env.get("PYTHONPATH"))))
+    os.chdir(folder)
+    if os.name == "posix":
+        os.execve(sys.executable, command, env)  # so that Ctrl-C and signals go to Jupyter alone
+    return subprocess.call(command, env=env)

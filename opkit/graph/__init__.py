@@ -1,0 +1,57 @@
+"""Graphs of operator calls: build or import one, infer its shapes, and run it."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from opkit.core.errors import ArgumentError, GraphError
+from opkit.graph.builtin_rules import builtin_rule
+from opkit.graph.capturing import capture
+from opkit.graph.inference import Report, infer
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import Node, Value
+from opkit.graph.rules import MultiDialectRule, Rule, apply, shape_erase, shape_get, shape_known
+from opkit.graph.running import run
+from opkit.graph.shapes import NoShape, TensorShape
+
+__all__ = [
+    "Graph",
+    "MultiDialectRule",
+    "NoShape",
+    "Node",
+    "Report",
+    "Rule",
+    "TensorShape",
+    "Value",
+    "apply",
+    "builtin_rule",
+    "capture",
+    "from_onnx",
+    "infer",
+    "run",
+    "shape_erase",
+    "shape_get",
+    "shape_known",
+]
+
+
+def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None = None) -> Graph:
+    """The graph of an ONNX file or `ModelProto`. `input_shapes` replaces what inputs declare."""
+    import onnx  # slow to load, and a graph built by hand does not need it
+
+    from opkit.graph import onnx_files, onnx_import
+
+    if isinstance(model, str | os.PathLike):
+        importer = onnx_import.Importer(onnx_files.read(Path(model)), Path(model).absolute().parent)
+    elif not isinstance(model, onnx.ModelProto):
+        raise ArgumentError(f"expected a path or an onnx.ModelProto, found {type(model).__name__}.")
+    elif not model.HasField("graph"):
+        raise GraphError("the model holds no graph.")
+    else:
+        copy = (
+            onnx.ModelProto()
+        )  # weights are read late, by when the caller may have changed theirs
+        copy.CopyFrom(model)
+        importer = onnx_import.Importer(copy, None)
+    return importer.graph(input_shapes or {})

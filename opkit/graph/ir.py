@@ -1,0 +1,163 @@
+"""The graph: nodes in an order in which they can run, so that a cycle cannot be built."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from opkit.core.creation import empty, tensor
+from opkit.core.dims import Dim, SymDim
+from opkit.core.errors import ArgumentError, GraphError, did_you_mean
+from opkit.core.tensor import Tensor
+from opkit.dispatch.lookup import resolve
+from opkit.dispatch.schema import Schema
+from opkit.graph import names
+from opkit.graph.constants import Constant
+from opkit.graph.nodes import ATEN, CANONICAL, Node, Value, as_value, substituted
+from opkit.graph.shapes import TensorShape
+
+PULL, PUSH, CONSTANT = "Pull", "Push", "ConstGen"  # loco's names
+
+_MOST_LINES = 60
+
+
+class Graph:
+    """Calls, wired together. Data enters at the pull nodes and leaves at the push nodes."""
+
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.pulls: list[Node] = []
+        self.pushes: list[Node] = []
+        self.values: dict[str, Value] = {}  # a push only passes a value on, so it adds none
+
+    def pull(self, name: str, dtype: object, dims: Sequence[Dim | str | None] | None) -> Node:
+        """An input. A length may be a name; one that is None is named after the input and axis."""
+        _check_name(name)
+        declared = TensorShape(dims, dtype)
+        if declared.dims is not None and any(dim is None for dim in declared.dims):
+            taken = self.symbols() | _symbols(declared)
+            named = [
+                names.unused(names.identifier(f"{name}_{axis}"), taken) if dim is None else dim
+                for axis, dim in enumerate(declared.dims)
+            ]
+            declared = TensorShape(named, dtype)
+        node = self.add(CANONICAL, PULL, attributes={"shape": declared}, outputs=[name])
+        self.pulls.append(node)
+        return node
+
+    def push(self, name: str, value: Node | Value) -> Node:
+        """An output."""
+        _check_name(name)
+        node = Node(name, CANONICAL, PUSH, [self._own(value)], {}, [name])
+        self.nodes.append(node)
+        self.pushes.append(node)
+        return node
+
+    def constant(self, data: Any, name: str | None = None) -> Node:
+        """A copy of a tensor, or of anything that `ok.tensor` takes."""
+        if not isinstance(data, Constant):
+            copy = tensor(data)
+            data = Constant(TensorShape(copy.shape, copy.dtype), lambda: copy)
+        outputs = [self._unused("constant") if name is None else name]
+        return self.add(CANONICAL, CONSTANT, attributes={"value": data}, outputs=outputs)
+
+    def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """A call of an operator, with nodes in place of tensors. Several outputs give a tuple."""
+        stand_in = empty((), device="meta")
+        trial = substituted((args, kwargs), Node | Value | np.ndarray, lambda _: stand_in)
+        operator, _ = resolve(op, *trial)
+        _check_functional(operator.schema)
+        count = len(operator.schema.returns)
+        node = self.add(ATEN, operator, args, attributes=kwargs, outputs=count)
+        return node if count == 1 else node.outputs
+
+    def add(
+        self,
+        dialect: str,
+        op: Any,
+        arguments: Sequence[Any] = (),
+        *,
+        attributes: Mapping[str, Any] | None = None,
+        outputs: int | Sequence[str] = 1,
+        name: str | None = None,
+    ) -> Node:
+        """A node of any dialect. `outputs` is their number, or their names."""
+        if not isinstance(arguments, list | tuple):
+            raise ArgumentError(f"'arguments' must be a list, found {type(arguments).__name__}.")
+        given = substituted([arguments, dict(attributes or {})], Node | Value, self._own)
+        output_names = self._output_names(op, outputs)
+        if dialect == ATEN:
+            given = substituted(given, Tensor | np.ndarray, lambda t: as_value(self.constant(t)))
+        node = Node(name or output_names[0], dialect, op, given[0], given[1], output_names)
+        self.nodes.append(node)
+        self.values.update((value.name, value) for value in node.outputs)
+        return node
+
+    def symbols(self) -> set[str]:
+        """The names in the inputs' shapes."""
+        return {name for pull in self.pulls for name in _symbols(pull.attributes["shape"])}
+
+    def __getitem__(self, name: str) -> Value:
+        if name not in self.values:
+            raise GraphError(f"the graph has no value {name!r}.{did_you_mean(name, self.values)}")
+        return self.values[name]
+
+    def __repr__(self) -> str:
+        lines = [_line(node) for node in self.nodes[:_MOST_LINES]]
+        if len(self.nodes) > _MOST_LINES:
+            lines.append(f"... and {len(self.nodes) - _MOST_LINES:,} more nodes")
+        return "\n".join(lines) or "an empty graph"
+
+    def _own(self, item: Node | Value) -> Value:
+        value = as_value(item)
+        if self.values.get(value.name) is not value:
+            is_push = value.node in self.pushes
+            whose = "a push, which ends the graph" if is_push else "from another graph"
+            raise GraphError(f"{value.node.label} cannot be used here: it is {whose}.")
+        return value
+
+    def _unused(self, wanted: str) -> str:
+        # Numbered by place, since counting up from 1 would take time quadratic in the graph's size.
+        return names.unused(wanted, self.values, len(self.nodes))
+
+    def _output_names(self, op: Any, outputs: int | Sequence[str]) -> list[str]:
+        if isinstance(outputs, int):
+            stem = str(getattr(op, "name", op)).rpartition("::")[2].partition(".")[0]
+            suffixes = [""] if outputs == 1 else [f".{place}" for place in range(outputs)]
+            outputs = [self._unused(stem + suffix) for suffix in suffixes]
+        if isinstance(outputs, str) or not outputs:
+            raise ArgumentError(f"'outputs' must be 1 or more, or a list of names: {outputs!r}.")
+        for name in outputs:
+            _check_name(name)
+            if name in self.values or outputs.count(name) > 1:
+                raise GraphError(f"the graph has a value named {name!r} already.")
+        return list(outputs)
+
+
+def _check_name(name: object) -> None:
+    if not isinstance(name, str) or not name:
+        raise ArgumentError(f"a name must be a str that is not empty, found {name!r}.")
+
+
+def _check_functional(schema: Schema) -> None:
+    if schema.is_mutable:
+        raise GraphError(
+            f"{schema.full_name} writes to an argument, but a graph's values never change.\n"
+            "Use the overload that returns a new tensor."
+        )
+    if not schema.returns or any(result.type.kind != "Tensor" for result in schema.returns):
+        raise GraphError(
+            f"each output of a node is one tensor, but the schema is {schema}\n"
+            "For a list of tensors, give its length: g.add('aten', op, arguments, outputs=n)."
+        )
+
+
+def _symbols(shape: TensorShape) -> set[str]:
+    return {name for dim in shape.dims or () if isinstance(dim, SymDim) for name in dim.symbols}
+
+
+def _line(node: Node) -> str:
+    if node.dialect == CANONICAL and node.op == PUSH:
+        return f"Push({node.name!r}, {node.arguments[0]})"
+    shapes = [str(value.shape) for value in node.outputs if value.shape is not None]
+    return f"{node}  # {', '.join(shapes)}" if shapes and node.inputs else repr(node)

@@ -1,0 +1,114 @@
+"""Nodes and values. There is no class for each operator: an operator is data on a node."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+from opkit.core.errors import ArgumentError
+from opkit.graph.shapes import TensorShape
+
+# A dialect is a name for a set of operators. These are built in; any other string is a user's.
+CANONICAL, ATEN, ONNX = "canonical", "aten", "onnx"
+
+
+class Value:
+    """One output of a node. `shape` is None until a rule gives it one."""
+
+    __slots__ = ("name", "node", "shape")
+
+    def __init__(self, node: "Node", name: str) -> None:
+        self.node = node
+        self.name = name
+        self.shape: TensorShape | None = None
+
+    def __repr__(self) -> str:
+        return f"%{self.name}"
+
+
+class Node:
+    """A call of `op`. Where `arguments` or `attributes` hold values, those are its `inputs`.
+
+    An attribute may be a subgraph. What that reads from outside is passed in as further inputs.
+    """
+
+    __slots__ = ("arguments", "attributes", "dialect", "inputs", "name", "op", "outputs")
+
+    def __init__(
+        self,
+        name: str,
+        dialect: str,
+        op: Any,
+        arguments: Sequence[Any],
+        attributes: Mapping[str, Any],
+        output_names: Iterable[str],
+    ) -> None:
+        self.name = name
+        self.dialect = dialect
+        self.op = op
+        self.arguments = tuple(arguments)
+        self.attributes = dict(attributes)
+        self.inputs = tuple(_values_in([self.arguments, self.attributes]))
+        self.outputs = tuple(Value(self, output_name) for output_name in output_names)
+
+    @property
+    def op_name(self) -> str:
+        """Such as "Conv" or "aten::exp"."""
+        return str(getattr(self.op, "name", self.op))
+
+    @property
+    def label(self) -> str:
+        """How errors refer to it."""
+        return f"node {self.name!r} ({self.op_name})"
+
+    def __repr__(self) -> str:
+        given = [*map(repr, self.arguments), *(f"{k}={v!r}" for k, v in self.attributes.items())]
+        return f"{', '.join(map(repr, self.outputs))} = {self.op_name}({', '.join(given)})"
+
+
+def as_value(item: object) -> Value:
+    """A node with one output stands for that value."""
+    if isinstance(item, Value):
+        return item
+    if not isinstance(item, Node):
+        raise ArgumentError(f"expected a node or a value of a graph, found {type(item).__name__}.")
+    if len(item.outputs) != 1:
+        raise ArgumentError(
+            f"{item.label} has {len(item.outputs)} outputs; choose one from its .outputs."
+        )
+    return item.outputs[0]
+
+
+def substituted(item: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
+    """A copy of nested arguments, with everything of type `kind` replaced."""
+    if isinstance(item, kind):
+        return replace(item)
+    if type(item) in (list, tuple):
+        return type(item)(substituted(part, kind, replace) for part in item)
+    if type(item) is dict:
+        return {key: substituted(part, kind, replace) for key, part in item.items()}
+    return item
+
+
+def _values_in(item: Any) -> list[Value]:
+    found: list[Value] = []
+    substituted(item, Value, found.append)
+    return found
+
+
+def post_order(roots: Sequence[Node]) -> Iterator[Node]:
+    """Each node that feeds a root, once, after its inputs. As in loco, the last root goes first.
+
+    The stack is our own: Python's would overflow on a chain of a thousand nodes.
+    """
+    seen: set[Node] = set()
+    for root in reversed(roots):
+        stack = [] if root in seen else [(root, iter(root.inputs))]
+        seen.add(root)
+        while stack:
+            node, inputs = stack[-1]
+            waiting = next((value.node for value in inputs if value.node not in seen), None)
+            if waiting is None:
+                stack.pop()
+                yield node
+            else:
+                seen.add(waiting)
+                stack.append((waiting, iter(waiting.inputs)))

@@ -1,0 +1,95 @@
+"""Which function stands for an ONNX operator, and the checks that all of them share."""
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from opkit.core.errors import DTypeError, GraphError, UnsupportedError
+from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.lookup import ops
+from opkit.graph.nodes import Node
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+aten = ops.aten
+FUNCTIONS: dict[str, dict[int, Callable[..., Any]]] = {}  # by name, then by the first opset
+
+
+class OnnxOp(NamedTuple):
+    """An operator as one model means it: the same name has meant different things over time."""
+
+    name: str
+    opset: int
+
+
+def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
+    """Decorate a function that takes the inputs in order and the attributes by keyword.
+
+    It returns all the outputs that it can give; a node takes as many as it has.
+    """
+
+    def register(function: Function) -> Function:
+        FUNCTIONS.setdefault(name, {})[since] = function
+        return function
+
+    return register
+
+
+def function_of(node: Node) -> Callable[..., Any]:
+    """The function for a node, with the checks of ONNX's own schema in front."""
+    if not isinstance(node.op, OnnxOp):
+        raise UnsupportedError(f"opkit cannot represent {node.op}.")
+    function, attributes = _lookup(node.op)
+    if unknown := node.attributes.keys() - attributes:
+        raise UnsupportedError(f"opkit's {node.op.name} has no attribute {min(unknown)!r}.")
+
+    def checked(*inputs: Tensor | None, **options: Any) -> list[Tensor]:
+        _check_dtypes(node.op, inputs)
+        results = tensors_in(function(*inputs, **options))
+        if len(results) < len(node.outputs):
+            raise UnsupportedError(f"opkit's {node.op.name} gives only its first output.")
+        return results[: len(node.outputs)]
+
+    return checked
+
+
+@functools.cache
+def _lookup(op: OnnxOp) -> tuple[Callable[..., Any], set[str]]:
+    versions = FUNCTIONS.get(op.name, {})
+    since = max((first for first in versions if first <= op.opset), default=None)
+    if since is None:
+        older = f" before opset {min(versions)}" if versions else ""
+        raise UnsupportedError(f"opkit has no rule for the ONNX operator {op.name}{older}.")
+    parameters = inspect.signature(versions[since]).parameters.values()
+    return versions[since], {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
+
+
+@functools.cache
+def _formal_inputs(op: OnnxOp) -> list[tuple[str, str, set[str]]]:
+    """The name, the type variable and the allowed types of each input."""
+    from onnx import defs
+
+    formals = defs.get_schema(op.name, op.opset).inputs
+    return [(formal.name, formal.type_str, set(formal.types)) for formal in formals]
+
+
+def _check_dtypes(op: OnnxOp, inputs: Sequence[Tensor | None]) -> None:
+    """ONNX never promotes, where the aten operators behind it would."""
+    formals = _formal_inputs(op)
+    chosen: dict[str, Any] = {}
+    for place, tensor in enumerate(inputs):
+        name, variable, allowed = formals[min(place, len(formals) - 1)]
+        if tensor is None:
+            if place >= len(formals) - 1 and len(inputs) > len(formals):
+                raise GraphError(f"input {place} is left out, but {name!r} is not optional.")
+            continue
+        spelled = {"float32": "float", "float64": "double"}.get(tensor.dtype.name, tensor.dtype)
+        if f"tensor({spelled})" not in allowed:
+            raise DTypeError(f"in opset {op.opset}, {name!r} cannot be {tensor.dtype}.")
+        if chosen.setdefault(variable, tensor.dtype) != tensor.dtype:
+            raise DTypeError(
+                f"its inputs must have one dtype, found {chosen[variable]} and {tensor.dtype}.\n"
+                "ONNX does not promote: the model needs a Cast."
+            )

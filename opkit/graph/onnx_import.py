@@ -1,0 +1,216 @@
+"""From an ONNX model to a graph. Stored shapes are ignored, but for those of the inputs."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import checker, helper, numpy_helper
+
+from opkit.core import dtypes
+from opkit.core.creation import tensor
+from opkit.core.errors import ArgumentError, GraphError, OpkitError, did_you_mean
+from opkit.core.tensor import Tensor
+from opkit.graph import names
+from opkit.graph.constants import Constant
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import ONNX
+from opkit.graph.onnx_dialect import OnnxOp
+from opkit.graph.onnx_dialect.table import FUNCTIONS
+from opkit.graph.onnx_order import captured_names, free_names, in_running_order, node_name
+from opkit.graph.shapes import TensorShape
+
+_DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
+_CONSTANT_ATTRIBUTES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+class Importer:
+    """Reads one model. External weights are looked for in `folder` alone."""
+
+    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+        self.model = model
+        self.folder = folder
+        self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
+        self.context = checker.C.CheckerContext()
+        self.context.ir_version = model.ir_version or onnx.IR_VERSION
+        self.context.opset_imports = self.opsets
+        self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
+
+    def graph(self, input_shapes: Mapping[str, Sequence[Any]]) -> Graph:
+        """The main graph, with `input_shapes` in place of the declared ones."""
+        inputs = [info.name for info in _true_inputs(self.model.graph)]
+        for name in input_shapes:
+            if name not in inputs:
+                hint = did_you_mean(name, inputs)
+                raise ArgumentError(f"the model has no input {name!r}; it has {inputs}.{hint}")
+        return self._graph(self.model.graph, input_shapes, ())
+
+    def _graph(
+        self, proto: onnx.GraphProto, shapes: Mapping[str, Any], captured: Sequence[str]
+    ) -> Graph:
+        _check_names(proto)
+        graph = Graph()
+        self._add_inputs(graph, _true_inputs(proto), shapes)
+        for name in captured:
+            graph.pull(name, None, None)
+        for initializer in proto.initializer:
+            self._add_constant(graph, initializer, initializer.name)
+        for sparse in proto.sparse_initializer:
+            graph.add(ONNX, "a sparse tensor", outputs=[sparse.values.name])
+        taken = {*graph.values, *(name for node in proto.node for name in node.output)}
+        for node in in_running_order(proto, set(graph.values)):
+            try:
+                self._add_node(graph, node, taken)
+            except OpkitError as error:
+                raise error.within(f"node {node_name(node)!r} ({node.op_type})") from None
+        for output in proto.output:
+            if output.name not in graph.values:
+                raise GraphError(f"nothing makes the output {output.name!r}.")
+            graph.push(output.name, graph[output.name])
+        return graph
+
+    def _add_inputs(self, graph: Graph, infos: list[Any], shapes: Mapping[str, Any]) -> None:
+        declared = {info.name: shapes.get(info.name, _declared_dims(info)) for info in infos}
+        labels = [dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)]
+        # Those that need no change first, so that they keep their names.
+        for label in sorted(labels, key=lambda label: names.identifier(label) != label):
+            if label not in self.symbols:
+                self.symbols[label] = names.unused(names.identifier(label), self.symbols.values())
+        for info in infos:
+            dtype, dims = _DTYPES.get(info.type.tensor_type.elem_type), declared[info.name]
+            if dtype is None:
+                graph.add(ONNX, f"an input of type {_type_name(info.type)}", outputs=[info.name])
+            else:
+                graph.pull(info.name, dtype, dims and self._named(info.name, dims))
+
+    def _named(self, input_name: str, dims: Sequence[Any]) -> list[Any]:
+        named = []
+        for axis, dim in enumerate(dims):
+            if dim is None:
+                dim = names.unused(names.identifier(f"{input_name}_{axis}"), self.symbols.values())
+                self.symbols[dim] = dim
+            named.append(self.symbols[dim] if isinstance(dim, str) else dim)
+        return named
+
+    def _add_constant(self, graph: Graph, proto: onnx.TensorProto, name: str) -> None:
+        if proto.data_type in _DTYPES:
+            graph.constant(self._constant(proto), name)
+        else:
+            graph.add(ONNX, f"a constant of type {_dtype_name(proto.data_type)}", outputs=[name])
+
+    def _constant(self, proto: onnx.TensorProto) -> Constant:
+        def load() -> Tensor:
+            if proto.data_location == proto.EXTERNAL and self.folder is None:
+                raise GraphError("its data is in a file; give from_onnx the model's path.")
+            try:
+                return tensor(numpy_helper.to_array(proto, str(self.folder or "")))
+            except (ValueError, OSError, checker.ValidationError) as error:
+                raise GraphError(f"its data cannot be read: {error}") from None
+
+        return Constant(TensorShape(list(proto.dims), _DTYPES[proto.data_type]), load)
+
+    def _add_node(self, graph: Graph, node: onnx.NodeProto, taken: set[str]) -> None:
+        domain = _domain(node.domain)
+        op = OnnxOp(".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0))
+        if op.name in FUNCTIONS or op.name == "Constant":
+            self._check(node)
+        if op.name == "Constant" and self._add_constant_node(graph, node):
+            return
+        outputs = list(node.output)
+        while len(outputs) > 1 and not outputs[-1]:
+            outputs.pop()
+        outputs = [name or _new_name(taken) for name in outputs or [""]]
+        arguments = [graph[name] if name else None for name in node.input]
+        arguments += [graph[name] for name in captured_names(node)]
+        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        lacking = [a.t.data_type for a in node.attribute if a.t.data_type not in (0, *_DTYPES)]
+        kind = f"an attribute of type {_dtype_name(lacking[0])}" if lacking else op
+        graph.add(ONNX, kind, arguments, attributes=attributes, outputs=outputs, name=node.name)
+
+    def _add_constant_node(self, graph: Graph, node: onnx.NodeProto) -> bool:
+        for attribute in node.attribute:
+            if attribute.name == "value":
+                self._add_constant(graph, attribute.t, node.output[0])
+                return True
+            if dtype := _CONSTANT_ATTRIBUTES.get(attribute.name):
+                graph.constant(np.array(self._attribute(attribute), dtype), node.output[0])
+                return True
+        return False
+
+    def _check(self, node: onnx.NodeProto) -> None:
+        """Have ONNX check the counts of inputs and the attributes, so that no function need."""
+        if any(attribute.t.data_location == attribute.t.EXTERNAL for attribute in node.attribute):
+            return  # the checker would look for the file in the working directory
+        if node.domain:  # the checker does not know the default domain by its long name
+            node = onnx.NodeProto.FromString(node.SerializeToString())
+            node.ClearField("domain")
+        try:
+            checker.check_node(node, self.context)
+        except checker.ValidationError as error:
+            raise GraphError(str(error).partition("\n")[0]) from None
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        try:
+            value = helper.get_attribute_value(attribute)
+        except ValueError:
+            raise GraphError(f"attribute {attribute.name!r} has no value of its own.") from None
+        if isinstance(value, onnx.GraphProto):
+            return self._graph(value, {}, free_names(value))
+        if isinstance(value, onnx.TensorProto) and value.data_type in _DTYPES:
+            return self._constant(value)
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _check_names(graph: onnx.GraphProto) -> None:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    found = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
+    found += [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
+    for node in graph.node:
+        found += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        found += [attribute.name for attribute in node.attribute]
+    if damaged := [name for name in found if not isinstance(name, str)]:
+        raise GraphError(f"the model is damaged: the name {damaged[0]!r} is not UTF-8.")
+
+
+def _true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
+    """Old models must list their weights as inputs too."""
+    weights = {initializer.name for initializer in graph.initializer}
+    return [info for info in graph.input if info.name not in weights]
+
+
+def _declared_dims(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (None if dim.dim_param in ("", "?", "-1") else dim.dim_param)
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def _dtype_name(code: int) -> str:
+    kinds = onnx.TensorProto.DataType
+    return str(kinds.Name(code)).lower() if code in kinds.values() else str(code)
+
+
+def _type_name(kind: onnx.TypeProto) -> str:
+    which = str(kind.WhichOneof("value")).removesuffix("_type")
+    return _dtype_name(kind.tensor_type.elem_type) if which == "tensor" else which
+
+
+def _new_name(taken: set[str]) -> str:
+    """For an optional output that the model leaves out, before one that it keeps."""
+    name = names.unused("unused", taken, len(taken))
+    taken.add(name)
+    return name

@@ -1,0 +1,67 @@
+"""What inference knows about a value."""
+
+from collections.abc import Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from opkit.core import dtypes
+from opkit.core.conditions import known
+from opkit.core.dims import Dim, Shape, as_shape, identity
+from opkit.core.errors import ArgumentError, ShapeError
+
+
+class TensorShape:
+    """Dimensions, and optionally a dtype. Shapes are equal when their dimensions are.
+
+    A dimension is an int, a name, an expression over names, or None if unknown. `dims` itself is
+    None if even the rank is unknown. `contents` holds the elements of a small integer tensor, since
+    in ONNX one value's elements are often another's shape.
+    """
+
+    domain: ClassVar[str] = "tensor"
+
+    def __init__(
+        self,
+        dims: Sequence[Dim | str | None] | None,
+        dtype: object = None,
+        contents: Shape | None = None,
+    ) -> None:
+        self.dims = None if dims is None else _as_dims(dims)
+        self.dtype = None if dtype is None else dtypes.tensor_dtype(dtype)
+        self.contents = contents
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data. A symbolic dimension is a Python expression, as text."""
+        dims = self.dims and [dim if isinstance(dim, int | None) else str(dim) for dim in self.dims]
+        return {
+            "dtype": None if self.dtype is None else self.dtype.name,
+            "shape": None if dims is None else list(dims),
+        }
+
+    def _key(self) -> object:
+        return self.dims and tuple(None if dim is None else identity(dim) for dim in self.dims)
+
+    def __eq__(self, other: object) -> bool:
+        return self._key() == other._key() if isinstance(other, TensorShape) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    def __repr__(self) -> str:
+        dims = ["..."] if self.dims is None else ["?" if d is None else str(d) for d in self.dims]
+        return f"{'tensor' if self.dtype is None else self.dtype}[{', '.join(dims)}]"
+
+
+class NoShape(NamedTuple):
+    """What a rule may return in place of None, to have its reason in the report."""
+
+    why: str
+
+
+def _as_dims(dims: Any) -> tuple[Dim | None, ...]:
+    if not isinstance(dims, Sequence) or isinstance(dims, str | bytes):
+        raise ArgumentError(f"dims must be a sequence of ints, names or None, found {dims!r}.")
+    given = as_shape([dim for dim in dims if dim is not None], "dims")
+    if any(known(dim < 0) for dim in given):
+        raise ShapeError(f"a length cannot be negative, found {dims}.\nName one that may vary.")
+    lengths = iter(given)
+    return tuple(None if dim is None else next(lengths) for dim in dims)

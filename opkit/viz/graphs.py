@@ -1,0 +1,144 @@
+"""The picture of a graph: nodes in layers, each above its value's name, dtype and shape."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from opkit.core.errors import InvalidValueError
+from opkit.graph.ir import PULL, PUSH, Graph
+from opkit.graph.nodes import Node, Value, as_value
+from opkit.viz import style
+from opkit.viz.canvas import Canvas, shorten, text_size
+from opkit.viz.picture import Picture, draw
+
+_SMALL = 7.5
+_BOX, _ROW, _GAP = 16, 50, 14
+_MOST_NODES = 60
+
+
+@dataclass(eq=False)
+class _Spot:
+    """A place in a layer: for a node, or for an edge that passes by."""
+
+    node: Node | None
+    above: list["_Spot"] = field(default_factory=list)
+    x: float = 0
+    y: float = 0
+
+    @property
+    def width(self) -> float:
+        if self.node is None:
+            return 0
+        return max(text_size(_title(self.node))[0] + 12, text_size(_edge(self.node), _SMALL)[0])
+
+
+@draw.register(Graph)
+def _graph(graph: Graph, /, around: str | Node | Value | None = None, most: int = 16) -> Picture:
+    """The `most` nodes nearest to the value `around`, or else the first. Weights are left out."""
+    if not 1 <= most <= _MOST_NODES:
+        raise InvalidValueError(f"'most' must be from 1 to {_MOST_NODES}, found {most}.")
+    flowing = _flowing(graph)
+    centre = None if around is None else graph[around] if isinstance(around, str) else around
+    shown = flowing[:most] if centre is None else _nearest(flowing, as_value(centre).node, most)
+    canvas, layers = Canvas(), _layers(shown)
+    for depth, layer in enumerate(layers):
+        _place(layer, depth * _ROW)
+        for spot in layer:
+            _paint(canvas, spot)
+    lines = [f"{_title(n)}({_sources(n, shown)}) -> {_edge(n)}".removesuffix(" -> ") for n in shown]
+    if len(shown) < len(graph.nodes):
+        lines.append(f"{len(shown)} of {len(graph.nodes):,} nodes")
+        canvas.text(0, canvas.bottom + 12, lines[-1], align="center", colour=style.MUTED)
+    return canvas.picture("\n".join(lines) or "an empty graph")
+
+
+def _flowing(graph: Graph) -> list[Node]:
+    """The nodes that depend on an input."""
+    found = dict.fromkeys(graph.pulls)
+    for node in graph.nodes:
+        if any(value.node in found for value in node.inputs):
+            found[node] = None
+    return list(found or graph.nodes)
+
+
+def _nearest(nodes: list[Node], centre: Node, most: int) -> list[Node]:
+    neighbours: dict[Node, list[Node]] = {node: [] for node in (centre, *nodes)}
+    for node in neighbours:
+        for source in (value.node for value in node.inputs if value.node in neighbours):
+            neighbours[node].append(source)
+            neighbours[source].append(node)
+    near = [centre]
+    for node in near:
+        near += [other for other in dict.fromkeys(neighbours[node]) if other not in near]
+        del near[most:]
+    return [node for node in (nodes if centre in nodes else neighbours) if node in near]
+
+
+def _layers(nodes: list[Node]) -> list[list[_Spot]]:
+    """Each node lies one layer below its lowest input. A longer edge gets a spot in each layer."""
+    layers: list[list[_Spot]] = [[] for _ in nodes]
+    trails: dict[Node, dict[int, _Spot]] = {}
+    for node in nodes:
+        sources = [trails[source] for source in _inputs(node) if source in trails]
+        depth = max((min(trail) + 1 for trail in sources), default=0)
+        for trail in sources:
+            for passed in range(max(trail) + 1, depth):
+                trail[passed] = _Spot(None, [trail[passed - 1]])
+                layers[passed].append(trail[passed])
+        trails[node] = {depth: _Spot(node, [trail[depth - 1] for trail in sources])}
+        layers[depth].append(trails[node][depth])
+    return [layer for layer in layers if layer]
+
+
+def _place(layer: list[_Spot], y: float) -> None:
+    """Side by side, each as nearly under its inputs as the others allow."""
+    for spot in layer:
+        spot.x, spot.y = fmean([above.x for above in spot.above] or [0]), y
+    wanted, edge = fmean(spot.x for spot in layer), float("-inf")
+    for spot in sorted(layer, key=lambda spot: spot.x):
+        spot.x = max(spot.x, edge + _GAP + spot.width / 2)
+        edge = spot.x + spot.width / 2
+    shift = wanted - fmean(spot.x for spot in layer)
+    for spot in layer:
+        spot.x += shift
+
+
+def _paint(canvas: Canvas, spot: _Spot) -> None:
+    node, below = spot.node, _BOX + 13
+    for above in spot.above:
+        points = [(above.x, above.y + below), (spot.x, spot.y - 7), (spot.x, spot.y)]
+        canvas.line(points, arrow=node is not None)
+    if node is None:
+        canvas.line([(spot.x, spot.y), (spot.x, spot.y + below)])
+        return
+    fill, edge = (style.PALE_BLUE, style.BLUE)
+    if node.op in (PULL, PUSH):
+        fill, edge = style.PANEL, style.MUTED
+    if _loses_shape(node):
+        fill, edge = style.PALE_ORANGE, style.ORANGE
+    width = text_size(_title(node))[0] + 12
+    canvas.box(spot.x - width / 2, spot.y, width, _BOX, fill=fill, edge=edge, weight=1)
+    canvas.text(spot.x, spot.y + _BOX / 2, _title(node), align="center")
+    canvas.text(spot.x, spot.y + _BOX + 7, _edge(node), align="center", size=_SMALL)
+
+
+def _loses_shape(node: Node) -> bool:
+    has_all = bool(node.inputs) and all(value.shape is not None for value in node.inputs)
+    return has_all and node.outputs[0].shape is None
+
+
+def _inputs(node: Node) -> list[Node]:
+    return list(dict.fromkeys(value.node for value in node.inputs))
+
+
+def _sources(node: Node, shown: list[Node]) -> str:
+    return ", ".join(value.name for value in node.inputs if value.node in shown)
+
+
+def _title(node: Node) -> str:
+    return shorten(node.op_name + " (shape unknown)" * _loses_shape(node), 48)
+
+
+def _edge(node: Node) -> str:
+    first, more = node.outputs[0], len(node.outputs) - 1
+    shape = "" if first.shape is None else f": {shorten(str(first.shape), 48)}"
+    return f"{shorten(first.name, 24)}{shape}" + f" and {more} more" * bool(more)

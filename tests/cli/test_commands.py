@@ -1,0 +1,115 @@
+"""The opkit command."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from onnx_models import parse, run_in_runtime
+
+from opkit.cli import main
+from opkit.course import notebooks
+from opkit.course.networks import network_files
+
+
+@pytest.fixture
+def model(tmp_path):
+    text = "g (float[2, 3] x) => (float[3, 2] y) { a = Exp(x) y = Transpose(a) b = my.Op(a) }"
+    onnx.save(parse(text), tmp_path / "m.onnx")
+    return str(tmp_path / "m.onnx")
+
+
+def opkit(*words, **env):
+    command = [sys.executable, "-m", "opkit", *words]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+
+
+def test_shapes_prints_a_table(model, capsys):
+    assert main(["shapes", model]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert lines[3].split(maxsplit=2) == ["y", "Transpose", "float32[3, 2]"]
+    assert lines[-1].startswith("node 'b' is unknown")
+
+
+def test_shapes_as_json_with_other_input_sizes(model, capsys):
+    assert main(["shapes", model, "--json", "--input", "x=N,5"]) == 0
+    found = json.loads(capsys.readouterr().out)
+    assert found["values"]["y"] == {"dtype": "float32", "shape": [5, "N"]}
+    assert found["values"]["b"] == {"dtype": None, "shape": None}
+    assert found["conditions"] == []
+    assert [unknown["node"] for unknown in found["unknowns"]] == ["b"]
+
+
+def test_control_characters_in_names_are_shown_not_sent(tmp_path, capsys):
+    proto = parse("g (float[2] x) => (x) { a = Exp(x) }")
+    proto.graph.node[0].output[0] = "a\x1b[2J\n"
+    onnx.save(proto, tmp_path / "m.onnx")
+    main(["shapes", str(tmp_path / "m.onnx")])
+    assert r"a\x1b[2J\n" in capsys.readouterr().out
+
+
+def test_the_written_copy_holds_the_shapes_and_still_runs(onnxruntime, tmp_path):
+    source, copy = network_files()["squeezenet"], tmp_path / "copy.onnx"
+    assert main(["shapes", str(source), "--input", "data_0=2,3,64,64", "--write", str(copy)]) == 0
+    written = onnx.load(copy)
+    onnx.checker.check_model(written, full_check=True)
+    stored = {info.name: info.type.tensor_type.shape for info in written.graph.value_info}
+    assert [dim.dim_value for dim in stored["r0"].dim] == [2, 64, 31, 31]
+    assert written.graph.node == onnx.load(source).graph.node
+    (scores,) = run_in_runtime(onnxruntime, written, {"data_0": np.ones((2, 3, 64, 64), "f")})
+    assert scores.shape == (2, 1000, 1, 1)
+    assert list(tmp_path.iterdir()) == [copy]
+
+
+def test_failures_exit_with_1_and_one_message(model, tmp_path, capsys):
+    resnet = str(network_files()["resnet50"])
+    for words, message in [
+        ([str(tmp_path / "none.onnx")], "cannot read"),
+        ([resnet, "--input", "gpu_0/data_0=1,4,224,224"], "has 4 channels"),
+        ([model, "--write", str(tmp_path / "none" / "m.onnx")], "cannot write"),
+        ([model, "--write", str(tmp_path)], "cannot write"),
+    ]:
+        assert main(["shapes", *words]) == 1
+        printed = capsys.readouterr()
+        assert message in printed.err and not printed.out
+
+
+@pytest.mark.parametrize("given", ["x", "x=1,,2", "x=-1", "=1", "z=1", "x=1 --input x=2"])
+def test_bad_usage_exits_with_2(model, given):
+    with pytest.raises(SystemExit) as stopped:
+        main(["shapes", model, "--input", *given.split()])
+    assert stopped.value.code == 2
+
+
+def test_lab_copies_the_course_and_never_overwrites(tmp_path):
+    folder = tmp_path / "my course"
+    assert main(["lab", str(folder), "--copy-only"]) == 0
+    names = {file.name for file in notebooks.folder().glob("*.ipynb")}
+    assert "00_tour.ipynb" in names
+    (folder / "00_tour.ipynb").write_text("my work")
+    (folder / max(names)).unlink()
+    assert main(["lab", str(folder), "--copy-only"]) == 0
+    assert {file.name for file in folder.iterdir()} == names
+    assert (folder / "00_tour.ipynb").read_text() == "my work"
+    assert main(["lab", str(folder / "00_tour.ipynb"), "--copy-only"]) == 1
+
+
+def test_lab_starts_jupyter_on_the_tour_with_the_options_given(tmp_path):
+    done = opkit("lab", str(tmp_path), "--", "--show-config-json", "--no-browser")
+    assert done.returncode == 0
+    assert '"default_url": "/lab/tree/00_tour.ipynb"' in done.stdout
+    assert '"open_browser": false' in done.stdout
+    assert "token" not in done.stdout
+
+
+def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('a library is damaged')")
+    done = opkit("doctor", OPKIT_CXX="no-such-compiler", PYTHONPATH=str(tmp_path))
+    assert done.returncode == 0
+    rows = {line.split()[1]: line for line in done.stdout.splitlines() if line.startswith("  ")}
+    assert rows["cpu"].startswith("  yes") and rows["onnx"].startswith("  yes")
+    assert rows["C++"].startswith("  no") and "pip install ziglang" in done.stdout
+    assert "a library is damaged" in rows["torch"] and "[oracle]" in rows["torch"]

@@ -1,0 +1,53 @@
+"""The manual's examples run, and its links and commands are real."""
+
+import doctest
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+BLOCK = re.compile(r"^```(python|pycon)\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def run_examples(page):
+    text, names = page.read_text(encoding="utf-8"), {"__name__": "__main__"}
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
+    for block in BLOCK.finditer(text):
+        line = text.count("\n", 0, block.start(2))
+        if block[1] == "python":
+            exec(compile("\n" * line + block[2], str(page), "exec"), names)
+        else:
+            examples = doctest.DocTestParser().get_doctest(block[2], {}, page.name, str(page), line)
+            examples.globs = names
+            runner.run(examples, clear_globs=False)
+    return runner.failures
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples(page, tmp_path):
+    # In a process of its own, since an example may leave a library open.
+    command = [sys.executable, "-W", "error", __file__, str(page)]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_readme_lists_every_page_and_ci_runs_its_test_command():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
+    (command,) = [line for line in readme.splitlines() if "bin/pytest" in line]
+    assert command in (ROOT / ".ci" / "run").read_text()
+
+
+if __name__ == "__main__":
+    sys.exit(run_examples(Path(sys.argv[1])))
