@@ -4,8 +4,8 @@ Every tensor carries its Autocast key, and every thread excludes it. `autocast` 
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, ContextDecorator, ExitStack
 from typing import Any
 
 from opkit.core import dtypes
@@ -27,6 +27,7 @@ _DEFAULT_DTYPES = {"CPU": bfloat16, "CUDA": float16}
 class _Chosen(threading.local):
     def __init__(self) -> None:
         self.dtypes = dict(_DEFAULT_DTYPES)
+        self.undo: list[ExitStack] = []
 
 
 _chosen = _Chosen()
@@ -49,18 +50,27 @@ def autocast(device: str = "cpu", dtype: object = None, enabled: bool = True) ->
             f"autocast: 'dtype' must be bfloat16 or float16, found {narrow}.\n"
             "To switch it off, pass enabled=False."
         )
-    return _region(backend, narrow if enabled or narrow in (bfloat16, float16) else None, enabled)
+    return _Region(backend, narrow if narrow in (bfloat16, float16) else None, enabled)
 
 
-@contextmanager
-def _region(backend: str, dtype: DType | None, enabled: bool) -> Iterator[None]:
-    outer = _chosen.dtypes[backend]
-    _chosen.dtypes[backend] = outer if dtype is None else dtype
-    try:
-        with _switched(backend, enabled):
-            yield
-    finally:
-        _chosen.dtypes[backend] = outer
+class _Region(ContextDecorator):
+    """What it must undo is kept with the thread, so it can be entered again and again."""
+
+    def __init__(self, backend: str, dtype: DType | None, enabled: bool) -> None:
+        self.backend, self.dtype, self.enabled = backend, dtype, enabled
+
+    def __enter__(self) -> None:
+        undo, outer = ExitStack(), _chosen.dtypes[self.backend]
+        undo.enter_context(_switched(self.backend, self.enabled))
+        undo.callback(_chosen.dtypes.update, {self.backend: outer})
+        _chosen.dtypes[self.backend] = outer if self.dtype is None else self.dtype
+        _chosen.undo.append(undo)
+
+    def __exit__(self, *exception: object) -> None:
+        _chosen.undo.pop().close()
+
+    def __repr__(self) -> str:
+        return f"<autocast {'on' if self.enabled else 'off'} for {self.backend}>"
 
 
 def _switched(backend: str, enabled: bool) -> AbstractContextManager[None]:

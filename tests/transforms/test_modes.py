@@ -117,6 +117,22 @@ def test_a_handler_that_forgets_to_return_is_named():
         aten.ones([1])
 
 
+def test_a_mode_sees_the_backward_pass_with_the_very_tensors_of_the_forward_pass():
+    class Arguments(ok.DispatchMode):
+        def dispatch(self, op, args, kwargs):
+            seen.append((op.name, args))
+            result = op(*args, **kwargs)
+            assert not result.requires_grad  # autograd has had its turn
+            return result
+
+    seen, x = [], ok.tensor(1.0, requires_grad=True)
+    with Arguments():
+        y = x.exp()
+        y.backward()
+    assert [name for name, _ in seen[:3]] == ["aten::exp", "aten::ones", "aten::mul.Tensor"]
+    assert seen[2][1][1] is y
+
+
 def test_the_logger():
     with ok.LoggingMode() as log:
         x = aten.ones([2], dtype="int32")

@@ -4,6 +4,7 @@ It is a key of its own because both are needed even where the Autograd keys are 
 """
 
 import functools
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opkit.core.keys import KeySet, bits_below
@@ -62,13 +63,17 @@ def redispatch_unrecorded(op: Operator, keys: int, stack: Stack) -> Any:
 def note_aliases(roles: Roles, stack: Stack, result: Any) -> None:
     """After a call, count its writes and tie its views to their base."""
     for place in roles.written:
-        for tensor in tensors_in(stack[place]):
+        for tensor in _tensors(stack[place]):
             tensor.storage.version += 1
     if roles.viewed is not None:
-        for parent in tensors_in(stack[roles.viewed]):
-            for tensor in tensors_in(result):
+        for parent in _tensors(stack[roles.viewed]):
+            for tensor in _tensors(result):
                 if is_view_of(tensor, parent):
                     track_view(tensor, parent)
+
+
+def _tensors(value: Any) -> Sequence[Tensor]:
+    return (value,) if type(value) is Tensor else tensors_in(value)
 
 
 def is_view_of(tensor: Tensor, parent: Tensor) -> bool:

@@ -17,7 +17,7 @@ from opkit.kernels.patterns.definition import Gradients
 from opkit.transforms.autograd.aliasing import Roles, in_place_or_view, roles_of
 from opkit.transforms.autograd.formulas import Formulas
 from opkit.transforms.autograd.grad_mode import recording
-from opkit.transforms.autograd.nested import located
+from opkit.transforms.autograd.nested import located, on_tensors
 from opkit.transforms.autograd.recorder import pass_on, record
 from opkit.transforms.autograd.views import edge_of, owner_of
 
@@ -49,9 +49,21 @@ _no_formulas = Autograd(None)
 def autograd_fallback(op: Operator, keys: KeySet, stack: Stack) -> Any:
     """Every call of a user's operator comes through here, so the common case is spelled out."""
     roles = roles_of(op.binder)
-    if roles.has_aliases or _involves_gradients(roles, stack):
+    if roles.has_aliases:
         return _no_formulas.kernel(op, keys, stack)
+    for place in roles.tensors:
+        value = stack[place]
+        if type(value) is Tensor and value.autograd is None:
+            continue
+        if _requires_gradient(value):
+            return _no_formulas.kernel(op, keys, stack)
     return op.redispatch(keys & _BELOW, stack)
+
+
+def _requires_gradient(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return edge_of(value) is not None
+    return isinstance(value, list | dict) and any(edge_of(tensor) for _, tensor in located(value))
 
 
 def _involves_gradients(roles: Roles, stack: Stack) -> bool:
@@ -59,9 +71,11 @@ def _involves_gradients(roles: Roles, stack: Stack) -> bool:
         value = stack[place]
         if type(value) is Tensor and value.autograd is None:
             continue
-        for _, tensor in located(value):
-            if edge_of(tensor) or (place in roles.written and edge_of(owner_of(tensor))):
-                return True
+        # A write through a view changes its base, even if the view itself requires nothing.
+        if _requires_gradient(value) or (
+            place in roles.written and _requires_gradient(on_tensors(owner_of, value))
+        ):
+            return True
     return False
 
 

@@ -29,6 +29,9 @@ def mapped(function: Callable[[Any], Any], value: Any) -> Any:
 
 
 def on_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
+    """The same value, with `function` applied to each tensor in it."""
+    if isinstance(value, Tensor):
+        return function(value)
     return mapped(lambda item: function(item) if isinstance(item, Tensor) else item, value)
 
 

@@ -82,7 +82,7 @@ def _add_into(window: Any, grad: Any) -> None:
     """`window += grad`, in parts if the window reaches an element more than once."""
     if not window.descriptor.overlaps_itself:
         aten.add_(window, grad)
-        return None
+        return
     axes = [axis for axis, length in enumerate(window.shape) if typical(length) > 1]
     for axis in axes:
         if known(window.strides[axis] == 0):
