@@ -45,6 +45,8 @@ def source(
     if first is not None:
         start = _find(first, lines, start, name)
     stop = len(lines) if last is None else _find(last, lines, start, name) + 1
+    if lines[stop : stop + 1] == [")\n"]:  # a call shown without its closing line looks cut off
+        stop += 1
     code = textwrap.dedent("".join(lines[start:stop])).rstrip()
     language = "cpp" if file.suffix in (".h", ".cpp", ".cu", ".cuh") else "python"
     return Excerpt(f"{name}:{number + start}", code, language)
