@@ -8,13 +8,12 @@ import hashlib
 import os
 import shutil
 import tempfile
+import uuid
 from pathlib import Path
 
-from opkit.backends.cpu import toolchain
+from opkit.backends.cpu import codegen, toolchain
 from opkit.backends.cpu.toolchain import Compiler
 from opkit.core.errors import CompileError
-
-_PROBE = 'extern "C" int probe() { return 0; }'
 
 
 def folder() -> Path:
@@ -31,8 +30,13 @@ def folder() -> Path:
 @functools.cache
 def _private_folder() -> Path:
     path = tempfile.mkdtemp(prefix="opkit-")
-    atexit.register(shutil.rmtree, path, ignore_errors=True)
+    atexit.register(_remove, path, os.getpid())
     return Path(path)
+
+
+def _remove(path: str, owner: int) -> None:
+    if os.getpid() == owner:  # a forked child inherits the hook, but not the folder
+        shutil.rmtree(path, ignore_errors=True)
 
 
 def _digest(data: bytes) -> str:
@@ -63,9 +67,12 @@ def load(source: str, compiler: Compiler) -> ctypes.CDLL:
 def _store(entry: Path, binary: bytes) -> ctypes.CDLL:
     """Write, then rename, so that another process sees the whole file or none."""
     entry.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=entry, suffix=".partial", delete=False) as file:
-        file.write(binary)
-    return ctypes.CDLL(str(Path(file.name).replace(entry / f"{_digest(binary)}.so")))
+    partial = entry / f"{uuid.uuid4().hex}.partial"
+    try:
+        partial.write_bytes(binary)
+        return ctypes.CDLL(str(partial.replace(entry / f"{_digest(binary)}.so")))
+    finally:
+        partial.unlink(missing_ok=True)
 
 
 @functools.cache
@@ -74,7 +81,7 @@ def working_compiler() -> Compiler | str:
     reasons = []
     for compiler in toolchain.candidates():
         try:
-            load(_PROBE, compiler)
+            load(codegen.headers(), compiler)  # one too old for the headers is no use
         except CompileError as error:
             reasons.append(" ".join(str(error).splitlines()[:2]))
         else:

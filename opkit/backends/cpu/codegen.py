@@ -1,11 +1,26 @@
 """C++ for one elementwise loop: any number of inputs, a list of expressions, and outputs."""
 
 import functools
+import re
 from importlib import resources
 from typing import NamedTuple
 
 from opkit.core import dtypes
 from opkit.core.dtypes import DType
+
+# What a schema allows as an argument's name, but C++ or the generated code has taken.
+_RESERVED = re.compile(
+    r"""T | OK_\w* | _[_A-Z]\w* | align(as|of) | (and|not|or|xor)(_eq)? | asm | auto | bit(and|or)
+    | bool | break | case | catch | w?char(\d*_t)? | class | compl | const(expr)? | continue
+    | (const|dynamic|reinterpret|static)_cast | decltype | default | delete | do | double | else
+    | enum | explicit | export | extern | false | float | for | friend | goto | if | inline | int
+    | long | mutable | namespace | new | noexcept | nullptr | operator | private | protected
+    | public | register | return | short | (un)?signed | sizeof | static(_assert)? | struct
+    | switch | template | this | thread_local | throw | true | try | type(def|id|name) | union
+    | using | virtual | void | volatile | while""",
+    re.VERBOSE,
+)
+_UNQUALIFIED_NAME = re.compile(r"(?<![\w.])(?<!::)[^\W\d]\w*")
 
 
 class Parameter(NamedTuple):
@@ -58,11 +73,16 @@ def _cast(text: str, *chain: DType) -> str:
 
 
 def _function(number: int, step: Step) -> str:
-    parameters = ", ".join(f"{_type(p.casts[-1])} {p.name}" for p in step.parameters)
+    names = [parameter.name for parameter in step.parameters]
+    safe = {name: f"arg_{name}" for name in names if _RESERVED.fullmatch(name)}
+    while set(safe.values()) & set(names):
+        safe = {name: f"{other}_" for name, other in safe.items()}
+    parameters = (f"{_type(p.casts[-1])} {safe.get(p.name, p.name)}" for p in step.parameters)
+    expression = _UNQUALIFIED_NAME.sub(lambda name: safe.get(name[0], name[0]), step.expression)
     return (
-        f"OK_INLINE auto step{number}({parameters}) {{\n"
+        f"OK_INLINE auto step{number}({', '.join(parameters)}) {{\n"
         f"  using T = {_type(step.compute)};\n"
-        f"  return {step.expression};\n}}\n"
+        f"  return {expression};\n}}\n"
     )
 
 

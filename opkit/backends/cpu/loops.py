@@ -79,6 +79,12 @@ class Launcher:
         """The compiled loop. The first use may wait for the compiler."""
         return _compiled(self.loop, self.access)
 
+    def prepare(self) -> None:
+        """Do all that can fail, for a caller who is about to resize the output."""
+        self.function  # noqa: B018
+        if self.most_threads > 1:
+            threads.thread_count()
+
     def __call__(self, operands: Sequence[Array]) -> None:
         job = array.array("q", [*self._head, *(a.ctypes.data for a in operands), *self._tail])
 

@@ -134,7 +134,9 @@ template <class T> OK_INLINE T tanh(T x) {
   // exp(2|x|) - 1, without the cancellation that subtracting would bring near 0.
   const T scale = power_of_two<T>(n);
   const T grown = fma(scale, fma(r * r, exp_series<2>(r), r), scale - 1);
-  return copysign(grown / (grown + 2), x);
+  const T ratio = grown / (grown + 2), half = grown / 2;
+  // The ratio is tanh. So is half - half * ratio, which near 0 shrinks the ratio's rounding errors.
+  return copysign(grown < 1 ? fma(-half, ratio, half) : ratio, x);
 }
 
 // 2/(2k+1) + 2z/(2k+3) + ...

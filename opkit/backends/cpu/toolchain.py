@@ -1,5 +1,6 @@
 """Finding a C++ compiler and running it."""
 
+import contextlib
 import functools
 import importlib.util
 import os
@@ -23,7 +24,8 @@ FLAGS = (
     "-fPIC",
     "-fwrapv",  # integers wrap, as in NumPy and PyTorch
     "-ffp-contract=off",  # fuse only where the source says so, so all paths give the same bits
-    "-fno-math-errno",  # with the next: frees the vectoriser and, unlike fast-math, changes no value
+    # These two free the vectoriser and, unlike fast-math, change no value.
+    "-fno-math-errno",
     "-fno-trapping-math",
     "-fno-exceptions",
     "-ffreestanding",
@@ -32,7 +34,7 @@ FLAGS = (
     "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native",
 )
 _TIMEOUT_SECONDS = 300
-_MOST_LINES = 12
+_MOST_LINES = 4
 
 
 class Compiler(NamedTuple):
@@ -47,27 +49,43 @@ class Compiler(NamedTuple):
 
     def compile(self, source: str) -> bytes:
         """A shared library."""
-        with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
-            Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
-            # zig would otherwise need a writable home for caches of its own.
-            env = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
-            command = [*self.command, *FLAGS, "kernel.cpp", "-o", "kernel.so"]
-            try:
-                done = subprocess.run(
-                    command, cwd=folder, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS
-                )
+        try:
+            with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
+                Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
+                done = self._run(folder)
                 if done.returncode == 0:
                     return Path(folder, "kernel.so").read_bytes()
-            except (OSError, subprocess.TimeoutExpired) as error:
-                raise CompileError(f"{self.name} did not run: {error}") from None
-        log = done.stderr.decode(errors="replace").splitlines()[:_MOST_LINES]
-        raise CompileError("\n".join([f"{self.name} failed with status {done.returncode}.", *log]))
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise CompileError(f"{self.name} did not run: {error}") from None
+        log = done.stderr.decode(errors="replace").splitlines()
+        first = next((i for i, line in enumerate(log) if "error" in line), 0)
+        headline = f"{self.name} failed with status {done.returncode}."
+        raise CompileError("\n".join([headline, *log[first : first + _MOST_LINES]]))
+
+    def _run(self, folder: str) -> "subprocess.CompletedProcess[bytes]":
+        # zig would otherwise need a writable home for caches of its own.
+        env = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
+        command = [*self.command, *FLAGS, "kernel.cpp", "-o", "kernel.so"]
+        return subprocess.run(
+            command, cwd=folder, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS
+        )
+
+
+def _chosen(setting: str) -> Compiler:
+    """From a program's name or path, which may hold spaces, or else from a command line."""
+    words = [setting]
+    if not shutil.which(setting):
+        with contextlib.suppress(ValueError):  # an open quote: it is then reported as not found
+            words = shlex.split(setting, posix=os.name == "posix")
+    found = shutil.which(words[0])
+    program = str(Path(found).absolute()) if found else words[0]  # it runs in another folder
+    return Compiler(f"OPKIT_CXX ({words[0]})", (program, *words[1:]))
 
 
 def candidates() -> Iterator[Compiler]:
     """The compilers to try, best first. OPKIT_CXX names the only one to try."""
-    if words := shlex.split(os.environ.get("OPKIT_CXX", ""), posix=os.name == "posix"):
-        yield Compiler(f"OPKIT_CXX ({words[0]})", (shutil.which(words[0]) or words[0], *words[1:]))
+    if setting := os.environ.get("OPKIT_CXX", "").strip():
+        yield _chosen(setting)
         return
     package = importlib.util.find_spec("ziglang")
     if (

@@ -8,12 +8,15 @@ import numpy as np
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, bool_
 from opkit.core.errors import DTypeError, InvalidValueError, ZeroDivisorError
-from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, pointwise
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.patterns.definition import Gradients
+from opkit.kernels.patterns.numbers import require_fits
+from opkit.kernels.patterns.outputs import OutDtype
 
 _PROMOTE_NUMBERS = DtypeRule(NUMBERS)
+# PyTorch generates Scalar_out for the four basic operations, and what it generates never casts.
+_BASIC: dict[str, Any] = {"out": "out", "scalar_out": "exact"}
 
 
 def binary(
@@ -23,16 +26,16 @@ def binary(
     c: str | None = None,
     *,
     out: str = "Tensor_out",
+    scalar_out: OutDtype = "castable",
     has_alpha: bool = False,
     **options: Any,
 ) -> None:
     """Define `name.Tensor` and `name.Scalar`, which differ only in their schemas."""
     keyword, plain = (", *, Scalar alpha=1", ", Scalar alpha=1") if has_alpha else ("", "")
-    for schema, out_name in (
-        (f"{name}.Tensor(Tensor self, Tensor other{keyword}) -> Tensor", out),
-        (f"{name}.Scalar(Tensor self, Scalar other{plain}) -> Tensor", "Scalar_out"),
-    ):
-        pointwise(library, schema, dtype, numpy, c, out=out_name, **options)
+    schema = f"{name}.Tensor(Tensor self, Tensor other{keyword}) -> Tensor"
+    pointwise(library, schema, dtype, numpy, c, out=out, **options)
+    schema = f"{name}.Scalar(Tensor self, Scalar other{plain}) -> Tensor"
+    pointwise(library, schema, dtype, numpy, c, out="Scalar_out", out_dtype=scalar_out, **options)
 
 
 def _check_alpha(alpha: Any, result: TensorDescriptor) -> None:
@@ -44,6 +47,7 @@ def _check_alpha(alpha: Any, result: TensorDescriptor) -> None:
         raise DTypeError(
             f"'alpha' must be a number when the result is {result.dtype}, found a bool."
         )
+    require_fits(alpha, result.dtype, "alpha")
 
 
 def _check_subtraction(self: Any, other: Any, alpha: Any, result: TensorDescriptor) -> None:
@@ -58,7 +62,7 @@ binary(
     PROMOTE,
     numpy=lambda a, b, alpha: a + b if alpha == 1 else a + alpha * b,
     c="self + alpha * other",
-    out="out",
+    **_BASIC,
     has_alpha=True,
     check=_check_alpha,
     grad={
@@ -71,7 +75,7 @@ binary(
     PROMOTE,
     numpy=lambda a, b, alpha: a - b if alpha == 1 else a - alpha * b,
     c="self - alpha * other",
-    out="out",
+    **_BASIC,
     has_alpha=True,
     check=_check_subtraction,
     grad={"self": lambda grad: grad, "other": lambda grad, alpha: grad * -alpha},
@@ -81,7 +85,8 @@ binary(
     PROMOTE,
     numpy=np.multiply,
     c="self * other",
-    out="out",
+    **_BASIC,
+    wide_numbers=True,
     grad={"self": lambda grad, other: grad * other, "other": lambda grad, self: grad * self},
 )
 
@@ -89,7 +94,7 @@ _QUOTIENT: Gradients = {
     "self": lambda grad, other: grad / other,
     "other": lambda grad, self, other: -grad * (self / other / other),
 }
-binary("div", INT_TO_FLOAT, numpy=np.divide, c="self / other", out="out", grad=_QUOTIENT)
+binary("div", INT_TO_FLOAT, np.divide, "self / other", **_BASIC, wide_numbers=True, grad=_QUOTIENT)
 
 
 def _checked_divisor(b: Array) -> Array:
@@ -129,55 +134,20 @@ for _kind, _out in (("Tensor", "out_mode"), ("Scalar", "Scalar_mode_out")):
         _rounding_rule,
         numpy=_divide,
         out=_out,
+        out_dtype="castable" if _kind == "Tensor" else "exact",
+        wide_numbers=True,
         grad=_ROUNDED_QUOTIENT,
     )
+
+
+def _remainder(a: Array, b: Array) -> Any:
+    rest = np.fmod(a, _checked_divisor(b))  # NumPy's % would give a zero the sign of b
+    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
 
 binary(
     "remainder",
     _PROMOTE_NUMBERS,
-    numpy=lambda a, b: a % _checked_divisor(b),
+    numpy=_remainder,
     grad={"self": lambda grad: grad, "other": lambda grad, self, other: -grad * (self // other)},
 )
-
-
-def _power(base: Array, exponent: Array) -> Any:
-    if base.dtype in FLOATS:
-        return base**exponent
-    # NumPy refuses negative exponents. The true value truncates to 0 unless the base is 1 or -1.
-    inverse = np.where(np.abs(base) == 1, base ** (exponent & 1), 0)
-    return np.where(exponent < 0, inverse, base ** np.maximum(exponent, 0))
-
-
-def _power_by_number(base: Array, exponent: Array) -> Any:
-    if base.dtype not in FLOATS and exponent < 0:
-        raise InvalidValueError("integers cannot be raised to a negative 'exponent'; use floats.")
-    return base ** exponent[()]
-
-
-def _base_gradient(grad: Tensor, self: Tensor, exponent: Any) -> Any:
-    slope = grad * exponent * self ** (exponent - 1)
-    if isinstance(exponent, Tensor):
-        return aten.where.self(exponent == 0, 0, slope)
-    return slope if exponent != 0 else 0 * grad
-
-
-def _exponent_gradient(grad: Tensor, self: Any, exponent: Tensor, result: Tensor) -> Any:
-    base = self if isinstance(self, Tensor) else aten.full([], self, dtype=result.dtype)
-    return aten.where.self((exponent >= 0) & (base == 0), 0, grad * result * aten.log(base))
-
-
-_POWER: Gradients = {"self": _base_gradient, "exponent": _exponent_gradient}
-for _name, _arguments, _numpy, _in_place in (
-    ("Tensor_Tensor", "Tensor self, Tensor exponent", _power, "Tensor"),
-    ("Tensor_Scalar", "Tensor self, Scalar exponent", _power_by_number, "Scalar"),
-    ("Scalar", "Scalar self, Tensor exponent", _power, ""),
-):
-    pointwise(
-        library,
-        f"pow.{_name}({_arguments}) -> Tensor",
-        _PROMOTE_NUMBERS,
-        numpy=_numpy,
-        out=f"{_name}_out",
-        in_place=_in_place,
-        grad=_POWER,
-    )

@@ -9,9 +9,9 @@ from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import Array, DType
-from opkit.core.errors import InvalidValueError
 from opkit.kernels import general, same
 from opkit.kernels.aten import library
+from opkit.kernels.patterns.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
 LIKE_SELF = same(operands=("self",))
@@ -35,15 +35,15 @@ def require_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
 
 def filler(value: Any, dtype: DType, name: str) -> Array:
     """A number as a 0-dim array. One that the dtype cannot hold is refused, as in PyTorch."""
-    if dtype in dtypes.INTEGERS:
-        limits = np.iinfo(dtype)
-        lowest = -limits.max if dtype == dtypes.uint8 and isinstance(value, int) else limits.min
-        fits = lowest <= value <= limits.max
-    else:
-        fits = dtype != dtypes.float32 or not float(np.finfo(dtype).max) < abs(value) < np.inf
-    if not fits:
-        raise InvalidValueError(f"'{name}' is {value}, which {dtype} cannot hold.")
-    return dtypes.cast(np.asarray(value), dtype)
+    require_fits(value, dtype, name)
+    return dtypes.cast(number_array(value), dtype)
+
+
+def filled(value: Any, result: Any, name: str) -> Array:
+    """`filler` in every element. As in PyTorch, a single 16-bit float may overflow."""
+    is_lenient = result.numel == 1 and dtypes.widened(result.dtype) != result.dtype
+    array = filler(value, dtypes.float64 if is_lenient else result.dtype, name)
+    return np.broadcast_to(array, result.lens)
 
 
 @general(
@@ -55,6 +55,7 @@ def filler(value: Any, dtype: DType, name: str) -> Array:
     order=_order,
     out="_to_copy.out(Tensor self, *, bool non_blocking=False, MemoryFormat? memory_format=None,"
     " Tensor(a!) out) -> Tensor(a!)",
+    out_dtype="accumulator",
     widens=False,
     crosses_devices=True,
     grad={"self": lambda grad: grad},  # autograd restores the dtype and the device by itself
@@ -103,4 +104,4 @@ def copy(src: Array, result: Any) -> Array:
     grad={"self": lambda: None},
 )
 def fill(value: Any, result: Any) -> Array:
-    return np.broadcast_to(filler(value, result.dtype, "value"), result.lens)
+    return filled(value, result, "value")

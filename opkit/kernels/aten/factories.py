@@ -1,18 +1,26 @@
 """Operators that make a tensor out of nothing. BackendSelect routes them by their `device`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opkit.core.conditions import require
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import Device
 from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import FLOATS, NUMBERS, Array
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.errors import InvalidValueError
+from opkit.core.layouts import dense_strides, format_order
+from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import Stack
 from opkit.kernels import PROMOTE, DtypeRule, general
 from opkit.kernels.aten import library
-from opkit.kernels.aten.copies import filler
+from opkit.kernels.aten.copies import filled
+from opkit.kernels.patterns.definition import Plan
+from opkit.kernels.patterns.outputs import Destination
+from opkit.kernels.patterns.overloads import Computation, register
 
 _OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 
@@ -37,21 +45,49 @@ def _factory(
 @_factory("full", "SymInt[] size, Scalar fill_value")
 @_factory("zeros", "SymInt[] size")
 def full(result: Any, fill_value: Any = 0) -> Array:
-    return np.broadcast_to(filler(fill_value, result.dtype, "fill_value"), result.lens)
+    return filled(fill_value, result, "fill_value")
 
 
 @_factory("ones", "SymInt[] size")
 def ones(result: Any) -> Array:
-    return full(result, 1)
+    return filled(1, result, "value")
 
 
-def _count(end: Any, start: Any = 0, step: Any = 1) -> Shape:
+class _Empty(Computation):
+    """It has no NumPy kernel, since storing an array would touch every page of the new memory."""
+
+    out_dtype = "accumulator"
+
+    def rule(self, values: list[Any]) -> Plan:
+        size, memory_format = tuple(values[0]), values[-1] or "contiguous"
+        dtype, why = PROMOTE.common(self.schema, values)
+        strides = dense_strides(size, format_order(memory_format, len(size)))
+        return Plan((TensorDescriptor(dtype, size, strides=strides),), dtype, why)
+
+    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        if to.outs and args[-1] is not None:
+            raise InvalidValueError("'memory_format' must be None when 'out' is given.")
+        return to.tensors(device)
+
+
+_FORMAT = "MemoryFormat? memory_format=None"
+register(
+    library,
+    _Empty(f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor", None),
+    out=f"empty.out(SymInt[] size, *, {_FORMAT}, Tensor(a!) out) -> Tensor(a!)",
+    in_place=False,
+)
+
+
+def _count(end: Any, dtype: DType | None, start: Any = 0, step: Any = 1) -> Shape:
     given = f"start {start}, end {end} and step {step}"
-    if any(isinstance(n, float) and not math.isfinite(n) for n in (start, end, step)) or step == 0:
-        raise InvalidValueError(
-            f"a range needs finite ends and a step other than 0, found {given}."
-        )
-    require(end >= start if step > 0 else end <= start, f"with {given}, the end is never reached.")
+    if any(isinstance(n, float) and not math.isfinite(n) for n in (start, end, step)):
+        raise InvalidValueError(f"a range needs finite numbers, found {given}.")
+    require(end >= start if step >= 0 else end <= start, f"with {given}, the end is never reached.")
+    if dtype is int64:  # PyTorch counts in integers for this dtype alone
+        start, end, step = (int(n) if isinstance(n, float) else n for n in (start, end, step))
+    if step == 0:
+        raise InvalidValueError(f"a range needs a step that is not 0 in its dtype, found {given}.")
     if any(isinstance(n, float) for n in (start, end, step)):
         return (math.ceil((end - start) / step),)
     return (-((start - end) // step),)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, bool_
+from opkit.core.dtypes import INTEGERS, bool_, uint8
 from opkit.kernels import TO_BOOL, DtypeRule, pointwise
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.arithmetic import binary
@@ -22,7 +22,7 @@ binary("bitwise_xor", _BITS, np.bitwise_xor, "self ^ other")
 pointwise(
     library,
     "where.self(Tensor condition, Tensor self, Tensor other) -> Tensor",
-    DtypeRule(fixed={"condition": (bool_,)}),
+    DtypeRule(fixed={"condition": (bool_, uint8)}),
     numpy=np.where,
     c="condition ? self : other",
     out="self_out",

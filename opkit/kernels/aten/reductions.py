@@ -52,7 +52,7 @@ for _name, _arguments, _out, _rule, _numpy, _gradient in (
         _rule,
         _numpy,
         out=_out,
-        out_dtype="accumulator",
+        out_dtype="exact" if _name == "sum" else "accumulator",  # as in PyTorch
         grad={"self": _gradient},
     )
 

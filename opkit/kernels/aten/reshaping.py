@@ -5,7 +5,7 @@ from typing import Any
 from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, product
-from opkit.core.errors import OpkitError, ShapeError
+from opkit.core.errors import InvalidValueError, OpkitError, ShapeError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor
 from opkit.kernels import view
@@ -85,8 +85,10 @@ def reshape(self: Tensor, shape: Any) -> Any:
 
 
 def contiguous(self: Tensor, *, memory_format: str) -> Any:
-    if is_in_format(self.descriptor, memory_format):
+    if is_in_format(self.descriptor, memory_format.replace("preserve", "contiguous")):
         return self
+    if memory_format == "preserve":
+        raise InvalidValueError("aten::contiguous: 'memory_format' 'preserve' names no order.")
     return aten.clone(self, memory_format=memory_format)
 
 

@@ -1,8 +1,12 @@
-"""Pointwise operators of one tensor."""
+"""Pointwise operators of one tensor.
+
+NumPy's float32 exp, log and tanh miss the last bit or two, and differently on each processor.
+So the portable kernels work in float64, and the result is rounded when it is stored.
+"""
 
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, NUMBERS, bool_
+from opkit.core.dtypes import INTEGERS, NUMBERS, bool_, float64
 from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
 from opkit.kernels.aten import aten, library
 
@@ -10,7 +14,7 @@ pointwise(
     library,
     "exp(Tensor self) -> Tensor",
     INT_TO_FLOAT,
-    numpy=np.exp,
+    numpy=lambda x: np.exp(x, dtype=float64),
     c="ok::exp(self)",
     grad={"self": lambda grad, result: grad * result},
 )
@@ -18,7 +22,7 @@ pointwise(
     library,
     "log(Tensor self) -> Tensor",
     INT_TO_FLOAT,
-    numpy=np.log,
+    numpy=lambda x: np.log(x, dtype=float64),
     c="ok::log(self)",
     grad={"self": lambda grad, self: grad / self},
 )
@@ -42,7 +46,7 @@ pointwise(
     library,
     "tanh(Tensor self) -> Tensor",
     INT_TO_FLOAT,
-    numpy=np.tanh,
+    numpy=lambda x: np.tanh(x, dtype=float64),
     c="ok::tanh(self)",
     grad={"self": lambda grad, result: grad * (1 - result * result)},
 )
@@ -70,7 +74,7 @@ pointwise(
     library,
     "relu(Tensor self) -> Tensor",
     same(NUMBERS),
-    numpy=lambda x: np.maximum(x, 0),
+    numpy=lambda x: np.where(x < 0, 0, x),
     c="self < 0 ? T(0) : self",  # not `self > 0 ? self : 0`, which would turn NaN into 0
     out_dtype="exact",
     grad={"self": lambda grad, result: aten.where.self(result <= 0, 0, grad)},

@@ -82,7 +82,8 @@ def expand(self: TensorDescriptor, size: list[Dim]) -> Window:
         lens[axis] = new = old if known(size[axis] == -1) else size[axis]
         require(
             (new == old) | (old == 1),
-            f"cannot expand {self.lens} to {size}: only length 1 stretches, but axis {axis} has {old}.",
+            f"cannot expand {self.lens} to {size}: only length 1 stretches, but axis {axis} "
+            f"has {old}.",
         )
         strides[axis] = select(new == old, strides[axis], 0)
     return Window(tuple(lens), tuple(strides))

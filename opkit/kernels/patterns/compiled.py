@@ -8,12 +8,10 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
-from opkit.core.dims import SymDim
-from opkit.core.dtypes import Array
-from opkit.core.errors import ShapeError
 from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack
 from opkit.kernels.patterns.definition import Plan
+from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.ordering import broadcast_strides
 from opkit.kernels.patterns.outputs import Destination
 
@@ -21,13 +19,6 @@ if TYPE_CHECKING:
     from opkit.backends.cpu.loops import Launcher
 
 _MOST_LAUNCHERS = 32  # for each plan: one for each descriptor that `out` has had
-
-
-def number_array(number: Any) -> Array:
-    """A Python number as a 0-dim array: to a kernel it is one more broadcast operand."""
-    if isinstance(number, SymDim):
-        raise ShapeError(f"the symbolic number {number} has no value on the CPU; use 'meta'.")
-    return np.asarray(number)
 
 
 def launcher(
@@ -73,7 +64,7 @@ def run(
     if plan.results[0].numel == 0:
         return to.tensors(CPU)
     launch = launcher(names, expression, plan, args, to.descriptors[0])
-    launch.function  # noqa: B018 - compile before `out` is resized, in case that fails
+    launch.prepare()
     inputs = [host_array(arg) if isinstance(arg, Tensor) else number_array(arg) for arg in args]
     results = to.tensors(CPU)
     launch([*inputs, host_array(results[0])])
@@ -86,10 +77,8 @@ def _would_clobber(out: Tensor, descriptor: TensorDescriptor, args: Stack) -> bo
         if isinstance(arg, Tensor) and arg.storage.may_overlap(out.storage):
             if descriptor is not out.descriptor:
                 return True
-            if arg.storage is out.storage and (arg.offset, arg.descriptor) == (
-                out.offset,
-                descriptor,
-            ):
+            same_place = arg.storage is out.storage and arg.offset == out.offset
+            if same_place and arg.descriptor == descriptor:
                 continue
             if np.may_share_memory(host_array(arg), host_array(out)):
                 return True

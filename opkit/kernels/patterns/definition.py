@@ -57,7 +57,7 @@ class Definition:
         return _key(args)
 
     def plan(self, args: Stack) -> Plan:
-        """The plan for a call. One with symbols is made afresh, so that it records its conditions."""
+        """The plan for a call. One with symbols is made afresh, to record its conditions."""
         key = self.key(args)
         plan = self._plans.get(key)
         if plan is None:
@@ -88,7 +88,8 @@ def _key(value: Any) -> Hashable:
         return tuple([_key(item) for item in value])
     if isinstance(value, dict):
         return _key([[*pair] for pair in value.items()])
-    return type(value), value  # with the type, since 1, 1.0 and True are equal
+    kind: Any = type(value)
+    return kind, value  # with the type, since 1, 1.0 and True are equal
 
 
 def _is_concrete(key: Any) -> bool:

@@ -14,7 +14,7 @@ from opkit.dispatch.schema import Schema
 
 @dataclass(frozen=True)
 class DtypeRule:
-    """How an operator finds its common dtype. An argument called `dtype`, if given, overrides it."""
+    """How an operator finds its common dtype. An argument called `dtype` overrides it."""
 
     accepts: tuple[DType, ...] = dtypes.REAL
     promotes: bool = True  # False: the tensors must already have one dtype

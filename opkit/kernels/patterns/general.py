@@ -9,7 +9,7 @@ from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.dims import Shape
-from opkit.core.errors import AllocationError, ShapeError
+from opkit.core.errors import ShapeError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack
@@ -57,10 +57,7 @@ class General(Computation):
         values = [
             self._array(v) if i in self.kernel.places.values() else v for i, v in enumerate(args)
         ]
-        try:
-            found = self.kernel([*values, plan.results[0]])
-        except MemoryError as error:
-            raise AllocationError(str(error)) from None
+        found = self.kernel([*values, plan.results[0]])
         arrays = [np.asarray(array) for array in ([found] if len(plan.results) == 1 else found)]
         shapes, wanted = [array.shape for array in arrays], [r.lens for r in plan.results]
         if shapes != wanted:
@@ -102,7 +99,8 @@ def general(
     Each function names the arguments that it wants. `shape` gets descriptors for tensors and
     returns a shape, or one for each return. `order` gives the result's axes from outermost to
     innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to float32
-    unless `widens` is False, may ask for `result`, the first result's descriptor, and returns arrays.
+    unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor of
+    the first result.
     """
 
     def define(kernel: Kernel) -> Kernel:

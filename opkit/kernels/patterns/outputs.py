@@ -1,4 +1,4 @@
-"""The `out=` contract. Every check comes before any change, so a refused call leaves `out` alone."""
+"""The `out=` contract. All checks come before any change, so a refusal leaves `out` alone."""
 
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
@@ -54,9 +54,13 @@ class Destination:
 
     def store(self, arrays: Sequence[Array], device: Device) -> Sequence[Tensor]:
         """Fill the tensors. A value is rounded to the result's dtype, and only then to `out`'s."""
+        converted = [
+            dtypes.cast(dtypes.cast(array, result.dtype), stored.dtype)
+            for array, result, stored in zip(arrays, self.results, self.descriptors, strict=True)
+        ]
         tensors = self.tensors(device)
-        for tensor, array, result in zip(tensors, arrays, self.results, strict=True):
-            write(tensor, dtypes.cast(array, result.dtype))
+        for tensor, array in zip(tensors, converted, strict=True):
+            write(tensor, array)
         return tensors
 
 
@@ -64,11 +68,16 @@ def write(tensor: Tensor, array: Array) -> None:
     """Set a tensor's elements from the host, on any device."""
     storage = tensor.storage
     if storage.device is CPU:
-        host_array(tensor)[...] = array
+        _assign(host_array(tensor), array)
     elif storage.device.memory is not None:
         staged = storage.numpy()
-        strided_array(staged, tensor.descriptor, tensor.offset)[...] = array
+        _assign(strided_array(staged, tensor.descriptor, tensor.offset), array)
         storage.device.memory.write(storage.buffer, staged)
+
+
+def _assign(target: Array, source: Array) -> None:
+    # NumPy's own guard misses overlap in one dimension: a[::2] = a[:4] reads what it just wrote.
+    target[...] = source.copy() if np.may_share_memory(target, source) else source
 
 
 def _check_dtype(name: str, out: Tensor, result: TensorDescriptor, policy: OutDtype) -> None:
@@ -79,7 +88,7 @@ def _check_dtype(name: str, out: Tensor, result: TensorDescriptor, policy: OutDt
         allowed = tuple(dtype for dtype in dtypes.REAL if can_cast(result.dtype, dtype))
     if out.dtype not in allowed:
         raise DTypeError(
-            f"'{name}' must be {dtypes.names(allowed)} to hold a {result.dtype} result, "
+            f"'{name}' must be {dtypes.names(allowed)} to hold the {result.dtype} result, "
             f"found {out.dtype}.\nPass a tensor of such a dtype, or convert afterwards with .to()."
         )
 

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
+from opkit.core.conditions import known
 from opkit.core.devices import CPU, META, Device, as_device
-from opkit.core.errors import OpkitError, UnsupportedError
+from opkit.core.errors import AllocationError, OpkitError, UnsupportedError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack, tensors_in
@@ -47,7 +48,7 @@ class Overload:
     def cpu(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
             plan, args, to = self._prepare(stack)
-            results = self.definition.run(plan, args, to, CPU)
+            results = self._run(plan, args, to, CPU)
         except OpkitError as error:
             raise error.within(op.name) from None
         return results[0] if len(results) == 1 else tuple(results)
@@ -66,7 +67,7 @@ class Overload:
             device = self._device(stack)
             if device is META:
                 return to.tensors(META)[0]
-            return self.definition.run(plan, args, to, device)[0]
+            return self._run(plan, args, to, device)[0]
         except OpkitError as error:
             raise error.within(op.name) from None
 
@@ -89,6 +90,19 @@ class Overload:
             else Reasons(plan.why, *self.definition.library(plan))
         )
 
+    def _run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        try:
+            return self.definition.run(plan, args, to, device)
+        except (MemoryError, ValueError) as error:
+            # Past 2**63 bytes, NumPy raises ValueError where it would raise MemoryError.
+            is_memory = isinstance(error, MemoryError) or known(plan.results[0].nbytes >= 2**63)
+            if isinstance(error, OpkitError) or not is_memory:
+                raise
+            raise AllocationError(
+                f"there is too little memory for a result of shape {plan.results[0].lens}.\n"
+                "To work out shapes without memory, use device='meta'."
+            ) from None
+
     def _prepare(self, stack: Stack) -> tuple[Plan, Stack, Destination]:
         args = self._functional_args(stack) if self.written and not self.in_place else stack
         plan = self.definition.plan(args)
@@ -101,9 +115,12 @@ class Overload:
     def _functional_args(self, stack: Stack) -> Stack:
         """An `out` schema may leave out arguments such as `dtype`, for which `out` speaks."""
         given = dict(zip(self.names, stack, strict=True))
+        arguments = self.definition.schema.arguments
         if self.definition.out_dtype == "accumulator" and given.get("dtype") is None:
+            if "dtype" in given:  # `out` does not excuse an input that only `dtype` would
+                self.definition.plan([given.get(a.name, a.default) for a in arguments])
             given["dtype"] = given[next(iter(self.written))].dtype
-        return [given.get(a.name, a.default) for a in self.definition.schema.arguments]
+        return [given.get(a.name, a.default) for a in arguments]
 
     def _device(self, stack: Stack) -> Device:
         given = dict(zip(self.names, stack, strict=True))

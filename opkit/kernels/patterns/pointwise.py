@@ -11,7 +11,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import Device
 from opkit.core.dims import SymDim
 from opkit.core.dtypes import Array, DType
-from opkit.core.errors import AllocationError, ShapeError, UnsupportedError
+from opkit.core.errors import SchemaError, ShapeError, UnsupportedError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack
@@ -23,12 +23,16 @@ from opkit.kernels import libraries
 from opkit.kernels.patterns import compiled
 from opkit.kernels.patterns.definition import Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
+from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.ordering import pointwise_order
 from opkit.kernels.patterns.outputs import Destination, OutDtype
 from opkit.kernels.patterns.overloads import Computation, register
 
 
 class Pointwise(Computation):
+    wide_numbers = False
+    keeps_order = True
+
     def __init__(
         self,
         schema: str,
@@ -39,21 +43,30 @@ class Pointwise(Computation):
         grad: Gradients | None,
     ) -> None:
         super().__init__(schema, grad)
+        if len(self.schema.returns) != 1:
+            raise SchemaError(f"{self.schema.full_name}: a pointwise operator returns one Tensor.")
         self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
         self.numpy = numpy
         self.c = c
         self.check = check and self.by_name(check, "check", "result")
+        asked = {*self.dtype.places, *(self.check.places if self.check else ())}
+        self._by_value = [
+            place
+            for place, argument in enumerate(self.schema.arguments)
+            if argument.name in asked and argument.type.kind != "Tensor"
+        ]
 
     def key(self, args: Stack) -> Hashable:
-        # A number's value is no part of the plan, so x * 0.1 and x * 0.2 share one.
-        return tuple([_key(arg) for arg in args])
+        # A number's value counts only if a rule looks at it, so x * 0.1 and x * 0.2 share a plan.
+        key: Any = tuple([a.descriptor.key if isinstance(a, Tensor) else type(a) for a in args])
+        return (key, super().key([args[i] for i in self._by_value])) if self._by_value else key
 
     def rule(self, values: list[Any]) -> Plan:
         rule = self.dtype(values)
         common, why = rule.common(self.schema, values)
         tensors = [value for value in values if isinstance(value, TensorDescriptor)]
         shape = broadcast(*(tensor.lens for tensor in tensors))
-        strides = dense_strides(shape, pointwise_order(shape, tensors))
+        strides = dense_strides(shape, pointwise_order(shape, tensors if self.keeps_order else []))
         result = TensorDescriptor(rule.result(0, common), shape, strides=strides)
         if self.check:
             self.check([*values, result])
@@ -61,11 +74,22 @@ class Pointwise(Computation):
             why += "; the arithmetic is done in float32"
         if result.dtype != common:
             why += f"; the result is always {result.dtype}"
-        casts = [
-            rule.fixed[name][:1] if name in rule.fixed else _casts(value, common, result.dtype)
-            for name, value in zip(self.names, values, strict=True)
-        ]
+        casts = [self._casts(*pair, rule, common) for pair in zip(self.names, values, strict=True)]
         return Plan((result,), common, why, {"casts": casts})
+
+    def _casts(self, name: str, value: Any, rule: DtypeRule, common: DType) -> tuple[DType, ...]:
+        """The dtypes that an argument passes through on its way into the expression."""
+        if not isinstance(value, TensorDescriptor | int | float | SymDim):
+            return ()  # an option, such as a rounding mode
+        if name in rule.fixed:
+            return (dtypes.widened(rule.fixed[name][0]),)
+        compute, operands = dtypes.widened(common), rule.operand_names(self.schema)
+        if compute == common or name not in operands:
+            return (compute,)
+        as_tensor = isinstance(value, TensorDescriptor) and (value.lens or name != operands[-1])
+        if self.wide_numbers and not as_tensor:
+            return (compute,)
+        return (common, compute)  # rounded first, or half(0.1) == 0.1 would be false
 
     def library(self, plan: Plan) -> tuple[str, str]:
         if self.c is None or () in plan.notes["casts"]:
@@ -78,41 +102,16 @@ class Pointwise(Computation):
         note_library(library)
         if library == "optimized":
             return compiled.run(self.names, str(self.c), plan, args, to)
-        try:
-            operands = [
-                _operand(a, casts) for a, casts in zip(args, plan.notes["casts"], strict=True)
-            ]
-            array = np.asarray(self.numpy(*operands))
-        except MemoryError as error:
-            raise AllocationError(str(error)) from None
-        if to.outs and array.shape != plan.results[0].lens:
+        array = np.asarray(self.numpy(*map(_operand, args, plan.notes["casts"])))
+        if array.shape != plan.results[0].lens:
             array = _stretched(array, plan.results[0])
         return to.store([array], device)
-
-
-def _casts(value: Any, common: DType, result: DType) -> tuple[DType, ...]:
-    """The dtypes that an argument passes through on its way into the expression."""
-    if not isinstance(value, TensorDescriptor | int | float | SymDim):
-        return ()  # an option, such as a rounding mode
-    # As in PyTorch, arithmetic does not round a single number to 16 bits first: 1e5 would become
-    # infinite. A comparison does, or half(0.1) == 0.1 would be false.
-    is_single = not (isinstance(value, TensorDescriptor) and value.lens)
-    compute = dtypes.widened(common)
-    return (
-        (compute,) if compute == common or (is_single and result == common) else (common, compute)
-    )
-
-
-def _key(value: Any) -> Hashable:
-    if isinstance(value, Tensor):
-        return value.descriptor.key
-    return value if isinstance(value, str) else type(value)
 
 
 def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
     if not casts:
         return value
-    array = host_array(value) if isinstance(value, Tensor) else compiled.number_array(value)
+    array = host_array(value) if isinstance(value, Tensor) else number_array(value)
     for dtype in casts:
         array = dtypes.cast(array, dtype)
     return array
@@ -137,16 +136,23 @@ def pointwise(
     out: str | None = "out",
     out_dtype: OutDtype = "castable",
     in_place: bool | str = True,
+    wide_numbers: bool = False,
+    keeps_order: bool = True,
 ) -> Operator:
     """Define a pointwise operator, with broadcasting, promotion and any strides.
 
     `numpy` gets the arguments in order, tensors and numbers alike as arrays of the compute dtype.
     `c` is a pure C expression over the same, by name; `T` is that dtype, and `ok::exp` and its kin
-    in `prelude.h` are the only functions. `check` may refuse a call by its dtypes, and `dtype`
-    may be a function that picks the rule by an option.
+    in `prelude.h` are the only functions. `check` may refuse a call by its descriptors and
+    options, and `dtype` may be a function that picks the rule by an option.
+
+    With `wide_numbers`, a number, or a last operand that is 0-dim, is not rounded to a 16-bit
+    float first, where 1e5 would be infinite. Without `keeps_order`, the result is contiguous.
     """
     definition = Pointwise(schema, dtype, numpy, c, check, grad)
     definition.out_dtype = out_dtype
+    definition.wide_numbers = wide_numbers
+    definition.keeps_order = keeps_order
     arguments = definition.schema.arguments
     is_binary = sum(argument.type.kind == "Tensor" for argument in arguments) > 1
     in_place = in_place if arguments and arguments[0].type.kind == "Tensor" else False

@@ -48,7 +48,7 @@ def reduction(
 
     def kernel(self: Array, result: TensorDescriptor, dim: list[int] | None = None) -> Array:
         array = dtypes.cast(dtypes.cast(self, result.dtype), dtypes.widened(result.dtype))
-        return numpy(array, folded_axes(dim, self.ndim)).reshape(result.lens)  # type: ignore[arg-type]
+        return numpy(array, folded_axes(dim, self.ndim)).reshape(result.lens)
 
     options = {"grad": grad, "out": out, "out_dtype": out_dtype, "widens": False}
     general(library, schema, dtype, shape, **options)(kernel)  # type: ignore[arg-type]

@@ -1,0 +1,32 @@
+"""Python numbers among a call's arguments."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.dims import SymDim
+from opkit.core.dtypes import Array, DType
+from opkit.core.errors import InvalidValueError, ShapeError
+
+
+def number_array(number: Any) -> Array:
+    """A Python number as a 0-dim array: to a kernel it is one more broadcast operand."""
+    if isinstance(number, SymDim):
+        raise ShapeError(f"the symbolic number {number} has no value on the CPU; use 'meta'.")
+    return np.asarray(number)
+
+
+def require_fits(number: Any, dtype: DType, name: str) -> None:
+    """Refuse a number that would overflow, as PyTorch does. It lets -1 stand for 255 in uint8."""
+    if isinstance(number, SymDim) or dtype == dtypes.bool_:
+        return
+    if dtype in dtypes.INTEGERS:
+        limits = np.iinfo(dtype)
+        lowest = -limits.max if dtype == dtypes.uint8 and isinstance(number, int) else limits.min
+        fits = lowest <= number <= limits.max
+    else:
+        fits = not float(ml_dtypes.finfo(dtype).max) < abs(number) < np.inf
+    if not fits:
+        raise InvalidValueError(f"'{name}' is {number}, which {dtype} cannot hold.")

@@ -1,0 +1,1 @@
+from compile_cache import compile_cache  # noqa: F401
