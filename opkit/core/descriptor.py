@@ -87,7 +87,7 @@ class TensorDescriptor:
             return 0
         space: Dim = self.vector_length
         for length, stride in zip(self.lens, self.strides, strict=True):
-            space = space + (length - 1) * (-stride if typical(stride) < 0 else stride)
+            space = space + (length - 1) * (-stride if known(stride <= 0) else stride)
         return space
 
     @cached_property
@@ -95,7 +95,7 @@ class TensorDescriptor:
         """The offset of the element at the lowest address: 0 unless a stride is negative."""
         lowest: Dim = 0
         for length, stride in zip(self.lens, self.strides, strict=True):
-            if typical(stride) < 0 and not known(self.numel == 0):
+            if known(stride <= 0) and not known(self.numel == 0):
                 lowest = lowest + (length - 1) * stride
         return lowest
 

@@ -153,7 +153,7 @@ def identity(dim: Dim) -> Any:
 
 
 def typical(dim: Dim) -> int:
-    """The value when every symbol is large: enough to choose a layout, which adds no condition."""
+    """An int itself, else the magnitude at large sizes: enough to choose a layout by."""
     if isinstance(dim, int):
         return dim
     from opkit.core import symbolic

@@ -21,6 +21,15 @@ def tensor_text(tensor: Tensor, extras: list[str]) -> str:
 
 def _values(tensor: Tensor) -> str:
     array = tensor.numpy()
+    options = np.get_printoptions()
+    threshold, edge = options["threshold"], options["edgeitems"]
+    if array.ndim and array.size > threshold:
+        # Keep what shows, and one more on each axis for "..." to stand for.
+        edges = [*range(edge + 1), *range(-edge, 0)]
+        array = array[np.ix_(*(edges if n > 2 * edge else range(n) for n in array.shape))]
+        threshold = 0
     if array.dtype == dtypes.bfloat16:  # NumPy does not know it for a float, and would not align it
         array = array.astype(np.float32)
-    return np.array2string(array, precision=4, separator=", ", prefix="tensor(")
+    return np.array2string(
+        array, precision=4, separator=", ", prefix="tensor(", threshold=threshold
+    )

@@ -1,10 +1,14 @@
 """The sympy behind symbolic dimensions. Imported only once a symbol appears."""
 
+import zlib
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import sympy
 from sympy.printing.precedence import PRECEDENCE
 from sympy.printing.str import StrPrinter
+
+from opkit.core.errors import ZeroDivisorError
 
 Expr: TypeAlias = Any  # sympy has no type annotations
 
@@ -18,6 +22,8 @@ class FloorDiv(sympy.Function):  # type: ignore[misc]
 
     @classmethod
     def eval(cls, a: Expr, b: Expr) -> Expr:
+        if b == 0:
+            raise ZeroDivisorError(f"the length {to_python(a)} is divided by 0.")
         if a.is_Integer and b.is_Integer:
             return a // b
         if not b.is_Integer:
@@ -119,8 +125,18 @@ def compare(a: Expr, relation: str, b: Expr) -> Expr:
 
 
 def typical(expr: Expr) -> int:
-    """The value when every symbol is large."""
-    return int(expr.xreplace(dict.fromkeys(expr.free_symbols, sympy.Integer(_TYPICAL_LENGTH))))
+    """The magnitude when every symbol is large.
+
+    With all symbols alike, `A - B` and `A % 2` would pass for empty, so then other sizes are tried.
+    """
+    symbols = expr.free_symbols
+    alike = dict.fromkeys(symbols, _TYPICAL_LENGTH)
+    unlike = {s: _TYPICAL_LENGTH * (2 + zlib.crc32(s.name.encode()) % 251) - 1 for s in symbols}
+    for sizes in (alike, unlike):
+        with suppress(ZeroDivisionError):
+            if value := int(expr.xreplace({s: sympy.Integer(n) for s, n in sizes.items()})):
+                return abs(value)
+    return _TYPICAL_LENGTH
 
 
 OPERATIONS = {
