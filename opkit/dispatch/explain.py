@@ -105,7 +105,7 @@ def _brought(op: Operator, stack: Stack) -> dict[str, KeySet]:
 
 def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) -> None:
     """Walk down the keys, from the winner to the kernel that does the work."""
-    table = op.table()
+    table, is_cast = op.table(), False
     while True:
         entry = winner(table, keys)
         explanation.path.append(entry)
@@ -116,14 +116,18 @@ def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) 
         try:
             reasons = _ask(op, entry, stack)
         except OpkitError as error:
-            explanation.error = str(error.within(op.name))
+            if not is_cast:
+                explanation.error = str(error.within(op.name))
             return
+        if entry.key in AUTOCAST_KEYS:  # the rules below it will see other dtypes than these
+            is_cast = True
+            explanation.dtype_why = f"{kernel.name}, on {entry.key}, may cast the arguments first"
         if reasons.backend:
             keys = KeySet.of(reasons.backend)
         elif kernel.boxed and entry.source != IMPLICIT and entry.key not in _LAST_KEYS:
             keys = keys.below(entry.key)
         else:
-            explanation.dtype_why = reasons.dtype
+            explanation.dtype_why = explanation.dtype_why or reasons.dtype
             explanation.library, explanation.library_why = reasons.library, reasons.library_why
             return
 

@@ -40,9 +40,10 @@ class Overloads:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         candidates = registry.overloads.get(self.__name__, ())
-        if len(candidates) == 1 and (declaration := candidates[0].declaration):
-            binder = declaration.binder
-            return candidates[0].dispatch(binder, binder.bind(args, kwargs))
+        if len(candidates) == 1:  # the usual case, kept short
+            (op,) = candidates
+            binder = op.binder
+            return op.dispatch(binder, binder.bind(args, kwargs))
         op, stack = _choose(self.__name__, args, kwargs)
         return op.dispatch(op.binder, stack)
 

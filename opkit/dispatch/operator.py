@@ -16,6 +16,7 @@ from opkit.dispatch.sites import Site
 from opkit.dispatch.table import AMBIGUOUS, Entry, Kernel, Table
 
 BoxedKernel: TypeAlias = Callable[["Operator", KeySet, Stack], Any]
+Route: TypeAlias = tuple[BoxedKernel, KeySet]
 
 
 class Declaration(NamedTuple):
@@ -34,18 +35,23 @@ def winner(table: Table, keys: KeySet) -> Entry:
     return table["Undefined"]
 
 
-class _Routes(dict[int, tuple[BoxedKernel, KeySet]]):
+class _Routes:
     """The winner for each key set met so far, so that a call costs one lookup."""
 
     def __init__(self, table: Table, declaration: Declaration | None) -> None:
         self.table = table
         self.schema = declaration.binder.schema if declaration else None
+        self.known: dict[int, Route] = {}
 
-    def __missing__(self, bits: int) -> tuple[BoxedKernel, KeySet]:
+    def add(self, bits: int) -> Route:
+        if not isinstance(bits, int):
+            raise ArgumentError(f"{self.table.name}: redispatch takes a KeySet, found {bits!r}.")
         keys = KeySet(bits & ~tracing.FLAGS)
         entry = winner(self.table, keys)
         run: BoxedKernel
-        if self.schema is None or entry.kernel is None or entry.is_fallthrough:
+        if self.schema is None:  # the definition was removed while this call was under way
+            raise _undefined(self.table.name)
+        if entry.kernel is None or entry.is_fallthrough:
             run = functools.partial(_refuse, entry)
         elif entry.kernel.boxed:
             run = entry.kernel.function
@@ -53,7 +59,7 @@ class _Routes(dict[int, tuple[BoxedKernel, KeySet]]):
             run = boxed(self.schema, entry.kernel.function, entry.kernel.signature)
         if bits & tracing.TRACED:
             run = tracing.recording(run, entry, bool(bits & tracing.REDISPATCHED))
-        self[bits] = run, keys
+        self.known[bits] = run, keys
         return run, keys
 
 
@@ -67,7 +73,7 @@ class Operator:
         self.refresh({})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        binder = (self.declaration or self._undefined()).binder
+        binder = self.binder
         return self.dispatch(binder, binder.bind(args, kwargs))
 
     def dispatch(self, binder: Binder, stack: Stack) -> Any:
@@ -76,22 +82,21 @@ class Operator:
         bits = state.included
         for place in binder.tensor_places:
             value = stack[place]
-            if isinstance(value, Tensor):
+            if type(value) is Tensor:
                 bits |= value.keys
             else:
                 for tensor in tensors_in(value):
                     bits |= tensor.keys
-        run, keys = self._routes[bits & state.allowed]
+        bits &= state.allowed
+        run, keys = self._routes.known.get(bits) or self._routes.add(bits)
         return run(self, keys, stack)
 
     def redispatch(self, keys: int, stack: Stack) -> Any:
         """From a boxed kernel, pass the call on: `op.redispatch(keys.below("Autograd"), stack)`."""
-        try:
-            bits = keys | local.state.redispatch_flags
-        except TypeError:
-            raise ArgumentError(f"{self.name}: redispatch takes a KeySet, not {keys!r}.") from None
-        run, remaining = self._routes[bits]
-        return run(self, remaining, stack)
+        if tracing.tracers and isinstance(keys, int):
+            keys |= local.state.redispatch_flags
+        run, keys = self._routes.known.get(keys) or self._routes.add(keys)
+        return run(self, keys, stack)
 
     def call_boxed(self, stack: Sequence[Any]) -> list[Any]:
         """Call with one value for each argument, in the schema's order. Returns one per return."""
@@ -101,9 +106,10 @@ class Operator:
         result = self.dispatch(binder, binder.bind(stack, None))
         return [result] if len(binder.schema.returns) == 1 else list(result or ())
 
-    @property
+    @functools.cached_property
     def binder(self) -> Binder:
-        return (self.declaration or self._undefined()).binder
+        """A plain attribute, for speed, while there is a schema. Only without one does this run."""
+        raise _undefined(self.name)
 
     @property
     def schema(self) -> Schema:
@@ -112,7 +118,8 @@ class Operator:
     @property
     def definition(self) -> Definition | None:
         """What its kernels were derived from, if it was defined through `opkit.kernels`."""
-        return (self.declaration or self._undefined()).definition
+        declaration = self.declaration
+        return declaration.definition if declaration else None
 
     def table(self) -> Table:
         """Which kernel serves each key, and by which rule."""
@@ -126,17 +133,14 @@ class Operator:
         """Set or remove the schema. The table comes first: who sees a schema may call at once."""
         self._fallbacks = fallbacks
         self._routes = _Routes(self.table(), declaration)
+        if declaration is not None:
+            self.binder = declaration.binder
+        elif self.declaration is not None:
+            del self.binder
         self.declaration = declaration
 
     def _active(self) -> dict[str, Kernel]:
         return {kernel.key: kernel for kernel in self.kernels}
-
-    def _undefined(self) -> NoReturn:
-        raise RegistrationError(
-            f"{self.name} is no longer defined: its library was closed or opened again.\n"
-            "Define it again with Library.define.",
-            ErrorCode.OperatorMissing,
-        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of whatever holds an operator, such as a graph, holds the same operator."""
@@ -150,13 +154,21 @@ class Operator:
         return f"<operator {shown}>"
 
 
+def _undefined(name: str) -> RegistrationError:
+    return RegistrationError(
+        f"{name} is no longer defined: its library was closed or opened again.\n"
+        "Define it again with Library.define.",
+        ErrorCode.OperatorMissing,
+    )
+
+
 def _refuse(entry: Entry, op: Operator, keys: KeySet, stack: Stack) -> NoReturn:
     raise refusal(op, entry, keys)
 
 
 def refusal(op: Operator, entry: Entry, keys: KeySet) -> UnsupportedError:
     """Why there is no kernel to run, and what to do about it."""
-    namespace, name = op.schema.full_name.split("::")
+    namespace, name = op.name.split("::")
     has = ", ".join(dict.fromkeys(kernel.key for kernel in op.kernels))
     has = f"has kernels for {has}" if has else "has no kernel at all"
     problem = f"needs a kernel for {entry.key} with these arguments, but {has}."
@@ -172,7 +184,8 @@ def refusal(op: Operator, entry: Entry, keys: KeySet) -> UnsupportedError:
         remedy = "Register a Meta kernel, which returns empty tensors of the right shape:"
     elif entry.key in BACKEND_KEYS and op.kernels:
         remedy = "Move the tensors to a device that it serves, or register a kernel:"
-    example = f'ok.Library("{namespace}", "mine").impl("{name}", kernel{key})'
+    # A name of its own, or following this advice for a second kernel would close the first library.
+    example = f'ok.Library("{namespace}", "{name} on {entry.key}").impl("{name}", kernel{key})'
     return UnsupportedError(
         f"{op.name} {problem}\n{remedy}\n  {example}", ErrorCode.OperatorMissing
     )

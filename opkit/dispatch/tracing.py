@@ -77,12 +77,16 @@ class _Tracer:
         self.running: list[Call] = []
 
 
+tracers: set[_Tracer] = set()  # of all threads; while it is empty, redispatch asks none of them
+
+
 @contextmanager
 def trace() -> Iterator[Trace]:
     """Record every kernel that this thread runs inside the block."""
     state, calls = local.state, Trace()
     if state.tracer is None:
         state.tracer = _Tracer()
+        tracers.add(state.tracer)
         state.included |= TRACED
         state.redispatch_flags = FLAGS
     tracer = state.tracer
@@ -92,6 +96,7 @@ def trace() -> Iterator[Trace]:
     finally:
         tracer.traces = [other for other in tracer.traces if other is not calls]
         if not tracer.traces:
+            tracers.discard(tracer)
             state.included &= ~TRACED
             state.tracer, state.redispatch_flags = None, 0
 
