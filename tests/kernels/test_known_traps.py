@@ -93,6 +93,23 @@ def test_any_byte_but_zero_is_true(library):
     assert (~mask).tolist() == [True, False, False, False] * 20
 
 
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda n: aten.zeros([n]), "Use device='meta'"),
+        (lambda n: aten.zeros([1] * 65), "64 axes at most"),
+        (lambda n: t([1]) * n, "no value on the CPU"),
+        (lambda n: aten.arange(0, n, 0.5, device="meta"), "must be of ints"),
+        (lambda n: aten.arange(0, 1e308, 1e-308), "lengths must be"),
+        (lambda n: aten.ones([1], pin_memory=True), "aten::ones: opkit has no pinned"),
+        (lambda n: aten._to_copy(t([1]), pin_memory=True), "_to_copy: opkit has no pinned"),
+    ],
+)
+def test_what_cannot_be_made_is_refused_clearly(call, message):
+    with expect_failure(match=message):
+        call(ok.empty(("N",), device="meta").shape[0])
+
+
 def test_a_symbolic_shape_is_the_real_one_at_every_size():
     calls = [
         lambda x, y: (x.exp() + y.sum(1, True).t()[:, :1].sum()) > 0,

@@ -9,9 +9,9 @@ import numpy as np
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import Device
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim, Shape, SymDim
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
-from opkit.core.errors import InvalidValueError
+from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.layouts import dense_strides, format_order
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
@@ -88,9 +88,11 @@ def _count(end: Any, dtype: DType | None, start: Any = 0, step: Any = 1) -> Shap
         start, end, step = (int(n) if isinstance(n, float) else n for n in (start, end, step))
     if step == 0:
         raise InvalidValueError(f"a range needs a step that is not 0 in its dtype, found {given}.")
-    if any(isinstance(n, float) for n in (start, end, step)):
-        return (math.ceil((end - start) / step),)
-    return (-((start - end) // step),)
+    if not any(isinstance(n, float) for n in (start, end, step)):
+        return (-((start - end) // step),)
+    if isinstance(start, SymDim) or isinstance(end, SymDim):
+        raise UndecidedError(f"a range with a symbolic end must be of ints, found {given}.")
+    return (math.ceil(min((end - start) / step, 2**63)),)  # too long either way, but not infinite
 
 
 def _range_rule(*operands: str) -> DtypeRule:

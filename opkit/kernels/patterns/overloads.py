@@ -6,7 +6,7 @@ from typing import Any
 
 from opkit.core.conditions import known
 from opkit.core.devices import CPU, META, Device, as_device
-from opkit.core.errors import AllocationError, OpkitError, UnsupportedError
+from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack, tensors_in
@@ -18,6 +18,8 @@ from opkit.dispatch.schema import Alias, Argument, Schema, Type
 from opkit.dispatch.table import EXPLICIT
 from opkit.kernels.patterns.definition import Definition, Plan
 from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device
+
+_MOST_AXES = 64  # NumPy's limit
 
 
 class Computation(Definition):
@@ -73,11 +75,11 @@ class Overload:
 
     def select_backend(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         """A factory has no tensor to bring a key, so its `device` argument names one."""
-        if "pin_memory" in self.names and stack[self.names.index("pin_memory")]:
-            raise UnsupportedError(
-                f"{op.name}: opkit has no pinned memory; leave out 'pin_memory'."
-            )
-        return op.redispatch(KeySet.of(self._device(stack).key), stack)
+        try:
+            device = self._device(stack)
+        except OpkitError as error:
+            raise error.within(op.name) from None
+        return op.redispatch(KeySet.of(device.key), stack)
 
     def explain(self, key: str, stack: Stack) -> Reasons:
         device = self._device(stack)
@@ -91,15 +93,21 @@ class Overload:
         )
 
     def _run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        first = plan.results[0]
+        if first.is_symbolic or len(first.lens) > _MOST_AXES:
+            raise ShapeError(
+                f"a tensor with data has {_MOST_AXES} axes at most, and none symbolic; found shape "
+                f"{first.lens}.\nUse device='meta'."
+            )
         try:
             return self.definition.run(plan, args, to, device)
         except (MemoryError, ValueError) as error:
             # Past 2**63 bytes, NumPy raises ValueError where it would raise MemoryError.
-            is_memory = isinstance(error, MemoryError) or known(plan.results[0].nbytes >= 2**63)
+            is_memory = isinstance(error, MemoryError) or known(first.nbytes >= 2**63)
             if isinstance(error, OpkitError) or not is_memory:
                 raise
             raise AllocationError(
-                f"there is too little memory for a result of shape {plan.results[0].lens}.\n"
+                f"there is too little memory for a result of shape {first.lens}.\n"
                 "To work out shapes without memory, use device='meta'."
             ) from None
 
@@ -124,6 +132,8 @@ class Overload:
 
     def _device(self, stack: Stack) -> Device:
         given = dict(zip(self.names, stack, strict=True))
+        if given.get("pin_memory"):
+            raise UnsupportedError("opkit has no pinned memory; leave out 'pin_memory'.")
         if given.get("device") is not None:
             return as_device(given["device"])
         if self.definition.crosses_devices:
