@@ -8,8 +8,9 @@ import numpy as np
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, bool_
 from opkit.core.errors import DTypeError, InvalidValueError, ZeroDivisorError
+from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, pointwise
-from opkit.kernels.aten import library
+from opkit.kernels.aten import aten, library
 from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.numbers import require_fits
 from opkit.kernels.patterns.outputs import OutDtype
@@ -121,10 +122,17 @@ def _rounding_rule(rounding_mode: str | None) -> DtypeRule:
     return INT_TO_FLOAT if rounding_mode is None else _PROMOTE_NUMBERS
 
 
+def flat_gradient(grad: Tensor) -> Any:
+    """Zeros. `0 * grad` would be NaN where `grad` is infinite."""
+    return aten.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
+
+
 _ROUNDED_QUOTIENT: Gradients = {
-    "self": lambda grad, other, rounding_mode: 0 * grad if rounding_mode else grad / other,
+    "self": lambda grad, other, rounding_mode: (
+        flat_gradient(grad) if rounding_mode else grad / other
+    ),
     "other": lambda grad, self, other, rounding_mode: (
-        0 * grad if rounding_mode else _QUOTIENT["other"](grad, self, other)
+        flat_gradient(grad) if rounding_mode else _QUOTIENT["other"](grad, self, other)
     ),
 }
 for _kind, _out in (("Tensor", "out_mode"), ("Scalar", "Scalar_mode_out")):

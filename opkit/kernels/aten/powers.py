@@ -10,6 +10,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, known, pointwise
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.arithmetic import flat_gradient
 from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.numbers import require_fits
 
@@ -36,15 +37,15 @@ def _check_exponent(exponent: Any, result: TensorDescriptor) -> None:
 
 
 def _base_gradient(grad: Tensor, self: Tensor, exponent: Any) -> Any:
-    slope = grad * exponent * self ** (exponent - 1)
-    if isinstance(exponent, Tensor):
-        return aten.where.self(exponent == 0, 0, slope)
-    return slope if exponent != 0 else 0 * grad
+    if not isinstance(exponent, Tensor) and exponent == 0:
+        return flat_gradient(grad)
+    slope = grad * (exponent * self ** (exponent - 1))
+    return aten.where.self(exponent == 0, 0, slope) if isinstance(exponent, Tensor) else slope
 
 
 def _exponent_gradient(grad: Tensor, self: Any, exponent: Tensor, result: Tensor) -> Any:
     base = self if isinstance(self, Tensor) else aten.full([], self, dtype=result.dtype)
-    return aten.where.self((exponent >= 0) & (base == 0), 0, grad * result * aten.log(base))
+    return grad * aten.where.self((exponent >= 0) & (base == 0), 0, result * aten.log(base))
 
 
 _POWER: Gradients = {"self": _base_gradient, "exponent": _exponent_gradient}
