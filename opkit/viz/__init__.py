@@ -1,6 +1,7 @@
 """Pictures. `draw(x)` gives one that shows as an image in a notebook, and as text elsewhere."""
 
 from opkit.viz import dispatching as dispatching  # it registers its pictures
+from opkit.viz import gradients as gradients  # and so does this
 from opkit.viz import graphs as graphs  # and so does this
 from opkit.viz.picture import Picture, draw
 from opkit.viz.tensors import draw_layouts
