@@ -1,0 +1,203 @@
+"""Keys, tables and fallbacks."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+import opkit as ok
+from opkit.core.keys import tensor_keys
+from opkit.course.checking import Attempt
+from opkit.course.exercises import exercise
+from opkit.dispatch.operator import winner
+from opkit.dispatch.table import EXPLICIT, IMPLICIT
+
+
+def _library() -> ok.Library:
+    return ok.Library("exercise", "lesson 05")
+
+
+def _check_first_key(attempt: Attempt) -> None:
+    """The dispatcher's own choice is the measure."""
+    cases: list[tuple[list[str], list[str], list[str], str]] = [
+        (["CPU"], [], [], "Every tensor brings its Autograd key, and that ranks highest."),
+        (["CPU", "CUDA"], [], [], "Of several backends, the highest names the key."),
+        (["Meta", "CPU"], [], [], "Of several backends, the highest names the key."),
+        (["CPU"], ["Autograd"], [], "The thread brings ADInplaceOrView and BackendSelect."),
+        ([], [], [], "With no tensor, there are still the thread's keys."),
+        ([], [], ["ADInplaceOrView", "BackendSelect"], "With no key left, it is 'Undefined'."),
+    ]
+    layers = ["Autograd", "ADInplaceOrView", "BackendSelect"]
+    for _ in range(40):
+        backends = attempt.rng.choice(["CPU", "CUDA", "Meta"], attempt.rng.integers(4)).tolist()
+        masks = [[key for key in layers if attempt.rng.random() < 0.5] for _ in range(2)]
+        cases.append((backends, masks[0], masks[1], "A key is out if it is in either list."))
+    for backends, excluded, skipped, note in cases:
+        with _library() as lib:
+            op = lib.define("probe(Tensor[] xs) -> ()")
+            for key in layers:
+                lib.impl("probe", ok.fallthrough if key in skipped else print, key)
+            bits = int(ok.KeySet.of("ADInplaceOrView", "BackendSelect"))
+            for backend in backends:
+                bits |= tensor_keys(backend)
+            bits &= ~ok.KeySet.of(*excluded, "AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
+            wanted = winner(op.table(), ok.KeySet(bits)).key
+        attempt.expect(attempt.call(backends, excluded, skipped), wanted, note=note)
+
+
+@exercise(
+    "Predict the key",
+    _check_first_key,
+    hints=[
+        "List the call's keys from the highest down, and return the first that is in neither list.",
+        "Only a tensor brings Autograd and a backend. The backends rank CPU, CUDA, Meta, upwards.",
+    ],
+)
+def first_key(backends: list[str], excluded: list[str], fallthroughs: list[str]) -> str:
+    backend = max(backends, key=["CPU", "CUDA", "Meta"].index, default=None)
+    masked = {*excluded, *fallthroughs}
+    if backend and "Autograd" not in masked:
+        return "Autograd" + backend
+    for key in ("ADInplaceOrView", "BackendSelect"):
+        if key not in masked:
+            return key
+    return backend or "Undefined"
+
+
+def _check_serves(attempt: Attempt) -> None:
+    keys = ["CPU", "CUDA", "AutogradCPU", "Autograd", IMPLICIT, EXPLICIT]
+    for count in range(len(keys) + 1):
+        for registered in itertools.combinations(keys, count):
+            with _library() as lib:
+                op = lib.define("probe(Tensor x) -> ()")
+                for key in registered:
+                    lib.impl("probe", print, key)
+                table = op.table()
+            for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
+                found = attempt.call(key, attempt.rng.permutation(registered).tolist())
+                attempt.expect(found, table[key].source, note=f"The table says: {table[key].why}.")
+
+
+@exercise(
+    "Predict the table",
+    _check_serves,
+    hints=[
+        "Try the rules in order. Backend keys and Autograd keys go separate ways after the first.",
+        "On AutogradCPU the implicit kernel steps aside for a CPU kernel or an explicit one, but "
+        "not for a CUDA kernel, and not for Autograd.",
+    ],
+)
+def serves(key: str, registered: list[str]) -> str | None:
+    implicit, explicit = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+    if not key.startswith("Autograd"):
+        return next((each for each in (key, explicit, implicit) if each in registered), None)
+    would_hide = explicit in registered or key.removeprefix("Autograd") in registered
+    candidates = (key, "Autograd") if would_hide else (key, implicit, "Autograd")
+    return next((each for each in candidates if each in registered), "fallback")
+
+
+def _check_zero_nans(attempt: Attempt) -> None:
+    ran: list[str] = []
+    inside: list[bool] = []
+
+    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+        attempt.require(not inside, "it called itself again. Redispatch to the keys below its own.")
+        inside.append(True)
+        result = attempt.answer(op, keys, stack)
+        inside.clear()
+        return result
+
+    def combine(*stack: Any) -> Any:
+        ran.append("CPU")
+        parts = [value.numpy() if isinstance(value, ok.Tensor) else value for value in stack]
+        return ok.tensor(np.asarray(sum(parts)))
+
+    def select(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+        ran.append("BackendSelect")
+        return op.redispatch(keys.below("BackendSelect"), stack)
+
+    for kinds in (["Tensor"], ["Tensor", "Tensor"], ["float", "Tensor"]):
+        data = attempt.rng.normal(size=(len(kinds), 4))
+        data[:, 1], data[-1, 2] = np.nan, np.inf
+        args: list[Any] = [
+            ok.tensor(data[i]) if kind == "Tensor" else 0.5 for i, kind in enumerate(kinds)
+        ]
+        clean = np.where(np.isnan(data), 0, data)
+        wanted = sum(clean[i] if kind == "Tensor" else 0.5 for i, kind in enumerate(kinds))
+        ran.clear()
+        with _library() as lib:
+            arguments = ", ".join(f"{kind} x{i}" for i, kind in enumerate(kinds))
+            op = lib.define(f"total({arguments}) -> Tensor")
+            lib.impl("total", combine, "CPU")
+            lib.impl("total", select, "BackendSelect", boxed=True)
+            lib.impl("total", guarded, "Python", boxed=True)
+            attempt.case = f"a call of {op.schema}"
+            with ok.include_keys("Python"):
+                found = op(*args)
+        attempt.expect(found, ok.tensor(wanted), note="Each NaN of each input counts as 0.")
+        attempt.expect(ran, ["BackendSelect", "CPU"], "what ran below it", note="Skip no key.")
+        attempt.require(np.isnan(args[-1].numpy()[1]), "it changed the caller's tensor.")
+
+
+@exercise(
+    "A layer of your own",
+    _check_zero_nans,
+    hints=[
+        "Build a new stack: a cleaned copy of each tensor, and every other value as it is.",
+        "Return op.redispatch(keys.below('Python'), new_stack). np.where and np.isnan can clean.",
+    ],
+)
+def zero_nans(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+    def cleaned(x: ok.Tensor) -> ok.Tensor:
+        return ok.tensor(np.where(np.isnan(x.numpy()), 0, x.numpy()))
+
+    stack = [cleaned(value) if isinstance(value, ok.Tensor) else value for value in stack]
+    return op.redispatch(keys.below("Python"), stack)
+
+
+def _check_mend_join(attempt: Attempt) -> None:
+    ran: list[str] = []
+
+    def on_cpu(parts: list[ok.Tensor]) -> Any:
+        ran.append("CPU")
+        return ok.tensor([item for part in parts for item in part.tolist()], "float32")
+
+    def on_meta(parts: list[ok.Tensor]) -> Any:
+        ran.append("Meta")
+        return ok.empty((sum(part.shape[0] for part in parts),), "float32", "meta")
+
+    x = ok.tensor(attempt.rng.normal(size=3), "float32")
+    with _library() as lib:
+        op = lib.define("join(Tensor[] parts) -> Tensor")
+        lib.impl("join", on_cpu, "CPU")
+        lib.impl("join", on_meta, "Meta")
+        attempt.call(lib)
+        for case, parts, key in [
+            ("join([])", [], "CPU"),
+            ("join([x, x])", [x, x], "CPU"),
+            ("join([x on meta])", [x.to("meta")], "Meta"),
+        ]:
+            attempt.case = case
+            wanted = (on_cpu if key == "CPU" else on_meta)(parts)
+            ran.clear()
+            found = op(parts)
+            attempt.expect(ran, [key], "the list of existing kernels that ran")
+            attempt.expect(found, wanted)
+
+
+@exercise(
+    "The empty list",
+    _check_mend_join,
+    hints=[
+        "An empty list brings no key, but every call has BackendSelect. Put a boxed kernel there.",
+        "That kernel now gets every call. Choose the CPU only if the list is empty, and otherwise "
+        "redispatch to keys.below('BackendSelect').",
+    ],
+)
+def mend_join(lib: ok.Library) -> None:
+    def select(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+        return op.redispatch(
+            keys.below("BackendSelect") if stack[0] else ok.KeySet.of("CPU"), stack
+        )
+
+    lib.impl("join", select, "BackendSelect", boxed=True)
