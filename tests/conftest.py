@@ -30,6 +30,16 @@ def onnxruntime():
     return oracle("onnxruntime")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def compile_cache(pytestconfig, tmp_path_factory):
+    """Not the user's own cache, but pytest's, so that a second run does not compile again."""
+    cache = getattr(pytestconfig, "cache", None)
+    folder = cache.mkdir("kernels") if cache else tmp_path_factory.mktemp("kernels")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("OPKIT_CACHE_DIR", str(folder))
+        yield folder
+
+
 @pytest.fixture(params=["portable", "optimized"])
 def library(request):
     """Run the test once on each CPU kernel library."""

@@ -89,9 +89,9 @@ class Oracle:
             expected = self.run_torch(op, args, kwargs)
             if isinstance(expected, Exception):
                 return _must_refuse(op, args, kwargs, expected)
-            actual = _run(op, args, kwargs, "cpu")
+            actual = run_on("cpu", op, args, kwargs)
             self.compare(actual, expected, strides=self._strides_count(op, args, kwargs))
-            on_meta = _run(op, args, kwargs, "meta")
+            on_meta = run_on("meta", op, args, kwargs)
             assert [m.descriptor for m in on_meta] == [a.descriptor for a in actual]
             return actual
 
@@ -124,7 +124,7 @@ class Oracle:
                 found = self.torch_op(op.name)(*args, **kwargs)
         except _REFUSALS as error:
             return error
-        return [self.from_torch(t) for t in _results(found)]
+        return [None if t is None else self.from_torch(t) for t in _results(found)]
 
     def _argument(self, value, kind):
         if value is not None and kind == "ScalarType":
@@ -161,7 +161,9 @@ def siblings(op):
     ]
 
 
-def _run(op, args, kwargs, device):
+def run_on(device, op, args, kwargs):
+    """The results as a list, from a call on copies of the tensors."""
+
     def fresh(x):
         is_blank = x.dynamism == "unbound" and x.shape == (0,)
         return ok.empty(0, x.dtype, device) if is_blank else duplicate(x, device)
@@ -173,7 +175,7 @@ def _run(op, args, kwargs, device):
 
 def _must_refuse(op, args, kwargs, refusal):
     with contextlib.suppress(ok.OpkitError):
-        _run(op, args, kwargs, "cpu")
+        run_on("cpu", op, args, kwargs)
         raise AssertionError(f"opkit takes what PyTorch refuses: {str(refusal)[:200]}")
 
 

@@ -87,4 +87,6 @@ def cast(array: Array, dtype: DType) -> Array:
     """Convert as PyTorch does, which reaches a 16-bit float by way of float32."""
     if array.dtype == dtype:
         return array
+    if dtype == uint8 and array.dtype in FLOATS:  # so that -1.0 wraps; directly it is undefined
+        array = array.astype(int64)
     return array.astype(widened(dtype), copy=False).astype(dtype, copy=False)

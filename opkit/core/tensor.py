@@ -13,6 +13,8 @@ from opkit.core.dtypes import Array, DType
 from opkit.core.errors import DeviceError, InvalidValueError, ShapeError
 from opkit.core.storage import Storage, allocate
 
+MOST_AXES = 64  # NumPy's limit
+
 
 class Bound(NamedTuple):
     """What a `bound` tensor remembers of its first descriptor."""
@@ -133,6 +135,8 @@ def new_tensor(descriptor: TensorDescriptor, device: Device, dynamism: str = "un
 def strided_array(memory: Array, descriptor: TensorDescriptor, offset: Any) -> Array:
     """NumPy's view of what a descriptor picks out of flat memory. NumPy checks the bounds."""
     lens: Any = descriptor.lens
+    if len(lens) > MOST_AXES:
+        raise ShapeError(f"a tensor with data has {MOST_AXES} axes at most, found {len(lens)}.")
     size = descriptor.dtype.itemsize
     start = offset * size if descriptor.numel else 0
     return np.ndarray(lens, descriptor.dtype, memory, start, descriptor.byte_strides)

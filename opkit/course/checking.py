@@ -144,7 +144,7 @@ def _array_difference(found: Any, wanted: Any, what: str, rtol: float | None) ->
             return f"{what} has {fact} {have}, but should have {want}."
     if wanted.device == "meta":
         return None
-    found, wanted = np.asarray(found), np.asarray(wanted)
+    found, wanted = (x.detach().numpy() if isinstance(x, Tensor) else x for x in (found, wanted))
     places = np.argwhere(~_close(found, wanted, rtol))
     if not len(places):
         return None

@@ -56,7 +56,7 @@ class Graph:
     def constant(self, data: Any, name: str | None = None) -> Node:
         """A copy of a tensor, or of anything that `ok.tensor` takes."""
         if not isinstance(data, Constant):
-            copy = tensor(data)
+            copy = tensor(data.detach() if isinstance(data, Tensor) else data)
             data = Constant(TensorShape(copy.shape, copy.dtype), lambda: copy)
         outputs = [self._unused("constant") if name is None else name]
         return self.add(CANONICAL, CONSTANT, attributes={"value": data}, outputs=outputs)

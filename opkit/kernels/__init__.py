@@ -7,6 +7,7 @@ overloads, the Meta kernel and, for `pointwise`, the optimized C++ kernel.
 from opkit.core.conditions import broadcast, fresh_dim, known, require, require_equal, wrap_axis
 from opkit.core.dims import maximum, minimum, select
 from opkit.core.dtypes import FLOATS, INTEGERS, NUMBERS
+from opkit.kernels.patterns.composite import composite
 from opkit.kernels.patterns.dtype_rules import INT_TO_FLOAT, PROMOTE, TO_BOOL, DtypeRule, same
 from opkit.kernels.patterns.general import general
 from opkit.kernels.patterns.pointwise import generated_source, pointwise
@@ -22,6 +23,7 @@ __all__ = [
     "TO_BOOL",
     "DtypeRule",
     "broadcast",
+    "composite",
     "fresh_dim",
     "general",
     "generated_source",

@@ -64,7 +64,9 @@ def _difference(
         return f"expected strides {b.strides}, found {a.strides}."
     if "meta" in (a.device, b.device):  # no values, so nothing more can differ
         return None if a.device == b.device else f"expected device {b.device}, found {a.device}."
-    return _value_difference(a.numpy(), b.numpy(), *_tolerances(a.dtype, rtol, atol))
+    return _value_difference(
+        a.detach().numpy(), b.detach().numpy(), *_tolerances(a.dtype, rtol, atol)
+    )
 
 
 def _tensor(value: Any, name: str) -> Tensor:

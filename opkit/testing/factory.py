@@ -72,7 +72,8 @@ class TensorFactory:
         sizes = _sizes(tensor)
         if tensor.dtype != self.dtype:
             raise DTypeError(f"this factory makes {self.dtype}, but 'tensor' is {tensor.dtype}.")
-        data = np.moveaxis(tensor.numpy(), 1, -1) if tensor.ndim > 1 else tensor.numpy()
+        values = tensor.detach().numpy()
+        data = np.moveaxis(values, 1, -1) if tensor.ndim > 1 else values
         return self.make_channels_last(sizes, data, dynamism)
 
     def full(self, sizes: Ints, value: float, dynamism: str = "static") -> Tensor:

@@ -16,7 +16,7 @@ def ops_of(g):
 
 
 def test_the_graph_computes_what_the_function_does_on_other_inputs():
-    weight = random(3, 4)
+    weight = random(3, 4).requires_grad_()
 
     def layer(x, bias):
         hidden = (x @ weight + bias).relu()
@@ -27,7 +27,7 @@ def test_the_graph_computes_what_the_function_does_on_other_inputs():
     assert not graph.infer(g).unknowns
     x, bias = random(2, 3) * 3, random(4) + 1
     for found, wanted in zip(graph.run(g, {"x": x, "bias": bias}), layer(x, bias), strict=True):
-        np.testing.assert_array_equal(found.numpy(), wanted.numpy(), strict=True)
+        np.testing.assert_array_equal(found.numpy(), wanted.detach().numpy(), strict=True)
 
 
 def test_meta_examples_capture_without_computing():

@@ -5,96 +5,26 @@ import operator
 
 import numpy as np
 import pytest
+from gradient_cases import all_cases
 
 import opkit as ok
 from opkit.dispatch import registry
 
-
-def signed(*shape):
-    """Stands for a float tensor away from 0, where several operators have a kink or a pole."""
-    return lambda rng: rng.uniform(0.5, 2, shape) * rng.choice([-1, 1], shape)
-
-
-def positive(*shape):
-    return lambda rng: np.array(rng.uniform(0.5, 2, shape))
-
-
-def mask(*shape):
-    return lambda rng: rng.random(shape) < 0.5
-
-
-def case(name, *args, **kwargs):
-    return name, args, kwargs
-
-
-PAIRS = [((2, 3), (2, 3)), ((2, 3), (3,)), ((2, 1), (1, 3)), ((), (2,)), ((0, 2), (1,))]
-CASES = [
-    *(case(f"{n}.default", signed(2, 3)) for n in ("exp", "sigmoid", "tanh", "neg", "abs", "relu")),
-    *(
-        case(f"{n}.default", signed(2, 1))
-        for n in ("clone", "alias", "t", "squeeze", "sum", "mean")
-    ),
-    *(case(f"{n}.default", positive(3)) for n in ("log", "sqrt", "_to_copy")),
-    *(
-        case(f"{name}.Tensor", signed(*a), signed(*b))
-        for name in ("add", "sub", "mul", "div", "remainder")
-        for a, b in PAIRS
-    ),
-    *(case(f"{n}.Scalar", signed(3), 0.7) for n in ("add", "sub", "mul", "div", "remainder")),
-    *(case(f"{n}.Tensor", signed(2, 3), signed(3), alpha=2.5) for n in ("add", "sub")),
-    *(
-        case(f"div.{kind}_mode", signed(3), other, rounding_mode=mode)
-        for kind, other in (("Tensor", signed(3)), ("Scalar", 0.7))
-        for mode in (None, "floor", "trunc")
-    ),
-    *(case("pow.Tensor_Tensor", positive(*a), signed(*b)) for a, b in PAIRS),
-    *(case("pow.Tensor_Scalar", positive(3), exponent) for exponent in (0, 1, 2, -1.5)),
-    case("pow.Scalar", 1.7, signed(3)),
-    case("where.self", mask(2, 3), signed(3), signed(2, 1)),
-    case("copy.default", signed(2, 3), signed(2, 3)),
-    case("fill.Scalar", signed(3), 2.0),
-    case("mm.default", signed(2, 3), signed(3, 4)),
-    case("mm.default", signed(2, 0), signed(0, 4)),
-    case("bmm.default", signed(2, 2, 3), signed(2, 3, 1)),
-    case("addmm.default", signed(4), signed(2, 3), signed(3, 4)),
-    case("addmm.default", signed(2, 2), signed(2, 3), signed(3, 2), beta=0.5, alpha=-2),
-    *(
-        case("matmul.default", signed(*a), signed(*b))
-        for a, b in [((3,), (3,)), ((3,), (2, 3, 2)), ((2, 1, 2, 3), (2, 3, 1)), ((2, 2, 3), (3,))]
-    ),
-    *(
-        case(name, signed(*shape), dim, keepdim)
-        for name in ("sum.dim_IntList", "mean.dim", "amax.default")
-        for shape, dim in [((2, 3, 2), [1]), ((2, 3, 2), [-1, 0]), ((2, 2), []), ((), [0])]
-        for keepdim in (False, True)
-    ),
-    *(
-        case(f"{name}.default", signed(*shape), dim, False)
-        for name in ("_softmax", "_log_softmax")
-        for shape, dim in [((2, 3), 0), ((2, 3), -1), ((), 0)]
-    ),
-    case("cat.default", [signed(2, 1), signed(2, 0), signed(2, 3)], -1),
-    case("cat.default", [signed(0), signed(2, 3), signed(1, 3)]),
-    case("constant_pad_nd.default", signed(2, 3), [1, -1, 0, 2], 5.0),
-    case("permute.default", signed(2, 3, 2), [1, -1, 0]),
-    case("transpose.int", signed(2, 3, 1), 0, -1),
-    case("expand.default", signed(2, 1), [3, -1, 2]),
-    case("select.int", signed(2, 3), 1, -1),
-    case("slice.Tensor", signed(2, 6), 1, -5, 9, 2),
-    case("slice.Tensor", signed(3), 0, 2, 1),
-    case("unsqueeze.default", signed(2), -1),
-    case("squeeze.dim", signed(1, 2, 1), 0),
-    case("squeeze.dims", signed(1, 2, 1), [0, 1]),
-    case("view.default", signed(2, 3), [3, -1]),
-    case("reshape.default", signed(2, 3), [-1]),
-    case("as_strided.default", signed(2, 4), [2, 2], [1, 3], 1),
-    case("as_strided.default", signed(8), [2, 4, 3], [0, 1, 2]),
-]
+CASES = all_cases()
 
 
 def overload(ops, name):
     packet, _, which = name.partition(".")
     return getattr(getattr(ops.aten, packet), which)
+
+
+def call(system, name, args, kwargs):
+    """The result. Several are joined into one, without those that are integers."""
+    result = overload(system.ops, name)(*args, **kwargs)
+    if not isinstance(result, tuple | list):
+        return result
+    parts = [x.reshape(-1) for x in result if x is not None and "float" in str(x.dtype)]
+    return system.ops.aten.cat(parts)
 
 
 def built(args, make):
@@ -107,7 +37,7 @@ def built(args, make):
         if not callable(value):
             return value
         array = np.array(value(rng))
-        if array.dtype == bool:
+        if array.dtype.kind != "f":
             return make(array)
         leaves.append(make(array).requires_grad_())
         return leaves[-1]
@@ -124,7 +54,7 @@ def gradients(system, name, args, kwargs, in_place=False):
     args, leaves = built(args, system.tensor)
     if in_place:
         name, args[0] = in_place_name(name), args[0].clone()
-    result = overload(system.ops, name)(*args, **kwargs)
+    result = call(system, name, args, kwargs)
     result.backward(system.tensor(np.random.default_rng(1).normal(size=tuple(result.shape))))
     return [leaf.grad.numpy() for leaf in leaves]
 
@@ -139,20 +69,18 @@ every_case = pytest.mark.parametrize(("name", "args", "kwargs"), CASES, ids=[c[0
 
 @every_case
 def test_against_finite_differences(name, args, kwargs):
-    op = overload(ok.ops, name)
-    assert ok.gradcheck(lambda *args: op(*args, **kwargs), built(args, ok.tensor)[0])
+    assert ok.gradcheck(lambda *args: call(ok, name, args, kwargs), built(args, ok.tensor)[0])
 
 
 @every_case
 def test_second_derivatives_against_finite_differences(name, args, kwargs):
-    op = overload(ok.ops, name)
     args, leaves = built(args, ok.tensor)
 
     def first_derivatives(*args):
         inputs = [x for arg in args for x in (arg if isinstance(arg, list) else [arg])]
         inputs = [x for x in inputs if isinstance(x, ok.Tensor) and x.requires_grad]
         assert len(inputs) == len(leaves)
-        return ok.grad(op(*args, **kwargs).tanh().sum(), inputs, create_graph=True)
+        return ok.grad(call(ok, name, args, kwargs).tanh().sum(), inputs, create_graph=True)
 
     assert ok.gradcheck(first_derivatives, args)
 
@@ -183,7 +111,7 @@ def test_in_place_overloads_have_the_same_gradient(name, args, kwargs):
 @every_case
 def test_backward_runs_on_meta(name, args, kwargs):
     args, leaves = built(args, lambda array: ok.tensor(array, device="meta"))
-    overload(ok.ops, name)(*args, **kwargs).sum().backward()
+    call(ok, name, args, kwargs).sum().backward()
     assert [(x.grad.shape, x.grad.device) for x in leaves] == [(x.shape, "meta") for x in leaves]
 
 
@@ -238,11 +166,7 @@ CORNERS = {
 
 @pytest.mark.parametrize("seed", [1.0, INF])
 @pytest.mark.parametrize("name", CORNERS)
-def test_kinks_ties_and_infinities_as_in_pytorch(torch, request, name, seed):
-    if seed == INF and name in ("x**0", "0**x", "x**x", "x//2"):
-        reason = "these formulas and PyTorch's disagree on where 0 * inf is NaN"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
-
+def test_kinks_ties_and_infinities_as_in_pytorch(torch, name, seed):
     def gradient(system):
         x = system.tensor(np.array([0.0, -1.0, 2.0, 2.0, INF, -INF, NAN])).requires_grad_()
         (CORNERS[name](x, system.ops.aten) * seed).sum().backward()

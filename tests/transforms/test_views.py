@@ -189,6 +189,7 @@ PROGRAMS = [
     (lambda system, x: (x * 2).relu_().mul(x), None),
     (lambda system, x: x.clone().zero_(), None),
     (lambda system, x: x.clone().mul_(x.to(system.tensor(np.zeros(1)))), None),
+    (lambda system, x: system.ops.aten.gt_(x.clone(), 1) * x, None),
     (unsaved_input_changed, None),
     (view_changed_in_no_grad, None),
     (view_as_a_leaf, None),

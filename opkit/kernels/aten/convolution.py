@@ -44,7 +44,7 @@ def _shape(
     extras = per_axis(output_padding, len(along), "output_padding", 0)
     if transposed:
         return (input.lens[0], channels, *map(_spread_length, along, input.lens[2:], extras))
-    return (input.lens[0], channels, *map(Slide.count, along, input.lens[2:]))
+    return (input.lens[0], channels, *map(Slide.fitting, along, input.lens[2:]))
 
 
 def _channels(input: Shape, weight: Shape, transposed: bool, groups: Dim) -> Dim:
@@ -79,7 +79,7 @@ def _spread_length(slide: Slide, length: Dim, extra: Dim) -> Dim:
 def _gathered(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
     filters = weight.reshape(groups, len(weight) // groups, -1)
     columns = patches(images, along, lens).reshape(len(images), groups, filters.shape[2], -1)
-    return (filters @ columns).reshape(len(images), -1, *lens)  # type: ignore[no-any-return]
+    return (filters @ columns).reshape(len(images), -1, *lens)
 
 
 def _spread(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:

@@ -7,12 +7,12 @@ from opkit.kernels import TO_BOOL, DtypeRule, pointwise
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.arithmetic import binary
 
-binary("eq", TO_BOOL, np.equal, "self == other")
-binary("ne", TO_BOOL, np.not_equal, "self != other")
-binary("lt", TO_BOOL, np.less, "self < other")
-binary("le", TO_BOOL, np.less_equal, "self <= other")
-binary("gt", TO_BOOL, np.greater, "self > other")
-binary("ge", TO_BOOL, np.greater_equal, "self >= other")
+binary("eq", TO_BOOL, np.equal, "self == other", grad={})
+binary("ne", TO_BOOL, np.not_equal, "self != other", grad={})
+binary("lt", TO_BOOL, np.less, "self < other", grad={})
+binary("le", TO_BOOL, np.less_equal, "self <= other", grad={})
+binary("gt", TO_BOOL, np.greater, "self > other", grad={})
+binary("ge", TO_BOOL, np.greater_equal, "self >= other", grad={})
 
 _BITS = DtypeRule((bool_, *INTEGERS))
 binary("bitwise_and", _BITS, np.bitwise_and, "self & other")

@@ -39,7 +39,7 @@ def _pooled(
     require(len(self.lens) in (3, 4), f"'self' must be C, H, W or N, C, H, W; found {self.lens}.")
     for length in self.lens[-3:]:
         require(length > 0, f"only the batch of 'self' may be empty, found {self.lens}.")
-    counts = (slide.count(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
+    counts = (slide.fitting(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
     return (*self.lens[:-2], *counts)
 
 

@@ -25,7 +25,7 @@ class Slide(NamedTuple):
         """The distance that one window covers, gaps included."""
         return self.dilation * (self.size - 1) + 1
 
-    def count(self, length: Dim, ceil_mode: bool = False) -> Dim:
+    def fitting(self, length: Dim, ceil_mode: bool = False) -> Dim:
         """How many windows fit. With `ceil_mode` the last may hang over the far end."""
         room = length + 2 * self.padding - self.span + (self.stride - 1 if ceil_mode else 0)
         require(
@@ -79,8 +79,8 @@ def patches(array: Array, along: list[Slide], counts: Sequence[Any], fill: Any =
         array = np.pad(array, [(0, 0)] * lead + widths, constant_values=fill)
     spatial: Any = tuple(range(lead, array.ndim))
     windows = sliding_window_view(array, [s.span for s in along], spatial)
-    starts = [slice(0, n * s.stride, s.stride) for s, n in zip(along, counts, strict=True)]
-    taps = [slice(None, None, s.dilation) for s in along]
+    starts: Any = [slice(0, n * s.stride, s.stride) for s, n in zip(along, counts, strict=True)]
+    taps: Any = [slice(None, None, s.dilation) for s in along]
     return np.moveaxis(windows[(..., *starts, *taps)], spatial, range(-rank, 0))
 
 
@@ -95,10 +95,10 @@ def add_patches(parts: Array, along: list[Slide], lens: Sequence[Any]) -> Array:
     total = np.zeros((*parts.shape[: -2 * rank], *padded), parts.dtype)
     # Windows overlap, so `+=` on all at once would lose sums. One place in the window never does.
     for tap in np.ndindex(*(s.size for s in along)):
-        targets = [
+        targets: Any = [
             slice(t * s.dilation, t * s.dilation + r, s.stride)
             for t, s, r in zip(tap, along, reach, strict=True)
         ]
         total[(..., *targets)] += parts[(..., *tap, *[slice(None)] * rank)]
-    inside = [slice(s.padding, s.padding + n) for s, n in zip(along, lens, strict=True)]
+    inside: Any = [slice(s.padding, s.padding + n) for s, n in zip(along, lens, strict=True)]
     return total[(..., *inside)]

@@ -26,6 +26,7 @@ class Plan:
     common: DType  # the dtype that the operands are promoted to
     why: str
     notes: dict[Any, Any] = field(default_factory=dict)  # what the pattern wants to remember
+    open_axes: tuple[int, ...] = ()  # of the result: their lengths depend on data, and stand at 0
 
 
 class Definition:
@@ -36,11 +37,14 @@ class Definition:
     what is asked for. An empty mapping says that no gradient flows.
     """
 
+    returns_lists = False  # whether it may return a Tensor[]
+
     def __init__(self, schema: str, grad: Gradients | None) -> None:
         self.site = sites.caller(__package__)
         self.schema = parse_schema(schema)
         self.names = [argument.name for argument in self.schema.arguments]
-        if self.schema.is_mutable or any(r.type.kind != "Tensor" for r in self.schema.returns):
+        kinds = {(r.type.leaf if self.returns_lists else r.type).kind for r in self.schema.returns}
+        if self.schema.is_mutable or kinds != {"Tensor"}:
             raise SchemaError(
                 f"{self.schema.full_name}: a definition has the functional schema, which returns "
                 "Tensors and writes to no argument.\nThe others are derived from it."

@@ -6,8 +6,9 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opkit.core import dtypes
+from opkit.core.conditions import fresh_dim
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU, Device
+from opkit.core.devices import CPU, META, Device
 from opkit.core.dims import Shape
 from opkit.core.errors import ShapeError
 from opkit.core.layouts import dense_strides
@@ -28,43 +29,61 @@ class General(Computation):
     def __init__(
         self,
         schema: str,
-        dtype: DtypeRule,
+        dtype: DtypeRule | Callable[..., DtypeRule],
         shape: Callable[..., Any],
         kernel: Callable[..., Any],
         order: Callable[..., Order] | None,
         grad: Gradients | None,
     ) -> None:
         super().__init__(schema, grad)
-        self.dtype = dtype
+        self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
         self.shape = self.by_name(shape, "shape rule")
         self.order = order and self.by_name(order, "order rule")
         self.kernel = self.by_name(kernel, "kernel", "result")
         self.widens = True
 
     def rule(self, values: list[Any]) -> Plan:
-        shapes = self.shape(values)
-        common, why = self.dtype.common(self.schema, values)
+        found = self.shape(values)
+        shapes = [found] if len(self.schema.returns) == 1 else list(found)
+        rule = self.dtype(values)
+        common, why = rule.common(self.schema, values)
         order = self.order(values) if self.order else ()
+        open_axes = tuple(axis for axis, length in enumerate(shapes[0]) if length is None)
+        shapes[0] = [0 if length is None else length for length in shapes[0]]
         results = tuple(
-            _dense(self.dtype.result(place, common), tuple(shape), order)
-            for place, shape in enumerate([shapes] if len(self.schema.returns) == 1 else shapes)
+            _dense(rule.result(place, common), tuple(shape), order)
+            for place, shape in enumerate(shapes)
         )
-        return Plan(results, common, why)
+        return Plan(results, common, why, open_axes=open_axes)
+
+    def settle(self, plan: Plan, args: Stack, device: Device) -> Plan:
+        """Only the kernel can tell, so it runs now. With no data, each gets a new symbol."""
+        first, *rest = plan.results
+        arrays = None if device is META else self._compute(plan, args)
+        lens = list(first.lens)
+        for axis in plan.open_axes:
+            lens[axis] = fresh_dim() if arrays is None else arrays[0].shape[axis]
+        results = (_dense(first.dtype, tuple(lens), ()), *rest)
+        return Plan(results, plan.common, plan.why, {"arrays": arrays})
 
     @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
         note_library("portable")
-        values = [
-            self._array(v) if i in self.kernel.places.values() else v for i, v in enumerate(args)
-        ]
-        found = self.kernel([*values, plan.results[0]])
-        arrays = [np.asarray(array) for array in ([found] if len(plan.results) == 1 else found)]
+        arrays = plan.notes.get("arrays") or self._compute(plan, args)
         shapes, wanted = [array.shape for array in arrays], [r.lens for r in plan.results]
         if shapes != wanted:
             raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
         if len(to.outs) > 1:  # one may be a view of an input that storing another overwrites
             arrays = [array.copy() for array in arrays]
         return to.store(arrays, device)
+
+    @np.errstate(all="ignore")
+    def _compute(self, plan: Plan, args: Stack) -> list[dtypes.Array]:
+        values = [
+            self._array(v) if i in self.kernel.places.values() else v for i, v in enumerate(args)
+        ]
+        found = self.kernel([*values, plan.results[0]])
+        return [np.asarray(array) for array in ([found] if len(plan.results) == 1 else found)]
 
     def _array(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -83,7 +102,7 @@ def _dense(dtype: dtypes.DType, shape: Shape, order: Order) -> TensorDescriptor:
 def general(
     library: Library,
     schema: str,
-    dtype: DtypeRule,
+    dtype: DtypeRule | Callable[..., DtypeRule],
     shape: Callable[..., Any],
     *,
     order: Callable[..., Order] | None = None,
@@ -97,10 +116,11 @@ def general(
     """Decorate a NumPy kernel to define an operator.
 
     Each function names the arguments that it wants. `shape` gets descriptors for tensors and
-    returns a shape, or one for each return. `order` gives the result's axes from outermost to
-    innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to float32
-    unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor of
-    the first result.
+    returns a shape, or one for each return; in the first, None is a length that depends on data.
+    `dtype` may be a function that picks the rule. `order` gives the result's axes from outermost
+    to innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to
+    float32 unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor
+    of the first result.
     """
 
     def define(kernel: Kernel) -> Kernel:

@@ -8,7 +8,7 @@ from opkit.core.conditions import known
 from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
 from opkit.core.keys import KeySet
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import MOST_AXES, Tensor
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
 from opkit.dispatch.library import Library
@@ -18,8 +18,6 @@ from opkit.dispatch.schema import Alias, Argument, Schema, Type
 from opkit.dispatch.table import EXPLICIT
 from opkit.kernels.patterns.definition import Definition, Plan
 from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device
-
-_MOST_AXES = 64  # NumPy's limit
 
 
 class Computation(Definition):
@@ -31,6 +29,10 @@ class Computation(Definition):
     def library(self, plan: Plan) -> tuple[str, str]:
         """The kernel library that would run, and why."""
         return "portable", "the operator has no optimized kernel"
+
+    def settle(self, plan: Plan, args: Stack, device: Device) -> Plan:
+        """The plan with its open axes filled in."""
+        raise NotImplementedError
 
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
         """Compute the results."""
@@ -49,7 +51,7 @@ class Overload:
 
     def cpu(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
-            plan, args, to = self._prepare(stack)
+            plan, args, to = self._prepare(stack, CPU)
             results = self._run(plan, args, to, CPU)
         except OpkitError as error:
             raise error.within(op.name) from None
@@ -58,15 +60,15 @@ class Overload:
     def meta(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
             self._device(stack)
-            results = self._prepare(stack)[2].tensors(META)
+            results = self._prepare(stack, META)[2].tensors(META)
         except OpkitError as error:
             raise error.within(op.name) from None
         return results[0] if len(results) == 1 else tuple(results)
 
     def across_devices(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
-            plan, args, to = self._prepare(stack)
             device = self._device(stack)
+            plan, args, to = self._prepare(stack, device)
             if device is META:
                 return to.tensors(META)[0]
             return self._run(plan, args, to, device)[0]
@@ -85,7 +87,7 @@ class Overload:
         device = self._device(stack)
         if key == "BackendSelect":
             return Reasons(backend=device.key)
-        plan = self._prepare(stack)[0]
+        plan = self._prepare(stack, None)[0]
         return (
             Reasons(plan.why)
             if device is META
@@ -94,9 +96,9 @@ class Overload:
 
     def _run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
         first = plan.results[0]
-        if first.is_symbolic or len(first.lens) > _MOST_AXES:
+        if first.is_symbolic or len(first.lens) > MOST_AXES:
             raise ShapeError(
-                f"a tensor with data has {_MOST_AXES} axes at most, and none symbolic; found shape "
+                f"a tensor with data has {MOST_AXES} axes at most, and none symbolic; found shape "
                 f"{first.lens}.\nUse device='meta'."
             )
         try:
@@ -111,11 +113,14 @@ class Overload:
                 "To work out shapes without memory, use device='meta'."
             ) from None
 
-    def _prepare(self, stack: Stack) -> tuple[Plan, Stack, Destination]:
+    def _prepare(self, stack: Stack, device: Device | None) -> tuple[Plan, Stack, Destination]:
+        """With no device nothing may run, so lengths that depend on data stay open."""
         args = self._functional_args(stack) if self.written and not self.in_place else stack
         plan = self.definition.plan(args)
+        if plan.open_axes and device is not None:
+            plan = self.definition.settle(plan, args, device)
         to = Destination(plan.results)
-        if self.written:
+        if self.written and not plan.open_axes:
             outs = {name: stack[place] for name, place in self.written.items()}
             to.use(outs, self.definition.out_dtype, self.in_place)
         return plan, args, to
@@ -156,7 +161,7 @@ def register(
     """
     schemas = [definition.schema]
     if out is not None:
-        schemas.append(parse_schema(out) if "(" in out else _out_schema(definition.schema, out))
+        schemas.append(out_schema(definition.schema, out))
     if in_place:
         name = in_place if isinstance(in_place, str) else definition.schema.overload_name
         schemas.append(_in_place_schema(definition.schema, name))
@@ -182,7 +187,13 @@ def _written(letter: str) -> Type:
     return Type("Tensor", alias=Alias((letter,), writes=True))
 
 
-def _out_schema(schema: Schema, overload_name: str) -> Schema:
+def out_schema(schema: Schema, overload_name: str) -> Schema:
+    """The regular `out=` schema under that overload name, unless it is a whole schema already."""
+    if "(" in overload_name:
+        return parse_schema(overload_name)
+    if schema.returns[0].type.kind == "List":
+        outs = [Argument("out", Type("List", (_written("a"),)), kwarg_only=True)]
+        return Schema(schema.name, overload_name, (*schema.arguments, *outs), ())
     types = [_written(chr(ord("a") + place)) for place in range(len(schema.returns))]
     names = ["out"] if len(types) == 1 else [f"out{place}" for place in range(len(types))]
     outs = [Argument(name, t, kwarg_only=True) for name, t in zip(names, types, strict=True)]

@@ -1,1 +1,0 @@
-from compile_cache import compile_cache  # noqa: F401

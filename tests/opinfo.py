@@ -1,0 +1,201 @@
+"""Recording the aten calls that PyTorch's operator samples make, and replaying them on opkit."""
+
+import contextlib
+import functools
+import warnings
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+from oracle import duplicate, each_tensor, out_names, run_on, siblings
+
+import opkit as ok
+from opkit.core import dtypes
+
+DTYPES = [dtype.name for dtype in dtypes.REAL]
+MOST_CALLS = {"float32": 150}  # of one overload in one dtype, spread evenly over those recorded
+MOST_CALLS_OTHERWISE = 12
+MOST_BYTES = 1 << 20
+# torch.testing.assert_close's defaults.
+TOLERANCES = {
+    "float16": (1e-3, 1e-5),
+    "bfloat16": (1.6e-2, 1e-5),
+    "float32": (1.3e-6, 1e-5),
+    "float64": (1e-7, 1e-7),
+}
+
+
+class Call(NamedTuple):
+    """With opkit's tensors and names as its arguments."""
+
+    name: str
+    args: tuple
+    kwargs: dict
+
+    def __str__(self):
+        shown = each_tensor(lambda x: f"{x.dtype}{list(x.shape)}/{list(x.strides)}", self[1:])
+        return f"{self.name}{shown}"
+
+
+class Foreign(Exception):
+    """An argument that opkit has no form of, such as a sparse or a complex tensor."""
+
+
+def _ours(oracle, value):
+    torch = oracle.torch
+    if isinstance(value, list | tuple):
+        return [_ours(oracle, item) for item in value]
+    if isinstance(value, torch.Tensor):
+        is_plain = type(value) is torch.Tensor and value.layout == torch.strided
+        if not (is_plain and value.is_cpu) or value.is_neg() or value.is_nested:
+            raise Foreign
+        _ours(oracle, value.dtype)
+        if value.untyped_storage().nbytes() > MOST_BYTES or value._is_zerotensor():
+            raise Foreign
+        return oracle.from_torch(value.detach())
+    if isinstance(value, torch.dtype | torch.layout | torch.memory_format | torch.device):
+        name = str(value).removeprefix("torch.").removesuffix("_format")
+        if isinstance(value, torch.memory_format) or name in (*DTYPES, "strided", "cpu"):
+            return name
+    elif isinstance(value, bool | int | float | str | None):
+        return value
+    raise Foreign
+
+
+def _recorder(oracle, wanted, calls):
+    from torch.utils._python_dispatch import TorchDispatchMode
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            name, kwargs = func.name().removeprefix("aten::"), kwargs or {}
+            if wanted(name) and not any(a.is_out for a in func._schema.arguments):
+                with contextlib.suppress(Foreign):
+                    options = {key: _ours(oracle, value) for key, value in kwargs.items()}
+                    call = Call(name, tuple(_ours(oracle, args)), options)
+                    calls.setdefault(str(call), call)
+            return func(*args, **kwargs)
+
+    return Recorder()
+
+
+def _samples(torch, info, dtype):
+    """Each of an OpInfo's samples. In float32 they ask for gradients, and the bad ones join."""
+    if dtype not in info.supported_dtypes("cpu"):
+        return
+    is_main = dtype == torch.float32
+    with contextlib.suppress(Exception):
+        yield from info.sample_inputs("cpu", dtype, is_main and info.supports_autograd)
+    with contextlib.suppress(Exception):
+        yield from (bad.sample_input for bad in info.error_inputs("cpu") if is_main)
+
+
+def record(oracle, wanted):
+    """The distinct calls of each overload whose name is `wanted`."""
+    torch, found = oracle.torch, defaultdict(list)
+    with warnings.catch_warnings(action="ignore"):
+        from torch.testing._internal.common_methods_invocations import op_db
+
+        for dtype in DTYPES:
+            calls = {}
+            for info in op_db:
+                torch.manual_seed(0)
+                for sample in _samples(torch, info, getattr(torch, dtype)):
+                    # A sample that PyTorch refuses is recorded too: opkit must refuse it as well.
+                    with contextlib.suppress(Exception), _recorder(oracle, wanted, calls):
+                        result = info.op(sample.input, *sample.args, **sample.kwargs)
+                        first = result[0] if isinstance(result, tuple | list) else result
+                        if first.requires_grad:
+                            first.backward(first.detach())
+            for name, chosen in _spread(calls.values(), MOST_CALLS.get(dtype)).items():
+                found[name] += chosen
+    return dict(found)
+
+
+def _spread(calls, most):
+    by_name = defaultdict(list)
+    for call in calls:
+        by_name[call.name].append(call)
+    most = most or MOST_CALLS_OTHERWISE
+    return {name: group[:: -(-len(group) // most)] for name, group in by_name.items()}
+
+
+def with_copies(calls):
+    """PyTorch seldom calls a view's `_copy` operator, but it takes the view's own arguments."""
+    extended = defaultdict(list, {name: list(group) for name, group in calls.items()})
+    for name, group in calls.items():
+        base, dot, overload = name.partition(".")
+        copy = f"{base}_copy{dot}{overload}"
+        if ok.find_op(f"aten::{copy}"):
+            extended[copy] += [call._replace(name=copy) for call in group]
+    return dict(extended)
+
+
+def disagreement(oracle, call):
+    """How opkit differs from PyTorch on the call, its `out=` form or its Meta form; else None."""
+    op = ok.find_op(f"aten::{call.name}")
+    expected = oracle.run_torch(op, call.args, call.kwargs)
+    try:
+        actual = run_on("cpu", op, call.args, call.kwargs)
+    except ok.OpkitError as error:
+        return None if isinstance(expected, Exception) else f"refused: {error}"
+    if isinstance(expected, Exception):
+        return f"accepted, where PyTorch says: {str(expected)[:200]}"
+    has_values = not _is_arbitrary(oracle, op)
+    compare = functools.partial(_difference, oracle, op, expected)
+    if found := compare(actual, has_values):
+        return found
+    if found := compare(run_on("meta", op, call.args, call.kwargs), False):
+        return f"on meta, {found}"
+    for sibling in filter(out_names, () if op.schema.is_mutable else siblings(op)):
+        if found := compare(_through_out(sibling, call, actual), has_values):
+            return f"through out=, {found}"
+    return None
+
+
+def _is_arbitrary(oracle, op):
+    tags = oracle.torch_op(op.name).tags
+    return oracle.torch.Tag.nondeterministic_seeded in tags or op.name.startswith("aten::empty")
+
+
+def _through_out(op, call, results):
+    """Into tensors of the right shape, that start out with other values."""
+    outs = [ok.empty(0) if r is None else ok.empty(r.shape, r.dtype).fill_(7) for r in results]
+    names, taken = out_names(op), {argument.name for argument in op.schema.arguments}
+    options = {key: value for key, value in call.kwargs.items() if key in taken}
+    options |= dict(zip(names, outs if op.schema.returns else [outs], strict=True))
+    op(*each_tensor(duplicate, call.args), **options)
+    return [None if result is None else out for result, out in zip(results, outs, strict=True)]
+
+
+def _difference(oracle, op, expected, actual, has_values):
+    if [x is None for x in actual] != [x is None for x in expected]:
+        return f"results: {len(actual)} against PyTorch's {len(expected)}, or others are None"
+    is_pointwise = oracle.torch.Tag.pointwise in oracle.torch_op(op.name).tags
+    for found, wanted in zip(filter(_given, actual), filter(_given, expected), strict=True):
+        if found.dtype != wanted.dtype:
+            return f"dtype: {found.dtype} against PyTorch's {wanted.dtype}"
+        # On meta, a length that depends on data is a symbol.
+        pairs = zip(found.shape, wanted.shape, strict=False)
+        if found.ndim != wanted.ndim or any(isinstance(a, int) and a != b for a, b in pairs):
+            return f"shape: {found.shape} against PyTorch's {wanted.shape}"
+        if has_values and (problem := _values(found.numpy(), wanted.numpy(), is_pointwise)):
+            return problem
+    return None
+
+
+def _given(value):
+    return value is not None
+
+
+def _values(found, wanted, is_pointwise):
+    """A sum may cancel, so unless the operator is pointwise, errors count against the largest."""
+    same = found == wanted
+    if wanted.dtype in dtypes.FLOATS:
+        rtol, atol = TOLERANCES[wanted.dtype.name]
+        found, wanted = found.astype(np.float64), wanted.astype(np.float64)
+        scale = 0 if is_pointwise else np.abs(wanted[np.isfinite(wanted)]).max(initial=0)
+        same = np.isclose(found, wanted, rtol, max(atol, rtol * scale), equal_nan=True)
+    if np.all(same):
+        return None
+    first = tuple(np.argwhere(~np.asarray(same))[0].tolist())
+    return f"values: {found[first]} against PyTorch's {wanted[first]} at {list(first)}"
