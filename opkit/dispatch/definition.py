@@ -1,6 +1,7 @@
-"""What the dispatcher may ask of an operator that was derived from a definition."""
+"""What `explain` may ask of the objects whose methods are kernels."""
 
-from typing import NamedTuple, Protocol
+from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.sites import Site
@@ -22,3 +23,11 @@ class Definition(Protocol):
 
     def explain(self, key: str, stack: Stack) -> Reasons:
         """The decisions of the kernel on `key`, without running it."""
+
+
+@runtime_checkable
+class Caster(Protocol):
+    """Its kernels change the arguments' dtypes before they pass a call on, as autocast's do."""
+
+    def preview(self, kernel: Callable[..., Any], op: Any, stack: Stack) -> Stack:
+        """The stack that `kernel` would pass on. Only its tensors' descriptors are valid."""

@@ -6,7 +6,7 @@ from typing import Any
 from opkit.core.errors import OpkitError
 from opkit.core.keys import AUTOCAST_KEYS, BACKEND_KEYS, KeySet
 from opkit.dispatch.binding import Stack, tensors_in
-from opkit.dispatch.definition import Reasons
+from opkit.dispatch.definition import Caster, Reasons
 from opkit.dispatch.fallbacks import missing_meta_kernel
 from opkit.dispatch.local import local
 from opkit.dispatch.lookup import resolve
@@ -105,7 +105,7 @@ def _brought(op: Operator, stack: Stack) -> dict[str, KeySet]:
 
 def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) -> None:
     """Walk down the keys, from the winner to the kernel that does the work."""
-    table, is_cast = op.table(), False
+    table, dtypes_known, dtype_steps = op.table(), True, []
     while True:
         entry = winner(table, keys)
         explanation.path.append(entry)
@@ -116,18 +116,22 @@ def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) 
         try:
             reasons = _ask(op, entry, stack)
         except OpkitError as error:
-            if not is_cast:
+            if dtypes_known:
                 explanation.error = str(error.within(op.name))
             return
-        if entry.key in AUTOCAST_KEYS:  # the rules below it will see other dtypes than these
-            is_cast = True
-            explanation.dtype_why = f"{kernel.name}, on {entry.key}, may cast the arguments first"
+        if isinstance(owner := getattr(kernel.function, "__self__", None), Caster):
+            stack = owner.preview(kernel.function, op, stack)
+            dtype_steps.append(f"{entry.key} passes on ({arguments_text(op.schema, stack)})")
+        elif entry.key in AUTOCAST_KEYS:  # a user's own, so the rules below may see other dtypes
+            dtypes_known = False
+            dtype_steps.append(f"{kernel.name}, on {entry.key}, may cast the arguments first")
         if reasons.backend:
             keys = KeySet.of(reasons.backend)
         elif kernel.boxed and entry.source != IMPLICIT and entry.key not in _LAST_KEYS:
             keys = keys.below(entry.key)
         else:
-            explanation.dtype_why = explanation.dtype_why or reasons.dtype
+            dtype_steps += [reasons.dtype] if reasons.dtype and dtypes_known else []
+            explanation.dtype_why = "; ".join(dtype_steps) or None
             explanation.library, explanation.library_why = reasons.library, reasons.library_why
             return
 

@@ -185,7 +185,8 @@ def refusal(op: Operator, entry: Entry, keys: KeySet) -> UnsupportedError:
     elif entry.key in BACKEND_KEYS and op.kernels:
         remedy = "Move the tensors to a device that it serves, or register a kernel:"
     # A name of its own, or following this advice for a second kernel would close the first library.
-    example = f'ok.Library("{namespace}", "{name} on {entry.key}").impl("{name}", kernel{key})'
+    library = f"{name} on {entry.key}" if key else f"{name} catch-all"
+    example = f'ok.Library("{namespace}", "{library}").impl("{name}", kernel{key})'
     return UnsupportedError(
         f"{op.name} {problem}\n{remedy}\n  {example}", ErrorCode.OperatorMissing
     )

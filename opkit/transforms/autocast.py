@@ -9,6 +9,7 @@ from contextlib import AbstractContextManager, ContextDecorator, ExitStack
 from typing import Any
 
 from opkit.core import dtypes
+from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import as_device
 from opkit.core.dtypes import DType, bfloat16, float16, float32
 from opkit.core.errors import ArgumentError, DTypeError, UnsupportedError
@@ -104,21 +105,36 @@ class Policies:
         all_narrow = all(x.dtype == narrow for x in tensors_in(stack) if self._is_eligible(x))
         return self._call(op, keys, self._cast(stack, narrow if all_narrow else float32))
 
+    def preview(self, kernel: Any, op: Operator, stack: Stack) -> Any:
+        """For `explain`: the same policy, with nothing copied and nothing called."""
+        return kernel.__func__(_DryRun(self.backend), op, KeySet(), stack)
+
     def _is_eligible(self, tensor: Tensor) -> bool:
         is_here = tensor.storage.device.key == self.backend
         return is_here and tensor.dtype in (float16, bfloat16, float32)
 
     def _cast(self, stack: Stack, dtype: DType) -> Any:
         def cast(tensor: Tensor) -> Any:
-            # An ordinary call, which autograd records: so gradients flow back through the cast.
             must = self._is_eligible(tensor) and tensor.dtype != dtype
-            return ops.aten._to_copy(tensor, dtype=dtype) if must else tensor
+            return self._convert(tensor, dtype) if must else tensor
 
         return on_tensors(cast, stack)
+
+    def _convert(self, tensor: Tensor, dtype: DType) -> Any:
+        # An ordinary call, which autograd records: so gradients flow back through the cast.
+        return ops.aten._to_copy(tensor, dtype=dtype)
 
     def _call(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         with _switched(self.backend, False):  # the choice stands for whatever this call calls
             return op.redispatch(keys.below(f"Autocast{self.backend}"), stack)
+
+
+class _DryRun(Policies):
+    def _convert(self, tensor: Tensor, dtype: DType) -> Any:
+        return Tensor(TensorDescriptor(dtype, tensor.shape), tensor.storage, 0, "static")
+
+    def _call(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        return stack
 
 
 _cpu, _cuda = Policies("CPU"), Policies("CUDA")

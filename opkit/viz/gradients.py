@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.transforms.autograd.engine import _reachable
+from opkit.transforms.autograd.engine import reachable
 from opkit.transforms.autograd.formulas import OperatorNode, Saved
 from opkit.transforms.autograd.nested import mapped
 from opkit.transforms.autograd.nodes import AccumulateGrad, Node
@@ -65,7 +65,7 @@ def _targets(node: Node) -> list[Node]:
 
 def _in_order(root: Node) -> list[Node]:
     """As the engine runs them, with each leaf just after the last node that sends to it."""
-    steps = [n for n in _reachable([root]) if n is root or not isinstance(n, AccumulateGrad)]
+    steps = [n for n in reachable([root]) if n is root or not isinstance(n, AccumulateGrad)]
     last_sender = {target: node for node in steps for target in _targets(node)}
     order = []
     for node in steps:

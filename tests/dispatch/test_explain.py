@@ -91,7 +91,19 @@ def test_under_autocast_the_arguments_own_dtypes_decide_nothing():
         assert ok.explain(aten.mm, a, b).error is None
         assert aten.mm(a, b).dtype == b.dtype
     assert told.winner.key == "AutocastCPU"
-    assert "may cast the arguments" in told.dtype_why
+    assert told.dtype_why == (
+        "AutocastCPU passes on (bfloat16[2, 2], bfloat16[2, 2]); "
+        "tensors with dimensions give bfloat16"
+    )
+
+
+def test_an_autocast_kernel_of_a_users_leaves_the_dtype_open():
+    def passes_on(op, keys, stack):
+        return op.redispatch(keys.below("AutocastCPU"), stack)
+
+    with ok.Library("aten", "test") as library, ok.autocast():
+        library.impl("exp", passes_on, "AutocastCPU", boxed=True)
+        assert ok.explain(aten.exp, ones(2)).dtype_why.endswith("may cast the arguments first")
 
 
 def test_an_override_is_not_explained_by_the_definition_that_it_hides():

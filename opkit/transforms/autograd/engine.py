@@ -21,7 +21,7 @@ def backward(self: Tensor, gradient: Tensor | None = None, retain_graph: bool = 
     """Add this tensor's gradient to `.grad` of each leaf. If it fails, nothing has changed."""
     with GradMode(False):
         seed = _seed(self, gradient, "backward: the tensor")
-        nodes = _reachable([seed[0].node])
+        nodes = reachable([seed[0].node])
         edges = [seed[0], *(edge for node in nodes for edge in node.edges if edge)]
         leaves = {
             edge.node: edge
@@ -57,7 +57,7 @@ def grad(
     targets = [_edge(x, f"grad: input {i}") for i, x in enumerate(_listed(inputs, "inputs"))]
     with GradMode(create_graph):
         seeds = [_seed(root, given[i], f"grad: output {i}") for i, root in enumerate(roots)]
-        nodes = _reachable(edge.node for edge, _ in seeds)
+        nodes = reachable(edge.node for edge, _ in seeds)
         found, used = _run(nodes, seeds, {edge.node for edge in targets})
         grads = [found.get(edge.node, {}).get(edge.output) for edge in targets]
         for place, each in enumerate(grads):
@@ -100,7 +100,7 @@ def _run(
     return arrived, used
 
 
-def _reachable(roots: Iterable[Node]) -> list[Node]:
+def reachable(roots: Iterable[Node]) -> list[Node]:
     seen = set(roots)
     unvisited = list(seen)
     while unvisited:
