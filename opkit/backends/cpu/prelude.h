@@ -89,6 +89,9 @@ OK_INLINE double copysign(double x, double sign) { return __builtin_copysign(x, 
 OK_INLINE float sqrt(float x) { return __builtin_sqrtf(x); }
 OK_INLINE double sqrt(double x) { return __builtin_sqrt(x); }
 
+template <class T> OK_INLINE T maximum(T a, T b) { return (a < b) | (b != b) ? b : a; }
+template <class T> OK_INLINE T minimum(T a, T b) { return (b < a) | (b != b) ? b : a; }
+
 template <class T> OK_INLINE bool isinf(T) { return false; }
 OK_INLINE bool isinf(float x) { return abs(x) == infinity<float>; }
 OK_INLINE bool isinf(double x) { return abs(x) == infinity<double>; }

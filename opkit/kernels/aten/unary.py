@@ -6,9 +6,10 @@ So the portable kernels work in float64, and the result is rounded when it is st
 
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, NUMBERS, bool_, float64
+from opkit.core.dtypes import INTEGERS, NUMBERS, bool_, float64, int8
 from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.arithmetic import flat_gradient
 
 pointwise(
     library,
@@ -33,6 +34,22 @@ pointwise(
     numpy=np.sqrt,
     c="ok::sqrt(self)",
     grad={"self": lambda grad, result: grad / (2 * result)},
+)
+pointwise(
+    library,
+    "rsqrt(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=lambda x: 1 / np.sqrt(x),
+    c="1 / ok::sqrt(self)",
+    grad={"self": lambda grad, result: -0.5 * grad * result**3},
+)
+pointwise(
+    library,
+    "reciprocal(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.reciprocal,
+    c="1 / self",
+    grad={"self": lambda grad, result: -grad * (result * result)},
 )
 pointwise(
     library,
@@ -66,9 +83,26 @@ pointwise(
     numpy=np.abs,
     c="ok::abs(self)",
     out_dtype="exact",
-    grad={
-        "self": lambda grad, self: grad * ((self > 0).to(grad.dtype) - (self < 0).to(grad.dtype))
-    },
+    grad={"self": lambda grad, self: grad * aten.sign(self)},
+)
+pointwise(
+    library,
+    "sign(Tensor self) -> Tensor",
+    same(),
+    numpy=lambda x: np.subtract(x > 0, x < 0, dtype=int8),  # 0 for NaN, unlike np.sign
+    c="T((self > 0) - (self < 0))",
+    out_dtype="exact",
+    grad={"self": flat_gradient},
+)
+pointwise(
+    library,
+    "_conj_physical(Tensor self) -> Tensor",
+    same(),
+    numpy=lambda x: x,  # a real number is its own conjugate
+    c="self",
+    out_dtype="exact",
+    in_place=False,
+    grad={"self": lambda grad: grad},
 )
 pointwise(
     library,

@@ -1,5 +1,6 @@
 """The optimized kernel of a pointwise definition: its C expression in a generated loop."""
 
+import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -21,30 +22,32 @@ if TYPE_CHECKING:
 _MOST_LAUNCHERS = 32  # for each plan: one for each descriptor that `out` has had
 
 
-def launcher(
-    names: list[str], expression: str, plan: Plan, args: Stack, out: TensorDescriptor
-) -> "Launcher":
+def launcher(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> "Launcher":
     """The loop for this plan and an output like `out`."""
     launchers = plan.notes.setdefault("launchers", {})
     if (found := launchers.get(out.key)) is None:
         if len(launchers) >= _MOST_LAUNCHERS:
             launchers.clear()
-        found = launchers[out.key] = _fit(names, expression, plan, args, out)
+        found = launchers[out.key] = _fit(names, plan, args, out)
     return found  # type: ignore[no-any-return]
 
 
-def _fit(
-    names: list[str], expression: str, plan: Plan, args: Stack, out: TensorDescriptor
-) -> "Launcher":
+def _inputs(plan: Plan, items: Sequence[Any]) -> list[Any]:
+    """Of one item for each argument, those of the loop's inputs: no options, nothing absent."""
+    return list(itertools.compress(items, plan.notes["casts"]))
+
+
+def _fit(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> "Launcher":
     from opkit.backends.cpu.codegen import Loop, Parameter, Step
     from opkit.backends.cpu.loops import Launcher
 
     inputs = [
         arg.descriptor if isinstance(arg, Tensor) else TensorDescriptor(number_array(arg).dtype, ())
-        for arg in args
+        for arg in _inputs(plan, args)
     ]
-    parameters = tuple(map(Parameter, names, range(len(names)), plan.notes["casts"]))
-    step = Step(expression, parameters, dtypes.widened(plan.common), plan.results[0].dtype)
+    casts = _inputs(plan, plan.notes["casts"])
+    parameters = tuple(map(Parameter, _inputs(plan, names), range(len(inputs)), casts))
+    step = Step(plan.notes["c"], parameters, dtypes.widened(plan.common), plan.results[0].dtype)
     loop = Loop(tuple(d.dtype for d in inputs), (step,), ((len(inputs), out.dtype),))
     shape: Any = out.lens
     strides: Any = [
@@ -54,18 +57,18 @@ def _fit(
     return Launcher(loop, shape, strides)
 
 
-def run(
-    names: list[str], expression: str, plan: Plan, args: Stack, to: Destination
-) -> Sequence[Tensor]:
+def run(names: list[str], plan: Plan, args: Stack, to: Destination) -> Sequence[Tensor]:
     """Compute straight into the destination, unless that would overwrite input not yet read."""
     if to.outs and _would_clobber(to.outs[0], to.descriptors[0], args):
-        (temporary,) = run(names, expression, plan, args, Destination(plan.results))
+        (temporary,) = run(names, plan, args, Destination(plan.results))
         return to.store([host_array(temporary)], CPU)
     if plan.results[0].numel == 0:
         return to.tensors(CPU)
-    launch = launcher(names, expression, plan, args, to.descriptors[0])
+    launch = launcher(names, plan, args, to.descriptors[0])
     launch.prepare()
-    inputs = [host_array(arg) if isinstance(arg, Tensor) else number_array(arg) for arg in args]
+    inputs = [
+        host_array(a) if isinstance(a, Tensor) else number_array(a) for a in _inputs(plan, args)
+    ]
     results = to.tensors(CPU)
     launch([*inputs, host_array(results[0])])
     return results

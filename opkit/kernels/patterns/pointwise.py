@@ -1,7 +1,7 @@
 """The pointwise pattern: one expression for each element, in NumPy and optionally in C."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import Device
 from opkit.core.dims import SymDim
 from opkit.core.dtypes import Array, DType
-from opkit.core.errors import SchemaError, ShapeError, UnsupportedError
+from opkit.core.errors import SchemaError, ShapeError, UnsupportedError, ZeroDivisorError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack
@@ -21,6 +21,7 @@ from opkit.dispatch.operator import Operator
 from opkit.dispatch.tracing import note_library
 from opkit.kernels import libraries
 from opkit.kernels.patterns import compiled
+from opkit.kernels.patterns.by_name import ByName
 from opkit.kernels.patterns.definition import Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
 from opkit.kernels.patterns.numbers import number_array
@@ -28,8 +29,11 @@ from opkit.kernels.patterns.ordering import pointwise_order
 from opkit.kernels.patterns.outputs import Destination, OutDtype
 from opkit.kernels.patterns.overloads import Computation, register
 
+Expression: TypeAlias = str | Callable[..., str | None] | None
+
 
 class Pointwise(Computation):
+    divisor: int | None = None  # the place of an argument that may hold no integer 0
     wide_numbers = False
     keeps_order = True
 
@@ -38,7 +42,7 @@ class Pointwise(Computation):
         schema: str,
         dtype: DtypeRule | Callable[..., DtypeRule],
         numpy: Callable[..., Any],
-        c: str | None,
+        c: Expression,
         check: Callable[..., None] | None,
         grad: Gradients | None,
     ) -> None:
@@ -47,9 +51,10 @@ class Pointwise(Computation):
             raise SchemaError(f"{self.schema.full_name}: a pointwise operator returns one Tensor.")
         self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
         self.numpy = numpy
-        self.c = c
+        self.c = self.by_name(c, "C expression", "result") if callable(c) else c
         self.check = check and self.by_name(check, "check", "result")
-        asked = {*self.dtype.places, *(self.check.places if self.check else ())}
+        rules = [rule for rule in (self.dtype, self.c, self.check) if isinstance(rule, ByName)]
+        asked = {name for rule in rules for name in rule.places}
         self._by_value = [
             place
             for place, argument in enumerate(self.schema.arguments)
@@ -75,7 +80,9 @@ class Pointwise(Computation):
         if result.dtype != common:
             why += f"; the result is always {result.dtype}"
         casts = [self._casts(*pair, rule, common) for pair in zip(self.names, values, strict=True)]
-        return Plan((result,), common, why, {"casts": casts})
+        # One fixed expression has no way to see an option, or that an argument is absent.
+        c = self.c([*values, result]) if callable(self.c) else self.c if all(casts) else None
+        return Plan((result,), common, why, {"casts": casts, "c": c})
 
     def _casts(self, name: str, value: Any, rule: DtypeRule, common: DType) -> tuple[DType, ...]:
         """The dtypes that an argument passes through on its way into the expression."""
@@ -92,20 +99,30 @@ class Pointwise(Computation):
         return (common, compute)  # rounded first, or half(0.1) == 0.1 would be false
 
     def library(self, plan: Plan) -> tuple[str, str]:
-        if self.c is None or () in plan.notes["casts"]:
+        if plan.notes["c"] is None:
             return super().library(plan)
         return libraries.choose(plan.results[0].numel)  # type: ignore[arg-type]
 
     @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        if self.divisor is not None and plan.common not in dtypes.FLOATS:
+            self._check_divisor(plan, args, self.divisor)
         library = self.library(plan)[0]
         note_library(library)
         if library == "optimized":
-            return compiled.run(self.names, str(self.c), plan, args, to)
+            return compiled.run(self.names, plan, args, to)
         array = np.asarray(self.numpy(*map(_operand, args, plan.notes["casts"])))
         if array.shape != plan.results[0].lens:
             array = _stretched(array, plan.results[0])
         return to.store([array], device)
+
+    def _check_divisor(self, plan: Plan, args: Stack, place: int) -> None:
+        """A pass of its own, since a loop that stopped at the 0 would leave `out` half written."""
+        if plan.results[0].numel and not _operand(args[place], plan.notes["casts"][place]).all():
+            raise ZeroDivisorError(
+                f"'{self.names[place]}' holds a 0 as {plan.common}, and integers cannot be divided "
+                "by 0."
+            )
 
 
 def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
@@ -129,7 +146,7 @@ def pointwise(
     schema: str,
     dtype: DtypeRule | Callable[..., DtypeRule],
     numpy: Callable[..., Any],
-    c: str | None = None,
+    c: Expression = None,
     *,
     grad: Gradients | None = None,
     check: Callable[..., None] | None = None,
@@ -138,21 +155,27 @@ def pointwise(
     in_place: bool | str = True,
     wide_numbers: bool = False,
     keeps_order: bool = True,
+    divisor: str | None = None,
 ) -> Operator:
     """Define a pointwise operator, with broadcasting, promotion and any strides.
 
     `numpy` gets the arguments in order, tensors and numbers alike as arrays of the compute dtype.
     `c` is a pure C expression over the same, by name; `T` is that dtype, and `ok::exp` and its kin
-    in `prelude.h` are the only functions. `check` may refuse a call by its descriptors and
-    options, and `dtype` may be a function that picks the rule by an option.
+    in the prelude are the only functions. `check` may refuse a call by its descriptors and
+    options. `dtype` and `c` may be functions that pick the rule and the expression by the same.
 
     With `wide_numbers`, a number, or a last operand that is 0-dim, is not rounded to a 16-bit
     float first, where 1e5 would be infinite. Without `keeps_order`, the result is contiguous.
+    `divisor` names an argument in which an integer 0 is refused.
     """
     definition = Pointwise(schema, dtype, numpy, c, check, grad)
     definition.out_dtype = out_dtype
     definition.wide_numbers = wide_numbers
     definition.keeps_order = keeps_order
+    if divisor is not None:
+        if divisor not in definition.names:
+            raise SchemaError(f"{definition.schema.full_name} has no argument {divisor!r}.")
+        definition.divisor = definition.names.index(divisor)
     arguments = definition.schema.arguments
     is_binary = sum(argument.type.kind == "Tensor" for argument in arguments) > 1
     in_place = in_place if arguments and arguments[0].type.kind == "Tensor" else False
@@ -163,8 +186,9 @@ def generated_source(op: Any, /, *args: Any, **kwargs: Any) -> str:
     """The C++ that the optimized library generates for a functional call. Nothing is compiled."""
     operator, stack = resolve(op, args, kwargs)
     definition = getattr(operator.definition, "definition", None)
-    if not isinstance(definition, Pointwise) or definition.c is None:
-        raise UnsupportedError(f"{operator.name} has no C expression to generate a kernel from.")
-    stack = stack[: len(definition.names)]
-    plan = definition.plan(stack)
-    return compiled.launcher(definition.names, definition.c, plan, stack, plan.results[0]).source
+    if isinstance(definition, Pointwise):
+        stack = stack[: len(definition.names)]
+        plan = definition.plan(stack)
+        if plan.notes["c"] is not None:
+            return compiled.launcher(definition.names, plan, stack, plan.results[0]).source
+    raise UnsupportedError(f"{operator.name} has no C expression to generate a kernel from.")
