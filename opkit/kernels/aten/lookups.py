@@ -1,0 +1,77 @@
+"""Picking whole slices by their numbers: `index_select`, and `embedding`, which picks rows."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import require, wrap_axis
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array, int64
+from opkit.core.tensor import Tensor
+from opkit.kernels import general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.gathering import INDEX_DTYPES, require_inside, zeros
+
+
+def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
+    axis = wrap_axis(dim, len(self.lens))
+    require(len(index.lens) <= 1, f"'index' may have one axis at most, found shape {index.lens}.")
+    if not self.lens:
+        require(index.numel == 1, f"a 0-dim 'self' takes one index, found shape {index.lens}.")
+        return ()
+    return (*self.lens[:axis], index.numel, *self.lens[axis + 1 :])
+
+
+def _selected_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Any:
+    if not self_shape:
+        return grad
+    indices = [*[None] * (dim % len(self_shape)), aten.reshape(index, [index.descriptor.numel])]
+    return aten.index_put(zeros(self_shape, grad), indices, grad, True)
+
+
+@general(
+    library,
+    "index_select(Tensor self, int dim, Tensor index) -> Tensor",
+    same(fixed={"index": INDEX_DTYPES}),
+    _selected_shape,
+    widens=False,
+    grad={"self": _selected_gradient},
+)
+def index_select(self: Array, dim: int, index: Array, result: Any) -> Array:
+    self = np.atleast_1d(self)
+    require_inside(index, self.shape[dim], "index", dim % self.ndim)
+    return np.take(self, index.ravel(), dim).reshape(result.lens)
+
+
+def _embedded_shape(weight: TensorDescriptor, indices: TensorDescriptor) -> Shape:
+    require(len(weight.lens) == 2, f"'weight' must have 2 axes, found shape {weight.lens}.")
+    return (*indices.lens, weight.lens[1])
+
+
+def _embedding_gradient(
+    grad: Tensor, weight_shape: Shape, indices: Any, padding_idx: Dim, scale_grad_by_freq: bool
+) -> Any:
+    """It is dense, whatever `sparse` says: opkit has no sparse tensors."""
+    if scale_grad_by_freq:
+        counts = aten.zeros(weight_shape[:1], dtype=int64, device=grad.device)
+        one = aten.ones([], dtype=int64, device=grad.device)
+        counts = aten.index_put(counts, [indices], one, True)
+        grad = aten.div(grad, aten.unsqueeze(aten.index(counts, [indices]), -1))
+    grad = aten.where(aten.unsqueeze(indices == padding_idx, -1), zeros((), grad), grad)
+    return aten.index_put(zeros(weight_shape, grad), [indices], grad, True)
+
+
+@general(
+    library,
+    "embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1,"
+    " bool scale_grad_by_freq=False, bool sparse=False) -> Tensor",
+    same(fixed={"indices": INDEX_DTYPES}),
+    _embedded_shape,
+    widens=False,
+    grad={"weight": _embedding_gradient},
+)
+def embedding(weight: Array, indices: Array) -> Array:
+    """The other arguments change only the gradient."""
+    require_inside(indices, len(weight), "indices", 0)
+    return weight[indices]
