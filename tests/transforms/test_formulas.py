@@ -19,10 +19,13 @@ def overload(ops, name):
 
 
 def call(system, name, args, kwargs):
-    """The result. Several are joined into one, without those that are integers."""
+    """The result. Several are joined into one, without integers and constants."""
     result = overload(system.ops, name)(*args, **kwargs)
     if not isinstance(result, tuple | list):
         return result
+    definition = getattr(overload(ok.ops, name).definition, "definition", None)
+    constants = getattr(definition, "constant_results", ())
+    result = [x for place, x in enumerate(result) if place not in constants]
     parts = [x.reshape(-1) for x in result if x is not None and "float" in str(x.dtype)]
     return system.ops.aten.cat(parts)
 
@@ -34,6 +37,8 @@ def built(args, make):
     def build(value):
         if isinstance(value, list):
             return [build(item) for item in value]
+        if isinstance(value, np.ndarray):  # a tensor that requires no gradient
+            return make(value)
         if not callable(value):
             return value
         array = np.array(value(rng))

@@ -34,10 +34,12 @@ class Definition:
 
     `grad` maps each differentiable argument to a function written over operators. It may ask for
     `grad`, `result`, any argument, or an argument's shape as `<name>_shape`; autograd keeps just
-    what is asked for. An empty mapping says that no gradient flows.
+    what is asked for. Of several results it may ask for one, as `result0`, `result1` and so on.
+    An empty mapping says that no gradient flows.
     """
 
     returns_lists = False  # whether it may return a Tensor[]
+    constant_results: tuple[int, ...] = ()  # floating, but with no gradient, as a norm's statistics
 
     def __init__(self, schema: str, grad: Gradients | None) -> None:
         self.site = sites.caller(__package__)
@@ -81,7 +83,9 @@ class Definition:
             raise SchemaError(
                 f"{self.schema.full_name} has no argument {min(unknown)!r} for `grad`."
             )
-        extras = (*(f"{name}_shape" for name in self.names), "result", "grad")
+        extras = [*(f"{name}_shape" for name in self.names), "result", "grad"]
+        if len(self.schema.returns) > 1:
+            extras += [f"result{place}" for place in range(len(self.schema.returns))]
         return {self.names.index(n): self.by_name(f, "gradient", *extras) for n, f in grad.items()}
 
 

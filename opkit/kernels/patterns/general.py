@@ -112,6 +112,7 @@ def general(
     in_place: bool | str = False,
     widens: bool = True,
     crosses_devices: bool = False,
+    constant_results: tuple[int, ...] = (),
 ) -> Callable[[Kernel], Kernel]:
     """Decorate a NumPy kernel to define an operator.
 
@@ -120,7 +121,7 @@ def general(
     `dtype` may be a function that picks the rule. `order` gives the result's axes from outermost
     to innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to
     float32 unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor
-    of the first result.
+    of the first result. No gradient flows through the returns whose places are `constant_results`.
     """
 
     def define(kernel: Kernel) -> Kernel:
@@ -128,6 +129,7 @@ def general(
         definition.out_dtype = out_dtype
         definition.widens = widens
         definition.crosses_devices = crosses_devices
+        definition.constant_results = constant_results
         register(library, definition, out, in_place)
         return kernel
 

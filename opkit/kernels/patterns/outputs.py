@@ -14,8 +14,8 @@ from opkit.core.promotion import can_cast
 from opkit.core.tensor import Tensor, host_array, new_tensor, set_descriptor, strided_array
 
 # exact: `out` has the result's dtype. castable: or any of the same or a higher category.
-# accumulator: its dtype is passed on as the `dtype` argument.
-OutDtype: TypeAlias = Literal["exact", "castable", "accumulator"]
+# accumulator: its dtype is passed on as the `dtype` argument. A tuple: any of those dtypes.
+OutDtype: TypeAlias = Literal["exact", "castable", "accumulator"] | tuple[dtypes.DType, ...]
 
 
 class Destination:
@@ -83,7 +83,7 @@ def _assign(target: Array, source: Array) -> None:
 def _check_dtype(name: str, out: Tensor, result: TensorDescriptor, policy: OutDtype) -> None:
     if out.dtype == result.dtype:
         return
-    allowed: tuple[dtypes.DType, ...] = (result.dtype,)
+    allowed = policy if isinstance(policy, tuple) else (result.dtype,)
     if policy == "castable":
         allowed = tuple(dtype for dtype in dtypes.REAL if can_cast(result.dtype, dtype))
     if out.dtype not in allowed:

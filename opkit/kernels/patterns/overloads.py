@@ -115,7 +115,8 @@ class Overload:
 
     def _prepare(self, stack: Stack, device: Device | None) -> tuple[Plan, Stack, Destination]:
         """With no device nothing may run, so lengths that depend on data stay open."""
-        args = self._functional_args(stack) if self.written and not self.in_place else stack
+        has_out = self.written and (not self.in_place or self.definition.out_dtype == "accumulator")
+        args = self._functional_args(stack) if has_out else stack
         plan = self.definition.plan(args)
         if plan.open_axes and device is not None:
             plan = self.definition.settle(plan, args, device)

@@ -20,6 +20,19 @@ def folded_axes(dim: Sequence[int] | int | None, rank: int) -> tuple[int, ...]:
     return axes if axes and rank else tuple(range(rank))
 
 
+def folded_shape(
+    shape: Shape, axes: Sequence[int], keepdim: bool, needs_elements: bool = False
+) -> Shape:
+    """What is left of `shape`. With `needs_elements`, none of `axes` may be empty."""
+    for axis in axes if needs_elements else ():
+        require(shape[axis] != 0, f"axis {axis} of 'self' {shape} has nothing to fold.")
+    return tuple(
+        1 if axis in axes else length
+        for axis, length in enumerate(shape)
+        if keepdim or axis not in axes
+    )
+
+
 def reduction(
     library: Library,
     schema: str,
@@ -37,17 +50,12 @@ def reduction(
     """
 
     def shape(self: TensorDescriptor, dim: list[int] | None = None, keepdim: bool = False) -> Shape:
-        axes = folded_axes(dim, len(self.lens))
-        for axis in axes if needs_elements else ():
-            require(self.lens[axis] != 0, f"axis {axis} of 'self' {self.lens} has nothing to fold.")
-        return tuple(
-            1 if axis in axes else length
-            for axis, length in enumerate(self.lens)
-            if keepdim or axis not in axes
-        )
+        return folded_shape(self.lens, folded_axes(dim, len(self.lens)), keepdim, needs_elements)
 
     def kernel(self: Array, result: TensorDescriptor, dim: list[int] | None = None) -> Array:
-        array = dtypes.cast(dtypes.cast(self, result.dtype), dtypes.widened(result.dtype))
+        # An index does not have the dtype of the values that it was chosen by.
+        common = self.dtype if dtype.results else result.dtype
+        array = dtypes.cast(dtypes.cast(self, common), dtypes.widened(common))
         return numpy(array, folded_axes(dim, self.ndim)).reshape(result.lens)
 
     options = {"grad": grad, "out": out, "out_dtype": out_dtype, "widens": False}

@@ -20,7 +20,8 @@ from opkit.transforms.autograd.nested import Path, mapped, on_tensors, part_at
 from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to, untracked
 from opkit.transforms.autograd.views import edge_of
 
-# By the place of an argument. Each is called with the arguments, their shapes, result and grad.
+# By the place of an argument. Each is called with the arguments, their shapes, result and grad,
+# and then with each result alone.
 Formulas: TypeAlias = Mapping[int, ByName]
 
 
@@ -93,6 +94,10 @@ class OperatorNode(Node):
             saved = (Saved(tensor, output=output) for output, tensor in enumerate(tensors))
             self.values[place] = on_tensors(lambda _: next(saved), result)
             self.holds_tensors = True
+        for output, tensor in enumerate(tensors):
+            if place + 2 + output in self.asked:
+                self.values[place + 2 + output] = Saved(tensor, output=output)
+                self.holds_tensors = True
 
     def _save(self, tensor: Tensor) -> Saved:
         self.holds_tensors = True
@@ -125,14 +130,17 @@ class OperatorNode(Node):
         formula = (self.formulas or {}).get(argument.path[0])
         if formula is None:
             raise self._no_formula(argument)
-        values: list[Any] = [None] * (2 * len(self.schema.arguments) + 1)
+        count = len(self.schema.arguments)
+        values: list[Any] = [None] * (2 * count + 2 + len(self.schema.returns))
         for name, place in formula.places.items():
-            if place < len(self.schema.arguments) or place == len(values) - 1:
-                values[place] = mapped(functools.partial(self._unpack, name), self.values[place])
-            elif place < len(values):
+            if place == 2 * count + 1:
+                values[place] = mapped(grads.get, self.outputs)
+            elif count <= place < 2 * count:
                 values[place] = self.values[place]
+            else:
+                values[place] = mapped(functools.partial(self._unpack, name), self.values[place])
         try:
-            return formula([*values, mapped(grads.get, self.outputs)])
+            return formula(values)
         except OpkitError as error:
             raise error.within(self._subject(argument)) from None
 

@@ -61,15 +61,18 @@ def record(
     result = pass_on(op, keys, stack, roles)
     result = _own_results(result, [tensor for _, tensor in tensors], written.values(), parent)
     node.save_result(stack[0] if written else result)
-    _link(node, list(written.values()), result, parent)
+    constants = getattr(getattr(op.definition, "definition", None), "constant_results", ())
+    _link(node, list(written.values()), result, parent, constants)
     return result
 
 
-def _link(node: OperatorNode, written: list[Tensor], result: Any, parent: Any) -> None:
+def _link(
+    node: OperatorNode, written: list[Tensor], result: Any, parent: Any, constants: tuple[int, ...]
+) -> None:
     """Point each floating output at the node. Those that were written come first."""
     new = [tensor for _, tensor in located(result) if all(tensor is not old for old in written)]
     for output, tensor in enumerate([*written, *new]):
-        if tensor.dtype not in FLOATS:
+        if tensor.dtype not in FLOATS or output in constants:
             continue
         if output < len(written):
             record_write(tensor, edge_to(node, output, tensor))
