@@ -40,6 +40,7 @@ from opkit.dispatch.operator import Operator
 from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.table import fallthrough
 from opkit.dispatch.tracing import trace
+from opkit.kernels.generator import manual_seed
 from opkit.kernels.layout_conversion import to_layout
 from opkit.kernels.libraries import kernel_library
 from opkit.methods import tensor
@@ -98,6 +99,7 @@ __all__ = [
     "gradcheck",
     "include_keys",
     "kernel_library",
+    "manual_seed",
     "no_grad",
     "ops",
     "parse_schema",

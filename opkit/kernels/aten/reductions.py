@@ -1,50 +1,77 @@
-"""Reductions."""
+"""Sums, means, products and `any`: the reductions to which every element contributes."""
 
 import math
 from typing import Any
 
 import numpy as np
 
-from opkit.core.dims import Shape, product
-from opkit.core.dtypes import FLOATS, Array, float64, int64
+from opkit.core import dtypes
+from opkit.core.conditions import wrap_axis
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape, product
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int64, uint8
 from opkit.core.tensor import Tensor
-from opkit.kernels import DtypeRule, reduction, same
+from opkit.kernels import TO_BOOL, DtypeRule, general, reduction, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.patterns.reduction import folded_axes
+from opkit.kernels.patterns.reduction import folded_axes, folded_shape
+
+
+def _accumulator(array: Array) -> DType:
+    # NumPy adds pairwise along the innermost axis only; along others, float32 would drift.
+    return float64 if array.dtype in FLOATS else array.dtype
 
 
 def _sum(array: Array, axes: tuple[int, ...]) -> Any:
-    # NumPy adds pairwise along the innermost axis only; along others, float32 would drift.
-    return np.sum(array, axes, dtype=float64 if array.dtype in FLOATS else array.dtype)
+    return np.sum(array, axes, dtype=_accumulator(array))
 
 
 def _mean(array: Array, axes: tuple[int, ...]) -> Any:
     return _sum(array, axes) / math.prod(array.shape[axis] for axis in axes)
 
 
-def _spread(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Any:
+def _prod(array: Array, axes: tuple[int, ...]) -> Any:
+    return np.prod(array, axes, dtype=array.dtype)
+
+
+def folded_count(shape: Shape, dim: list[int] | None) -> Dim:
+    """How many elements go into each result."""
+    return product([shape[axis] for axis in folded_axes(dim, len(shape))])
+
+
+def spread(grad: Tensor, self_shape: Shape, dim: list[int] | int | None = None) -> Any:
     """Give each input element the value of the result that it went into."""
-    axes = folded_axes(dim, len(self_shape))
-    kept = [1 if axis in axes else length for axis, length in enumerate(self_shape)]
+    kept = folded_shape(self_shape, folded_axes(dim, len(self_shape)), keepdim=True)
     return aten.expand(aten.reshape(grad, kept), self_shape)
 
 
-def _shared(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Any:
-    count = product([self_shape[axis] for axis in folded_axes(dim, len(self_shape))])
-    return _spread(grad, self_shape, dim) / count
+def shared(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Any:
+    """The gradient of a mean."""
+    return spread(grad, self_shape, dim) / folded_count(self_shape, dim)
 
 
-def _among_ties(grad: Tensor, self: Tensor, result: Tensor, dim: list[int]) -> Any:
-    wins = self == _spread(result, self.shape, dim)
-    return _spread(grad, self.shape, dim) * wins / aten.sum(wins, dim, True)
+def _times_the_others(grad: Tensor, self: Tensor, dim: int | None = None) -> Any:
+    """The gradient of a product. It is `result / self` only without zeros, so they go apart."""
+    self, axes = self.to(grad.dtype), None if dim is None else [dim]
+    is_zero = self == 0
+    factors, zeros = aten.where(is_zero, 1, self), aten.where(is_zero, self, 0)
+    whole = aten.prod(factors) if dim is None else aten.prod(factors, dim, True)
+    other_zeros = aten.sum(is_zero, axes, True) - is_zero.to(int64)
+    # A lone other zero stays a factor, and not the constant 0, for the second derivative's sake.
+    lone_zero = (aten.sum(zeros, axes, True) - zeros) * (other_zeros == 1)
+    others = whole / factors * aten.where(other_zeros == 0, 1, lone_zero)
+    return spread(grad, self.shape, dim) * others
 
 
+_TO_INT64 = DtypeRule(lifts_to=int64)
 _ALONG = "Tensor self, int[1]? dim, bool keepdim=False"
+_ALONG_ONE = "Tensor self, int dim, bool keepdim=False"
 for _name, _arguments, _out, _rule, _numpy, _gradient in (
-    ("sum", "Tensor self", "out", DtypeRule(lifts_to=int64), _sum, _spread),
-    ("sum.dim_IntList", _ALONG, "IntList_out", DtypeRule(lifts_to=int64), _sum, _spread),
-    ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, _shared),
-    ("mean.dim", _ALONG, "out", same(FLOATS), _mean, _shared),
+    ("sum", "Tensor self", "out", _TO_INT64, _sum, spread),
+    ("sum.dim_IntList", _ALONG, "IntList_out", _TO_INT64, _sum, spread),
+    ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, shared),
+    ("mean.dim", _ALONG, "out", same(FLOATS), _mean, shared),
+    ("prod", "Tensor self", "out", _TO_INT64, _prod, _times_the_others),
+    ("prod.dim_int", _ALONG_ONE, "int_out", _TO_INT64, _prod, _times_the_others),
 ):
     reduction(
         library,
@@ -52,15 +79,57 @@ for _name, _arguments, _out, _rule, _numpy, _gradient in (
         _rule,
         _numpy,
         out=_out,
-        out_dtype="exact" if _name == "sum" else "accumulator",  # as in PyTorch
+        out_dtype="exact" if _name in ("sum", "prod") else "accumulator",  # as in PyTorch
         grad={"self": _gradient},
     )
 
-reduction(
+
+def _any_axes(dim: list[int] | int | None, rank: int) -> tuple[int, ...]:
+    return () if dim == [] else folded_axes(dim, rank)  # here the empty list means none, not all
+
+
+def _any_shape(self: TensorDescriptor, dim: Any = None, keepdim: bool = False) -> Shape:
+    return folded_shape(self.lens, _any_axes(dim, len(self.lens)), keepdim)
+
+
+def _any(self: Array, result: Any, dim: Any = None) -> Any:
+    return np.any(self, _any_axes(dim, self.ndim)).reshape(result.lens)
+
+
+for _schema, _out in (
+    ("any(Tensor self)", "all_out"),
+    (f"any.dim({_ALONG_ONE})", "out"),
+    ("any.dims(Tensor self, int[]? dim=None, bool keepdim=False)", "dims_out"),
+):
+    general(
+        library,
+        f"{_schema} -> Tensor",
+        lambda self: same() if self.dtype == uint8 else TO_BOOL,  # masks were uint8 before bool
+        _any_shape,
+        out=_out,
+        out_dtype=(bool_, uint8),
+        grad={},
+    )(_any)
+
+
+def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
+    wrap_axis(dim, len(self.lens))
+    return self.lens
+
+
+@general(
     library,
-    "amax(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
-    same(),
-    np.max,
-    needs_elements=True,
-    grad={"self": _among_ties},
+    "cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
+    DtypeRule(NUMBERS, lifts_to=int64),
+    _running_shape,
+    out_dtype="accumulator",
+    in_place=True,
+    widens=False,
+    grad={"self": lambda grad, dim: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim])},
 )
+def cumsum(self: Array, dim: int, result: Any) -> Any:
+    array = np.atleast_1d(dtypes.cast(self, result.dtype))
+    sums = np.cumsum(array, dim, dtype=_accumulator(array))
+    if self.ndim:
+        sums += 0  # a sum starts from 0, which turns a leading -0.0 into 0.0
+    return sums.reshape(self.shape)
