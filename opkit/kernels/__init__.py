@@ -12,6 +12,7 @@ from opkit.kernels.patterns.dtype_rules import INT_TO_FLOAT, PROMOTE, TO_BOOL, D
 from opkit.kernels.patterns.general import general
 from opkit.kernels.patterns.pointwise import generated_source, pointwise
 from opkit.kernels.patterns.reduction import reduction
+from opkit.kernels.patterns.resizing import resize_out
 from opkit.kernels.patterns.view import view
 
 __all__ = [
@@ -34,6 +35,7 @@ __all__ = [
     "reduction",
     "require",
     "require_equal",
+    "resize_out",
     "same",
     "select",
     "view",
