@@ -3,7 +3,9 @@
 from opkit.viz import dispatching as dispatching  # it registers its pictures
 from opkit.viz import gradients as gradients  # and so does this
 from opkit.viz import graphs as graphs  # and so does this
+from opkit.viz.floats import draw_floats
 from opkit.viz.picture import Picture, draw
+from opkit.viz.promotion import draw_promotion
 from opkit.viz.tensors import draw_layouts
 
-__all__ = ["Picture", "draw", "draw_layouts"]
+__all__ = ["Picture", "draw", "draw_floats", "draw_layouts", "draw_promotion"]

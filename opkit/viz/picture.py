@@ -91,6 +91,7 @@ class Picture:
 def draw(subject: object, /, **options: Any) -> Picture:
     """A picture of a tensor, descriptor, explanation, trace, dispatch table or graph.
 
+    `draw(loss.grad_fn)` gives the backward graph.
     Teach it another type with `@draw.register`.
     """
     known = sorted(kind.__name__ for kind in draw.registry if kind is not object)
