@@ -31,7 +31,7 @@ class Destination:
         """Send the results to `outs`, if they can take them."""
         descriptors = []
         for (name, out), result in zip(outs.items(), self.results, strict=True):
-            _check_dtype(name, out, result, policy)
+            _check_dtype(name, out, result, policy, in_place)
             _check_writable(name, out)
             if in_place and not dynamism.has_shape(out, result):
                 raise ShapeError(
@@ -80,16 +80,21 @@ def _assign(target: Array, source: Array) -> None:
     target[...] = source.copy() if np.may_share_memory(target, source) else source
 
 
-def _check_dtype(name: str, out: Tensor, result: TensorDescriptor, policy: OutDtype) -> None:
+def _check_dtype(
+    name: str, out: Tensor, result: TensorDescriptor, policy: OutDtype, in_place: bool
+) -> None:
     if out.dtype == result.dtype:
         return
     allowed = policy if isinstance(policy, tuple) else (result.dtype,)
     if policy == "castable":
         allowed = tuple(dtype for dtype in dtypes.REAL if can_cast(result.dtype, dtype))
     if out.dtype not in allowed:
+        remedy = "Pass a tensor of such a dtype, or convert afterwards with .to()."
+        if in_place:
+            remedy = "In place, a dtype cannot change. Make a new tensor, as in `x = x + y`."
         raise DTypeError(
             f"'{name}' must be {dtypes.names(allowed)} to hold the {result.dtype} result, "
-            f"found {out.dtype}.\nPass a tensor of such a dtype, or convert afterwards with .to()."
+            f"found {out.dtype}.\n{remedy}"
         )
 
 
