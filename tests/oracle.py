@@ -92,7 +92,8 @@ class Oracle:
             actual = run_on("cpu", op, args, kwargs)
             self.compare(actual, expected, strides=self._strides_count(op, args, kwargs))
             on_meta = run_on("meta", op, args, kwargs)
-            assert [m.descriptor for m in on_meta] == [a.descriptor for a in actual]
+            for predicted, found in zip(on_meta, actual, strict=True):
+                _assert_predicts(predicted, found)
             return actual
 
     def compare(self, actual, expected, strides=True):
@@ -132,6 +133,15 @@ class Oracle:
         if value is not None and kind in ("MemoryFormat", "Layout"):
             return getattr(self.torch, _FORMATS.get(value, value))
         return each_tensor(self.to_torch, value)
+
+
+def _assert_predicts(on_meta, actual):
+    """On meta, a length that depends on data is a symbol."""
+    if not on_meta.descriptor.is_symbolic:
+        assert on_meta.descriptor == actual.descriptor
+    pairs = zip(on_meta.shape, actual.shape, strict=True)
+    assert all(a == b for a, b in pairs if isinstance(a, int))
+    assert on_meta.dtype == actual.dtype
 
 
 def out_names(op):

@@ -1,4 +1,4 @@
-"""Operators that take indices or masks."""
+"""Operators that take indices or masks, and those that only move elements."""
 
 import numpy as np
 
@@ -33,4 +33,37 @@ CASES = [
     case("index_put.default", signed(3, 2), [REPEATS], signed(3, 2), True),
     case("index_put.default", signed(3, 2), [GRID], signed(3)),
     case("index_put.default", signed(3, 2), [ROWS], signed()),
+    case("masked_select.default", signed(2, 1, 2), GRID),
+    case("masked_scatter.default", signed(3, 2), GRID, signed(2, 2)),
+    case("masked_scatter.default", signed(2, 1), ROWS, signed(4)),
+    *(case(f"{name}.default", signed(2, 3)) for name in ("lift_fresh_copy", "t_copy")),
+    *(
+        case(name.replace(".", f"{suffix}."), *args)
+        for suffix in ("", "_copy")
+        for name, *args in [
+            ("narrow.default", signed(2, 4), 1, -3, 2),
+            ("diagonal.default", signed(3, 2, 4), 1, 0, -1),
+            ("diagonal.default", signed(2, 2), -5),
+            ("unfold.default", signed(6, 2), 0, 3, 2),
+            ("unfold.default", signed(2, 3), -1, 0, 1),
+            ("unfold.default", signed(), 0, 1, 1),
+            ("split.Tensor", signed(2, 5), 2, -1),
+            ("split_with_sizes.default", signed(3, 2), [2, 0, 1]),
+            ("unbind.int", signed(2, 3), -1),
+        ]
+    ),
+    case("view_copy.default", signed(2, 3), [-1, 2]),
+    case("expand_copy.default", signed(2, 1), [2, 2, 3]),
+    case("as_strided_copy.default", signed(6), [2, 2], [1, 1], 2),
+    case("select_scatter.default", signed(2, 3), signed(2), 1, -1),
+    case("slice_scatter.default", signed(2, 5), signed(2, 2), 1, 1, None, 2),
+    case("stack.default", [signed(2, 3), signed(2, 3)], -1),
+    case("stack.default", [signed(), signed()]),
+    case("flip.default", signed(2, 3, 2), [0, -2]),
+    case("roll.default", signed(2, 3), [4]),
+    case("roll.default", signed(2, 3), [1, -1], [0, -1]),
+    *(case("tril.default", signed(2, 3, 2), diagonal) for diagonal in (0, -1)),
+    case("repeat.default", signed(2, 3), [2, 1, 2]),
+    case("repeat.default", signed(2), [0]),
+    case("repeat.default", signed(), []),
 ]

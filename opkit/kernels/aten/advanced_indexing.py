@@ -1,123 +1,37 @@
-"""`index` and `index_put`: what `x[...]` calls when an index holds tensors.
+"""`index` and `index_put`: what `x[...]` calls when an index holds tensors."""
 
-Each entry of `indices` is None (the whole axis), integers (one axis) or a mask (as many axes as it
-has, standing for the coordinates of its True elements). The entries broadcast to one block of axes.
-It takes the place of the indexed axes if they are neighbours, and goes first if they are not.
-"""
-
-import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from opkit.core import dtypes
-from opkit.core.conditions import broadcast, known, require
+from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, Truth
+from opkit.core.devices import CPU, Device
+from opkit.core.dims import Shape
 from opkit.core.dtypes import Array
-from opkit.core.errors import IndexingError, ShapeError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import Stack
+from opkit.dispatch.tracing import note_library
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler, require_broadcasts_to
-from opkit.kernels.aten.gathering import INDEX_DTYPES, require_inside, zeros
-from opkit.kernels.patterns.ordering import Order, requested_order, sorted_order
+from opkit.kernels.aten.gathering import INDEX_DTYPES, zeros
+from opkit.kernels.aten.subscripts import (
+    MASK_DTYPES,
+    entries_of,
+    indexed_order,
+    indexed_shape,
+    numpy_subscript,
+)
+from opkit.kernels.patterns.definition import Plan
+from opkit.kernels.patterns.general import General
+from opkit.kernels.patterns.ordering import requested_order
+from opkit.kernels.patterns.outputs import Destination
+from opkit.kernels.patterns.overloads import register
 
-MASK_DTYPES = (dtypes.bool_, dtypes.uint8)
 _FIXED = {"indices": (*INDEX_DTYPES, *MASK_DTYPES)}
-
-
-class _Selection(NamedTuple):
-    """The axes of `self` that stay, before and after the block. A mask's count is None."""
-
-    before: list[int]
-    block: tuple[Dim | None, ...]
-    after: list[int]
-
-    def around(self, dims: Shape, block: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (*(dims[a] for a in self.before), *block, *(dims[a] for a in self.after))
-
-
-def _entries(indices: list[Any]) -> Iterator[tuple[str, range, Any]]:
-    """Each tensor's name, the axes that it indexes, and the tensor, as an array or a descriptor."""
-    axis = 0
-    for place, index in enumerate(indices):
-        count = len(index.shape) if index is not None and index.dtype in MASK_DTYPES else 1
-        if index is not None:
-            yield f"indices[{place}]", range(axis, axis + count), index
-        axis += count
-
-
-def _require_indexable(condition: Truth, problem: str) -> None:
-    if condition is False:
-        raise IndexingError(problem)
-    require(condition, problem)
-
-
-def _common_shape(shapes: list[Shape]) -> Shape:
-    try:
-        return broadcast(*shapes)
-    except ShapeError as error:
-        raise IndexingError(f"among 'indices', {error}") from None
-
-
-def _selection(self: TensorDescriptor, indices: list[Any]) -> _Selection:
-    rank, entries = len(self.lens), list(_entries(indices))
-    indexed = [axis for _, axes, _ in entries for axis in axes]
-    _require_indexable(bool(indexed), "'indices' must hold a tensor that indexes an axis.")
-    _require_indexable(
-        max(len(indices), indexed[-1] + 1) <= rank,
-        f"too many indices for shape {self.lens}: found {max(len(indices), indexed[-1] + 1)}.",
-    )
-    masks = [entry for entry in entries if entry[2].dtype in MASK_DTYPES]
-    for name, axes, mask in masks:
-        covered = self.lens[axes.start : axes.stop]
-        problem = f"the mask '{name}' must have shape {covered}, as 'self' has from axis "
-        problem += f"{axes.start}; found {mask.lens}."
-        _require_indexable(bool(axes), f"the mask '{name}' must have an axis, found a 0-dim one.")
-        for length, wanted in zip(mask.lens, covered, strict=True):
-            _require_indexable(length == wanted, problem)
-    block: tuple[Dim | None, ...]
-    block = common = _common_shape([e.lens for _, _, e in entries if e.dtype not in MASK_DTYPES])
-    if masks and not (common and known(common[-1] != 1)):
-        block = (*common[:-1], None)
-    first = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
-    return _Selection([*range(first)], block, [a for a in range(first, rank) if a not in indexed])
-
-
-def _index_shape(self: TensorDescriptor, indices: list[Any]) -> tuple[Dim | None, ...]:
-    selection = _selection(self, indices)
-    return selection.around(self.lens, selection.block)
-
-
-def _index_order(self: TensorDescriptor, indices: list[Any]) -> Order:
-    """As for a pointwise operator over `self` and the indices, each stretched to the result."""
-    selection = _selection(self, indices)
-    block = tuple(2 if length is None else length for length in selection.block)
-    shape, ones = selection.around(self.lens, block), (1,) * len(selection.after)
-    steps = selection.around(self.strides, (0,) * len(block))
-    operands = [TensorDescriptor(self.dtype, shape, strides=steps)]
-    for _, _, index in _entries(indices):
-        if index.dtype not in MASK_DTYPES:
-            lens, steps = (*index.lens, *ones), (*index.strides, *ones)
-            operands.append(TensorDescriptor(self.dtype, lens, strides=steps))
-    return sorted_order(shape, operands)
-
-
-def _subscript(shape: tuple[int, ...], indices: list[Array | None]) -> tuple[Any, ...]:
-    """A checked NumPy subscript of integer arrays and slices. NumPy places the block alike."""
-    found: dict[int, tuple[str, Array]] = {}
-    for name, axes, index in _entries(indices):
-        coordinates = np.nonzero(index) if index.dtype in MASK_DTYPES else [index]
-        found |= {axis: (name, each) for axis, each in zip(axes, coordinates, strict=True)}
-    block: Any = _common_shape([index.shape for _, index in found.values()])
-    subscript: list[Any] = [slice(None)] * len(shape)
-    for axis, (name, index) in found.items():
-        if math.prod(block):
-            require_inside(index, shape[axis], name, axis, from_the_end=True)
-        subscript[axis] = np.broadcast_to(index, block)
-    return tuple(subscript)
 
 
 def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None]) -> Any:
@@ -128,19 +42,19 @@ def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None
     library,
     "index.Tensor(Tensor self, Tensor?[] indices) -> Tensor",
     same(fixed=_FIXED),
-    _index_shape,
-    order=_index_order,
+    indexed_shape,
+    order=indexed_order,
     out="Tensor_out",
     widens=False,
     grad={"self": _index_gradient},
 )
 def index(self: Array, indices: list[Array | None]) -> Any:
-    return self[_subscript(self.shape, indices)]
+    return self[numpy_subscript(self.shape, indices)]
 
 
 def _fills(indices: list[Any], values: Any, accumulate: bool) -> bool:
     """One value through one mask. PyTorch calls masked_fill then, which takes it as a number."""
-    kinds = [index.dtype in MASK_DTYPES for _, _, index in _entries(indices)]
+    kinds = [index.dtype in MASK_DTYPES for _, _, index in entries_of(indices)]
     return kinds == [True] and not accumulate and all(known(n == 1) for n in values.shape)
 
 
@@ -151,7 +65,7 @@ def _put_dtypes(indices: list[Any], values: TensorDescriptor, accumulate: bool) 
 def _put_shape(
     self: TensorDescriptor, indices: list[Any], values: TensorDescriptor, accumulate: bool
 ) -> Shape:
-    selected = _index_shape(self, indices)
+    selected = indexed_shape(self, indices)
     if not _fills(indices, values, accumulate):
         # A mask's count is not known yet, so any length will do there until the kernel runs.
         given = (1,) * len(selected) + values.lens
@@ -173,28 +87,45 @@ def _values_gradient(grad: Tensor, indices: list[Tensor | None], values_shape: S
     return aten.reshape(picked, shape)
 
 
-@general(
-    library,
+def put(target: Array, indices: list[Array | None], values: Array, accumulate: bool) -> Array:
+    """Check everything, then write. Without `accumulate`, the last of a repeated index wins."""
+    subscript = numpy_subscript(target.shape, indices)
+    if _fills(indices, values, accumulate):
+        values = filler(values.item(), target.dtype, "values")
+    old = target[subscript]
+    require_broadcasts_to(values.shape, old.shape, "values")
+    values = np.broadcast_to(values.copy(), old.shape)  # a copy, as it may be a view of `target`
+    if accumulate:  # not `target[subscript] += values`, which adds a repeated index only once
+        sums = dtypes.cast(target, dtypes.widened(target.dtype))
+        np.add.at(sums, subscript, dtypes.cast(values, sums.dtype))
+        values = dtypes.cast(sums[subscript], target.dtype)
+    target[subscript] = values
+    return target
+
+
+def index_put(self: Array, indices: list[Array | None], values: Array, accumulate: bool) -> Array:
+    return put(self.copy(), indices, values, accumulate)
+
+
+class _IndexPut(General):
+    """In place it touches only what it selects: one row of a cache must not cost a copy of all."""
+
+    @np.errstate(all="ignore")
+    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        if not (device is CPU and to.outs and to.outs[0] is args[0]):
+            return super().run(plan, args, to, device)
+        note_library("portable")
+        put(*map(self._array, args))
+        return to.outs
+
+
+_definition = _IndexPut(
     "index_put(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False) -> Tensor",
     _put_dtypes,
     _put_shape,
+    index_put,
     order=lambda self: requested_order(self, "preserve"),
-    in_place=True,
-    widens=False,
     grad={"self": _kept_gradient, "values": _values_gradient},
 )
-def index_put(self: Array, indices: list[Array | None], values: Array, accumulate: bool) -> Array:
-    """Without `accumulate`, the last of a repeated index wins."""
-    subscript = _subscript(self.shape, indices)
-    if _fills(indices, values, accumulate):
-        values = filler(values.item(), self.dtype, "values")
-    # Flat positions fix the order of the writes, and np.add.at is fast only along one axis.
-    positions = np.arange(self.size).reshape(self.shape)[subscript]
-    require_broadcasts_to(values.shape, positions.shape, "values")
-    values, flat = np.broadcast_to(values, positions.shape).ravel(), self.flatten()
-    if accumulate:
-        flat = dtypes.cast(flat, dtypes.widened(flat.dtype))
-        np.add.at(flat, positions.ravel(), dtypes.cast(values, flat.dtype))
-    else:
-        flat[positions.ravel()] = values
-    return flat.reshape(self.shape)
+_definition.widens = False
+register(library, _definition, out="out", in_place=True)

@@ -17,12 +17,14 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.kernels import PROMOTE, DtypeRule, general
 from opkit.kernels.aten import library
-from opkit.kernels.aten.copies import filled
+from opkit.kernels.aten.copies import LIKE_SELF, filled, own_shape
 from opkit.kernels.patterns.definition import Plan
+from opkit.kernels.patterns.ordering import requested_order
 from opkit.kernels.patterns.outputs import Destination
 from opkit.kernels.patterns.overloads import Computation, register
 
 _OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+_FORMAT = "MemoryFormat? memory_format=None"
 
 
 def _sized(size: list[Dim]) -> Shape:
@@ -53,6 +55,28 @@ def ones(result: Any) -> Array:
     return filled(1, result, "value")
 
 
+@_factory("scalar_tensor", "Scalar s", dtype=DtypeRule(operands=()), shape=lambda: ())
+def scalar_tensor(s: Any, result: Any) -> Array:
+    """Unlike `full`, it gives float32 whatever kind of number it gets."""
+    return filled(s, result, "s")
+
+
+@general(
+    library,
+    f"full_like(Tensor self, Scalar fill_value, *, {_OPTIONS}, {_FORMAT}) -> Tensor",
+    LIKE_SELF,
+    own_shape,
+    order=lambda self, memory_format: requested_order(self, memory_format),
+    out=f"full_like.out(Tensor self, Scalar fill_value, *, {_FORMAT}, Tensor(a!) out)"
+    " -> Tensor(a!)",
+    out_dtype="accumulator",
+    crosses_devices=True,
+    grad={},
+)
+def full_like(fill_value: Any, result: Any) -> Array:
+    return filled(fill_value, result, "fill_value")
+
+
 class _Empty(Computation):
     """It has no NumPy kernel, since storing an array would touch every page of the new memory."""
 
@@ -70,7 +94,6 @@ class _Empty(Computation):
         return to.tensors(device)
 
 
-_FORMAT = "MemoryFormat? memory_format=None"
 register(
     library,
     _Empty(f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor", None),

@@ -1,4 +1,4 @@
-"""Joining tensors along an axis."""
+"""Joining tensors along an axis that they have, or along a new one."""
 
 from typing import Any
 
@@ -13,6 +13,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, general
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.views import unsqueeze
 from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
 
 
@@ -40,7 +41,7 @@ def _cat_shape(tensors: list[TensorDescriptor], dim: int) -> Shape:
     return tuple(joined)
 
 
-def _cat_order(tensors: list[TensorDescriptor]) -> Order:
+def cat_order(tensors: list[TensorDescriptor]) -> Order:
     return image_order(tensors[0]) if all(map(looks_channels_last, tensors)) else ()
 
 
@@ -61,7 +62,7 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[An
     "cat(Tensor[] tensors, int dim=0) -> Tensor",
     PROMOTE,
     _cat_shape,
-    order=_cat_order,
+    order=cat_order,
     out_dtype="castable",
     widens=False,
     grad={"tensors": _cat_gradient},
@@ -69,3 +70,43 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[An
 def cat(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     parts = [dtypes.cast(array, result.dtype) for array in tensors if _counts(array.shape)]
     return np.concatenate(parts, dim) if parts else np.empty(0)
+
+
+def _stack_shape(tensors: list[TensorDescriptor], dim: int) -> Shape:
+    if not tensors:
+        raise InvalidValueError("'tensors' must hold at least one tensor.")
+    shape = first = tensors[0].lens
+    axis = wrap_axis(dim, len(shape) + 1)
+    for place, other in enumerate(tensors[1:], 1):
+        both = f"'tensors[0]' has shape {first} and 'tensors[{place}]' {other.lens}, but their"
+        require(len(other.lens) == len(shape), f"{both} ranks must be equal.")
+        pairs = zip(shape, other.lens, strict=True)
+        shape = tuple(require_equal(a, b, f"{both} lengths") for a, b in pairs)
+    return (*shape[:axis], len(tensors), *shape[axis:])
+
+
+def _stack_order(tensors: list[TensorDescriptor], dim: int) -> Order:
+    """PyTorch joins with `cat` along `dim` and splits that axis in two. A last one it adds."""
+    rank = len(tensors[0].lens)
+    axis = wrap_axis(dim, rank + 1)
+    if axis == rank:
+        windows = [unsqueeze(each, axis) for each in tensors]
+        dtype = tensors[0].dtype
+        return cat_order([TensorDescriptor(dtype, w.lens, strides=w.strides) for w in windows])
+    order = [old + (old >= axis) for old in cat_order(tensors) or range(rank)]
+    order.insert(order.index(axis + 1), axis)
+    return tuple(order)
+
+
+@general(
+    library,
+    "stack(Tensor[] tensors, int dim=0) -> Tensor",
+    PROMOTE,
+    _stack_shape,
+    order=_stack_order,
+    out_dtype="castable",
+    widens=False,
+    grad={"tensors": lambda grad, dim: aten.unbind(grad, dim)},
+)
+def stack(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
+    return np.stack([dtypes.cast(array, result.dtype) for array in tensors], dim)

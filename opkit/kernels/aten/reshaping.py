@@ -8,7 +8,7 @@ from opkit.core.dims import Dim, Shape, product
 from opkit.core.errors import InvalidValueError, OpkitError, ShapeError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor
-from opkit.kernels import view
+from opkit.kernels import composite, view
 from opkit.kernels.aten import aten, library
 from opkit.kernels.patterns.ordering import is_in_format
 from opkit.kernels.patterns.view import Window
@@ -82,6 +82,13 @@ def reshape(self: Tensor, shape: Any) -> Any:
     except ShapeError:
         self = aten.clone(self, memory_format="contiguous")
     return aten.view(self, lens)
+
+
+@composite(library, "view_copy(Tensor self, SymInt[] size) -> Tensor")
+def view_copy(self: Tensor, size: list[Dim]) -> Any:
+    """Not derived from `view`: as in PyTorch, it copies anyway, so it takes any strides."""
+    shape = resolved_shape(self.descriptor, size)
+    return aten.clone(aten.reshape(self, shape), memory_format="contiguous")
 
 
 def contiguous(self: Tensor, *, memory_format: str) -> Any:

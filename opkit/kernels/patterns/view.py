@@ -1,6 +1,8 @@
 """The view pattern: a new descriptor and offset over the same storage. No data moves."""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
+from inspect import Parameter, Signature
 from typing import Any, NamedTuple, TypeVar
 
 from opkit.core.conditions import known
@@ -12,8 +14,11 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Reasons
 from opkit.dispatch.library import Library
+from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
+from opkit.dispatch.schema import Argument, Type
 from opkit.dispatch.table import EXPLICIT
+from opkit.kernels.patterns.composite import composite
 from opkit.kernels.patterns.definition import Definition, Gradients, Plan
 
 
@@ -29,30 +34,33 @@ Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
 class View(Definition):
+    returns_lists = True
+
     def __init__(self, schema: str, window: Callable[..., Any], grad: Gradients | None) -> None:
         super().__init__(schema, grad)
         self.window = self.by_name(window, "view rule", "offset")
         self.definition = self  # it has one overload, so it is its own
+        self.is_list = self.schema.returns[0].type.kind == "List"
 
     def key(self, args: Stack) -> Hashable:
         return super().key(args if "offset" in self.window.places else args[:-1])
 
     def rule(self, values: list[Any]) -> Plan:
-        lens, strides, shift = Window(*self.window(values))
-        result = TensorDescriptor(values[0].dtype, lens, strides=strides)
-        return Plan((result,), result.dtype, f"a view keeps {result.dtype}", {"shift": shift})
+        found, dtype = self.window(values), values[0].dtype
+        windows = [Window(*each) for each in (found if self.is_list else [found])]
+        results = tuple(TensorDescriptor(dtype, w.lens, strides=w.strides) for w in windows)
+        return Plan(results, dtype, f"a view keeps {dtype}", {"shifts": [w.shift for w in windows]})
 
-    def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Tensor:
-        base = stack[0]
+    def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Tensor | list[Tensor]:
+        base, views = stack[0], []
         try:
             plan = self.plan([*stack, base.offset])
-            result = Tensor(
-                plan.results[0], base.storage, base.offset + plan.notes["shift"], "static"
-            )
-            _check_bounds(result)
+            for descriptor, shift in zip(plan.results, plan.notes["shifts"], strict=True):
+                views.append(Tensor(descriptor, base.storage, base.offset + shift, "static"))
+                _check_bounds(views[-1])
         except OpkitError as error:
             raise error.within(op.name) from None
-        return result
+        return views if self.is_list else views[0]
 
     def explain(self, key: str, stack: Stack) -> Reasons:
         return Reasons(self.plan([*stack, stack[0].offset]).why)
@@ -71,10 +79,42 @@ def _check_bounds(view: Tensor) -> None:
         )
 
 
-def view(library: Library, schema: str, *, grad: Gradients | None = None) -> Callable[[Rule], Rule]:
+def _unaliased(argument: Argument) -> Argument:
+    def plain(type_: Type) -> Type:
+        return replace(type_, alias=None, items=tuple(map(plain, type_.items)))
+
+    return replace(argument, type=plain(argument.type))
+
+
+def _define_copy(library: Library, op: Operator) -> None:
+    """`<name>_copy` and its `out=` form: the view, cloned. ExecuTorch runs these in its place."""
+    schema = replace(
+        op.schema,
+        name=f"{op.schema.name}_copy",
+        arguments=tuple(map(_unaliased, op.schema.arguments)),
+        returns=tuple(map(_unaliased, op.schema.returns)),
+    )
+
+    def body(**arguments: Any) -> Any:
+        found = op.call_boxed([arguments[each.name] for each in schema.arguments])[0]
+        views = found if isinstance(found, list) else [found]
+        copies = [ops.aten.clone(each, memory_format="contiguous") for each in views]
+        return copies if isinstance(found, list) else copies[0]
+
+    wanted = [Parameter(argument.name, Parameter.KEYWORD_ONLY) for argument in schema.arguments]
+    body.__signature__ = Signature(wanted)  # type: ignore[attr-defined]
+    out = f"{schema.overload_name}_out" if schema.overload_name else "out"
+    composite(library, str(schema), out=out)(body)
+
+
+def view(
+    library: Library, schema: str, *, grad: Gradients | None = None, copy: bool = False
+) -> Callable[[Rule], Rule]:
     """Decorate a rule over descriptors to define a view of the first argument, on every device.
 
-    The rule returns `(lens, strides)` or `(lens, strides, shift)`, and may ask for `offset`.
+    The rule returns `(lens, strides)` or `(lens, strides, shift)`, or a list of those where the
+    schema returns a list, and may ask for `offset`. `copy` also defines `<name>_copy`, which
+    returns the same elements in new, contiguous memory.
     """
 
     def define(window: Rule) -> Rule:
@@ -82,6 +122,8 @@ def view(library: Library, schema: str, *, grad: Gradients | None = None) -> Cal
         with library.all_or_nothing():
             op = library.define(definition.schema, definition=definition)
             library.impl(op.name, definition.any_device, EXPLICIT, boxed=True)
+            if copy:
+                _define_copy(library, op)
         return window
 
     return define
