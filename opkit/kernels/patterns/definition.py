@@ -27,6 +27,7 @@ class Plan:
     why: str
     notes: dict[Any, Any] = field(default_factory=dict)  # what the pattern wants to remember
     open_axes: tuple[int, ...] = ()  # of the result: their lengths depend on data, and stand at 0
+    masked: tuple[int, ...] = ()  # results that the call does not want: empty here, None to callers
 
 
 class Definition:

@@ -45,6 +45,8 @@ class General(Computation):
     def rule(self, values: list[Any]) -> Plan:
         found = self.shape(values)
         shapes = [found] if len(self.schema.returns) == 1 else list(found)
+        masked = tuple(place for place, shape in enumerate(shapes) if shape is None)
+        shapes = [(0,) if shape is None else shape for shape in shapes]
         rule = self.dtype(values)
         common, why = rule.common(self.schema, values)
         order = self.order(values) if self.order else ()
@@ -54,7 +56,7 @@ class General(Computation):
             _dense(rule.result(place, common), tuple(shape), order)
             for place, shape in enumerate(shapes)
         )
-        return Plan(results, common, why, open_axes=open_axes)
+        return Plan(results, common, why, {"order": order}, open_axes, masked=masked)
 
     def settle(self, plan: Plan, args: Stack, device: Device) -> Plan:
         """Only the kernel can tell, so it runs now. With no data, each gets a new symbol."""
@@ -63,7 +65,7 @@ class General(Computation):
         lens = list(first.lens)
         for axis in plan.open_axes:
             lens[axis] = fresh_dim() if arrays is None else arrays[0].shape[axis]
-        results = (_dense(first.dtype, tuple(lens), ()), *rest)
+        results = (_dense(first.dtype, tuple(lens), plan.notes["order"]), *rest)
         return Plan(results, plan.common, plan.why, {"arrays": arrays})
 
     @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
@@ -83,7 +85,8 @@ class General(Computation):
             self._array(v) if i in self.kernel.places.values() else v for i, v in enumerate(args)
         ]
         found = self.kernel([*values, plan.results[0]])
-        return [np.asarray(array) for array in ([found] if len(plan.results) == 1 else found)]
+        arrays = [found] if len(plan.results) == 1 else found
+        return [np.asarray(() if i in plan.masked else array) for i, array in enumerate(arrays)]
 
     def _array(self, value: Any) -> Any:
         if isinstance(value, list):
@@ -118,6 +121,7 @@ def general(
 
     Each function names the arguments that it wants. `shape` gets descriptors for tensors and
     returns a shape, or one for each return; in the first, None is a length that depends on data.
+    A return whose shape is None is masked: it is None, and its `out` tensor is left alone.
     `dtype` may be a function that picks the rule. `order` gives the result's axes from outermost
     to innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to
     float32 unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor

@@ -8,7 +8,7 @@ from opkit.core.conditions import known
 from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
 from opkit.core.keys import KeySet
-from opkit.core.tensor import MOST_AXES, Tensor
+from opkit.core.tensor import MOST_AXES, Tensor, new_tensor
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
 from opkit.dispatch.library import Library
@@ -55,15 +55,16 @@ class Overload:
             results = self._run(plan, args, to, CPU)
         except OpkitError as error:
             raise error.within(op.name) from None
-        return results[0] if len(results) == 1 else tuple(results)
+        return results[0] if len(results) == 1 else self._several(plan, stack, results)
 
     def meta(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
             self._device(stack)
-            results = self._prepare(stack, META)[2].tensors(META)
+            plan, _, to = self._prepare(stack, META)
+            results = to.tensors(META)
         except OpkitError as error:
             raise error.within(op.name) from None
-        return results[0] if len(results) == 1 else tuple(results)
+        return results[0] if len(results) == 1 else self._several(plan, stack, results)
 
     def across_devices(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
@@ -94,6 +95,11 @@ class Overload:
             else Reasons(plan.why, *self.definition.library(plan))
         )
 
+    def _several(self, plan: Plan, stack: Stack, results: Sequence[Tensor]) -> tuple[Any, ...]:
+        if self.written:
+            return tuple(stack[place] for place in self.written.values())
+        return tuple(None if place in plan.masked else each for place, each in enumerate(results))
+
     def _run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
         first = plan.results[0]
         if first.is_symbolic or len(first.lens) > MOST_AXES:
@@ -123,6 +129,8 @@ class Overload:
         to = Destination(plan.results)
         if self.written and not plan.open_axes:
             outs = {name: stack[place] for name, place in self.written.items()}
+            for place in plan.masked:  # its empty stand-in goes elsewhere
+                outs[list(outs)[place]] = new_tensor(plan.results[place], device or META)
             to.use(outs, self.definition.out_dtype, self.in_place)
         return plan, args, to
 
