@@ -1,24 +1,35 @@
 """Convolution in 1 to 3 dimensions: every window becomes a column, and BLAS does the rest."""
 
-import math
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import NUMBERS, Array
+from opkit.core.dims import Dim, Shape, select
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.errors import InvalidValueError
-from opkit.kernels import general, same
-from opkit.kernels.aten import library
+from opkit.core.tensor import Tensor
+from opkit.kernels import DtypeRule, general, same
+from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
 from opkit.kernels.patterns.ordering import image_order
 
-_MOST_COLUMN_ELEMENTS = 1 << 24  # columns repeat the input, so a large batch goes in parts
+OPTIONS = (
+    "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed,"
+    " SymInt[] output_padding, SymInt groups"
+)
+_MOST_COLUMN_ELEMENTS = 1 << 22
 
 
-def _shape(
+def dtype_rule(plain: tuple[DType, ...], dilation: list[Dim], transposed: bool) -> DtypeRule:
+    """PyTorch has other kernels for dilated and transposed calls, and those take other dtypes."""
+    is_plain = not transposed and not any(known(gap > 1) for gap in dilation)
+    return same(plain if is_plain else (int64, *FLOATS))
+
+
+def output_shape(
     input: TensorDescriptor,
     weight: TensorDescriptor,
     bias: TensorDescriptor | None,
@@ -42,6 +53,7 @@ def _shape(
         is_empty_anyway = (input.lens[0] == 0) | (input.lens[1] == 0)
         require((length > 0) | is_empty_anyway, f"'input' {input.lens} has an empty spatial axis.")
     extras = per_axis(output_padding, len(along), "output_padding", 0)
+    channels = select(weight.lens[1] == 0, 0, channels)  # as in PyTorch: none in, none out
     if transposed:
         return (input.lens[0], channels, *map(_spread_length, along, input.lens[2:], extras))
     return (input.lens[0], channels, *map(Slide.fitting, along, input.lens[2:]))
@@ -89,13 +101,49 @@ def _spread(images: Array, weight: Array, along: list[Slide], groups: int, lens:
     return add_patches(parts, along, lens)
 
 
+def batches(images: Array, others: Array, weight: Array, groups: int) -> list[slice]:
+    """Columns repeat the input, so a large batch goes in parts."""
+    columns = weight[0].size * groups * max(images[0, 0].size, others[0, 0].size)
+    step = max(_MOST_COLUMN_ELEMENTS // max(columns, weight.size), 1)
+    return [slice(first, first + step) for first in range(0, len(images), step)]
+
+
+def convolved(
+    images: Array, weight: Array, along: list[Slide], transposed: bool, groups: int, lens: Any
+) -> Array:
+    """The convolution without its bias. `lens` is the result's shape."""
+    out = np.zeros(lens, images.dtype)
+    if images.size and out.size:
+        convolve = _spread if transposed else _gathered
+        for part in batches(images, out, weight, groups):
+            out[part] = convolve(images[part], weight, along, groups, lens[2:])
+    return out
+
+
+def _gradient(
+    place: int,
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    stride: list[Dim],
+    padding: list[Dim],
+    dilation: list[Dim],
+    transposed: bool,
+    output_padding: list[Dim],
+    groups: Dim,
+) -> Any:
+    options = stride, padding, dilation, transposed, output_padding, groups
+    mask = [each == place for each in range(3)]
+    return aten.convolution_backward(grad, input, weight, None, *options, mask)[place]
+
+
 @general(
     library,
-    "convolution(Tensor input, Tensor weight, Tensor? bias, SymInt[] stride, SymInt[] padding,"
-    " SymInt[] dilation, bool transposed, SymInt[] output_padding, SymInt groups) -> Tensor",
-    same(NUMBERS),
-    _shape,
+    f"convolution(Tensor input, Tensor weight, Tensor? bias, {OPTIONS}) -> Tensor",
+    partial(dtype_rule, NUMBERS),
+    output_shape,
     order=lambda input, weight: image_order(input, weight),
+    grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
 )
 def convolution(
     input: Array,
@@ -109,14 +157,7 @@ def convolution(
     result: Any,
 ) -> Array:
     along = slides(weight.shape[2:], stride, padding, dilation)
-    out = np.zeros(result.lens, input.dtype)
-    if input.size and out.size:
-        columns = math.prod(weight.shape[1:]) * groups * max(input[0, 0].size, out[0, 0].size)
-        step = max(_MOST_COLUMN_ELEMENTS // columns, 1)
-        convolve = _spread if transposed else _gathered
-        for first in range(0, len(input), step):
-            part = slice(first, first + step)
-            out[part] = convolve(input[part], weight, along, groups, out.shape[2:])
-    if bias is not None:
+    out = convolved(input, weight, along, transposed, groups, result.lens)
+    if bias is not None and out.size:
         out += bias.reshape(len(bias), *[1] * len(along))
     return out

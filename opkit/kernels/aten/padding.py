@@ -15,7 +15,7 @@ from opkit.kernels.aten.copies import filler
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
 
 
-def _pairs(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:
+def pairs_of(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:
     """A pair for every axis, in the axes' own order."""
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise InvalidValueError(f"'pad' must hold pairs for up to {rank} axes, found {pad}.")
@@ -23,7 +23,7 @@ def _pairs(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:
 
 
 def _padded(self: TensorDescriptor, pad: list[Dim]) -> Shape:
-    pairs = list(zip(self.lens, _pairs(pad, len(self.lens)), strict=True))
+    pairs = list(zip(self.lens, pairs_of(pad, len(self.lens)), strict=True))
     for axis, (length, (before, after)) in enumerate(pairs):
         require(
             length + minimum(before, 0) + minimum(after, 0) >= 0,
@@ -47,9 +47,10 @@ def _order(self: TensorDescriptor, pad: list[Dim]) -> Order:
     grad={"self": lambda grad, pad: aten.constant_pad_nd(grad, [-width for width in pad])},
 )
 def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Array:
-    out = np.full(result.lens, filler(value, result.dtype, "value"))
+    only_cuts = all(width <= 0 for width in pad)  # then `value` need not fit the dtype
+    out = np.full(result.lens, filler(0 if only_cuts else value, result.dtype, "value"))
     source, target = [], []
-    for length, (before, after) in zip(self.shape, _pairs(pad, self.ndim), strict=True):
+    for length, (before, after) in zip(self.shape, pairs_of(pad, self.ndim), strict=True):
         source.append(slice(max(-before, 0), length + min(after, 0)))
         target.append(slice(max(before, 0), before + length + min(after, 0)))
     out[(*target,)] = self[(*source,)]

@@ -1,24 +1,26 @@
-"""Pooling over the last two axes."""
+"""Pooling over the last two axes. The backward operators are in `pooling_backward`."""
 
 from typing import Any
 
 import numpy as np
 
-from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
 from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
-from opkit.kernels.aten import library
-from opkit.kernels.aten.windows import Slide, patches, per_axis, slides
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.patterns.ordering import image_order
 
 _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
 _TAPS = (-4, -3)  # the window's own axes, in what `patches` returns
 
 
-def _slides(size: list[int], stride: list[int], padding: list[int], dilation: Any) -> list[Slide]:
+def pool_slides(
+    size: list[int], stride: list[int], padding: list[int], dilation: Any
+) -> list[Slide]:
     along = slides(per_axis(size, 2, "kernel_size", 1), stride or size, padding, dilation)
     if any(slide.padding > slide.size // 2 for slide in along):
         raise InvalidValueError(
@@ -27,7 +29,7 @@ def _slides(size: list[int], stride: list[int], padding: list[int], dilation: An
     return along
 
 
-def _pooled(
+def pooled(
     self: TensorDescriptor,
     kernel_size: list[int],
     stride: list[int],
@@ -35,12 +37,24 @@ def _pooled(
     ceil_mode: bool,
     dilation: Any = (1,),
 ) -> Shape:
-    along = _slides(kernel_size, stride, padding, dilation)
-    require(len(self.lens) in (3, 4), f"'self' must be C, H, W or N, C, H, W; found {self.lens}.")
-    for length in self.lens[-3:]:
-        require(length > 0, f"only the batch of 'self' may be empty, found {self.lens}.")
+    along = pool_slides(kernel_size, stride, padding, dilation)
+    require_images(self, 2)
     counts = (slide.fitting(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
     return (*self.lens[:-2], *counts)
+
+
+def _max_gradient(
+    grad: tuple[Tensor, None],
+    result: tuple[Tensor, Tensor],
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Any:
+    options = kernel_size, stride, padding, dilation, ceil_mode
+    return aten.max_pool2d_with_indices_backward(grad[0], self, *options, result[1])
 
 
 @general(
@@ -49,11 +63,12 @@ def _pooled(
     " -> (Tensor, Tensor)",
     same(NUMBERS, results=(None, int64)),
     lambda self, kernel_size, stride, padding, ceil_mode, dilation: (
-        [_pooled(self, kernel_size, stride, padding, ceil_mode, dilation)] * 2
+        [pooled(self, kernel_size, stride, padding, ceil_mode, dilation)] * 2
     ),
     order=lambda self: image_order(self),
     out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
     " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
+    grad={"self": _max_gradient},
 )
 def max_pool2d_with_indices(
     self: Array,
@@ -63,7 +78,7 @@ def max_pool2d_with_indices(
     dilation: list[int],
     result: Any,
 ) -> tuple[Array, Array]:
-    along, counts = _slides(kernel_size, stride, padding, dilation), result.lens[-2:]
+    along, counts = pool_slides(kernel_size, stride, padding, dilation), result.lens[-2:]
     lowest = -np.inf if self.dtype in FLOATS else np.iinfo(self.dtype).min
     values = np.ascontiguousarray(patches(self, along, counts, lowest))
     best = values.max(_TAPS)
@@ -84,7 +99,16 @@ def _divisors(slide: Slide, length: int, count: int, count_include_pad: bool) ->
     return np.minimum(starts + slide.size, length + margin) - np.maximum(starts, -margin)  # type: ignore[no-any-return]
 
 
-def _averaged(
+def divided(
+    sums: Array, along: list[Slide], lens: Any, count_include_pad: bool, override: int | None
+) -> Any:
+    """Each window's value over its divisor, in an image of `lens`. Integers round towards 0."""
+    sides = map(_divisors, along, lens[-2:], sums.shape[-2:], [count_include_pad] * 2)
+    divisor = np.asarray(override or np.outer(*sides), sums.dtype)
+    return sums / divisor if sums.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
+
+
+def averaged(
     self: TensorDescriptor,
     kernel_size: list[int],
     stride: list[int],
@@ -94,7 +118,21 @@ def _averaged(
 ) -> Shape:
     if divisor_override == 0:
         raise InvalidValueError("'divisor_override' must not be 0.")
-    return _pooled(self, kernel_size, stride, padding, ceil_mode)
+    return pooled(self, kernel_size, stride, padding, ceil_mode)
+
+
+def _average_gradient(
+    grad: Tensor,
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Any:
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return aten.avg_pool2d_backward(grad, self, *options)
 
 
 @general(
@@ -102,8 +140,9 @@ def _averaged(
     f"avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True,"
     " int? divisor_override=None) -> Tensor",
     same((int64, *FLOATS)),
-    _averaged,
+    averaged,
     order=lambda self: image_order(self),
+    grad={"self": _average_gradient},
 )
 def avg_pool2d(
     self: Array,
@@ -114,8 +153,6 @@ def avg_pool2d(
     divisor_override: int | None,
     result: Any,
 ) -> Any:
-    along, counts = _slides(kernel_size, stride, padding, [1]), result.lens[-2:]
+    along, counts = pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
     sums = patches(self, along, counts).sum(_TAPS)
-    sides = map(_divisors, along, self.shape[-2:], counts, [count_include_pad] * 2)
-    divisor = np.asarray(divisor_override or np.outer(*sides), self.dtype)
-    return sums / divisor if self.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
+    return divided(sums, along, self.shape, count_include_pad, divisor_override)

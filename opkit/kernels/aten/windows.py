@@ -7,7 +7,8 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from opkit.core.conditions import known, require
-from opkit.core.dims import Dim, select
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape, select
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 
@@ -38,6 +39,31 @@ class Slide(NamedTuple):
             return count
         starts_in_padding = (count - 1) * self.stride >= length + self.padding
         return select(starts_in_padding, count - 1, count)
+
+
+def require_images(self: TensorDescriptor, rank: int) -> None:
+    """Channels and `rank` spatial axes, none of them empty, with or without a batch in front."""
+    axes = ", ".join("C" + "DHW"[-rank:])
+    require(
+        len(self.lens) - rank in (1, 2), f"'self' must be {axes} or N, {axes}; found {self.lens}."
+    )
+    for length in self.lens[-rank - 1 :]:
+        require(length > 0, f"only the batch of 'self' may be empty, found {self.lens}.")
+
+
+def require_shape(found: TensorDescriptor, shape: Shape, name: str) -> None:
+    """For a backward operator's arguments that stand for a result of the forward one."""
+    problem = f"'{name}' must have the forward result's shape {shape}, found {found.lens}."
+    require(len(found.lens) == len(shape), problem)
+    for length, wanted in zip(found.lens, shape, strict=True):
+        require(length == wanted, problem)
+
+
+def exactly(values: list[Any], count: int, name: str) -> list[Any]:
+    """A schema's `int[2]` takes a list of any length, so the operator has to check."""
+    if len(values) != count:
+        raise InvalidValueError(f"'{name}' must hold {count} values, found {values}.")
+    return values
 
 
 def per_axis(values: Sequence[Dim], rank: int, name: str, least: int) -> list[Dim]:

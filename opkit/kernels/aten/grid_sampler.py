@@ -1,0 +1,121 @@
+"""Reading an image at any places. `grid` holds (x, y) pairs; -1 and 1 are the image's edges.
+
+It is a weighted sum of gathered pixels. Written over operators, it needs no gradient formula,
+either for the image or for the places.
+"""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from opkit.core.conditions import require, require_equal
+from opkit.core.dims import Dim, maximum
+from opkit.core.dtypes import FLOATS, int64, widened
+from opkit.core.errors import DTypeError, InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.kernels import composite
+from opkit.kernels.aten import aten, library
+from opkit.kernels.patterns.outputs import common_device
+
+Neighbours: TypeAlias = list[tuple[Any, Any]]  # along one axis: whole places and their weights
+
+_INTERPOLATIONS = ("bilinear", "nearest", "bicubic")
+_PADDINGS = ("zeros", "border", "reflection")
+_SHARPNESS = -0.75  # of the cubic; Keys' paper has -0.5, PyTorch and OpenCV have this
+
+
+def _linear(place: Any) -> Neighbours:
+    left = aten.floor(place)
+    return [(left, 1 - (place - left)), (left + 1, place - left)]
+
+
+def _nearest(place: Any) -> Neighbours:
+    return [(aten.round(place), aten.fill(place, 1))]  # a tie goes to the even pixel
+
+
+def _cubic(place: Any) -> Neighbours:
+    a, left = _SHARPNESS, aten.floor(place)
+    t = place - left
+    near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
+    far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (1 + t, 2 - t)]
+    return [(left - 1, far[0]), (left, near[0]), (left + 1, near[1]), (left + 2, far[1])]
+
+
+def _clipped(place: Any, length: Dim) -> Any:
+    # Not `clamp`: here NaN must become 0, and the border itself must pass no gradient.
+    place = aten.masked_fill(place, ~(place > 0), 0)
+    return aten.masked_fill(place, place >= length - 1, length - 1)
+
+
+def _padded(place: Any, length: Dim, padding: str, align_corners: bool) -> Any:
+    """The place inside the image that stands for one outside it."""
+    if padding == "reflection":
+        # The mirrors stand at -1 and 1: in the outermost pixels' centres, or at their outer edges.
+        low, period = (0.0, maximum(2 * length - 2, 1)) if align_corners else (-0.5, 2 * length)
+        phase = aten.fmod(abs(place - low), period)
+        place = aten.where(2 * phase <= period, phase, period - phase) + low
+    return place if padding == "zeros" else _clipped(place, length)
+
+
+def _along(
+    coordinate: Any, length: Dim, interpolation: str, padding: str, align_corners: bool
+) -> list[tuple[Any, Any, Any]]:
+    """For each neighbour along one axis: a safe index, whether it lies outside, and its weight."""
+    half = (coordinate + 1) / 2
+    place = half * (length - 1) if align_corners else half * length - 0.5
+    if interpolation == "bicubic":  # it pads each neighbour, where the others pad the place itself
+        neighbours = [(_padded(p, length, padding, align_corners), w) for p, w in _cubic(place)]
+    else:
+        around: Callable[[Any], Neighbours] = _nearest if interpolation == "nearest" else _linear
+        neighbours = around(_padded(place, length, padding, align_corners))
+    found = []
+    for pixel, weight in neighbours:
+        outside = ~((pixel >= 0) & (pixel < length))  # NaN too
+        found.append((aten.masked_fill(pixel.detach(), outside, 0).to(int64), outside, weight))
+    return found
+
+
+def _mode(number: int, modes: tuple[str, ...], name: str) -> str:
+    if not 0 <= number < len(modes):
+        choices = ", ".join(f"{place} ({mode})" for place, mode in enumerate(modes))
+        raise InvalidValueError(f"'{name}' must be one of {choices}; found {number}.")
+    return modes[number]
+
+
+def _check(input: Tensor, grid: Tensor) -> None:
+    common_device([("input", input), ("grid", grid)], ())
+    if input.dtype not in FLOATS or grid.dtype != input.dtype:
+        raise DTypeError(
+            f"'input' and 'grid' must have one floating dtype, found {input.dtype} and "
+            f"{grid.dtype}.\nConvert with .to(dtype)."
+        )
+    require(input.ndim == 4, f"'input' must be N, C, H, W; found {input.shape}.")
+    require(
+        grid.ndim == 4 and grid.shape[3] == 2, f"'grid' must be N, H, W, 2; found {grid.shape}."
+    )
+    require_equal(input.shape[0], grid.shape[0], "the batch lengths of 'input' and 'grid'")
+    for length in input.shape[2:]:
+        require(length > 0, f"'input' {input.shape} has an empty spatial axis.")
+
+
+@composite(
+    library,
+    "grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode,"
+    " bool align_corners) -> Tensor",
+)
+def grid_sampler_2d(
+    input: Any, grid: Any, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Any:
+    _check(input, grid)
+    interpolation = _mode(interpolation_mode, _INTERPOLATIONS, "interpolation_mode")
+    options = interpolation, _mode(padding_mode, _PADDINGS, "padding_mode"), align_corners
+    (batch, channels, height, width), (rows, columns) = input.shape, grid.shape[1:3]
+    planes = input.to(widened(input.dtype)).reshape(batch, channels, height * width)
+    points = grid.to(planes.dtype).reshape(batch, 1, rows * columns, 2)
+    across = _along(aten.select(points, 3, 0), width, *options)
+    terms = []
+    for y, y_outside, y_weight in _along(aten.select(points, 3, 1), height, *options):
+        for x, x_outside, x_weight in across:
+            pixels = aten.gather(planes, 2, (y * width + x).expand(batch, channels, rows * columns))
+            terms.append(aten.masked_fill(pixels, y_outside | x_outside, 0) * (y_weight * x_weight))
+    total = sum(terms[1:], terms[0]).to(input.dtype)
+    return aten.clone(total.reshape(batch, channels, rows, columns), memory_format="contiguous")

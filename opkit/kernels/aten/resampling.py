@@ -1,0 +1,63 @@
+"""Weighted sums along one axis, which upsampling, adaptive pooling and edge padding all are.
+
+Each of them says where every output element reads and with what weight. Reading the same table the
+other way round gives its backward operator.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from opkit.core.dtypes import Array
+
+
+class Taps(NamedTuple):
+    """A sparse matrix: `out[targets[i]] += weights[i] * x[sources[i]]`. Targets are in order."""
+
+    targets: Array
+    sources: Array
+    weights: Array
+
+    def transposed(self) -> "Taps":
+        order = np.argsort(self.sources, kind="stable")
+        return Taps(self.sources[order], self.targets[order], self.weights[order])
+
+
+def copying(sources: Array) -> Taps:
+    """Output element `i` is input element `sources[i]`."""
+    return Taps(np.arange(len(sources)), sources, np.ones(len(sources), np.int8))
+
+
+def covering(starts: Array, counts: Array) -> Taps:
+    """Output element `i` is the sum of `counts[i]` neighbours, from `starts[i]` on."""
+    targets = np.repeat(np.arange(len(starts)), counts)
+    steps = np.arange(len(targets)) - (np.cumsum(counts) - counts)[targets]
+    return Taps(targets, starts[targets] + steps, np.ones(len(targets), np.int8))
+
+
+def weighted_sums(array: Array, axis: int, taps: Taps, length: int) -> Array:
+    """Apply `taps` along one axis, which comes out with `length` elements."""
+    # Not a dense matrix product: its zeros would spread one NaN or infinity over the whole axis.
+    rows = np.ascontiguousarray(np.moveaxis(array, axis, 0))
+    terms = rows[taps.sources]
+    terms *= taps.weights.astype(array.dtype).reshape(-1, *[1] * (array.ndim - 1))
+    counts = np.bincount(taps.targets, minlength=length)
+    if length and counts.min() == counts.max():  # the common case, and much the faster
+        sums = terms.reshape(length, counts[0], *rows.shape[1:]).sum(1)
+    else:
+        sums = np.zeros((length, *rows.shape[1:]), array.dtype)
+        sums[counts > 0] = np.add.reduceat(terms, (np.cumsum(counts) - counts)[counts > 0])
+    return np.moveaxis(sums, 0, axis)
+
+
+def resampled(array: Array, taps: Sequence[Taps], lens: Sequence[int]) -> Array:
+    """Apply one table to each of the last axes, innermost first. `lens` is the result's shape."""
+    for axis in range(-1, -len(taps) - 1, -1):
+        array = weighted_sums(array, axis, taps[axis], lens[axis])
+    return array
+
+
+def returned(grad: Array, taps: Sequence[Taps], lens: Sequence[int]) -> Array:
+    """The transpose of `resampled`: each element of `grad` goes back to where it was read."""
+    return resampled(grad, [each.transposed() for each in taps], lens)
