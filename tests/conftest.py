@@ -30,6 +30,16 @@ def onnxruntime():
     return oracle("onnxruntime")
 
 
+@pytest.fixture(scope="session")
+def recorded_calls(torch):
+    """The calls of opkit's operators that PyTorch's own operator samples make."""
+    import opinfo
+    from oracle import Oracle
+
+    found = opinfo.record(Oracle(torch), lambda name: ok.find_op(f"aten::{name}") is not None)
+    return [call for calls in opinfo.with_copies(found).values() for call in calls]
+
+
 @pytest.fixture(scope="session", autouse=True)
 def compile_cache(pytestconfig, tmp_path_factory):
     """Not the user's own cache, but pytest's, so that a second run does not compile again."""
