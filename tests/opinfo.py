@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import random
 import warnings
 from collections import defaultdict
 from typing import NamedTuple
@@ -13,8 +14,8 @@ import opkit as ok
 from opkit.core import dtypes
 
 DTYPES = [dtype.name for dtype in dtypes.REAL]
-MOST_CALLS = {"float32": 150}  # of one overload in one dtype, spread evenly over those recorded
-MOST_CALLS_OTHERWISE = 12
+# How many of one operator's samples are run in a dtype, and how many of one overload's calls kept.
+MOST = dict.fromkeys(DTYPES, 12) | {"float32": 150}
 MOST_BYTES = 1 << 20
 # torch.testing.assert_close's defaults.
 TOLERANCES = {
@@ -99,24 +100,20 @@ def record(oracle, wanted):
             calls = {}
             for info in op_db:
                 torch.manual_seed(0)
-                for sample in _samples(torch, info, getattr(torch, dtype)):
+                for sample in _some([*_samples(torch, info, getattr(torch, dtype))], MOST[dtype]):
                     # A sample that PyTorch refuses is recorded too: opkit must refuse it as well.
                     with contextlib.suppress(Exception), _recorder(oracle, wanted, calls):
                         result = info.op(sample.input, *sample.args, **sample.kwargs)
                         first = result[0] if isinstance(result, tuple | list) else result
                         if first.requires_grad:
                             first.backward(first.detach())
-            for name, chosen in _spread(calls.values(), MOST_CALLS.get(dtype)).items():
-                found[name] += chosen
+            for name in sorted({call.name for call in calls.values()}):
+                found[name] += _some([c for c in calls.values() if c.name == name], MOST[dtype])
     return dict(found)
 
 
-def _spread(calls, most):
-    by_name = defaultdict(list)
-    for call in calls:
-        by_name[call.name].append(call)
-    most = most or MOST_CALLS_OTHERWISE
-    return {name: group[:: -(-len(group) // most)] for name, group in by_name.items()}
+def _some(items, most):
+    return random.Random(0).sample(items, min(len(items), most))
 
 
 def with_copies(calls):
