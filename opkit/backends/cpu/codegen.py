@@ -21,6 +21,8 @@ _RESERVED = re.compile(
     re.VERBOSE,
 )
 _UNQUALIFIED_NAME = re.compile(r"(?<![\w.])(?<!::)[^\W\d]\w*")
+# Each builds on those before it.
+_MATHS = ("basics", "exponentials", "logarithms", "trigonometry", "erf", "division")
 
 
 class Parameter(NamedTuple):
@@ -54,7 +56,8 @@ class Loop(NamedTuple):
 def headers() -> str:
     """What every generated source starts with."""
     folder = resources.files(__package__)
-    return "".join((folder / name).read_text(encoding="utf-8") for name in ("prelude.h", "loop.h"))
+    names = ("prelude.h", *(f"maths/{name}.h" for name in _MATHS), "loop.h")
+    return "".join((folder / name).read_text(encoding="utf-8") for name in names)
 
 
 def _type(dtype: DType) -> str:

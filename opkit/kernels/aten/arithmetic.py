@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, bool_
-from opkit.core.errors import DTypeError, InvalidValueError, ZeroDivisorError
+from opkit.core.dtypes import FLOATS, bool_
+from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, pointwise
 from opkit.kernels.aten import aten, library
@@ -15,7 +15,6 @@ from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.numbers import require_fits
 from opkit.kernels.patterns.outputs import OutDtype
 
-_PROMOTE_NUMBERS = DtypeRule(NUMBERS)
 # PyTorch generates Scalar_out for the four basic operations, and what it generates never casts.
 _BASIC: dict[str, Any] = {"out": "out", "scalar_out": "exact"}
 
@@ -65,6 +64,7 @@ binary(
     c="self + alpha * other",
     **_BASIC,
     has_alpha=True,
+    rounded=["alpha"],
     check=_check_alpha,
     grad={
         "self": lambda grad: grad,
@@ -78,6 +78,7 @@ binary(
     c="self - alpha * other",
     **_BASIC,
     has_alpha=True,
+    rounded=["alpha"],
     check=_check_subtraction,
     grad={"self": lambda grad: grad, "other": lambda grad, alpha: grad * -alpha},
 )
@@ -91,71 +92,26 @@ binary(
     grad={"self": lambda grad, other: grad * other, "other": lambda grad, self: grad * self},
 )
 
-_QUOTIENT: Gradients = {
+pointwise(
+    library,
+    "rsub.Scalar(Tensor self, Scalar other, Scalar alpha=1) -> Tensor",
+    PROMOTE,
+    numpy=lambda a, b, alpha: b - alpha * a,
+    c="other - alpha * self",
+    rounded=["alpha"],
+    check=_check_subtraction,
+    out="Scalar_out",
+    out_dtype="exact",
+    in_place=False,
+    grad={"self": lambda grad, alpha: grad * -alpha},
+)
+QUOTIENT: Gradients = {
     "self": lambda grad, other: grad / other,
     "other": lambda grad, self, other: -grad * (self / other / other),
 }
-binary("div", INT_TO_FLOAT, np.divide, "self / other", **_BASIC, wide_numbers=True, grad=_QUOTIENT)
-
-
-def _checked_divisor(b: Array) -> Array:
-    if b.dtype not in FLOATS and not b.all():
-        raise ZeroDivisorError("'other' holds a 0, and integers cannot be divided by 0.")
-    return b
-
-
-def _divide(a: Array, b: Array, rounding_mode: str | None) -> Any:
-    if rounding_mode is None:
-        return a / b
-    if rounding_mode == "floor":
-        return a // _checked_divisor(b)
-    if a.dtype in FLOATS:
-        return np.trunc(a / b)
-    return (a - np.fmod(a, _checked_divisor(b))) // b
-
-
-def _rounding_rule(rounding_mode: str | None) -> DtypeRule:
-    if rounding_mode not in (None, "trunc", "floor"):
-        raise InvalidValueError(
-            f"'rounding_mode' must be None, 'trunc' or 'floor', found {rounding_mode!r}."
-        )
-    return INT_TO_FLOAT if rounding_mode is None else _PROMOTE_NUMBERS
+binary("div", INT_TO_FLOAT, np.divide, "self / other", **_BASIC, wide_numbers=True, grad=QUOTIENT)
 
 
 def flat_gradient(grad: Tensor) -> Any:
     """Zeros. `0 * grad` would be NaN where `grad` is infinite."""
     return aten.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
-
-
-_ROUNDED_QUOTIENT: Gradients = {
-    "self": lambda grad, other, rounding_mode: (
-        flat_gradient(grad) if rounding_mode else grad / other
-    ),
-    "other": lambda grad, self, other, rounding_mode: (
-        flat_gradient(grad) if rounding_mode else _QUOTIENT["other"](grad, self, other)
-    ),
-}
-for _kind, _out in (("Tensor", "out_mode"), ("Scalar", "Scalar_mode_out")):
-    pointwise(
-        library,
-        f"div.{_kind}_mode(Tensor self, {_kind} other, *, str? rounding_mode) -> Tensor",
-        _rounding_rule,
-        numpy=_divide,
-        out=_out,
-        out_dtype="castable" if _kind == "Tensor" else "exact",
-        wide_numbers=True,
-        grad=_ROUNDED_QUOTIENT,
-    )
-
-
-def _remainder(a: Array, b: Array) -> Any:
-    rest = np.fmod(a, _checked_divisor(b))  # NumPy's % would give a zero the sign of b
-    return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
-
-
-binary(
-    "remainder",
-    _PROMOTE_NUMBERS,
-    numpy=_remainder,
-    grad={"self": lambda grad: grad, "other": lambda grad, self, other: -grad * (self // other)},
-)

@@ -1,12 +1,18 @@
 """Comparisons, logical and bitwise operators, and choosing elements by a mask."""
 
+from typing import Any
+
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, bool_, uint8
-from opkit.kernels import TO_BOOL, DtypeRule, pointwise
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import INTEGERS, Array, bool_, uint8
+from opkit.kernels import TO_BOOL, DtypeRule, general, pointwise, require
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.arithmetic import binary
+from opkit.kernels.aten.copies import LIKE_SELF
 from opkit.kernels.patterns.numbers import require_fits
+from opkit.kernels.patterns.ordering import requested_order
 
 binary("eq", TO_BOOL, np.equal, "self == other", grad={})
 binary("ne", TO_BOOL, np.not_equal, "self != other", grad={})
@@ -31,6 +37,18 @@ _BITS = DtypeRule((bool_, *INTEGERS))
 binary("bitwise_and", _BITS, np.bitwise_and, "self & other")
 binary("bitwise_or", _BITS, np.bitwise_or, "self | other")
 binary("bitwise_xor", _BITS, np.bitwise_xor, "self ^ other")
+
+# A count that is negative, or as large as the dtype is wide, shifts every bit out.
+for _name, _numpy in (("left_shift", np.left_shift), ("right_shift", np.right_shift)):
+    for _overload, _kind in (("Tensor", "Tensor"), ("Tensor_Scalar", "Scalar")):
+        pointwise(
+            library,
+            f"bitwise_{_name}.{_overload}(Tensor self, {_kind} other) -> Tensor",
+            DtypeRule(INTEGERS),
+            numpy=_numpy,
+            c=f"ok::{_name}(self, other)",
+            out=f"{_overload}_out",
+        )
 
 pointwise(
     library,
@@ -58,3 +76,24 @@ pointwise(
     keeps_order=False,
     grad={"self": lambda grad, mask: aten.where.self(mask, 0, grad)},
 )
+
+
+def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
+    require(not value.lens, f"'value' must be 0-dim, found shape {value.lens}.")
+    return self.lens
+
+
+@general(
+    library,
+    "fill.Tensor(Tensor self, Tensor value) -> Tensor",
+    LIKE_SELF,
+    _fill_shape,
+    order=lambda self: requested_order(self, "preserve"),
+    out="Tensor_out",
+    in_place=True,
+    widens=False,
+    crosses_devices=True,
+    grad={"self": lambda: None, "value": lambda grad: grad.sum()},
+)
+def fill(value: Array, result: Any) -> Array:
+    return np.broadcast_to(value, result.lens)

@@ -1,5 +1,6 @@
 """`pow`, where the base, the exponent or both are tensors."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,10 +24,26 @@ def _power(base: Array, exponent: Array) -> Any:
     return np.where(exponent < 0, inverse, base ** np.maximum(exponent, 0))
 
 
+# PyTorch's shortcuts, in NumPy and in C. A root, unlike a power, is NaN at -inf.
+_SHORTCUTS: dict[float, tuple[Callable[[Array], Any], str]] = {
+    2: (lambda x: x * x, "self * self"),
+    3: (lambda x: x * x * x, "self * self * self"),
+    -1: (lambda x: 1 / x, "1 / self"),
+    -2: (lambda x: 1 / (x * x), "1 / (self * self)"),
+    0.5: (np.sqrt, "ok::sqrt(self)"),
+    -0.5: (lambda x: 1 / np.sqrt(x), "1 / ok::sqrt(self)"),
+}
+_IN_C = "ok::pow(self, exponent)"
+
+
 def _power_by_number(base: Array, exponent: Array) -> Any:
-    if abs(exponent) == 0.5:  # as in PyTorch, a root, which unlike a power is NaN at -inf
-        return np.sqrt(base) if exponent > 0 else 1 / np.sqrt(base)
-    return base ** exponent[()]
+    shortcut = _SHORTCUTS.get(exponent.item())
+    return shortcut[0](base) if shortcut else base ** exponent[()]
+
+
+def _power_by_number_in_c(exponent: Any) -> str:
+    is_short = isinstance(exponent, int | float) and exponent in _SHORTCUTS
+    return _SHORTCUTS[exponent][1] if is_short else _IN_C
 
 
 def _check_exponent(exponent: Any, result: TensorDescriptor) -> None:
@@ -55,6 +72,7 @@ pointwise(
     "pow.Tensor_Scalar(Tensor self, Scalar exponent) -> Tensor",
     PROMOTE,
     numpy=_power_by_number,
+    c=_power_by_number_in_c,
     check=_check_exponent,
     out="Tensor_Scalar_out",
     in_place="Scalar",
@@ -65,6 +83,7 @@ pointwise(
     "pow.Scalar(Scalar self, Tensor exponent) -> Tensor",
     DtypeRule(NUMBERS),
     numpy=_power,
+    c=_IN_C,
     out="Scalar_out",
     keeps_order=False,
     grad=_POWER,
@@ -74,6 +93,7 @@ pointwise(
     "pow.Tensor_Tensor(Tensor self, Tensor exponent) -> Tensor",
     DtypeRule(NUMBERS),
     numpy=_power,
+    c=_IN_C,
     out="Tensor_Tensor_out",
     in_place="Tensor",
     grad=_POWER,

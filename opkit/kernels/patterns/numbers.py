@@ -1,4 +1,4 @@
-"""Python numbers among a call's arguments."""
+"""Python numbers among a call's arguments, and rounding to a dtype inside a kernel."""
 
 from typing import Any
 
@@ -30,3 +30,14 @@ def require_fits(number: Any, dtype: DType, name: str) -> None:
         fits = not float(ml_dtypes.finfo(dtype).max) < abs(number) < np.inf
     if not fits:
         raise InvalidValueError(f"'{name}' is {number}, which {dtype} cannot hold.")
+
+
+def round_step(array: Array, dtype: DType) -> Array:
+    """An intermediate value, rounded where PyTorch does not keep a 16-bit float's in float32."""
+    return dtypes.cast(dtypes.cast(np.asarray(array), dtype), dtypes.widened(dtype))
+
+
+def round_step_in_c(expression: str, dtype: DType) -> str:
+    """`round_step` as a C expression."""
+    is_narrow = dtypes.widened(dtype) != dtype
+    return f"ok::to<T>(ok::to<ok::{dtype.name}>({expression}))" if is_narrow else f"({expression})"

@@ -1,5 +1,6 @@
 """The pointwise pattern: one expression for each element, in NumPy and optionally in C."""
 
+import inspect
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeAlias
 
@@ -34,6 +35,7 @@ Expression: TypeAlias = str | Callable[..., str | None] | None
 
 class Pointwise(Computation):
     divisor: int | None = None  # the place of an argument that may hold no integer 0
+    rounded: Sequence[str] = ()
     wide_numbers = False
     keeps_order = True
 
@@ -51,6 +53,7 @@ class Pointwise(Computation):
             raise SchemaError(f"{self.schema.full_name}: a pointwise operator returns one Tensor.")
         self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
         self.numpy = numpy
+        self._tells_result = inspect.isfunction(numpy) and "result" in _keyword_only(numpy)
         self.c = self.by_name(c, "C expression", "result") if callable(c) else c
         self.check = check and self.by_name(check, "check", "result")
         rules = [rule for rule in (self.dtype, self.c, self.check) if isinstance(rule, ByName)]
@@ -91,7 +94,7 @@ class Pointwise(Computation):
         if name in rule.fixed:
             return (dtypes.widened(rule.fixed[name][0]),)
         compute, operands = dtypes.widened(common), rule.operand_names(self.schema)
-        if compute == common or name not in operands:
+        if compute == common or name not in (*operands, *self.rounded):
             return (compute,)
         as_tensor = isinstance(value, TensorDescriptor) and (value.lens or name != operands[-1])
         if self.wide_numbers and not as_tensor:
@@ -111,7 +114,8 @@ class Pointwise(Computation):
         note_library(library)
         if library == "optimized":
             return compiled.run(self.names, plan, args, to)
-        array = np.asarray(self.numpy(*map(_operand, args, plan.notes["casts"])))
+        extras = {"result": plan.results[0]} if self._tells_result else {}
+        array = np.asarray(self.numpy(*map(_operand, args, plan.notes["casts"]), **extras))
         if array.shape != plan.results[0].lens:
             array = _stretched(array, plan.results[0])
         return to.store([array], device)
@@ -123,6 +127,11 @@ class Pointwise(Computation):
                 f"'{self.names[place]}' holds a 0 as {plan.common}, and integers cannot be divided "
                 "by 0."
             )
+
+
+def _keyword_only(function: Callable[..., Any]) -> Sequence[str]:
+    code = function.__code__
+    return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
 def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
@@ -154,28 +163,31 @@ def pointwise(
     out_dtype: OutDtype = "castable",
     in_place: bool | str = True,
     wide_numbers: bool = False,
+    rounded: Sequence[str] = (),
     keeps_order: bool = True,
     divisor: str | None = None,
 ) -> Operator:
     """Define a pointwise operator, with broadcasting, promotion and any strides.
 
-    `numpy` gets the arguments in order, tensors and numbers alike as arrays of the compute dtype.
+    `numpy` gets the arguments in order, tensors and numbers alike as arrays of the compute dtype,
+    and the descriptor of the result if it has a keyword-only parameter `result`.
     `c` is a pure C expression over the same, by name; `T` is that dtype, and `ok::exp` and its kin
     in the prelude are the only functions. `check` may refuse a call by its descriptors and
     options. `dtype` and `c` may be functions that pick the rule and the expression by the same.
 
     With `wide_numbers`, a number, or a last operand that is 0-dim, is not rounded to a 16-bit
-    float first, where 1e5 would be infinite. Without `keeps_order`, the result is contiguous.
-    `divisor` names an argument in which an integer 0 is refused.
+    float first, where 1e5 would be infinite. Options such as `alpha` are not either, unless
+    `rounded` names them. Without `keeps_order`, the result is contiguous. `divisor` names an
+    argument in which an integer 0 is refused.
     """
     definition = Pointwise(schema, dtype, numpy, c, check, grad)
     definition.out_dtype = out_dtype
     definition.wide_numbers = wide_numbers
     definition.keeps_order = keeps_order
-    if divisor is not None:
-        if divisor not in definition.names:
-            raise SchemaError(f"{definition.schema.full_name} has no argument {divisor!r}.")
-        definition.divisor = definition.names.index(divisor)
+    definition.rounded = rounded
+    if unknown := {divisor, *rounded} - {None, *definition.names}:
+        raise SchemaError(f"{definition.schema.full_name} has no argument {unknown.pop()!r}.")
+    definition.divisor = None if divisor is None else definition.names.index(divisor)
     arguments = definition.schema.arguments
     is_binary = sum(argument.type.kind == "Tensor" for argument in arguments) > 1
     in_place = in_place if arguments and arguments[0].type.kind == "Tensor" else False
