@@ -1,0 +1,170 @@
+"""The launcher: it checks a launch, converts its arguments and hands it to a driver."""
+
+import functools
+import math
+import re
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from opkit.backends.cuda import signature, sources
+from opkit.backends.cuda.devices import CUDA_DEVICES, driver
+from opkit.backends.cuda.driver import Dim3, Launch, Program
+from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
+from opkit.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opkit.backends.cuda.profile import Profile
+
+Size: TypeAlias = int | Sequence[int]
+
+MOST_BLOCKS = (2**31 - 1, 65535, 65535)
+MOST_THREADS = (1024, 1024, 64)
+MOST_SHARED_BYTES = 48 * 1024  # what every GPU gives a block without being asked for more
+
+
+class Kernel:
+    """A `__global__` function of `source`. A template is named with its arguments: "f<float, 4>".
+
+    A kernel gets only a tensor's address, so tensors must be contiguous, unless `strided` says
+    that the kernel applies strides itself. It is compiled when first launched on a device.
+    """
+
+    def __init__(self, source: str, name: str, *, strided: bool = False) -> None:
+        for label, text in (("source", source), ("name", name)):
+            if not isinstance(text, str):
+                raise ArgumentError(f"Kernel: {label!r} must be a str, found {type(text).__name__}.")
+        if not re.fullmatch(r"[\w:]+ *(<[\w:<>,+*()' -]*>)?", name.strip()):
+            raise InvalidValueError(
+                f"Kernel: 'name' must be like 'scale' or 'scale<float, 4>', found {name[:60]!r}.\n"
+                "The source comes first, then the name."
+            )
+        self.source = source.removeprefix("\ufeff").replace("\r\n", "\n")
+        self.name = name.strip()
+        self.strided = strided
+
+    def __repr__(self) -> str:
+        return f"Kernel({self.name!r})"
+
+    def launch(
+        self,
+        grid: Size,
+        block: Size,
+        *arguments: Any,
+        shared_bytes: int = 0,
+        device: str | None = None,
+        timeout: float = 10.0,
+    ) -> None:
+        """Run `grid` blocks of `block` threads where the tensors are; with none, on `device`.
+
+        An empty grid or block runs nothing. On "sim", a block may take `timeout` seconds.
+        """
+        device = self._device(arguments, device)
+        program, launch = self._prepare(device, grid, block, arguments, shared_bytes, timeout)
+        if 0 not in launch.grid + launch.block:  # CuPy would make that a 1, and run the kernel
+            driver(device).launch(program, launch)
+
+    def profile(
+        self, grid: Size, block: Size, *arguments: Any, shared_bytes: int = 0, timeout: float = 10.0
+    ) -> "Profile":
+        """Launch on the simulator, and count how each line uses memory.
+
+        Tensors on "cuda" are copied to the simulator for it, and keep their values.
+        """
+        from opkit.backends.cuda.profile import profile
+
+        device = self._device(arguments, None if _tensors(arguments) else "sim")
+        program, launch = self._prepare("sim", grid, block, arguments, shared_bytes, timeout)
+        return profile(program, launch, driver(device))
+
+    def _device(self, arguments: Sequence[Any], named: str | None) -> str:
+        found = {tensor.device for tensor in _tensors(arguments)}
+        if named is not None:
+            found.add(str(named))
+        if len(found) == 1 and found <= CUDA_DEVICES.keys():
+            return found.pop()
+        if not found:
+            return "sim"
+        names = sources.parameter_names(self.source, self.name, len(arguments))
+        places = [
+            f"{name!r} on {value.device!r}"
+            for name, value in zip(names, arguments, strict=True)
+            if isinstance(value, Tensor)
+        ] + [f"device={named!r}"] * (named is not None)
+        raise DeviceError(
+            f"{self.name}: a kernel's tensors must all be on 'sim' or all on 'cuda'; found "
+            f"{', '.join(places)}.\nMove them with .to('sim') or .to('cuda')."
+        )
+
+    def _prepare(
+        self, device: str, grid: Size, block: Size, values: Sequence[Any], shared: int, timeout: Any
+    ) -> tuple[Program, Launch]:
+        program, parameters = _compiled(device, self.source, self.name)
+        try:
+            if len(values) != len(parameters):
+                raise ArgumentError(
+                    f"expected {len(parameters)} arguments after grid and block, found "
+                    f"{len(values)}.\nIt takes ({', '.join(map(str, parameters))})."
+                )
+            if not (isinstance(timeout, int | float) and timeout > 0):
+                raise InvalidValueError(f"'timeout' must be seconds above 0, found {timeout!r}.")
+            pairs = list(zip(parameters, values, strict=True))
+            launch = Launch(
+                _dim3("grid", grid, MOST_BLOCKS),
+                _block(block, program),
+                [signature.convert(parameter, value, self.strided) for parameter, value in pairs],
+                _shared_bytes(shared, program),
+                timeout,
+            )
+        except OpkitError as error:
+            raise error.within(self.name) from None
+        return program, launch
+
+
+@functools.lru_cache(maxsize=4096)
+def _compiled(device: str, source: str, name: str) -> tuple[Program, list[signature.Parameter]]:
+    program = driver(device).compile(source, name)
+    names = sources.parameter_names(source, name, signature.count(program.signature))
+    return program, signature.parameters(program.signature, names)
+
+
+def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
+    return [value for value in arguments if isinstance(value, Tensor)]
+
+
+def _is_int(value: object) -> bool:
+    return isinstance(value, int | np.integer) and not isinstance(value, bool)
+
+
+def _dim3(label: str, size: Any, limits: Dim3) -> Dim3:
+    sizes = tuple(size) if isinstance(size, tuple | list) else (size,)
+    if not (1 <= len(sizes) <= 3 and all(map(_is_int, sizes))):
+        found = "a tensor" if isinstance(size, Tensor) else repr(size)
+        raise ArgumentError(f"{label!r} must be an int or up to three ints, found {found}.")
+    x, y, z = (*map(int, sizes), 1, 1)[:3]
+    for axis, length, limit in zip("xyz", (x, y, z), limits, strict=True):
+        if not 0 <= length <= limit:
+            raise InvalidValueError(f"{label}.{axis} must be from 0 to {limit}, found {length}.")
+    return x, y, z
+
+
+def _block(size: Size, program: Program) -> Dim3:
+    block = _dim3("block", size, MOST_THREADS)
+    if math.prod(block) > program.most_threads:
+        raise InvalidValueError(
+            f"a block of this kernel has {program.most_threads} threads at most, found "
+            f"{math.prod(block)}.\nUse smaller blocks, and more of them."
+        )
+    return block
+
+
+def _shared_bytes(size: int, program: Program) -> int:
+    if not _is_int(size):
+        raise ArgumentError(f"'shared_bytes' must be an int, found {type(size).__name__}.")
+    if size < 0 or size + program.static_shared_bytes > MOST_SHARED_BYTES:
+        raise InvalidValueError(
+            f"a block has from 0 to {MOST_SHARED_BYTES} bytes of shared memory; found "
+            f"{program.static_shared_bytes} in __shared__ variables and shared_bytes={size}."
+        )
+    return int(size)
