@@ -154,7 +154,8 @@ POLICY_LISTS: list[tuple[str, Callable[..., Any], str]] = [
         "AutocastCUDA",
         _cuda.full_precision,
         "_upsample_bilinear2d_aa acos asin cosh exp expm1 log log10 log1p log2 native_layer_norm "
-        "pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rsqrt sinh tan",
+        "pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rsqrt sinh tan "
+        "upsample_bilinear2d upsample_nearest2d",
     ),
     ("AutocastCUDA", _cuda.float32_result, "cumsum prod prod.dim_int sum sum.dim_IntList"),
     ("AutocastCUDA", _cuda.promote, "atan2 index_put scatter_add"),

@@ -22,6 +22,10 @@ CALLS = {
     "pow": lambda aten, a, b: a**2,
     "sum": lambda aten, a, b: a.sum(),
     "sum with a dtype": lambda aten, a, b: a.sum([0], dtype=b.dtype),
+    "prod": lambda aten, a, b: aten.prod(a),
+    "prod along an axis": lambda aten, a, b: aten.prod(a, 0),
+    "cumsum": lambda aten, a, b: aten.cumsum(a, 0),
+    "layer norm": lambda aten, a, b: aten.native_layer_norm(a, a.shape, None, None, 0.1)[0],
     "softmax": lambda aten, a, b: aten._softmax(a @ b, 0, False),
     "out": lambda aten, a, b: aten.mm(a, a, out=a.clone()),
     "in place": lambda aten, a, b: aten.addmm_(a.clone(), a, a),
@@ -90,11 +94,13 @@ def test_the_lists_name_the_operators_that_pytorchs_do(torch, key):
 
 
 def test_an_operator_that_is_defined_later_gets_its_policy():
-    with ok.Library("aten", "later") as library, ok.autocast():
-        op = ok.find_op("aten::prod") or library.op(
-            "prod(Tensor self, *, ScalarType? dtype=None) -> Tensor", lambda x, dtype: x[0] * x[1]
-        )
-        assert op(ok.tensor([2.0, 3.0], "bfloat16")).dtype == np.float32
+    """The lists are registered on import, and the operators on first use."""
+    (policy,) = (p for key, p, names in POLICY_LISTS if key == "AutocastCPU" and "prod" in names)
+    x = ok.tensor([2.0, 3.0], "bfloat16")
+    with ok.Library("later") as library, ok.autocast():
+        library.impl("prod", policy, "AutocastCPU", boxed=True)
+        op = library.op("prod(Tensor self) -> Tensor", lambda x: x[0] * x[1])
+        assert op(x).dtype == aten.prod(x).dtype == np.float32
 
 
 def test_gradients_flow_back_through_the_casts(torch):

@@ -1,7 +1,7 @@
 """The p-norm distances between rows: of two matrices (`cdist`), or within one (`pdist`).
 
-All the differences at once would take rows x rows x features elements, so these work on blocks of
-features, and no temporary is much larger than the result.
+All the differences at once would take rows x rows x features elements, so the kernels work on
+blocks of rows, and the gradients on blocks of features.
 """
 
 import math
@@ -18,7 +18,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 
-_BLOCK = 1 << 18  # elements in a temporary, unless one step alone makes more
+_BLOCK = 1 << 17  # elements in a temporary, unless one step alone makes more
 _FEW_ROWS = 25  # up to here, PyTorch finds a matrix product not worth its cancellation
 
 
@@ -30,18 +30,24 @@ def _blocks(length: Dim, size: Dim) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _from_differences(x1: Array, x2: Array, p: float) -> Any:
-    # With the features first, each step adds whole planes, however few features there are.
-    left, right = np.broadcast_arrays(x1[..., :, None, :], x2[..., None, :, :])
-    left, right = np.moveaxis(left, -1, 0), np.moveaxis(right, -1, 0)
-    total = np.zeros(left.shape[1:], float64)
-    for block in _blocks(len(left), total.size):
-        gaps = np.abs(left[block] - right[block])
-        if p == math.inf:
-            np.maximum(total, gaps.max(0, initial=0), out=total)
-        else:
-            total += (np.sign(gaps) if p == 0 else gaps**p).sum(0, float64)
-    return total if p in (0, math.inf) else total ** (1 / p)
+def _norms(differences: Array, p: float) -> Any:
+    """Along the last axis. It overwrites its argument."""
+    if p == 2:
+        return np.sqrt(np.vecdot(differences, differences))
+    gaps = np.abs(differences, out=differences)
+    if p == math.inf:
+        return gaps.max(-1, initial=0)
+    if p == 0:
+        return np.sign(gaps).sum(-1)  # how many features differ
+    gaps **= p
+    return gaps.sum(-1) ** (1 / p)
+
+
+def _from_differences(x1: Array, x2: Array, p: float, shape: Any) -> Array:
+    distances = np.empty(shape, x1.dtype)
+    for rows in _blocks(shape[-2], distances[..., :1, :].size * x1.shape[-1]):
+        distances[..., rows, :] = _norms(x1[..., rows, None, :] - x2[..., None, :, :], p)
+    return distances
 
 
 def _from_products(x1: Array, x2: Array) -> Any:
@@ -118,9 +124,9 @@ def _turned(matrices: Tensor) -> Any:
         "x2": lambda grad, x1, x2, result, p: _pull(_turned(grad), x2, x1, _turned(result), p),
     },
 )
-def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None) -> Any:
+def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None, result: Any) -> Any:
     if _avoids_products(x1.shape, x2.shape, p, compute_mode):
-        return _from_differences(x1, x2, p)
+        return _from_differences(x1, x2, p, result.lens)
     return _from_products(x1, x2)
 
 
@@ -154,7 +160,7 @@ def _pdist_gradient(grad: Tensor, self: Tensor, result: Tensor, p: float) -> Any
 def pdist(self: Array, p: float) -> Any:
     """The pairs (0, 1), (0, 2), ... (1, 2), ...: what lies above the diagonal of `cdist`."""
     parts = []
-    for rows in _blocks(len(self), len(self)):
-        distances = _from_differences(self[rows], self[rows.start :], p)
-        parts.append(distances[~np.tri(*distances.shape, dtype=bool)])
+    for rows in _blocks(len(self), self.size):
+        distances = _norms(self[rows, None] - self[rows.start :], p)
+        parts.append(distances[~np.tri(*distances.shape, dtype=np.bool)])
     return np.concatenate(parts)

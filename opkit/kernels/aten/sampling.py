@@ -1,5 +1,6 @@
 """Random operators. A seed fixes what they draw, but the numbers are not PyTorch's."""
 
+from collections.abc import Callable
 from typing import Any
 
 import ml_dtypes
@@ -17,7 +18,7 @@ from opkit.kernels.generator import generator
 from opkit.kernels.patterns.ordering import requested_order
 
 
-def _sampler(name: str) -> Any:
+def _sampler(name: str) -> Callable[[Any], Any]:
     return general(
         library,
         f"{name}(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None,"
