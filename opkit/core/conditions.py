@@ -5,7 +5,7 @@ import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from opkit.core.dims import Condition, Dim, Shape, SymDim, Truth, select, symbol
+from opkit.core.dims import Condition, Dim, Shape, SymDim, Truth, negated, select, symbol
 from opkit.core.errors import IndexingError, ShapeError
 
 
@@ -37,6 +37,17 @@ def recording(ledger: Ledger) -> Iterator[Ledger]:
         _local.ledger = outer
 
 
+@contextmanager
+def supposing(when: Truth | None) -> Iterator[None]:
+    """For code that runs only `when`: its conditions bind only then, and never if that is None."""
+    inner = Ledger()
+    inner.names = (_local.ledger or _local.unrecorded).names
+    with recording(inner):
+        yield
+    for condition in inner.conditions if when is not None else ():
+        require(negated(when) | condition, "")
+
+
 def known(condition: Truth) -> bool:
     """Whether it holds at every size. Safe to branch on, if both branches are right."""
     return condition is True
@@ -57,7 +68,7 @@ def require_equal(a: Dim, b: Dim, what: str) -> Dim:
     return b if isinstance(b, int) else a
 
 
-def fresh_dim() -> SymDim:
+def fresh_dim(why: str = "a length depends on the data.") -> SymDim:
     """A new symbol, for a length that depends on data."""
     return symbol(next((_local.ledger or _local.unrecorded).names))
 

@@ -34,7 +34,7 @@ def _apply(operation: str, *operands: object) -> Any:
     if not all(isinstance(operand, int | _Expression) for operand in operands):
         return NotImplemented
     expr = symbolic.apply(operation, *operands)
-    if operation in ("and", "or"):
+    if operation in ("and", "or", "not"):
         return Condition(expr) if expr.free_symbols else bool(expr)
     return int(expr) if expr.is_Integer else SymDim(expr)
 
@@ -177,6 +177,11 @@ def minimum(a: Dim, b: Dim) -> Dim:
 def maximum(a: Dim, b: Dim) -> Dim:
     """`max`, without branching."""
     return max(a, b) if isinstance(a, int) and isinstance(b, int) else _apply("max", a, b)
+
+
+def negated(condition: Truth) -> Truth:
+    """`not condition`, without branching."""
+    return not condition if isinstance(condition, bool) else _apply("not", condition)
 
 
 def select(condition: Truth, a: Dim, b: Dim) -> Dim:

@@ -149,6 +149,7 @@ OPERATIONS = {
     "max": sympy.Max,
     "and": sympy.And,
     "or": sympy.Or,
+    "not": lambda a: sympy.to_nnf(sympy.Not(a), simplify=False),
     "select": Select,
 }
 

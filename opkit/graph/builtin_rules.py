@@ -2,9 +2,6 @@
 
 from typing import Any
 
-import numpy as np
-
-from opkit.core.creation import from_numpy
 from opkit.core.errors import DeviceError, OpkitError, UndecidedError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.constants import Constant
@@ -38,13 +35,10 @@ class MetaRule:
 
     def infer(self, node: Node) -> Answer:
         try:
-            shapes = [shape_of(result) for result in evaluate(node, _stand_in, "meta")]
+            results = evaluate(node, _stand_in, "meta")
         except (UndecidedError, UnsupportedError, DeviceError) as error:  # the last: it read data
             return NoShape(str(error).partition("\n")[0])
-        # Only ONNX's are sure to give the same each time; an operator of a user's may be random.
-        if node.dialect == ONNX and all(map(is_followed, shapes)) and _has_numbers(node):
-            return [shape_of(result) for result in evaluate(node, _numbers, "cpu")]
-        return shapes
+        return [shape_of(each) if isinstance(each, Tensor) else each for each in results]
 
 
 def builtin_rule() -> MultiDialectRule:
@@ -55,7 +49,7 @@ def builtin_rule() -> MultiDialectRule:
 
 def _constant_shape(constant: Constant) -> TensorShape:
     try:
-        return shape_of(constant.tensor) if is_followed(constant.shape) else constant.shape
+        return shape_of(constant.tensor) if is_followed(constant.shape.dims) else constant.shape
     except OpkitError:  # its file is missing, which matters only to a node that needs the elements
         return constant.shape
 
@@ -66,13 +60,3 @@ def _stand_in(value: Value) -> Tensor:
     if shape.dtype is None or dims is None or any(dim is None for dim in dims):
         raise UndecidedError(f"too little is known about its input {value.name!r}: {shape}.")
     return StandIn(dims, shape.dtype, shape.contents)
-
-
-def _has_numbers(node: Node) -> bool:
-    found = [shape_get(value).contents for value in node.inputs]
-    return all(c is not None and all(isinstance(n, int) for n in c) for c in found)
-
-
-def _numbers(value: Value) -> Tensor:
-    shape: Any = shape_get(value)
-    return from_numpy(np.array(shape.contents, shape.dtype).reshape(shape.dims))

@@ -1,15 +1,19 @@
 """What a node does to tensors. On meta tensors that is its shape rule; on real ones it runs."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
+from opkit.core.devices import META
 from opkit.core.errors import GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
 from opkit.dispatch.lookup import ops
 from opkit.graph import onnx_dialect
+from opkit.graph.following import Following
 from opkit.graph.ir import PUSH
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, Node, Value, substituted
+from opkit.graph.subgraphs import with_bodies
 
 
 def function_of(node: Node) -> Callable[..., Any]:
@@ -29,14 +33,20 @@ def _reshape(self: Tensor, size: Any) -> Any:
     return ops.aten.reshape(self, size)
 
 
-def evaluate(node: Node, tensor_of: Callable[[Value], Tensor], device: str) -> list[Tensor]:
-    """One tensor for each of the node's outputs."""
+def evaluate(node: Node, tensor_of: Callable[[Value], Tensor], device: str) -> list[Any]:
+    """One tensor for each of the node's outputs. On "meta", a TensorShape may stand for one."""
     args, kwargs = substituted((node.arguments, node.attributes), Value, tensor_of)
     if node.dialect == ATEN and any(
         argument.name == "device" and argument.kwarg_only for argument in node.op.schema.arguments
     ):
         kwargs["device"] = device  # values have no device either: a factory follows the graph
-    results = tensors_in(function_of(node)(*args, **kwargs))
+    function = function_of(node)
+    with Following() if device == META.name else nullcontext():
+        if node.dialect == ONNX:
+            args, kwargs = with_bodies(node, args, kwargs, device)
+            results = function(*args, **kwargs, device=device)
+        else:
+            results = tensors_in(function(*args, **kwargs))
     if len(results) != len(node.outputs):
         raise GraphError(f"it has {len(node.outputs)} outputs, but gives {len(results)} tensors.")
-    return results
+    return list(results)

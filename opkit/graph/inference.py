@@ -86,6 +86,18 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
     return report
 
 
+def infer_body(graph: Graph, given: dict[Node, TensorShape]) -> list[Unknown]:
+    """Infer a subgraph from the shapes of its inputs. Returns where shapes were lost."""
+    rule, unknowns = builtin_rule(), []
+    for node in graph.nodes:
+        shape_erase(node)
+        if node in given:
+            node.outputs[0].shape = given[node]
+        elif is_ready(node) and (why := _visit(node, rule)):
+            unknowns.append(Unknown(node.name, why))
+    return unknowns
+
+
 def _visit(node: Node, rule: Rule) -> str | None:
     """Attach the node's shapes, and say why if any is missing."""
     if not rule.recognize(node.dialect):

@@ -16,6 +16,7 @@ from opkit.core.errors import (
     InvalidValueError,
     OpkitError,
     ShapeError,
+    UndecidedError,
     did_you_mean,
 )
 from opkit.core.tensor import Tensor
@@ -34,11 +35,15 @@ def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Te
     """
     check_graph(graph)
     as_device(device)
-    steps = list(post_order(graph.pushes[::-1]))
-    for node in steps:  # refuse an operator that is missing before any time is spent
+    for node in post_order(graph.pushes[::-1]):  # refuse what is missing before time is spent
         with _blaming(node):
             _ = _is_source(node) or function_of(node)
-    given = _checked_inputs(graph, inputs)
+    return run_nodes(graph, _checked_inputs(graph, inputs), device)
+
+
+def run_nodes(graph: Graph, given: Mapping[Node, Tensor], device: str) -> list[Tensor]:
+    """`run`, with a tensor for each pull node and no checks of them."""
+    steps = list(post_order(graph.pushes[::-1]))
     uses_left = Counter(value for node in steps for value in node.inputs)
     live: dict[Value, Tensor] = {}
     borrowed = set()
@@ -50,6 +55,8 @@ def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Te
                 results = [_placed(source, device)]
             else:
                 results = evaluate(node, live.__getitem__, device)
+            if any(isinstance(result, TensorShape) for result in results):
+                raise UndecidedError("the rank of its result depends on data.")
         live.update(zip(node.outputs, results, strict=True))
         for value in node.inputs:
             uses_left[value] -= 1

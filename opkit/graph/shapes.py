@@ -1,20 +1,38 @@
 """What inference knows about a value."""
 
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from opkit.core import dtypes
 from opkit.core.conditions import known
-from opkit.core.dims import Dim, Shape, as_shape, identity
+from opkit.core.dims import Dim, as_shape, identity
 from opkit.core.errors import ArgumentError, ShapeError
+
+
+@dataclass(frozen=True, eq=False)
+class Ratio:
+    """A floating-point element that depends on named lengths: `top / bottom`."""
+
+    top: Dim
+    bottom: int
+
+    @property
+    def is_exact(self) -> bool:
+        """Whether binary floats hold it without rounding."""
+        return self.bottom & (self.bottom - 1) == 0
+
+
+Element: TypeAlias = Dim | float | Ratio | None
+Contents: TypeAlias = tuple[Element, ...]
 
 
 class TensorShape:
     """Dimensions, and optionally a dtype. Shapes are equal when their dimensions are.
 
     A dimension is an int, a name, an expression over names, or None if unknown. `dims` itself is
-    None if even the rank is unknown. `contents` holds the elements of a small integer tensor, since
-    in ONNX one value's elements are often another's shape.
+    None if even the rank is unknown. `contents` holds the elements of a small tensor, since in ONNX
+    one value's elements are often another's shape.
     """
 
     domain: ClassVar[str] = "tensor"
@@ -23,7 +41,7 @@ class TensorShape:
         self,
         dims: Sequence[Dim | str | None] | None,
         dtype: object = None,
-        contents: Shape | None = None,
+        contents: Contents | None = None,
     ) -> None:
         self.dims = None if dims is None else _as_dims(dims)
         self.dtype = None if dtype is None else dtypes.tensor_dtype(dtype)

@@ -1,4 +1,20 @@
-"""Which function stands for an ONNX operator, and the checks that all of them share."""
+"""Which function stands for an ONNX operator, and the checks that all of them share.
+
+How to write one (the readers are in `opkit.graph.contents`):
+
+- Inputs come in order, None where left out, and attributes by keyword. The keywords `outputs` and
+  `device`, if the function has them, bring the node's number of outputs and where it runs.
+- Lengths may be symbolic: compare them only through known, require, require_equal, broadcast and
+  select. Require only what ONNX Runtime does, since every condition is reported and built upon.
+- Read an operand with `partial_elements` (ints and expressions), `numbers` (floats too) or `truth`.
+  Each gives None for what is unknown, which happens on "meta" alone. Where that decides a length,
+  use `unknown_length(name)` and return `StandIn(dims, dtype)`, so that the rank and the other
+  lengths survive; `lengths` does the first by itself. `elements` raises instead, which loses the
+  whole shape, and so suits operands such as axes. Read nothing on "meta" that only values need.
+- The elements of small results are followed through the aten calls. `tensor_of` makes a tensor.
+- A subgraph arrives as a `subgraphs.Body`: `body(*inputs, when=...)` runs it, or infers it.
+- On "meta", a result of unknown rank may be returned as `TensorShape(None, dtype)`.
+"""
 
 import functools
 import inspect
@@ -7,7 +23,6 @@ from typing import Any, NamedTuple, TypeVar
 
 from opkit.core.errors import DTypeError, GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.dispatch.binding import tensors_in
 from opkit.dispatch.lookup import ops
 from opkit.graph.nodes import Node
 
@@ -42,12 +57,14 @@ def function_of(node: Node) -> Callable[..., Any]:
     if not isinstance(node.op, OnnxOp):
         raise UnsupportedError(f"opkit cannot represent {node.op}.")
     function, attributes = _lookup(node.op)
-    if unknown := node.attributes.keys() - attributes:
+    if unknown := node.attributes.keys() - (attributes - {"outputs", "device"}):
         raise UnsupportedError(f"opkit's {node.op.name} has no attribute {min(unknown)!r}.")
 
-    def checked(*inputs: Tensor | None, **options: Any) -> list[Tensor]:
+    def checked(*inputs: Tensor | None, device: str, **options: Any) -> list[Any]:
         _check_dtypes(node.op, inputs)
-        results = tensors_in(function(*inputs, **options))
+        extras = {"outputs": len(node.outputs), "device": device}
+        found = function(*inputs, **options, **{k: extras[k] for k in attributes & extras.keys()})
+        results = list(found) if isinstance(found, list | tuple) else [found]
         if len(results) < len(node.outputs):
             raise UnsupportedError(f"opkit's {node.op.name} gives only its first output.")
         return results[: len(node.outputs)]
@@ -68,11 +85,11 @@ def _lookup(op: OnnxOp) -> tuple[Callable[..., Any], set[str]]:
 
 @functools.cache
 def _formal_inputs(op: OnnxOp) -> list[tuple[str, str, set[str]]]:
-    """The name, the type variable and the allowed types of each input."""
+    """The name, the type variable (none where dtypes may differ) and the allowed types of each input."""
     from onnx import defs
 
     formals = defs.get_schema(op.name, op.opset).inputs
-    return [(formal.name, formal.type_str, set(formal.types)) for formal in formals]
+    return [(f.name, f.type_str if f.is_homogeneous else "", set(f.types)) for f in formals]
 
 
 def _check_dtypes(op: OnnxOp, inputs: Sequence[Tensor | None]) -> None:
@@ -88,7 +105,7 @@ def _check_dtypes(op: OnnxOp, inputs: Sequence[Tensor | None]) -> None:
         spelled = {"float32": "float", "float64": "double"}.get(tensor.dtype.name, tensor.dtype)
         if f"tensor({spelled})" not in allowed:
             raise DTypeError(f"in opset {op.opset}, {name!r} cannot be {tensor.dtype}.")
-        if chosen.setdefault(variable, tensor.dtype) != tensor.dtype:
+        if variable and chosen.setdefault(variable, tensor.dtype) != tensor.dtype:
             raise DTypeError(
                 f"its inputs must have one dtype, found {chosen[variable]} and {tensor.dtype}.\n"
                 "ONNX does not promote: the model needs a Cast."

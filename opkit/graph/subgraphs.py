@@ -1,0 +1,65 @@
+"""A subgraph as an ONNX function sees it: something to call, which runs or infers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opkit.core.conditions import supposing
+from opkit.core.devices import META
+from opkit.core.dims import Truth
+from opkit.core.errors import GraphError, UndecidedError
+from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn, shape_of
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import Node
+
+
+class Body:
+    """A subgraph, with the values that it reads from outside bound already."""
+
+    def __init__(self, graph: Graph, captured: Mapping[str, Tensor], device: str) -> None:
+        self.graph = graph
+        self.device = device
+        self.pulls = [pull for pull in graph.pulls if not _is_captured(pull)]
+        self._captured = {pull: captured[pull.name] for pull in graph.pulls if _is_captured(pull)}
+
+    def __call__(self, *inputs: Tensor, when: Truth | None = True) -> list[Tensor]:
+        """Its outputs. `when` tells inference at which sizes it runs; None if data decides.
+
+        Its conditions then bind only at those sizes. An output of unknown rank raises
+        UndecidedError, and shapes that cannot fit raise as they would outside.
+        """
+        from opkit.graph import inference, running  # they call the functions that call this
+
+        if len(inputs) != len(self.pulls):
+            raise GraphError(f"its subgraph takes {len(self.pulls)} inputs, not {len(inputs)}.")
+        given = dict(zip(self.pulls, inputs, strict=True)) | self._captured
+        if self.device != META.name:
+            return running.run_nodes(self.graph, given, self.device)
+        with supposing(when):
+            shapes = {pull: shape_of(tensor) for pull, tensor in given.items()}
+            unknowns = inference.infer_body(self.graph, shapes)
+        found: list[Any] = [push.outputs[0].shape for push in self.graph.pushes]
+        if any(shape is None or shape.dims is None or shape.dtype is None for shape in found):
+            node, why = unknowns[0]
+            raise UndecidedError(f"in its subgraph, node {node!r} is unknown: {why}")
+        return [StandIn(shape.dims, shape.dtype, shape.contents) for shape in found]
+
+
+def _is_captured(pull: Node) -> bool:
+    """Import declares what a subgraph reads from outside as an input with no dtype."""
+    return pull.attributes["shape"].dtype is None
+
+
+def with_bodies(
+    node: Node, args: Sequence[Any], attributes: dict[str, Any], device: str
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """The node's own inputs, and its attributes with a Body for each subgraph."""
+    graphs = {key: value for key, value in attributes.items() if isinstance(value, Graph)}
+    names = {pull.name for graph in graphs.values() for pull in graph.pulls if _is_captured(pull)}
+    own = len(args) - len(names)
+    captured = {v.name: tensor for v, tensor in zip(node.arguments[own:], args[own:], strict=True)}
+    if captured.keys() != names:
+        raise GraphError(f"its subgraphs read {sorted(names)}, which must be its last inputs.")
+    return args[:own], attributes | {
+        k: Body(graph, captured, device) for k, graph in graphs.items()
+    }
