@@ -1,0 +1,154 @@
+"""What a call may do to memory is in its schema. These checks hold it to that."""
+
+import numpy as np
+
+from opkit.core.dtypes import Array
+from opkit.dispatch.schema import Type
+from opkit.testing.checker import running
+from opkit.testing.checker.cases import Case
+from opkit.testing.checker.running import Operand, Outcome, Result
+from opkit.testing.checker.scripts import numbers
+from opkit.testing.checker.trial import Finding, Trial
+
+PAST_OUT = "write past out"
+TAIL = "tail skipped"
+TAIL_ADVICE = "A loop over whole vectors needs a second loop for the elements that are left over."
+
+
+def check_memory(trial: Trial, case: Case) -> None:
+    """Inputs stay as they were, nothing is written outside `out`, and results are new."""
+    outcome = trial.run(case)
+    if outcome.error and trial.subject.written and not case.layouts:
+        # A kernel that runs past the end may have stopped only because the storage did.
+        names = [*case.args, *trial.subject.outs]
+        outcome = trial.run(case.laid_out(dict.fromkeys(names, "padded")))
+    for operand in outcome.operands:
+        if operand.path[0] in trial.subject.written:
+            _check_spare(trial, outcome, operand)
+        else:
+            _check_unchanged(trial, outcome, operand)
+    script = trial.script(outcome)
+    if outcome.overrun:
+        block = f"with guarded_memory(device={trial.options.device!r}):"
+        raise Finding(
+            PAST_OUT,
+            f"During the call, {outcome.overrun}",
+            script,
+            lambda: [block, *(f"    {line}" for line in script.run())],
+        )
+    for result in outcome.results:
+        if not result.path[0]:
+            _check_aliases(trial, outcome, result)
+
+
+def _changed(operand: Operand) -> Array:
+    """Which elements of its storage hold other bits now."""
+    memory = operand.before.memory
+    now = operand.tensor.storage.numpy()[: memory.nbytes]
+    return np.asarray((now != memory.view(np.uint8)).reshape(-1, memory.itemsize).any(axis=1))
+
+
+def _check_unchanged(trial: Trial, outcome: Outcome, operand: Operand) -> None:
+    tensor, before = operand.tensor, operand.before
+    same_view = tensor.descriptor is before.descriptor and tensor.offset == before.offset
+    if same_view and tensor.storage.numpy().tobytes() == before.memory.tobytes():
+        return
+    script = trial.script(outcome)
+    name = script.at(operand.path)
+    state = f"({name}.descriptor, {name}.offset, {name}.storage.numpy().tobytes())"
+    change = f"its shape and strides are now {tensor.shape} and {tensor.strides}"
+    if (changed := _changed(operand)).any():
+        slot, now = int(changed.argmax()), tensor.storage.numpy(tensor.dtype)
+        change = f"element {slot} of its storage went from {before.memory[slot]!s} to {now[slot]!s}"
+    raise Finding(
+        "input mutated",
+        f"The call changed its input {name}: {change}.\n"
+        "Work on a copy, or declare the write in the schema as Tensor(a!).",
+        script,
+        lambda: [*script.setup(), f"before = {state}", script.call(), f"assert before == {state}"],
+    )
+
+
+def _check_spare(trial: Trial, outcome: Outcome, operand: Operand) -> None:
+    before = operand.before
+    if before.descriptor.numel == len(before.memory):
+        return
+    if (hit := _changed(operand) & before.spare()).any():
+        script, slot = trial.script(outcome), int(hit.argmax())
+        name = script.at(operand.path)
+        held = f"{name}.storage.numpy({name}.dtype)[{slot}] == {numbers(before.memory[slot, ...])}"
+        raise Finding(
+            PAST_OUT,
+            f"The call wrote outside {name}, to element {slot} of a storage of which {name} owns "
+            f"{before.descriptor.numel}.\nCheck the bounds of the loop, and of its last vector.",
+            script,
+            lambda: [*script.run(), f"assert {held}"],
+        )
+
+
+def _check_aliases(trial: Trial, outcome: Outcome, result: Result) -> None:
+    returns = trial.subject.schema.returns
+    declared = _sets(returns[result.path[1] if len(returns) > 1 else 0].type) if returns else set()
+    for operand in outcome.operands:
+        marks, storage = _sets(trial.subject.types[operand.path[0]]), operand.tensor.storage
+        if declared & marks or (marks and (not returns or "*" in declared)):
+            continue
+        if result.tensor is None or not result.values.size:
+            continue
+        if result.tensor.storage.may_overlap(storage):
+            raise _aliased(trial, outcome, result, operand)
+
+
+def _aliased(trial: Trial, outcome: Outcome, result: Result, operand: Operand) -> Finding:
+    script = trial.script(outcome)
+    found, name = script.at(result.path), script.at(operand.path)
+    return Finding(
+        "undeclared alias",
+        f"{found} aliases the input {name}: a write to either would change the other.\n"
+        "Return a .clone(), or mark both as Tensor(a) in the schema.",
+        script,
+        lambda: [*script.run(), f"assert not {found}.storage.may_overlap({name}.storage)"],
+    )
+
+
+def _sets(type_: Type) -> set[str]:
+    own = set(type_.alias.sets) if type_.alias else set()
+    return own.union(*map(_sets, type_.items))
+
+
+def check_written(trial: Trial, case: Case) -> None:
+    """A result that changes with what its memory held before has not been written."""
+    outcome = trial.run(case)
+    if outcome.error or trial.is_random:
+        return
+    for result, other in zip(outcome.results, trial.rerun(case, 0).arrays, strict=False):
+        if result.values.shape != other.shape or result.values.tobytes() == other.tobytes():
+            continue
+        stale = np.asarray((result.values != other) & (other == other))
+        if stale.any() and not trial.varies(case):
+            raise _unwritten(trial, outcome, result, stale)
+
+
+def _unwritten(trial: Trial, outcome: Outcome, result: Result, stale: Array) -> Finding:
+    script, device = trial.script(outcome), trial.options.device
+    name, first = script.at(result.path), np.argwhere(stale)[0].tolist()
+    is_tail = not stale.flat[0] and stale.flat[-1]
+
+    def lines() -> list[str]:
+        outs = [script.at(o.path) for o in outcome.operands if o.path[0] in trial.subject.outs]
+        body = [*script.setup(), *(f"{out}.fill_(fill)" for out in outs)]
+        body += [f"result = {script.call()}", f"return {name}"]
+        return [
+            "def call(fill):",
+            f"    with guarded_memory(fill{'' if device == 'cpu' else f', {device!r}'}):",
+            *(f"        {line}" for line in body),
+            f"assert_equal(call({running.FILL}), call(0))",
+        ]
+
+    return Finding(
+        TAIL if is_tail else "result not written",
+        f"{name} keeps what its memory held before in {stale.sum()} of {stale.size} elements, "
+        f"from {first}.\n{TAIL_ADVICE if is_tail else 'New memory is not zeroed.'}",
+        script,
+        lines,
+    )

@@ -1,0 +1,93 @@
+"""Calling a reference function with the kind of arrays that it wants."""
+
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from opkit.core import creation, dtypes
+from opkit.core.dtypes import Array
+from opkit.core.tensor import Tensor
+from opkit.dispatch.lookup import Overloads
+from opkit.dispatch.operator import Operator
+from opkit.testing.checker.cases import Case, on_arrays
+from opkit.testing.checker.subjects import Subject, is_pytorch
+from opkit.transforms.autograd.nodes import untracked
+
+_TORCH_FORMATS = {"contiguous": "contiguous_format", "preserve": "preserve_format"}
+
+
+class Reference:
+    """`kind` is "numpy", "torch" or "opkit". A `terse` one is not passed what is at its default."""
+
+    def __init__(self, function: Callable[..., Any], subject: Subject, kind: str, terse: bool):
+        self.function = function
+        self.subject = subject
+        self.kind = kind
+        self.terse = terse
+        self.error: Exception | None = None  # of the last call
+
+    def __call__(self, case: Case) -> list[Array] | None:
+        """Its results, or None if it does not take this call."""
+        args, kwargs = [], {}
+        try:
+            for argument in self.subject.inputs:
+                value = case.args[argument.name]
+                is_optional = self.terse and argument.default_text is not None
+                is_default = type(value) is type(argument.default) and value == argument.default
+                if is_optional and is_default:
+                    continue
+                value = self._converted(value, argument.type.leaf.kind)
+                if is_optional or argument.kwarg_only:
+                    kwargs[argument.name] = value
+                else:
+                    args.append(value)
+            returned = self.function(*args, **kwargs)
+            in_place = returned is None and self.subject.written
+            return list(_arrays(args[0] if in_place else returned))
+        except Exception as error:
+            self.error = error
+            return None
+
+    def _converted(self, value: Any, kind: str) -> Any:
+        if self.kind == "opkit":
+            return on_arrays(creation.tensor, value)
+        if self.kind == "numpy":
+            if isinstance(value, list) and kind in ("int", "SymInt"):
+                return tuple(value)  # NumPy takes no list as `axis`
+            return on_arrays(lambda array: array.astype(dtypes.widened(array.dtype)), value)
+        torch = sys.modules["torch"]
+        if value is not None and kind in ("ScalarType", "Layout", "MemoryFormat"):
+            return getattr(torch, _TORCH_FORMATS.get(str(value), str(value)))
+
+        def tensor(array: Array) -> Any:
+            wide = torch.from_numpy(array.astype(dtypes.widened(array.dtype)))
+            return wide.to(getattr(torch, array.dtype.name))
+
+        return on_arrays(tensor, value)
+
+
+def _arrays(value: Any) -> Iterator[Array]:
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from _arrays(item)
+    elif isinstance(value, Tensor):
+        yield untracked(value).numpy()
+    elif hasattr(value, "detach"):
+        yield creation.tensor(value.detach().cpu()).numpy()
+    elif value is not None:
+        array = np.asarray(value)
+        if array.dtype.kind not in "biuf" and array.dtype != dtypes.bfloat16:
+            raise TypeError(f"it returns {type(value).__name__}, not real numbers")
+        yield array
+
+
+def ways_to_call(function: Callable[..., Any], subject: Subject) -> list[Reference]:
+    """The likeliest first. PyTorch is tried only if it is loaded: whoever uses it has done that."""
+    kinds = ["numpy", *(["torch"] if sys.modules.get("torch") else []), "opkit"]
+    if is_pytorch(function):
+        kinds = ["torch"]
+    elif isinstance(function, Operator | Overloads):
+        kinds = ["opkit"]
+    return [Reference(function, subject, kind, terse) for kind in kinds for terse in (False, True)]

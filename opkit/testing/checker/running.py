@@ -1,0 +1,164 @@
+"""Running one case under watch: what it returned or raised, and what it did to memory."""
+
+import dis
+import traceback
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkit.core.dtypes import Array
+from opkit.core.errors import ArgumentError, CompileError, OpkitError
+from opkit.core.tensor import Tensor
+from opkit.dispatch.operator import Operator
+from opkit.testing.checker import cases
+from opkit.testing.checker.cases import Case, Placed
+from opkit.testing.checker.subjects import Subject
+from opkit.testing.guarded import guarded_memory
+from opkit.transforms.autograd.nested import Path, located
+from opkit.transforms.autograd.nodes import untracked
+
+FILL = 65  # the byte in new memory, and the number in `out`, before a call
+
+
+class Operand(NamedTuple):
+    """A tensor that was passed. Its path starts with the argument's name."""
+
+    path: Path
+    tensor: Tensor
+    before: Placed
+
+
+class Result(NamedTuple):
+    """A value that was returned or written. Its path starts with "", or the argument's name."""
+
+    path: Path
+    values: Array
+    tensor: Tensor | None  # None for a plain number or an array
+
+
+@dataclass
+class Outcome:
+    case: Case  # with its `out` arguments
+    operands: list[Operand] = field(default_factory=list)
+    returned: Any = None
+    results: list[Result] = field(default_factory=list)
+    error: Exception | None = None
+    overrun: str | None = None  # a write outside an allocation
+
+    @property
+    def arrays(self) -> list[Array]:
+        return [result.values for result in self.results]
+
+
+def build(subject: Subject, case: Case, device: str) -> tuple[dict[str, Any], list[Operand]]:
+    """The arguments of the call, in new tensors."""
+    operands: list[Operand] = []
+
+    def made(value: Any, path: Path) -> Any:
+        if isinstance(value, list):
+            return [made(item, (*path, place)) for place, item in enumerate(value)]
+        if isinstance(value, dict):
+            return {key: made(item, (*path, key)) for key, item in value.items()}
+        if not isinstance(value, np.ndarray):
+            return value
+        before = place(subject, case, path[0], value)
+        to_resize = path[0] in subject.outs and not value.size
+        tensor = before.tensor(device, "unbound" if to_resize else "static")
+        operands.append(Operand(path, tensor, before))
+        return tensor
+
+    values = {name: made(value, (name,)) for name, value in case.args.items()}
+    if not operands and values.get("device", "") is None:  # a factory
+        values["device"] = device
+    return values, operands
+
+
+def place(subject: Subject, case: Case, name: str, values: Array) -> Placed:
+    filler = cases.ROUND_OUTPUTS if name in subject.written else cases.BETWEEN_INPUTS
+    layout = case.layouts.get(name, cases.PLAIN) if values.size else cases.PLAIN
+    return cases.placed(values, layout, filler)
+
+
+def run(subject: Subject, case: Case, device: str, fill: int = FILL) -> Outcome:
+    """Call it on fresh tensors. Nothing that the kernel does can reach the case's own arrays."""
+    if subject.outs:
+        case = case.changed(lambda name, a: np.full_like(a, fill) if name in subject.outs else a)
+    outcome = Outcome(case)
+    try:
+        with guarded_memory(fill, device):
+            values, outcome.operands = build(subject, case, device)
+            try:
+                outcome.returned = subject.call(values)
+            except Exception as error:
+                outcome.error = error
+    except AssertionError as damage:
+        outcome.overrun = str(damage)
+    if outcome.error is None:
+        outcome.results = results_of(outcome.returned, subject, outcome.operands)
+    return outcome
+
+
+def results_of(returned: Any, subject: Subject, operands: list[Operand]) -> list[Result]:
+    """What it wrote to `out` or in place, then whatever else it returned."""
+    written = [each for each in operands if each.path[0] in subject.written]
+    found = [(each.path, each.tensor) for each in written]
+    found += [
+        (path, value)
+        for path, value in _leaves(returned, ("",))
+        if all(value is not each.tensor for each in written)
+    ]
+    return [
+        Result(path, _values(value), value)
+        if isinstance(value, Tensor)
+        else Result(path, np.array(value), None)
+        for path, value in found
+    ]
+
+
+def _leaves(value: Any, path: Path) -> list[tuple[Path, Any]]:
+    if isinstance(value, list | tuple):
+        return [leaf for i, item in enumerate(value) for leaf in _leaves(item, (*path, i))]
+    if isinstance(value, Tensor | np.ndarray | np.generic | int | float):
+        return [(path, value)]
+    return list(located(value, path))
+
+
+def _values(tensor: Tensor) -> Array:
+    return np.empty(0) if tensor.device == "meta" else untracked(tensor).numpy()
+
+
+def manner(error: Exception) -> str:
+    """How a call failed.
+
+    "refusal": the operator or its rules raised an opkit error. "doubtful": its code raised a plain
+    ValueError or the like, or an operator that it calls refused. "crash": anything else.
+    """
+    steps = list(traceback.walk_tb(error.__traceback__))
+    if isinstance(error, OpkitError):
+        if isinstance(error, CompileError) or _is_misuse(error, steps[-1][0].f_globals):
+            return "crash"
+        depth = sum(frame.f_code is Operator.dispatch.__code__ for frame, _ in steps)
+        modules = [frame.f_globals.get("__name__", "") for frame, _ in steps]
+        through_tensor = {"opkit.methods", "opkit.core.tensor", "opkit.kernels.indexing"}
+        return "doubtful" if depth > 1 or through_tensor & set(modules) else "refusal"
+    last = error.__traceback__
+    while last is not None and last.tb_next is not None:
+        last = last.tb_next
+    if last is None or not isinstance(error, ValueError | TypeError | NotImplementedError):
+        return "crash"
+    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
+    in_numpy = last.tb_frame.f_globals.get("__name__", "").startswith("numpy")
+    return "doubtful" if is_raise and not in_numpy else "crash"
+
+
+def _is_misuse(error: OpkitError, raised_in: dict[str, Any]) -> bool:
+    """The checker's arguments fit the schema, so a type error in opkit is the kernel's doing."""
+    homes = ("opkit.dispatch", "opkit.core.creation")
+    return isinstance(error, ArgumentError) and raised_in.get("__name__", "").startswith(homes)
+
+
+def described(error: Exception) -> str:
+    """Its type and first line."""
+    line = next(iter(str(error).splitlines()), "")
+    return f"{type(error).__name__}: {line[:200]}".removesuffix(": ")

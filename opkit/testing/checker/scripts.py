@@ -1,0 +1,149 @@
+"""Code that reproduces a failure without the checker. Whatever came from a user is quoted."""
+
+import keyword
+import math
+import sys
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from opkit.core.dtypes import Array
+from opkit.testing.checker import running
+from opkit.testing.checker.cases import Case, Placed, is_float
+from opkit.testing.checker.subjects import Subject
+from opkit.transforms.autograd.nested import Path
+
+# What has no name that code could import it by: a lambda, a local function, an opaque argument.
+kept: dict[str, Any] = {}
+
+_TAKEN = {"ok", "np", "op", "result", "expected", "before", "call", "fill", "nan", "inf", "kept"}
+_IMPORTS = {
+    "nan": "from math import inf, nan",
+    "inf": "from math import inf, nan",
+    "np.": "import numpy as np",
+    "ok.": "import opkit as ok",
+    "assert_close(": "from opkit.testing import assert_close",
+    "assert_equal(": "from opkit.testing import assert_equal",
+    "guarded_memory(": "from opkit.testing import guarded_memory",
+    "kept[": "from opkit.testing.checker.scripts import kept",
+}
+
+
+class Script:
+    """The pieces of a program that makes one call."""
+
+    def __init__(self, subject: Subject, case: Case, device: str) -> None:
+        self.subject = subject
+        self.case = case
+        self.device = device
+
+    def variable(self, name: str) -> str:
+        is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN
+        return name if is_free else f"argument{list(self.subject.types).index(name)}"
+
+    def at(self, path: Path, result: str = "result") -> str:
+        """The expression for an operand or a result."""
+        head = self.variable(path[0]) if path[0] else result
+        return head + "".join(f"[{index!r}]" for index in path[1:])
+
+    def setup(self, device: str | None = None) -> list[str]:
+        """A line for each argument that holds tensors."""
+
+        def line(name: str) -> str:
+            def made(values: Array) -> str:
+                placed = running.place(self.subject, self.case, name, values)
+                return _placed(placed, values, device or self.device)
+
+            return f"{self.variable(name)} = {literal(self.case.args[name], made)}"
+
+        return [line(name) for name in dict(self.case.arrays())]
+
+    def call(self, device: str | None = None, instead: Mapping[str, str] | None = None) -> str:
+        tensors = dict(self.case.arrays())
+        texts = {
+            name: self.variable(name) if name in tensors else literal(value)
+            for name, value in self.case.args.items()
+        } | dict(instead or {})
+        if not tensors and texts.get("device") == "None":
+            texts["device"] = repr(device or self.device)
+        parts = []
+        for argument in self.subject.schema.arguments:
+            name, text = argument.name, texts[argument.name]
+            if not argument.kwarg_only:
+                parts.append(text)
+            elif argument.default_text is None or text != literal(argument.default):
+                is_word = name.isidentifier() and not keyword.iskeyword(name)
+                parts.append(f"{name}={text}" if is_word else f"**{{{name!r}: {text}}}")
+        return f"op({', '.join(parts)})"
+
+    def run(self) -> list[str]:
+        return [*self.setup(), f"result = {self.call()}"]
+
+    def program(self, lines: list[str]) -> str:
+        """The lines, after the imports that they need and the operator."""
+        op = self.subject.op
+        found = [f"op = ok.find_op({op.name!r})"] if op else _function(self.subject.function)
+        body = "\n".join([*found, *lines])
+        imports = dict.fromkeys(line for word, line in _IMPORTS.items() if word in body)
+        return "\n".join([*imports, body])
+
+
+def _function(function: Any) -> list[str]:
+    module, name = (str(getattr(function, key, "")) for key in ("__module__", "__name__"))
+    is_global = getattr(sys.modules.get(module), name, None) is function
+    if is_global and all(map(str.isidentifier, [name, *module.split(".")])):
+        return [f"from {module} import {name} as op"]
+    return [f"op = {_keep(function)}"]
+
+
+def _keep(value: Any) -> str:
+    key = name = str(getattr(value, "__name__", type(value).__name__))
+    while kept.setdefault(key, value) is not value:
+        key = f"{name} {len(kept)}"
+    return f"kept[{key!r}]"
+
+
+def tensor_code(values: Array, device: str = "cpu") -> str:
+    where = "" if device == "cpu" else f", {device!r}"
+    if not values.size or device == "meta":
+        return f"ok.empty({values.shape}, {values.dtype.name!r}{where})"
+    return f"ok.tensor({numbers(values)}, {values.dtype.name!r}{where})"
+
+
+def numbers(values: Array) -> str:
+    """Nested lists, with the fewest digits that give the same values back."""
+    if values.ndim:
+        return f"[{', '.join(numbers(np.asarray(row)) for row in values)}]"
+    if values.dtype == np.float32:
+        return repr(float(str(values)))
+    return repr(float(values) if is_float(values) else values.item())
+
+
+def _placed(placed: Placed, values: Array, device: str) -> str:
+    descriptor = placed.descriptor
+    if descriptor.is_contiguous and len(placed.memory) == values.size:
+        return tensor_code(values, device)
+    memory, lens, strides = tensor_code(placed.memory, device), descriptor.lens, descriptor.strides
+    if min(map(int, strides), default=0) >= 0:
+        return f"{memory}.as_strided({lens}, {strides}, {placed.offset})"
+    backwards = f"ok.TensorDescriptor({values.dtype.name!r}, {lens}, strides={strides})"
+    return f"ok.Tensor({backwards}, {memory}.storage, {placed.offset}, 'static')"
+
+
+def literal(value: Any, made: Callable[[Array], str] = tensor_code) -> str:
+    if isinstance(value, np.ndarray):
+        return made(value)
+    if type(value) in (list, tuple):
+        items = ", ".join(literal(item, made) for item in value)
+        return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
+    if type(value) is dict:
+        pairs = (f"{literal(key)}: {literal(item, made)}" for key, item in value.items())
+        return f"{{{', '.join(pairs)}}}"
+    if isinstance(value, np.dtype):
+        return repr(value.name)
+    if isinstance(value, str):
+        return str.__repr__(value)
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(float(value))
+    return repr(value) if type(value) in (bool, int, float, type(None)) else _keep(value)

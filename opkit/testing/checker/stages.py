@@ -1,0 +1,211 @@
+"""The checks of one call and its variants, in an order in which the first failure is the cause."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.testing.checker import running, variants
+from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.gradient_checks import check_gradient
+from opkit.testing.checker.memory_checks import check_memory, check_written
+from opkit.testing.checker.meta_checks import check_meta
+from opkit.testing.checker.promotion_checks import check_promotion
+from opkit.testing.checker.shrinking import shrunk
+from opkit.testing.checker.tail_checks import check_tail, stretched
+from opkit.testing.checker.trial import Finding, Mismatch, Trial
+from opkit.testing.checker.value_checks import (
+    check_crash,
+    check_layout,
+    check_nan,
+    check_optimized,
+    check_overloads,
+    check_reference,
+)
+from opkit.testing.features import supported_features
+
+Check = Callable[[Trial, Case], None]
+BASIC = (check_memory, check_written, check_reference, check_overloads, check_meta)
+
+
+def hold(trial: Trial, cases: Iterable[Case], *checks: Check) -> None:
+    """Run each check on each case, and shrink the first that fails."""
+    for case in cases:
+        for check in checks:
+            try:
+                check(trial, case)
+            except Finding as finding:
+                raise shrunk(partial(check, trial), case, finding) from None
+
+
+def _note(trial: Trial, topic: str, case: Case) -> None:
+    if error := trial.run(case).error:
+        is_refusal = running.manner(error) != "crash"
+        trial.unchecked[topic] = "refused" if is_refusal else f"it raises {type(error).__name__}"
+    else:
+        trial.checked[topic] = None
+
+
+def tails(trial: Trial, case: Case) -> None:
+    for thin, length, whole in stretched(trial, case):
+        hold(trial, [variants.resized(trial, thin, length, whole + 7)], check_memory)
+        check_tail(trial, thin, length, whole)
+
+
+def ordinary(trial: Trial, case: Case) -> None:
+    hold(trial, [case], *BASIC)
+    hold(trial, variants.other_arguments(trial, case), check_memory, check_reference, check_meta)
+    trial.checked["writes and aliases"] = None
+
+
+def layouts(trial: Trial, case: Case) -> None:
+    if "storage_offset" in trial.subject.types:
+        trial.unchecked["strides"] = "the operator addresses the storage itself"
+        return
+    for laid_out in variants.layouts(trial, case):
+        hold(trial, [laid_out], check_layout)
+
+
+def empty(trial: Trial, case: Case) -> None:
+    for length in case.lengths():
+        emptied = variants.resized(trial, case, length, 0)
+        # Indices into an empty tensor are out of range, and native code would follow them.
+        if any(
+            a.size and a.dtype in dtypes.INTEGERS and n not in trial.data
+            for n, a in emptied.arrays()
+        ):
+            continue
+        hold(trial, [emptied], _check_empty, _check_shape, *BASIC)
+        _note(trial, "empty tensors", emptied)
+    if trial.is_elementwise:
+        hold(trial, [variants.shaped(trial, case, (0,))], _check_empty, _check_shape, *BASIC)
+
+
+def _check_empty(trial: Trial, case: Case) -> None:
+    if 0 in case.lengths():
+        check_crash(trial, case, variants.resized(trial, case, 0, 1), "crash on empty input")
+
+
+def rank_0(trial: Trial, case: Case) -> None:
+    if variants.has_one_shape(trial, case):
+        single = variants.shaped(trial, case, ())
+        inputs = [name for name, _ in case.arrays() if name not in trial.subject.outs]
+        if trial.is_elementwise or trial.reference or len(inputs) == 1:
+            neighbour = variants.shaped(trial, case, (1,))
+            check_crash(trial, single, neighbour, "crash on rank 0")
+        hold(trial, [single], _check_shape, *BASIC)
+        _note(trial, "rank 0", single)
+
+
+def _check_shape(trial: Trial, case: Case) -> None:
+    """An elementwise result has its inputs' shape. np.ascontiguousarray, for one, adds an axis."""
+    outcome, shapes = trial.run(case), {array.shape for _, array in case.arrays()}
+    if trial.is_elementwise and outcome.results and len(shapes) == 1:
+        (shape,), found = shapes, outcome.arrays[0]
+        if found.shape != shape:
+            text = f"has shape {found.shape}, not {shape}"
+            mismatch = Mismatch(outcome.results[0], np.resize(found, shape), None, text)
+            cause = "wrong shape on empty input" if shape else "wrong shape on rank 0"
+            raise trial.differs(cause, "like its input", outcome, mismatch)
+
+
+def other_shapes(trial: Trial, case: Case) -> None:
+    hold(trial, variants.other_shapes(trial, case), *BASIC)
+    for broadcast in variants.broadcasts(trial, case):
+        hold(trial, [broadcast], *BASIC)
+        _note(trial, "broadcasting", broadcast)
+
+
+def _floating(trial: Trial, case: Case, *choices: np.dtype) -> Case | None:
+    """The call in the first of these dtypes that it takes. Floats keep their values."""
+    for dtype in choices:
+        other = variants.retyped(trial, case, dtype)
+        if any(is_float(array) for _, array in case.arrays()):
+            other = case.on_floats(dtypes.cast, dtype)
+        if trial.data and trial.accepts(other):
+            return other
+    return None
+
+
+def special_values(trial: Trial, case: Case) -> None:
+    allowed = [
+        d
+        for d in (dtypes.float32, *dtypes.FLOATS[::-1])
+        if d in (trial.options.dtypes or dtypes.REAL)
+    ]
+    if (floats := _floating(trial, case, *allowed)) is None:
+        return
+    hold(trial, variants.with_nan(trial, floats), check_memory, check_reference, check_nan)
+    for special in variants.special_values(trial, floats):
+        hold(trial, [special], check_memory, check_reference, check_overloads, _check_special)
+    if trial.is_elementwise:
+        trial.checked["infinities"] = None
+
+
+def _check_special(trial: Trial, case: Case) -> None:
+    error = trial.run(case).error
+    if trial.is_elementwise and error and running.manner(error) == "crash":
+        ones = case.on_floats(np.ones_like)
+        check_crash(trial, case, ones, "crash on special values")
+
+
+def gradients(trial: Trial, case: Case) -> None:
+    if trial.subject.outs:
+        return
+    if (precise := _floating(trial, case, dtypes.float64, dtypes.float32)) is None:
+        return
+    if trial.is_random:
+        trial.unchecked["gradients"] = "its results are random"
+        return
+    larger = precise.on_floats(np.multiply, 3)
+    others = [*variants.other_arguments(trial, precise), *variants.broadcasts(trial, precise)]
+    steady = (c for c in (precise, larger, *others) if trial.accepts(c) and not trial.varies(c))
+    hold(trial, steady, check_gradient)
+
+
+def other_dtypes(trial: Trial, case: Case) -> None:
+    checks = (check_memory, check_reference, check_promotion, check_overloads, check_meta)
+    hold(trial, variants.mixed_dtypes(trial, case), *checks)
+    usual = (dtypes.float32, dtypes.int64, dtypes.int32)
+    chosen = trial.options.dtypes or dict.fromkeys((*usual, *dtypes.REAL[::-1]))
+    for dtype in chosen if trial.data else ():
+        other = variants.retyped(trial, case, dtype)
+        hold(trial, [other], *checks)
+        error = trial.run(other).error
+        if trial.options.dtypes and error and running.manner(error) == "crash":
+            raise trial.raised(
+                f"crash on {dtype}", "That is one of the dtypes asked for.", trial.run(other)
+            )
+        _note(trial, dtype.name, other)
+        if dtype == dtypes.int64:  # with the default 1, `x * k` has no fraction to lose
+            hold(trial, variants.other_arguments(trial, other), check_reference, check_promotion)
+
+
+def optimized(trial: Trial, case: Case) -> None:
+    """Each dtype costs a compile, so it tries three unless more are asked for."""
+    definition = getattr(getattr(trial.subject.op, "definition", None), "definition", None)
+    if getattr(definition, "c", None) is None or trial.options.device != "cpu":
+        return
+    if not supported_features("optimized").compiled:
+        trial.unchecked["the optimized kernel"] = "there is no C++ compiler"
+        return
+    for dtype in trial.options.dtypes or (dtypes.float32, dtypes.float64, dtypes.int32):
+        long = variants.shaped(trial, variants.retyped(trial, case, dtype), (67,))
+        others = [*variants.other_arguments(trial, long)] if dtype == dtypes.float32 else []
+        special = variants.special_values(trial, long) if dtype in dtypes.FLOATS else ()
+        hold(trial, [long, *others, *special], check_optimized)
+
+
+STAGES = (
+    tails,
+    ordinary,
+    layouts,
+    empty,
+    rank_0,
+    other_shapes,
+    special_values,
+    gradients,
+    optimized,
+    other_dtypes,
+)

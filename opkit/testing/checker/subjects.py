@@ -1,0 +1,181 @@
+"""What is checked: each overload of an operator, or a bare function with a made-up schema."""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opkit.core import creation
+from opkit.core.errors import ArgumentError, OpkitError
+from opkit.core.tensor import Tensor
+from opkit.dispatch import registry
+from opkit.dispatch.annotations import infer_schema, signature_of
+from opkit.dispatch.binding import Binder
+from opkit.dispatch.converters import tensor_or_number
+from opkit.dispatch.lookup import Overloads
+from opkit.dispatch.operator import Operator
+from opkit.dispatch.schema import Alias, Argument, Schema, Type
+from opkit.testing.checker.cases import Case, on_arrays
+from opkit.transforms.autograd.nodes import untracked
+
+Example = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class Subject:
+    """One schema, and the function that implements it."""
+
+    def __init__(self, function: Callable[..., Any], schema: Schema) -> None:
+        self.function = function
+        self.schema = schema
+        self.name = schema.full_name
+        self.op = function if isinstance(function, Operator) else None
+        self.types = {a.name: a.type for a in schema.arguments}
+        self.written = [a.name for a in schema.arguments if a.type.is_written]
+        self.outs = [a.name for a in schema.arguments if _is_out(a)]
+        self.inputs = [a for a in schema.arguments if not _is_out(a)]
+        # The overload that returns what this one writes. It tells what `out` must look like.
+        self.functional = _functional(self) if self.op and self.written else None
+
+    @property
+    def takes_places(self) -> bool:
+        """Whether an argument names axes or sizes, so that the tensors' shapes are not free."""
+        return any(names_an_axis(name) or "[" in str(type_) for name, type_ in self.types.items())
+
+    def call(self, values: Mapping[str, Any]) -> Any:
+        arguments = self.schema.arguments
+        keywords = {a.name: values[a.name] for a in arguments if a.kwarg_only}
+        return self.function(*(values[a.name] for a in arguments if not a.kwarg_only), **keywords)
+
+    def bind(self, example: Example) -> Case:
+        """An example as a case, on copies. It may leave `out` away."""
+        args, kwargs = example
+        gives_out = set(self.outs) & set(kwargs) or len(args) > len(self.inputs)
+        arguments = self.schema.arguments if gives_out else tuple(self.inputs)
+        # Binary operators take a number for a Tensor, and only their own binder tells which do.
+        checks = self.op.binder.checks if self.op else ()
+        numbers = any(convert is tensor_or_number for _, _, convert in checks)
+        binder = Binder(replace(self.schema, arguments=arguments), numbers)
+        stack = on_arrays(_values, binder.bind(args, kwargs), Tensor)
+        named = {a.name: value for a, value in zip(arguments, stack, strict=True)}
+        return Case({n: v for n, v in named.items() if not (self.functional and n in self.outs)})
+
+
+def names_an_axis(name: str) -> bool:
+    return bool(re.fullmatch(r"(\w+_)?(dim|dims|dimension|axis|axes)\d?", name))
+
+
+def _values(tensor: Tensor) -> Any:
+    return untracked(tensor).numpy().copy()
+
+
+def _is_out(argument: Argument) -> bool:
+    return argument.type.is_written and (argument.kwarg_only or argument.name.startswith("out"))
+
+
+def _functional(subject: Subject) -> Subject | None:
+    def described(arguments: Sequence[Argument]) -> set[tuple[str, str, str]]:
+        return {(a.name, a.type.kind, a.type.leaf.kind) for a in arguments}
+
+    name, mine = subject.schema.name, described(subject.inputs)
+    for op in registry.overloads.get(name if subject.outs else name.removesuffix("_"), ()):
+        theirs = op.schema.arguments
+        extra = [a for a in theirs if a.name not in subject.types]
+        if any(map(_is_out, theirs)) or (op.schema.is_mutable and not subject.outs):
+            continue
+        if mine == described([a for a in theirs if a not in extra]) and all(
+            a.kwarg_only and a.default_text for a in extra
+        ):
+            return Subject(op, op.schema)
+    return None
+
+
+def subjects_of(target: Any, examples: Sequence[Example]) -> list[Subject]:
+    """Functional overloads come first: a fault that all of them share is simplest there."""
+    if isinstance(target, Operator):
+        return [Subject(target, target.schema)]
+    if isinstance(target, Overloads):
+        names = (target.__name__, f"{target.__name__}_")
+        found = [op for name in names for op in registry.overloads.get(name, ())]
+        if not found:
+            raise ArgumentError(f"check_op: {target.__name__} is no longer defined.")
+        return sorted((Subject(op, op.schema) for op in found), key=lambda s: bool(s.written))
+    if not callable(target) or is_pytorch(target) or isinstance(target, np.ufunc):
+        raise ArgumentError(
+            "check_op: 'op' must be an opkit operator, such as ok.ops.aten.exp, or a function of "
+            f"opkit tensors; found {type(target).__name__}.\n"
+            "A NumPy or PyTorch function goes in reference=, and ok.find_op looks up a name."
+        )
+    return [Subject(target, _schema_of(target, examples[0] if examples else ((), {})))]
+
+
+def is_pytorch(function: Any) -> bool:
+    owner = getattr(function, "__objclass__", function)
+    modules = (getattr(owner, "__module__", None), type(function).__module__)
+    return any(str(module).partition(".")[0] == "torch" for module in modules)
+
+
+def _schema_of(function: Callable[..., Any], example: Example) -> Schema:
+    """PyTorch's conventions say what is written: `out`, and the first argument of a `name_`."""
+    name, signature = getattr(function, "__name__", "kernel"), signature_of(function)
+    if signature is None:
+        raise ArgumentError(f"check_op: cannot tell the parameters of {name}; wrap it in a def.")
+    given: Mapping[str, Any] = {}
+    with suppress(TypeError):  # binding the example to the schema will word the error
+        given = signature.bind_partial(*example[0], **example[1]).arguments
+    arguments: list[Argument] = []
+    for parameter in signature.parameters.values():
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        has_default = parameter.default is not parameter.empty
+        type_ = _type_of(parameter, given.get(parameter.name, parameter.default))
+        is_out = parameter.name == "out" and not has_default
+        if type_.kind == "Tensor" and (is_out or (name.endswith("_") and not arguments)):
+            type_ = Type("Tensor", alias=Alias(("a",), writes=True))
+        by_keyword = parameter.kind is parameter.KEYWORD_ONLY
+        text = repr(parameter.default) if has_default else None
+        arguments.append(Argument(parameter.name, type_, by_keyword, text, parameter.default))
+    return Schema(name, "", tuple(arguments), ())
+
+
+def _type_of(parameter: inspect.Parameter, value: Any) -> Type:
+    """By its annotation, else by its value in the example or its default, else by its name."""
+
+    def probe(x: Any) -> None: ...
+
+    probe.__annotations__["x"] = parameter.annotation
+    with suppress(OpkitError):
+        return infer_schema("probe", probe).arguments[0].type
+    if value is parameter.empty:
+        return Type("int" if names_an_axis(parameter.name) else "Tensor")
+    if isinstance(value, list) and value and isinstance(value[0], Tensor):
+        return Type("List", (Type("Tensor"),))
+    kinds = {Tensor: "Tensor", bool: "bool", int: "Scalar", float: "float"}
+    is_axis = type(value) is int and names_an_axis(parameter.name)
+    return Type("int" if is_axis else kinds.get(type(value), "Any"))
+
+
+def examples_of(examples: Any) -> list[Example]:
+    """A list of calls, or one. A call is a tuple that may end in a dict of keywords, or a dict."""
+    calls = [] if examples is None else examples if isinstance(examples, list) else [examples]
+    return [_example(call) for call in calls]
+
+
+def _example(call: Any) -> Example:
+    args = list(call) if isinstance(call, tuple | list) else [call]
+    kwargs = args.pop() if args and isinstance(args[-1], dict) else {}
+    return tuple(map(_tensors, args)), {name: _tensors(value) for name, value in kwargs.items()}
+
+
+def _tensors(value: Any) -> Any:
+    """NumPy's and PyTorch's arrays become tensors."""
+    if isinstance(value, Tensor):
+        return value
+    if hasattr(value, "__dlpack__"):
+        return creation.tensor(value.detach() if hasattr(value, "detach") else value)
+    if isinstance(value, list | tuple) and any(hasattr(item, "__dlpack__") for item in value):
+        return [_tensors(item) for item in value]
+    return value

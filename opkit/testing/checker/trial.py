@@ -1,0 +1,173 @@
+"""What all checks of one overload share: its options, its runs, and how results are compared."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.dtypes import Array, DType
+from opkit.testing.checker import running
+from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.running import Outcome, Result
+from opkit.testing.checker.scripts import Script, tensor_code
+from opkit.testing.checker.subjects import Subject
+
+if TYPE_CHECKING:
+    from opkit.testing.checker.references import Reference
+
+# Wider than assert_close's: two right kernels may sum in different orders.
+_RTOL = {dtypes.bfloat16: 4e-2, dtypes.float16: 5e-3, dtypes.float32: 1e-4, dtypes.float64: 1e-7}
+
+
+class Options(NamedTuple):
+    dtypes: tuple[DType, ...] | None
+    rtol: float | None
+    atol: float | None
+    seed: int
+    device: str
+
+
+class Finding(Exception):
+    """A fault. `lines` writes the code that shows it, which is worth doing only for the last."""
+
+    def __init__(
+        self, cause: str, detail: str, script: Script, lines: Callable[[], list[str]]
+    ) -> None:
+        self.cause = cause
+        self.detail = detail
+        self.script = script
+        self.lines = lines
+
+
+class Mismatch(NamedTuple):
+    """How one result differs from what was expected."""
+
+    result: Result
+    expected: Array
+    wrong: Array | None  # the elements that differ; None if the shape or the dtype does
+    text: str
+
+
+@dataclass
+class Trial:
+    subject: Subject
+    options: Options
+    reference: "Reference | None" = None
+    from_example: bool = False
+    data: frozenset[str] = frozenset()  # the tensors to compute with, as against indices and masks
+    is_elementwise: bool = False
+    is_random: bool = False
+    calls: int = 0
+    checked: dict[str, None] = field(default_factory=dict)
+    unchecked: dict[str, str] = field(default_factory=dict)
+    _outcomes: WeakKeyDictionary[Case, Outcome] = field(default_factory=WeakKeyDictionary)
+
+    @functools.cached_property
+    def rng(self) -> np.random.Generator:
+        return np.random.default_rng(self.options.seed)
+
+    def run(self, case: Case) -> Outcome:
+        """The outcome of a case, which is run only once."""
+        if (outcome := self._outcomes.get(case)) is None:
+            outcome = self._outcomes[case] = self.rerun(case)
+        return outcome
+
+    def rerun(self, case: Case, fill: int = running.FILL) -> Outcome:
+        self.calls += 1
+        whole = Case(case.args, case.layouts)  # or the outcome would keep its own key alive
+        if self.subject.outs and (functional := self.functional(case)):
+            if functional.error:
+                return Outcome(whole, error=functional.error)
+            whole = Case({**case.args, **self._outs(functional)}, case.layouts)
+        return running.run(self.subject, whole, self.options.device, fill)
+
+    def accepts(self, case: Case) -> bool:
+        return self.run(case).error is None
+
+    def functional(self, case: Case) -> Outcome | None:
+        """What the functional overload makes of the same inputs, laid out plainly."""
+        if (other := self.subject.functional) is None:
+            return None
+        args = {a.name: case.args.get(a.name, a.default) for a in other.schema.arguments}
+        return running.run(other, Case(args), self.options.device)
+
+    def _outs(self, functional: Outcome) -> dict[str, Any]:
+        names, returned = self.subject.outs, functional.returned
+        values = {r.path[1:]: r.values for r in functional.results if not r.path[0]}
+        if len(names) == 1:
+            return {names[0]: list(values.values()) if isinstance(returned, list) else values[()]}
+        unused = np.empty(0, functional.arrays[0].dtype if values else dtypes.float32)
+        return {name: values.get((place,), unused) for place, name in enumerate(names)}
+
+    def varies(self, case: Case) -> bool:
+        """Whether the same call gives other values another time."""
+        first = [array.tobytes() for array in self.run(case).arrays]
+        return any(first != [a.tobytes() for a in self.rerun(case).arrays] for _ in range(2))
+
+    def script(self, outcome: Outcome) -> Script:
+        return Script(self.subject, outcome.case, self.options.device)
+
+    def tolerances(self, case: Case, expected: Array) -> tuple[float, float]:
+        """Those of the coarsest dtype in the call. Longer sums and larger values round more."""
+        if not is_float(expected):
+            return 0, 0
+        arrays = [expected, *(array for _, array in case.arrays())]
+        rtol = max(_RTOL.get(array.dtype, 0) for array in arrays)
+        atol = rtol / 10
+        if not self.is_elementwise:
+            sizes = np.abs(expected[np.isfinite(expected)].astype(np.float64))
+            atol *= max(1, case.size**0.5, float(np.median(sizes)) if sizes.size else 0)
+        rtol = rtol if self.options.rtol is None else self.options.rtol
+        return rtol, float(f"{atol:.1g}") if self.options.atol is None else self.options.atol
+
+    def mismatch(self, outcome: Outcome, expected: Sequence[Array]) -> Mismatch | None:
+        """The first result that is not as expected."""
+        for result, wanted in zip(outcome.results, expected, strict=False):
+            found = result.values
+            for fact in ("shape", "dtype"):
+                if (have := getattr(found, fact)) != (want := getattr(wanted, fact)):
+                    return Mismatch(result, wanted, None, f"has {fact} {have}, not {want}")
+            if self.is_random or found.tobytes() == wanted.tobytes():
+                continue
+            wrong = np.asarray(found != wanted)
+            if is_float(found):
+                pair = found.astype(np.float64), wanted.astype(np.float64)
+                close = np.isclose(*pair, *self.tolerances(outcome.case, wanted), equal_nan=True)
+                wrong = np.asarray(~close)
+            if wrong.any():
+                at = tuple(np.argwhere(wrong)[0].tolist())
+                where = f" at {list(at)}" if at else ""
+                return Mismatch(
+                    result, wanted, wrong, f"is {found[at]!s}{where}, not {wanted[at]!s}"
+                )
+        return None
+
+    def differs(
+        self, cause: str, why: str, outcome: Outcome, mismatch: Mismatch, advice: str = ""
+    ) -> Finding:
+        """The finding for a mismatch. `why` says where the expected values come from."""
+        script = self.script(outcome)
+        found = script.at(mismatch.result.path)
+        rtol, atol = self.tolerances(outcome.case, mismatch.expected)
+
+        def lines() -> list[str]:
+            actual = found if mismatch.result.tensor is not None else f"np.array({found})"
+            return [
+                *script.run(),
+                f"expected = {tensor_code(mismatch.expected)}",
+                f"assert_close({actual}, expected, rtol={rtol!r}, atol={atol!r})",
+            ]
+
+        return Finding(cause, f"{found} {mismatch.text} {why}.\n{advice}".strip(), script, lines)
+
+    def raised(self, cause: str, why: str, outcome: Outcome) -> Finding:
+        """The finding for an error that should not have been raised."""
+        script = self.script(outcome)
+        assert outcome.error is not None
+        return Finding(
+            cause, f"It raises {running.described(outcome.error)}\n{why}", script, script.run
+        )
