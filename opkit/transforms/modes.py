@@ -77,11 +77,12 @@ def run_mode(op: Operator, keys: KeySet, stack: Stack) -> Any:
 def _check_result(mode: DispatchMode, op: Operator, result: Any) -> None:
     returns = op.schema.returns
     values = [result] if len(returns) == 1 else () if result is None else result
+    tensor = Tensor if len(returns) == 1 else Tensor | None  # one of several may be masked
     if not (
         isinstance(values, tuple | list)
         and len(values) == len(returns)
         and all(
-            isinstance(value, Tensor) or wanted.type.kind != "Tensor"
+            isinstance(value, tensor) or wanted.type.kind != "Tensor"
             for value, wanted in zip(values, returns, strict=True)
         )
     ):

@@ -112,6 +112,7 @@ class Overload:
         except (MemoryError, ValueError) as error:
             # Past 2**63 bytes, NumPy raises ValueError where it would raise MemoryError.
             is_memory = isinstance(error, MemoryError) or known(first.nbytes >= 2**63)
+            is_memory |= str(error).startswith(("array is too big", "Maximum allowed"))  # scratch
             if isinstance(error, OpkitError) or not is_memory:
                 raise
             raise AllocationError(
