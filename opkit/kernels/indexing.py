@@ -74,7 +74,10 @@ def _apply_views(x: Tensor, index: Any) -> tuple[Any, list[Tensor | None]]:
 
 
 def _parts(index: Any) -> tuple[Any, ...]:
-    if isinstance(index, list) and any(np.iterable(_number(item)) for item in index[:32]):
+    is_short_list = isinstance(index, list) and len(index) < 32  # PyTorch's limit
+    if is_short_list and any(
+        isinstance(item, Tensor | list | tuple | np.ndarray) for item in index
+    ):
         raise IndexingError(
             "a list of lists or tensors is ambiguous: PyTorch reads one for each axis, and NumPy "
             "one array.\nWrite x[rows, columns] for the first, or x[ok.tensor(...)] for the second."

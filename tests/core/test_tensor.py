@@ -153,10 +153,20 @@ def test_assignment_broadcasts_and_a_tensor_can_be_an_index():
     assert [row.tolist() for row in x] == [[3, 4], [5, 2]]
 
 
-@pytest.mark.parametrize("index", [1.0, "a", True, [0], ok.tensor([0]), slice(None, None, -1)])
-def test_indices_that_are_no_view_are_refused(index):
+@pytest.mark.parametrize("index", [1.0, "a", [0.0], ok.tensor([3]), slice(None, None, -1)])
+def test_bad_indices_are_refused(index):
     with pytest.raises(ok.OpkitError):
         ok.empty(3)[index]
+
+
+@pytest.mark.parametrize("index", [True, [0], [2, -3], np.array([True, False, True])], ids=str)
+def test_masks_and_lists_read_a_copy_and_write_in_place(index):
+    array = np.arange(3)
+    x = ok.tensor(array)
+    assert x[index].tolist() == array[index].tolist()
+    assert x[index].storage is not x.storage
+    array[index] = x[index] = -1
+    assert x.tolist() == array.tolist()
 
 
 def test_display():

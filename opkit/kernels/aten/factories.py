@@ -10,14 +10,15 @@ from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import Device
 from opkit.core.dims import Dim, Shape, SymDim
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, float64, int64
 from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.layouts import dense_strides, format_order
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.kernels import PROMOTE, DtypeRule, general
 from opkit.kernels.aten import library
-from opkit.kernels.aten.copies import LIKE_SELF, filled, own_shape
+from opkit.kernels.aten.copies import LIKE_SELF, fill_on_cuda, filled, own_shape
+from opkit.kernels.cuda.programs import blocks_for, launch
 from opkit.kernels.patterns.definition import Plan
 from opkit.kernels.patterns.ordering import requested_order
 from opkit.kernels.patterns.outputs import Destination
@@ -34,6 +35,7 @@ def _sized(size: list[Dim]) -> Shape:
 def _factory(
     name: str,
     arguments: str,
+    cuda: Callable[..., None],
     out: str | None = "out",
     dtype: DtypeRule = PROMOTE,
     shape: Callable[..., Shape] = _sized,
@@ -41,21 +43,31 @@ def _factory(
     """Its `out=` overload has none of the options: `out` gives the dtype and the device."""
     schema = f"{name}({arguments}, *, {_OPTIONS}) -> Tensor"
     out = out and f"{name.partition('.')[0]}.{out}({arguments}, *, Tensor(a!) out) -> Tensor(a!)"
-    return general(library, schema, dtype, shape, out=out, out_dtype="accumulator")
+    return general(library, schema, dtype, shape, out=out, out_dtype="accumulator", cuda=cuda)
 
 
-@_factory("full", "SymInt[] size, Scalar fill_value")
-@_factory("zeros", "SymInt[] size")
+def _full_on_cuda(strided_out: Tensor, fill_value: Any = 0) -> None:
+    fill_on_cuda(strided_out, fill_value, "fill_value")
+
+
+@_factory("full", "SymInt[] size, Scalar fill_value", _full_on_cuda)
+@_factory("zeros", "SymInt[] size", _full_on_cuda)
 def full(result: Any, fill_value: Any = 0) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
-@_factory("ones", "SymInt[] size")
+@_factory("ones", "SymInt[] size", lambda strided_out: _full_on_cuda(strided_out, 1))
 def ones(result: Any) -> Array:
     return filled(1, result, "value")
 
 
-@_factory("scalar_tensor", "Scalar s", dtype=DtypeRule(operands=()), shape=lambda: ())
+@_factory(
+    "scalar_tensor",
+    "Scalar s",
+    lambda s, out: fill_on_cuda(out, s, "s"),
+    dtype=DtypeRule(operands=()),
+    shape=lambda: (),
+)
 def scalar_tensor(s: Any, result: Any) -> Array:
     """Unlike `full`, it gives float32 whatever kind of number it gets."""
     return filled(s, result, "s")
@@ -72,6 +84,7 @@ def scalar_tensor(s: Any, result: Any) -> Array:
     out_dtype="accumulator",
     crosses_devices=True,
     grad={},
+    cuda=_full_on_cuda,
 )
 def full_like(fill_value: Any, result: Any) -> Array:
     return filled(fill_value, result, "fill_value")
@@ -81,6 +94,7 @@ class _Empty(Computation):
     """It has no NumPy kernel, since storing an array would touch every page of the new memory."""
 
     out_dtype = "accumulator"
+    has_cuda = True
 
     def rule(self, values: list[Any]) -> Plan:
         size, memory_format = tuple(values[0]), values[-1] or "contiguous"
@@ -92,6 +106,8 @@ class _Empty(Computation):
         if to.outs and args[-1] is not None:
             raise InvalidValueError("'memory_format' must be None when 'out' is given.")
         return to.tensors(device)
+
+    run_cuda = run
 
 
 register(
@@ -122,14 +138,33 @@ def _range_rule(*operands: str) -> DtypeRule:
     return DtypeRule(NUMBERS, operands=operands)
 
 
+def _arange_on_cuda(out: Tensor, start: Any = 0, step: Any = 1) -> None:
+    if out.dtype not in FLOATS:
+        start, step = int(start), int(step)
+    wide = float64 if isinstance(start + step, float) else int64
+    count = int(out.shape[0])
+    launch(
+        "factories.cu",
+        "arange",
+        *blocks_for(count),
+        out,
+        count,
+        start,
+        step,
+        T=out.dtype,
+        Wide=wide,
+    )
+
+
 @_factory(
     "arange.start_step",
     "Scalar start, Scalar end, Scalar step=1",
+    _arange_on_cuda,
     "start_out",
     _range_rule("start", "end", "step"),
     _count,
 )
-@_factory("arange", "Scalar end", "out", _range_rule("end"), _count)
+@_factory("arange", "Scalar end", _arange_on_cuda, "out", _range_rule("end"), _count)
 def arange(result: Any, start: Any = 0, step: Any = 1) -> Any:
     if result.dtype not in FLOATS:
         start, step = int(start), int(step)

@@ -14,6 +14,9 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler
+from opkit.kernels.cuda.programs import blocks_for, launch, stored
+from opkit.kernels.cuda.teams import finds
+from opkit.kernels.cuda.walks import Ints, strides_of, walk
 
 INDEX_DTYPES = (dtypes.int32, dtypes.int64)
 
@@ -56,17 +59,19 @@ def _require_within(
             require(is_empty | (length <= limit), problem)
 
 
-def _positions(shape: tuple[int, ...], dim: int, index: Array) -> Array:
-    """For each element of `index`, in order, its place in a contiguous tensor of `shape`.
-
-    That is its own coordinates, with its value in place of the one on axis `dim`.
-    """
+def _coordinates(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array, ...]:
+    """Where each element of `index` points: at its own place, but at its value on axis `dim`."""
     shape, index = shape or (1,), np.atleast_1d(index)
     axis = dim % len(shape)
     require_inside(index, shape[axis], "index", axis)
-    coordinates = list(np.indices(index.shape, sparse=True))
+    coordinates: list[Array] = list(np.indices(index.shape, sparse=True))
     coordinates[axis] = index
-    return np.ravel(np.ravel_multi_index(tuple(coordinates), shape))
+    return tuple(coordinates)
+
+
+def _positions(shape: tuple[int, ...], dim: int, index: Array) -> Array:
+    """The same as one row of flat positions, which fixes the order of the writes."""
+    return np.ravel(np.ravel_multi_index(_coordinates(shape, dim, index), shape or (1,)))
 
 
 def _gather_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
@@ -78,6 +83,30 @@ def _gather_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -
     return aten.scatter_add(zeros(self_shape, grad), dim, index, grad)
 
 
+def require_inside_on_cuda(index: Tensor, length: Any, name: str, axis: int) -> None:
+    """The device looks. Only if it finds a bad index do they come to the host, for the message."""
+    if index.descriptor.numel and finds("AnyOutside", index, index.dtype, length):
+        require_inside(index.numpy(), length, name, axis)
+
+
+def pick(
+    out: Tensor, index: Tensor, steps: Ints, source: Tensor, strides: Ints, stride: Any
+) -> None:
+    """Launch gathering.cu. `steps` are the strides of `index` over `out`, `strides` the source's."""
+    over = walk(out.shape, strides_of(out), steps, strides)
+    values, types = (out, index, source, over, stride), {"T": stored(out.dtype)}
+    launch("gathering.cu", "gather", *blocks_for(over.size), *values, Position=index.dtype, **types)
+
+
+def _gather_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
+    if not index.descriptor.numel:
+        return
+    strides, axis = list(strides_of(self) or (0,)), dim % max(self.ndim, 1)
+    require_inside_on_cuda(index, (self.shape or (1,))[axis], "index", axis)
+    stride, strides[axis] = strides[axis], 0
+    pick(out, index, strides_of(index), self, tuple(strides[: out.ndim]), stride)
+
+
 @general(
     library,
     "gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
@@ -85,11 +114,12 @@ def _gather_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -
     _gather_shape,
     widens=False,
     grad={"self": _gather_gradient},
+    cuda=_gather_on_cuda,
 )
 def gather(self: Array, dim: int, index: Array) -> Array:
     if not index.size:
         return np.empty(index.shape, self.dtype)
-    return np.take(self, _positions(self.shape, dim, index)).reshape(index.shape)
+    return np.atleast_1d(self)[_coordinates(self.shape, dim, index)].reshape(index.shape)
 
 
 def _scatter_shape(

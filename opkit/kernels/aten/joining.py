@@ -14,6 +14,8 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, general
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.views import unsqueeze
+from opkit.kernels.cuda import elementwise
+from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
 
 
@@ -57,6 +59,13 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[An
     return parts
 
 
+def _cat_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
+    out, start = strided_out, 0
+    for part in (each for each in tensors if _counts(each.shape)):
+        elementwise.copy(window(out, part.shape, out.strides, start * out.strides[dim]), part)
+        start += int(part.shape[dim])
+
+
 @general(
     library,
     "cat(Tensor[] tensors, int dim=0) -> Tensor",
@@ -66,6 +75,7 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[An
     out_dtype="castable",
     widens=False,
     grad={"tensors": _cat_gradient},
+    cuda=_cat_on_cuda,
 )
 def cat(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     parts = [dtypes.cast(array, result.dtype) for array in tensors if _counts(array.shape)]
@@ -98,6 +108,13 @@ def _stack_order(tensors: list[TensorDescriptor], dim: int) -> Order:
     return tuple(order)
 
 
+def _stack_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
+    strides = list(strided_out.strides)
+    step = strides.pop(dim)
+    for place, part in enumerate(tensors):
+        elementwise.copy(window(strided_out, part.shape, strides, place * step), part)
+
+
 @general(
     library,
     "stack(Tensor[] tensors, int dim=0) -> Tensor",
@@ -107,6 +124,7 @@ def _stack_order(tensors: list[TensorDescriptor], dim: int) -> Order:
     out_dtype="castable",
     widens=False,
     grad={"tensors": lambda grad, dim: aten.unbind(grad, dim)},
+    cuda=_stack_on_cuda,
 )
 def stack(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     return np.stack([dtypes.cast(array, result.dtype) for array in tensors], dim)

@@ -11,7 +11,14 @@ from opkit.core.dtypes import Array, int64
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.gathering import INDEX_DTYPES, require_inside, zeros
+from opkit.kernels.aten.gathering import (
+    INDEX_DTYPES,
+    pick,
+    require_inside,
+    require_inside_on_cuda,
+    zeros,
+)
+from opkit.kernels.cuda.walks import coordinate, strides_of
 
 
 def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
@@ -30,6 +37,14 @@ def _selected_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor)
     return aten.index_put(zeros(self_shape, grad), indices, grad, True)
 
 
+def _select_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
+    strides, axis = list(strides_of(self) or (0,)), dim % max(self.ndim, 1)
+    require_inside_on_cuda(index, (self.shape or (1,))[axis], "index", axis)
+    stride, strides[axis] = strides[axis], 0
+    steps = coordinate(axis, out.ndim, strides_of(index, 1)[0])
+    pick(out, index, steps, self, tuple(strides[: out.ndim]), stride)
+
+
 @general(
     library,
     "index_select(Tensor self, int dim, Tensor index) -> Tensor",
@@ -37,6 +52,7 @@ def _selected_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor)
     _selected_shape,
     widens=False,
     grad={"self": _selected_gradient},
+    cuda=_select_on_cuda,
 )
 def index_select(self: Array, dim: int, index: Array, result: Any) -> Array:
     self = np.atleast_1d(self)
@@ -62,6 +78,12 @@ def _embedding_gradient(
     return aten.index_put(zeros(weight_shape, grad), [indices], grad, True)
 
 
+def _embed_on_cuda(weight: Tensor, indices: Tensor, out: Tensor) -> None:
+    require_inside_on_cuda(indices, weight.shape[0], "indices", 0)
+    row, column = strides_of(weight)
+    pick(out, indices, (*strides_of(indices), 0), weight, coordinate(-1, out.ndim, column), row)
+
+
 @general(
     library,
     "embedding(Tensor weight, Tensor indices, SymInt padding_idx=-1,"
@@ -70,6 +92,7 @@ def _embedding_gradient(
     _embedded_shape,
     widens=False,
     grad={"weight": _embedding_gradient},
+    cuda=_embed_on_cuda,
 )
 def embedding(weight: Array, indices: Array) -> Array:
     """The other arguments change only the gradient."""

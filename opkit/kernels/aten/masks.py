@@ -50,7 +50,7 @@ def _selected_gradient(grad: Tensor, self_shape: Shape, mask: Tensor) -> Any:
     widens=False,
     grad={"self": _selected_gradient},
 )
-def masked_select(self: Array, mask: Array) -> Array:
+def masked_select(self: Array, mask: Array) -> Any:
     self, mask = np.broadcast_arrays(self, mask)
     return self[mask]
 

@@ -103,7 +103,7 @@ def squeeze(self: TensorDescriptor, dim: list[int] | int | None = None) -> Windo
 def as_strided(
     size: list[Dim], stride: list[Dim], storage_offset: Dim | None, offset: Dim
 ) -> Window:
-    if any(known(step < 0) for step in (*stride, storage_offset or 0)):
+    if any(known(step < 0) for step in (*stride, storage_offset) if step is not None):
         raise InvalidValueError(
             f"'stride' and 'storage_offset' must not be negative, as in PyTorch; found {stride} "
             f"and {storage_offset}.\nok.from_memory takes a descriptor with any strides."

@@ -10,12 +10,13 @@ from opkit.core.conditions import fresh_dim
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, META, Device
 from opkit.core.dims import Shape
-from opkit.core.errors import ShapeError
+from opkit.core.errors import AllocationError, ShapeError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor, host_array
-from opkit.dispatch.binding import Stack
+from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.library import Library
 from opkit.dispatch.tracing import note_library
+from opkit.kernels.patterns.by_name import ByName
 from opkit.kernels.patterns.definition import Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
 from opkit.kernels.patterns.ordering import Order
@@ -26,6 +27,8 @@ Kernel = TypeVar("Kernel", bound=Callable[..., Any])
 
 
 class General(Computation):
+    cuda: ByName | None = None
+
     def __init__(
         self,
         schema: str,
@@ -61,7 +64,10 @@ class General(Computation):
     def settle(self, plan: Plan, args: Stack, device: Device) -> Plan:
         """Only the kernel can tell, so it runs now. With no data, each gets a new symbol."""
         first, *rest = plan.results
-        arrays = None if device is META else self._compute(plan, args)
+        try:
+            arrays = None if device is META else self._compute(plan, args)
+        except MemoryError:
+            raise AllocationError("there is too little memory for the result.") from None
         lens = list(first.lens)
         for axis in plan.open_axes:
             lens[axis] = fresh_dim() if arrays is None else arrays[0].shape[axis]
@@ -78,6 +84,40 @@ class General(Computation):
         if len(to.outs) > 1:  # one may be a view of an input that storing another overwrites
             arrays = [array.copy() for array in arrays]
         return to.store(arrays, device)
+
+    def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
+        for tensor in self._read_by_cuda(args) if self.crosses_devices else ():
+            is_number = tensor.storage.device is CPU and not tensor.ndim
+            if tensor.storage.device is not device and not (
+                is_number and plan.results[0].numel != 1
+            ):
+                return "data goes from one device to another by way of the host"
+        return super().why_not_cuda(plan, args, device)
+
+    @np.errstate(all="ignore")
+    def run_cuda(
+        self, plan: Plan, args: Stack, to: Destination, device: Device
+    ) -> Sequence[Tensor]:
+        from opkit.kernels.patterns import on_device
+
+        cuda, read = self.cuda, self._read_by_cuda(args)
+        assert cuda is not None
+        wanted = cuda.places.values()
+        values = [on_device.placed(v, device) if i in wanted else v for i, v in enumerate(args)]
+
+        def kernel(outs: Sequence[Tensor]) -> None:
+            cuda([*values, *[outs[0] if len(outs) == 1 else tuple(outs)] * 2])
+
+        def can_write(out: Tensor, result: TensorDescriptor) -> bool:
+            fits = "strided_out" in cuda.places or on_device.is_laid_out_as(out, result)
+            is_apart = not any(on_device.may_meet(out, tensor) for tensor in read)
+            return fits and is_apart and out.dtype == result.dtype
+
+        return on_device.deliver(to, device, kernel, can_write)
+
+    def _read_by_cuda(self, args: Stack) -> list[Tensor]:
+        places = self.cuda.places.values() if self.cuda else ()
+        return tensors_in([value for place, value in enumerate(args) if place in places])
 
     @np.errstate(all="ignore")
     def _compute(self, plan: Plan, args: Stack) -> list[dtypes.Array]:
@@ -116,6 +156,7 @@ def general(
     widens: bool = True,
     crosses_devices: bool = False,
     constant_results: tuple[int, ...] = (),
+    cuda: Callable[..., object] | None = None,
 ) -> Callable[[Kernel], Kernel]:
     """Decorate a NumPy kernel to define an operator.
 
@@ -126,6 +167,10 @@ def general(
     to innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to
     float32 unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor
     of the first result. No gradient flows through the returns whose places are `constant_results`.
+
+    `cuda` launches the CUDA kernel. It gets tensors on the device, with any strides, and `out`, the
+    result or a tuple of them, to fill. Those are dense in the rule's order, and overlap no input;
+    by asking for `strided_out` instead, it takes any strides. It must refuse before it writes.
     """
 
     def define(kernel: Kernel) -> Kernel:
@@ -134,6 +179,9 @@ def general(
         definition.widens = widens
         definition.crosses_devices = crosses_devices
         definition.constant_results = constant_results
+        if cuda is not None:
+            definition.cuda = definition.by_name(cuda, "CUDA kernel", "out", "strided_out")
+            definition.has_cuda = True
         register(library, definition, out, in_place)
         return kernel
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import META
 from opkit.core.dims import Dim, Shape
 from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.keys import KeySet
@@ -68,6 +69,12 @@ class View(Definition):
 
 def _check_bounds(view: Tensor) -> None:
     descriptor = view.descriptor
+    is_symbolic = descriptor.is_symbolic or not isinstance(view.offset, int)
+    if is_symbolic and view.storage.device is not META:
+        raise ShapeError(
+            f"a view of data cannot be symbolic, found shape {view.shape} with strides "
+            f"{view.strides} at offset {view.offset}.\nUse device='meta'."
+        )
     if descriptor.is_symbolic or descriptor.numel == 0:
         return
     first, size = view.offset + descriptor.lowest_offset, descriptor.dtype.itemsize
