@@ -16,8 +16,9 @@ dependencies:
   - nbval>=0.11
   - pytest>=8.2
   - hypothesis>=6.100
-  # CuPy has no macOS build: delete this line there. No lesson needs it or a GPU.
-  - cupy>=13
+  # CuPy has no macOS build: delete these two lines there. No lesson needs them or a GPU.
+  - cupy>=14
+  - cuda-bindings>=12.9
   - pip
   - pip:
       # opkit itself, and with it the C++ compiler (ziglang), which comes from pip.
