@@ -40,6 +40,7 @@ from opkit.dispatch.operator import Operator
 from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.table import fallthrough
 from opkit.dispatch.tracing import trace
+from opkit.kernels.fallback import cpu_fallback
 from opkit.kernels.generator import manual_seed
 from opkit.kernels.layout_conversion import to_layout
 from opkit.kernels.libraries import kernel_library
@@ -50,7 +51,6 @@ from opkit.transforms.autograd.grad_mode import enable_grad, no_grad
 from opkit.transforms.autograd.gradcheck import gradcheck
 from opkit.transforms.autograd.kernels import register_gradient
 from opkit.transforms.autograd.nodes import AutogradError
-from opkit.transforms.fallback import cpu_fallback
 from opkit.transforms.flops import FlopCounterMode
 from opkit.transforms.logger import LoggingMode
 from opkit.transforms.modes import DispatchMode

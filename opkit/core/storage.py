@@ -22,6 +22,11 @@ class Storage:
         self.writable = writable
         self.version = 0
 
+    @property
+    def address(self) -> int:
+        """Of the first byte on a GPU, whose memory may be borrowed and start anywhere; else 0."""
+        return int(self.buffer.data.ptr) if self.device.name == "cuda" else 0
+
     def numpy(self, dtype: object = uint8) -> Array:
         """All of it as a flat array, in memory order."""
         if self.device.memory is None:
@@ -45,6 +50,10 @@ class Storage:
         mine, theirs = self.buffer, other.buffer
         if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
             return bool(np.may_share_memory(mine, theirs))
+        if self.device is other.device and (start := self.address):
+            return bool(
+                start < other.address + other.nbytes and other.address < start + self.nbytes
+            )
         return self is other
 
     def __repr__(self) -> str:
@@ -59,6 +68,8 @@ def allocate(device: Device, nbytes: Dim) -> Storage:
         raise ShapeError(f"cannot allocate {nbytes} bytes: symbolic lengths need device='meta'.")
     try:
         return Storage(device, device.memory.allocate(nbytes), nbytes)
+    except AllocationError:  # the backend has said it better
+        raise
     except (MemoryError, ValueError, OverflowError):
         raise AllocationError(
             f"cannot allocate {nbytes:,} bytes on {device.name!r}.\n"

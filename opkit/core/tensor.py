@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkit.core import dlpack
+from opkit.core import dlpack, dlpack_cuda
 from opkit.core.attached import Attached
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
@@ -112,12 +112,18 @@ class Tensor(Attached):
         return np.array(self.numpy(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
+        if self.device == "cuda":
+            return dlpack_cuda.export(self, options)
         self.__dlpack_device__()
         return dlpack.export(self.numpy(), options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
+        if self.device == "cuda":
+            return self.storage.buffer.__dlpack_device__()  # type: ignore[no-any-return]
         if self.storage.device is not CPU:
-            raise DeviceError(f"DLPack can share a tensor on 'cpu', not one on {self.device!r}.")
+            raise DeviceError(
+                f"DLPack can share a tensor on 'cpu' or 'cuda', not one on {self.device!r}."
+            )
         return self.numpy().__dlpack_device__()
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:

@@ -10,7 +10,7 @@ from opkit.dispatch.definition import Caster, Reasons
 from opkit.dispatch.fallbacks import missing_meta_kernel
 from opkit.dispatch.local import local
 from opkit.dispatch.lookup import resolve
-from opkit.dispatch.operator import Operator, refusal, winner
+from opkit.dispatch.operator import Operator, definition_fallbacks, refusal, winner
 from opkit.dispatch.table import IMPLICIT, Entry
 from opkit.dispatch.tracing import FLAGS, arguments_text
 
@@ -139,6 +139,7 @@ def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) 
 def _ask(op: Operator, entry: Entry, stack: Stack) -> Reasons:
     owner: object = getattr(entry.kernel and entry.kernel.function, "__self__", None)
     definition = op.definition
-    if definition is None or owner is not definition:
+    is_its_own = owner is definition or entry.kernel is definition_fallbacks.get(entry.key)
+    if definition is None or not is_its_own:
         return Reasons()
     return definition.explain(entry.key, stack)

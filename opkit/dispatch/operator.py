@@ -18,6 +18,9 @@ from opkit.dispatch.table import AMBIGUOUS, Entry, Kernel, Table
 BoxedKernel: TypeAlias = Callable[["Operator", KeySet, Stack], Any]
 Route: TypeAlias = tuple[BoxedKernel, KeySet]
 
+# By key, for the operators that are derived from a definition. A library's fallback outranks these.
+definition_fallbacks: dict[str, Kernel] = {}
+
 
 class Declaration(NamedTuple):
     """What `Library.define` registers."""
@@ -131,7 +134,8 @@ class Operator:
 
     def declare(self, declaration: Declaration | None, fallbacks: Mapping[str, Kernel]) -> None:
         """Set or remove the schema. The table comes first: who sees a schema may call at once."""
-        self._fallbacks = fallbacks
+        is_derived = declaration is not None and declaration.definition is not None
+        self._fallbacks = {**definition_fallbacks, **fallbacks} if is_derived else fallbacks
         self._routes = _Routes(self.table(), declaration)
         if declaration is not None:
             self.binder = declaration.binder

@@ -10,6 +10,7 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.pooling import launch_pooling
 from opkit.kernels.aten.resampling import Taps, covering, resampled, returned
 from opkit.kernels.aten.windows import exactly, require_shape
 from opkit.kernels.patterns.ordering import image_order
@@ -17,8 +18,8 @@ from opkit.kernels.patterns.ordering import image_order
 
 def _means(length: int, count: int) -> Taps:
     """Cut the axis into equal parts and round each outwards, so that neighbours may overlap."""
-    cuts = np.arange(count + 1) * length
-    starts, ends = cuts[:-1] // count, -(-cuts[1:] // count)
+    cuts = np.arange(count) * length
+    starts, ends = cuts // count, -(-(cuts + length) // count)
     taps = covering(starts, ends - starts)
     return taps._replace(weights=1 / (ends - starts)[taps.targets])
 
@@ -39,6 +40,7 @@ def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
     _shape,
     order=lambda self: image_order(self),
     grad={"self": lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)},
+    cuda=lambda self, out: launch_pooling("adaptive_avg_pool", self, (out,), out.shape[-2:]),
 )
 def adaptive_avg_pool2d(self: Array, output_size: list[int]) -> Array:
     return resampled(self, list(map(_means, self.shape[-2:], output_size)), output_size)

@@ -11,10 +11,10 @@ import numpy as np
 from opkit.core.conditions import require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
-from opkit.core.dtypes import Array
+from opkit.core.dtypes import Array, DType, widened
 from opkit.core.errors import InvalidValueError, OpkitError
 from opkit.core.keys import KeySet
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, new_tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import EXPLICIT
@@ -28,6 +28,8 @@ from opkit.kernels.aten.normalization import (
     wide,
 )
 from opkit.kernels.aten.variance import Moments, moments
+from opkit.kernels.cuda.elementwise import evaluate
+from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.composite import store
 from opkit.kernels.patterns.ordering import image_order
 
@@ -101,7 +103,7 @@ def _bias_gradient(grad: Any, bias_shape: Shape) -> Any:
     return aten.sum(wide(grad[0]), _other_axes(grad[0])).reshape(bias_shape)
 
 
-def _define(schema: str, out: str | None, shape: Any = _shapes) -> Any:
+def _define(schema: str, out: str | None, shape: Any = _shapes, cuda: Any = None) -> Any:
     return general(
         library,
         schema,
@@ -111,6 +113,7 @@ def _define(schema: str, out: str | None, shape: Any = _shapes) -> Any:
         out=out,
         grad={"input": _input_gradient, "weight": _weight_gradient, "bias": _bias_gradient},
         constant_results=(1, 2, 3, 4),
+        cuda=cuda,
     )
 
 
@@ -137,6 +140,30 @@ def inference(
     out = input * scale
     out += (0 if bias is None else bias.reshape(channels)) - running_mean.reshape(channels) * scale
     return out, np.empty(0), np.empty(0)
+
+
+def _inference_on_cuda(
+    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, out: Any
+) -> None:
+    """The same two steps, as pointwise kernels."""
+    dtype, device = widened(input.dtype), input.storage.device
+
+    def per_channel(expression: str, **inputs: Any) -> Tensor:
+        found = new_tensor(TensorDescriptor(dtype, (input.shape[1],)), device)
+        evaluate(found, expression, dtype, **{n: _flat(x, dtype) for n, x in inputs.items()})
+        return found
+
+    gain, offset = 1 if weight is None else weight, 0 if bias is None else bias
+    scale = per_channel("1 / ok::sqrt(var + eps) * gain", var=running_var, eps=eps, gain=gain)
+    shift = per_channel("offset - mean * scale", offset=offset, mean=running_mean, scale=scale)
+    scale, shift = (window(x, _channels(input), [1] * (input.ndim - 1)) for x in (scale, shift))
+    evaluate(out[0], "x * scale + shift", dtype, x=input, scale=scale, shift=shift)
+
+
+def _flat(value: Any, dtype: DType) -> Any:
+    if not isinstance(value, Tensor):
+        return np.array(value, dtype)
+    return value if value.ndim == 1 else aten.reshape(aten.detach(value), [value.descriptor.numel])
 
 
 def _train(batch: Moments, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
@@ -172,7 +199,9 @@ def functional(
 
 
 _define(
-    f"{_NAME}_no_training({_INPUTS}, {_RUNNING}, float momentum, float eps) -> ({_RESULTS})", "out"
+    f"{_NAME}_no_training({_INPUTS}, {_RUNNING}, float momentum, float eps) -> ({_RESULTS})",
+    "out",
+    cuda=_inference_on_cuda,
 )(inference)
 _define(
     f"{_NAME}.no_stats({_INPUTS}, {_OPTIONS}) -> ({_RESULTS})",

@@ -8,12 +8,14 @@ import numpy as np
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, select
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
+from opkit.kernels.cuda import tiles
+from opkit.kernels.cuda.walks import coordinate, strides_of, walk
 from opkit.kernels.patterns.ordering import image_order
 
 OPTIONS = (
@@ -23,10 +25,10 @@ OPTIONS = (
 _MOST_COLUMN_ELEMENTS = 1 << 22
 
 
-def dtype_rule(plain: tuple[DType, ...], dilation: list[Dim], transposed: bool) -> DtypeRule:
+def _dtype(dilation: list[Dim], transposed: bool) -> DtypeRule:
     """PyTorch has other kernels for dilated and transposed calls, and those take other dtypes."""
     is_plain = not transposed and not any(known(gap > 1) for gap in dilation)
-    return same(plain if is_plain else (int64, *FLOATS))
+    return same(NUMBERS if is_plain else (int64, *FLOATS))
 
 
 def output_shape(
@@ -137,13 +139,47 @@ def _gradient(
     return aten.convolution_backward(grad, input, weight, None, *options, mask)[place]
 
 
+def _on_cuda(
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+    out: Any,
+) -> None:
+    """See convolution.cu. A transposed weight has its channels the other way round."""
+    along, rank = slides(weight.shape[2:], stride, padding, dilation), input.ndim - 1
+    x, w, o = strides_of(input), strides_of(weight), strides_of(out)
+    b = 0 if bias is None else strides_of(bias)[0]
+    takes, gives, sign = input.shape[1] // groups, out.shape[1] // groups, -1 if transposed else 1
+    w_gives, w_takes = (w[1], w[0]) if transposed else w[:2]
+    in_window = [coordinate(a, rank, sign * s.dilation) for a, s in enumerate(along, 1)]
+    in_image = [coordinate(a, rank, 1 if transposed else s.stride) for a, s in enumerate(along, 1)]
+    taps = walk(
+        (takes, *weight.shape[2:]), (w_takes, *w[2:]), coordinate(0, rank, x[1]), *in_window
+    )
+    images = coordinate(0, rank, x[0])
+    pixels = walk((out.shape[0], *out.shape[2:]), (o[0], *o[2:]), images, *in_image)
+    per_group = gives * o[1], weight.shape[0] // groups * w[0], gives * b, takes * x[1]
+    shift, step = tuple(-sign * s.padding for s in along), tuple(s.stride for s in along)
+    values = out, input, weight, bias, taps, pixels, gives, per_group, (o[1], w_gives, b, 0)
+    geometry = input.shape[2:], x[2:], shift, step
+    settings = {"spatial": len(along), "transposed": transposed}
+    size = groups, gives, pixels.size
+    tiles.multiply("convolution", *size, out.dtype, *values, *geometry, **settings)
+
+
 @general(
     library,
     f"convolution(Tensor input, Tensor weight, Tensor? bias, {OPTIONS}) -> Tensor",
-    partial(dtype_rule, NUMBERS),
+    _dtype,
     output_shape,
     order=lambda input, weight: image_order(input, weight),
     grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
+    cuda=_on_cuda,
 )
 def convolution(
     input: Array,

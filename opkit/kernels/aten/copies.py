@@ -9,8 +9,10 @@ from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import Array, DType
+from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import library
+from opkit.kernels.cuda import elementwise
 from opkit.kernels.patterns.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
@@ -39,11 +41,24 @@ def filler(value: Any, dtype: DType, name: str) -> Array:
     return dtypes.cast(number_array(value), dtype)
 
 
-def filled(value: Any, result: Any, name: str) -> Array:
-    """`filler` in every element. As in PyTorch, a single 16-bit float may overflow."""
+def _fill_number(value: Any, result: Any, name: str) -> Array:
+    """As in PyTorch, a single 16-bit float may overflow."""
     is_lenient = result.numel == 1 and dtypes.widened(result.dtype) != result.dtype
-    array = filler(value, dtypes.float64 if is_lenient else result.dtype, name)
-    return np.broadcast_to(array, result.lens)
+    return filler(value, dtypes.float64 if is_lenient else result.dtype, name)
+
+
+def filled(value: Any, result: Any, name: str) -> Array:
+    """`filler` in every element."""
+    return np.broadcast_to(_fill_number(value, result, name), result.lens)
+
+
+def _clone_on_cuda(self: Tensor, strided_out: Tensor) -> None:
+    elementwise.copy(strided_out, self)
+
+
+def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
+    """`filled`, on the device."""
+    elementwise.fill(out, _fill_number(value, out.descriptor, name))
 
 
 @general(
@@ -59,6 +74,7 @@ def filled(value: Any, result: Any, name: str) -> Array:
     widens=False,
     crosses_devices=True,
     grad={"self": lambda grad: grad},  # autograd restores the dtype and the device by itself
+    cuda=_clone_on_cuda,
 )
 @general(
     library,
@@ -68,6 +84,7 @@ def filled(value: Any, result: Any, name: str) -> Array:
     order=_order,
     widens=False,
     grad={"self": lambda grad: grad},
+    cuda=_clone_on_cuda,
 )
 def clone(self: Array) -> Array:
     return self  # storing a kernel's result is the copy
@@ -88,6 +105,7 @@ def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
     widens=False,
     crosses_devices=True,
     grad={"self": lambda: None, "src": lambda grad: grad},
+    cuda=lambda src, strided_out: elementwise.copy(strided_out, src),
 )
 def copy(src: Array, result: Any) -> Array:
     return np.broadcast_to(src, result.lens)
@@ -102,6 +120,7 @@ def copy(src: Array, result: Any) -> Array:
     out="Scalar_out",
     in_place=True,
     grad={"self": lambda: None},
+    cuda=lambda value, strided_out: fill_on_cuda(strided_out, value, "value"),
 )
 def fill(value: Any, result: Any) -> Array:
     return filled(value, result, "value")

@@ -17,6 +17,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import general, reduction, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reductions import spread
+from opkit.kernels.cuda.teams import fold, folding
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
 
 _VALUES_AND_INDICES = "(Tensor values, Tensor indices)"
@@ -59,10 +60,16 @@ def _pair(find: Callable[..., Any], self: Array, dim: int, result: Any) -> tuple
     return values.reshape(result.lens), indices.reshape(result.lens)
 
 
+def _pair_on_cuda(largest: bool, self: Tensor, dim: int, out: tuple[Tensor, Tensor]) -> None:
+    axes = folded_axes(dim, self.ndim)
+    fold("extremes.cu", "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest)
+
+
 for _name, _fold, _find, _second_out in (
     ("max", np.max, np.argmax, "max_values"),  # PyTorch's name, though it holds the indices
     ("min", np.min, np.argmin, "min_indices"),
 ):
+    _largest = _name == "max"
     reduction(
         library,
         f"a{_name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
@@ -70,6 +77,7 @@ for _name, _fold, _find, _second_out in (
         _fold,
         needs_elements=True,
         grad={"self": _among_ties},
+        cuda=folding("extremes.cu", "Value", largest=_largest),
     )
     reduction(
         library,
@@ -80,6 +88,7 @@ for _name, _fold, _find, _second_out in (
         out="unary_out",
         out_dtype="castable",
         grad={"self": _among_all_ties},
+        cuda=folding("extremes.cu", "Value", largest=_largest),
     )
     reduction(
         library,
@@ -88,6 +97,7 @@ for _name, _fold, _find, _second_out in (
         partial(_index, _find),
         needs_elements=True,
         grad={},
+        cuda=folding("extremes.cu", "IndexAlone", counts=True, largest=_largest),
     )
     general(
         library,
@@ -97,6 +107,7 @@ for _name, _fold, _find, _second_out in (
         out=f"{_name}.dim_{_name}(Tensor self, int dim, bool keepdim=False, *,"
         f" Tensor(a!) {_name}, Tensor(b!) {_second_out}) -> {_WRITTEN}",
         grad={"self": _to_the_chosen},
+        cuda=partial(_pair_on_cuda, _largest),
     )(partial(_pair, _find))
 
 

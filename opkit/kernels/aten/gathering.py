@@ -92,7 +92,7 @@ def require_inside_on_cuda(index: Tensor, length: Any, name: str, axis: int) -> 
 def pick(
     out: Tensor, index: Tensor, steps: Ints, source: Tensor, strides: Ints, stride: Any
 ) -> None:
-    """Launch gathering.cu. `steps` are the strides of `index` over `out`, `strides` the source's."""
+    """Launch gathering.cu. Over `out`, the index has `steps` and the source `strides`."""
     over = walk(out.shape, strides_of(out), steps, strides)
     values, types = (out, index, source, over, stride), {"T": stored(out.dtype)}
     launch("gathering.cu", "gather", *blocks_for(over.size), *values, Position=index.dtype, **types)

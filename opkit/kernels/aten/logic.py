@@ -11,6 +11,7 @@ from opkit.kernels import TO_BOOL, DtypeRule, general, pointwise, require
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.arithmetic import binary
 from opkit.kernels.aten.copies import LIKE_SELF
+from opkit.kernels.cuda import elementwise
 from opkit.kernels.patterns.numbers import require_fits
 from opkit.kernels.patterns.ordering import requested_order
 
@@ -94,6 +95,7 @@ def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
     widens=False,
     crosses_devices=True,
     grad={"self": lambda: None, "value": lambda grad: grad.sum()},
+    cuda=lambda value, strided_out: elementwise.copy(strided_out, value),
 )
 def fill(value: Array, result: Any) -> Array:
     return np.broadcast_to(value, result.lens)

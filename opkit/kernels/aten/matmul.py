@@ -5,12 +5,14 @@ from typing import Any
 from opkit.core.conditions import broadcast, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape, product
-from opkit.core.dtypes import NUMBERS, Array
+from opkit.core.dtypes import NUMBERS, Array, widened
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler, require_broadcasts_to
+from opkit.kernels.cuda import tiles
+from opkit.kernels.cuda.walks import strides_of
 
 
 def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str]) -> Shape:
@@ -26,6 +28,15 @@ def _flipped(matrices: Tensor) -> Any:
     return aten.transpose(matrices, -1, -2)
 
 
+def _on_cuda(
+    out: Tensor, left: Tensor, right: Tensor, addend: Any = None, alpha: Any = 1, beta: Any = 0
+) -> None:
+    batch, rows, columns = map(int, (1, *out.shape)[-3:])
+    strides = [(0, 0, 0) if x is None else strides_of(x, 3) for x in (left, right, addend)]
+    values = out, left, right, addend, *strides, rows, left.shape[-1], columns, alpha, beta
+    tiles.multiply("matmul", batch, rows, columns, out.dtype, *values)
+
+
 for _name, _rank in (("mm", 2), ("bmm", 3)):
     general(
         library,
@@ -36,6 +47,7 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
             "self": lambda grad, mat2: grad @ _flipped(mat2),
             "mat2": lambda grad, self: _flipped(self) @ grad,
         },
+        cuda=lambda self, mat2, out: _on_cuda(out, self, mat2),
     )(lambda self, mat2: self @ mat2)
 
 
@@ -49,6 +61,14 @@ def _scaled(tensor: Tensor, factor: float) -> Any:
     return tensor if factor == 1 else tensor * factor
 
 
+def _addmm_on_cuda(
+    self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, out: Tensor
+) -> None:
+    dtype = widened(out.dtype)
+    factors = filler(alpha, dtype, "alpha").item(), filler(beta, dtype, "beta").item()
+    _on_cuda(out, mat1, mat2, None if beta == 0 else self, *factors)
+
+
 @general(
     library,
     "addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
@@ -60,6 +80,7 @@ def _scaled(tensor: Tensor, factor: float) -> Any:
         "mat1": lambda grad, mat2, alpha: _scaled(grad @ _flipped(mat2), alpha),
         "mat2": lambda grad, mat1, alpha: _scaled(_flipped(mat1) @ grad, alpha),
     },
+    cuda=_addmm_on_cuda,
 )
 def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Any:
     result = (mat1 @ mat2) * filler(alpha, self.dtype, "alpha")

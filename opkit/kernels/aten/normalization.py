@@ -20,6 +20,9 @@ from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reductions import shared
 from opkit.kernels.aten.variance import moments
+from opkit.kernels.cuda.programs import launch
+from opkit.kernels.cuda.teams import form_teams, split
+from opkit.kernels.cuda.walks import strides_of
 from opkit.kernels.patterns.ordering import image_order
 
 
@@ -116,6 +119,22 @@ def _layer_input_gradient(
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
 
+def _layer_norm_on_cuda(
+    input: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, out: Any
+) -> None:
+    (output, mean, rstd), rank = out, input.ndim
+    layout = input.shape, range(rank - len(normalized_shape), rank)
+    operands = {k: x for k, x in enumerate((input, output, weight, bias)) if x is not None}
+    strides = [strides_of(operands[k], rank) if k in operands else (0,) * rank for k in range(4)]
+    rows = split(*layout, *strides[:2], strides_of(mean), folded=False)
+    along = split(*layout, *strides, folded=True)
+    teams = form_teams(rows, along, operands)
+    values = input, weight, bias, output, mean, rstd, rows, along, teams.along_x, eps
+    types = {"T": input.dtype, "Wide": dtypes.widened(input.dtype), "Parameter": mean.dtype}
+    size = teams.grid, teams.block
+    launch("normalization.cu", "layer_norm", *size, *values, width=teams.width, **types)
+
+
 @general(
     library,
     "native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias,"
@@ -131,6 +150,7 @@ def _layer_input_gradient(
         ),
         "bias": lambda grad: wide(grad[0]),
     },
+    cuda=_layer_norm_on_cuda,
 )
 def layer_norm(
     input: Array, normalized_shape: list[int], weight: Array | None, bias: Array | None, eps: float

@@ -9,9 +9,12 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, minimum
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler
+from opkit.kernels.cuda import elementwise
+from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
 
 
@@ -37,6 +40,19 @@ def _order(self: TensorDescriptor, pad: list[Dim]) -> Order:
     return requested_order(self, "preserve") if only_cuts else image_order(self)
 
 
+def _on_cuda(self: Tensor, pad: list[int], value: Any, strided_out: Tensor) -> None:
+    if any(width > 0 for width in pad):
+        elementwise.fill(strided_out, filler(value, self.dtype, "value"))
+    pairs = pairs_of(pad, self.ndim)
+    kept = [n + min(a, 0) + min(b, 0) for n, (a, b) in zip(self.shape, pairs, strict=True)]
+
+    def part(x: Tensor, sign: int) -> Tensor:
+        steps = zip(pairs, x.strides, strict=True)
+        return window(x, kept, x.strides, sum(max(sign * a, 0) * s for (a, _), s in steps))
+
+    elementwise.copy(part(strided_out, 1), part(self, -1))
+
+
 @general(
     library,
     "constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
@@ -45,6 +61,7 @@ def _order(self: TensorDescriptor, pad: list[Dim]) -> Order:
     order=_order,
     widens=False,
     grad={"self": lambda grad, pad: aten.constant_pad_nd(grad, [-width for width in pad])},
+    cuda=_on_cuda,
 )
 def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Array:
     only_cuts = all(width <= 0 for width in pad)  # then `value` need not fit the dtype

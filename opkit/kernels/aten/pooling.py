@@ -12,6 +12,8 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
+from opkit.kernels.cuda.programs import blocks_for, launch, wide
+from opkit.kernels.cuda.walks import coordinate, strides_of, walk
 from opkit.kernels.patterns.ordering import image_order
 
 _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
@@ -43,6 +45,26 @@ def pooled(
     return (*self.lens[:-2], *counts)
 
 
+def launch_pooling(name: str, self: Tensor, outs: tuple[Tensor, ...], *options: Any) -> None:
+    """Run a kernel of pooling.cu. They all start with the same parameters."""
+    strides, rank = strides_of(self), self.ndim
+    places = (*strides[:-2], 0, 0), coordinate(-2, rank), coordinate(-1, rank)
+    over = walk(outs[0].shape, strides_of(outs[0]), *places)
+    values = self, *outs, over, self.shape[-2:], strides[-2:], *options
+    launch("pooling.cu", name, *blocks_for(over.size), *values, T=self.dtype, Wide=wide(self.dtype))
+
+
+def _lowest(dtype: Any) -> Any:
+    return -np.inf if dtype in FLOATS else np.iinfo(dtype).min
+
+
+def _max_on_cuda(
+    self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Any
+) -> None:
+    pairs = zip(*pool_slides(kernel_size, stride, padding, dilation), strict=True)
+    launch_pooling("max_pool", self, out, *pairs, _lowest(self.dtype))
+
+
 def _max_gradient(
     grad: tuple[Tensor, None],
     result: tuple[Tensor, Tensor],
@@ -69,6 +91,7 @@ def _max_gradient(
     out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
     " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
     grad={"self": _max_gradient},
+    cuda=_max_on_cuda,
 )
 def max_pool2d_with_indices(
     self: Array,
@@ -79,8 +102,7 @@ def max_pool2d_with_indices(
     result: Any,
 ) -> tuple[Array, Array]:
     along, counts = pool_slides(kernel_size, stride, padding, dilation), result.lens[-2:]
-    lowest = -np.inf if self.dtype in FLOATS else np.iinfo(self.dtype).min
-    values = np.ascontiguousarray(patches(self, along, counts, lowest))
+    values = np.ascontiguousarray(patches(self, along, counts, _lowest(self.dtype)))
     best = values.max(_TAPS)
     # An index counts within one image plane. Padding gets one past the end, so that it never wins.
     end = self.shape[-2] * self.shape[-1]
@@ -135,6 +157,20 @@ def _average_gradient(
     return aten.avg_pool2d_backward(grad, self, *options)
 
 
+def _average_on_cuda(
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    count_include_pad: bool,
+    divisor_override: int | None,
+    out: Tensor,
+) -> None:
+    size, step, pads, _ = zip(*pool_slides(kernel_size, stride, padding, [1]), strict=True)
+    margin = pads if count_include_pad else (0, 0)
+    launch_pooling("avg_pool", self, (out,), size, step, pads, margin, divisor_override or 0)
+
+
 @general(
     library,
     f"avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True,"
@@ -143,6 +179,7 @@ def _average_gradient(
     averaged,
     order=lambda self: image_order(self),
     grad={"self": _average_gradient},
+    cuda=_average_on_cuda,
 )
 def avg_pool2d(
     self: Array,

@@ -13,6 +13,7 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int
 from opkit.core.tensor import Tensor
 from opkit.kernels import TO_BOOL, DtypeRule, general, reduction, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.cuda.teams import fold, folding
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
 
 
@@ -65,13 +66,13 @@ def _times_the_others(grad: Tensor, self: Tensor, dim: int | None = None) -> Any
 _TO_INT64 = DtypeRule(lifts_to=int64)
 _ALONG = "Tensor self, int[1]? dim, bool keepdim=False"
 _ALONG_ONE = "Tensor self, int dim, bool keepdim=False"
-for _name, _arguments, _out, _rule, _numpy, _gradient in (
-    ("sum", "Tensor self", "out", _TO_INT64, _sum, spread),
-    ("sum.dim_IntList", _ALONG, "IntList_out", _TO_INT64, _sum, spread),
-    ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, shared),
-    ("mean.dim", _ALONG, "out", same(FLOATS), _mean, shared),
-    ("prod", "Tensor self", "out", _TO_INT64, _prod, _times_the_others),
-    ("prod.dim_int", _ALONG_ONE, "int_out", _TO_INT64, _prod, _times_the_others),
+for _name, _arguments, _out, _rule, _numpy, _cuda, _gradient in (
+    ("sum", "Tensor self", "out", _TO_INT64, _sum, "Sum", spread),
+    ("sum.dim_IntList", _ALONG, "IntList_out", _TO_INT64, _sum, "Sum", spread),
+    ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, "Mean", shared),
+    ("mean.dim", _ALONG, "out", same(FLOATS), _mean, "Mean", shared),
+    ("prod", "Tensor self", "out", _TO_INT64, _prod, "Product", _times_the_others),
+    ("prod.dim_int", _ALONG_ONE, "int_out", _TO_INT64, _prod, "Product", _times_the_others),
 ):
     reduction(
         library,
@@ -81,6 +82,7 @@ for _name, _arguments, _out, _rule, _numpy, _gradient in (
         out=_out,
         out_dtype="exact" if _name in ("sum", "prod") else "accumulator",  # as in PyTorch
         grad={"self": _gradient},
+        cuda=folding("reductions.cu", _cuda),
     )
 
 
@@ -96,6 +98,10 @@ def _any(self: Array, result: Any, dim: Any = None) -> Any:
     return np.any(self, _any_axes(dim, self.ndim)).reshape(result.lens)
 
 
+def _any_on_cuda(self: Tensor, out: Tensor, dim: Any = None) -> None:
+    fold("reductions.cu", "Any", self, _any_axes(dim, self.ndim), [out], bool_)
+
+
 for _schema, _out in (
     ("any(Tensor self)", "all_out"),
     (f"any.dim({_ALONG_ONE})", "out"),
@@ -109,6 +115,7 @@ for _schema, _out in (
         out=_out,
         out_dtype=(bool_, uint8),
         grad={},
+        cuda=_any_on_cuda,
     )(_any)
 
 

@@ -1,5 +1,6 @@
 """Softmax and its logarithm."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,8 +10,13 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.errors import UnsupportedError
+from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.cuda.programs import launch, wide
+from opkit.kernels.cuda.teams import form_teams, split
+from opkit.kernels.cuda.walks import strides_of
+from opkit.kernels.patterns.reduction import folded_axes
 
 _ARGUMENTS = "(Tensor self, int dim, bool half_to_float) -> Tensor"
 
@@ -31,12 +37,22 @@ def _total(array: Array, dim: int) -> Any:
     return array.sum(dim, float64, keepdims=True).astype(array.dtype)
 
 
+def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
+    layout = self.shape, folded_axes(dim, self.ndim), strides_of(self), strides_of(out)
+    rows, along = split(*layout, folded=False), split(*layout, folded=True)
+    teams = form_teams(rows, along, {0: self, 1: out})
+    values = self, out, rows, along, teams.along_x
+    settings = {"T": self.dtype, "Wide": wide(self.dtype), "logarithm": logarithm}
+    launch("softmax.cu", "softmax", teams.grid, teams.block, *values, width=teams.width, **settings)
+
+
 @general(
     library,
     f"_softmax{_ARGUMENTS}",
     same(FLOATS),
     _shape,
     grad={"self": lambda grad, result, dim: result * (grad - aten.sum(grad * result, [dim], True))},
+    cuda=partial(_on_cuda, False),
 )
 def softmax(self: Array, dim: int) -> Any:
     weights = np.exp(_shifted(self, dim))
@@ -49,6 +65,7 @@ def softmax(self: Array, dim: int) -> Any:
     same(FLOATS),
     _shape,
     grad={"self": lambda grad, result, dim: grad - aten.exp(result) * aten.sum(grad, [dim], True)},
+    cuda=partial(_on_cuda, True),
 )
 def log_softmax(self: Array, dim: int) -> Any:
     shifted = _shifted(self, dim)

@@ -12,6 +12,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reductions import folded_count, shared, spread
+from opkit.kernels.cuda.teams import fold
 from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
 
@@ -58,6 +59,12 @@ def _both_gradients(grad: Any, self: Tensor, dim: list[int] | None, correction: 
     return total if of_mean is None else total + shared(of_mean, self.shape, dim)
 
 
+def _on_cuda(self: Tensor, dim: list[int] | None, correction: Any, out: Any) -> None:
+    outs = out if isinstance(out, tuple) else [out]
+    option = 1 if correction is None else number_array(correction).item()
+    fold("variance.cu", "Variance", self, folded_axes(dim, self.ndim), outs, self.dtype, option)
+
+
 _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
 
 
@@ -68,6 +75,7 @@ _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool ke
     lambda self, dim, keepdim: [_shape(self, dim, keepdim)] * 2,
     out="correction_out",
     grad={"self": _both_gradients},
+    cuda=_on_cuda,
 )
 def var_mean(self: Array, dim: list[int] | None, correction: Any, result: Any) -> tuple[Any, Any]:
     found = moments(self.astype(float64, copy=False), folded_axes(dim, self.ndim))
@@ -83,6 +91,7 @@ general(
     out="correction_out",
     out_dtype="castable",
     grad={"self": _variance_gradient},
+    cuda=_on_cuda,
 )(lambda self, dim, correction, result: var_mean(self, dim, correction, result)[0])
 
 general(
@@ -94,4 +103,5 @@ general(
     grad={
         "self": lambda grad, self, dim, unbiased: _variance_gradient(grad, self, dim, int(unbiased))
     },
+    cuda=lambda self, dim, unbiased, out: _on_cuda(self, dim, unbiased, out),
 )(lambda self, dim, unbiased, result: var_mean(self, dim, unbiased, result)[0])

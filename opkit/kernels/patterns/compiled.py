@@ -17,6 +17,7 @@ from opkit.kernels.patterns.ordering import broadcast_strides
 from opkit.kernels.patterns.outputs import Destination
 
 if TYPE_CHECKING:
+    from opkit.backends.cpu.codegen import Step
     from opkit.backends.cpu.loops import Launcher
 
 _MOST_LAUNCHERS = 32  # for each plan: one for each descriptor that `out` has had
@@ -37,17 +38,24 @@ def _inputs(plan: Plan, items: Sequence[Any]) -> list[Any]:
     return list(itertools.compress(items, plan.notes["casts"]))
 
 
+def step_of(names: list[str], plan: Plan) -> "Step":
+    """The plan's C expression, with the casts of its inputs. CUDA's loop takes it too."""
+    from opkit.backends.cpu.codegen import Parameter, Step
+
+    casts = _inputs(plan, plan.notes["casts"])
+    parameters = tuple(map(Parameter, _inputs(plan, names), range(len(casts)), casts))
+    return Step(plan.notes["c"], parameters, dtypes.widened(plan.common), plan.results[0].dtype)
+
+
 def _fit(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> "Launcher":
-    from opkit.backends.cpu.codegen import Loop, Parameter, Step
+    from opkit.backends.cpu.codegen import Loop
     from opkit.backends.cpu.loops import Launcher
 
     inputs = [
         arg.descriptor if isinstance(arg, Tensor) else TensorDescriptor(number_array(arg).dtype, ())
         for arg in _inputs(plan, args)
     ]
-    casts = _inputs(plan, plan.notes["casts"])
-    parameters = tuple(map(Parameter, _inputs(plan, names), range(len(inputs)), casts))
-    step = Step(plan.notes["c"], parameters, dtypes.widened(plan.common), plan.results[0].dtype)
+    step = step_of(names, plan)
     loop = Loop(tuple(d.dtype for d in inputs), (step,), ((len(inputs), out.dtype),))
     shape: Any = out.lens
     strides: Any = [

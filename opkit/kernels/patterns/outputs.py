@@ -5,6 +5,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
+from opkit.backends.cuda.devices import CUDA_DEVICES
 from opkit.core import dtypes, dynamism
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
@@ -64,11 +65,20 @@ class Destination:
         return tensors
 
 
+def has_driver(device: Device) -> bool:
+    """Whether it runs CUDA source. A device that a user adds may have the CUDA key and not."""
+    return CUDA_DEVICES.get(device.name) is device
+
+
 def write(tensor: Tensor, array: Array) -> None:
     """Set a tensor's elements from the host, on any device."""
     storage = tensor.storage
     if storage.device is CPU:
         _assign(host_array(tensor), array)
+    elif has_driver(storage.device) and not tensor.descriptor.overlaps_itself:
+        from opkit.kernels.cuda.transfers import upload
+
+        upload(tensor, array)
     elif storage.device.memory is not None:
         staged = storage.numpy()
         _assign(strided_array(staged, tensor.descriptor, tensor.offset), array)
@@ -120,9 +130,16 @@ def _check_apart(outs: dict[str, Tensor]) -> None:
 
 
 def _may_meet(a: Tensor, b: Tensor) -> bool:
-    if a.storage.device is not CPU or (a.dynamism, b.dynamism) != ("static", "static"):
+    if (a.dynamism, b.dynamism) != ("static", "static"):
         return True  # a resize could move one onto the other
-    return bool(np.shares_memory(host_array(a), host_array(b)))
+    if a.storage.device is CPU:
+        return bool(np.shares_memory(host_array(a), host_array(b)))
+    if a.storage is not b.storage or a.storage.device.memory is None:
+        return True
+    stand_in = np.empty(int(a.storage.nbytes), np.uint8)  # only its addresses are looked at
+    return bool(
+        np.shares_memory(*(strided_array(stand_in, x.descriptor, x.offset) for x in (a, b)))
+    )
 
 
 def common_device(tensors: Sequence[tuple[str, Tensor]], written: Sequence[str]) -> Device | None:

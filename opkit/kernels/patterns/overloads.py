@@ -9,22 +9,31 @@ from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import MOST_AXES, Tensor, new_tensor
+from opkit.dispatch import sites
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
 from opkit.dispatch.library import Library
-from opkit.dispatch.operator import Operator
+from opkit.dispatch.operator import Operator, definition_fallbacks
 from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.schema import Alias, Argument, Schema, Type
-from opkit.dispatch.table import EXPLICIT
+from opkit.dispatch.table import EXPLICIT, Kernel
+from opkit.dispatch.tracing import note_library
+from opkit.kernels.fallback import cpu_fallback
 from opkit.kernels.patterns.definition import Definition, Plan
-from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device
+from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device, has_driver
+
+_FALLBACK = "CPU fallback"
+definition_fallbacks["CUDA"] = Kernel(
+    cpu_fallback, "CUDA", True, sites.site_of(cpu_fallback) or sites.caller(__package__)
+)
 
 
 class Computation(Definition):
     """A definition whose kernel fills new memory. Views are the other kind."""
 
     out_dtype: OutDtype = "exact"
-    crosses_devices = False  # copies do; they stage their data on the host
+    crosses_devices = False  # copies do; between two devices, they stage their data on the host
+    has_cuda = False
 
     def library(self, plan: Plan) -> tuple[str, str]:
         """The kernel library that would run, and why."""
@@ -36,6 +45,18 @@ class Computation(Definition):
 
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
         """Compute the results."""
+        raise NotImplementedError
+
+    def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
+        """What keeps this call from a CUDA kernel, if anything does."""
+        if not self.has_cuda:
+            return "the operator has no CUDA kernel"
+        return None if has_driver(device) else f"{device.name!r} cannot run CUDA source"
+
+    def run_cuda(
+        self, plan: Plan, args: Stack, to: Destination, device: Device
+    ) -> Sequence[Tensor]:
+        """Compute the results on the device."""
         raise NotImplementedError
 
 
@@ -55,6 +76,19 @@ class Overload:
             results = self._run(plan, args, to, CPU)
         except OpkitError as error:
             raise error.within(op.name) from None
+        return results[0] if len(results) == 1 else self._several(plan, stack, results)
+
+    def cuda(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        try:
+            device = self._device(stack)
+            plan, args, to = self._prepare(stack, device)
+            declines = self.definition.why_not_cuda(plan, args, device)
+            results = () if declines else self._run(plan, args, to, device)
+        except OpkitError as error:
+            raise error.within(op.name) from None
+        if declines:
+            note_library(_FALLBACK)
+            return cpu_fallback(op, keys, stack)
         return results[0] if len(results) == 1 else self._several(plan, stack, results)
 
     def meta(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
@@ -88,11 +122,17 @@ class Overload:
         device = self._device(stack)
         if key == "BackendSelect":
             return Reasons(backend=device.key)
-        plan = self._prepare(stack, None)[0]
-        return (
-            Reasons(plan.why)
-            if device is META
-            else Reasons(plan.why, *self.definition.library(plan))
+        plan, args, _ = self._prepare(stack, None)
+        if device is META:
+            return Reasons(plan.why)
+        if device.key != "CUDA":
+            return Reasons(plan.why, *self.definition.library(plan))
+        if why := self.definition.why_not_cuda(plan, args, device):
+            return Reasons(
+                plan.why, "portable" if self.definition.crosses_devices else _FALLBACK, why
+            )
+        return Reasons(
+            plan.why, "CUDA", f"the operator has a CUDA kernel, to run on {device.name!r}"
         )
 
     def _several(self, plan: Plan, stack: Stack, results: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -108,6 +148,9 @@ class Overload:
                 f"{first.lens}.\nUse device='meta'."
             )
         try:
+            if device is not CPU and not self.definition.why_not_cuda(plan, args, device):
+                note_library("CUDA")
+                return self.definition.run_cuda(plan, args, to, device)
             return self.definition.run(plan, args, to, device)
         except (MemoryError, ValueError) as error:
             # Past 2**63 bytes, NumPy raises ValueError where it would raise MemoryError.
@@ -184,6 +227,8 @@ def _register(library: Library, definition: Computation, schema: Schema, numbers
     overload = Overload(definition, schema)
     op = library.define(schema, numbers_as_tensors=numbers, definition=overload)
     kernels = {"CPU": overload.cpu, "Meta": overload.meta}
+    if definition.has_cuda:
+        kernels["CUDA"] = overload.cuda
     if definition.crosses_devices:
         kernels = {EXPLICIT: overload.across_devices}
     elif "device" in overload.names:

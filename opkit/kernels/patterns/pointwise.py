@@ -9,7 +9,7 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.conditions import broadcast
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import Device
+from opkit.core.devices import CPU, Device
 from opkit.core.dims import SymDim
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import SchemaError, ShapeError, UnsupportedError, ZeroDivisorError
@@ -55,6 +55,7 @@ class Pointwise(Computation):
         self.numpy = numpy
         self._tells_result = inspect.isfunction(numpy) and "result" in _keyword_only(numpy)
         self.c = self.by_name(c, "C expression", "result") if callable(c) else c
+        self.has_cuda = c is not None
         self.check = check and self.by_name(check, "check", "result")
         rules = [rule for rule in (self.dtype, self.c, self.check) if isinstance(rule, ByName)]
         asked = {name for rule in rules for name in rule.places}
@@ -120,9 +121,27 @@ class Pointwise(Computation):
             array = _stretched(array, plan.results[0])
         return to.store([array], device)
 
+    def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
+        if plan.notes["c"] is None:
+            return "the operator has no C expression for this call"
+        return super().why_not_cuda(plan, args, device)
+
+    @np.errstate(all="ignore")
+    def run_cuda(
+        self, plan: Plan, args: Stack, to: Destination, device: Device
+    ) -> Sequence[Tensor]:
+        from opkit.kernels.patterns import on_device
+
+        if self.divisor is not None and plan.common not in dtypes.FLOATS:
+            self._check_divisor(plan, args, self.divisor)
+        # Numbers and 0-dim CPU tensors are converted here, and go to the kernel by value.
+        pairs = zip(args, plan.notes["casts"], strict=True)
+        inputs = [a if _is_on_device(a) else _operand(a, casts) for a, casts in pairs if casts]
+        return on_device.run_pointwise(compiled.step_of(self.names, plan), inputs, to, device)
+
     def _check_divisor(self, plan: Plan, args: Stack, place: int) -> None:
         """A pass of its own, since a loop that stopped at the 0 would leave `out` half written."""
-        if plan.results[0].numel and not _operand(args[place], plan.notes["casts"][place]).all():
+        if plan.results[0].numel and _holds_zero(args[place], plan.notes["casts"][place]):
             raise ZeroDivisorError(
                 f"'{self.names[place]}' holds a 0 as {plan.common}, and integers cannot be divided "
                 "by 0."
@@ -132,6 +151,18 @@ class Pointwise(Computation):
 def _keyword_only(function: Callable[..., Any]) -> Sequence[str]:
     code = function.__code__
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+
+
+def _is_on_device(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.storage.device is not CPU
+
+
+def _holds_zero(value: Any, casts: tuple[DType, ...]) -> bool:
+    if _is_on_device(value):
+        from opkit.kernels.cuda.teams import finds
+
+        return finds("AnyZero", value, casts[-1])
+    return not _operand(value, casts).all()
 
 
 def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
@@ -172,7 +203,8 @@ def pointwise(
     `numpy` gets the arguments in order, tensors and numbers alike as arrays of the compute dtype,
     and the descriptor of the result if it has a keyword-only parameter `result`.
     `c` is a pure C expression over the same, by name; `T` is that dtype, and `ok::exp` and its kin
-    in the prelude are the only functions. `check` may refuse a call by its descriptors and
+    in the prelude are the only functions. It gives both the optimized and the CUDA kernel. `check`
+    may refuse a call by its descriptors and
     options. `dtype` and `c` may be functions that pick the rule and the expression by the same.
 
     With `wide_numbers`, a number, or a last operand that is 0-dim, is not rounded to a 16-bit

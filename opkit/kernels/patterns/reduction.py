@@ -7,6 +7,7 @@ from opkit.core.conditions import require, wrap_axes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import Array
+from opkit.core.tensor import Tensor
 from opkit.dispatch.library import Library
 from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.dtype_rules import DtypeRule
@@ -43,10 +44,12 @@ def reduction(
     grad: Gradients | None = None,
     out: str | None = "out",
     out_dtype: OutDtype = "exact",
+    cuda: Callable[[Tensor, tuple[int, ...], Tensor, dtypes.DType], object] | None = None,
 ) -> None:
     """Define a reduction of `self`. `numpy(array, axes)` gets the array in its compute dtype.
 
     With `needs_elements`, folding an empty axis is refused: a maximum has no neutral value.
+    `cuda(self, axes, out, dtype)` fills `out` on the device, converting each element to `dtype`.
     """
 
     def shape(self: TensorDescriptor, dim: list[int] | None = None, keepdim: bool = False) -> Shape:
@@ -58,5 +61,10 @@ def reduction(
         array = dtypes.cast(dtypes.cast(self, common), dtypes.widened(common))
         return numpy(array, folded_axes(dim, self.ndim)).reshape(result.lens)
 
+    def on_cuda(self: Tensor, out: Tensor, dim: list[int] | None = None) -> None:
+        assert cuda is not None
+        cuda(self, folded_axes(dim, self.ndim), out, self.dtype if dtype.results else out.dtype)
+
     options = {"grad": grad, "out": out, "out_dtype": out_dtype, "widens": False}
+    options["cuda"] = cuda and on_cuda  # type: ignore[assignment]
     general(library, schema, dtype, shape, **options)(kernel)  # type: ignore[arg-type]

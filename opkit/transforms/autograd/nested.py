@@ -1,9 +1,11 @@
 """Tensors inside the lists, tuples and dicts that arguments and results are made of."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from opkit.core.tensor import Tensor
+from opkit.dispatch.nested import mapped as mapped
+from opkit.dispatch.nested import on_tensors as on_tensors
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -15,24 +17,6 @@ def located(value: Any, path: Path = ()) -> Iterator[tuple[Path, Tensor]]:
     elif isinstance(value, list | tuple | dict):
         for index, item in value.items() if isinstance(value, dict) else enumerate(value):
             yield from located(item, (*path, index))
-
-
-def mapped(function: Callable[[Any], Any], value: Any) -> Any:
-    """The same lists, tuples and dicts, with `function` applied to what is in them."""
-    if isinstance(value, dict):
-        return {key: mapped(function, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [mapped(function, item) for item in value]
-    if isinstance(value, tuple):
-        return tuple([mapped(function, item) for item in value])
-    return function(value)
-
-
-def on_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    """The same value, with `function` applied to each tensor in it."""
-    if isinstance(value, Tensor):
-        return function(value)
-    return mapped(lambda item: function(item) if isinstance(item, Tensor) else item, value)
 
 
 def part_at(value: Any, path: Path) -> Any:

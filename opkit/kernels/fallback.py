@@ -6,11 +6,11 @@ from opkit.core.devices import CPU, Device, as_device
 from opkit.core.errors import OpkitError
 from opkit.core.keys import KeySet
 from opkit.core.storage import Storage, allocate
-from opkit.core.tensor import Tensor, set_descriptor
+from opkit.core.tensor import Tensor, host_array, set_descriptor
 from opkit.dispatch.binding import Stack, tensors_in
+from opkit.dispatch.nested import on_tensors
 from opkit.dispatch.operator import Operator
-from opkit.kernels.patterns.outputs import common_device
-from opkit.transforms.autograd.nested import on_tensors
+from opkit.kernels.patterns.outputs import common_device, write
 
 _CPU = KeySet.of("CPU")
 
@@ -18,7 +18,8 @@ _CPU = KeySet.of("CPU")
 def cpu_fallback(op: Operator, keys: KeySet, stack: Stack) -> Any:
     """Copy the arguments to the CPU, run its kernel, and copy back the results and the writes.
 
-    Register it with `lib.fallback(ok.cpu_fallback, "PrivateUse1")`.
+    Register it with `lib.fallback(ok.cpu_fallback, "PrivateUse1")`. On CUDA it already serves every
+    operator that is derived from a definition and has no kernel there.
     """
     arguments = list(zip(op.schema.arguments, stack, strict=True))
     named = [value for a, value in arguments if a.type.leaf.kind == "Device" and value is not None]
@@ -69,8 +70,8 @@ class _Mirror:
         for tensor in moved:
             if (descriptor := self.twins[id(tensor)].descriptor) is not tensor.descriptor:
                 set_descriptor(tensor, descriptor)
-        for storage in {tensor.storage for tensor in moved}:
-            _write(storage, self.twins[id(storage)])
+        for tensor in moved:  # its elements alone: the bytes between them may never have been set
+            write(tensor, host_array(self.twins[id(tensor)]))
 
     def up(self, tensor: Tensor) -> Any:
         """An argument comes back as itself, and a view of one as a view of the original."""
@@ -92,10 +93,6 @@ def _over(storage: Storage, like: Tensor) -> Tensor:
 
 def _copied(source: Storage, device: Device) -> Storage:
     target = allocate(device, source.nbytes)
-    _write(target, source)
+    if device.memory is not None:
+        device.memory.write(target.buffer, source.numpy())
     return target
-
-
-def _write(target: Storage, source: Storage) -> None:
-    if target.device.memory is not None:
-        target.device.memory.write(target.buffer, source.numpy())

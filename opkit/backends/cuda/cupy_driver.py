@@ -1,0 +1,130 @@
+"""The driver of "cuda". A buffer is a flat CuPy array of bytes, from CuPy's memory pool.
+
+Copies and launches go to CuPy's current stream, on the GPU that was current at the first use.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkit.backends.cuda import nvrtc, signature
+from opkit.backends.cuda.driver import Launch, Pointer
+from opkit.core.dtypes import Array
+from opkit.core.errors import AllocationError, DeviceError, ErrorCode
+
+_WITHOUT = "Without a GPU, use device='sim', which runs the same kernels."
+
+
+class CuPyProgram(NamedTuple):
+    function: Any  # it keeps its module loaded
+    signature: bytes
+    most_threads: int
+    static_shared_bytes: int
+
+
+class CuPyDriver:
+    def __init__(self) -> None:
+        try:
+            import cupy
+        except ImportError as error:
+            cause = "is not installed" if error.name == "cupy" else f"does not load: {_gist(error)}"
+            raise DeviceError(
+                f"device 'cuda' needs CuPy, which {cause}.\n{nvrtc.INSTALL}\n{_WITHOUT}",
+                ErrorCode.NotFound,
+            ) from None
+        try:
+            cupy.cuda.runtime.getDeviceCount()
+            self.gpu = cupy.cuda.Device()
+        except RuntimeError as error:
+            raise DeviceError(
+                f"device 'cuda' needs an NVIDIA GPU and its driver, but CUDA says: {_gist(error)}.\n"
+                f"Check that `nvidia-smi` lists one, and a CUDA version no older than CuPy's.\n"
+                f"{_WITHOUT}",
+                ErrorCode.NotFound,
+            ) from None
+        nvrtc.architectures()  # if it is missing, say so now and not at the first kernel
+        self.cupy = cupy
+
+    @property
+    def name(self) -> str:
+        """The GPU's own."""
+        return str(self.cupy.cuda.runtime.getDeviceProperties(self.gpu.id)["name"].decode())
+
+    def allocate(self, nbytes: int) -> Any:
+        with self._on_gpu():
+            try:
+                return self.cupy.empty(nbytes, np.uint8)
+            except self.cupy.cuda.memory.OutOfMemoryError:  # the pool has emptied its cache by now
+                free, total = self.gpu.mem_info
+                raise AllocationError(
+                    f"cannot allocate {nbytes:,} bytes on 'cuda': {free:,} of {total:,} are free.\n"
+                    "Delete tensors that are no longer needed, or use smaller ones. `nvidia-smi` "
+                    "shows who holds the rest."
+                ) from None
+
+    def read(self, buffer: Any) -> Array:
+        with self._on_gpu():
+            data: Array = buffer.get()  # it waits for the current stream
+            return data
+
+    def write(self, buffer: Any, data: Array) -> None:
+        with self._on_gpu():
+            buffer[: len(data)].set(data)
+            # From pinned memory the copy is still under way, and `data` is about to be let go.
+            self.cupy.cuda.get_current_stream().synchronize()
+
+    def compile(self, source: str, name: str) -> CuPyProgram:
+        cuda = self.cupy.cuda
+        with self._on_gpu():
+            binary = nvrtc.compile_kernel(source, name, int(self.gpu.compute_capability))
+            module = cuda.Module()
+            module.load(binary.code)
+            function = module.get_function(binary.symbol)
+            address = module.get_global_var("opkit_signature")
+            count = signature.count(self._bytes_at(address, 4))
+            return CuPyProgram(
+                function,
+                self._bytes_at(address, 4 + 20 * count),  # see signature.cuh
+                *(
+                    cuda.driver.funcGetAttribute(attribute, function.ptr)
+                    for attribute in (
+                        cuda.driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                        cuda.driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                    )
+                ),
+            )
+
+    def launch(self, program: CuPyProgram, launch: Launch) -> None:
+        # CuPy passes None as a null pointer, and a NumPy array of one element as its bytes.
+        arguments = [
+            np.uint64(each.buffer.data.ptr + each.offset) if isinstance(each, Pointer) else each
+            for each in launch.arguments
+        ]
+        with self._on_gpu():
+            program.function(launch.grid, launch.block, arguments, launch.shared_bytes)
+
+    def _bytes_at(self, address: int, nbytes: int) -> bytes:
+        data, runtime = np.empty(nbytes, np.uint8), self.cupy.cuda.runtime
+        runtime.memcpy(data.ctypes.data, address, nbytes, runtime.memcpyDeviceToHost)
+        return data.tobytes()
+
+    @contextmanager
+    def _on_gpu(self) -> Iterator[None]:
+        cuda = self.cupy.cuda
+        try:
+            with cuda.Device(self.gpu.id):
+                yield
+        except (cuda.runtime.CUDARuntimeError, cuda.driver.CUDADriverError) as error:
+            raise DeviceError(
+                f"CUDA says: {_gist(error)}.\n"
+                "Launches do not wait, so the cause may be an earlier kernel. Run it on 'sim', "
+                "which names the line.\nAfter an illegal access, only a new process can use the GPU.",
+                ErrorCode.Internal,
+            ) from None
+
+
+def _gist(error: Exception) -> str:
+    lines = [line.strip() for line in str(error).splitlines() if any(map(str.isalpha, line))]
+    return (lines[-1] if lines else type(error).__name__)[:200].rstrip(".")

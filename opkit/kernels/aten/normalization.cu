@@ -1,0 +1,49 @@
+// Layer normalisation in one kernel. A team reads its row for the statistics, and reads it again,
+// from the cache by then, to write the result.
+//
+// Settings: T, as stored; Wide, the type to compute in; Parameter, the type of the weight, the
+// bias and the statistics.
+
+#include "team.cuh"
+#include "variance.cuh"
+
+// Operands: of `rows`, the input, the output and the statistics; of `along`, the input, the
+// output, the weight and the bias. Those two may be null.
+extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
+                                      const Parameter* bias, T* out, Parameter* means,
+                                      Parameter* rstds, ok::Walk<3> rows, ok::Walk<4> along,
+                                      bool along_x, Wide eps) {
+  const ok::Team team = {along_x};
+  const bool has_row = team.row() < rows.count;
+  const auto row = rows.at(has_row ? team.row() : 0);
+
+  Moments::Partial mine = Moments::start();
+  const auto take = [&](const auto pack, ok::Numbers<4>) {
+#pragma unroll
+    for (int k = 0; k < pack.size; ++k) mine = Moments::join(mine, Moments::of(ok::widen(pack[k])));
+  };
+  if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), take);
+  const Moments::Partial all = team.join<Moments>(mine);
+  if (!has_row) return;
+
+  const Wide rstd = 1 / ok::sqrt(all.squares / all.count + eps);
+  if (team.member() == 0) {
+    means[row[2]] = ok::to<Parameter>(all.mean);
+    rstds[row[2]] = ok::to<Parameter>(rstd);
+  }
+  const auto give = [&](auto pack, const ok::Numbers<4> at) {
+    constexpr int n = decltype(pack)::size;
+    ok::Pack<Parameter, n> weights = {}, biases = {};
+    if (weight) weights = ok::load<n>(weight + at[2]);
+    if (bias) biases = ok::load<n>(bias + at[3]);
+#pragma unroll
+    for (int k = 0; k < n; ++k) {
+      Wide y = (ok::widen(pack[k]) - all.mean) * rstd;
+      if (weight) y *= ok::widen(weights[k]);
+      if (bias) y += ok::widen(biases[k]);
+      pack.items[k] = ok::to<T>(y);
+    }
+    ok::store(out + row[1] + at[1], pack);
+  };
+  ok::visit_share(input + row[0], along, team.member(), team.size(), give);
+}

@@ -1,0 +1,50 @@
+// Softmax and its logarithm in one kernel. A team reads its row for the largest value and the sum
+// together, and reads it again, from the cache by then, to write the result.
+//
+// Settings: T, as stored; Wide, the type to compute in; logarithm.
+
+#include "team.cuh"
+
+struct Weights {
+  struct Partial { Wide top, sum; };  // the sum of exp(x - top), where top is the largest x
+
+  // Until a finite x turns up, top is -inf, and -inf - -inf would be NaN.
+  OK_INLINE Wide weight(Wide x, Wide top) {
+    return x == -ok::infinity<Wide> ? Wide(0) : ok::exp(x - top);
+  }
+  OK_INLINE Partial join(Partial a, Partial b) {
+    const Wide top = ok::maximum(a.top, b.top);
+    return {top, a.sum * weight(a.top, top) + b.sum * weight(b.top, top)};
+  }
+};
+
+// The operands of both walks are the input and the output.
+extern "C" __global__ void softmax(const T* input, T* out, ok::Walk<2> rows, ok::Walk<2> along,
+                                   bool along_x) {
+  const ok::Team team = {along_x};
+  const bool has_row = team.row() < rows.count;
+  const auto row = rows.at(has_row ? team.row() : 0);
+
+  Weights::Partial mine = {-ok::infinity<Wide>, 0};
+  const auto take = [&](const auto pack, ok::Numbers<2>) {
+    Wide top = mine.top;
+#pragma unroll
+    for (int k = 0; k < pack.size; ++k) top = ok::maximum(top, ok::widen(pack[k]));
+    mine = {top, mine.sum * Weights::weight(mine.top, top)};  // a new top shrinks the sum so far
+#pragma unroll
+    for (int k = 0; k < pack.size; ++k) mine.sum += Weights::weight(ok::widen(pack[k]), top);
+  };
+  if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), take);
+  const Weights::Partial all = team.join<Weights>(mine);
+
+  const Wide scale = logarithm ? ok::log(all.sum) : 1 / all.sum;
+  const auto give = [&](auto pack, const ok::Numbers<2> at) {
+#pragma unroll
+    for (int k = 0; k < pack.size; ++k) {
+      const Wide shifted = ok::widen(pack[k]) - all.top;
+      pack.items[k] = ok::to<T>(logarithm ? shifted - scale : ok::exp(shifted) * scale);
+    }
+    ok::store(out + row[1] + at[1], pack);
+  };
+  if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), give);
+}
