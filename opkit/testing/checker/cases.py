@@ -1,5 +1,6 @@
 """A call as plain data: NumPy arrays where the tensors go, and for each a way to lie in memory."""
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import as_device
-from opkit.core.dtypes import Array
+from opkit.core.dtypes import Array, DType
 from opkit.core.layouts import dense_strides
 from opkit.core.storage import allocate
 from opkit.core.tensor import Tensor, strided_array
@@ -108,15 +109,19 @@ class Placed(NamedTuple):
 def placed(values: Array, layout: str, filler: int) -> Placed:
     """Lay values out. Each layout is awkward in one way, so that a failure has one cause."""
     if layout == PLAIN:
-        return Placed(values.ravel(), TensorDescriptor(values.dtype, values.shape), 0)
-    descriptor = TensorDescriptor(values.dtype, values.shape, strides=_strides(values, layout))
+        return Placed(values.ravel(), _descriptor(values.dtype, values.shape, None), 0)
+    descriptor = _descriptor(values.dtype, values.shape, tuple(_strides(values, layout)))
     offset = ROOM if layout == "offset" else -int(descriptor.lowest_offset)
     size = int(descriptor.element_space)
-    if layout in ("padded", "offset", "expanded"):
-        size = offset + values.size + ROOM * (layout == "padded")
+    size += ROOM if layout in ("padded", "offset") else 0
     memory = np.full(size, filler).astype(values.dtype)
     strided_array(memory, descriptor, offset)[...] = values
     return Placed(memory, descriptor, offset)
+
+
+@functools.lru_cache(maxsize=256)
+def _descriptor(dtype: DType, shape: tuple[int, ...], strides: Any) -> TensorDescriptor:
+    return TensorDescriptor(dtype, shape, strides=strides)
 
 
 def _strides(values: Array, layout: str) -> list[Any]:

@@ -9,7 +9,7 @@ import numpy as np
 from opkit.core import dtypes as all_dtypes
 from opkit.core.devices import as_device
 from opkit.core.errors import ArgumentError, InvalidValueError
-from opkit.kernels.libraries import kernel_library
+from opkit.kernels.libraries import current_library, kernel_library
 from opkit.testing.checker import running, stages, starts
 from opkit.testing.checker.cases import Case
 from opkit.testing.checker.generating import data_arguments
@@ -61,6 +61,9 @@ def check_op(
         )
     plan = _plan(op, examples)
     trials = [Trial(subject, options, from_example=case is not None) for subject, case in plan]
+    for trial in trials:  # a compile takes longer than all other checks, so none is spent twice
+        is_derived = trial.subject.functional is not None and len(trials) > 1
+        trial.may_compile = current_library() != "portable" and not is_derived
     failure = None
     with warnings.catch_warnings(), np.errstate(all="ignore"), kernel_library("portable"):
         warnings.simplefilter("ignore")  # awkward inputs are bound to overflow

@@ -74,6 +74,8 @@ def _argument(
         if type_.kind == "List":
             if type_.leaf.kind in ("int", "SymInt") and names_an_axis(name):
                 return [0] if number == 1 else [len(shape) - 1]
+            if name in ("size", "shape", "normalized_shape") and number == 2:
+                return list(shape[-1:] if name == "normalized_shape" else shape)
             return [made(type_.items[0]) for _ in range(type_.length or 2)]
         if type_.kind in ("int", "SymInt"):
             return (0 if name.endswith("0") else len(shape) - 1) if names_an_axis(name) else number
@@ -86,7 +88,11 @@ def _argument(
             return 0.5
         return {} if type_.kind == "Dict" else _PLAIN.get(type_.kind)
 
-    return made(argument.type) if argument.default_text is None else argument.default
+    if argument.default_text is None:
+        return made(argument.type)
+    # Some operators need one of their optional arguments, as clamp needs a bound.
+    is_wanted = number == 1 and argument.type.leaf.kind in ("Tensor", "Scalar")
+    return made(argument.type.leaf) if is_wanted and argument.default is None else argument.default
 
 
 def data_arguments(trial: Trial, case: Case) -> frozenset[str]:

@@ -78,13 +78,20 @@ class _Derivative:
         # At a kink, a jump or a tie, and where rounding rules, the four slopes differ.
         slope, doubt = float(np.mean(slopes[:2])), float(np.ptp(slopes))
         allowed = 4 * doubt + self.rtol * (abs(slope) + 0.1)
+        if not any(slopes) and self._repeats_an_index():
+            return  # of two writes to one place, either may win, so both get the gradient
         if np.isfinite(slopes).all() and not abs(found - slope) <= allowed:
             name = self.trial.script(self.outcome).at(self.operand.path)
+            index = list(at) if at else ""
             raise self._finding(
-                f"For {name}{list(at) if at else ''}, autograd gives {found:.5g}, but finite "
+                f"For {name}{index}, autograd gives {found:.5g}, but finite "
                 f"differences give {slope:.5g}.",
-                f"assert abs(gradient.numpy()[{at}] - {slope:.7g}) <= {allowed:.2g}",
+                f"assert abs(gradient{index}.item() - {slope:.7g}) <= {allowed:.2g}",
             )
+
+    def _repeats_an_index(self) -> bool:
+        indices = [array for _, array in self.case.arrays() if array.dtype in dtypes.INTEGERS]
+        return any(len(np.unique(array)) < array.size for array in indices)
 
     def _by_autograd(self) -> Array | None:
         subject, device = self.trial.subject, self.trial.options.device

@@ -63,7 +63,8 @@ def build(subject: Subject, case: Case, device: str) -> tuple[dict[str, Any], li
         if not isinstance(value, np.ndarray):
             return value
         before = place(subject, case, path[0], value)
-        to_resize = path[0] in subject.outs and not value.size
+        # On meta, a length that depends on data is a symbol, which no static `out` can have.
+        to_resize = path[0] in subject.outs and (not value.size or device == "meta")
         tensor = before.tensor(device, "unbound" if to_resize else "static")
         operands.append(Operand(path, tensor, before))
         return tensor

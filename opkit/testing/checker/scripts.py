@@ -18,14 +18,13 @@ from opkit.transforms.autograd.nested import Path
 kept: dict[str, Any] = {}
 
 _TAKEN = {"ok", "np", "op", "result", "expected", "before", "call", "fill", "nan", "inf", "kept"}
+_TAKEN |= {"abs", "len", "gradient"}
+_HELPERS = ("assert_close", "assert_equal", "guarded_memory")
 _IMPORTS = {
     "nan": "from math import inf, nan",
     "inf": "from math import inf, nan",
     "np.": "import numpy as np",
     "ok.": "import opkit as ok",
-    "assert_close(": "from opkit.testing import assert_close",
-    "assert_equal(": "from opkit.testing import assert_equal",
-    "guarded_memory(": "from opkit.testing import guarded_memory",
     "kept[": "from opkit.testing.checker.scripts import kept",
 }
 
@@ -85,7 +84,9 @@ class Script:
         op = self.subject.op
         found = [f"op = ok.find_op({op.name!r})"] if op else _function(self.subject.function)
         body = "\n".join([*found, *lines])
-        imports = dict.fromkeys(line for word, line in _IMPORTS.items() if word in body)
+        imports = [*dict.fromkeys(line for word, line in _IMPORTS.items() if word in body)]
+        if helpers := [name for name in _HELPERS if f"{name}(" in body]:
+            imports.append(f"from opkit.testing import {', '.join(helpers)}")
         return "\n".join([*imports, body])
 
 

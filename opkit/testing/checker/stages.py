@@ -158,10 +158,26 @@ def gradients(trial: Trial, case: Case) -> None:
     if trial.is_random:
         trial.unchecked["gradients"] = "its results are random"
         return
+    precise = _without_gradient_options(trial, precise)
     larger = precise.on_floats(np.multiply, 3)
     others = [*variants.other_arguments(trial, precise), *variants.broadcasts(trial, precise)]
+    others = [other for other in others if not _same_forward(trial, precise, other)]
     steady = (c for c in (precise, larger, *others) if trial.accepts(c) and not trial.varies(c))
     hold(trial, steady, check_gradient)
+
+
+def _same_forward(trial: Trial, case: Case, other: Case) -> bool:
+    bits = [[array.tobytes() for array in trial.run(each).arrays] for each in (case, other)]
+    return bits[0] == bits[1]
+
+
+def _without_gradient_options(trial: Trial, case: Case) -> Case:
+    """An option that leaves the result alone, as `padding_idx` does, is there to bend gradients."""
+    for argument in trial.subject.inputs:
+        if argument.default_text is not None and argument.type.leaf.kind != "Tensor":
+            usual = case.given(argument.name, argument.default)
+            case = usual if _same_forward(trial, case, usual) else case
+    return case
 
 
 def other_dtypes(trial: Trial, case: Case) -> None:
@@ -187,8 +203,8 @@ def optimized(trial: Trial, case: Case) -> None:
     definition = getattr(getattr(trial.subject.op, "definition", None), "definition", None)
     if getattr(definition, "c", None) is None or trial.options.device != "cpu":
         return
-    if not supported_features("optimized").compiled:
-        trial.unchecked["the optimized kernel"] = "there is no C++ compiler"
+    if not (trial.may_compile and supported_features("optimized").compiled):
+        trial.unchecked["the optimized kernel"] = "only portable kernels are in use"
         return
     for dtype in trial.options.dtypes or (dtypes.float32, dtypes.float64, dtypes.int32):
         long = variants.shaped(trial, variants.retyped(trial, case, dtype), (67,))

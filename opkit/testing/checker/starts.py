@@ -52,7 +52,7 @@ def is_elementwise(trial: Trial, case: Case) -> bool:
     if not whole.results or any(array.shape != (64,) for array in whole.arrays):
         return False
     order = np.random.default_rng(0).permutation(64)
-    for part in (order.reshape(2, 32), order[:32], order[32:]):
+    for part in (order.reshape(2, 1, 32), order[:32], order[32:]):
         found = trial.run(flat.on_all(np.take, part))
         if found.error or trial.mismatch(found, [array[part] for array in whole.arrays]):
             return False

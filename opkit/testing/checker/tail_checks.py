@@ -21,6 +21,8 @@ _SHORT = (9, 17, 33, 65, 129)  # one more than a vector: the smallest failure te
 
 def stretched(trial: Trial, case: Case) -> Iterator[tuple[Case, int, int]]:
     """For each length that can grow: the call with short other axes, that length, a whole one."""
+    if trial.is_elementwise:
+        case = variants.shaped(trial, case, (2,))
     for length in case.lengths()[:3]:
         thin = case
         for other in set(case.lengths()) - {length, 1}:

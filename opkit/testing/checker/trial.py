@@ -61,9 +61,11 @@ class Trial:
     data: frozenset[str] = frozenset()  # the tensors to compute with, as against indices and masks
     is_elementwise: bool = False
     is_random: bool = False
+    may_compile: bool = True
     calls: int = 0
     checked: dict[str, None] = field(default_factory=dict)
     unchecked: dict[str, str] = field(default_factory=dict)
+    _last_functional: tuple[object, Outcome] | None = None
     _outcomes: WeakKeyDictionary[Case, Outcome] = field(default_factory=WeakKeyDictionary)
 
     @functools.cached_property
@@ -92,8 +94,10 @@ class Trial:
         """What the functional overload makes of the same inputs, laid out plainly."""
         if (other := self.subject.functional) is None:
             return None
-        args = {a.name: case.args.get(a.name, a.default) for a in other.schema.arguments}
-        return running.run(other, Case(args), self.options.device)
+        if self._last_functional is None or self._last_functional[0] is not case.args:
+            args = {a.name: case.args.get(a.name, a.default) for a in other.schema.arguments}
+            self._last_functional = case.args, running.run(other, Case(args), self.options.device)
+        return self._last_functional[1]
 
     def _outs(self, functional: Outcome) -> dict[str, Any]:
         names, returned = self.subject.outs, functional.returned

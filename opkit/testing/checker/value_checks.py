@@ -116,7 +116,7 @@ def check_layout(trial: Trial, case: Case) -> None:
         if not (mismatch and finding.cause == PAST_OUT and layout != "padded"):
             raise
     if mismatch and not trial.varies(case.laid_out({})):
-        why = f"as with contiguous tensors, once {names} {'are' if ' ' in names else 'is'} {how}"
+        why = f"as when contiguous. Here {names} {'are' if ' ' in names else 'is'} {how}"
         raise trial.differs(cause, why, outcome, mismatch, advice)
     trial.checked["storage offsets" if layout == "offset" else "strides"] = None
 

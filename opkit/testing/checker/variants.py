@@ -72,7 +72,10 @@ def other_shapes(trial: Trial, case: Case) -> Iterator[Case]:
         if length > 1:
             yield resized(trial, case, length, 1)
     if has_one_shape(trial, case) and (trial.is_elementwise or not trial.from_example):
-        yield from (shaped(trial, case, shape) for shape in ((7,), (3, 2), (2, 3, 1, 2), (4099,)))
+        yield from (shaped(trial, case, shape) for shape in ((7,), (3, 2), (2, 3, 1, 2)))
+        if not isinstance((trial.functional(case) or trial.run(case)).returned, list):
+            # A list of results could have one for each of these elements.
+            yield shaped(trial, case, (4099,))
 
 
 def broadcasts(trial: Trial, case: Case) -> Iterator[Case]:
@@ -141,9 +144,8 @@ def with_nan(trial: Trial, case: Case) -> Iterator[Case]:
         if name in trial.subject.outs or not isinstance(array, np.ndarray):
             continue
         if is_float(array) and array.size:
-            for place in dict.fromkeys(
-                [0, array.size - 1, int(array.argmax()), int(array.argmin())]
-            ):
+            places = (0, array.size - 1, int(array.argmax()), int(array.argmin()))
+            for place in dict.fromkeys(places):
                 spoilt = array.copy()
                 spoilt.flat[place] = np.nan
                 yield case.given(name, [spoilt, *value[1:]] if value is not array else spoilt)
