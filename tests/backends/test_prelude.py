@@ -1,14 +1,36 @@
 """The accuracy of the maths that generated kernels use."""
 
+import ctypes
+import platform
+import shutil
+
+import mpmath
 import numpy as np
 import pytest
-from awkward_inputs import edge_values
+from awkward_inputs import all_pairs, edge_values
 
 import opkit as ok
+from opkit.backends.cpu import cache, codegen, toolchain
 from opkit.core import dtypes
 from opkit.kernels import PROMOTE, pointwise
 
-FUNCTIONS = ["exp", "log", "tanh", "sqrt"]
+# The bounds that docs/kernels.md states, in units in the last place: for float32 and for float64.
+BOUNDS = {
+    **dict.fromkeys(["sqrt"], (0.5, 0.501)),
+    **dict.fromkeys(["fmod"], (0, 0)),
+    **dict.fromkeys(["log2", "log10"], (1, 1)),
+    **dict.fromkeys(["exp", "log", "log1p", "erf"], (2, 2)),
+    **dict.fromkeys(["expm1", "cosh", "sin", "cos", "pow"], (1, 2)),
+    **dict.fromkeys(["sinh", "atan", "atan2"], (1, 3)),
+    **dict.fromkeys(["tanh", "asinh", "acosh", "atanh"], (2, 3)),
+    **dict.fromkeys(["tan", "asin", "acos"], (1, 4)),
+}
+BINARY = ("fmod", "pow", "atan2")
+# Where functions overflow, turn subnormal or reach 0, and where their methods change.
+EDGES = [0, 2**-126, 2**-60, 0.34657, 0.41421356, 0.5, 1, 4, 6, 20, 40, 2**25, 2**28, 2**51, 2**52]
+EDGES += [87.33655, 88.72284, 89.41599, 103.97208, 709.782712893, 710.475860074, 745.133219102]
+# The double that is nearest to a multiple of pi/2.
+HARDEST = 6381956970095103 * 2.0**797
 
 
 @pytest.fixture(autouse=True)
@@ -17,44 +39,98 @@ def optimized():
         yield
 
 
-def worst_ulps(name, x, wider):
+def neighbours(values, dtype):
+    """A hundred floats on either side of each value, with both signs."""
+    bits = np.array(values, dtype).view(f"i{np.dtype(dtype).itemsize}")
+    near = (bits[:, None] + np.arange(-100, 100, dtype=bits.dtype)).ravel().view(dtype)
+    return np.concatenate([near, -near])
+
+
+def samples(dtype, count, seed=0):
+    rng = np.random.default_rng(seed)
+    parts = [
+        np.frombuffer(rng.bytes(count * np.dtype(dtype).itemsize), dtype),
+        *(rng.uniform(-limit, limit, count) for limit in (1, 6, 750)),
+        rng.normal(size=count) * 2.0 ** rng.integers(-60, 60, count),
+        1 + rng.normal(size=count) * 2.0 ** rng.integers(-50, 0, count),
+        rng.integers(0, 2**24, count) * (np.pi / 2),
+    ]
+    return np.concatenate(parts).astype(dtype)
+
+
+def operands(name, dtype, count):
+    x = samples(dtype, count)
+    if name not in BINARY:
+        edges = neighbours([*EDGES, HARDEST, np.finfo(dtype).tiny], dtype)
+        return [
+            np.concatenate([x, edges[:: 1 if count > 1000 else 25], edge_values(dtype).numpy()])
+        ]
+    y = samples(dtype, count, seed=1)
+    # The last exponents take the power anywhere between underflow and overflow.
+    reach = np.random.default_rng(2).uniform(-1.2, 1.1, len(x)) * np.log(np.finfo(dtype).max)
+    a, b = (special.numpy().ravel() for special in all_pairs(dtype, dtype))
+    left, right = [a, x, x, x, abs(x)], [b, y, y[::-1], y.round(), reach / np.log(abs(x))]
+    return [np.concatenate(parts).astype(dtype) for parts in (left, right)]
+
+
+def true_values(name, inputs):
+    wider = np.float64 if inputs[0].dtype == np.float32 else np.longdouble
+    if wider is np.longdouble and np.finfo(wider).nmant <= 52:
+        pytest.skip("needs a wider type than float64")
+    if name != "erf":
+        return getattr(np, name)(*(x.astype(wider) for x in inputs))
+    with mpmath.workdps(25):
+        sizes = [wider(str(mpmath.erf(min(abs(x), 9)))) for x in inputs[0].tolist()]
+    return np.copysign(sizes, inputs[0])
+
+
+def worst_ulps(found, truth):
     """The largest error. NaN, infinities and the sign of each zero must be exactly right."""
-    found = getattr(ok.from_numpy(x), name)().numpy()
-    truth = getattr(np, name)(x.astype(wider))
-    rounded = truth.astype(x.dtype)
+    rounded = truth.astype(found.dtype)
     finite = np.isfinite(rounded)
     np.testing.assert_array_equal(found[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(found[finite]), np.signbit(rounded[finite]))
     assert not found[truth == 0].any()
-    info = np.finfo(x.dtype)
+    info = np.finfo(found.dtype)
     exponent = np.maximum(np.frexp(truth[finite])[1] - 1, info.minexp)
-    return np.max(np.abs(found[finite] - truth[finite]) / np.ldexp(wider(info.eps), exponent))
+    unit = np.ldexp(truth.dtype.type(info.eps), exponent)
+    return np.max(np.abs(found[finite] - truth[finite]) / unit)
 
 
-def neighbours(values, dtype):
-    """A thousand floats on either side of each value."""
-    bits = np.array(values, dtype).view(f"i{np.dtype(dtype).itemsize}")
-    return (bits[:, None] + np.arange(-1000, 1000, dtype=bits.dtype)).ravel().view(dtype)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+@pytest.mark.parametrize("name", BOUNDS)
+def test_errors_are_within_the_stated_bounds(name, dtype):
+    inputs = operands(name, dtype, 1000 if name == "erf" else 4000 if name in BINARY else 30000)
+    found = getattr(ok.ops.aten, name)(*map(ok.from_numpy, inputs)).numpy()
+    assert worst_ulps(found, true_values(name, inputs)) <= BOUNDS[name][dtype == "float64"]
 
 
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_float32_is_within_two_ulps(name):
-    spread = np.arange(0, 2**32, 1021).astype(np.uint32).view(np.float32)
-    # Where exp overflows, turns subnormal and reaches 0, and where the methods change.
-    edges = neighbours([0, -0.0, 2**-126, 1, 88.72284, -87.33655, -103.97208, 0.34657, 20], "f")
-    x = np.concatenate([spread, edges, edge_values("float32").numpy()])
-    assert worst_ulps(name, x, np.float64) <= 2
+def test_logarithms_of_whole_powers_are_whole():
+    for dtype, base, most in [("float32", 2, 127), ("float32", 10, 10), ("float64", 10, 22)]:
+        x = ok.tensor([float(base**n) for n in range(most + 1)], dtype)
+        assert getattr(ok.ops.aten, f"log{base}")(x).tolist() == list(range(most + 1))
 
 
-@pytest.mark.skipif(np.finfo(np.longdouble).nmant <= 52, reason="needs a wider type than float64")
-@pytest.mark.parametrize("name", FUNCTIONS)
-def test_float64_is_within_three_ulps(name):
-    rng = np.random.default_rng(0)
-    spread = np.frombuffer(rng.bytes(8 * 10**5))
-    edges = neighbours([0, -0.0, 2.0**-1022, 1, 709.782712893384, -745.1332191019411], "d")
-    ranges = [rng.uniform(-750, 750, 10**5), rng.uniform(-2, 2, 10**5)]
-    x = np.concatenate([spread, edges, *ranges, edge_values("float64").numpy()])
-    assert worst_ulps(name, x, np.longdouble) <= 3
+@pytest.mark.skipif(
+    platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs x86 g++"
+)
+def test_another_compiler_and_a_processor_without_fma():
+    compiler = toolchain.Compiler("g++", (shutil.which("g++"), "-mno-fma", "-mno-avx512f"))
+    source = codegen.headers() + "static_assert(!ok::has_fma);"
+    for name in BOUNDS:
+        call = f"ok::{name}(a[i], b[i])" if name in BINARY else f"ok::{name}(a[i])"
+        for type_ in ("float32", "float64"):
+            pointers = ", ".join(f"ok::{type_}* {letter}" for letter in "abc")
+            source += f"OK_EXPORT void {name}_{type_}(int n, {pointers}) {{"
+            source += f"for (int i = 0; i < n; ++i) c[i] = {call}; }}\n"
+    loops = cache.load(source, compiler)
+    for name, bounds in BOUNDS.items():
+        for dtype, bound in zip(("float32", "float64"), bounds, strict=True):
+            inputs = operands(name, dtype, 500)
+            found = np.empty_like(inputs[0])
+            addresses = (ctypes.c_void_p(x.ctypes.data) for x in (inputs[0], inputs[-1], found))
+            getattr(loops, f"{name}_{dtype}")(len(found), *addresses)
+            assert worst_ulps(found, true_values(name, inputs)) <= bound, (name, dtype)
 
 
 @pytest.mark.parametrize("narrow", [dtypes.float16, dtypes.bfloat16], ids=str)

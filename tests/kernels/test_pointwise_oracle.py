@@ -64,8 +64,8 @@ def test_a_zero_dim_operand(name, torch):
 
 def check_division(oracle, name, x, y, options):
     common = promote_types(x.dtype, y.dtype)
-    if options.get("rounding_mode") and dtypes.widened(common) != common:
-        # PyTorch rounds the quotient to 16 bits before it truncates, so 253 / 1.5 gives 169.
+    if options.get("rounding_mode") == "floor" and dtypes.widened(common) != common:
+        # PyTorch rounds each step to 16 bits, so that a quotient above 64 may be off by one.
         # opkit rounds last, which is PyTorch's float32 answer.
         (wide,) = oracle.check(name, x.to("float32"), y.to("float32"), **options)
         assert_equal(aten.div(x, y, **options), wide.to(common))
@@ -74,32 +74,34 @@ def check_division(oracle, name, x, y, options):
 
 
 @pytest.mark.parametrize(("name", "options"), DIVISIONS, ids=str)
-def test_division(name, options, torch):
+def test_division(name, options, torch, library):
     suffix = "_mode" if options else ""
-    for left, right in PAIRS:
+    for left, right in PAIRS if library == "portable" else CHAIN[::3]:
         x, y = small_values((6, 7), left), small_values((6, 7), right, seed=1)
         nonzero = aten.where(y == 0, ok.tensor(3, right), y)
         for divisor in (y, nonzero):
             check_division(Oracle(torch), f"{name}.Tensor{suffix}", x, divisor, options)
-    for dtype, number in itertools.product(REAL, [0, True, 2, -3, 0.0, -0.5, np.inf, np.nan]):
+    numbers = [0, True, 2, -3, 0.0, -0.5, np.inf, np.nan] if library == "portable" else [0, -3]
+    for dtype, number in itertools.product(REAL if library == "portable" else ["int8"], numbers):
         Oracle(torch).check(f"{name}.Scalar{suffix}", small_values((9,), dtype), number, **options)
     special = ok.tensor([0.0, -0.0, 0.1, 1, -9, np.inf, -np.inf, np.nan])
     Oracle(torch).check(f"{name}.Tensor{suffix}", special, special[:, None], **options)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32", "float64"])
-def test_remainder_is_exact_where_pytorchs_overflows(dtype):
+def test_remainder_is_exact_where_pytorchs_overflows(dtype, library):
     for a, b in itertools.product(edge_values(dtype).tolist(), repeat=2):
         if np.isfinite([a, b]).all() and b:
             expected = ok.tensor(float(Fraction(a) % Fraction(b)), dtype)
             assert_equal(ok.tensor(a, dtype) % ok.tensor(b, dtype), expected)
 
 
-def test_pow(torch):
+def test_pow(torch, library):
     oracle = Oracle(torch, ulps=2)
-    for left, right in PAIRS:
+    for left, right in PAIRS if library == "portable" else [(dtype, dtype) for dtype in REAL]:
         oracle.check("pow.Tensor_Tensor", *all_pairs(left, right))
-    for dtype, number in itertools.product(REAL, NUMBERS):
+    few = ["bool", "float32"]
+    for dtype, number in itertools.product(REAL if library == "portable" else few, [*NUMBERS, -2]):
         x = edge_values(dtype)
         oracle.check("pow.Scalar", number, x)
         # For float16 alone, PyTorch's power of a half is not a root: they differ at -inf and -0.
@@ -111,7 +113,7 @@ def test_pow(torch):
 def test_alpha(name, torch, library):
     for dtype, alpha in itertools.product(REAL if library == "portable" else ["int8"], NUMBERS):
         x, y = small_values((9,), dtype), small_values((9,), dtype, seed=1)
-        # PyTorch may or may not round alpha and the product, by dtype and by place in the row.
+        # PyTorch may or may not round the product, by dtype and by place in the row.
         Oracle(torch, ulps=2).check(
             f"{name}.Tensor", x.abs() if dtype in FLOATS else x, y, alpha=alpha
         )

@@ -123,7 +123,7 @@ def glu(self: Tensor, dim: int) -> Any:
 
 
 def _logit(x: Array, eps: Array | None, *, result: TensorDescriptor) -> Any:
-    """A negative `eps` is none. For 16-bit floats PyTorch rounds each step, which shows near 0.5."""
+    """A negative `eps` is none. PyTorch rounds each 16-bit step, which shows near 0.5."""
     if eps is not None and not eps < 0:
         highest = round_step(1 - eps, result.dtype)
         x = np.where(x < eps, eps, np.where(x > highest, highest, x))
@@ -141,8 +141,8 @@ def _logit_in_c(eps: float | None, result: TensorDescriptor) -> str:
 
 def _logit_gradient(grad: Tensor, self: Tensor, eps: float | None) -> Any:
     lowest, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
-    is_outside = (self < lowest) | (self > 1 - lowest)
-    return aten.where.self(is_outside, outside, grad / (self * (1 - self)))
+    is_inside = (self >= lowest) & (self <= 1 - lowest)
+    return aten.where.self(is_inside, grad / (self * (1 - self)), outside)
 
 
 pointwise(

@@ -137,7 +137,7 @@ pointwise(
     out_dtype="exact",
     grad={
         "self": lambda grad, self, min_val, max_val: aten.where.self(
-            (self <= min_val) | (self >= max_val), 0, grad
+            (self > min_val) & (self < max_val), grad, 0
         )
     },
 )

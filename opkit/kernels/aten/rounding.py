@@ -16,12 +16,13 @@ from opkit.kernels.patterns.numbers import round_step, round_step_in_c
 _PROMOTE_NUMBERS = DtypeRule(NUMBERS)
 
 # `round` takes halves to the even neighbour. Integers are whole already.
-for _name in ("ceil", "floor", "round", "trunc"):
+_TO_WHOLE = {"ceil": np.ceil, "floor": np.floor, "round": np.rint, "trunc": np.trunc}
+for _name, _numpy in _TO_WHOLE.items():
     pointwise(
         library,
         f"{_name}(Tensor self) -> Tensor",
         same(NUMBERS),
-        numpy=lambda x, to_whole=getattr(np, _name): to_whole(x) if x.dtype in FLOATS else x,
+        numpy=lambda x, to_whole=_numpy: to_whole(x) if x.dtype in FLOATS else x,
         c=f"ok::{_name}(self)",
         out_dtype="exact",
         grad={"self": flat_gradient},
@@ -43,7 +44,7 @@ def _divide(a: Array, b: Array, rounding_mode: str | None, *, result: TensorDesc
         return a // b
     if a.dtype not in FLOATS:
         return (a - np.fmod(a, b)) // b
-    # PyTorch rounds a 16-bit quotient first, so 253 / 1.5 gives 169, unless it has a single divisor.
+    # PyTorch rounds a 16-bit quotient first, so 253 / 1.5 gives 169, unless `b` is one value.
     return np.trunc(a / b if b.size == 1 else round_step(a / b, result.dtype))
 
 

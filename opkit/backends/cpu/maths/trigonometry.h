@@ -38,7 +38,7 @@ OK_INLINE Turned turn(float size) {
   return {quadrant_of(whole), (most - whole + rest) * half_pi.high};
 }
 
-// A double is cut into three digits of its own, and the columns of the long multiplication are exact.
+// A double is cut into three digits of its own, so each column of the product is exact.
 OK_INLINE Turned turn(double size) {
   const int place = (maximum(exponent_of(size), -1) + 26) / 26 - 3;  // of its last digit
   const double x = size * power_of_two<double>(-26 * place);
