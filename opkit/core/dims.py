@@ -1,14 +1,24 @@
 """Dimensions: a plain int, or an expression over named lengths.
 
-Comparing dimensions gives a bool when the answer is the same at every size, and otherwise a
-Condition, which refuses to be branched on. What a shape rule does with one is in `conditions`.
+Comparing dimensions gives a bool when the answer is the same at every size that the conditions
+so far allow, and otherwise a Condition, which refuses to be branched on. What a shape rule does
+with one is in `conditions`.
 """
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from opkit.core.errors import ArgumentError, UndecidedError
+from opkit.core.ledger import current
+
+
+@functools.cache
+def _symbolic() -> Any:
+    from opkit.core import symbolic  # sympy is slow to load, and ints do not need it
+
+    return symbolic
 
 
 class _Expression:
@@ -19,24 +29,27 @@ class _Expression:
     def __init__(self, expr: Any) -> None:
         self.expr = expr
 
-    def _sympy_(self) -> Any:
-        return self.expr
+    @property
+    def symbols(self) -> frozenset[str]:
+        """The names that it depends on."""
+        return frozenset(symbol.name for symbol in _symbolic().symbols(self.expr))
 
     def __repr__(self) -> str:
-        from opkit.core import symbolic
-
-        return symbolic.to_python(self.expr)
+        return str(_symbolic().to_python(self.expr))
 
 
-def _apply(operation: str, *operands: object) -> Any:
-    from opkit.core import symbolic
-
-    if not all(isinstance(operand, int | _Expression) for operand in operands):
-        return NotImplemented
-    expr = symbolic.apply(operation, *operands)
-    if operation in ("and", "or", "not"):
-        return Condition(expr) if expr.free_symbols else bool(expr)
-    return int(expr) if expr.is_Integer else SymDim(expr)
+def apply(operation: str, *operands: object) -> Any:
+    """One of the operations of `symbolic.apply`, on dimensions and conditions."""
+    plain = []
+    for operand in operands:
+        if not isinstance(operand, int | _Expression):
+            return NotImplemented
+        plain.append(operand.expr if isinstance(operand, _Expression) else int(operand))
+    symbolic = _symbolic()
+    result = symbolic.apply(current().facts, operation, *plain)
+    if isinstance(result, int):
+        return result
+    return Condition(result) if isinstance(result, symbolic.Claim) else SymDim(result)
 
 
 class Condition(_Expression):
@@ -51,10 +64,10 @@ class Condition(_Expression):
         )
 
     def __and__(self, other: "Truth") -> "Truth":
-        return _apply("and", self, other)  # type: ignore[no-any-return]
+        return (other and self) if isinstance(other, bool) else apply("and", self, other)
 
     def __or__(self, other: "Truth") -> "Truth":
-        return _apply("or", self, other)  # type: ignore[no-any-return]
+        return (other or self) if isinstance(other, bool) else apply("or", self, other)
 
     __rand__ = __and__
     __ror__ = __or__
@@ -62,20 +75,15 @@ class Condition(_Expression):
 
 def _arithmetic(operation: str, reflected: bool = False) -> Callable[["SymDim", "Dim"], "Dim"]:
     if reflected:
-        return lambda self, other: _apply(operation, other, self)
-    return lambda self, other: _apply(operation, self, other)
+        return lambda self, other: apply(operation, other, self)
+    return lambda self, other: apply(operation, self, other)
 
 
 def _comparison(relation: str) -> Callable[["SymDim", Any], Any]:
     def compare(self: "SymDim", other: Any) -> Any:
-        from opkit.core import symbolic
-
         if isinstance(other, str) and relation in ("==", "!="):
             return (self.name == other) == (relation == "==")
-        if not isinstance(other, int | SymDim):
-            return NotImplemented
-        answer = symbolic.compare(self.expr, relation, identity(other))
-        return answer if isinstance(answer, bool) else Condition(answer)
+        return apply(relation, self, other) if isinstance(other, int | SymDim) else NotImplemented
 
     return compare
 
@@ -99,11 +107,6 @@ class SymDim(_Expression):
         """The name, if this is one symbol alone. A symbol equals its name."""
         return str(self.expr.name) if self.expr.is_Symbol else None
 
-    @property
-    def symbols(self) -> frozenset[str]:
-        """The names that it depends on."""
-        return frozenset(symbol.name for symbol in self.expr.free_symbols)
-
     def __neg__(self) -> "Dim":
         return self * -1
 
@@ -124,9 +127,7 @@ Truth: TypeAlias = bool | Condition
 
 def symbol(name: str) -> SymDim:
     """The length called `name`."""
-    from opkit.core import symbolic
-
-    return SymDim(symbolic.symbol(name))
+    return SymDim(_symbolic().symbol(name))
 
 
 def as_shape(values: Any, what: str) -> Shape:
@@ -154,11 +155,22 @@ def identity(dim: Dim) -> Any:
 
 def typical(dim: Dim) -> int:
     """An int itself, else the magnitude at large sizes: enough to choose a layout by."""
-    if isinstance(dim, int):
-        return dim
-    from opkit.core import symbolic
+    return dim if isinstance(dim, int) else _symbolic().typical(dim.expr)
 
-    return symbolic.typical(dim.expr)
+
+def simplified(item: Any) -> Any:
+    """A dimension or a condition, in the light of the conditions so far."""
+    return apply("simplify", item) if isinstance(item, _Expression) else item
+
+
+def evaluated(item: Any, sizes: dict[str, int]) -> Any:
+    """A dimension or a condition at these sizes."""
+    return _symbolic().evaluated(item.expr, sizes) if isinstance(item, _Expression) else item
+
+
+def complexity(dim: Dim) -> int:
+    """How many parts it has when written out."""
+    return 1 if isinstance(dim, int) else _symbolic().size(dim.expr)
 
 
 def product(dims: Shape | list[Dim]) -> Dim:
@@ -171,21 +183,21 @@ def product(dims: Shape | list[Dim]) -> Dim:
 
 def minimum(a: Dim, b: Dim) -> Dim:
     """`min`, without branching."""
-    return min(a, b) if isinstance(a, int) and isinstance(b, int) else _apply("min", a, b)
+    return min(a, b) if isinstance(a, int) and isinstance(b, int) else apply("min", a, b)
 
 
 def maximum(a: Dim, b: Dim) -> Dim:
     """`max`, without branching."""
-    return max(a, b) if isinstance(a, int) and isinstance(b, int) else _apply("max", a, b)
+    return max(a, b) if isinstance(a, int) and isinstance(b, int) else apply("max", a, b)
 
 
 def negated(condition: Truth) -> Truth:
     """`not condition`, without branching."""
-    return not condition if isinstance(condition, bool) else _apply("not", condition)
+    return not condition if isinstance(condition, bool) else apply("not", condition)
 
 
 def select(condition: Truth, a: Dim, b: Dim) -> Dim:
     """`a if condition else b`, without branching."""
     if isinstance(condition, bool):
         return a if condition else b
-    return _apply("select", condition, a, b)  # type: ignore[no-any-return]
+    return apply("select", condition, a, b)  # type: ignore[no-any-return]

@@ -1,0 +1,76 @@
+"""Where the conditions on named lengths are collected, so that later comparisons can use them."""
+
+import functools
+import itertools
+import threading
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+
+class Ledger:
+    """The conditions required so far, and the source of names for data-dependent lengths.
+
+    `taken` is the inputs' symbols. Of two that are found to be equal, the earlier one is kept.
+    A ledger with a `parent` knows what that knows, but adds no condition to it.
+    """
+
+    def __init__(self, taken: Iterable[str] = (), parent: "Ledger | None" = None) -> None:
+        self.parent = parent
+        self.conditions: list[Any] = []
+        self.answers: dict[Any, Any] = {}  # for callers; emptied whenever more becomes known
+        if parent is None:
+            places = self.inputs = {name: place for place, name in enumerate(taken)}
+            self.names: Iterator[str] = (
+                f"u{n}" for n in itertools.count() if f"u{n}" not in places
+            )
+            self.fresh: list[tuple[str, str]] = []  # each new name, and why it was needed
+        else:
+            self.inputs, self.names, self.fresh = parent.inputs, parent.names, parent.fresh
+
+    @functools.cached_property
+    def facts(self) -> Any:
+        """What the conditions have taught."""
+        from opkit.core import symbolic
+
+        return symbolic.Facts(self.inputs, self.parent and self.parent.facts)
+
+    def add(self, condition: Any) -> None:
+        """Record a Condition in its simplest form, and build on it from now on."""
+        from opkit.core import symbolic
+
+        self.conditions.append(condition)
+        symbolic.learning.assume(self.facts, condition.expr)
+        self.answers.clear()
+
+    def keep_first(self, count: int) -> None:
+        """Forget the later conditions, and all that they have taught."""
+        if len(self.conditions) > count:
+            kept, self.conditions = self.conditions[:count], []
+            del self.facts
+            self.answers.clear()
+            for condition in kept:
+                self.add(condition)
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.ledger: Ledger | None = None
+        self.unrecorded = Ledger()  # it never learns, but names lengths and remembers answers
+
+
+local = _Local()
+
+
+def current() -> Ledger:
+    return local.ledger or local.unrecorded
+
+
+@contextmanager
+def recording(ledger: Ledger | None) -> Iterator[Any]:
+    """Collect conditions in `ledger`. Without one, a shape means "if the call can run at all"."""
+    outer, local.ledger = local.ledger, ledger
+    try:
+        yield ledger
+    finally:
+        local.ledger = outer

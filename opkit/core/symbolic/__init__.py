@@ -1,0 +1,106 @@
+"""The sympy behind symbolic dimensions. Imported only once a symbol appears.
+
+`terms` is the form of expressions and `text` prints them. `facts` holds what conditions have
+taught, which `learning` adds to. From the facts, `ranges` bounds an expression, and `algebra` and
+`claims` build expressions and conditions in their simplest form.
+"""
+
+import zlib
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from opkit.core.errors import ZeroDivisorError
+from opkit.core.symbolic import algebra, claims, learning
+from opkit.core.symbolic import terms as t
+from opkit.core.symbolic.facts import Facts, remembered
+from opkit.core.symbolic.ranges import bounds
+from opkit.core.symbolic.terms import Claim, Expr, evaluated, size, symbol, symbols
+from opkit.core.symbolic.text import to_python
+
+__all__ = [
+    *("Claim", "Facts", "apply", "evaluated", "learning", "size", "symbol", "symbols"),
+    *("to_python", "typical"),
+]
+
+_TYPICAL_LENGTH = 5040  # large and divisible by much, so that typical lengths stay distinct from 1
+
+
+def _divided(facts: Facts, a: Expr, b: Expr) -> Expr:
+    if b == 0:
+        raise ZeroDivisorError(f"the length {to_python(a)} is divided by 0.")
+    return algebra.simplified(facts, algebra.floordiv(facts, a, b))
+
+
+def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Any:
+    """Whether two lengths do. What has been broadcast before is compared part by part."""
+    left, right = (each.args if isinstance(each, t.Stretch) else [each] for each in (a, b))
+    pairs = [(x, y) for x in left for y in right if x not in right and y not in left]
+    gaps = [(t.minus(x, y), t.minus(x, 1), t.minus(y, 1)) for x, y in pairs]
+    fits = [claims.joined(facts, t.Or, *(claims.zero(facts, gap) for gap in g)) for g in gaps]
+    return claims.joined(facts, t.And, *fits)
+
+
+def _total(facts: Facts, expr: Expr) -> Expr:
+    """With 1 for a divisor that is 0, so that a condition can be evaluated at any size."""
+    if not expr.has(t.FloorDiv):
+        return expr
+    parts = [_total(facts, part) for part in expr.args]
+    if isinstance(expr, t.FloorDiv) and claims.zero(facts, parts[1]) is not False:
+        b = parts[1]
+        parts[1] = t.Max(b, t.ONE) if bounds(facts, b)[0] >= 0 else t.Select(t.Zero(b), t.ONE, b)
+    return expr.func(*parts)
+
+
+def _gap(facts: Facts, a: Expr, b: Expr, margin: int = 0) -> Expr:
+    return algebra.simplified(facts, t.minus(t.minus(a, b), margin))
+
+
+_OPERATIONS: dict[str, Callable[..., Any]] = {
+    "simplify": lambda facts, a: a,
+    "solve": learning.solved,
+    "total": _total,
+    "+": lambda facts, a, b: t.plus(a, b),
+    "-": lambda facts, a, b: t.minus(a, b),
+    "*": lambda facts, a, b: t.times(a, b),
+    "//": _divided,
+    "%": lambda facts, a, b: _gap(facts, a, t.times(b, _divided(facts, a, b))),
+    "min": lambda facts, a, b: algebra.extreme(facts, t.Min, a, b),
+    "max": lambda facts, a, b: algebra.extreme(facts, t.Max, a, b),
+    "select": algebra.select,
+    "stretch": algebra.stretch,
+    "broadcasts": _broadcasts,
+    "==": lambda facts, a, b: claims.zero(facts, _gap(facts, a, b)),
+    "!=": lambda facts, a, b: claims.negated(facts, claims.zero(facts, _gap(facts, a, b))),
+    ">=": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, a, b)),
+    "<=": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, b, a)),
+    ">": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, a, b, 1)),
+    "<": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, b, a, 1)),
+    "and": lambda facts, a, b: claims.joined(facts, t.And, a, b),
+    "or": lambda facts, a, b: claims.joined(facts, t.Or, a, b),
+    "not": claims.negated,
+}
+
+
+@remembered
+def apply(facts: Facts, operation: str, *operands: Any) -> Any:
+    """An operation on expressions, claims and ints. Returns one of those, or a bool."""
+    parts = (algebra.simplified(facts, t.number(operand)) for operand in operands)
+    result = _OPERATIONS[operation](facts, *parts)
+    return result.p if not isinstance(result, bool) and result.is_Integer else result
+
+
+@t.cached
+def typical(expr: Expr) -> int:
+    """The magnitude when every symbol is large.
+
+    With all symbols alike, `A - B` and `A % 2` would pass for empty, so then other sizes are tried.
+    """
+    names = [each.name for each in symbols(expr)]
+    alike = dict.fromkeys(names, _TYPICAL_LENGTH)
+    unlike = {n: _TYPICAL_LENGTH * (2 + zlib.crc32(n.encode()) % 251) - 1 for n in names}
+    for sizes in (alike, unlike):
+        with suppress(ZeroDivisionError):
+            if value := evaluated(expr, sizes):
+                return int(abs(value))
+    return _TYPICAL_LENGTH

@@ -1,0 +1,53 @@
+"""What is known about the symbols so far, and the answers that have been worked out from it."""
+
+import functools
+from collections import ChainMap
+from collections.abc import Callable, Mapping, MutableMapping
+from typing import Any, TypeAlias, TypeVar
+
+from opkit.core.symbolic.terms import Expr
+
+Range: TypeAlias = tuple[Any, Any]  # both ends included: ints, or infinite
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_REMEMBERED = 1 << 16
+
+
+class Facts:
+    """With a parent, it knows what that knows, and keeps to itself what it learns."""
+
+    def __init__(self, inputs: Mapping[str, int], parent: "Facts | None" = None) -> None:
+        self.inputs = inputs  # the place of each input's symbol; any other depends on data
+        self.depth = 0  # how many suppositions deep it is
+        self.known: MutableMapping[Any, Any] = {} if parent is None else ChainMap({}, parent.known)
+        self.remembered: dict[Any, Any] = {}
+
+    def range(self, core: Expr) -> Range | None:
+        return self.known.get(("range", core))
+
+    def replacement(self, symbol: Expr) -> Expr:
+        """What a symbol was found to equal, or None."""
+        return self.known.get(("equal", symbol))
+
+    def holds(self, claim: Expr) -> bool:
+        return ("holds", claim) in self.known
+
+    def learn(self, kind: str, subject: Expr, value: Any = True) -> None:
+        self.known[kind, subject] = value
+        self.remembered.clear()
+
+
+def remembered(function: Function) -> Function:
+    """Keep the answers of a function of (facts, ...) until those facts change."""
+
+    @functools.wraps(function)
+    def lookup(facts: Facts, *args: Any) -> Any:
+        answer = facts.remembered.get((function, args))
+        if answer is None:
+            answer = function(facts, *args)
+            if len(facts.remembered) >= _MOST_REMEMBERED:
+                facts.remembered.clear()
+            facts.remembered[function, args] = answer
+        return answer
+
+    return lookup  # type: ignore[return-value]

@@ -1,0 +1,182 @@
+"""The form of an expression: a polynomial, kept expanded by sympy, over symbols and atoms.
+
+The atoms are classes of our own, which sympy never rewrites. Its `floor` goes through fractions,
+its `Piecewise` rewrites what surrounds it, and its `Min` takes a millisecond to build.
+"""
+
+import functools
+import math
+import operator
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+import sympy
+
+Expr: TypeAlias = Any  # sympy has no type annotations
+
+cached = functools.lru_cache(maxsize=1 << 15)
+ZERO, ONE = sympy.S.Zero, sympy.S.One
+
+
+class Atom(sympy.Expr):  # type: ignore[misc]
+    is_commutative = True
+
+
+class FloorDiv(Atom):
+    """`a // b`"""
+
+
+class Min(Atom):
+    """The least of its arguments."""
+
+
+class Max(Atom):
+    """The greatest of its arguments."""
+
+
+class Select(Atom):
+    """`a if condition else b`, from (condition, a, b)."""
+
+
+class Stretch(Atom):
+    """What lengths broadcast to: any of them that is not 1."""
+
+
+class Claim(Atom):
+    """A condition. One that is decided is a Python bool instead."""
+
+
+class Zero(Claim):
+    """`a == 0`"""
+
+
+class NonZero(Claim):
+    """`a != 0`"""
+
+
+class NonNegative(Claim):
+    """`a >= 0`"""
+
+
+class And(Claim):
+    """All of its arguments hold."""
+
+
+class Or(Claim):
+    """One of its arguments holds."""
+
+
+def symbol(name: str) -> Expr:
+    """A length: an integer that may be 0. The name is a label and is never parsed."""
+    return sympy.Symbol(name, integer=True, nonnegative=True)
+
+
+def number(value: Any) -> Expr:
+    return sympy.Integer(value) if isinstance(value, int) else value
+
+
+@cached
+def terms(expr: Expr) -> Mapping[Expr, int]:
+    """The coefficient of each monomial. The constant's monomial is ONE."""
+    pairs = (term.as_coeff_Mul() for term in sympy.Add.make_args(expr))
+    return {monomial: int(factor) for factor, monomial in pairs if factor}
+
+
+def polynomial(coefficients: Mapping[Expr, int]) -> Expr:
+    return sympy.Add(*(monomial * factor for monomial, factor in coefficients.items() if factor))
+
+
+@cached
+def powers(monomial: Expr) -> Mapping[Expr, int]:
+    """The exponent of each symbol and atom."""
+    pairs = (factor.as_base_exp() for factor in sympy.Mul.make_args(monomial) if factor is not ONE)
+    return {base: int(exponent) for base, exponent in pairs}
+
+
+@cached
+def plus(a: Expr, b: Expr, times_b: int = 1) -> Expr:
+    total = dict(terms(number(a)))
+    for monomial, factor in terms(number(b)).items():
+        total[monomial] = total.get(monomial, 0) + times_b * factor
+    return polynomial(total)
+
+
+def minus(a: Expr, b: Expr) -> Expr:
+    return plus(a, b, -1)
+
+
+@cached
+def times(a: Expr, b: Expr) -> Expr:
+    total: dict[Expr, int] = {}
+    for left, i in terms(number(a)).items():
+        for right, j in terms(number(b)).items():
+            monomial = left * right
+            total[monomial] = total.get(monomial, 0) + i * j
+    return polynomial(total)
+
+
+@cached
+def common_factor(*exprs: Expr) -> Expr:
+    """The largest monomial that divides every term."""
+    first, *rest = [powers(monomial) for expr in exprs for monomial in terms(expr)]
+    shared = {base: min([n, *(other.get(base, 0) for other in rest)]) for base, n in first.items()}
+    return sympy.Mul(*(base**exponent for base, exponent in shared.items()))
+
+
+def without_factor(expr: Expr, factor: Expr) -> Expr:
+    return polynomial({monomial / factor: n for monomial, n in terms(expr).items()})
+
+
+class Affine(NamedTuple):
+    """`scale * core + offset`. Expressions that differ only in the two numbers share a core."""
+
+    scale: int
+    core: Expr
+    offset: int
+
+
+@cached
+def affine(expr: Expr) -> Affine:
+    rest = dict(terms(expr))
+    offset = rest.pop(ONE, 0)
+    leading = min(rest, key=functools.cmp_to_key(sympy.Basic.compare))
+    scale = math.gcd(*rest.values()) * (1 if rest[leading] > 0 else -1)
+    return Affine(scale, polynomial({m: n // scale for m, n in rest.items()}), offset)
+
+
+@cached
+def symbols(expr: Expr) -> frozenset[Expr]:
+    return frozenset([expr]) if expr.is_Symbol else frozenset().union(*map(symbols, expr.args))
+
+
+@cached
+def size(expr: Expr) -> int:
+    """How many parts it has when written out."""
+    return 1 + sum(map(size, expr.args))
+
+
+_MEANINGS: dict[type, Callable[..., Any]] = {
+    sympy.Add: lambda *values: sum(values),
+    sympy.Mul: lambda *values: math.prod(values),
+    sympy.Pow: operator.pow,
+    FloorDiv: operator.floordiv,
+    Min: min,
+    Max: max,
+    Stretch: lambda *values: next((value for value in values if value != 1), 1),
+    Zero: lambda value: value == 0,
+    NonZero: lambda value: value != 0,
+    NonNegative: lambda value: value >= 0,
+    And: lambda *values: all(values),
+    Or: lambda *values: any(values),
+}
+
+
+def evaluated(expr: Expr, sizes: Mapping[str, int]) -> Any:
+    """The int or bool at these sizes. It may raise ZeroDivisionError."""
+    if expr.is_Integer:
+        return expr.p
+    if expr.is_Symbol:
+        return sizes[expr.name]
+    if isinstance(expr, Select):
+        return evaluated(expr.args[1 if evaluated(expr.args[0], sizes) else 2], sizes)
+    return _MEANINGS[type(expr)](*[evaluated(part, sizes) for part in expr.args])

@@ -1,0 +1,81 @@
+"""Expressions as Python text, which gives the same value when it is evaluated."""
+
+from opkit.core.symbolic import terms as t
+from opkit.core.symbolic.terms import ONE, Expr
+
+_RELATIONS = {t.Zero: "==", t.NonZero: "!=", t.NonNegative: ">="}
+
+
+@t.cached
+def to_python(expr: Expr) -> str:
+    if expr.is_Integer or expr.is_Symbol:
+        return str(expr.p if expr.is_Integer else expr.name)
+    parts = expr.args
+    if type(expr) in _RELATIONS:
+        return _comparison(parts[0], _RELATIONS[type(expr)])
+    if isinstance(expr, t.And | t.Or):
+        return (" and " if isinstance(expr, t.And) else " or ").join(map(_clause, parts))
+    if isinstance(expr, t.FloorDiv):
+        return f"{_operand(parts[0])} // {_operand(parts[1])}"
+    if isinstance(expr, t.Min | t.Max):
+        return f"{type(expr).__name__.lower()}({', '.join(map(to_python, parts))})"
+    if isinstance(expr, t.Select):
+        return f"{_branch(parts[1])} if {to_python(parts[0])} else {to_python(parts[2])}"
+    if isinstance(expr, t.Stretch):
+        firsts = "".join(f"{text} if {text} != 1 else " for text in map(_branch, parts[:-1]))
+        return firsts + to_python(parts[-1])
+    return _remainder(expr) or _sum(expr)
+
+
+def _clause(claim: Expr) -> str:
+    return f"({to_python(claim)})" if isinstance(claim, t.And | t.Or) else to_python(claim)
+
+
+def _branch(expr: Expr) -> str:
+    return f"({to_python(expr)})" if isinstance(expr, t.Select | t.Stretch) else to_python(expr)
+
+
+def _operand(expr: Expr) -> str:
+    is_tight = (
+        expr.is_Symbol or isinstance(expr, t.Min | t.Max) or (expr.is_Integer and expr.p >= 0)
+    )
+    return to_python(expr) if is_tight else f"({to_python(expr)})"
+
+
+def _sum(expr: Expr) -> str:
+    rows = []
+    for monomial, factor in t.terms(expr).items():
+        parts = sorted(_operand(base) for base, n in t.powers(monomial).items() for _ in range(n))
+        body = "*".join(parts if abs(factor) == 1 and parts else [str(abs(factor)), *parts])
+        rows.append((not parts, factor < 0, -len(parts), parts, body))
+    rows.sort()
+    if all(row[1] for row in rows[:-1]) and not rows[-1][1]:  # 512 - N, not -N + 512
+        rows.insert(0, rows.pop())
+    text = "".join(f" {'-' if negative else '+'} {body}" for _, negative, _, _, body in rows)
+    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+
+
+def _remainder(expr: Expr) -> str | None:
+    """`a % b` is kept as `a - b*(a // b)`, so that it cancels against quotients."""
+    for monomial in t.terms(expr):
+        for atom in t.powers(monomial):
+            if isinstance(atom, t.FloorDiv):
+                a, b = atom.args
+                if expr == t.minus(a, t.times(b, atom)):
+                    return f"{_operand(a)} % {_operand(b)}"
+    return None
+
+
+def _comparison(expr: Expr, relation: str) -> str:
+    """`expr <relation> 0`, with every term on the side where it is positive."""
+    offset = t.terms(expr).get(ONE, 0)
+    variable = t.minus(expr, offset)
+    flipped = "<=" if relation == ">=" else relation
+    if remainder := _remainder(variable):
+        return f"{remainder} {relation} {-offset}"
+    if remainder := _remainder(t.times(variable, -1)):
+        return f"{remainder} {flipped} {offset}"
+    left = t.polynomial({m: n for m, n in t.terms(variable).items() if n > 0})
+    if left == 0:
+        return f"{_branch(t.times(variable, -1))} {flipped} {offset}"
+    return f"{_branch(left)} {relation} {_branch(t.minus(left, expr))}"
