@@ -24,7 +24,7 @@ def converted(element: Any, dtype: dtypes.DType) -> Element:
     if dtype == dtypes.bool_:
         return _flag((element.top if isinstance(element, Ratio) else element) != 0)
     if dtype in dtypes.FLOATS:
-        ratio = element if isinstance(element, Ratio) else _ratio(element)
+        ratio = element if isinstance(element, Ratio) else as_ratio(element)
         if ratio is not None and isinstance(ratio.top, int):
             return float(dtype.type(ratio.top / ratio.bottom))
         return ratio if dtype.itemsize >= 4 else None
@@ -93,7 +93,7 @@ def applied(name: str, operands: list[Any], dtype: dtypes.DType) -> Element:
     if any(operand is None for operand in operands):
         return None
     if name == "div" or any(isinstance(operand, float | Ratio) for operand in operands):
-        return converted(_on_floats(name, [_ratio(operand) for operand in operands]), dtype)
+        return converted(_on_floats(name, [as_ratio(operand) for operand in operands]), dtype)
     if name in _COMPARISONS:
         return _flag(_COMPARISONS[name](*operands))
     return converted(_ON_INTEGERS[name](*operands), dtype)
@@ -108,7 +108,7 @@ def _chosen(condition: Any, a: Any, b: Any, dtype: dtypes.DType) -> Element:
     return converted(select(condition != 0, a, b), dtype)
 
 
-def _ratio(element: Any) -> Ratio | None:
+def as_ratio(element: Any) -> Ratio | None:
     if isinstance(element, Ratio):
         return element
     if not isinstance(element, float):
