@@ -16,8 +16,8 @@ from opkit.kernels import PROMOTE, pointwise
 
 # The bounds that docs/kernels.md states, in units in the last place: for float32 and for float64.
 BOUNDS = {
-    **dict.fromkeys(["sqrt"], (0.5, 0.501)),
-    **dict.fromkeys(["fmod"], (0, 0)),
+    "sqrt": (0.5, 0.5),
+    "fmod": (0, 0),
     **dict.fromkeys(["log2", "log10"], (1, 1)),
     **dict.fromkeys(["exp", "log", "log1p", "erf"], (2, 2)),
     **dict.fromkeys(["expm1", "cosh", "sin", "cos", "pow"], (1, 2)),

@@ -40,13 +40,13 @@ binary("bitwise_or", _BITS, np.bitwise_or, "self | other")
 binary("bitwise_xor", _BITS, np.bitwise_xor, "self ^ other")
 
 # A count that is negative, or as large as the dtype is wide, shifts every bit out.
-for _name, _numpy in (("left_shift", np.left_shift), ("right_shift", np.right_shift)):
+for _name, _shift in (("left_shift", np.left_shift), ("right_shift", np.right_shift)):
     for _overload, _kind in (("Tensor", "Tensor"), ("Tensor_Scalar", "Scalar")):
         pointwise(
             library,
             f"bitwise_{_name}.{_overload}(Tensor self, {_kind} other) -> Tensor",
             DtypeRule(INTEGERS),
-            numpy=_numpy,
+            numpy=_shift,
             c=f"ok::{_name}(self, other)",
             out=f"{_overload}_out",
         )
