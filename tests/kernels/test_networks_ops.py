@@ -153,3 +153,54 @@ def test_window_counts_are_expressions_over_symbolic_lengths():
     for height in range(1, 12):
         real = ok.ops.aten.avg_pool2d(ok.empty((2, 3, height, 9), device="meta"), 3, 2, 1, True)
         assert eval(str(pooled.shape), {"N": 2, "H": height}) == real.shape
+
+
+def small_network(system, x, parameters):
+    aten, (first, bias, second, third, head) = system.ops.aten, parameters
+    x = aten.reflection_pad2d(x, [1, 1, 1, 1])
+    x = aten.convolution(x, first, bias, [1], [0], [1], False, [0], 1).relu()
+    x = aten.max_pool2d_with_indices(x, 2)[0]
+    x = aten.convolution(x, second, None, [2], [1], [1], False, [0], 2).tanh()
+    x = aten.convolution(x, third, None, [2], [0], [1], True, [1], 1)
+    x = aten.avg_pool2d(aten.upsample_bilinear2d.vec(x, None, False, [1.5, 1.5]), 2)
+    return aten._adaptive_avg_pool2d(x, [2, 2]).reshape(len(x), -1) @ head
+
+
+def train(system, steps, dtype="float64"):
+    """The loss at each step of gradient descent."""
+    numbers = np.random.default_rng(0)
+    shapes = (4, 1, 3, 3), (4,), (6, 2, 3, 3), (6, 3, 2, 2), (12, 3)
+    starts = [numbers.normal(0, 0.4, shape).astype(dtype) for shape in shapes]
+    parameters = [system.tensor(start, requires_grad=True) for start in starts]
+    images = system.tensor(numbers.normal(size=(6, 1, 12, 12)).astype(dtype))
+    labels = system.tensor(np.eye(3, dtype=dtype)[[0, 1, 2] * 2])
+    losses = []
+    for _ in range(steps):
+        scores = system.ops.aten._log_softmax(small_network(system, images, parameters), 1, False)
+        loss = -(scores * labels).sum() / len(labels)
+        loss.backward()
+        losses.append(loss.item())
+        with system.no_grad():
+            for parameter in parameters:
+                parameter -= 0.5 * parameter.grad
+                parameter.grad = None
+    return losses
+
+
+@pytest.mark.parametrize(("dtype", "rtol"), [("float64", 1e-12), ("float32", 1e-5)])
+def test_a_small_network_trains_with_pytorchs_losses(torch, dtype, rtol):
+    losses = train(ok, 10, dtype)
+    np.testing.assert_allclose(losses, train(torch, 10, dtype), rtol)
+    assert losses[-1] < 0.9 * losses[0]
+
+
+def test_a_training_step_counts_pytorchs_flops(torch):
+    from torch.utils.flop_counter import FlopCounterMode
+
+    with ok.FlopCounterMode() as ours:
+        train(ok, 1)
+    with FlopCounterMode(display=False) as theirs:
+        train(torch, 1)
+    counts = theirs.get_flop_counts()["Global"]
+    assert ours.counts == {str(op).replace(".", "::"): count for op, count in counts.items()}
+    assert ours.counts["aten::convolution_backward"] > 0

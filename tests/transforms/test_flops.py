@@ -81,9 +81,5 @@ def test_the_backward_of_a_convolution(torch, transposed, groups, wanted):
             aten.convolution_backward(grad, x, weight, [4], *options, wanted)
         return counter
 
-    with ok.Library("aten", "test") as library:
-        if not ok.find_op("aten::convolution_backward"):
-            library.define(str(torch.ops.aten.convolution_backward.default._schema))
-            library.impl("convolution_backward", lambda *args: args[:3], "Meta")
-        ours = count(ok, ok.FlopCounterMode())
+    ours = count(ok, ok.FlopCounterMode())
     assert ours.total == count(torch, FlopCounterMode(display=False)).get_total_flops()

@@ -10,9 +10,9 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.core.tensor import Tensor
-from opkit.kernels import general
+from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.convolution import OPTIONS, batches, convolved, dtype_rule, output_shape
+from opkit.kernels.aten.convolution import OPTIONS, batches, convolved, output_shape
 from opkit.kernels.aten.windows import Slide, exactly, patches, require_shape, slides
 from opkit.kernels.patterns.ordering import image_order
 
@@ -86,7 +86,7 @@ def _second_order(
     library,
     "convolution_backward(Tensor grad_output, Tensor input, Tensor weight, SymInt[]? bias_sizes,"
     f" {OPTIONS}, bool[3] output_mask) -> (Tensor, Tensor, Tensor)",
-    partial(dtype_rule, FLOATS),
+    same(FLOATS),
     _shapes,
     order=lambda input, weight: image_order(input, weight),
     grad={
@@ -114,7 +114,6 @@ def convolution_backward(
         found[1] = _for_weight(seen, made, along, groups, weight.shape)
     if output_mask[2]:
         channels = weight.shape[1] * groups if transposed else len(weight)
-        wide = np.float64 if input.dtype in FLOATS else None
-        sums = grad_output.sum((0, *range(2, input.ndim)), wide)
+        sums = grad_output.sum((0, *range(2, input.ndim)), np.float64)
         found[2] = sums if grad_output.size else np.zeros(channels)
     return found

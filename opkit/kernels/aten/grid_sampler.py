@@ -1,7 +1,8 @@
 """Reading an image at any places. `grid` holds (x, y) pairs; -1 and 1 are the image's edges.
 
 It is a weighted sum of gathered pixels. Written over operators, it needs no gradient formula,
-either for the image or for the places.
+either for the image or for the places. As on PyTorch's CPU, places and cubic weights are rounded
+to the grid's dtype, which is coarse in 16 bits. The sum is taken in float32 at least.
 """
 
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from typing import Any, TypeAlias
 
 from opkit.core.conditions import require, require_equal
 from opkit.core.dims import Dim, maximum
-from opkit.core.dtypes import FLOATS, int64, widened
+from opkit.core.dtypes import FLOATS, DType, int64, widened
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
@@ -32,11 +33,11 @@ def _nearest(place: Any) -> Neighbours:
     return [(aten.round(place), aten.fill(place, 1))]  # a tie goes to the even pixel
 
 
-def _cubic(place: Any) -> Neighbours:
+def _cubic(place: Any, dtype: DType) -> Neighbours:
     a, left = _SHARPNESS, aten.floor(place)
-    t = place - left
-    near = [((a + 2) * d - (a + 3)) * d * d + 1 for d in (t, 1 - t)]
-    far = [((a * d - 5 * a) * d + 8 * a) * d - 4 * a for d in (1 + t, 2 - t)]
+    t = (place - left).to(dtype)
+    near = [(((a + 2) * d - (a + 3)) * d * d + 1).to(place) for d in (t, 1 - t)]
+    far = [(((a * d - 5 * a) * d + 8 * a) * d - 4 * a).to(place) for d in (1 + t, 2 - t)]
     return [(left - 1, far[0]), (left, near[0]), (left + 1, near[1]), (left + 2, far[1])]
 
 
@@ -62,8 +63,10 @@ def _along(
     """For each neighbour along one axis: a safe index, whether it lies outside, and its weight."""
     half = (coordinate + 1) / 2
     place = half * (length - 1) if align_corners else half * length - 0.5
+    place = place.to(widened(place.dtype))
     if interpolation == "bicubic":  # it pads each neighbour, where the others pad the place itself
-        neighbours = [(_padded(p, length, padding, align_corners), w) for p, w in _cubic(place)]
+        four = _cubic(place, coordinate.dtype)
+        neighbours = [(_padded(p, length, padding, align_corners), w) for p, w in four]
     else:
         around: Callable[[Any], Neighbours] = _nearest if interpolation == "nearest" else _linear
         neighbours = around(_padded(place, length, padding, align_corners))
@@ -110,7 +113,7 @@ def grid_sampler_2d(
     options = interpolation, _mode(padding_mode, _PADDINGS, "padding_mode"), align_corners
     (batch, channels, height, width), (rows, columns) = input.shape, grid.shape[1:3]
     planes = input.to(widened(input.dtype)).reshape(batch, channels, height * width)
-    points = grid.to(planes.dtype).reshape(batch, 1, rows * columns, 2)
+    points = grid.reshape(batch, 1, rows * columns, 2)
     across = _along(aten.select(points, 3, 0), width, *options)
     terms = []
     for y, y_outside, y_weight in _along(aten.select(points, 3, 1), height, *options):

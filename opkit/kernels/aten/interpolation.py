@@ -38,17 +38,20 @@ def nearest(axis: Resize, real: Any) -> Taps:
 
 def linear(axis: Resize, real: Any) -> Taps:
     """The two pixels on either side, each weighted by how near it is."""
-    if axis.new == axis.old:
-        return copying(np.arange(axis.new))
     places = np.arange(axis.new, dtype=real)
-    if axis.align_corners:  # the centres of the outermost pixels coincide
-        places = places * axis.step(real)
-    else:  # their outer edges do
-        places = np.maximum((places + 0.5) * axis.step(real) - 0.5, 0)
-    left = _pixel(places, axis.old - 1)
-    taps = covering(left, np.where(left < axis.old - 1, 2, 1))
-    share = np.where(left < axis.old - 1, places - left, 0)[taps.targets]
-    return taps._replace(weights=np.where(taps.sources == left[taps.targets], 1 - share, share))
+    last = axis.old - 1
+    if axis.new == axis.old:  # nothing moves, whatever the scale
+        left = right = np.arange(axis.new)
+    else:
+        if axis.align_corners:  # the centres of the outermost pixels coincide
+            places = places * axis.step(real)
+        else:  # their outer edges do; rounded once, as by PyTorch's fused multiply-add
+            places = np.maximum((places + 0.5) * np.float64(axis.step(real)) - 0.5, 0).astype(real)
+        left = _pixel(places, last)
+        right = np.minimum(left + 1, last)
+    share = np.clip(places - left, 0, 1)
+    pairs = np.column_stack([left, right]), np.column_stack([1 - share, share])
+    return Taps(np.arange(axis.new).repeat(2), *(pair.ravel() for pair in pairs))
 
 
 def antialiased(axis: Resize, real: Any) -> Taps:
@@ -69,9 +72,10 @@ def _pixel(places: Array, last: int) -> Any:
     return np.clip(places.astype(np.float64), 0, last).astype(np.int64)
 
 
-def in_fixed_point(image: Array, axis: int, taps: Taps, length: int) -> Array:
+def in_fixed_point(image: Array, axis: int, taps: Taps, length: int) -> Any:
     """`weighted_sums` for uint8, as in Pillow: weights are int16, and each axis rounds anew."""
-    largest = float(taps.weights.max(initial=0))
+    reads_twice = (np.diff(taps.targets) == 0) & (np.diff(taps.sources) == 0)  # at the far edge
+    largest = 1.0 if reads_twice.any() else float(taps.weights.max(initial=0))
     bits = next((n for n in range(22) if largest * 2 ** (n + 1) + 0.5 >= 2**15), 22)
     whole = taps._replace(weights=np.floor(taps.weights * 2.0**bits + 0.5))
     sums = weighted_sums(image.astype(np.int32), axis, whole, length)

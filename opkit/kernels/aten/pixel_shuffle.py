@@ -1,4 +1,4 @@
-"""Trading channels for resolution: `r * r` channels become one, with `r` by `r` times the pixels."""
+"""Trading channels for resolution: `r * r` channels become one, `r` times as high and wide."""
 
 from typing import Any
 

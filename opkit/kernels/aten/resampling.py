@@ -11,6 +11,8 @@ import numpy as np
 
 from opkit.core.dtypes import Array
 
+_MOST_ROUNDS = 64
+
 
 class Taps(NamedTuple):
     """A sparse matrix: `out[targets[i]] += weights[i] * x[sources[i]]`. Targets are in order."""
@@ -40,14 +42,19 @@ def weighted_sums(array: Array, axis: int, taps: Taps, length: int) -> Array:
     """Apply `taps` along one axis, which comes out with `length` elements."""
     # Not a dense matrix product: its zeros would spread one NaN or infinity over the whole axis.
     rows = np.ascontiguousarray(np.moveaxis(array, axis, 0))
-    terms = rows[taps.sources]
-    terms *= taps.weights.astype(array.dtype).reshape(-1, *[1] * (array.ndim - 1))
+    weights = taps.weights.astype(array.dtype).reshape(-1, *[1] * (array.ndim - 1))
     counts = np.bincount(taps.targets, minlength=length)
-    if length and counts.min() == counts.max():  # the common case, and much the faster
-        sums = terms.reshape(length, counts[0], *rows.shape[1:]).sum(1)
-    else:
-        sums = np.zeros((length, *rows.shape[1:]), array.dtype)
-        sums[counts > 0] = np.add.reduceat(terms, (np.cumsum(counts) - counts)[counts > 0])
+    firsts = np.cumsum(counts) - counts
+    sums = np.zeros((length, *rows.shape[1:]), array.dtype)
+    if counts.max(initial=0) > _MOST_ROUNDS:
+        sums[counts > 0] = np.add.reduceat(rows[taps.sources] * weights, firsts[counts > 0])
+    else:  # several times faster: every target's first tap, then every second one, and so on
+        for step in range(counts.max(initial=0)):
+            active = slice(None) if step < counts.min() else counts > step
+            chosen = firsts[active] + step
+            terms = rows[taps.sources[chosen]]
+            terms *= weights[chosen]
+            sums[active] += terms
     return np.moveaxis(sums, 0, axis)
 
 

@@ -54,7 +54,7 @@ def _forward(interpolation: Interpolation) -> Callable[..., Array]:
         scales_h: Scale,
         scales_w: Scale,
         align_corners: bool = False,
-    ) -> Array:
+    ) -> Any:
         axes = map(Resize, self.shape[2:], output_size, (scales_h, scales_w), [align_corners] * 2)
         real = np.float64 if self.dtype == uint8 else self.dtype.type
         rows, columns = taps = [interpolation(axis, real) for axis in axes]
@@ -92,7 +92,7 @@ def _scaled(length: Dim, factor: float) -> Dim:
     if exact.numerator < 2**24:  # the product is not rounded
         return length * exact.numerator // exact.denominator
     meant = exact.limit_denominator(10_000)
-    if -(2**-54) <= (exact - meant) / exact <= 2**-52:  # the rounding undoes the factor's error
+    if -meant / 2**54 <= exact - meant <= meant / 2**52:  # rounding undoes the factor's error
         return length * meant.numerator // meant.denominator
     return fresh_dim()  # no integer formula says that 100 * 0.29 is 28, and 300 * 0.29 is 87
 
