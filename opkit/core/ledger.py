@@ -19,6 +19,7 @@ class Ledger:
         self.parent = parent
         self.conditions: list[Any] = []
         self.answers: dict[Any, Any] = {}  # for callers; emptied whenever more becomes known
+        self.lasting: dict[Any, Any] = {}  # for callers too, and never emptied
         if parent is None:
             places = self.inputs = {name: place for place, name in enumerate(taken)}
             self.names: Iterator[str] = (
@@ -42,6 +43,18 @@ class Ledger:
         self.conditions.append(condition)
         symbolic.learning.assume(self.facts, condition.expr)
         self.answers.clear()
+
+    def restarted(self) -> "Ledger":
+        """A new ledger, which knows only what the fresh symbols were found to equal."""
+        new = Ledger(self.inputs)
+        for name in (name for name, _ in self.fresh if self.conditions):
+            from opkit.core import symbolic
+
+            symbol = symbolic.symbol(name)
+            value = symbolic.algebra.simplified(self.facts, symbol)
+            if value != symbol:
+                new.facts.learn("equal", symbol, value)
+        return new
 
     def keep_first(self, count: int) -> None:
         """Forget the later conditions, and all that they have taught."""

@@ -54,6 +54,11 @@ def is_followed(dims: Sequence[Any] | None) -> bool:
     return bool(math.prod(dims) <= _MOST_ELEMENTS)
 
 
+def is_complete(shape: TensorShape) -> bool:
+    """Whether all its elements are known."""
+    return shape.contents is not None and all(element is not None for element in shape.contents)
+
+
 def contents_of(tensor: Tensor, name: str = "it") -> Contents:
     """Every element in row-major order, with None for each that is unknown."""
     if tensor.storage.device is not META:

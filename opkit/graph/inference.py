@@ -1,112 +1,172 @@
-"""Inferring a whole graph, and the report of what was found."""
+"""Inferring a whole graph: the nodes in turn, each building on the conditions of those before."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import Any
 
-from opkit.core.conditions import Ledger, recording
+from opkit.core.dims import SymDim, simplified
+from opkit.core.errors import IndexingError, ShapeError, UnsupportedError
+from opkit.core.ledger import Ledger, current, recording
+from opkit.graph import explaining, rankless
 from opkit.graph.builtin_rules import builtin_rule
+from opkit.graph.evaluation import function_of
 from opkit.graph.ir import Graph
-from opkit.graph.nodes import Node
+from opkit.graph.meta_rule import named
+from opkit.graph.nodes import ONNX, Node
+from opkit.graph.report import Report as Report
+from opkit.graph.report import Unknown, requirements, symbols
 from opkit.graph.rules import Rule, annotate, check_graph, check_rule, is_ready, shape_erase
 from opkit.graph.shapes import TensorShape
-
-_MOST_LISTED = 10
-
-
-class Requirement(NamedTuple):
-    """A condition on the inputs' sizes, as a Python expression, and the first node to impose it."""
-
-    holds: str
-    node: str
-
-
-class Unknown(NamedTuple):
-    """A node where shapes were lost. Those that merely depend on it are not listed."""
-
-    node: str
-    why: str
-
-
-@dataclass(repr=False)
-class Report:
-    """The shape of each value by name, None where there is none, and what the shapes assume."""
-
-    values: dict[str, TensorShape | None] = field(default_factory=dict)
-    conditions: list[Requirement] = field(default_factory=list)
-    unknowns: list[Unknown] = field(default_factory=list)
-
-    def to_dict(self) -> dict[str, Any]:
-        """As plain data."""
-        nothing = TensorShape(None)
-        return {
-            "values": {name: (shape or nothing).to_dict() for name, shape in self.values.items()},
-            "conditions": [condition._asdict() for condition in self.conditions],
-            "unknowns": [unknown._asdict() for unknown in self.unknowns],
-        }
-
-    def summary(self, most: int | None = None) -> str:
-        """How many shapes were found, then the conditions and the unknowns."""
-        found = sum(shape is not None and shape.dims is not None for shape in self.values.values())
-        lines = [f"{found:,} of {len(self.values):,} values have a shape"]
-        for rows in (
-            [f"node {node!r} needs {holds}" for holds, node in self.conditions],
-            [f"node {node!r} is unknown: {why}" for node, why in self.unknowns],
-        ):
-            lines += rows[:most]
-            if most is not None and len(rows) > most:
-                lines.append(f"... and {len(rows) - most:,} more")
-        return "\n".join(lines)
-
-    def __repr__(self) -> str:
-        return self.summary(_MOST_LISTED)
 
 
 def infer(graph: Graph, rule: Rule | None = None) -> Report:
     """Give every node its shapes afresh, dead nodes too, by the built-in rules or by `rule`.
 
-    Shapes that cannot fit raise an error that names the node. A shape that cannot be known is
-    no error: the report says why.
+    Shapes that cannot fit raise an error that names the node and where the lengths came from.
+    A shape that cannot be known is no error: the report says why.
     """
     check_graph(graph)
     rule = builtin_rule() if rule is None else rule
     check_rule(rule)
-    for node in graph.nodes:
-        shape_erase(node)
-    report = Report()
-    first_imposed: dict[str, str] = {}
-    with recording(Ledger(graph.symbols())) as ledger:
-        for node in filter(is_ready, graph.nodes):
-            if why := _visit(node, rule):
-                report.unknowns.append(Unknown(node.name, why))
-            for condition in ledger.conditions if why is None else ():
-                first_imposed.setdefault(str(condition), node.name)
-            ledger.conditions.clear()
-    report.values = {name: value.shape for name, value in graph.values.items()}
-    report.conditions = [Requirement(*pair) for pair in first_imposed.items()]
-    return report
+    declared = [name for pull in graph.pulls for name in symbols(pull.attributes.get("shape"))]
+    with recording(Ledger(dict.fromkeys([*declared, *sorted(graph.symbols())]))) as ledger:
+        walk = _Walk(graph, rule)
+        try:
+            walk.all_nodes({})
+        except (ShapeError, IndexingError) as error:
+            imposed = list(zip(ledger.conditions, walk.imposers, strict=False))
+            ledger.keep_first(len(imposed))
+            error.args = ("\n".join([str(error), *explaining.clash(walk.node, imposed)]),)
+            raise
+        _simplify_again(graph)
+    values = {name: value.shape for name, value in graph.values.items()}
+    conditions = requirements(ledger, walk.imposers)
+    return Report(values, conditions, walk.unknowns(), walk.by_symbol, walk.by_value)
 
 
-def infer_body(graph: Graph, given: dict[Node, TensorShape]) -> list[Unknown]:
-    """Infer a subgraph from the shapes of its inputs. Returns where shapes were lost."""
-    rule, unknowns = builtin_rule(), []
-    for node in graph.nodes:
-        shape_erase(node)
-        if node in given:
-            node.outputs[0].shape = given[node]
-        elif is_ready(node) and (why := _visit(node, rule)):
-            unknowns.append(Unknown(node.name, why))
-    return unknowns
+def infer_body(graph: Graph, given: Mapping[Node, TensorShape]) -> list[Unknown]:
+    """Infer a subgraph from the shapes of its inputs. Returns where its outputs' were lost."""
+    walk = _Walk(graph, builtin_rule())
+    walk.all_nodes(given)
+    causes = (walk.by_value.get(push.inputs[0].name) for push in graph.pushes)
+    return [cause for cause in causes if cause is not None]
 
 
-def _visit(node: Node, rule: Rule) -> str | None:
-    """Attach the node's shapes, and say why if any is missing."""
-    if not rule.recognize(node.dialect):
-        return f"no rule recognizes the dialect {node.dialect!r} of {node.op_name}."
-    if reason := annotate(node, rule):
-        return reason.why
-    shapes = [value.shape for value in node.outputs]
-    if None in shapes:
-        return f"the rule gave no shape for {node.op_name}."
-    if not node.inputs and any(shape and shape.dims is None for shape in shapes):
-        return "its rank is not declared."
-    return None
+class _Walk:
+    """One pass over a graph, which notes who imposed each condition and who lost each length."""
+
+    def __init__(self, graph: Graph, rule: Rule) -> None:
+        self.graph, self.rule = graph, rule
+        self.node: Node  # the one being inferred
+        self.imposers: list[str] = []
+        self.by_value: dict[str, Unknown] = {}
+        self.by_symbol: dict[str, Unknown] = {}
+        self.losses: list[tuple[Unknown, str | None]] = []  # each with its fresh symbol, if any
+        self.data = explaining.DataSources()
+
+    def all_nodes(self, given: Mapping[Node, TensorShape]) -> None:
+        ledger, live = current(), _live(self.graph)
+        for node in self.graph.nodes:
+            shape_erase(node)
+        for node in self.graph.nodes:
+            if node in given:
+                node.outputs[0].shape = given[node]
+            elif node in live:
+                count = len(ledger.conditions)
+                self._visit(node, ledger)
+                self.imposers += [node.name] * (len(ledger.conditions) - count)
+        # A dead node does not run, so what it needs is neither reported nor built upon.
+        aside = None
+        for node in (node for node in self.graph.nodes if node not in live and node not in given):
+            if aside is None or aside.conditions:
+                aside = Ledger(parent=ledger)
+                aside.lasting = ledger.lasting
+            with recording(aside):
+                self._visit(node, aside)
+
+    def _visit(self, node: Node, ledger: Ledger) -> None:
+        self.node = node
+        conditions, fresh = len(ledger.conditions), len(ledger.fresh)
+        causes = [self.by_value[v.name] for v in node.inputs if v.name in self.by_value]
+        why = self._missing_rule(node) if causes else None
+        is_own = why is not None or not causes
+        if why is None:
+            why = self._ask(node) if is_ready(node) else causes[0].why
+        if not any(value.shape for value in node.outputs):
+            ledger.keep_first(conditions)  # they were for an answer that never came
+            if node.dialect == ONNX and self._missing_rule(node) is None:
+                for value, shape in zip(node.outputs, rankless.remains(node), strict=True):
+                    value.shape = shape
+        if why is not None and is_own:
+            causes.append(Unknown(node.name, why))
+            self.losses.append((causes[-1], None))
+        for value in node.outputs if causes else ():
+            if _lack(value.shape):
+                self.by_value[value.name] = causes[0]
+            if value.shape and any(dim is None for dim in value.shape.dims or ()):
+                named(value)
+        for name, reason in ledger.fresh[fresh:]:
+            if causes and why is not None:
+                self.by_symbol[name] = causes[0]
+            else:
+                self.by_symbol[name] = Unknown(node.name, self.data.reason(node, reason))
+                self.losses.append((self.by_symbol[name], name))
+
+    def _missing_rule(self, node: Node) -> str | None:
+        if not self.rule.recognize(node.dialect):
+            return f"no rule recognizes the dialect {node.dialect!r} of {node.op_name}."
+        try:
+            _ = node.dialect == ONNX and function_of(node)
+        except UnsupportedError as error:
+            return str(error).partition("\n")[0]
+        return None
+
+    def _ask(self, node: Node) -> str | None:
+        """Attach the node's shapes, and say why if a rank or a length is missing."""
+        if not self.rule.recognize(node.dialect):
+            return self._missing_rule(node)
+        if reason := annotate(node, self.rule):
+            return reason.why
+        for value in node.outputs:
+            if value.shape is None:
+                return f"the rule gave no shape for {node.op_name}."
+            if lack := _lack(value.shape):
+                return f"{lack} is not {'known' if node.inputs else 'declared'}."
+        return None
+
+    def unknowns(self) -> list[Unknown]:
+        """A fresh symbol counts only if it is left in some shape: a condition may have fixed it."""
+        shapes = {id(value.shape): value.shape for value in self.graph.values.values()}
+        left = {name for shape in shapes.values() for name in symbols(shape)}
+        return list(dict.fromkeys(loss for loss, name in self.losses if not name or name in left))
+
+
+def _lack(shape: TensorShape | None) -> str | None:
+    if shape is None or shape.dims is None:
+        return "its rank"
+    return "one of its lengths" if any(dim is None for dim in shape.dims) else None
+
+
+def _live(graph: Graph) -> set[Node]:
+    """The nodes that feed an output. While a graph has none, all count."""
+    live = set(graph.pushes or graph.nodes) | set(graph.pulls)
+    for node in reversed(graph.nodes):
+        if node in live:
+            live.update(value.node for value in node.inputs)
+    return live
+
+
+def _simplify_again(graph: Graph) -> None:
+    """Conditions that came later simplify earlier lengths too. An input's own name stays."""
+    ledger, done = current(), dict[int, Any]()
+    for node in graph.nodes if ledger.conditions else ():
+        for value in node.outputs if node.inputs else ():
+            shape = value.shape
+            if shape is None or not any(isinstance(dim, SymDim) for dim in shape.dims or ()):
+                continue
+            if id(shape) not in done:
+                dims = [
+                    dim if getattr(dim, "name", None) in ledger.inputs else simplified(dim)
+                    for dim in shape.dims or ()
+                ]
+                done[id(shape)] = shape, shape.with_dims(dims)
+            value.shape = done[id(shape)][1]

@@ -1,8 +1,10 @@
 """What inference knows about a value."""
 
-from collections.abc import Sequence
+import copy
+import functools
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from opkit.core import dtypes
 from opkit.core.conditions import known
@@ -55,6 +57,18 @@ class TensorShape:
             "shape": None if dims is None else list(dims),
         }
 
+    def with_dims(self, dims: Sequence[Dim | None]) -> Self:
+        """A copy with other lengths."""
+        other = copy.copy(self)
+        other.dims = _as_dims(dims)
+        vars(other).pop("key", None)
+        return other
+
+    @functools.cached_property
+    def key(self) -> Hashable:
+        """All of it as plain data, for caches."""
+        return self._key(), self.dtype, self.contents and tuple(map(_element_key, self.contents))
+
     def _key(self) -> object:
         return self.dims and tuple(None if dim is None else identity(dim) for dim in self.dims)
 
@@ -75,7 +89,13 @@ class NoShape(NamedTuple):
     why: str
 
 
+def _element_key(element: Any) -> Hashable:
+    return (identity(element.top), element.bottom) if type(element) is Ratio else identity(element)
+
+
 def _as_dims(dims: Any) -> tuple[Dim | None, ...]:
+    if type(dims) is tuple and all(type(dim) is int and dim >= 0 for dim in dims):
+        return dims
     if not isinstance(dims, Sequence) or isinstance(dims, str | bytes):
         raise ArgumentError(f"dims must be a sequence of ints, names or None, found {dims!r}.")
     given = as_shape([dim for dim in dims if dim is not None], "dims")

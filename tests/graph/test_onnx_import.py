@@ -34,9 +34,8 @@ def test_constants_reach_a_reshape_through_other_nodes():
 
 def test_a_shape_that_depends_on_an_input_is_unknown_but_runs():
     g = graph.from_onnx(parse("g (float[6] x, int64[2] s) => (y) { y = Reshape(x, s) }"))
-    assert graph.infer(g).unknowns == [
-        ("y", "the elements of 'shape' are not known until the graph runs.")
-    ]
+    reason = "the elements of 'shape' are not known until the graph runs."
+    assert graph.infer(g).unknowns == [("y", f"{reason} They depend on the data of input 's'.")]
     assert graph.run(g, {"x": np.ones(6, "f"), "s": [3, 2]})[0].shape == (3, 2)
 
 

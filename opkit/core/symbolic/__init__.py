@@ -19,7 +19,7 @@ from opkit.core.symbolic.terms import Claim, Expr, evaluated, size, symbol, symb
 from opkit.core.symbolic.text import to_python
 
 __all__ = [
-    *("Claim", "Facts", "apply", "evaluated", "learning", "size", "symbol", "symbols"),
+    *("Claim", "Facts", "algebra", "apply", "evaluated", "learning", "size", "symbol", "symbols"),
     *("to_python", "typical"),
 ]
 

@@ -1,0 +1,189 @@
+"""Where a length came from. No operator has to say: its rule is asked again, with probes.
+
+A probe is a new symbol in place of an input's length. The conditions that then arise show which
+lengths clash, and the result shows which length went where.
+"""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from opkit.core.conditions import Ledger, fresh_dim, known, recording, require
+from opkit.core.dims import Condition, Dim, SymDim, simplified
+from opkit.core.dtypes import FLOATS
+from opkit.core.errors import OpkitError, ShapeError
+from opkit.core.ledger import current
+from opkit.graph import rankless
+from opkit.graph.contents import is_complete
+from opkit.graph.nodes import PULL
+from opkit.graph.meta_rule import call_key, on_shapes
+from opkit.graph.nodes import ONNX, Node, Value
+from opkit.graph.shapes import TensorShape
+
+Axis: TypeAlias = tuple[Value, int]
+Imposed: TypeAlias = Sequence[tuple[Condition, str]]
+
+_MOST_LINES = 3
+
+
+class _Trial(NamedTuple):
+    probes: dict[SymDim, Axis]
+    conditions: list[Condition]
+    shapes: list[TensorShape]
+
+
+def _length(axis: Axis) -> Any:
+    shape: Any = axis[0].shape
+    return shape.dims[axis[1]]
+
+
+def _trials(node: Node) -> Iterator[_Trial]:
+    """Probe less each time: a rule may need an operand's elements, or to know what is 1."""
+    given: dict[Value, Any] = {value: value.shape for value in node.inputs}
+    if any(s is None or s.dims is None or s.dtype is None for s in given.values()):
+        return
+    for keeps_operands, keeps_ones in ((True, False), (False, False), (True, True)):
+        probes, inputs = {}, dict(given)
+        with recording(Ledger(parent=current())) as ledger:
+            for value, shape in given.items():
+                if keeps_operands and shape.contents is not None and shape.dtype.kind == "i":
+                    continue
+                dims = [1 if keeps_ones and known(n == 1) else fresh_dim() for n in shape.dims]
+                probes |= {n: (value, i) for i, n in enumerate(dims) if isinstance(n, SymDim)}
+                inputs[value] = TensorShape(dims, shape.dtype)
+            try:
+                shapes = on_shapes(node, inputs)
+            except OpkitError:
+                continue
+        yield _Trial(probes, ledger.conditions, shapes)
+
+
+def _among(trial: _Trial, item: Any) -> list[SymDim]:
+    return [probe for probe in trial.probes if probe.name in getattr(item, "symbols", ())]
+
+
+def _pin(trial: _Trial, changed: Sequence[SymDim] = ()) -> None:
+    """Let the probes be the real lengths, and those that are `changed` one more."""
+    names = {probe.name for probe in changed}
+    for probe, axis in trial.probes.items():
+        if _length(axis) is not None:
+            require(probe == _length(axis) + (probe.name in names), "")
+
+
+def _clashing(node: Node) -> list[Axis]:
+    for trial in _trials(node):
+        with recording(Ledger(parent=current())):
+            _pin(trial)
+            for condition in trial.conditions:
+                try:
+                    require(condition, "")
+                except ShapeError:
+                    axes = [trial.probes[probe] for probe in _among(trial, condition)]
+                    return _unlike(axes)
+    return []
+
+
+def _unlike(axes: list[Axis]) -> list[Axis]:
+    """A condition may excuse empty tensors, and so mention lengths on which the inputs agree."""
+
+    def is_shared(axis: Axis) -> bool:
+        twins = [other for other in axes if other[1] == axis[1] and other[0] is not axis[0]]
+        return bool(twins) and all(known(_length(other) == _length(axis)) for other in twins)
+
+    return [axis for axis in axes if not is_shared(axis)] or axes
+
+
+def _passed_on(value: Value, axis: int) -> tuple[int, int] | None:
+    """The input, by its place, and its axis whose length the node hands on to this axis."""
+    node, length = value.node, _length((value, axis))
+    for trial in _trials(node) if length is not None else ():
+        dims = trial.shapes[node.outputs.index(value)].dims
+        if dims is None or axis >= len(dims):
+            continue
+        found: Any = dims[axis]
+        alike = [p for p in _among(trial, found) if known(_length(trial.probes[p]) == length)]
+        with recording(Ledger(parent=current())):
+            _pin(trial, alike)
+            if alike and known(found == length + 1):
+                source, place = trial.probes[alike[0]]
+                return node.inputs.index(source), place
+    return None
+
+
+def _origin(axis: Axis) -> str:
+    value, place = axis
+    steps: dict[Any, tuple[int, int] | None] = {}  # a deep network repeats a few kinds of node
+    while value.node.inputs:
+        key = call_key(value.node) or value.node, value.node.outputs.index(value), place
+        if key not in steps:
+            steps[key] = _passed_on(value, place)
+        if (step := steps[key]) is None:
+            return f"is made by {value.node.label}"
+        value, place = value.node.inputs[step[0]], step[1]
+    kind = "input" if value.node.op == PULL else "constant"
+    return f"comes from axis {place} of {kind} {value.name!r}"
+
+
+def _bound_by(length: Dim | None, imposed: Imposed) -> str:
+    """The last condition that bears on a symbolic length, since it may be half of the clash."""
+    names = length.symbols if isinstance(length, SymDim) else frozenset()
+    found = [(condition, node) for condition, node in imposed if condition.symbols & names]
+    return f", and node {found[-1][1]!r} needs {found[-1][0]}" if found else ""
+
+
+def clash(node: Node, imposed: Imposed) -> list[str]:
+    """For an error: a line for each input that is at fault, on where its lengths came from."""
+    axes, lines = _clashing(node), []
+    for value in dict.fromkeys(node.inputs):
+        parts = [
+            f"the {_length(axis)} on axis {axis[1]} {_origin(axis)}"
+            + _bound_by(_length(axis), imposed)
+            for axis in axes
+            if axis[0] is value
+        ]
+        shape = value.shape
+        if parts:
+            lines.append(f"{value.name!r} is {shape}: {'; '.join(parts)}.")
+        elif shape is not None and is_complete(shape) and shape.dtype not in (None, *FLOATS):
+            elements = [simplified(element) for element in shape.contents or ()]
+            lines.append(f"{value.name!r} holds {elements}, from {_maker(value)}.")
+        elif not axes:
+            lines.append(f"{value.name!r} is {shape}, from {_maker(value)}.")
+    return lines[:_MOST_LINES]
+
+
+def _maker(value: Value) -> str:
+    if value.node.inputs:
+        return value.node.label
+    return "the graph's inputs" if value.node.op == PULL else "a constant"
+
+
+class DataSources:
+    """Traces the elements that an operand lacks back to where they were first unknown."""
+
+    def __init__(self) -> None:
+        self._first: dict[Value, Value] = {}
+
+    def reason(self, node: Node, why: str) -> str:
+        """`why`, and if it names an operand of the node, where that one's elements were lost."""
+        operands = rankless.operands(node) if node.dialect == ONNX else {}
+        named = [value for name, value in operands.items() if f"elements of {name!r}" in why]
+        if not named:
+            return why
+        first = self._traced(named[0])
+        if first.node.inputs:
+            return f"{why} They are not followed through {first.node.label}."
+        kind = "input" if first.node.op == PULL else "the large constant"
+        return f"{why} They depend on the data of {kind} {first.name!r}."
+
+    def _traced(self, value: Value) -> Value:
+        path = []
+        while value not in self._first:
+            path.append(value)
+            lacking = [v for v in value.node.inputs if not (v.shape and is_complete(v.shape))]
+            lacking.sort(key=lambda each: not each.node.inputs and each.node.op != PULL)
+            if lacking and value.shape is not None:
+                value = lacking[0]
+            else:
+                self._first[value] = value
+        self._first.update(dict.fromkeys(path, self._first[value]))
+        return self._first[value]

@@ -1,0 +1,95 @@
+"""What inference found: shapes, the conditions that they assume, and where any was lost."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from opkit.core.conditions import Ledger, recording, require
+from opkit.core.dims import Condition, SymDim, apply, simplified
+from opkit.core.errors import GraphError, ShapeError, did_you_mean
+from opkit.graph.shapes import TensorShape
+
+_MOST_LISTED = 10
+
+
+class Requirement(NamedTuple):
+    """A condition on the inputs' sizes, as a Python expression, and the node that imposes it."""
+
+    holds: str
+    node: str
+
+
+class Unknown(NamedTuple):
+    """A node where a shape or a length was lost. Those that merely depend on it are not listed."""
+
+    node: str
+    why: str
+
+
+@dataclass(repr=False)
+class Report:
+    """The shape of each value by name, None where there is none, and what the shapes assume."""
+
+    values: dict[str, TensorShape | None] = field(default_factory=dict)
+    conditions: list[Requirement] = field(default_factory=list)
+    unknowns: list[Unknown] = field(default_factory=list)
+    _by_symbol: dict[str, Unknown] = field(default_factory=dict)  # where each fresh one arose
+    _by_value: dict[str, Unknown] = field(default_factory=dict)  # where each lack began
+
+    def why(self, name: str) -> list[Unknown]:
+        """Where what is unknown about a value was first lost. Empty if all of it is known."""
+        if name not in self.values:
+            raise GraphError(f"the graph has no value {name!r}.{did_you_mean(name, self.values)}")
+        causes = [self._by_value.get(name), *map(self._by_symbol.get, symbols(self.values[name]))]
+        return list(dict.fromkeys(cause for cause in causes if cause is not None))
+
+    def to_dict(self) -> dict[str, Any]:
+        """As plain data."""
+        nothing = TensorShape(None)
+        return {
+            "values": {name: (shape or nothing).to_dict() for name, shape in self.values.items()},
+            "conditions": [condition._asdict() for condition in self.conditions],
+            "unknowns": [unknown._asdict() for unknown in self.unknowns],
+        }
+
+    def summary(self, most: int | None = None) -> str:
+        """How many shapes were found, then the conditions and the unknowns."""
+        found = sum(shape is not None and shape.dims is not None for shape in self.values.values())
+        lines = [f"{found:,} of {len(self.values):,} values have a shape"]
+        for rows in (
+            [f"node {node!r} needs {holds}" for holds, node in self.conditions],
+            [f"node {node!r} is unknown: {why}" for node, why in self.unknowns],
+        ):
+            lines += rows[:most]
+            if most is not None and len(rows) > most:
+                lines.append(f"... and {len(rows) - most:,} more")
+        return "\n".join(lines)
+
+    def __repr__(self) -> str:
+        return self.summary(_MOST_LISTED)
+
+
+def symbols(shape: TensorShape | None) -> list[str]:
+    """The names in its lengths, axis by axis."""
+    dims = shape.dims if shape else None
+    return [name for dim in dims or () if isinstance(dim, SymDim) for name in sorted(dim.symbols)]
+
+
+def requirements(ledger: Ledger, nodes: Iterable[str]) -> list[Requirement]:
+    """The ledger's conditions on the inputs' sizes, less those that the later ones imply.
+
+    Each was simplified by the earlier ones when it arose, so one pass backwards does the rest.
+    """
+    kept = []
+    with recording(ledger.restarted()) as later:
+        for original, node in reversed(list(zip(ledger.conditions, nodes, strict=True))):
+            condition = simplified(original)
+            if not isinstance(condition, Condition) or condition.symbols <= ledger.inputs.keys():
+                count = len(later.conditions)
+                try:
+                    require(condition, f"it needs {original}, which later nodes rule out.")
+                except ShapeError as error:
+                    raise error.within(f"node {node!r}") from None
+                kept += [(each, node) for each in later.conditions[count:]]
+    with recording(None):
+        return [Requirement(str(apply("total", each)), node) for each, node in reversed(kept)]
