@@ -153,12 +153,31 @@ def test_an_example_can_be_written_in_several_ways(examples):
     assert check_op(aten.mm, examples=examples).names == ("aten::mm", "aten::mm.out")
 
 
+def test_a_plain_number_is_compared_by_its_value(lib):
+    op = lib.op("total(Tensor x) -> float", lambda x: x.numpy().astype(float).sum())
+    assert "the reference" in check_op(op, np.sum).checked
+    with pytest.raises(CheckError, match="wrong result"):
+        check_op(op, np.prod)
+
+
 def test_a_packet_covers_its_out_and_in_place_overloads(lib):
     kernels.pointwise(lib, "twice(Tensor x) -> Tensor", kernels.PROMOTE, lambda x: x + x)
     assert check_op(ok.ops.demo.twice).names == ("demo::twice", "demo::twice.out", "demo::twice_")
     lib.impl("twice_", lambda x: x, "CPU")
     with pytest.raises(CheckError, match="demo::twice_: overloads disagree"):
         check_op(ok.ops.demo.twice)
+
+
+def test_an_out_overload_answers_for_its_own_crashes_alone(lib):
+    def into(x, *, out):
+        return out.copy_(x + 0 * len(x.numpy()))
+
+    lib.op("f(Tensor x) -> Tensor", lambda x: into(x, out=ok.empty(x.shape, x.dtype)))
+    op = lib.op("f.out(Tensor x, *, Tensor(a!) out) -> Tensor(a!)", into)
+    with pytest.raises(CheckError, match=r"f\.out: crash on rank 0"):
+        check_op(op)
+    lib.impl("f.out", lambda x, *, out: out.copy_(x))
+    assert "rank 0" in check_op(op).checked
 
 
 def test_a_bare_function_takes_its_schema_from_its_signature():

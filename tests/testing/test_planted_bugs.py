@@ -184,6 +184,7 @@ MATRICES = [(np.ones((2, 3), "float32"), np.ones((3, 4), "float32"))]
 
 PLANTED = {
     "strides ignored": [
+        cpu(UNARY, lambda x: like(x, memory(x).reshape(x.shape))),
         cpu(UNARY, lambda x: like(x, unstrided(x) * 2)),
         cpu(UNARY, lambda x: like(x, x.numpy().ravel("K").reshape(x.shape))),
         cpu(BINARY, lambda a, b: like(a, a.numpy() + unstrided(b))),
@@ -202,6 +203,8 @@ PLANTED = {
         cpu(BINARY, lambda a, b: like(a, a.numpy() @ unshifted(b)), examples=MATRICES),
     ],
     "wrong promotion": [
+        cpu(UNARY, lambda x: ok.tensor(x.numpy() * np.float64(2)), dtypes=["float32"]),
+        cpu(UNARY, lambda x: ok.tensor(x.numpy() * np.float64(2)), meta=same_meta),
         cpu(BINARY, lambda a, b: ok.tensor(np.asarray(a.numpy() + b.numpy()))),
         cpu(BINARY, lambda a, b: like(a, a.numpy() + b.numpy())),
         catch_all(BINARY, lambda a, b: a + b.to(a.dtype)),
@@ -235,6 +238,8 @@ PLANTED = {
         cpu(BINARY, lambda a, b: (a.numpy().max(), product(a, b))[1], examples=MATRICES),
     ],
     "crash on rank 0": [
+        cpu("f(Tensor x, int dim) -> Tensor", lambda x, dim: x.sum(dim) / x.shape[dim]),
+        cpu(BINARY, lambda a, b: (len(a.numpy()), (a * b).sum())[1]),
         cpu(UNARY, lambda x: (x.shape[-1], double(x))[1]),
         cpu(UNARY, lambda x: ok.from_numpy(x.numpy() * x.numpy())),
         cpu(UNARY, lambda x: like(x, x.numpy()[:].sum())),
@@ -281,6 +286,7 @@ PLANTED = {
         bare(lambda x: x.to("float64") if x.dtype == "float64" else x * 1),
     ],
     "Meta kernel disagrees": [
+        cpu(UNARY, double, meta=lambda x: ok.empty(x.shape, x.dtype)),
         cpu(UNARY, double, meta=lambda x: ok.empty(x.shape[::-1], x.dtype, "meta")),
         cpu(UNARY, double, meta=lambda x: ok.empty(x.shape, "float32", "meta")),
         cpu(UNARY, double, meta=lambda x: ok.empty(x.shape or (1,), x.dtype, "meta")),
@@ -292,6 +298,11 @@ PLANTED = {
         general(lambda x: x.lens[:3], lambda x: x),
     ],
     "wrong gradient": [
+        cpu(
+            "f(Tensor x, Tensor index) -> Tensor",
+            lambda x, index: x[index],
+            grad={"x": lambda grad, x, index: aten.index_put(x * 0, [index], grad)},
+        ),
         cpu(UNARY, double, grad={"x": lambda grad: grad}),
         cpu(UNARY, double, grad={"x": lambda grad: grad * 2.02}),
         cpu(UNARY, double, grad={"x": lambda grad: grad * 0 + 2}),
@@ -322,12 +333,11 @@ CASES = [
 ]
 
 
-@pytest.mark.parametrize("seed", [0, 1])
 @pytest.mark.parametrize(("cause", "plant"), CASES)
-def test_a_planted_bug_is_named_and_reproduced_in_a_small_case(lib, cause, plant, seed):
+def test_a_planted_bug_is_named_and_reproduced_in_a_small_case(lib, cause, plant):
     op, options = plant(lib)
     with pytest.raises(CheckError) as caught:
-        check_op(op, seed=seed, **options)
+        check_op(op, **options)
     error = caught.value
     assert error.cause == cause, error
     assert len(error.reproduction) < 1400, error

@@ -78,7 +78,7 @@ class _Derivative:
         # At a kink, a jump or a tie, and where rounding rules, the four slopes differ.
         slope, doubt = float(np.mean(slopes[:2])), float(np.ptp(slopes))
         allowed = 4 * doubt + self.rtol * (abs(slope) + 0.1)
-        if not any(slopes) and self._repeats_an_index():
+        if abs(found) > abs(slope) and self._may_overwrite():
             return  # of two writes to one place, either may win, so both get the gradient
         if np.isfinite(slopes).all() and not abs(found - slope) <= allowed:
             name = self.trial.script(self.outcome).at(self.operand.path)
@@ -89,9 +89,11 @@ class _Derivative:
                 f"assert abs(gradient{index}.item() - {slope:.7g}) <= {allowed:.2g}",
             )
 
-    def _repeats_an_index(self) -> bool:
-        indices = [array for _, array in self.case.arrays() if array.dtype in dtypes.INTEGERS]
-        return any(len(np.unique(array)) < array.size for array in indices)
+    def _may_overwrite(self) -> bool:
+        """Whether it could be scattering one floating tensor into another by repeated indices."""
+        arrays = [array for _, array in self.case.arrays()]
+        repeats = any(a.dtype in dtypes.INTEGERS and len(np.unique(a)) < a.size for a in arrays)
+        return repeats and sum(map(is_float, arrays)) > 1
 
     def _by_autograd(self) -> Array | None:
         subject, device = self.trial.subject, self.trial.options.device

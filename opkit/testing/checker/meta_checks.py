@@ -8,6 +8,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.table import EXPLICIT, IMPLICIT, NON_FUNCTIONAL
 from opkit.testing.checker import running
 from opkit.testing.checker.cases import Case
+from opkit.testing.checker.promotion_checks import check_promotion
 from opkit.testing.checker.running import Outcome
 from opkit.testing.checker.trial import Finding, Trial
 
@@ -48,9 +49,13 @@ def check_meta(trial: Trial, case: Case) -> None:
             continue
         for fact, said, found in _facts(mine.tensor, theirs.tensor, case, is_shared):
             if said != found:
+                check_promotion(trial, case)  # it may be the real kernel that is wrong
                 name = trial.script(real).at(mine.path)
                 detail = f"On meta, {name} has {fact} {said}; the real kernel gives {found}."
                 raise _finding(trial, real, detail, f"{name}.{fact}")
+        if mine.tensor.device != "meta" and not is_shared:
+            detail = f"The Meta kernel returns a tensor on {mine.tensor.device!r}, not on 'meta'."
+            raise _finding(trial, real, detail, None, f"{trial.script(real).at(mine.path)}.device")
     trial.checked[_TOPIC] = None
 
 
@@ -66,13 +71,15 @@ def _facts(
             yield "strides", meta.strides, real.strides
 
 
-def _finding(trial: Trial, real: Outcome, detail: str, fact: str | None) -> Finding:
+def _finding(
+    trial: Trial, real: Outcome, detail: str, fact: str | None, device: str = ""
+) -> Finding:
     script = trial.script(real)
 
     def lines() -> list[str]:
         on_meta = [*script.setup("meta"), f"result = {script.call('meta')}"]
         if fact is None:
-            return on_meta
+            return [*on_meta, f"assert {device} == 'meta'"] if device else on_meta
         return [*script.run(), f"expected = {fact}", *on_meta, f"assert {fact} == expected"]
 
     return Finding(CAUSE, detail, script, lines)

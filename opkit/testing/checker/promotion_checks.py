@@ -37,6 +37,9 @@ def numpy_results(trial: Trial, case: Case, found: list[Array]) -> list[Array] |
         lifted = trial.reference(_converted(trial, case, dtypes.float32))
         if results[0].dtype.kind == "f" or not (lifted and np.array_equal(lifted[0], results[0])):
             results, common = lifted or [], dtypes.float32
+    if trial.subject.takes_places and not case.lengths() and results:
+        # Along an axis of a 0-dim array, NumPy gives a vector where PyTorch keeps the rank.
+        results[0] = results[0].reshape(()) if found[0].ndim < results[0].size == 1 else results[0]
     pairs = list(zip(results, found, strict=False))
     if common == dtypes.bool_ and any(theirs.dtype != mine.dtype for theirs, mine in pairs):
         return None  # NumPy's arithmetic on bool is its own
@@ -92,6 +95,8 @@ def _check_mixed(trial: Trial, case: Case) -> None:
 def _by_float32(trial: Trial, case: Case) -> tuple[Array, str] | None:
     """The right result and the reason, if the one for float32 shows that this one is wrong."""
     common, found = _promoted(trial, case), trial.run(case).arrays[0]
+    if common == dtypes.float32 and found.dtype == dtypes.float64 and not trial.reference:
+        return found.astype(common), "like its input. A NumPy scalar or constant can widen it"
     single = trial.run(_converted(trial, case, dtypes.float32))
     if single.error or single.arrays[0].dtype != dtypes.float32:
         return None

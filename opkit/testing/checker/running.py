@@ -137,7 +137,7 @@ def manner(error: Exception) -> str:
     """
     steps = list(traceback.walk_tb(error.__traceback__))
     if isinstance(error, OpkitError):
-        if isinstance(error, CompileError) or _is_misuse(error, steps[-1][0].f_globals):
+        if isinstance(error, CompileError) or (steps and _is_misuse(error, steps[-1][0].f_globals)):
             return "crash"
         depth = sum(frame.f_code is Operator.dispatch.__code__ for frame, _ in steps)
         modules = [frame.f_globals.get("__name__", "") for frame, _ in steps]
@@ -159,7 +159,7 @@ def _is_misuse(error: OpkitError, raised_in: dict[str, Any]) -> bool:
     return isinstance(error, ArgumentError) and raised_in.get("__name__", "").startswith(homes)
 
 
-def described(error: Exception) -> str:
+def described(error: Exception | None) -> str:
     """Its type and first line."""
     line = next(iter(str(error).splitlines()), "")
     return f"{type(error).__name__}: {line[:200]}".removesuffix(": ")

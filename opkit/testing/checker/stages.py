@@ -64,7 +64,14 @@ def layouts(trial: Trial, case: Case) -> None:
         trial.unchecked["strides"] = "the operator addresses the storage itself"
         return
     for laid_out in variants.layouts(trial, case):
-        hold(trial, [laid_out], check_layout)
+        try:
+            hold(trial, [laid_out], check_layout)
+        except Finding as finding:
+            shifted = trial.run(case.laid_out(dict.fromkeys(laid_out.layouts, "offset")))
+            is_wrong = shifted.error or trial.mismatch(shifted, trial.run(case).arrays)
+            if finding.cause == "strides ignored" and is_wrong:
+                finding.detail += "\nThe storage offset is ignored too."
+            raise
 
 
 def empty(trial: Trial, case: Case) -> None:
@@ -91,7 +98,9 @@ def rank_0(trial: Trial, case: Case) -> None:
     if variants.has_one_shape(trial, case):
         single = variants.shaped(trial, case, ())
         inputs = [name for name, _ in case.arrays() if name not in trial.subject.outs]
-        if trial.is_elementwise or trial.reference or len(inputs) == 1:
+        # Several tensors that must fit together, as in a product, may need their axes.
+        is_free = len(inputs) == 1 or trial.accepts(variants.shaped(trial, case, (2, 3)))
+        if is_free or trial.reference:
             neighbour = variants.shaped(trial, case, (1,))
             check_crash(trial, single, neighbour, "crash on rank 0")
         hold(trial, [single], _check_shape, *BASIC)

@@ -10,6 +10,7 @@ import numpy as np
 
 from opkit.core import dtypes
 from opkit.core.dtypes import Array, DType
+from opkit.core.errors import UnsupportedError
 from opkit.testing.checker import running
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.running import Outcome, Result
@@ -82,9 +83,10 @@ class Trial:
         self.calls += 1
         whole = Case(case.args, case.layouts)  # or the outcome would keep its own key alive
         if self.subject.outs and (functional := self.functional(case)):
-            if functional.error:
-                return Outcome(whole, error=functional.error)
-            whole = Case({**case.args, **self._outs(functional)}, case.layouts)
+            if (outs := self._outs(functional)) is None:
+                why = f"its functional overload raises {running.described(functional.error)}"
+                return Outcome(whole, error=UnsupportedError(why))
+            whole = Case({**case.args, **outs}, case.layouts)
         return running.run(self.subject, whole, self.options.device, fill)
 
     def accepts(self, case: Case) -> bool:
@@ -99,8 +101,13 @@ class Trial:
             self._last_functional = case.args, running.run(other, Case(args), self.options.device)
         return self._last_functional[1]
 
-    def _outs(self, functional: Outcome) -> dict[str, Any]:
+    def _outs(self, functional: Outcome) -> dict[str, Any] | None:
+        """Tensors like the functional overload's results, or None if there is no telling."""
         names, returned = self.subject.outs, functional.returned
+        if functional.error:  # it may be written over this overload, and share its crash
+            if not self.is_elementwise or running.manner(functional.error) == "refusal":
+                return None
+            return dict.fromkeys(names, max((a for _, a in functional.case.arrays()), key=np.ndim))
         values = {r.path[1:]: r.values for r in functional.results if not r.path[0]}
         if len(names) == 1:
             return {names[0]: list(values.values()) if isinstance(returned, list) else values[()]}
@@ -171,7 +178,6 @@ class Trial:
     def raised(self, cause: str, why: str, outcome: Outcome) -> Finding:
         """The finding for an error that should not have been raised."""
         script = self.script(outcome)
-        assert outcome.error is not None
         return Finding(
             cause, f"It raises {running.described(outcome.error)}\n{why}", script, script.run
         )

@@ -33,6 +33,9 @@ def expected_by_reference(trial: Trial, case: Case) -> list[Array] | None:
         if any(is_float(e) != is_float(f) for e, f in zip(expected, found, strict=False)):
             return None
         expected = [dtypes.cast(e, f.dtype) for e, f in zip(expected, found, strict=False)]
+    for place, result in enumerate(trial.run(case).results[: len(expected)]):
+        if result.tensor is None:  # a Python number has no dtype to get wrong
+            expected[place] = expected[place].astype(result.values.dtype)
     if any(np.isinf(array).any() for array in inputs) and expected[0].shape == found[0].shape:
         # inf * 0 in the reference's formula is no reason to demand a NaN.
         accidental = np.isnan(expected[0]) & ~_nan_inputs(inputs, expected[0].shape)
@@ -138,8 +141,8 @@ def check_nan(trial: Trial, case: Case) -> None:
     gives_indices = any(array.dtype == dtypes.int64 for array in outcome.arrays)
     if gives_indices and not trial.mismatch(outcome, results_with(1e4)):
         return  # it ranks NaN highest, as sorting does, and picks from the other end
-    for number in (1.5, -1.5, 0.5, 8.0, -8.0):
-        steps = [results_with(number + step) for step in (0, 0.0625, 0.125)]
+    for number in (1.5, -1.5, 0.5, 0.0, 8.0, -8.0):
+        steps = [results_with(number + step) for step in (0, 1 / 64, 2 / 64)]
         for result, a, b, c in zip(outcome.results, *steps, strict=False):
             if not (is_float(a) and a.shape == b.shape == c.shape == result.values.shape):
                 continue
@@ -199,7 +202,7 @@ def check_crash(trial: Trial, case: Case, neighbour: Case, cause: str) -> None:
         return
     manner = running.manner(error)
     is_defined = trial.is_elementwise
-    if trial.reference and trial.reference(neighbour) is not None:
+    if not is_defined and trial.reference and trial.reference(neighbour) is not None:
         is_defined = trial.reference(case) is not None
         if not is_defined:
             return

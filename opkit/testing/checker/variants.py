@@ -51,7 +51,12 @@ def with_sizes(case: Case, old: int, new: int) -> Case:
 
 
 def shaped(trial: Trial, case: Case, shape: tuple[int, ...]) -> Case:
-    """Every tensor in one shape."""
+    """Every tensor in one shape. An axis that it lacks becomes the last."""
+    for name, value in case.args.items():
+        axes = value if isinstance(value, list) else [value]
+        is_lacking = any(type(n) is int and not -len(shape) <= n < len(shape) for n in axes)
+        if names_an_axis(name) and is_lacking:
+            case = case.given(name, [-1] if value is axes else -1)
     return case.changed(lambda name, array: reshaped(trial, name, array, shape))
 
 
@@ -112,7 +117,9 @@ def layouts(trial: Trial, case: Case) -> Iterator[Case]:
     subject = trial.subject
     names = list(dict.fromkeys([*dict(case.arrays()), *subject.outs]))
     rank = max((array.ndim for _, array in trial.run(case).case.arrays()), default=0)
-    for layout in ("padded", "transposed", "stepped", "offset", "channels-last", "reversed"):
+    if subject.written:
+        yield case.laid_out(dict.fromkeys(subject.written, "padded"))
+    for layout in ("transposed", "stepped", "offset", "channels-last", "reversed", "padded"):
         if names and rank >= {"transposed": 2, "channels-last": 3}.get(layout, 0):
             yield case.laid_out(dict.fromkeys(names, layout))
             if len(names) > 1 and layout in ("transposed", "offset"):

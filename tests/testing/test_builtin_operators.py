@@ -1,0 +1,68 @@
+"""check_op checks every aten overload and accuses none, with an example or without."""
+
+import numpy as np
+import pytest
+
+import opkit as ok
+from opkit.testing import check_op
+
+aten = ok.ops.aten
+RNG = np.random.default_rng(0)
+NAMES = [name for name in dir(aten) if not (name.endswith("_") and name[:-1] in dir(aten))]
+NEEDS_COMPLEX = {"view_as_real", "view_as_real_copy"}
+
+
+def f(*shape):
+    return RNG.uniform(0.5, 2, shape).astype("float32")
+
+
+IMAGE, SMALL = f(2, 3, 4, 6), f(2, 3, 2, 3)
+BATCH = IMAGE, f(3), f(3), f(3), f(3)
+WINDOW = [2, 2], [2, 2], [0, 0]
+STEPS = [1, 1], [0, 0], [1, 1], False, [0, 0], 1
+SIZES = [2, 3], [2, 3, 4, 6]
+EXAMPLES = {
+    "_native_batch_norm_legit": [(*BATCH, True, 0.1, 1e-5), (*BATCH[:3], True, 0.1, 1e-5)],
+    "_native_batch_norm_legit_functional": [(*BATCH, True, 0.1, 1e-5)],
+    "_native_batch_norm_legit_no_training": [(*BATCH, 0.1, 1e-5)],
+    "_upsample_bilinear2d_aa": [(IMAGE, None, False, [0.5, 1.5])],
+    "_upsample_bilinear2d_aa_backward": [(SMALL, *SIZES, False)],
+    "avg_pool2d_backward": [(SMALL, IMAGE, *WINDOW, False, True, None)],
+    "convolution": [(IMAGE, f(5, 3, 2, 2), f(5), *STEPS)],
+    "convolution_backward": [(f(2, 5, 3, 5), IMAGE, f(5, 3, 2, 2), [5], *STEPS, [True] * 3)],
+    "embedding": [(f(4, 3), np.array([1, 3, 1, 0, 2]), 1, True)],
+    "fill": [(f(2, 3), f())],
+    "grid_sampler_2d": [(IMAGE, f(2, 5, 3, 2) - 1, 0, 0, False)],
+    "index_put": [(f(4, 3), [np.array([1, 3, 1, 0, 2])], f(5, 3))],
+    "max_pool2d_with_indices_backward": [
+        (SMALL, IMAGE, *WINDOW, [1, 1], False, np.tile([[0, 2, 4], [12, 14, 16]], (2, 3, 1, 1)))
+    ],
+    "native_group_norm": [(f(2, 4, 3), f(4), f(4), 2, 4, 3, 2, 1e-5)],
+    "native_layer_norm": [(f(2, 5), [5], f(5), f(5), 1e-5)],
+    "repeat_interleave": [(np.array([2, 0, 3]),)],
+    "select_scatter": [(f(4, 3), f(3), 0, 1)],
+    "slice_scatter": [(f(5, 3), f(2, 3), 0, 1, 3)],
+    "squeeze": [(f(2, 1, 3),)],
+    "upsample_bilinear2d": [(IMAGE, None, False, [0.5, 1.5])],
+    "upsample_bilinear2d_backward": [(SMALL, *SIZES, False)],
+    "upsample_nearest2d": [(IMAGE, None, [0.5, 1.5])],
+    "upsample_nearest2d_backward": [(SMALL, *SIZES)],
+} | {
+    f"{kind}_pad{rank}d_backward": [(f(2, *[5] * rank), f(2, *[3] * rank), [1, 1] * rank)]
+    for kind in ("reflection", "replication")
+    for rank in (1, 2, 3)
+}
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_false_alarm(name):
+    packet, checked = getattr(aten, name), set()
+    try:
+        checked |= set(check_op(packet).names)
+    except ok.InvalidValueError as error:
+        assert "needs an example" in str(error)
+    if name in EXAMPLES:
+        checked |= set(check_op(packet, examples=EXAMPLES[name]).names)
+    packets = [getattr(aten, each) for each in (name, f"{name}_") if hasattr(aten, each)]
+    overloads = {getattr(each, overload).name for each in packets for overload in dir(each)}
+    assert checked == (set() if name in NEEDS_COMPLEX else overloads)
