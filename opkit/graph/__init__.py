@@ -11,9 +11,18 @@ from opkit.graph.capturing import capture
 from opkit.graph.inference import Report, infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node, Value
-from opkit.graph.rules import MultiDialectRule, Rule, apply, shape_erase, shape_get, shape_known
+from opkit.graph.rules import (
+    MultiDialectRule,
+    Rule,
+    apply,
+    shape_erase,
+    shape_get,
+    shape_known,
+    verify,
+)
 from opkit.graph.running import run
 from opkit.graph.shapes import NoShape, TensorShape
+from opkit.graph.torch_import import from_torch
 
 __all__ = [
     "Graph",
@@ -28,11 +37,13 @@ __all__ = [
     "builtin_rule",
     "capture",
     "from_onnx",
+    "from_torch",
     "infer",
     "run",
     "shape_erase",
     "shape_get",
     "shape_known",
+    "verify",
 ]
 
 
@@ -49,9 +60,8 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
     elif not model.HasField("graph"):
         raise GraphError("the model holds no graph.")
     else:
-        copy = (
-            onnx.ModelProto()
-        )  # weights are read late, by when the caller may have changed theirs
+        # Weights are read late, by when the caller may have changed theirs.
+        copy = onnx.ModelProto()
         copy.CopyFrom(model)
         importer = onnx_import.Importer(copy, None)
     return importer.graph(input_shapes or {})

@@ -1,5 +1,7 @@
 """The built-in shape rules, bound to their dialects."""
 
+from typing import Any
+
 from opkit.core.errors import OpkitError
 from opkit.graph.constants import Constant
 from opkit.graph.contents import is_followed, shape_of
@@ -7,7 +9,7 @@ from opkit.graph.domains import in_domain
 from opkit.graph.meta_rule import MetaRule
 from opkit.graph.nodes import ATEN, CANONICAL, CONSTANT, ONNX, PULL, PUSH, Node
 from opkit.graph.rules import Answer, MultiDialectRule, shape_get
-from opkit.graph.shapes import TensorShape
+from opkit.graph.shapes import NoShape, TensorShape
 from opkit.graph.verifier import require_well_formed
 
 

@@ -13,10 +13,19 @@ from opkit.dispatch.lookup import resolve
 from opkit.dispatch.schema import Schema
 from opkit.graph import names
 from opkit.graph.constants import Constant
-from opkit.graph.nodes import ATEN, CANONICAL, Node, Value, as_value, substituted
+from opkit.graph.nodes import (
+    ATEN,
+    CANONICAL,
+    CONSTANT,
+    PULL,
+    PUSH,
+    Node,
+    Value,
+    as_value,
+    substituted,
+)
 from opkit.graph.shapes import TensorShape
-
-PULL, PUSH, CONSTANT = "Pull", "Push", "ConstGen"  # loco's names
+from opkit.graph.verifier import domain_of
 
 _MOST_LINES = 60
 
@@ -49,7 +58,7 @@ class Graph:
         """An output."""
         _check_name(name)
         node = Node(name, CANONICAL, PUSH, [self._own(value)], {}, [name])
-        self.nodes.append(node)
+        self._append(node)
         self.pushes.append(node)
         return node
 
@@ -89,7 +98,7 @@ class Graph:
         if dialect == ATEN:
             given = substituted(given, Tensor | np.ndarray, lambda t: as_value(self.constant(t)))
         node = Node(name or output_names[0], dialect, op, given[0], given[1], output_names)
-        self.nodes.append(node)
+        self._append(node)
         self.values.update((value.name, value) for value in node.outputs)
         return node
 
@@ -107,6 +116,11 @@ class Graph:
         if len(self.nodes) > _MOST_LINES:
             lines.append(f"... and {len(self.nodes) - _MOST_LINES:,} more nodes")
         return "\n".join(lines) or "an empty graph"
+
+    def _append(self, node: Node) -> None:
+        self.nodes.append(node)
+        for value in node.outputs:
+            value.domain = domain_of(node)
 
     def _own(self, item: Node | Value) -> Value:
         value = as_value(item)

@@ -3,21 +3,23 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
-from opkit.core.errors import ArgumentError
-from opkit.graph.shapes import TensorShape
+from opkit.core.errors import ArgumentError, OpkitError
+from opkit.graph.shapes import NoShape, TensorShape
 
 # A dialect is a name for a set of operators. These are built in; any other string is a user's.
 CANONICAL, ATEN, ONNX = "canonical", "aten", "onnx"
+PULL, PUSH, CONSTANT = "Pull", "Push", "ConstGen"  # loco's names for inputs, outputs and constants
 
 
 class Value:
     """One output of a node. `shape` is None until a rule gives it one."""
 
-    __slots__ = ("name", "node", "shape")
+    __slots__ = ("domain", "name", "node", "shape")
 
     def __init__(self, node: "Node", name: str) -> None:
         self.node = node
         self.name = name
+        self.domain: str | None = None  # follows from the nodes alone, so the graph sets it at once
         self.shape: TensorShape | None = None
 
     def __repr__(self) -> str:
@@ -30,7 +32,7 @@ class Node:
     An attribute may be a subgraph. What that reads from outside is passed in as further inputs.
     """
 
-    __slots__ = ("arguments", "attributes", "dialect", "inputs", "name", "op", "outputs")
+    __slots__ = ("arguments", "attributes", "dialect", "inputs", "name", "op", "outputs", "problem")
 
     def __init__(
         self,
@@ -48,6 +50,7 @@ class Node:
         self.attributes = dict(attributes)
         self.inputs = tuple(_values_in([self.arguments, self.attributes]))
         self.outputs = tuple(Value(self, output_name) for output_name in output_names)
+        self.problem: OpkitError | NoShape | None = None  # why a rule last gave it no shape
 
     @property
     def op_name(self) -> str:

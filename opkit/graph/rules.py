@@ -7,6 +7,7 @@ from opkit.core.errors import ArgumentError, GraphError, OpkitError, Registratio
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node, Value, as_value, post_order
 from opkit.graph.shapes import NoShape, TensorShape
+from opkit.graph.verifier import Problem, problems
 
 Answer: TypeAlias = TensorShape | Sequence[TensorShape | None] | NoShape | None
 
@@ -82,7 +83,9 @@ def annotate(node: Node, rule: Rule) -> NoShape | None:
     try:
         answer = rule.infer(node)
     except OpkitError as error:
+        node.problem = error
         raise error.within(node.label) from None
+    node.problem = answer if isinstance(answer, NoShape) else None
     if answer is None or isinstance(answer, NoShape):
         return answer
     shapes: Sequence[Any] = answer if isinstance(answer, list | tuple) else [answer]
@@ -117,7 +120,7 @@ def shape_get(item: Node | Value) -> TensorShape:
 def shape_erase(item: Node | Value) -> None:
     """Forget its shape, so that `apply` asks the rule again."""
     for value in _values(item):
-        value.shape = None
+        value.shape = value.node.problem = None
 
 
 def _values(item: Node | Value) -> tuple[Value, ...]:
@@ -140,3 +143,12 @@ def check_graph(graph: object) -> None:
             f"expected a graph.Graph, found {type(graph).__name__}.\n"
             "For an ONNX model, call graph.from_onnx first."
         )
+
+
+def verify(graph: Graph) -> list[Problem]:
+    """Every missing argument, wrong domain and unknown attribute, in dead nodes too.
+
+    It needs no shapes. An empty list means that the graph is well formed.
+    """
+    check_graph(graph)
+    return [Problem(node.name, why) for node in graph.nodes for why in problems(node)]

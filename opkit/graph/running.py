@@ -22,8 +22,8 @@ from opkit.core.errors import (
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, shape_of
 from opkit.graph.evaluation import evaluate, function_of
-from opkit.graph.ir import CONSTANT, PULL, Graph
-from opkit.graph.nodes import CANONICAL, Node, Value, post_order
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import CANONICAL, CONSTANT, PULL, Node, Value, post_order
 from opkit.graph.rules import check_graph
 from opkit.graph.shapes import TensorShape
 

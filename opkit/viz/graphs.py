@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from opkit.core.errors import InvalidValueError
-from opkit.graph.ir import PULL, PUSH, Graph
-from opkit.graph.nodes import Node, Value, as_value
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import PULL, PUSH, Node, Value, as_value
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw
