@@ -14,7 +14,7 @@ _WIDEST_NAME = 48  # a longer one pushes only its own row to the right
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an .onnx file")
+    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file, binary or text")
     parser.add_argument(
         "--input",
         type=_input_shape,
@@ -40,7 +40,7 @@ def _input_shape(text: str) -> tuple[str, list[int | str]]:
 
 def run(options: argparse.Namespace) -> int:
     from opkit import graph
-    from opkit.graph import onnx_files
+    from opkit.graph import onnx_annotation
 
     if len(dict(options.input)) < len(options.input):
         options.usage_error("--input names one input twice")
@@ -50,7 +50,8 @@ def run(options: argparse.Namespace) -> int:
         options.usage_error(str(error))
     report = graph.infer(model)
     if options.write:
-        onnx_files.write_shapes(options.model, report, options.write, bool(options.input))
+        resized = dict(options.input)
+        onnx_annotation.write_shapes(options.model, report.values, options.write, resized)
     print(json.dumps(report.to_dict()) if options.json else _table(model, report))
     return 0
 

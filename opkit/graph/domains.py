@@ -48,4 +48,4 @@ _CLASSES = {
 
 def in_domain(shape: TensorShape, domain: str | None) -> TensorShape:
     """The same lengths and dtype, as a shape of that domain."""
-    return _CLASSES[domain](shape.dims, shape.dtype) if domain in _CLASSES else shape  # type: ignore[no-any-return]
+    return _CLASSES[domain](shape.dims, shape.dtype) if domain in _CLASSES else shape

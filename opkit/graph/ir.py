@@ -77,8 +77,15 @@ class Graph:
         operator, _ = resolve(op, *trial)
         _check_functional(operator.schema)
         count = len(operator.schema.returns)
+        is_list = operator.schema.returns[0].type.kind == "List"
+        if is_list:
+            from opkit.graph.counting import list_length  # it infers, so it imports this module
+
+            count = list_length(operator, *substituted((args, kwargs), Node | Value, self._own))
+            if not count:
+                return ()
         node = self.add(ATEN, operator, args, attributes=kwargs, outputs=count)
-        return node if count == 1 else node.outputs
+        return node if count == 1 and not is_list else node.outputs
 
     def add(
         self,
@@ -159,11 +166,8 @@ def _check_functional(schema: Schema) -> None:
             f"{schema.full_name} writes to an argument, but a graph's values never change.\n"
             "Use the overload that returns a new tensor."
         )
-    if not schema.returns or any(result.type.kind != "Tensor" for result in schema.returns):
-        raise GraphError(
-            f"each output of a node is one tensor, but the schema is {schema}\n"
-            "For a list of tensors, give its length: g.add('aten', op, arguments, outputs=n)."
-        )
+    if not schema.returns or any(result.type.leaf.kind != "Tensor" for result in schema.returns):
+        raise GraphError(f"the outputs of a node are tensors, but the schema is {schema}")
 
 
 def _symbols(shape: TensorShape) -> set[str]:

@@ -33,7 +33,8 @@ def _decomposed(program: Any) -> Any:
     """First into PyTorch's core operators, which also removes mutation, then further if need be."""
     from torch import _decomp, export
 
-    table = {op: rule for op, rule in export.default_decompositions().items() if not _can_keep(op)}
+    usual: Any = export.default_decompositions()
+    table = {op: rule for op, rule in usual.items() if not _can_keep(op)}
     tried = set(table)
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of its own deprecations
         program = program.run_decompositions(table)
@@ -92,7 +93,7 @@ class _Importer:
     def _input(self, node: Any, spec: Any) -> Any:
         example = node.meta.get("val")
         if spec is not None and spec.kind.name != "USER_INPUT":
-            stored = {**self.program.state_dict, **self.program.constants}.get(spec.target)
+            stored: Any = {**self.program.state_dict, **self.program.constants}.get(spec.target)
             if not hasattr(stored, "detach"):
                 raise UnsupportedError(f"opkit cannot hold a {spec.kind.name.lower()} input.")
             return as_value(self.graph.constant(from_dlpack(stored.detach().cpu()), node.name))

@@ -1,18 +1,21 @@
 """The picture of a graph: nodes in layers, each above its value's name, dtype and shape."""
 
+import textwrap
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from opkit.core.errors import InvalidValueError
+from opkit.core.errors import GraphError, InvalidValueError, OpkitError
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import PULL, PUSH, Node, Value, as_value
+from opkit.graph.shapes import NoShape
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw
 
 _SMALL = 7.5
 _BOX, _ROW, _GAP = 16, 50, 14
-_MOST_NODES = 60
+_MOST_NODES, _MOST_OUTPUTS = 60, 3
+_FAILS = "fails"
 
 
 @dataclass(eq=False)
@@ -33,22 +36,43 @@ class _Spot:
 
 @draw.register(Graph)
 def _graph(graph: Graph, /, around: str | Node | Value | None = None, most: int = 16) -> Picture:
-    """The `most` nodes nearest to the value `around`, or else the first. Weights are left out."""
+    """The `most` nodes nearest to `around`: by default to where inference failed or lost a shape.
+
+    Weights are left out.
+    """
     if not 1 <= most <= _MOST_NODES:
         raise InvalidValueError(f"'most' must be from 1 to {_MOST_NODES}, found {most}.")
     flowing = _flowing(graph)
-    centre = None if around is None else graph[around] if isinstance(around, str) else around
-    shown = flowing[:most] if centre is None else _nearest(flowing, as_value(centre).node, most)
+    centre = _centre(graph, around)
+    shown = flowing[:most] if centre is None else _nearest(flowing, centre, most)
     canvas, layers = Canvas(), _layers(shown)
     for depth, layer in enumerate(layers):
         _place(layer, depth * _ROW)
         for spot in layer:
             _paint(canvas, spot)
     lines = [f"{_title(n)}({_sources(n, shown)}) -> {_edge(n)}".removesuffix(" -> ") for n in shown]
+    for reason in [shorten(_reason(node), 300) for node in shown if _mark(node)][:3]:
+        lines.append(reason)
+        wrapped = textwrap.fill(reason, 72)
+        middle = canvas.bottom + 8 + text_size(wrapped, _SMALL)[1] / 2
+        canvas.text(0, middle, wrapped, align="center", size=_SMALL, colour=style.ORANGE)
     if len(shown) < len(graph.nodes):
         lines.append(f"{len(shown)} of {len(graph.nodes):,} nodes")
         canvas.text(0, canvas.bottom + 12, lines[-1], align="center", colour=style.MUTED)
     return canvas.picture("\n".join(lines) or "an empty graph")
+
+
+def _centre(graph: Graph, around: str | Node | Value | None) -> Node | None:
+    if around is None:
+        troubled = [node for node in graph.nodes if _mark(node)]
+        return min(troubled, key=lambda node: _mark(node) != _FAILS, default=None)
+    if isinstance(around, str):
+        named = (node for node in graph.nodes if node.name == around)
+        return next(named, None) or graph[around].node
+    node = around if isinstance(around, Node) else as_value(around).node
+    if node not in graph.nodes:
+        raise GraphError(f"{node.label} is from another graph.")
+    return node
 
 
 def _flowing(graph: Graph) -> list[Node]:
@@ -113,7 +137,7 @@ def _paint(canvas: Canvas, spot: _Spot) -> None:
     fill, edge = (style.PALE_BLUE, style.BLUE)
     if node.op in (PULL, PUSH):
         fill, edge = style.PANEL, style.MUTED
-    if _loses_shape(node):
+    if _mark(node):
         fill, edge = style.PALE_ORANGE, style.ORANGE
     width = text_size(_title(node))[0] + 12
     canvas.box(spot.x - width / 2, spot.y, width, _BOX, fill=fill, edge=edge, weight=1)
@@ -121,9 +145,18 @@ def _paint(canvas: Canvas, spot: _Spot) -> None:
     canvas.text(spot.x, spot.y + _BOX + 7, _edge(node), align="center", size=_SMALL)
 
 
-def _loses_shape(node: Node) -> bool:
-    has_all = bool(node.inputs) and all(value.shape is not None for value in node.inputs)
-    return has_all and node.outputs[0].shape is None
+def _mark(node: Node) -> str | None:
+    """Only the node where trouble starts is marked, not those that inherit it."""
+    if isinstance(node.problem, OpkitError):
+        return _FAILS
+    shapes = [value.shape for value in node.inputs]
+    has_all = all(shape is not None and shape.dims is not None for shape in shapes)
+    return "shape unknown" if node.problem and has_all else None
+
+
+def _reason(node: Node) -> str:
+    why = node.problem.why if isinstance(node.problem, NoShape) else str(node.problem)
+    return f"{node.name}: {why.removeprefix(f'{node.label}: ')}".partition("\n")[0]
 
 
 def _inputs(node: Node) -> list[Node]:
@@ -135,10 +168,14 @@ def _sources(node: Node, shown: list[Node]) -> str:
 
 
 def _title(node: Node) -> str:
-    return shorten(node.op_name + " (shape unknown)" * _loses_shape(node), 48)
+    return shorten(node.op_name, 32) + f" ({_mark(node)})" * bool(_mark(node))
 
 
 def _edge(node: Node) -> str:
-    first, more = node.outputs[0], len(node.outputs) - 1
-    shape = "" if first.shape is None else f": {shorten(str(first.shape), 48)}"
-    return f"{shorten(first.name, 24)}{shape}" + f" and {more} more" * bool(more)
+    labels = [
+        shorten(value.name, 24)
+        + ("" if value.shape is None else f": {shorten(str(value.shape), 64)}")
+        for value in node.outputs[:_MOST_OUTPUTS]
+    ]
+    more = len(node.outputs) - len(labels)
+    return ", ".join(labels) + f" and {more} more" * bool(more)

@@ -36,6 +36,18 @@ def test_lists_keywords_numbers_and_constants_are_arguments(g):
     assert graph.run(g, {"x": ONES})[0].tolist() == [[7] * 4] * 4
 
 
+def test_an_operator_that_returns_a_list_gives_a_tuple(g):
+    x = g.pull("x", "float32", ("n", 4))
+    left, right = g.call(aten.split_copy, g.call(aten.neg, x), 3, 1)
+    assert not graph.shape_known(x)
+    g.push("y", right)
+    graph.infer(g)
+    assert graph.shape_get(left).dims == ("n", 3)
+    assert graph.run(g, {"x": ONES})[0].tolist() == [[-1], [-1]]
+    with pytest.raises(ok.UndecidedError, match="outputs=n"):
+        g.call(aten.unbind_copy, x)
+
+
 def test_a_factory_needs_no_input_and_no_memory_to_infer(g):
     huge = g.call(aten.zeros, [2**20, 2**20])
     g.push("y", g.call(aten.ones, [2], dtype="int8"))

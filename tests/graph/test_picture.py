@@ -18,8 +18,18 @@ def test_each_value_shows_its_shape_and_the_first_unknown_is_marked():
         "my.Op (shape unknown)(a) -> b",
         "Add(x, b) -> y",
         "Push(y) -> y",
+        "b: opkit has no rule for the ONNX operator my.Op.",
     ]
     assert picture.png.startswith(b"\x89PNG")
+
+
+def test_after_an_error_the_picture_is_of_the_node_that_fails():
+    g = graph.from_onnx(network_files()["resnet50"], {"gpu_0/data_0": (1, 3, 256, 256)})
+    with pytest.raises(ok.ShapeError):
+        graph.infer(g)
+    text = viz.draw(g, most=5).text
+    assert text.count("(fails)") == 1 and "Reshape (fails)" in text
+    assert "cannot hold the 8192 elements" in text
 
 
 def test_a_large_graph_shows_a_neighbourhood_without_weights():
