@@ -1,23 +1,41 @@
-"""Pointwise operators and matrix products."""
+"""Pointwise arithmetic. Before opset 7, ONNX's broadcasting was not NumPy's."""
 
 import functools
 from typing import Any
 
 from opkit.core.conditions import require
-from opkit.core.dtypes import FLOATS
-from opkit.core.errors import UnsupportedError
+from opkit.core.dtypes import FLOATS, float64, int64, widened
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx_dialect.table import aten, operator
 
 
-def _same_as(aten_name: str) -> Any:
+def same_as(aten_name: str) -> Any:
     return lambda *inputs: getattr(aten, aten_name)(*inputs)
 
 
-for _name in ("Abs", "Exp", "IsNaN", "Log", "MatMul", "Neg", "Relu", "Sigmoid", "Sqrt", "Tanh"):
-    operator(_name)(_same_as(_name.lower()))
+def scalar(tensor: Tensor, name: str) -> Any:
+    """An operand of one element, without its axes, so that it cannot raise the result's rank."""
+    require(tensor.descriptor.numel == 1, f"{name!r} must be one number, found {tensor.shape}.")
+    return aten.reshape(tensor, [])
+
+
+for _name in (
+    *("Abs", "Ceil", "Exp", "Expm1", "Floor", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sqrt"),
+    *("Acos", "Acosh", "Asin", "Asinh", "Atan", "Atanh", "Cos", "Cosh", "Sin", "Sinh", "Tan"),
+):
+    operator(_name)(same_as(_name.lower()))
 for _name in ("Add", "Sub", "Mul"):
-    operator(_name, since=7)(_same_as(_name.lower()))  # before that, broadcasting was not NumPy's
+    operator(_name, since=7)(same_as(_name.lower()))
+
+
+@operator("Erf", since=9)
+def erf(x: Tensor) -> Any:
+    return aten.erf(x).to(x.dtype)  # opset 9 takes integers too
+
+
+@operator("Sign", since=9)
+def sign(x: Tensor) -> Any:
+    return aten.where(aten.isnan(x), x, aten.sign(x)) if x.dtype in FLOATS else aten.sign(x)
 
 
 @operator("Div", since=7)
@@ -25,33 +43,56 @@ def div(a: Tensor, b: Tensor) -> Any:
     return aten.div(a, b) if a.dtype in FLOATS else aten.div(a, b, rounding_mode="trunc")
 
 
+@operator("Mod", since=10)
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Any:
+    require(fmod in (0, 1), f"'fmod' must be 0 or 1, found {fmod}.")
+    if fmod:
+        return aten.fmod(a, b)
+    rest = aten.remainder(a, b)
+    if a.dtype not in FLOATS:
+        return rest
+    zero = aten.full([], 0, dtype=a.dtype, device=a.device)  # it too takes the divisor's sign
+    return aten.where(rest == 0, aten.where(b < 0, -zero, zero), rest)
+
+
+@operator("Pow", since=7)
+def pow_(x: Tensor, y: Tensor) -> Any:
+    """The result has the base's dtype, whatever the exponent's."""
+    if x.dtype == y.dtype:
+        return aten.pow(x, y)
+    common = float64 if x.dtype in FLOATS or y.dtype in FLOATS else int64
+    return aten.pow(x.to(common), y.to(common)).to(x.dtype)
+
+
 @operator("Sum", since=6)
 def sum_(*terms: Tensor) -> Any:
     return functools.reduce(aten.add, terms)
 
 
-@operator("IsInf", since=10)
-def isinf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
-    if detect_negative and detect_positive:
-        return aten.isinf(x)
-    return aten.isinf(x) & (((x < 0) & bool(detect_negative)) | ((x > 0) & bool(detect_positive)))
+@operator("Mean", since=6)
+def mean(*terms: Tensor) -> Any:
+    total = sum_(*(term.to(widened(term.dtype)) for term in terms))
+    return (total / len(terms)).to(terms[0].dtype)
 
 
-@operator("Gemm", since=7)
-def gemm(
-    a: Tensor,
-    b: Tensor,
-    c: Tensor | None = None,
-    *,
-    alpha: float = 1.0,
-    beta: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Any:
-    require(a.ndim == b.ndim == 2, f"'A' {a.shape} and 'B' {b.shape} must be matrices.")
-    if a.dtype not in FLOATS and (alpha % 1 or beta % 1):
-        raise UnsupportedError("opkit's Gemm of integers needs a whole 'alpha' and 'beta'.")
-    if c is None:
-        c, beta = aten.zeros([], dtype=a.dtype, device=a.device), 0
-    left, right = aten.t(a) if transA else a, aten.t(b) if transB else b
-    return aten.addmm(c, left, right, beta=beta, alpha=alpha)
+@operator("Max", since=6)
+def max_(*terms: Tensor) -> Any:
+    return functools.reduce(aten.maximum, terms)
+
+
+@operator("Min", since=6)
+def min_(*terms: Tensor) -> Any:
+    return functools.reduce(aten.minimum, terms)
+
+
+@operator("Clip", since=6)
+def clip(x: Tensor, *, min: float | None = None, max: float | None = None) -> Any:
+    if min is None and max is None:
+        return x
+    return aten.clamp(x.to(widened(x.dtype)), min, max).to(x.dtype)  # a limit may not fit float16
+
+
+@operator("Clip", since=11)
+def clip_by_inputs(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Any:
+    x = x if low is None else aten.maximum(x, scalar(low, "min"))
+    return x if high is None else aten.minimum(x, scalar(high, "max"))
