@@ -2,6 +2,7 @@
 
 import doctest
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -47,6 +48,12 @@ def test_the_readme_lists_every_page_and_ci_runs_its_test_command():
     assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []
     (command,) = [line for line in readme.splitlines() if "bin/pytest" in line]
     assert command in (ROOT / ".ci" / "run").read_text()
+
+
+def test_the_table_of_operators_is_what_the_registry_gives():
+    page = runpy.run_path(str(ROOT / "docs" / "operators.py"))["page"]()
+    saved = (ROOT / "docs" / "operators.md").read_text(encoding="utf-8")
+    assert saved == page, "run: python docs/operators.py"
 
 
 if __name__ == "__main__":
