@@ -4,7 +4,8 @@ A probe is a new symbol in place of an input's length. The conditions that then 
 lengths clash, and the result shows which length went where.
 """
 
-from collections.abc import Iterator, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opkit.core.conditions import Ledger, fresh_dim, known, recording, require
@@ -14,9 +15,10 @@ from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.ledger import current
 from opkit.graph import rankless
 from opkit.graph.contents import is_complete
-from opkit.graph.nodes import PULL
+from opkit.graph.nodes import CONSTANT, PULL
 from opkit.graph.meta_rule import call_key, on_shapes
 from opkit.graph.nodes import ONNX, Node, Value
+from opkit.graph.report import Unknown
 from opkit.graph.shapes import TensorShape
 
 Axis: TypeAlias = tuple[Value, int]
@@ -70,9 +72,11 @@ def _pin(trial: _Trial, changed: Sequence[SymDim] = ()) -> None:
 
 
 def _clashing(node: Node) -> list[Axis]:
-    for trial in _trials(node):
+    for least, trial in itertools.product((0, 1), list(_trials(node))):
         with recording(Ledger(parent=current())):
             _pin(trial)
+            for probe in trial.probes:  # a rule may refuse what would work on empty tensors alone
+                require(known(probe == 0) or probe >= least, "")
             for condition in trial.conditions:
                 try:
                     require(condition, "")
@@ -160,30 +164,35 @@ def _maker(value: Value) -> str:
 class DataSources:
     """Traces the elements that an operand lacks back to where they were first unknown."""
 
-    def __init__(self) -> None:
+    def __init__(self, lost: Mapping[str, Unknown]) -> None:
+        self._lost = lost  # by name, the values that lack even a shape, and the cause
         self._first: dict[Value, Value] = {}
 
-    def reason(self, node: Node, why: str) -> str:
-        """`why`, and if it names an operand of the node, where that one's elements were lost."""
+    def cause(self, node: Node, why: str) -> Unknown:
+        """If `why` names an operand of the node, add where that one's elements were lost."""
         operands = rankless.operands(node) if node.dialect == ONNX else {}
         named = [value for name, value in operands.items() if f"elements of {name!r}" in why]
-        if not named:
-            return why
-        first = self._traced(named[0])
-        if first.node.inputs:
-            return f"{why} They are not followed through {first.node.label}."
-        kind = "input" if first.node.op == PULL else "the large constant"
-        return f"{why} They depend on the data of {kind} {first.name!r}."
-
-    def _traced(self, value: Value) -> Value:
-        path = []
-        while value not in self._first:
-            path.append(value)
-            lacking = [v for v in value.node.inputs if not (v.shape and is_complete(v.shape))]
-            lacking.sort(key=lambda each: not each.node.inputs and each.node.op != PULL)
-            if lacking and value.shape is not None:
-                value = lacking[0]
+        if named:
+            first = self._traced(named[0])
+            if first.name in self._lost:
+                return self._lost[first.name]
+            kind = "input" if first.node.op == PULL else "the large constant"
+            if first.node.inputs or first.node.op not in (PULL, CONSTANT):
+                why += f" They are not followed through {first.node.label}."
             else:
-                self._first[value] = value
-        self._first.update(dict.fromkeys(path, self._first[value]))
-        return self._first[value]
+                why += f" They depend on the data of {kind} {first.name!r}."
+        return Unknown(node.name, why)
+
+    def _traced(self, start: Value) -> Value:
+        stack = [start]
+        while stack:
+            value = stack[-1]
+            inputs = () if value.name in self._lost else value.node.inputs
+            lacking = [each for each in inputs if not (each.shape and is_complete(each.shape))]
+            if waiting := [each for each in lacking if each not in self._first]:
+                stack += waiting
+                continue
+            found = [self._first[each] for each in lacking] or [value]
+            # With an input's data in it, following all the rest would not have helped.
+            self._first[stack.pop()] = min(found, key=lambda each: each.node.op != PULL)
+        return self._first[start]

@@ -61,7 +61,7 @@ class _Walk:
         self.by_value: dict[str, Unknown] = {}
         self.by_symbol: dict[str, Unknown] = {}
         self.losses: list[tuple[Unknown, str | None]] = []  # each with its fresh symbol, if any
-        self.data = explaining.DataSources()
+        self.data = explaining.DataSources(self.by_value)
 
     def all_nodes(self, given: Mapping[Node, TensorShape]) -> None:
         ledger, live = current(), _live(self.graph)
@@ -108,7 +108,7 @@ class _Walk:
             if causes and why is not None:
                 self.by_symbol[name] = causes[0]
             else:
-                self.by_symbol[name] = Unknown(node.name, self.data.reason(node, reason))
+                self.by_symbol[name] = self.data.cause(node, reason)
                 self.losses.append((self.by_symbol[name], name))
 
     def _missing_rule(self, node: Node) -> str | None:
@@ -130,7 +130,8 @@ class _Walk:
             if value.shape is None:
                 return f"the rule gave no shape for {node.op_name}."
             if lack := _lack(value.shape):
-                return f"{lack} is not {'known' if node.inputs else 'declared'}."
+                why = f"{lack} is not {'known' if node.inputs else 'declared'}."
+                return getattr(value.shape, "why", why)  # a function's body may have said more
         return None
 
     def unknowns(self) -> list[Unknown]:

@@ -1,6 +1,7 @@
 """Building expressions in their simplest form. Operands are simplified already."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -28,6 +29,8 @@ def simplified(facts: Facts, expr: Expr) -> Expr:
         expr = _BUILDERS[type(expr)](facts, *(simplified(facts, part) for part in expr.args))
     elif not expr.is_Symbol:
         expr = _polynomial(facts, expr)
+        if not isinstance(expr, t.Atom) and (found := t.as_extreme(expr)):
+            expr = min(expr, extreme(facts, found[0], *found[1]), key=t.size)
     if isinstance(expr, bool | t.Claim):
         return expr
     low, high = bounds(facts, expr)
@@ -106,15 +109,18 @@ def _by_number(a: Expr, b: int) -> Expr:
     return t.plus(t.polynomial(whole), part)
 
 
-def _flat(kind: type, parts: tuple[Expr, ...]) -> list[Expr]:
+def _flat(kind: type, parts: Sequence[Expr]) -> list[Expr]:
     found = {each for part in parts for each in (part.args if isinstance(part, kind) else [part])}
-    return sorted(found, key=lambda part: (bool(part.is_Integer), to_python(part)))
+    return sorted(found, key=lambda part: (bool(part.is_Integer), t.size(part), to_python(part)))
 
 
 @remembered
 def extreme(facts: Facts, kind: type, *parts: Expr) -> Expr:
     """Min or Max, without the parts that never win."""
-    kept = _flat(kind, parts)
+    opened = [(t.as_extreme(part) or (None, ()), part) for part in parts]
+    kept = _flat(
+        kind, [p for (own, inner), part in opened for p in (inner if own is kind else [part])]
+    )
     for part in list(kept):
         gaps = (t.minus(part, o) if kind is t.Min else t.minus(o, part) for o in kept if o != part)
         if any(bounds(facts, gap)[0] >= 0 for gap in gaps):
@@ -136,6 +142,9 @@ def select(facts: Facts, condition: Any, a: Expr, b: Expr) -> Expr:
     """Each branch is simplified by what is known where it is taken."""
     if isinstance(condition, bool):
         return simplified(facts, a if condition else b)
+    if t.size(condition) > t.LARGEST_TO_SPLIT:
+        a, b = simplified(facts, a), simplified(facts, b)
+        return a if a == b and _is_total(a) else t.Select(condition, a, b)
     opposite = claims.negated(facts, condition)
     taken, other = learning.given(facts, condition), learning.given(facts, opposite)
     gap = t.minus(a, b)

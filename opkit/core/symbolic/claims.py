@@ -10,18 +10,13 @@ from opkit.core.symbolic.terms import ONE, Expr
 from opkit.core.symbolic.text import to_python
 
 _MOST_COMPARED = 8  # parts of an `and` or an `or` that are checked against each other
-
-
-def _only_extreme(expr: Expr) -> Expr:
-    """Its one term that is a Min or a Max, or None."""
-    found = [monomial for monomial in t.terms(expr) if isinstance(monomial, t.Min | t.Max)]
-    return found[0] if len(found) == 1 else None
+_LARGEST_COMPARED = 30
 
 
 def _by_branch(facts: Facts, expr: Expr, claim: Any) -> Any:
     """A claim about a Select that one of its branches decides, or None."""
     scale, core, offset = t.affine(expr)
-    if not isinstance(core, t.Select):
+    if not isinstance(core, t.Select) or t.size(core) > t.LARGEST_TO_SPLIT:
         return None
     a, b = (claim(facts, t.plus(offset, branch, scale)) for branch in core.args[1:])
     taken, other = core.args[0], negated(facts, core.args[0])
@@ -47,11 +42,9 @@ def nonnegative(facts: Facts, expr: Expr) -> Any:
         return nonnegative(
             facts, t.plus(offset * bottom.p + (sign < 0) * (bottom.p - 1), top, sign)
         )
-    if (atom := _only_extreme(expr)) is not None:
-        factor = t.terms(expr)[atom]
-        rest = t.plus(expr, atom, -factor)
-        cases = [nonnegative(facts, t.plus(rest, part, factor)) for part in atom.args]
-        return joined(facts, t.And if isinstance(atom, t.Min) == (factor > 0) else t.Or, *cases)
+    if extreme := t.as_extreme(expr):
+        cases = [nonnegative(facts, part) for part in extreme[1]]
+        return joined(facts, t.And if extreme[0] is t.Min else t.Or, *cases)
     if (found := _by_branch(facts, expr, nonnegative)) is not None:
         return found
     if bounds(facts, expr)[1] == 0:
@@ -82,7 +75,7 @@ def zero(facts: Facts, expr: Expr) -> Any:
     if facts.holds(t.NonZero(expr)):
         return False
     is_quotient = isinstance(core, t.FloorDiv) and core.args[1].is_Integer
-    if is_quotient or _only_extreme(expr) is not None:
+    if is_quotient or t.as_extreme(expr):
         sides = nonnegative(facts, expr), nonnegative(facts, t.times(expr, -1))
         return joined(facts, t.And, *sides)
     if (found := _by_branch(facts, expr, zero)) is not None:
@@ -122,10 +115,13 @@ def joined(facts: Facts, kind: type, *claims: Any) -> Any:
         return decisive
     open_ = [claim for claim in claims if not isinstance(claim, bool)]
     parts = {part for claim in open_ for part in (claim.args if type(claim) is kind else [claim])}
+    if kind is t.And and (both := _both_sides(parts)):
+        return joined(facts, kind, *parts - both, zero(facts, min(both, key=to_python).args[0]))
     kept = sorted(parts, key=lambda part: (t.size(part), to_python(part)))
-    for part in reversed(kept[:]) if len(kept) <= _MOST_COMPARED else ():
-        for other in kept:
-            if other is part or not t.symbols(other) & t.symbols(part):
+    small = [part for part in kept if t.size(part) <= _LARGEST_COMPARED][:_MOST_COMPARED]
+    for part in reversed(small):
+        for other in small:
+            if other is part or other not in kept or not t.symbols(other) & t.symbols(part):
                 continue
             # In `and`, a part matters only where the other holds; in `or`, where it does not.
             there = learning.given(facts, negated(facts, other) if decisive else other)
@@ -138,6 +134,16 @@ def joined(facts: Facts, kind: type, *claims: Any) -> Any:
     if len(kept) < 2:
         return kept[0] if kept else not decisive
     return facts.holds(kind(*kept)) or kind(*kept)
+
+
+def _both_sides(parts: set[Expr]) -> set[Expr]:
+    """`a >= 0` and `-a >= 0`, if both are there."""
+    for part in parts:
+        if isinstance(part, t.NonNegative) and not t.as_extreme(part.args[0]):
+            opposite = t.NonNegative(t.times(part.args[0], -1))
+            if opposite in parts and not t.as_extreme(opposite.args[0]):
+                return {part, opposite}
+    return set()
 
 
 def _implies(facts: Facts, claim: Expr, other: Expr) -> bool:

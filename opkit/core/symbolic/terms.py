@@ -15,6 +15,7 @@ import sympy
 Expr: TypeAlias = Any  # sympy has no type annotations
 
 cached = functools.lru_cache(maxsize=1 << 15)
+LARGEST_TO_SPLIT = 40  # into cases. Beyond it that costs much time, and seldom simplifies
 ZERO, ONE = sympy.S.Zero, sympy.S.One
 
 
@@ -145,6 +146,17 @@ def affine(expr: Expr) -> Affine:
 
 
 @cached
+def as_extreme(expr: Expr) -> tuple[type, tuple[Expr, ...]] | None:
+    """`N - min(N, 1)` is the Max of 0 and N - 1. None unless just one term is a Min or a Max."""
+    found = [monomial for monomial in terms(expr) if isinstance(monomial, Min | Max)]
+    if len(found) != 1 or size(expr) > LARGEST_TO_SPLIT:
+        return None
+    (atom,), factor = found, terms(expr)[found[0]]
+    kind = Min if isinstance(atom, Min) == (factor > 0) else Max
+    return kind, tuple(plus(plus(expr, atom, -factor), part, factor) for part in atom.args)
+
+
+@cached
 def symbols(expr: Expr) -> frozenset[Expr]:
     return frozenset([expr]) if expr.is_Symbol else frozenset().union(*map(symbols, expr.args))
 
@@ -152,7 +164,8 @@ def symbols(expr: Expr) -> frozenset[Expr]:
 @cached
 def size(expr: Expr) -> int:
     """How many parts it has when written out."""
-    return 1 + sum(map(size, expr.args))
+    twice = expr.args[:-1] if isinstance(expr, Stretch) else ()
+    return 1 + sum(map(size, (*expr.args, *twice)))
 
 
 _MEANINGS: dict[type, Callable[..., Any]] = {

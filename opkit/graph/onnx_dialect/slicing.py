@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opkit.core.conditions import known, require, require_equal, wrap_axes, wrap_axis
-from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, negated, select
+from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, negated, product, select
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, is_followed, partial_elements, unknown_length
 from opkit.graph.onnx_dialect.shaping import given_shape, of_rank, require_list
@@ -144,6 +144,7 @@ def concat(*inputs: Tensor, axis: int) -> Any:
     axis = one_axis(inputs[0], axis)
     if not _agree(shapes, axis):
         all_empty = functools.reduce(python.and_, (x.descriptor.numel == 0 for x in inputs))
+        all_empty &= product(replaced(shapes[0], axis)) == 0  # and so is the result
         counted = [shape for shape in shapes if not known(shape[axis] == 0)]
         for a, b in itertools.pairwise(counted):
             _require_joinable(a, b, axis, all_empty | (a[axis] == 0) | (b[axis] == 0))
