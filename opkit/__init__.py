@@ -1,12 +1,13 @@
 """opkit: a readable, working model of what lies under `torch.exp(x)`.
 
-`opkit.kernels`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load on first use,
-as do the aten operators.
+`opkit.kernels`, `opkit.cuda`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load on
+first use, as do the aten operators.
 """
 
 import importlib
 from types import ModuleType
 
+from opkit.backends.cuda import devices as _devices  # noqa: F401  (it adds "sim" and "cuda")
 from opkit.core.creation import empty, from_dlpack, from_memory, from_numpy
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import (
@@ -113,6 +114,6 @@ _registry.load_on_first_use("aten", lambda: importlib.import_module("opkit.kerne
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("graph", "testing", "viz", "course"):
+    if name in ("cuda", "graph", "testing", "viz", "course"):
         return importlib.import_module(f"opkit.{name}")
     raise AttributeError(f"module 'opkit' has no attribute {name!r}")

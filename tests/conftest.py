@@ -1,5 +1,6 @@
 """Oracles, and settings that keep property tests seeded and quick."""
 
+import functools
 import importlib
 import importlib.util
 import os
@@ -62,3 +63,20 @@ def lib():
     """A library in the namespace "demo" that is undone after the test."""
     with ok.Library("demo", "test") as opened:
         yield opened
+
+
+@pytest.fixture(params=["sim", "cuda"])
+def cuda_device(request):
+    """Run the test on the simulator, and on a GPU where there is one."""
+    if request.param == "cuda" and (reason := why_no_gpu()):
+        pytest.skip(f"needs a GPU: {reason}")
+    return request.param
+
+
+@functools.cache
+def why_no_gpu():
+    try:
+        ok.empty(1, device="cuda")
+    except ok.DeviceError as error:
+        return str(error).splitlines()[0]
+    return None

@@ -3,6 +3,7 @@
 from opkit.viz import dispatching as dispatching  # it registers its pictures
 from opkit.viz import gradients as gradients  # and so does this
 from opkit.viz import graphs as graphs  # and so does this
+from opkit.viz import threads as threads  # and so does this
 from opkit.viz.floats import draw_floats
 from opkit.viz.picture import Picture, draw
 from opkit.viz.promotion import draw_promotion

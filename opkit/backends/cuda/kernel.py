@@ -34,7 +34,9 @@ class Kernel:
     def __init__(self, source: str, name: str, *, strided: bool = False) -> None:
         for label, text in (("source", source), ("name", name)):
             if not isinstance(text, str):
-                raise ArgumentError(f"Kernel: {label!r} must be a str, found {type(text).__name__}.")
+                raise ArgumentError(
+                    f"Kernel: {label!r} must be a str, found {type(text).__name__}."
+                )
         if not re.fullmatch(r"[\w:]+ *(<[\w:<>,+*()' -]*>)?", name.strip()):
             raise InvalidValueError(
                 f"Kernel: 'name' must be like 'scale' or 'scale<float, 4>', found {name[:60]!r}.\n"

@@ -20,7 +20,9 @@ _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DO
 _KERNEL = re.compile(r"\b__global__\b[^;{}]*?\b(?!__launch_bounds__)(\w+)\s*\((?=[^;]*\{)")
 _BOUNDS = re.compile(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)")
 # Clang's "file:3:7: error: ..." and NVRTC's "file(3): error: ...".
-_DIAGNOSTIC = re.compile(r"^(.*?)[:(](\d+)[:)]\d*: (?:fatal |catastrophic )?(error|note)[^:]*: (.*)")
+_DIAGNOSTIC = re.compile(
+    r"^(.*?)[:(](\d+)[:)]\d*: (?:fatal |catastrophic )?(error|note)[^:]*: (.*)"
+)
 _MOST_COLUMNS = 120
 
 

@@ -1,0 +1,156 @@
+"""How a launch uses memory, line by line. These are counts, so every machine gives the same."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.devices import driver
+from opkit.backends.cuda.driver import Dim3, Driver, Launch, Pointer
+from opkit.backends.cuda.simulator.regions import SPACES, Region
+from opkit.backends.cuda.simulator.reports import ACCESSES
+from opkit.core.dtypes import Array
+from opkit.core.errors import InvalidValueError
+
+_MOST_TOUCHES = 1 << 20
+_TOUCH = np.dtype(  # Touch in runtime/interface.h
+    [
+        *((name, "i4") for name in ("site", "block", "thread", "region")),
+        ("at", "i8"),
+        ("size", "i8"),
+    ]
+)
+
+
+class Usage(NamedTuple):
+    """One line's reads, writes or atomics in "global" or "shared" memory.
+
+    A request is one instruction of one warp. Its `cost` is in 32-byte sectors for global memory
+    and in turns of the banks for shared memory; `ideal` is the least that its bytes could cost.
+    """
+
+    line: int
+    space: str
+    access: str
+    requests: int
+    cost: int
+    ideal: int
+
+    @property
+    def sectors_per_request(self) -> float | None:
+        """4 when a warp reads 32 adjacent floats. None for shared memory."""
+        return self.cost / self.requests if self.space == "global" else None
+
+    @property
+    def conflict_ways(self) -> float | None:
+        """1 when no two lanes want different words of a bank. None for global memory."""
+        return self.cost / self.ideal if self.space == "shared" else None
+
+
+class Touch(NamedTuple):
+    """One access to one element. Blocks and threads are numbered with x varying fastest."""
+
+    line: int
+    access: str
+    block: int
+    thread: int
+    element: int
+
+
+@dataclasses.dataclass(frozen=True, repr=False, eq=False)
+class Profile:
+    """What `Kernel.profile` found. It prints as a table, and `viz.draw` draws it."""
+
+    name: str
+    grid: Dim3
+    block: Dim3
+    rows: tuple[Usage, ...]
+    is_complete: bool  # whether `touches` has every access; the rows always count them all
+    _source: str
+    _regions: list[Region]
+    _touches: Array  # with lines in place of sites
+    _accesses: Array
+
+    @property
+    def arrays(self) -> dict[str, tuple[int, ...]]:
+        """The shape of each argument and variable that was touched; a strided view's is flat."""
+        touched = [self._regions[number] for number in np.unique(self._touches["region"])]
+        touched.sort(key=lambda region: region.space)
+        return {r.array.name: tuple(r.array.shape) or (r.length,) for r in touched}
+
+    def touches(self, array: str, block: int | None = None) -> list[Touch]:
+        """The accesses to an argument or variable, by block, then thread, then in program order."""
+        names = [region.array.name for region in self._regions[1:]]
+        if array not in names:
+            raise InvalidValueError(
+                f"{self.name} has no array {array!r}; it touches {', '.join(map(repr, self.arrays))}."
+            )
+        found = []
+        for number, region in enumerate(self._regions):
+            if region.array.name == array:
+                chosen, size = self._touches["region"] == number, region.array.itemsize
+                chosen &= block is None or self._touches["block"] == block
+                rows = zip(self._touches[chosen].tolist(), self._accesses[chosen], strict=True)
+                for (line, block, thread, _, at, width), access in rows:
+                    start = at - region.first
+                    for element in range(start // size, -(-(start + width) // size)):
+                        found.append(Touch(line, ACCESSES[access], block, thread, element))
+        return sorted(found, key=lambda touch: (touch.block, touch.thread))
+
+    def __repr__(self) -> str:
+        lines = [
+            f"{self.name} on 'sim', grid {self.grid}, block {self.block}",
+            "line  memory  access  requests  per request",
+        ]
+        for row in self.rows:
+            if row.space == "global":
+                cost = f"{_short(row.cost / row.requests)} sectors"
+                cost += f" (ideal {_short(row.ideal / row.requests)})" * (row.cost > row.ideal)
+            else:
+                ways = _short(row.cost / row.ideal)
+                cost = f"{ways}-way conflict" if row.cost > row.ideal else "no conflict"
+            counts = f"{row.line:4}  {row.space}  {row.access:6}  {row.requests:8}  {cost:24}"
+            lines.append(f"{counts}  {sources.line_text(self._source, row.line)}")
+        return "\n".join(lines)
+
+
+def _short(number: float) -> str:
+    return f"{round(number, 2):g}"
+
+
+def profile(program: Any, launch: Launch, owner: Driver) -> Profile:
+    """Run on the simulator. `owner` is the driver that the arguments' buffers belong to."""
+    simulator: Any = driver("sim")
+    if owner is not simulator:
+        launch = _copied(launch, owner, simulator)
+    layout, answer = simulator.run(program, launch, _MOST_TOUCHES)
+    lines = np.array(program.facts.lines)
+    counters = np.frombuffer(answer["counters"], np.int64).reshape(len(lines), 2, -1)
+    totals: dict[tuple[int, int, int], Array] = {}
+    for site, space in np.argwhere(counters[:, :, 1]).tolist():
+        key = int(lines[site]), int(counters[site, space, 0]), space
+        totals[key] = totals.get(key, 0) + counters[site, space, 1:]
+    rows = tuple(
+        Usage(line, SPACES[space], ACCESSES[access], *total.tolist())
+        for (line, access, space), total in sorted(totals.items())
+    )
+    touches = np.frombuffer(answer["touches"], _TOUCH).copy()
+    accesses = counters[:, :, 0].max(axis=1)[touches["site"]]
+    touches["site"] = lines[touches["site"]]
+    is_complete = answer["touch_count"] == len(touches)
+    head = program.name, launch.grid, launch.block, rows, is_complete
+    return Profile(*head, program.source, layout.regions, touches, accesses)
+
+
+def _copied(launch: Launch, owner: Driver, simulator: Driver) -> Launch:
+    copies: dict[int, Any] = {}  # arguments that share a buffer must still do so
+    arguments = list(launch.arguments)
+    for i, argument in enumerate(arguments):
+        if isinstance(argument, Pointer):
+            if id(argument.buffer) not in copies:
+                data = owner.read(argument.buffer)
+                copies[id(argument.buffer)] = simulator.allocate(len(data))
+                simulator.write(copies[id(argument.buffer)], data)
+            arguments[i] = argument._replace(buffer=copies[id(argument.buffer)])
+    return launch._replace(arguments=arguments)

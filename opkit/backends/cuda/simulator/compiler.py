@@ -1,0 +1,184 @@
+"""Compiling for the simulator, with the Clang inside the ziglang package, and the cache for it."""
+
+import contextlib
+import functools
+import hashlib
+import importlib.util
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+import uuid
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from opkit.backends.cpu import cache
+from opkit.backends.cpu.toolchain import Compiler
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.simulator import host, refusals
+from opkit.backends.cuda.simulator.instrument import Array
+from opkit.backends.cuda.simulator.translate import Facts, Static, translate
+from opkit.core.errors import CompileError, DeviceError, ErrorCode
+
+HERE = Path(__file__).parent
+# Clang's own CUDA front end, so the language is CUDA's and not an imitation made of macros.
+_FRONT_END = (
+    *("clang", "-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "-std=c++17"),
+    *(
+        "-nocudainc",
+        "-nocudalib",
+        "--cuda-path=none",
+        "--cuda-feature=+ptx78",
+        "-nostdinc",
+        "-S",
+        "-emit-llvm",
+    ),
+    *("-O0", "-gline-tables-only", "-fno-discard-value-names"),  # every access, with line and name
+    *("-fwrapv", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti", "-fno-strict-return"),
+    *("-fsigned-char", "-fdeclspec", "-w", "-Wno-c++11-narrowing", "-Wno-register"),
+    *("-I", str(HERE / "include"), "-include", "cuda.h", "-fno-caret-diagnostics"),
+)
+BACK_END = ("cc", "-g0", "-fPIC", "-mcpu=baseline", "-w")
+RUNTIME = ("-O2", "-std=c++17", "-fno-exceptions", "-fno-rtti", str(HERE / "runtime/runtime.cpp"))
+_ENTRY = 'extern "C" { __device__ void* opkit_entry = (void*)&OPKIT_KERNEL; }\n'
+_TIMEOUT_SECONDS = 300
+
+
+class Library:
+    """A shared library. The cache is disposable, so its file is written again if it goes."""
+
+    def __init__(self, binary: bytes) -> None:
+        self.binary = binary
+        self.name = _digest(binary) + host.SUFFIX
+
+    def path(self) -> str:
+        """Where the worker can load it from."""
+        for folder in (cache.folder, cache._private_folder):
+            file = folder() / "sim" / self.name
+            with contextlib.suppress(OSError):
+                if not (file.exists() and file.read_bytes() == self.binary):
+                    _store(file, self.binary)
+                return str(file)
+        raise DeviceError("the simulator cannot write its kernels anywhere.\nSet OPKIT_CACHE_DIR.")
+
+
+def runtime() -> Library:
+    """The scheduler and the checks."""
+    return _cached(["runtime"], lambda: (_link(*RUNTIME), None))[0]
+
+
+def kernel(source: str, name: str) -> tuple[Library, Facts]:
+    """One kernel of the source, instrumented."""
+
+    def build() -> tuple[bytes, Any]:
+        code, facts = host_ir(source, name)
+        return _link("-O1", "kernel.ll", code=code), facts._replace(signature=facts.signature.hex())
+
+    library, fields = _cached([source, name], build)
+    facts = Facts(*fields)
+    return library, facts._replace(
+        signature=bytes.fromhex(fields[0]),
+        statics=[Static(Array(*array), *rest) for array, *rest in fields[4]],
+        locals={int(site): Array(*array) for site, array in facts.locals.items()},
+    )
+
+
+def host_ir(source: str, name: str) -> tuple[str, Facts]:
+    """The instrumented kernel as LLVM IR, which is the same for every processor."""
+    text = sources.complete(source, name) + _ENTRY
+    # The host decides how wide `long` is.
+    target = ["--target=x86_64-windows-gnu"] if sys.platform == "win32" else []
+    output, log = run([*_FRONT_END, *target, "input.cu"], {"input.cu": text})
+    if output is None:
+        raise refusals.compile_failure(source, name, log)
+    return translate(output.decode(errors="replace").replace("\r\n", "\n"), source, name)
+
+
+def _link(*inputs: str, code: str = "") -> bytes:
+    output, log = run([*BACK_END, "-shared", *host.LINK_FLAGS, *inputs], {"kernel.ll": code})
+    if output is None:
+        raise CompileError(
+            "\n".join(["the simulator could not build this.", *log.splitlines()[:4]])
+        )
+    return output
+
+
+def run(arguments: list[str], files: dict[str, str]) -> tuple[bytes | None, str]:
+    """Run zig among `files`. Returns what it made, if it succeeded, and its log."""
+    try:
+        with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
+            for name, text in files.items():
+                Path(folder, name).write_bytes(text.encode(errors="replace"))
+            env = os.environ | {"ZIG_LOCAL_CACHE_DIR": folder}
+            if host.LINK_FLAGS:  # it builds no C library, so it has nothing worth keeping
+                env["ZIG_GLOBAL_CACHE_DIR"] = folder
+            done = subprocess.run(
+                [_zig(), *arguments, "-o", f"made{host.SUFFIX}"],
+                cwd=folder,
+                env=env,
+                capture_output=True,
+                timeout=_TIMEOUT_SECONDS,
+            )
+            made = None if done.returncode else Path(folder, f"made{host.SUFFIX}").read_bytes()
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompileError(f"zig did not run: {error}") from None
+    return made, done.stderr.decode(errors="replace")
+
+
+@functools.cache
+def _zig() -> str:
+    package = importlib.util.find_spec("ziglang")
+    if (
+        package
+        and package.origin
+        and (zig := shutil.which("zig", path=Path(package.origin).parent))
+    ):
+        return zig
+    raise DeviceError(
+        "'sim' compiles kernels with the ziglang package, which is not installed.\n"
+        "Run: pip install ziglang",
+        ErrorCode.NotSupported,
+    )
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:24]
+
+
+@functools.cache
+def _version() -> str:
+    """Changes with the compiler, the machine, or any file that shapes what is built."""
+    files = [*HERE.glob("*.py"), *HERE.glob("*/*.h"), *HERE.glob("*/*.cpp")]
+    files += [*HERE.parent.glob("*.cuh"), HERE.parent / "sources.py"]
+    contents = b"".join(file.read_bytes() for file in sorted(files))
+    return f"{Compiler('zig', (_zig(),)).identity} {platform.machine()} {_digest(contents)}"
+
+
+def _cached(parts: list[str], build: Callable[[], tuple[bytes, Any]]) -> tuple[Library, Any]:
+    """An entry is a digest, a line of JSON and the binary: loading a damaged one could crash."""
+    file = cache.folder() / "sim" / _digest(json.dumps([_version(), *parts]).encode())
+    digest = entry = b""
+    with contextlib.suppress(OSError):
+        digest, _, entry = file.read_bytes().partition(b"\n")
+    if digest != _digest(entry).encode():
+        binary, facts = build()
+        entry = json.dumps(facts).encode() + b"\n" + binary
+        with contextlib.suppress(OSError):
+            _store(file, _digest(entry).encode() + b"\n" + entry)
+    line, _, binary = entry.partition(b"\n")
+    return Library(binary), json.loads(line)
+
+
+def _store(file: Path, data: bytes) -> None:
+    """Write, then rename, so that another process sees the whole file or none."""
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f"{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(file)
+    finally:
+        partial.unlink(missing_ok=True)

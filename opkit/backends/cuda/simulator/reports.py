@@ -1,0 +1,159 @@
+"""Putting the runtime's record of a fault into words."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.driver import Launch
+from opkit.backends.cuda.faults import KernelFault, Thread, index_text, unravel
+from opkit.backends.cuda.simulator.regions import Layout, Region
+from opkit.backends.cuda.simulator.translate import Facts
+
+ACCESSES = ("read", "write", "atomic")  # Access in runtime/interface.h
+_DOES = ("reads", "writes", "atomically updates")
+_ALL_OR_NONE = "Every thread of the block must reach the same barrier, unless it has returned."
+_MASK = "Every lane in the mask must make the call: move it out of the branch, or narrow the mask."
+_NEUTRAL = "Keep all 32 lanes in the shuffle, and give the idle ones a neutral value."
+_CHECK = "Check the index against the length."
+_ALIGN = "A vector type needs an offset that is a multiple of its width."
+_OUTSIDE = "{who} {does} {element}, but {extent}."
+_ASKEW = "{who} {does} {size} bytes at {element}, whose address is not a multiple of {detail}."
+
+# The runtime's reason: the kind of fault, what happened, and the remedy.
+_TEXTS = {
+    "out-of-bounds": ("out-of-bounds", _OUTSIDE, _CHECK),
+    "local": ("out-of-bounds", _OUTSIDE, _CHECK),
+    "gap": ("out-of-bounds", "{who} {does} {element}, which lies between the elements of that view.", "Apply the tensor's strides."),
+    "null": ("out-of-bounds", "{who} {does} through a null pointer.", "Pass a tensor, or test the pointer first."),
+    "wild": ("out-of-bounds", "{who} {does} an address that is in no argument or variable of its own.", "Check how the pointer is computed."),
+    "misaligned": ("misaligned", _ASKEW, _ALIGN),
+    "local misaligned": ("misaligned", _ASKEW, _ALIGN),
+    "uninitialised": ("uninitialised", "{who} {does} {element}, which nothing has written.", "{unwritten}"),
+    "race": ("race", "{who} {does} {element}, and {other} {other_does} it at line {other_line}, in no fixed order.", "{ordering}"),
+    "skipped barrier": ("divergence", "{who} waits at a barrier that {other} went past.", _ALL_OR_NONE),
+    "other barrier": ("divergence", "{who} waits at this barrier, but {other} at the one in line {other_line}.", _ALL_OR_NONE),
+    "skipped warp": ("divergence", "{who} waits for the lanes {detail:#010x}, but {other} went past.", _MASK),
+    "other warp": ("divergence", "{who} waits for the lanes {detail:#010x}, but {other} waits for others at line {other_line}.", _MASK),
+    "not in mask": ("divergence", "{who} is not in its own mask, {detail:#010x}.", "Only the lanes in the mask may make the call."),
+    "absent lane": ("divergence", "{who} shuffles from {other}, which has returned.", _NEUTRAL),
+    "undefined": ("divergence", "{who} shuffles from lane {other_lane}, which takes no part, and line {detail_line} stores what came of it.", _NEUTRAL),
+    "timeout": ("timeout", "{who} is still looping after {timeout:g} s.", "If the loop does end, pass a larger timeout=. A block cannot wait for a later block."),
+    "too long": ("timeout", "the launch synchronises more often than the simulator can count.", "Launch it on less data."),
+    "division": ("crash", "{who} divides an integer by zero.", "A GPU would go on with an undefined value."),
+    "assert": ("crash", "an assertion failed in {who}.", ""),
+    "trap": ("crash", "{who} traps.", ""),
+    "stack": ("crash", "{who} overflows its stack.", "Check that the recursion ends."),
+    "constant": ("crash", "{who} {does} {element}, which is constant memory.", "Only the host may write to it."),
+    "local atomic": ("crash", "{who} uses an atomic on a local variable.", "Atomics work on global and shared memory only."),
+    "memory": ("crash", "the simulator ran out of memory for its checks.", "Launch it on less data."),
+}  # fmt: skip
+_ONE_LINE = ("local", "local misaligned", "skipped barrier", "skipped warp", "absent lane")
+
+
+class Party(NamedTuple):
+    site: int
+    block: int
+    thread: int
+    access: int
+
+
+class Report:
+    """`record` is Fault in runtime/interface.h."""
+
+    def __init__(
+        self, source: str, facts: Facts, launch: Launch, layout: Layout, record: tuple[Any, ...]
+    ) -> None:
+        self.source, self.facts, self.launch = source, facts, launch
+        self.reason, self.party, self.other = record[0], Party(*record[1:5]), Party(*record[5:9])
+        number, self.offset, self.size, self.detail = record[9:]
+        self.region = layout.regions[number]
+        if self.reason in ("local", "local misaligned"):
+            array = facts.locals[self.other.site]
+            size = math.prod(array.shape) * array.itemsize
+            self.region = Region(array, "local", 0, 0, 0, 0, size)
+        self.index = (self.offset - self.region.first) // self.region.array.itemsize
+        if self.reason == "race" and (self.other.access, self.party.access) == (0, 1):
+            # The reader is named first, whichever of the two the simulator happened to run first.
+            self.party, self.other = self.other, self.party
+
+    def fault(self) -> KernelFault:
+        """The error to raise."""
+        kind, story, remedy = _TEXTS[self.reason]
+        parties = [self.party, self.other] if "{other}" in story else [self.party]
+        sites = [party.site for party in parties[: 1 if self.reason in _ONE_LINE else 2]]
+        sites += [self.detail] if self.reason == "undefined" else []
+        lines = tuple(dict.fromkeys(self.facts.lines[site] for site in sites if site))
+        words = self._words()
+        message = [
+            f"{kind}{f' at line {lines[0]}' if lines else ''}: {story.format_map(words)}",
+            *(sources.quote(self.source, line) for line in sorted(lines)),
+            remedy.format_map(words),
+        ]
+        grid, block = self.launch.grid, self.launch.block
+        threads = tuple(Thread(unravel(p.block, grid), unravel(p.thread, block)) for p in parties)
+        place = (self.region.array.name, self.index) if "{element}" in story else (None, None)
+        return KernelFault("\n".join(message).strip(), kind, lines, threads, *place)
+
+    def _words(self) -> dict[str, object]:
+        is_shared = self.region.space == "shared"
+        return {
+            "who": self._name(self.party),
+            "other": self._name(self.other),
+            "does": _DOES[self.party.access],
+            "other_does": _DOES[self.other.access],
+            "other_line": self.facts.lines[self.other.site],
+            "other_lane": self.other.thread % 32,
+            "element": element_text(self.region, self.index),
+            "extent": self._extent(),
+            "size": self.size,
+            "detail": self.detail,
+            "detail_line": self.facts.lines[self.detail if self.reason == "undefined" else 0],
+            "timeout": self.launch.timeout,
+            "ordering": self._ordering(),
+            "unwritten": "Shared memory starts with no value in each block: write it first."
+            if is_shared
+            else "ok.empty leaves memory unwritten: fill it first, or start from zeros.",
+        }
+
+    def _name(self, party: Party) -> str:
+        thread = index_text(party.thread, self.launch.block)
+        return f"thread {thread} of block {index_text(party.block, self.launch.grid)}"
+
+    def _extent(self) -> str:
+        region, array = self.region, self.region.array
+        if region.space == "shared" and region.origin == self.facts.static_shared_bytes:
+            return f"shared_bytes={self.launch.shared_bytes} gives it {region.length} elements"
+        if len(array.shape) > 1:
+            return f"{array.name} has {region.length} elements, of shape {tuple(array.shape)}"
+        if array.shape or region.length == 1:
+            return f"{array.name} has {region.length} element{'s' * (region.length != 1)}"
+        low = (region.low - region.first) // array.itemsize
+        return f"{array.name} spans elements {low} to {low + region.length - 1}"
+
+    def _ordering(self) -> str:
+        if self.party.block != self.other.block:
+            return "No barrier orders blocks: use an atomic, or a second launch."
+        if self.party.site == self.other.site or self.party.access == self.other.access:
+            return "Let one thread write it, use an atomic, or put __syncthreads() between them."
+        if self.party.thread // 32 == self.other.thread // 32:
+            return "Put __syncthreads() between them: even the lanes of a warp need not keep step."
+        return "Put __syncthreads() between them."
+
+
+def element_text(region: Region, index: int) -> str:
+    """As the kernel would write it. An argument is a flat pointer, whatever its tensor's shape."""
+    name, shape, _ = region.array
+    if region.space != "global" and len(shape) > 1 and index >= 0:
+        row, rest = divmod(index, math.prod(shape[1:]))
+        return name + "".join(f"[{i}]" for i in (row, *np.unravel_index(rest, shape[1:])))
+    return name if region.space != "global" and not shape and index == 0 else f"{name}[{index}]"
+
+
+def death(name: str, cause: str) -> KernelFault:
+    """For a crash that no check saw coming."""
+    return KernelFault(
+        f"{name}: crash: the simulator's process was ended by {cause}.\n"
+        "Look for a bad function pointer, or an overrun of an array inside a local struct."
+    )

@@ -1,0 +1,60 @@
+// What Python hands to a launch and gets back. worker.py mirrors these; every field has 8 bytes.
+#pragma once
+#include "platform.h"
+
+enum Space : i64 { GLOBAL, SHARED, CONSTANT, LOCAL };
+enum Access : i64 { READ, WRITE, ATOMIC };
+constexpr int MOST_AXES = 8;
+
+// A kernel never sees a real address. The top 16 bits of its pointers name a region (an argument or
+// a variable) and the rest is an offset, so an overrun cannot land in a neighbour unnoticed.
+constexpr int REGION_SHIFT = 48;
+constexpr i64 MIDDLE = 1ll << 47;  // offset 0, so that a negative offset stays in its region
+constexpr u64 LOCAL_TAG = 0x8000;  // local arrays are numbered by each thread, from here
+
+// Memory that regions look into: a tensor's storage, a variable, or all of a block's shared memory.
+struct Store {
+  char* data;
+  u8* written;  // 1 for each byte that holds a value; null if all do
+  i64 size, space;
+  i64 is_watched;  // for races. Memory behind const pointers alone cannot have any
+  struct Page* pages;
+};
+
+struct Region {
+  i64 store;
+  i64 origin;     // where in the store its offset 0 is
+  i64 low, high;  // the offsets that it may use
+  i64 itemsize;
+  i64 axes;  // of a view with gaps, the widest stride first; else 0
+  i64 lengths[MOST_AXES], strides[MOST_AXES];
+};
+
+struct Party { i64 site, block, thread, access; };  // a site is one instruction of the kernel
+
+struct Fault {
+  const char* reason;  // a key in reports.py, or null
+  Party party, other;
+  i64 region, offset, size, detail;
+};
+
+// Of one site, in one space. A pass is a 32-byte sector fetched, or a turn of the shared banks.
+struct Counter { i64 access, requests, passes, fewest; };
+struct Touch { int site, block, thread, region; i64 offset, size; };
+
+struct Launch {
+  void (*kernel)(char** arguments);
+  char** arguments;
+  u32* position;  // the kernel's threadIdx, blockIdx, blockDim and gridDim
+  i64 grid[3], block[3];
+  Store* stores;
+  Region* regions;
+  i64 store_count, region_count, site_count, stack_bytes;
+  double timeout;
+  Counter* counters;  // [site][GLOBAL or SHARED], or null
+  Touch* touches;
+  i64 touch_room, touch_count;
+  char* printed;
+  i64 printed_size;
+  Fault fault;
+};

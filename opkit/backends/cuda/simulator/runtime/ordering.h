@@ -1,0 +1,110 @@
+// Happens-before: is an earlier access ordered before the running thread on every schedule?
+// Only synchronisation orders threads. That the simulator ran one before the other counts for nothing.
+#pragma once
+#include "state.h"
+
+// One access, as the race detector remembers it. Time 0 is no access.
+struct Seen {
+  u32 time;
+  u16 site;
+  u16 thread : 10;
+  u16 is_relaxed : 1;    // a read that expects atomics beside it
+  u16 follows_write : 1;  // a read that is ordered after a write of this launch
+};
+
+// A fence followed by an atomic publishes the fenced accesses to whoever reads that atomic.
+struct Publication { u32 time, block_start; int thread; Fence fence; };
+static List<Publication> publications;
+
+static bool covers(const Publication& publication, Seen seen) {
+  const Fence& fence = publication.fence;
+  if (!fence.is_for_grid && seen.time < block_start) return false;
+  return seen.time < fence.block ||
+         (seen.thread / WARP == publication.thread / WARP && seen.time < fence.warp) ||
+         (seen.thread == publication.thread && seen.time < fence.thread);
+}
+
+static bool was_published(Seen seen) {
+  i64 first = 0;
+  for (i64 end = publications.count; first < end;) {
+    i64 middle = (first + end) / 2;
+    if (publications[middle].time <= seen.time) first = middle + 1;
+    else end = middle;
+  }
+  for (i64 i = first; i < publications.count; i++) {
+    const Publication& publication = publications[i];
+    if (publication.time > me->acquired || publication.block_start > seen.time) break;
+    if (covers(publication, seen)) return true;
+  }
+  return false;
+}
+
+static inline bool is_ordered(Seen seen, Access access, i64 space) {
+  if (seen.time >= last_barrier) {
+    if (seen.thread == me->id) return true;
+    if (seen.thread / WARP == me->id / WARP) {
+      Warp& warp = warps[me->id / WARP];
+      LaneClocks& clocks = access == READ ? warp.reads : warp.writes;
+      if (seen.time < larger(clocks.all, clocks.of[me->id % WARP][seen.thread % WARP])) return true;
+    }
+  } else if (space == SHARED || seen.time >= block_start || seen.time == 0) {
+    return true;  // an earlier block's shared memory was not this block's
+  }
+  return me->acquired > seen.time && was_published(seen);
+}
+
+static i64 block_of(Seen seen) {
+  i64 first = 0;
+  for (i64 end = block_starts.count; end - first > 1;) {
+    i64 middle = (first + end) / 2;
+    (block_starts[middle] <= seen.time ? first : end) = middle;
+  }
+  return first;
+}
+
+EXPORT void opkit_fence(int, int is_for_grid) {
+  bool stays_wide = me->has_unpublished_fence && me->fence.is_for_grid;
+  me->fence = {last_barrier, warps[me->id / WARP].writes.all, ++now, is_for_grid || stays_wide};
+  me->has_fenced = me->has_unpublished_fence = true;
+}
+
+static void publish() {
+  if (!me->has_unpublished_fence) return;
+  publications.add() = {++now, block_start, me->id, me->fence};
+  me->has_unpublished_fence = false;
+}
+
+// Threads that synchronise pool what they have acquired, and can publish one another's fences.
+static void pool(Thread* first, int count, u32 lanes, bool is_barrier) {
+  u32 acquired = 0;
+  bool any_fence = false, is_for_grid = false;
+  for (int i = 0; i < count; i++) {
+    if (!(lanes >> i % WARP & 1)) continue;
+    acquired = larger(acquired, first[i].acquired);
+    any_fence |= first[i].has_unpublished_fence;
+    is_for_grid |= first[i].has_unpublished_fence && first[i].fence.is_for_grid;
+  }
+  for (int i = 0; i < count && (acquired || any_fence); i++) {
+    if (!(lanes >> i % WARP & 1)) continue;
+    first[i].acquired = acquired;
+    if (!any_fence) continue;
+    first[i].fence = {is_barrier ? now : last_barrier, now, now, is_for_grid};
+    first[i].has_fenced = first[i].has_unpublished_fence = true;
+  }
+}
+
+// Each of `lanes` learns what any of them knew, and all that they have done so far.
+static void join(LaneClocks& clocks, u32 lanes, bool is_whole_warp) {
+  if (is_whole_warp) {
+    clocks.all = now;
+    return;
+  }
+  u32 known[WARP] = {};
+  for (int lane = 0; lane < WARP; lane++) {
+    if (!(lanes >> lane & 1)) continue;
+    for (int other = 0; other < WARP; other++) known[other] = larger(known[other], clocks.of[lane][other]);
+    known[lane] = now;
+  }
+  for (int lane = 0; lane < WARP; lane++)
+    if (lanes >> lane & 1) __builtin_memcpy(clocks.of[lane], known, sizeof known);
+}

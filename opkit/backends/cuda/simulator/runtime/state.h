@@ -1,0 +1,108 @@
+// The running block: its threads, each on a fiber of its own, and the way a fault ends the launch.
+#pragma once
+#include "interface.h"
+
+constexpr int WARP = 32, MOST_THREADS = 1024, MOST_LOCALS = 64;
+
+template <class T> T larger(T a, T b) { return a > b ? a : b; }
+template <class T> T smaller(T a, T b) { return a < b ? a : b; }
+
+[[noreturn]] static void out_of_memory();
+
+template <class T> T* zeroed(i64 count) {
+  T* items = (T*)calloc(larger(count, 1ll), sizeof(T));
+  if (!items) out_of_memory();
+  return items;
+}
+
+template <class T> struct List {
+  T* items;
+  i64 count, room;
+  T& operator[](i64 i) { return items[i]; }
+  T& add() {
+    if (count == room && !(items = (T*)realloc(items, (room = 2 * room + 16) * sizeof(T))))
+      out_of_memory();
+    return items[count++];
+  }
+};
+
+enum State : u8 { NEW, READY, AT_BARRIER, AT_WARP, RETURNED, ENDED };
+
+// Accesses before these times have been fenced: the block's, the warp's and the thread's own.
+struct Fence { u32 block, warp, thread; bool is_for_grid; };
+struct Local { char* data; i64 size; int site; };
+
+struct Thread {
+  Context context;
+  char* stack;
+  u32 index[3];
+  int id, site, operation, source, polls, local_count;
+  State state;
+  bool is_paused;     // in the middle of polling
+  bool is_returning;  // its last step was a `return` statement
+  bool has_fenced, has_unpublished_fence;
+  u32 mask;
+  u32 acquired;  // it has seen all that was published up to this time
+  u64 value;     // what it brings to a barrier or a warp operation, then what it takes away
+  Fence fence;
+  Local locals[MOST_LOCALS];
+};
+
+// For each lane, the time before which each other lane's accesses are ordered before its own.
+struct LaneClocks { u32 all, of[WARP][WARP]; };
+
+struct Warp {
+  LaneClocks writes, reads;
+  Party undefined, absent;  // the last shuffle that read a lane which took no part, and that lane
+};
+
+static Launch* launch;
+static Context scheduler;
+static Thread threads[MOST_THREADS];
+static Warp warps[MOST_THREADS / WARP];
+static Thread* me;  // null while the scheduler runs
+static int thread_count;
+static i64 block;
+// Time advances only when threads synchronise. Blocks run in turn, so a time also names a block.
+static u32 now, block_start, last_barrier;
+static List<u32> block_starts;
+// A read of unwritten memory may be half of a race, which is the better diagnosis. So it waits.
+static Fault suspected;
+static Fault doomed;  // what stopped a thread that went on after such a read
+
+static Party party(int site, Access access = READ) { return {site, block, me->id, access}; }
+static Party party_of(Thread& thread) { return {thread.site, block, thread.id, READ}; }
+
+static void yield(State state) {
+  Thread* thread = me;
+  thread->state = state;
+  switch_context(&thread->context, &scheduler);
+}
+
+// Ends the launch; the thread is never resumed.
+[[noreturn]] static void fail_now(const Fault& fault) {
+  launch->fault = fault;
+  yield(ENDED);
+  __builtin_trap();
+}
+
+// After a suspect read this may be a mere consequence, so the other threads still get their turn.
+[[noreturn]] static void fail(const Fault& fault) {
+  if (!suspected.reason) fail_now(fault);
+  doomed = fault;
+  yield(RETURNED);
+  __builtin_trap();
+}
+
+[[noreturn]] static void out_of_memory() {
+  if (!me) __builtin_trap();
+  fail_now({"memory", party(me->site)});
+}
+
+// A thread that keeps reading a flag may be waiting for another, which must then get to run.
+static void poll() {
+  if (++me->polls % 256) return;
+  me->is_paused = true;
+  yield(READY);
+  me->is_paused = false;
+}

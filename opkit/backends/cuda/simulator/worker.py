@@ -1,0 +1,118 @@
+"""The process in which kernels run, so that a crash or a hang cannot take the notebook with it.
+
+It is a script of its own that imports nothing of opkit's, and so starts in a few milliseconds.
+It reads a pickled launch from its input and answers on its output, until the input ends.
+"""
+
+import ctypes
+import mmap
+import os
+import pickle
+import sys
+import threading
+import time
+from ctypes import addressof, c_char, c_char_p, c_double, c_int64, c_void_p
+from typing import Any
+
+COUNTER_BYTES, TOUCH_BYTES = 32, 32  # these and the structure mirror runtime/interface.h
+
+
+class Launch(ctypes.Structure):
+    _fields_ = (
+        *((name, c_void_p) for name in ("kernel", "arguments", "position")),
+        *((name, c_int64 * 3) for name in ("grid", "block")),
+        *((name, c_void_p) for name in ("stores", "regions")),
+        *((name, c_int64) for name in ("store_count", "region_count", "site_count", "stack_bytes")),
+        ("timeout", c_double),
+        *((name, c_void_p) for name in ("counters", "touches")),
+        *((name, c_int64) for name in ("touch_room", "touch_count")),
+        ("printed", c_void_p),
+        ("printed_size", c_int64),
+        ("reason", c_char_p),
+        ("fault", c_int64 * 12),
+    )
+
+
+def symbol(library: ctypes.CDLL, name: str) -> int:
+    return addressof(c_char.in_dll(library, name))
+
+
+class Worker:
+    def __init__(self, runtime: str, heap: str) -> None:
+        self.runtime = ctypes.CDLL(runtime)
+        # A number is an open file; Windows passes the name of one that is deleted on closing.
+        flags = os.O_RDWR | getattr(os, "O_TEMPORARY", 0)
+        self.file = int(heap) if heap.isdigit() else os.open(heap, flags)
+        self.heap: Any = b""
+        self.kernels: dict[str, ctypes.CDLL] = {}
+
+    def load(self, name: str, path: str, hooks: list[str]) -> None:
+        library = self.kernels[name] = ctypes.CDLL(path)
+        table = (c_void_p * len(hooks)).in_dll(library, "opkit_hooks")
+        table[:] = [symbol(self.runtime, f"opkit_{hook}") for hook in hooks]
+
+    def stores(self, library: ctypes.CDLL, job: dict[str, Any], shared: Any) -> Any:
+        """Shared memory, then each variable, then each tensor's storage."""
+        if len(self.heap) < job["heap_bytes"]:
+            self.heap = mmap.mmap(self.file, job["heap_bytes"])
+        base = addressof(c_char.from_buffer(self.heap))
+        statics = (c_int64 * len(job["statics"])).in_dll(library, "opkit_statics")
+        size = job["shared_bytes"]
+        fields = [addressof(shared), addressof(shared) + size, size, 1, 1, 0]
+        for data, (size, space, is_watched) in zip(statics, job["statics"], strict=True):
+            fields += [data, 0, size, space, is_watched, 0]
+        for start, room, size, is_watched in job["buffers"]:
+            fields += [base + start, base + start + room, size, 0, is_watched, 0]
+        return (c_int64 * len(fields))(*fields)
+
+    def run(self, job: dict[str, Any]) -> dict[str, Any]:
+        if "load" in job:
+            self.load(job["kernel"], *job["load"])
+        library, buffer = self.kernels[job["kernel"]], ctypes.create_string_buffer
+        values = [buffer(value, len(value) + 16) for value in job["arguments"]]
+        arguments = (c_void_p * len(values))(*map(addressof, values))
+        shared, regions = buffer(2 * job["shared_bytes"] + 1), buffer(job["regions"])
+        stores = self.stores(library, job, shared)
+        launch = Launch(
+            kernel=symbol(library, "opkit_run"),
+            position=symbol(library, "opkit_position"),
+            arguments=addressof(arguments),
+            stores=addressof(stores),
+            store_count=len(stores) // 6,
+            regions=addressof(regions),
+            **job["settings"],
+        )
+        counters = buffer(2 * launch.site_count * COUNTER_BYTES if launch.touch_room else 0)
+        touches = mmap.mmap(-1, launch.touch_room * TOUCH_BYTES) if launch.touch_room else b""
+        if launch.touch_room:
+            launch.counters = addressof(counters)
+            launch.touches = addressof(c_char.from_buffer(touches))
+        self.runtime.opkit_launch(ctypes.byref(launch))
+        return {
+            "fault": (launch.reason.decode(), *launch.fault) if launch.reason else None,
+            "printed": ctypes.string_at(launch.printed, launch.printed_size),
+            "counters": counters.raw,
+            "touches": touches[: launch.touch_count * TOUCH_BYTES],
+            "touch_count": launch.touch_count,
+        }
+
+
+def outlive_nobody(parent: int) -> None:
+    """A kernel may be running when the parent is killed, and nobody is reading the input then."""
+    while os.getppid() == parent:
+        time.sleep(0.2)
+    os._exit(0)
+
+
+def main() -> None:
+    threading.Thread(target=outlive_nobody, args=(os.getppid(),), daemon=True).start()
+    if sys.platform == "linux":  # kernels are linked against nothing, and find their maths here
+        ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
+    worker = Worker(*sys.argv[1:])
+    while sys.stdin.buffer.peek(1):
+        pickle.dump(worker.run(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+        sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    main()
