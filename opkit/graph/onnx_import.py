@@ -1,6 +1,7 @@
 """From an ONNX model to a graph. Stored shapes are ignored, but for those of the inputs."""
 
-from collections.abc import Mapping, Sequence
+import copy
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,14 @@ from opkit.graph.constants import Constant
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ONNX
 from opkit.graph.onnx_dialect import OnnxOp
+from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema
 from opkit.graph.onnx_dialect.table import FUNCTIONS
+from opkit.graph.onnx_functions import specialised
 from opkit.graph.onnx_order import captured_names, free_names, in_running_order, node_name
 from opkit.graph.shapes import TensorShape
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
+_MOST_NESTED = 32  # calls within calls; each takes some of Python's stack
 _CONSTANT_ATTRIBUTES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -36,11 +40,18 @@ class Importer:
     def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
         self.model = model
         self.folder = folder
-        self.opsets = {_domain(entry.domain): entry.version for entry in model.opset_import}
-        self.context = checker.C.CheckerContext()
-        self.context.ir_version = model.ir_version or onnx.IR_VERSION
-        self.context.opset_imports = self.opsets
+        self.opsets: dict[str, int] = {}
+        self._use_opsets(model.opset_import)
+        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self.callers: tuple[tuple[str, str, str], ...] = ()  # the functions being read
+        self.bodies: dict[bytes, Graph] = {}  # calls that are alike share one
         self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
+
+    def _use_opsets(self, entries: Iterable[onnx.OperatorSetIdProto]) -> None:
+        self.opsets = self.opsets | {_domain(entry.domain): entry.version for entry in entries}
+        self.context = checker.C.CheckerContext()
+        self.context.ir_version = self.model.ir_version or onnx.IR_VERSION
+        self.context.opset_imports = self.opsets
 
     def graph(self, input_shapes: Mapping[str, Sequence[Any]]) -> Graph:
         """The main graph, with `input_shapes` in place of the declared ones."""
@@ -49,16 +60,16 @@ class Importer:
             if name not in inputs:
                 hint = did_you_mean(name, inputs)
                 raise ArgumentError(f"the model has no input {name!r}; it has {inputs}.{hint}")
-        return self._graph(self.model.graph, input_shapes, ())
+        return self._graph(self.model.graph, input_shapes, None)
 
     def _graph(
-        self, proto: onnx.GraphProto, shapes: Mapping[str, Any], captured: Sequence[str]
+        self, proto: onnx.GraphProto, shapes: Mapping[str, Any], captured: Sequence[str] | None
     ) -> Graph:
         _check_names(proto)
         graph = Graph()
-        self._add_inputs(graph, _true_inputs(proto), shapes)
-        for name in captured:
-            graph.pull(name, None, None)
+        self._add_inputs(graph, _true_inputs(proto), shapes, captured is not None)
+        for name in captured or ():
+            graph.pull(name, None, None).attributes["captured"] = True
         for initializer in proto.initializer:
             self._add_constant(graph, initializer, initializer.name)
         for sparse in proto.sparse_initializer:
@@ -75,7 +86,9 @@ class Importer:
             graph.push(output.name, graph[output.name])
         return graph
 
-    def _add_inputs(self, graph: Graph, infos: list[Any], shapes: Mapping[str, Any]) -> None:
+    def _add_inputs(
+        self, graph: Graph, infos: list[Any], shapes: Mapping[str, Any], is_inner: bool
+    ) -> None:
         declared = {info.name: shapes.get(info.name, _declared_dims(info)) for info in infos}
         labels = [dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)]
         # Those that need no change first, so that they keep their names.
@@ -84,7 +97,9 @@ class Importer:
                 self.symbols[label] = names.unused(names.identifier(label), self.symbols.values())
         for info in infos:
             dtype, dims = _DTYPES.get(info.type.tensor_type.elem_type), declared[info.name]
-            if dtype is None:
+            if dtype is None and is_inner:  # a subgraph takes its dtypes from its caller
+                graph.pull(info.name, None, dims and self._named(info.name, dims))
+            elif dtype is None:
                 graph.add(ONNX, f"an input of type {_type_name(info.type)}", outputs=[info.name])
             else:
                 graph.pull(info.name, dtype, dims and self._named(info.name, dims))
@@ -118,7 +133,8 @@ class Importer:
     def _add_node(self, graph: Graph, node: onnx.NodeProto, taken: set[str]) -> None:
         domain = _domain(node.domain)
         op = OnnxOp(".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0))
-        if op.name in FUNCTIONS or op.name == "Constant":
+        is_known = op.name in FUNCTIONS or defining_schema(*op) is not None
+        if is_known or op.name == "Constant":
             self._check(node)
         if op.name == "Constant" and self._add_constant_node(graph, node):
             return
@@ -128,10 +144,36 @@ class Importer:
         outputs = [name or _new_name(taken) for name in outputs or [""]]
         arguments = [graph[name] if name else None for name in node.input]
         arguments += [graph[name] for name in captured_names(node)]
+        if not is_known and (key := (domain, node.op_type, node.overload)) in self.functions:
+            called = self._local_function(key, op.name, node)
+            graph.add(ONNX, called, arguments, outputs=outputs, name=node.name)
+            return
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
         lacking = [a.t.data_type for a in node.attribute if a.t.data_type not in (0, *_DTYPES)]
         kind = f"an attribute of type {_dtype_name(lacking[0])}" if lacking else op
         graph.add(ONNX, kind, arguments, attributes=attributes, outputs=outputs, name=node.name)
+
+    def _local_function(self, key: Any, name: str, call: onnx.NodeProto) -> LocalFunction | str:
+        if key in self.callers:
+            raise GraphError(f"the function {name} calls itself, which ONNX does not allow.")
+        if len(self.callers) >= _MOST_NESTED:
+            return f"functions that are nested more than {_MOST_NESTED} deep"
+        if captured_names(call):
+            return f"a call of {name} with a graph that reads values around it"
+        alike = onnx.NodeProto(op_type=repr(key), attribute=call.attribute)
+        alike.input.extend(name and "x" for name in call.input)
+        alike.output.extend(name and "y" for name in call.output)
+        if (signature := alike.SerializeToString()) not in self.bodies:
+            inner, function = copy.copy(self), self.functions[key]
+            inner.callers = (*self.callers, key)
+            self.bodies[signature] = inner.body(function, call, function.attribute_proto)
+        return LocalFunction(name, self.bodies[signature])
+
+    def body(self, function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Any) -> Graph:
+        """The function as `call` uses it. From here on, its opsets are this importer's."""
+        self._use_opsets(function.opset_import)
+        proto, inputs = specialised(function, call, defaults)
+        return self._graph(proto, {}, inputs)
 
     def _add_constant_node(self, graph: Graph, node: onnx.NodeProto) -> bool:
         for attribute in node.attribute:
@@ -147,9 +189,11 @@ class Importer:
         """Have ONNX check the counts of inputs and the attributes, so that no function need."""
         if any(attribute.t.data_location == attribute.t.EXTERNAL for attribute in node.attribute):
             return  # the checker would look for the file in the working directory
-        if node.domain:  # the checker does not know the default domain by its long name
-            node = onnx.NodeProto.FromString(node.SerializeToString())
-            node.ClearField("domain")
+        if node.domain or any(attribute.HasField("g") for attribute in node.attribute):
+            node = copy.deepcopy(node)
+            node.ClearField("domain")  # the checker does not know the default one by its long name
+            for attribute in (each for each in node.attribute if each.HasField("g")):
+                attribute.g.CopyFrom(onnx.GraphProto(name="g"))  # its nodes are checked when read
         try:
             checker.check_node(node, self.context)
         except checker.ValidationError as error:
@@ -164,7 +208,17 @@ class Importer:
             return self._graph(value, {}, free_names(value))
         if isinstance(value, onnx.TensorProto) and value.data_type in _DTYPES:
             return self._constant(value)
+        if attribute.type == attribute.STRINGS:
+            return [text.decode(errors="replace") for text in value]
         return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def standard_body(
+    function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Iterable[Any], opset: int
+) -> Graph:
+    """One of ONNX's own functions, which belongs to no model."""
+    model = onnx.ModelProto(opset_import=[helper.make_opsetid("", opset)])
+    return Importer(model, None).body(function, call, [each for each in defaults if each.name])
 
 
 def _domain(name: str) -> str:

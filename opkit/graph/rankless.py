@@ -18,7 +18,7 @@ _FIXED = {"tensor(int64)": dtypes.int64, "tensor(bool)": dtypes.bool_}
 def remains(node: Node) -> list[TensorShape | None]:
     """For each output: its dtype, and its lengths where the input's do not matter."""
     found: list[Any] = [None] * len(node.outputs)
-    if all(value.shape is not None for value in node.inputs):
+    if isinstance(node.op, OnnxOp) and all(value.shape is not None for value in node.inputs):
         found = [_dtype(node, place) for place in range(len(node.outputs))]
     dims = _dims(node)
     return [None if dims is None and t is None else TensorShape(dims, t) for t in found]
@@ -68,5 +68,7 @@ def _dtype(node: Node, place: int) -> Any:
 
 def operands(node: Node) -> dict[str, Any]:
     """Its inputs, by the names that ONNX gives them."""
+    if not isinstance(node.op, OnnxOp):
+        return {}
     pairs = zip(_schema(node.op).inputs, node.arguments, strict=False)
     return {formal.name: value for formal, value in pairs if value is not None}

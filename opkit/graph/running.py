@@ -94,6 +94,9 @@ def _checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tenso
         raise ArgumentError(f"'inputs' must be a dict for {names}, found {type(inputs).__name__}.")
     for name in inputs:
         if name not in names:
+            if name in graph.values and isinstance((node := graph[name].node).op, str):
+                with _blaming(node):  # it may be an input of a type that no tensor holds
+                    _ = _is_source(node) or function_of(node)
             hint = did_you_mean(name, names)
             raise ArgumentError(f"the graph has no input {name!r}; it takes {names}.{hint}")
     if missing := [name for name in names if name not in inputs]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from opkit.core.conditions import wrap_axis
 from opkit.core.dims import product
+from opkit.core.dtypes import widened
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx_dialect.arithmetic import same_as
 from opkit.graph.onnx_dialect.table import aten, operator
@@ -28,6 +29,17 @@ def softplus(x: Tensor) -> Any:
     return aten.relu(x) + aten.log1p(aten.exp(-aten.abs(x)))
 
 
+def _log_softmax(x: Tensor, axis: int) -> Any:
+    """aten's rounds a probability near 1 to 1. ONNX's tests want its logarithm to keep its digits."""
+    if x.device == "meta" or not x.descriptor.numel:
+        return aten._log_softmax(x, axis, False)
+    wide = x.to(widened(x.dtype))
+    shifted = wide - aten.amax(wide, [axis], True)
+    is_top = shifted == 0
+    others = aten.sum(aten.where(is_top, 0, aten.exp(shifted)), [axis], True)
+    return (shifted - aten.log1p(others + (aten.sum(is_top, [axis], True) - 1))).to(x.dtype)
+
+
 def _hardmax(x: Tensor, axis: int) -> Any:
     if x.device == "meta" or not x.descriptor.numel:  # argmax would want elements
         return aten.full_like(x, 0)
@@ -47,5 +59,5 @@ def _along_an_axis(name: str, function: Any) -> None:
 
 
 _along_an_axis("Softmax", lambda x, axis: aten._softmax(x, axis, False))
-_along_an_axis("LogSoftmax", lambda x, axis: aten._log_softmax(x, axis, False))
+_along_an_axis("LogSoftmax", _log_softmax)
 _along_an_axis("Hardmax", _hardmax)

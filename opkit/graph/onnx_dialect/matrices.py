@@ -3,6 +3,7 @@
 from typing import Any
 
 from opkit.core.conditions import require, require_equal
+from opkit.core.dims import product
 from opkit.core.dtypes import FLOATS, float64
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
@@ -33,6 +34,28 @@ def gemm(
         c, beta = aten.zeros([], dtype=a.dtype, device=a.device), 0
     left, right = aten.t(a) if transA else a, aten.t(b) if transB else b
     return aten.addmm(c, left, right, beta=beta, alpha=alpha)
+
+
+@operator("Gemm", since=29)
+def gemm_of_any_rank(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    alpha: float = 1.0,
+    beta: float = 1.0,
+    transA: int = 0,
+    transB: int = 0,
+) -> Any:
+    require(a.ndim > 0 and b.ndim == 2, f"'A' {a.shape} needs an axis, and 'B' {b.shape} two.")
+    if a.ndim == 2:
+        return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
+    a = aten.transpose(a, -1, -2) if transA and a.ndim > 1 else a
+    rows, columns = product(a.shape[:-1]), b.shape[0 if transB else 1]
+    shape = (*a.shape[:-1], columns)
+    c = None if c is None else aten.reshape(aten.expand(c, shape), [rows, columns])
+    y = gemm(aten.reshape(a, [rows, a.shape[-1]]), b, c, alpha=alpha, beta=beta, transB=transB)
+    return aten.reshape(y, shape)
 
 
 def _diagonal_numbers(x: Tensor) -> Any:

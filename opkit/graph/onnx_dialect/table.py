@@ -25,6 +25,7 @@ from opkit.core.errors import DTypeError, GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.graph.nodes import Node
+from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema, from_body
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -54,6 +55,8 @@ def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
 
 def function_of(node: Node) -> Callable[..., Any]:
     """The function for a node, with the checks of ONNX's own schema in front."""
+    if isinstance(node.op, LocalFunction):
+        return node.op
     if not isinstance(node.op, OnnxOp):
         raise UnsupportedError(f"opkit cannot represent {node.op}.")
     function, attributes = _lookup(node.op)
@@ -76,6 +79,8 @@ def function_of(node: Node) -> Callable[..., Any]:
 def _lookup(op: OnnxOp) -> tuple[Callable[..., Any], set[str]]:
     versions = FUNCTIONS.get(op.name, {})
     since = max((first for first in versions if first <= op.opset), default=None)
+    if since is None and (schema := defining_schema(*op)):
+        return from_body(*op), {*schema.attributes, "outputs", "device"}
     if since is None:
         older = f" before opset {min(versions)}" if versions else ""
         raise UnsupportedError(f"opkit has no rule for the ONNX operator {op.name}{older}.")
