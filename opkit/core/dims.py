@@ -40,16 +40,23 @@ class _Expression:
 
 def apply(operation: str, *operands: object) -> Any:
     """One of the operations of `symbolic.apply`, on dimensions and conditions."""
-    plain = []
+    parts: list[Any] = [operation]
     for operand in operands:
-        if not isinstance(operand, int | _Expression):
+        if isinstance(operand, _Expression):
+            parts.append(operand.expr)
+        elif isinstance(operand, int):
+            parts.append(int(operand))
+        else:
             return NotImplemented
-        plain.append(operand.expr if isinstance(operand, _Expression) else int(operand))
-    symbolic = _symbolic()
-    result = symbolic.apply(current().facts, operation, *plain)
-    if isinstance(result, int):
-        return result
-    return Condition(result) if isinstance(result, symbolic.Claim) else SymDim(result)
+    facts, key = current().facts, tuple(parts)
+    result = facts.remembered.get(key)  # shape rules ask the same few questions again and again
+    if result is None:
+        symbolic = _symbolic()
+        result = symbolic.apply(facts, *key)
+        if not isinstance(result, int):
+            result = Condition(result) if isinstance(result, symbolic.Claim) else SymDim(result)
+        facts.remember(key, result)
+    return result
 
 
 class Condition(_Expression):
@@ -83,7 +90,7 @@ def _comparison(relation: str) -> Callable[["SymDim", Any], Any]:
     def compare(self: "SymDim", other: Any) -> Any:
         if isinstance(other, str) and relation in ("==", "!="):
             return (self.name == other) == (relation == "==")
-        return apply(relation, self, other) if isinstance(other, int | SymDim) else NotImplemented
+        return NotImplemented if isinstance(other, Condition) else apply(relation, self, other)
 
     return compare
 

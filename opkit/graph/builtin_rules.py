@@ -2,14 +2,12 @@
 
 from typing import Any
 
-from opkit.core.errors import OpkitError
-from opkit.graph.constants import Constant
-from opkit.graph.contents import is_followed, shape_of
+from opkit.graph.contents import constant_shape
 from opkit.graph.domains import in_domain
 from opkit.graph.meta_rule import MetaRule
 from opkit.graph.nodes import ATEN, CANONICAL, CONSTANT, ONNX, PULL, PUSH, Node
 from opkit.graph.rules import Answer, MultiDialectRule, shape_get
-from opkit.graph.shapes import NoShape, TensorShape
+from opkit.graph.shapes import NoShape
 from opkit.graph.verifier import require_well_formed
 
 
@@ -24,7 +22,7 @@ class CanonicalRule:
         if node.op == PULL:
             return node.attributes["shape"]  # type: ignore[no-any-return]
         if node.op == CONSTANT:
-            return _constant_shape(node.attributes["value"])
+            return constant_shape(node.attributes["value"])
         if node.op == PUSH:
             return shape_get(node.inputs[0])
         answer: Any = MetaRule().infer(node)
@@ -37,10 +35,3 @@ def builtin_rule() -> MultiDialectRule:
     """A new rule for the canonical, aten and onnx dialects. Bind your own dialects to it."""
     meta = MetaRule()
     return MultiDialectRule().bind(CANONICAL, CanonicalRule()).bind(ATEN, meta).bind(ONNX, meta)
-
-
-def _constant_shape(constant: Constant) -> TensorShape:
-    try:
-        return shape_of(constant.tensor) if is_followed(constant.shape.dims) else constant.shape
-    except OpkitError:  # its file is missing, which matters only to a node that needs the elements
-        return constant.shape

@@ -5,6 +5,7 @@ The readers here work alike while a graph runs and while it is inferred.
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Self
 
 import numpy as np
@@ -15,9 +16,10 @@ from opkit.core.creation import from_numpy
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import META
 from opkit.core.dims import Dim, Shape, SymDim, Truth
-from opkit.core.errors import UndecidedError
+from opkit.core.errors import OpkitError, UndecidedError
 from opkit.core.storage import allocate
 from opkit.core.tensor import Tensor
+from opkit.graph.constants import Constant
 from opkit.graph.shapes import Contents, Element, Ratio, TensorShape
 
 _MOST_ELEMENTS = 64  # enough for any shape, list of axes or pads
@@ -141,3 +143,11 @@ def shape_of(tensor: Tensor) -> TensorShape:
     if found and all(element is None for element in found):
         found = None
     return TensorShape(tensor.shape, tensor.dtype, found)
+
+
+def constant_shape(constant: Constant) -> TensorShape:
+    """Its shape. If it is small, the elements are read and added, once."""
+    if constant.shape.contents is None and is_followed(constant.shape.dims):
+        with suppress(OpkitError):  # a missing file matters only to a node that needs the elements
+            constant.shape = shape_of(constant.tensor)
+    return constant.shape

@@ -15,9 +15,8 @@ from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.ledger import current
 from opkit.graph import rankless
 from opkit.graph.contents import is_complete
-from opkit.graph.nodes import CONSTANT, PULL
 from opkit.graph.meta_rule import call_key, on_shapes
-from opkit.graph.nodes import ONNX, Node, Value
+from opkit.graph.nodes import CONSTANT, ONNX, PULL, Node, Value
 from opkit.graph.report import Unknown
 from opkit.graph.shapes import TensorShape
 

@@ -8,16 +8,20 @@ from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim
 from opkit.core.dims import SymDim, complexity, identity, simplified
 from opkit.core.errors import DeviceError, DTypeError, UndecidedError, UnsupportedError
+from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.ledger import Ledger, local
 from opkit.core.tensor import Tensor
+from opkit.dispatch.local import masked_keys
 from opkit.graph.constants import Constant
-from opkit.graph.contents import StandIn, is_complete, is_followed, shape_of
+from opkit.graph.contents import StandIn, constant_shape, is_complete, shape_of
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, ONNX, Node, Value
+from opkit.graph.onnx_dialect import OnnxOp
 from opkit.graph.rules import Answer, shape_get
 from opkit.graph.shapes import NoShape, Ratio, TensorShape
 
+_AUTOGRAD = KeySet.of("Autograd", "ADInplaceOrView") & ~BACKEND_BITS
 _MOST_PARTS = 250  # of an expression. Some graphs double theirs at every node
 
 
@@ -49,7 +53,7 @@ def _remembered(node: Node, ledger: Ledger | None) -> list[TensorShape]:
     shapes = _inferred(node)
     if len(ledger.fresh) == named_before:
         ledger.answers[key] = shapes
-    elif node.dialect == ONNX or node.op_name.startswith("aten::"):  # a user's may be random
+    elif isinstance(node.op, OnnxOp) or node.op_name.startswith("aten::"):  # others may be random
         ledger.lasting[same_data] = shapes
     return shapes
 
@@ -66,13 +70,15 @@ def _key(item: Any) -> Hashable:
     if isinstance(item, Value):
         shape = shape_get(item)
         is_whole = shape.dims is not None and all(dim is not None for dim in shape.dims)
-        return shape.key if is_whole else item
+        return (shape.key, item.domain) if is_whole else item
+    if type(item) in (int, float, str):
+        return type(item), item  # with the type, since 1 and 1.0 are equal
     if isinstance(item, list | tuple):
         return tuple([_key(part) for part in item])
     if isinstance(item, dict):
         return tuple([(name, _key(part)) for name, part in item.items()])
-    if isinstance(item, Constant) and is_followed(item.shape.dims):
-        return shape_of(item.tensor).key
+    if isinstance(item, Constant) and is_complete(constant_shape(item)):
+        return constant_shape(item).key
     if isinstance(item, Graph | Tensor):
         raise TypeError
     hash(item)
@@ -120,12 +126,19 @@ def named(value: Value) -> TensorShape:
 def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
     """The shapes of the node's outputs if its inputs had these."""
 
+    # With symbolic lengths, working out a tensor's strides costs more than most rules do.
+    made: dict[Hashable, Tensor] = local.ledger.answers if local.ledger else {}
+
     def stand_in(value: Value) -> Tensor:
         shape = inputs[value]
-        contents = shape.contents and tuple(map(simplified, shape.contents))
-        return StandIn(tuple(map(simplified, shape.dims)), shape.dtype, contents)
+        if (tensor := made.get(shape.key)) is None:
+            contents = shape.contents and tuple(map(simplified, shape.contents))
+            dims = tuple(map(simplified, shape.dims))
+            tensor = made[shape.key] = StandIn(dims, shape.dtype, contents)
+        return tensor
 
-    results = evaluate(node, stand_in, "meta")
+    with masked_keys(_AUTOGRAD, allow=False):
+        results = evaluate(node, stand_in, "meta")
     return [_tidied(shape_of(each)) if isinstance(each, Tensor) else each for each in results]
 
 

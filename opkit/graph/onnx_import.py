@@ -1,6 +1,7 @@
 """From an ONNX model to a graph. Stored shapes are ignored, but for those of the inputs."""
 
 import copy
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from opkit.graph.onnx_order import captured_names, free_names, in_running_order,
 from opkit.graph.shapes import TensorShape
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
+_MOST_SHARED = 16  # elements of a constant
 _MOST_NESTED = 32  # calls within calls; each takes some of Python's stack
 _CONSTANT_ATTRIBUTES = {
     "value_float": np.float32,
@@ -44,6 +46,7 @@ class Importer:
         self._use_opsets(model.opset_import)
         self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
         self.callers: tuple[tuple[str, str, str], ...] = ()  # the functions being read
+        self.constants: dict[tuple[Any, ...], Constant] = {}
         self.bodies: dict[bytes, Graph] = {}  # calls that are alike share one
         self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
 
@@ -120,6 +123,14 @@ class Importer:
             graph.add(ONNX, f"a constant of type {_dtype_name(proto.data_type)}", outputs=[name])
 
     def _constant(self, proto: onnx.TensorProto) -> Constant:
+        """Exporters repeat a few small constants thousands of times, so equal ones are shared."""
+        if math.prod(proto.dims) > _MOST_SHARED or proto.external_data or not proto.raw_data:
+            return self._new_constant(proto)
+        if (key := (proto.data_type, proto.raw_data, *proto.dims)) not in self.constants:
+            self.constants[key] = self._new_constant(proto)
+        return self.constants[key]
+
+    def _new_constant(self, proto: onnx.TensorProto) -> Constant:
         def load() -> Tensor:
             if proto.data_location == proto.EXTERNAL and self.folder is None:
                 raise GraphError("its data is in a file; give from_onnx the model's path.")

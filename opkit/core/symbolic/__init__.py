@@ -13,7 +13,7 @@ from typing import Any
 from opkit.core.errors import ZeroDivisorError
 from opkit.core.symbolic import algebra, claims, learning
 from opkit.core.symbolic import terms as t
-from opkit.core.symbolic.facts import Facts, remembered
+from opkit.core.symbolic.facts import Facts
 from opkit.core.symbolic.ranges import bounds
 from opkit.core.symbolic.terms import Claim, Expr, evaluated, size, symbol, symbols
 from opkit.core.symbolic.text import to_python
@@ -82,7 +82,6 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
 }
 
 
-@remembered
 def apply(facts: Facts, operation: str, *operands: Any) -> Any:
     """An operation on expressions, claims and ints. Returns one of those, or a bool."""
     parts = (algebra.simplified(facts, t.number(operand)) for operand in operands)

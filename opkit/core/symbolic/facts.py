@@ -32,6 +32,11 @@ class Facts:
     def holds(self, claim: Expr) -> bool:
         return ("holds", claim) in self.known
 
+    def remember(self, question: Any, answer: Any) -> None:
+        if len(self.remembered) >= _MOST_REMEMBERED:
+            self.remembered.clear()
+        self.remembered[question] = answer
+
     def learn(self, kind: str, subject: Expr, value: Any = True) -> None:
         self.known[kind, subject] = value
         self.remembered.clear()
@@ -45,9 +50,7 @@ def remembered(function: Function) -> Function:
         answer = facts.remembered.get((function, args))
         if answer is None:
             answer = function(facts, *args)
-            if len(facts.remembered) >= _MOST_REMEMBERED:
-                facts.remembered.clear()
-            facts.remembered[function, args] = answer
+            facts.remember((function, args), answer)
         return answer
 
     return lookup  # type: ignore[return-value]
