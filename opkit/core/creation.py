@@ -44,7 +44,7 @@ def _as_array(data: Any, dtype: DType | None) -> Array:
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
         # NumPy's own way in fails on another library's bfloat16, and on a GPU's memory.
         data = from_dlpack(data).numpy() if dlpack_cuda.is_on_gpu(data) else dlpack.borrow(data)
-    if isinstance(data, np.ma.MaskedArray):
+    if type(data) is not np.ndarray and isinstance(data, np.ma.MaskedArray):  # np.ma loads slowly
         raise ArgumentError("a tensor has no mask; pass data.filled(value) instead.")
     try:
         array = np.asarray(data)

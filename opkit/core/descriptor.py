@@ -81,8 +81,18 @@ class TensorDescriptor:
         return product(self.lens) * self.vector_length
 
     @cached_property
+    def _is_symbolic_and_dense(self) -> bool:
+        """The usual case in shape inference, told by how the strides are written, which is quick."""
+        if not self.is_symbolic or self.vector_length > 1:
+            return False
+        dense = layouts.dense_strides(self.lens)
+        return list(map(identity, self.strides)) == list(map(identity, dense))
+
+    @cached_property
     def element_space(self) -> Dim:
         """How many elements lie from the lowest address to the highest, gaps included."""
+        if self._is_symbolic_and_dense:
+            return self.numel
         if known(self.numel == 0):
             return 0
         space: Dim = self.vector_length
@@ -93,6 +103,8 @@ class TensorDescriptor:
     @cached_property
     def lowest_offset(self) -> Dim:
         """The offset of the element at the lowest address: 0 unless a stride is negative."""
+        if self._is_symbolic_and_dense:
+            return 0
         lowest: Dim = 0
         for length, stride in zip(self.lens, self.strides, strict=True):
             if known(stride <= 0) and not known(self.numel == 0):

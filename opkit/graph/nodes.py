@@ -84,16 +84,21 @@ def substituted(item: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """A copy of nested arguments, with everything of type `kind` replaced."""
     if isinstance(item, kind):
         return replace(item)
-    if type(item) in (list, tuple):
-        return type(item)(substituted(part, kind, replace) for part in item)
-    if type(item) is dict:
+    own = type(item)
+    if own is list or own is tuple:
+        return own([substituted(part, kind, replace) for part in item])
+    if own is dict:
         return {key: substituted(part, kind, replace) for key, part in item.items()}
     return item
 
 
-def _values_in(item: Any) -> list[Value]:
+def _values_in(items: Iterable[Any]) -> list[Value]:
     found: list[Value] = []
-    substituted(item, Value, found.append)
+    for item in items:
+        if isinstance(item, Value):
+            found.append(item)
+        elif type(item) in (list, tuple, dict):
+            found += _values_in(item.values() if type(item) is dict else item)
     return found
 
 

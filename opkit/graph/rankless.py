@@ -20,7 +20,7 @@ def remains(node: Node) -> list[TensorShape | None]:
     found: list[Any] = [None] * len(node.outputs)
     if isinstance(node.op, OnnxOp) and all(value.shape is not None for value in node.inputs):
         found = [_dtype(node, place) for place in range(len(node.outputs))]
-    dims = _dims(node)
+    dims = _dims(node) if isinstance(node.op, OnnxOp) else None
     return [None if dims is None and t is None else TensorShape(dims, t) for t in found]
 
 
