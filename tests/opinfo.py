@@ -127,12 +127,12 @@ def with_copies(calls):
     return dict(extended)
 
 
-def disagreement(oracle, call):
+def disagreement(oracle, call, device="cpu"):
     """How opkit differs from PyTorch on the call, its `out=` form or its Meta form; else None."""
     op = ok.find_op(f"aten::{call.name}")
     expected = oracle.run_torch(op, call.args, call.kwargs)
     try:
-        actual = run_on("cpu", op, call.args, call.kwargs)
+        actual = run_on(device, op, call.args, call.kwargs)
     except ok.OpkitError as error:
         return None if isinstance(expected, Exception) else f"refused: {error}"
     if isinstance(expected, Exception):
@@ -144,7 +144,7 @@ def disagreement(oracle, call):
     if found := compare(run_on("meta", op, call.args, call.kwargs), False):
         return f"on meta, {found}"
     for sibling in filter(out_names, () if op.schema.is_mutable else siblings(op)):
-        if found := compare(_through_out(sibling, call, actual), has_values):
+        if found := compare(_through_out(sibling, call, actual, device), has_values):
             return f"through out=, {found}"
     return None
 
@@ -154,13 +154,15 @@ def _is_arbitrary(oracle, op):
     return oracle.torch.Tag.nondeterministic_seeded in tags or op.name.startswith("aten::empty")
 
 
-def _through_out(op, call, results):
+def _through_out(op, call, results, device):
     """Into tensors of the right shape, that start out with other values."""
     outs = [ok.empty(0) if r is None else ok.empty(r.shape, r.dtype).fill_(7) for r in results]
+    outs = [out.to(device) for out in outs]
     names, taken = out_names(op), {argument.name for argument in op.schema.arguments}
-    options = {key: value for key, value in call.kwargs.items() if key in taken}
+    moved = functools.partial(duplicate, device=device)
+    options = {key: each_tensor(moved, v) for key, v in call.kwargs.items() if key in taken}
     options |= dict(zip(names, outs if op.schema.returns else [outs], strict=True))
-    op(*each_tensor(duplicate, call.args), **options)
+    op(*each_tensor(moved, call.args), **options)
     return [None if result is None else out for result, out in zip(results, outs, strict=True)]
 
 

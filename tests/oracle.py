@@ -31,8 +31,8 @@ def each_tensor(function, value, kind=ok.Tensor):
 def duplicate(x, device="cpu"):
     """The same view of a copy of the whole storage."""
     storage = ok.empty(x.storage.nbytes, "uint8", device).storage
-    if device == "cpu":
-        storage.buffer[...] = x.storage.numpy()
+    if device != "meta":
+        storage.device.memory.write(storage.buffer, x.storage.numpy())
     return ok.Tensor(x.descriptor, storage, x.offset, "static")
 
 
@@ -178,8 +178,8 @@ def run_on(device, op, args, kwargs):
         is_blank = x.dynamism == "unbound" and x.shape == (0,)
         return ok.empty(0, x.dtype, device) if is_blank else duplicate(x, device)
 
-    if device == "meta" and any(a.name == "device" for a in op.schema.arguments):
-        kwargs = kwargs | {"device": "meta"}
+    if device != "cpu" and any(a.name == "device" for a in op.schema.arguments):
+        kwargs = kwargs | {"device": device}
     return _results(op(*each_tensor(fresh, args), **each_tensor(fresh, kwargs)))
 
 

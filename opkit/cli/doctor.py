@@ -4,6 +4,7 @@ import argparse
 import platform
 import subprocess
 import sys
+from pathlib import Path
 from typing import NamedTuple
 
 from opkit import __version__
@@ -11,6 +12,20 @@ from opkit import __version__
 _ORACLE = "in the checkout, run: pip install '.[oracle]'"
 _REINSTALL = "in the checkout, run: pip install ."
 _IMPORT_SECONDS = 120
+_TRY_DEVICE = """
+import sys
+sys.path.insert(0, sys.argv[2])
+import opkit as ok
+from opkit.backends.cuda.devices import driver
+device = sys.argv[1]
+try:
+    if (found := ok.tensor([1.0], device=device).add(1).item()) != 2:
+        raise ok.DeviceError(f"its kernel says that 1 + 1 is {found}")
+except ok.OpkitError as error:
+    print(error)
+    sys.exit(1)
+print(driver(device).name if device == "cuda" else "CUDA kernels on the CPU, with checks")
+"""
 
 
 class Finding(NamedTuple):
@@ -42,13 +57,21 @@ def _show(title: str, findings: list[Finding]) -> None:
 def _devices() -> list[Finding]:
     from opkit.backends.cpu.threads import thread_count
 
-    no_kernels = "this version of opkit has no CUDA kernels; no lesson needs them"
     return [
         Finding("cpu", True, f"{thread_count()} threads (set OPKIT_NUM_THREADS to change that)"),
         Finding("meta", True, "shapes and dtypes without data"),
-        Finding("cuda", False, no_kernels),
-        Finding("sim", False, no_kernels),
+        _cuda_device("cuda"),
+        _cuda_device("sim"),
     ]
+
+
+def _cuda_device(name: str) -> Finding:
+    """Run a kernel on it, in another process, since a broken driver can take this one down."""
+    done = _python(_TRY_DEVICE, name)
+    if done is None:
+        return Finding(name, False, "running a kernel on it does not finish")
+    detail = done.stdout.strip() or _last_words(done)
+    return Finding(name, done.returncode == 0, detail.replace("\n", f"\n{'':19}"))
 
 
 def _compiler() -> Finding:
@@ -63,14 +86,24 @@ def _compiler() -> Finding:
 
 def _package(name: str, remedy: str) -> Finding:
     """Import it in another process, since a broken package can take this one down."""
-    script = "import sys; print(__import__(sys.argv[1]).__version__)"
-    command = [sys.executable, "-P", "-c", script, name]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_SECONDS)
-    except subprocess.TimeoutExpired:
+    done = _python("import sys; print(__import__(sys.argv[1]).__version__)", name)
+    if done is None:
         return Finding(name, False, "importing it does not finish")
     if done.returncode == 0:
         return Finding(name, True, done.stdout.strip())
-    last = done.stderr.strip().rpartition("\n")[2] or f"it exits with status {done.returncode}"
+    last = _last_words(done)
     cause = "not installed" if f"No module named '{name}'" in last else last
     return Finding(name, False, f"{cause}; {remedy}")
+
+
+def _python(script: str, name: str) -> subprocess.CompletedProcess[str] | None:
+    """None if it takes too long. Its second argument says where this opkit is."""
+    command = [sys.executable, "-P", "-c", script, name, str(Path(__file__).parents[2])]
+    try:
+        return subprocess.run(command, capture_output=True, text=True, timeout=_IMPORT_SECONDS)
+    except subprocess.TimeoutExpired:
+        return None
+
+
+def _last_words(done: subprocess.CompletedProcess[str]) -> str:
+    return done.stderr.strip().rpartition("\n")[2] or f"it exits with status {done.returncode}"

@@ -41,7 +41,7 @@ class Storage:
     def grow(self, nbytes: Dim) -> None:
         """Move to a larger buffer. Views follow, as they hold the storage and not the buffer."""
         buffer = allocate(self.device, nbytes).buffer
-        if self.device.memory is not None:
+        if self.device.memory is not None and self.nbytes:
             self.device.memory.write(buffer, self.numpy())
         self.buffer, self.nbytes = buffer, nbytes
 

@@ -39,8 +39,8 @@ class CuPyDriver:
             self.gpu = cupy.cuda.Device()
         except RuntimeError as error:
             raise DeviceError(
-                f"device 'cuda' needs an NVIDIA GPU and its driver, but CUDA says: {_gist(error)}.\n"
-                f"Check that `nvidia-smi` lists one, and a CUDA version no older than CuPy's.\n"
+                f"device 'cuda' needs an NVIDIA GPU and its driver. CUDA says: {_gist(error)}.\n"
+                "Check that `nvidia-smi` lists one, and a CUDA version no older than CuPy's.\n"
                 f"{_WITHOUT}",
                 ErrorCode.NotFound,
             ) from None
@@ -120,7 +120,7 @@ class CuPyDriver:
             raise DeviceError(
                 f"CUDA says: {_gist(error)}.\n"
                 "Launches do not wait, so the cause may be an earlier kernel. Run it on 'sim', "
-                "which names the line.\nAfter an illegal access, only a new process can use the GPU.",
+                "which names the line.\nAfter an illegal access, the process must be restarted.",
                 ErrorCode.Internal,
             ) from None
 

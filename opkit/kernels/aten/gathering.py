@@ -94,8 +94,9 @@ def pick(
 ) -> None:
     """Launch gathering.cu. Over `out`, the index has `steps` and the source `strides`."""
     over = walk(out.shape, strides_of(out), steps, strides)
-    values, types = (out, index, source, over, stride), {"T": stored(out.dtype)}
-    launch("gathering.cu", "gather", *blocks_for(over.size), *values, Position=index.dtype, **types)
+    values, (grid, block) = (out, index, source, over, stride), blocks_for(over.size)
+    types = {"T": stored(out.dtype), "Position": index.dtype}
+    launch("gathering.cu", "gather", grid, block, *values, **types)
 
 
 def _gather_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:

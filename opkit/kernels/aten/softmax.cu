@@ -10,7 +10,7 @@ struct Weights {
 
   // Until a finite x turns up, top is -inf, and -inf - -inf would be NaN.
   OK_INLINE Wide weight(Wide x, Wide top) {
-    return x == -ok::infinity<Wide> ? Wide(0) : ok::exp(x - top);
+    return ok::exp(x - (top == -ok::infinity<Wide> ? Wide(0) : top));
   }
   OK_INLINE Partial join(Partial a, Partial b) {
     const Wide top = ok::maximum(a.top, b.top);

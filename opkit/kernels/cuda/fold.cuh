@@ -18,7 +18,7 @@ template <class Op> OK_INLINE void finish(Partial all, Out* out, Second* second,
   if constexpr (has_second) *second = ok::to<Second>(Op::second(all));
 }
 
-// Operands: of `rows`, the input and the outputs; of `along`, the input and the position in the row.
+// Operands: of `rows`, the input and the outputs; of `along`, the input and the place in the row.
 // Blocks cannot wait for one another. So where several share a row, along the grid's y, each
 // leaves its part in `scratch`, and a second launch joins them. Unlike atomicAdd, that gives the
 // same bits on every run.

@@ -70,7 +70,7 @@ def launch(text: str, name: str, grid: Size, block: Size, *values: Any, **settin
 def _reach(value: Any) -> Any:
     """It is the span that decides the width of an index: 6 elements can lie 2**31 apart."""
     if isinstance(value, Tensor):
-        return max(value.descriptor.element_space, value.descriptor.numel)  # type: ignore[type-var]
+        return max(value.descriptor.element_space, value.descriptor.numel)
     if isinstance(value, Walk):
         return value.reach
     return max(map(abs, value)) if isinstance(value, tuple) else 0

@@ -31,7 +31,8 @@ OK_INLINE void fill_strip(Wide (*strip)[length + 1], Index first, Index end, Ind
 #pragma unroll
   for (int round = 0; round < length / side; ++round) {
     const int n = (round * side + threadIdx.y) * side + threadIdx.x;
-    const int k = dense_in_depth ? n % side : n / length, i = dense_in_depth ? n / side : n % length;
+    const int k = dense_in_depth ? n % side : n / length;
+    const int i = dense_in_depth ? n / side : n % length;
     strip[k][i] = first + i < end && start + k < depth ? read(first + i, start + k) : Wide(0);
   }
 }
@@ -60,7 +61,7 @@ OK_INLINE void multiply(const Tile tile, Left left, bool left_dense_in_depth, Ri
       for (int i = 0; i < rows_each; ++i) {
         const Wide factor = lefts[k][i * side + y];
 #pragma unroll
-        for (int j = 0; j < columns_each; ++j) sums[i][j] = fma(factor, mine[j], sums[i][j]);
+        for (int j = 0; j < columns_each; ++j) sums[i][j] = ok::fma(factor, mine[j], sums[i][j]);
       }
     }
     __syncthreads();  // nobody reads them any more

@@ -25,7 +25,8 @@ extern "C" __global__ void transpose(Out* target, const In* source, ok::Walk<2> 
   __syncthreads();
   for (int y = threadIdx.y; y < side; y += blockDim.y) {
     if (top + x < rows && left + y < columns) {
-      target[at[0] + (left + y) * column_stride + top + x] = ok::to<Out>(ok::to<Common>(tile[x][y]));
+      const Out value = ok::to<Out>(ok::to<Common>(tile[x][y]));
+      target[at[0] + (left + y) * column_stride + top + x] = value;
     }
   }
 }

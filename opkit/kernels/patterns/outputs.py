@@ -137,9 +137,8 @@ def _may_meet(a: Tensor, b: Tensor) -> bool:
     if a.storage is not b.storage or a.storage.device.memory is None:
         return True
     stand_in = np.empty(int(a.storage.nbytes), np.uint8)  # only its addresses are looked at
-    return bool(
-        np.shares_memory(*(strided_array(stand_in, x.descriptor, x.offset) for x in (a, b)))
-    )
+    first, second = (strided_array(stand_in, x.descriptor, x.offset) for x in (a, b))
+    return bool(np.shares_memory(first, second))
 
 
 def common_device(tensors: Sequence[tuple[str, Tensor]], written: Sequence[str]) -> Device | None:

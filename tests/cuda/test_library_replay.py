@@ -1,0 +1,102 @@
+"""PyTorch's own operator samples, on every operator that has a CUDA kernel.
+
+A seeded few of each by default. For all of them:
+
+    OPKIT_ALL_CALLS=1 pytest -s tests/cuda/test_library_replay.py
+"""
+
+import os
+import random
+from collections import defaultdict
+
+import opinfo
+from oracle import Oracle, aten_operators, each_tensor
+
+import opkit as ok
+
+CALLS_EACH = 4
+
+
+def definition_of(call):
+    return getattr(ok.find_op(f"aten::{call.name}").definition, "definition", None)
+
+
+def with_a_number(self, other, *rest):
+    number = other.numpy().flat[:1].tolist() if isinstance(other, ok.Tensor) else [other]
+    return (self, *number, *rest) if number and isinstance(self, ok.Tensor) else None
+
+
+# PyTorch's samples never reach these overloads. Each borrows the calls of a neighbour.
+BORROWED = {
+    **{f"bitwise_{n}.Tensor": (f"bitwise_{n}.Scalar", with_a_number) for n in ("and", "or", "xor")},
+    "bitwise_left_shift.Tensor": ("bitwise_left_shift.Tensor_Scalar", with_a_number),
+    "bitwise_right_shift.Tensor": ("bitwise_right_shift.Tensor_Scalar", with_a_number),
+    "div.Tensor_mode": ("div.Scalar_mode", with_a_number),
+    "fmod.Tensor": ("fmod.Scalar", with_a_number),
+    "abs": ("_conj_physical", lambda x: (x,)),
+    "fill_.Scalar": ("fill_.Tensor", lambda x, value: (x, ok.tensor(value).to(x.dtype))),
+    "mean.dim": ("var.dim", lambda x, dim, *keepdim: (x, dim, True, *keepdim)),
+    "_native_batch_norm_legit": (
+        "_native_batch_norm_legit_no_training",
+        lambda *args: (*args[:5], *args[6:]),
+    ),
+}
+
+
+def borrowed(calls):
+    for call in (call for call in calls if call.name in BORROWED and "dtype" not in call.kwargs):
+        name, arguments = BORROWED[call.name]
+        if args := arguments(*call.args):
+            yield opinfo.Call(name, args, call.kwargs)
+
+
+def kinds(call):
+    """Calls that agree in this mostly share one compiled kernel."""
+    found = [str(call.kwargs.get("dtype"))]
+    each_tensor(lambda x: found.append(x.dtype.name), call.args)
+    return tuple(dict.fromkeys(found))
+
+
+def has_elements(call):
+    sizes = []
+    each_tensor(lambda x: sizes.append(x.descriptor.numel), call.args)
+    return all(sizes)
+
+
+def sample(oracle, calls):
+    """For each definition, a few calls in one dtype. The first is one that runs its kernel."""
+    groups = defaultdict(list)
+    for call in calls:
+        groups[definition_of(call)].append(call)
+    for definition, group in groups.items():
+        random.Random(definition.schema.full_name).shuffle(group)
+        accepted = (call for call in group if has_elements(call) and not is_refused(oracle, call))
+        first = next(accepted, group[0])
+        others = [call for call in group if call is not first and kinds(call) == kinds(first)]
+        yield from [first, *others[: CALLS_EACH - 1]]
+
+
+def is_refused(oracle, call):
+    op = ok.find_op(f"aten::{call.name}")
+    return isinstance(oracle.run_torch(op, call.args, call.kwargs), Exception)
+
+
+def test_recorded_calls_agree_with_pytorch(torch, cuda_device, recorded_calls):
+    oracle = Oracle(torch)
+    definitions = {getattr(op.definition, "definition", None) for op in aten_operators()}
+    with_kernel = {each for each in definitions if getattr(each, "has_cuda", False)}
+    calls = [*recorded_calls, *borrowed(recorded_calls)]
+    calls = [call for call in calls if definition_of(call) in with_kernel]
+    if not os.environ.get("OPKIT_ALL_CALLS"):
+        calls = list(sample(oracle, calls))
+    problems, ran = [], set()
+    for call in calls:
+        with ok.trace() as trace:
+            if found := opinfo.disagreement(oracle, call, cuda_device):
+                problems.append(f"{call}\n    {found}")
+                print(problems[-1], flush=True)
+        if any(each.library == "CUDA" and each.op == f"aten::{call.name}" for each in trace):
+            ran.add(definition_of(call))
+    print(f"{len(calls) - len(problems)} of {len(calls)} calls agree, of {len(ran)} definitions")
+    assert not problems, "\n".join(problems[:20])
+    assert [definition.schema.full_name for definition in with_kernel - ran] == []
