@@ -9,7 +9,7 @@ from opkit.core.errors import GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
 from opkit.graph import aten_dialect, onnx_dialect
-from opkit.graph.following import Following
+from opkit.graph.following import following
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, Node, Value, substituted
 from opkit.graph.subgraphs import with_bodies
 from opkit.graph.verifier import canonical_function, require_well_formed
@@ -31,7 +31,7 @@ def evaluate(node: Node, tensor_of: Callable[[Value], Tensor], device: str) -> l
     """One tensor for each of the node's outputs. On "meta", a TensorShape may stand for one."""
     args, kwargs = substituted((node.arguments, node.attributes), Value, tensor_of)
     function = function_of(node)
-    with Following() if device == META.name else nullcontext():
+    with following() if device == META.name else nullcontext():
         if node.dialect == ONNX:
             args, kwargs = with_bodies(node, args, kwargs, device)
             results = function(*args, **kwargs, device=device)

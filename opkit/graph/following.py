@@ -4,7 +4,9 @@ It happens below the ONNX functions, in a dispatch mode, so none of them needs a
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import numpy as np
@@ -12,8 +14,10 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.devices import META
 from opkit.core.dims import SymDim
+from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.local import masked_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph import element_rules
 from opkit.graph.contents import StandIn, contents_of, is_followed, shape_of, tensor_of
@@ -38,7 +42,26 @@ _EXACT = {*_MOVERS, *_FILLERS, *_SIZED_BY_DATA, *element_rules.NAMES} - {"pow"}
 _EXACT |= {"_to", "amax", "amin", "clamp", "constant_pad_nd", "ones", "reciprocal", "sqrt", "zeros"}
 
 
-class Following(DispatchMode):
+_AUTOGRAD = KeySet.of("Autograd") & ~BACKEND_BITS
+_is_following = ContextVar("is_following", default=False)
+
+
+@contextmanager
+def following() -> Iterator[None]:
+    """Follow elements inside the block. A subgraph enters it again, which adds nothing."""
+    if _is_following.get():
+        yield
+        return
+    token = _is_following.set(True)
+    try:
+        # With the autograd keys, a catch-all such as `reshape` is seen as the calls of its body.
+        with masked_keys(_AUTOGRAD, allow=True), _Following():
+            yield
+    finally:
+        _is_following.reset(token)
+
+
+class _Following(DispatchMode):
     """Gives the small results of calls on meta tensors the elements that can be known."""
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -8,10 +8,8 @@ from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim
 from opkit.core.dims import SymDim, complexity, identity, simplified
 from opkit.core.errors import DeviceError, DTypeError, UndecidedError, UnsupportedError
-from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.ledger import Ledger, local
 from opkit.core.tensor import Tensor
-from opkit.dispatch.local import masked_keys
 from opkit.graph.constants import Constant
 from opkit.graph.contents import StandIn, constant_shape, is_complete, shape_of
 from opkit.graph.evaluation import evaluate
@@ -21,7 +19,6 @@ from opkit.graph.onnx_dialect import OnnxOp
 from opkit.graph.rules import Answer, shape_get
 from opkit.graph.shapes import NoShape, Ratio, TensorShape
 
-_AUTOGRAD = KeySet.of("Autograd", "ADInplaceOrView") & ~BACKEND_BITS
 _MOST_PARTS = 250  # of an expression. Some graphs double theirs at every node
 
 
@@ -137,8 +134,7 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
             tensor = made[shape.key] = StandIn(dims, shape.dtype, contents)
         return tensor
 
-    with masked_keys(_AUTOGRAD, allow=False):
-        results = evaluate(node, stand_in, "meta")
+    results = evaluate(node, stand_in, "meta")
     return [_tidied(shape_of(each)) if isinstance(each, Tensor) else each for each in results]
 
 
