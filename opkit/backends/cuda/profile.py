@@ -124,6 +124,8 @@ def profile(program: Any, launch: Launch, owner: Driver) -> Profile:
     simulator: Any = driver("sim")
     if owner is not simulator:
         launch = _copied(launch, owner, simulator)
+    if 0 in launch.grid + launch.block:
+        launch = launch._replace(grid=(0, 1, 1))
     layout, answer = simulator.run(program, launch, _MOST_TOUCHES)
     lines = np.array(program.facts.lines)
     counters = np.frombuffer(answer["counters"], np.int64).reshape(len(lines), 2, -1)

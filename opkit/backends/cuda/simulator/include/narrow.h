@@ -10,8 +10,8 @@ struct __align__(2) OPKIT_H {
   unsigned short __x;
   OPKIT_H() = default;
   OPKIT_INLINE constexpr OPKIT_H(const OPKIT_RAW& raw) : __x(raw.x) {}
-  template <class T, class = typename opkit_detail::Real<T>::type>
-  OPKIT_INLINE OPKIT_H(T value) : __x(opkit_narrow(double(value), OPKIT_FRACTION, 0)) {}
+  template <class Number, class = typename opkit_detail::Real<Number>::type>
+  OPKIT_INLINE OPKIT_H(Number value) : __x(opkit_narrow(double(value), OPKIT_FRACTION, 0)) {}
   OPKIT_INLINE operator OPKIT_RAW() const { return {__x}; }
   OPKIT_INLINE operator float() const { return opkit_widen(__x, OPKIT_FRACTION); }
   OPKIT_INLINE operator float() const volatile { return opkit_widen(__x, OPKIT_FRACTION); }

@@ -2,7 +2,7 @@
 #pragma once
 #include "races.h"
 
-static inline bool is_private(u64 address) {
+HOT bool is_private(u64 address) {
   u64 tag = address >> REGION_SHIFT;
   return tag == 0 || tag >= u64(launch->region_count);
 }
@@ -47,7 +47,7 @@ static bool is_in_a_gap(const Region& region, i64 offset) {
   return rest != 0;
 }
 
-static inline Place locate(int site, Access access, u64 address, i64 size, i64 align) {
+HOT Place locate(int site, Access access, u64 address, i64 size, i64 align) {
   int number = address >> REGION_SHIFT;
   const Region& region = launch->regions[number];
   i64 offset = i64(address % (2 * MIDDLE)) - MIDDLE;

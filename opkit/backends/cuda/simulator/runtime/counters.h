@@ -12,7 +12,7 @@ static Instruction* instructions;  // as launch->counters
 static List<int> busy;             // those with requests to count
 
 // Hardware moves a struct in parts as wide as its alignment, with a request for each.
-static void note(const Place& place, Access access, i64 align) {
+COLD void note(Place place, Access access, i64 align) {
   if (place.store->space == CONSTANT) return;
   if (launch->touch_count < launch->touch_room) {
     i64 offset = place.at - launch->regions[place.region].origin;

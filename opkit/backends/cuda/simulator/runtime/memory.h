@@ -13,12 +13,12 @@ enum Manner {     // as in instrument.py
 // What a shuffle gives for a lane that took no part: a NaN at every width, so arithmetic keeps it.
 constexpr u64 UNDEFINED = 0x7ff77ff77ff77ff7;
 
-static inline void move(void* to, const void* from, i64 size) {
+HOT void move(void* to, const void* from, i64 size) {
   if (size == 4) __builtin_memcpy(to, from, 4);  // by far the commonest, and worth having inline
   else __builtin_memmove(to, from, size);
 }
 
-static inline char* value_at(const Place& place, Access access, i64 step) {
+HOT char* value_at(const Place& place, Access access, i64 step) {
   static char zeros[256];  // to go on with: the same on every run, and harmless as an index
   Store& store = *place.store;
   u32 four;
@@ -36,7 +36,7 @@ static inline char* value_at(const Place& place, Access access, i64 step) {
   return store.data + place.at;
 }
 
-static inline void put(const Place& place, const char* value) {
+HOT void put(const Place& place, const char* value) {
   Warp& warp = warps[me->id / WARP];
   if (warp.undefined.site && place.size > 1 && place.size <= 8 && !__builtin_memcmp(value, &UNDEFINED, place.size))
     fail({"undefined", warp.undefined, warp.absent, 0, 0, 0, place.site});

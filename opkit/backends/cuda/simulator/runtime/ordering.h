@@ -24,7 +24,7 @@ static bool covers(const Publication& publication, Seen seen) {
          (seen.thread == publication.thread && seen.time < fence.thread);
 }
 
-static bool was_published(Seen seen) {
+COLD bool was_published(Seen seen) {
   i64 first = 0;
   for (i64 end = publications.count; first < end;) {
     i64 middle = (first + end) / 2;
@@ -39,7 +39,7 @@ static bool was_published(Seen seen) {
   return false;
 }
 
-static inline bool is_ordered(Seen seen, Access access, i64 space) {
+HOT bool is_ordered(Seen seen, Access access, i64 space) {
   if (seen.time >= last_barrier) {
     if (seen.thread == me->id) return true;
     if (seen.thread / WARP == me->id / WARP) {

@@ -25,6 +25,11 @@ constexpr double CLOCKS_PER_SECOND = 1e3;
 constexpr double CLOCKS_PER_SECOND = 1e6;
 #endif
 
+// Every load and store passes through the checks, so their common path is kept in one piece.
+#define INLINE inline __attribute__((always_inline))
+#define HOT static INLINE
+#define COLD static __attribute__((noinline, cold))
+
 inline double processor_seconds() { return clock() / CLOCKS_PER_SECOND; }
 
 // Where a fiber goes on. The switch tells the compiler that every other register is lost, so the

@@ -9,12 +9,12 @@ struct Pair { Seen first, second; };
 
 // The history of PAGE bytes, in pieces as wide as the narrowest access so far.
 constexpr i64 PAGE = 4096;
-struct Page { int shift; Pair* history[3]; };  // by Access; null until there is one
+struct Page { bool is_used; int shift; Pair* history[3]; };  // by Access; null until there is one
 
 // An access that has passed the checks on its address.
 struct Place { Store* store; i64 at, size; int site, region; };
 
-static void narrow(Page& page, int shift) {
+COLD void narrow(Page& page, int shift) {
   for (Pair*& history : page.history) {
     if (!history) continue;
     Pair* finer = zeroed<Pair>(PAGE >> shift);
@@ -23,6 +23,7 @@ static void narrow(Page& page, int shift) {
     history = finer;
   }
   page.shift = shift;
+  page.is_used = true;
 }
 
 static void forget_history(Store& store) {
@@ -30,6 +31,11 @@ static void forget_history(Store& store) {
     for (Pair* history : store.pages[i].history) free(history);
   free(store.pages);
   store.pages = nullptr;
+}
+
+[[noreturn]] COLD void report_race(Party mine, Seen seen, Access kind, int region, i64 at) {
+  Party other = {seen.site, block_of(seen), seen.thread, kind};
+  fail_now({"race", mine, other, region, at - launch->regions[region].origin, 1});
 }
 
 // One piece of memory, and the access to it that is being checked.
@@ -42,49 +48,46 @@ struct Piece {
   Pair* past(Access kind) const {
     return page.history[kind] ? page.history[kind] + (u64(at) % PAGE >> page.shift) : nullptr;
   }
-  bool follows(Seen seen, Access kind) const { return is_ordered(seen, kind, place.store->space); }
+  INLINE bool follows(Seen seen, Access kind) const { return is_ordered(seen, kind, place.store->space); }
 
-  [[noreturn]] __attribute__((noinline)) void race(Seen seen, Access kind) const {
-    Party other = {seen.site, block_of(seen), seen.thread, kind};
-    i64 offset = at - launch->regions[place.region].origin;
-    fail_now({"race", party(place.site, access), other, place.region, offset, 1});
+  [[noreturn]] INLINE void race(Seen seen, Access kind) const {
+    report_race(party(place.site, access), seen, kind, place.region, at);
   }
 
-  void require_after(Access kind) const {
+  INLINE void require_after(Access kind) const {
     if (Pair* pair = past(kind)) {
       if (!follows(pair->first, kind)) race(pair->first, kind);
       if (!follows(pair->second, kind)) race(pair->second, kind);
     }
   }
 
-  Pair& own_history() const {
+  INLINE Pair& own_history() const {
     if (!page.history[access]) page.history[access] = zeroed<Pair>(PAGE >> page.shift);
     return *past(access);
   }
 
   Seen seen() const { return {now, u16(place.site), u16(me->id), 0, 0}; }
 
-  void remember(Seen seen) const {
+  INLINE void remember(Seen seen) const {
     Pair& pair = own_history();
     (follows(pair.first, access) ? pair.first : pair.second) = seen;
   }
 };
 
-template <class Check> inline void each_piece(const Place& place, Access access, Check check) {
+template <class Check> HOT void each_piece(const Place& place, Access access, Check check) {
   Store& store = *place.store;
   if (!store.pages) store.pages = zeroed<Page>(store.size / PAGE + 1);
   int shift = __builtin_ctzll(place.at | place.size | 16);
   for (i64 at = place.at; at < place.at + place.size;) {
     Page& page = store.pages[u64(at) / PAGE];
-    if (shift < page.shift || !(page.history[READ] || page.history[WRITE] || page.history[ATOMIC]))
-      narrow(page, shift);
+    if (!page.is_used || shift < page.shift) narrow(page, shift);
     check(Piece{place, page, at, access});
     at += 1 << page.shift;
   }
 }
 
 // Two writes are kept only if they stored the same value, and then to follow either is enough.
-static inline bool require_after_a_write(const Piece& piece) {
+HOT bool require_after_a_write(const Piece& piece) {
   Pair* writes = piece.past(WRITE);
   if (!writes || !writes->first.time) return false;
   if (piece.follows(writes->first, WRITE)) return true;
@@ -96,7 +99,7 @@ static Seen newest(const Pair& pair) {
   return pair.second.time >= pair.first.time ? pair.second : pair.first;
 }
 
-static inline void check_read(const Place& place, bool is_relaxed, bool acquires) {
+HOT void check_read(const Place& place, bool is_relaxed, bool acquires) {
   each_piece(place, READ, [&](const Piece& piece) {
     Seen seen = piece.seen();
     seen.follows_write = require_after_a_write(piece);
@@ -123,7 +126,7 @@ static void check_atomic(const Place& place) {
 }
 
 // Threads that all store the same value do no harm, nor does reading it back after one's own store.
-static bool is_echo(const Piece& piece, Pair& writes, const char* value) {
+HOT bool is_echo(const Piece& piece, Pair& writes, const char* value) {
   Seen rival = piece.follows(writes.first, WRITE) ? writes.second : writes.first;
   if (piece.follows(rival, WRITE)) return false;
   const char* stored = piece.place.store->data + piece.at;
@@ -137,7 +140,7 @@ static bool is_echo(const Piece& piece, Pair& writes, const char* value) {
   return true;
 }
 
-static inline void check_write(const Place& place, const char* value) {
+HOT void check_write(const Place& place, const char* value) {
   each_piece(place, WRITE, [&](const Piece& piece) {
     // Atomics on one address form a chain, so whoever follows the last one follows them all.
     Pair* atomics = piece.past(ATOMIC);

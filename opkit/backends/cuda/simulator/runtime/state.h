@@ -80,14 +80,14 @@ static void yield(State state) {
 }
 
 // Ends the launch; the thread is never resumed.
-[[noreturn]] static void fail_now(const Fault& fault) {
+[[noreturn]] COLD void fail_now(const Fault& fault) {
   launch->fault = fault;
   yield(ENDED);
   __builtin_trap();
 }
 
 // After a suspect read this may be a mere consequence, so the other threads still get their turn.
-[[noreturn]] static void fail(const Fault& fault) {
+[[noreturn]] COLD void fail(const Fault& fault) {
   if (!suspected.reason) fail_now(fault);
   doomed = fault;
   yield(RETURNED);

@@ -1,0 +1,156 @@
+"""Whatever a kernel does, the next launch works and no process is left behind."""
+
+import copy
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import opkit as ok
+from opkit.backends.cuda.devices import driver
+from opkit.backends.cuda.simulator import compiler
+
+SOURCE = """__global__ void act(int* x, int how) {
+  __shared__ float s[2];
+  if (how == 1) ((void (*)())(size_t)*x)();
+  while (how == 2) {}
+  s[0] = expf(0);
+  __syncthreads();
+  *x += s[0];
+}"""
+ACT = ok.cuda.Kernel(SOURCE, "act")
+posix = pytest.mark.skipif(os.name != "posix", reason="needs POSIX signals and fork")
+
+
+def counted(times=1):
+    x = ok.tensor([0], "int32", "sim")
+    for _ in range(times):
+        ACT.launch(1, 1, x, 0)
+    return x.item()
+
+
+def worker():
+    assert counted() == 1
+    return driver("sim")._worker._child
+
+
+@pytest.mark.parametrize(("how", "kind"), [(1, "crash"), (2, "timeout")])
+def test_a_crash_or_a_hang(how, kind):
+    child, x = worker(), ok.tensor([8], "int32", "sim")
+    with pytest.raises(ok.cuda.KernelFault) as caught:
+        ACT.launch(1, 1, x, how, timeout=0.1)
+    assert pickle.loads(pickle.dumps(caught.value)).kind == kind
+    assert child.returncode is not None
+    assert (x.item(), counted()) == (8, 1)
+
+
+@posix
+def test_an_interrupt():
+    child, x = worker(), ok.tensor([0], "int32", "sim")
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            main = threading.main_thread().ident
+            threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+            ACT.launch(1, 1, x, 2, timeout=60)
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    assert child.returncode is not None and counted() == 1
+
+
+def test_a_worker_that_was_killed_is_replaced():
+    child = worker()
+    child.kill()
+    child.wait()
+    assert counted() == 1
+
+
+def script(body):
+    start = f"import os, opkit as ok\nk = ok.cuda.Kernel({SOURCE!r}, 'act')\n"
+    start += "x = ok.tensor([0], 'int32', 'sim')\nk.launch(1, 1, x, 0)\n"
+    return [sys.executable, "-c", start + body]
+
+
+@posix
+def test_the_worker_ends_with_a_parent_that_is_killed():
+    # The worker alone keeps the pipe open, so reading to its end waits for the worker to go.
+    body = """
+import threading
+from opkit.backends.cuda.devices import driver
+from opkit.backends.cuda.simulator import host
+options = host.worker_options
+def with_pipe(file):
+    name, chosen = options(file)
+    return name, chosen | {"pass_fds": [*chosen["pass_fds"], os.dup(1)]}
+host.worker_options = with_pipe
+driver("sim")._worker.stop()
+threading.Timer(1, os.kill, (os.getpid(), 9)).start()
+k.launch(1, 1, x, 2, timeout=100)
+"""
+    assert subprocess.run(script(body), stdout=subprocess.PIPE, timeout=60).returncode == -9
+
+
+@posix
+def test_a_forked_child_has_memory_of_its_own():
+    body = """
+if os.fork() == 0:
+    y = ok.tensor([5], 'int32', 'sim')
+    k.launch(1, 1, y, 0)
+    try:
+        x.item()
+    except ok.DeviceError:
+        print(y.item())
+    raise SystemExit
+os.wait()
+k.launch(1, 1, x, 0)
+print(x.item())
+"""
+    done = subprocess.run(script(body), capture_output=True, text=True, timeout=60)
+    assert done.stdout.split() == ["6", "2"], done.stderr
+
+
+def test_launches_from_several_threads():
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(counted, [20] * 4)) == [20] * 4
+
+
+def test_memory_grows_under_a_running_worker_and_is_copied_deeply():
+    x = ok.tensor([3], "int32", "sim")
+    ACT.launch(1, 1, x, 0)
+    large, twin = ok.empty(2**27, "int32", "sim"), copy.deepcopy(x)
+    with pytest.raises(ok.cuda.KernelFault, match="uninitialised"):
+        ACT.launch(1, 1, large[-1:], 0)
+    ACT.launch(1, 1, twin, 0)
+    assert (x.item(), twin.item()) == (4, 5)
+    with pytest.raises(ok.AllocationError):
+        ok.empty(2**50, device="sim")
+
+
+def test_a_damaged_cache_entry_is_built_again(monkeypatch, tmp_path):
+    monkeypatch.setenv("OPKIT_CACHE_DIR", str(tmp_path))
+    _, facts = compiler.kernel(SOURCE, "act")
+    (entry,) = (tmp_path / "sim").iterdir()
+    entry.write_bytes(damaged := entry.read_bytes()[:-100])
+    assert compiler.kernel(SOURCE, "act")[1] == facts
+    assert entry.read_bytes() != damaged
+
+
+@pytest.mark.parametrize(
+    ("target", "magic"),
+    [
+        ("aarch64-linux-gnu", b"\x7fELF"),
+        ("aarch64-macos", b"\xcf\xfa\xed\xfe"),
+        ("x86_64-windows-gnu", b"\x64\x86"),
+    ],
+)
+def test_it_cross_compiles(target, magic):
+    code, _ = compiler.host_ir(SOURCE, "act")
+    for inputs in (compiler.RUNTIME, ["kernel.ll"]):
+        command = [*compiler.BACK_END, "-target", target, "-c", *inputs]
+        made, log = compiler.run(command, {"kernel.ll": code})
+        assert made and made.startswith(magic), log
