@@ -20,7 +20,13 @@ class Body:
         self.graph = graph
         self.device = device
         self.pulls = [pull for pull in graph.pulls if not _is_captured(pull)]
-        self._captured = {pull: captured[pull.name] for pull in graph.pulls if _is_captured(pull)}
+        self.captured = {pull: captured[pull.name] for pull in graph.pulls if _is_captured(pull)}
+
+    def inferring(self) -> "Body":
+        """The same subgraph on "meta", for the shapes of a body that never runs."""
+        shapes: Any = {pull.name: shape_of(tensor) for pull, tensor in self.captured.items()}
+        captured = {name: StandIn(s.dims, s.dtype, s.contents) for name, s in shapes.items()}
+        return Body(self.graph, captured, META.name)
 
     def __call__(self, *inputs: Tensor, when: Truth | None = True) -> list[Tensor]:
         """Its outputs. `when` tells inference at which sizes it runs; None if data decides.
@@ -32,7 +38,7 @@ class Body:
 
         if len(inputs) != len(self.pulls):
             raise GraphError(f"its subgraph takes {len(self.pulls)} inputs, not {len(inputs)}.")
-        given = dict(zip(self.pulls, inputs, strict=True)) | self._captured
+        given = dict(zip(self.pulls, inputs, strict=True)) | self.captured
         if self.device != META.name:
             return running.run_nodes(self.graph, given, self.device)
         with supposing(when):
@@ -46,8 +52,8 @@ class Body:
 
 
 def _is_captured(pull: Node) -> bool:
-    """Import declares what a subgraph reads from outside as an input with no dtype."""
-    return pull.attributes["shape"].dtype is None
+    """Import declares what a subgraph reads from outside as an input with this mark."""
+    return "captured" in pull.attributes
 
 
 def with_bodies(

@@ -1,42 +1,115 @@
-"""Operators that spread each input element over a window of a larger image."""
+"""Operators that move an image's elements to other places: into windows, blocks and channels."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
-from opkit.core.conditions import require
-from opkit.core.dims import Dim, maximum
+from opkit.core.conditions import require, require_equal
+from opkit.core.dims import product
+from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_dialect.shaping import given_shape
 from opkit.graph.onnx_dialect.table import aten, operator
-from opkit.graph.onnx_dialect.windows import Ints, _axes, _column, _option, _padded
+from opkit.graph.onnx_dialect.windows import (
+    Ints,
+    axes_of,
+    expect,
+    holds_nothing,
+    one_of,
+    option,
+    taps,
+    zeros,
+)
 
 
-@operator("ConvTranspose")
-def conv_transpose(
+@operator("MaxUnpool", since=9)
+def max_unpool(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
     *,
-    auto_pad: str = "NOTSET",
-    dilations: Ints = None,
-    group: int = 1,
-    kernel_shape: Ints = None,
-    output_padding: Ints = None,
-    output_shape: Ints = None,
+    kernel_shape: Sequence[int],
     pads: Ints = None,
     strides: Ints = None,
 ) -> Any:
-    axes = _axes(x, weight.shape[2:], "NOTSET", pads, strides, dilations)
-    extras = _option(output_padding, len(axes), "output_padding", 0)
-    widths: list[tuple[Dim, Dim]] = []
-    for place, (axis, extra) in enumerate(zip(axes, extras, strict=True)):
-        full = (axis.length - 1) * axis.stride + axis.span
-        before, length = axis.before, full + extra - axis.before - axis.after
-        if output_shape or auto_pad.startswith("SAME"):
-            wanted = output_shape[place - len(axes)] if output_shape else axis.length * axis.stride
-            total = maximum(full + extra - wanted, 0)
-            before = (total + (auto_pad != "SAME_UPPER")) // 2
-            length = wanted if output_shape else full + extra - total
-        require(length > 0, f"the padding leaves an output of length {length}.")
-        widths.append((-before, length + before - full))
-    steps, gaps = _column(axes, "stride"), _column(axes, "dilation")
-    y = _padded(aten.convolution(x, weight, None, steps, [0], gaps, True, [0], group), widths)
-    return y if bias is None else y + aten.reshape(bias, [y.shape[1], *[1] * len(axes)])
+    sizes = option(kernel_shape, len(kernel_shape), "kernel_shape", 1)
+    axes = axes_of(x.shape, sizes, "NOTSET", pads, strides, None)
+    expect(indices, x.shape, "I")
+    if output_shape is None:
+        lens = [(a.length - 1) * a.stride + a.size - a.before - a.after for a in axes]
+        shape = (*x.shape[:2], *lens)
+        for length in lens:
+            require(length >= 0, f"the padding leaves an output of length {length}.")
+    else:
+        shape = given_shape(output_shape, "output_shape")
+        require(len(shape) == x.ndim, f"'output_shape' {shape} needs the rank of 'X' {x.shape}.")
+    if holds_nothing(x.shape, x):
+        return zeros(shape, x)
+    flat = aten.scatter(zeros([product(shape)], x), 0, indices.reshape(-1), x.reshape(-1))
+    return flat.reshape(shape)
+
+
+@operator("Col2Im", since=18)
+def col2im(
+    columns: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Any:
+    require(columns.ndim == 3, f"'input' must have three axes, found shape {columns.shape}.")
+    image: Any = given_shape(image_shape, "image_shape")
+    block = given_shape(block_shape, "block_shape")
+    batch, rows, count = columns.shape
+    axes, size = axes_of((1, 1, *image), block, "NOTSET", pads, strides, dilations), product(block)
+    require(size > 0, f"'block_shape' {block} is empty.")
+    require(rows % size == 0, f"axis 1 of 'input' {columns.shape} must hold blocks of {block}.")
+    counts = [axis.room // axis.stride + 1 for axis in axes]
+    require_equal(count, product(counts), f"the columns of 'input' and the blocks in {image}")
+    shape = (batch, rows // size, *image)
+    if holds_nothing((*shape, count), columns):
+        return zeros(shape, columns)
+    # Each element goes where the same place of a window over the pixels' numbers points.
+    pixels = math.prod(image)
+    numbers = aten.arange(pixels, device=columns.device).reshape(1, 1, *image)
+    places = taps(numbers, axes, counts, pixels).reshape(count, size).t()
+    parts = columns.reshape(batch, rows // size, size * count)
+    spare = zeros((*shape[:2], pixels + 1), columns)  # the last takes what lands in the padding
+    sums = aten.scatter_add(spare, 2, places.reshape(1, 1, -1).expand(parts.shape), parts)
+    return aten.narrow(sums, 2, 0, pixels).reshape(shape)
+
+
+def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    require(x.ndim == 4, f"'input' must be N, C, H, W; found {x.shape}.")
+    one_of(mode, ("DCR", "CRD"), "mode")
+    if blocksize < 1:
+        raise InvalidValueError(f"'blocksize' must be 1 or more, found {blocksize}.")
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
+    _check_blocks(x, blocksize, mode)
+    (n, depth, h, w), b = x.shape, blocksize
+    require(depth % (b * b) == 0, f"the channels of {x.shape} must be a multiple of {b * b}.")
+    shape = (n, depth // (b * b), h * b, w * b)
+    if holds_nothing(shape, x):
+        return zeros(shape, x)
+    if mode == "CRD":
+        return aten.pixel_shuffle(x, b)
+    return x.reshape(n, b, b, shape[1], h, w).permute(0, 3, 4, 1, 5, 2).reshape(shape)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
+    _check_blocks(x, blocksize, mode)
+    (n, c, h, w), b = x.shape, blocksize
+    for length in (h, w):
+        require(length % b == 0, f"the height and width of {x.shape} must be multiples of {b}.")
+    shape = (n, c * b * b, h // b, w // b)
+    if holds_nothing(shape, x):
+        return zeros(shape, x)
+    if mode == "CRD":
+        return aten.pixel_unshuffle(x, b)
+    return x.reshape(n, c, h // b, b, w // b, b).permute(0, 3, 5, 1, 2, 4).reshape(shape)

@@ -57,7 +57,7 @@ def _padded(place: Any, length: Dim, padding: str, align_corners: bool) -> Any:
     return place if padding == "zeros" else _clipped(place, length)
 
 
-def _along(
+def along_axis(
     coordinate: Any, length: Dim, interpolation: str, padding: str, align_corners: bool
 ) -> list[tuple[Any, Any, Any]]:
     """For each neighbour along one axis: a safe index, whether it lies outside, and its weight."""
@@ -114,9 +114,9 @@ def grid_sampler_2d(
     (batch, channels, height, width), (rows, columns) = input.shape, grid.shape[1:3]
     planes = input.to(widened(input.dtype)).reshape(batch, channels, height * width)
     points = grid.reshape(batch, 1, rows * columns, 2)
-    across = _along(aten.select(points, 3, 0), width, *options)
+    across = along_axis(aten.select(points, 3, 0), width, *options)
     terms = []
-    for y, y_outside, y_weight in _along(aten.select(points, 3, 1), height, *options):
+    for y, y_outside, y_weight in along_axis(aten.select(points, 3, 1), height, *options):
         for x, x_outside, x_weight in across:
             pixels = aten.gather(planes, 2, (y * width + x).expand(batch, channels, rows * columns))
             terms.append(aten.masked_fill(pixels, y_outside | x_outside, 0) * (y_weight * x_weight))
