@@ -1,7 +1,7 @@
 """opkit: a readable, working model of what lies under `torch.exp(x)`.
 
-`opkit.kernels`, `opkit.cuda`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load on
-first use, as do the aten operators.
+`opkit.kernels`, `opkit.cuda`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load
+on first use, as do the aten operators.
 """
 
 import importlib

@@ -41,7 +41,7 @@ class _Panel(NamedTuple):
         return [each for each in found if each < self.size or each in self.touchers]
 
 
-@draw.register
+@draw.register(Profile)
 def _profile(
     profile: Profile,
     /,

@@ -11,7 +11,7 @@ Dim3: TypeAlias = tuple[int, int, int]
 
 
 class Pointer(NamedTuple):
-    """A tensor, as a kernel gets it: the address `offset` bytes into one of the driver's buffers."""
+    """A tensor, as a kernel gets it: the address `offset` bytes into a driver's buffer."""
 
     buffer: Any
     offset: int

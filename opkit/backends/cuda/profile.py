@@ -84,7 +84,8 @@ class Profile:
         names = [region.array.name for region in self._regions[1:]]
         if array not in names:
             raise InvalidValueError(
-                f"{self.name} has no array {array!r}; it touches {', '.join(map(repr, self.arrays))}."
+                f"{self.name} has no array {array!r}; it touches "
+                f"{', '.join(map(repr, self.arrays))}."
             )
         found = []
         for number, region in enumerate(self._regions):

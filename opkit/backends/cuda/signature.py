@@ -56,7 +56,7 @@ def parameters(signature: bytes, names: list[str]) -> list[Parameter]:
 
 
 def convert(parameter: Parameter, value: Any, strided: bool) -> Argument:
-    """CuPy would pass a Python float as a double and an int as 64 bits, whatever the kernel reads."""
+    """CuPy would pass any float as a double and any int as 64 bits, whatever the kernel reads."""
     if parameter.is_pointer:
         return None if value is None else _pointer(parameter, value, strided)
     if isinstance(value, Tensor):

@@ -1,4 +1,4 @@
-"""A kernel's text: what is put around it, what can be read off it, and errors that point into it."""
+"""A kernel's text: what is put around it, what is read off it, and errors that point into it."""
 
 import functools
 import re

@@ -76,7 +76,7 @@ def kernel(source: str, name: str) -> tuple[Library, Facts]:
 
     def build() -> tuple[bytes, Any]:
         code, facts = host_ir(source, name)
-        return _link("-O1", "kernel.ll", code=code), facts._replace(signature=facts.signature.hex())
+        return _link("-O1", "kernel.ll", code=code), (facts.signature.hex(), *facts[1:])
 
     library, fields = _cached([source, name], build)
     facts = Facts(*fields)

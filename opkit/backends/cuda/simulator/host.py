@@ -7,7 +7,7 @@ import tempfile
 from typing import IO, Any
 
 SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
-# On Linux the worker's own C library serves, which saves zig the seconds that it takes to build one.
+# On Linux the worker's own C library serves, which saves zig the seconds of building one.
 LINK_FLAGS = () if sys.platform in ("darwin", "win32") else ("-nostdlib",)
 
 

@@ -25,30 +25,101 @@ _ASKEW = "{who} {does} {size} bytes at {element}, whose address is not a multipl
 _TEXTS = {
     "out-of-bounds": ("out-of-bounds", _OUTSIDE, _CHECK),
     "local": ("out-of-bounds", _OUTSIDE, _CHECK),
-    "gap": ("out-of-bounds", "{who} {does} {element}, which lies between the elements of that view.", "Apply the tensor's strides."),
-    "null": ("out-of-bounds", "{who} {does} through a null pointer.", "Pass a tensor, or test the pointer first."),
-    "wild": ("out-of-bounds", "{who} {does} an address that is in no argument or variable of its own.", "Check how the pointer is computed."),
+    "gap": (
+        "out-of-bounds",
+        "{who} {does} {element}, which lies between the elements of that view.",
+        "Apply the tensor's strides.",
+    ),
+    "null": (
+        "out-of-bounds",
+        "{who} {does} through a null pointer.",
+        "Pass a tensor, or test the pointer first.",
+    ),
+    "wild": (
+        "out-of-bounds",
+        "{who} {does} an address that is in no argument or variable of its own.",
+        "Check how the pointer is computed.",
+    ),
     "misaligned": ("misaligned", _ASKEW, _ALIGN),
     "local misaligned": ("misaligned", _ASKEW, _ALIGN),
-    "uninitialised": ("uninitialised", "{who} {does} {element}, which nothing has written.", "{unwritten}"),
-    "race": ("race", "{who} {does} {element}, and {other} {other_does} it at line {other_line}, in no fixed order.", "{ordering}"),
-    "skipped barrier": ("divergence", "{who} waits at a barrier that {other} went past.", _ALL_OR_NONE),
-    "other barrier": ("divergence", "{who} waits at this barrier, but {other} at the one in line {other_line}.", _ALL_OR_NONE),
-    "skipped warp": ("divergence", "{who} waits for the lanes {detail:#010x}, but {other} went past.", _MASK),
-    "other warp": ("divergence", "{who} waits for the lanes {detail:#010x}, but {other} waits for others at line {other_line}.", _MASK),
-    "not in mask": ("divergence", "{who} is not in its own mask, {detail:#010x}.", "Only the lanes in the mask may make the call."),
+    "uninitialised": (
+        "uninitialised",
+        "{who} {does} {element}, which nothing has written.",
+        "{unwritten}",
+    ),
+    "race": (
+        "race",
+        "{who} {does} {element}, and {other} {other_does} it at line {other_line}, "
+        "in no fixed order.",
+        "{ordering}",
+    ),
+    "skipped barrier": (
+        "divergence",
+        "{who} waits at a barrier that {other} went past.",
+        _ALL_OR_NONE,
+    ),
+    "other barrier": (
+        "divergence",
+        "{who} waits at this barrier, but {other} at the one in line {other_line}.",
+        _ALL_OR_NONE,
+    ),
+    "skipped warp": (
+        "divergence",
+        "{who} waits for the lanes {detail:#010x}, but {other} went past.",
+        _MASK,
+    ),
+    "other warp": (
+        "divergence",
+        "{who} waits for the lanes {detail:#010x}, but {other} waits for others "
+        "at line {other_line}.",
+        _MASK,
+    ),
+    "not in mask": (
+        "divergence",
+        "{who} is not in its own mask, {detail:#010x}.",
+        "Only the lanes in the mask may make the call.",
+    ),
     "absent lane": ("divergence", "{who} shuffles from {other}, which has returned.", _NEUTRAL),
-    "undefined": ("divergence", "{who} shuffles from lane {other_lane}, which takes no part, and line {detail_line} stores what came of it.", _NEUTRAL),
-    "timeout": ("timeout", "{who} is still looping after {timeout:g} s.", "If the loop does end, pass a larger timeout=. A block cannot wait for a later block."),
-    "too long": ("timeout", "the launch synchronises more often than the simulator can count.", "Launch it on less data."),
-    "division": ("crash", "{who} divides an integer by zero.", "A GPU would go on with an undefined value."),
+    "undefined": (
+        "divergence",
+        "{who} shuffles from lane {other_lane}, which takes no part, "
+        "and line {detail_line} stores what came of it.",
+        _NEUTRAL,
+    ),
+    "timeout": (
+        "timeout",
+        "{who} is still looping after {timeout:g} s.",
+        "If the loop does end, pass a larger timeout=. A block cannot wait for a later block.",
+    ),
+    "too long": (
+        "timeout",
+        "the launch synchronises more often than the simulator can count.",
+        "Launch it on less data.",
+    ),
+    "division": (
+        "crash",
+        "{who} divides an integer by zero.",
+        "A GPU would go on with an undefined value.",
+    ),
     "assert": ("crash", "an assertion failed in {who}.", ""),
     "trap": ("crash", "{who} traps.", ""),
     "stack": ("crash", "{who} overflows its stack.", "Check that the recursion ends."),
-    "constant": ("crash", "{who} {does} {element}, which is constant memory.", "Only the host may write to it."),
-    "local atomic": ("crash", "{who} uses an atomic on a local variable.", "Atomics work on global and shared memory only."),
-    "memory": ("crash", "the simulator ran out of memory for its checks.", "Launch it on less data."),
-}  # fmt: skip
+    "constant": (
+        "crash",
+        "{who} {does} {element}, which is constant memory.",
+        "Only the host may write to it.",
+    ),
+    "local atomic": (
+        "crash",
+        "{who} uses an atomic on a local variable.",
+        "Atomics work on global and shared memory only.",
+    ),
+    "memory": (
+        "crash",
+        "the simulator ran out of memory for its checks.",
+        "Launch it on less data.",
+    ),
+}
 _ONE_LINE = ("local", "local misaligned", "skipped barrier", "skipped warp", "absent lane")
 
 
@@ -135,7 +206,8 @@ class Report:
     def _ordering(self) -> str:
         if self.party.block != self.other.block:
             return "No barrier orders blocks: use an atomic, or a second launch."
-        if self.party.site == self.other.site or self.party.access == self.other.access:
+        is_one_line = self.facts.lines[self.party.site] == self.facts.lines[self.other.site]
+        if is_one_line or self.party.access == self.other.access:
             return "Let one thread write it, use an atomic, or put __syncthreads() between them."
         if self.party.thread // 32 == self.other.thread // 32:
             return "Put __syncthreads() between them: even the lanes of a warp need not keep step."

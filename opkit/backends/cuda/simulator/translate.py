@@ -39,7 +39,7 @@ def address(region: int, offset: int = 0) -> int:
 
 
 def translate(text: str, source: str, name: str) -> tuple[str, Facts]:
-    """Only what the kernel can reach is kept, so the source's other kernels cannot be in its way."""
+    """Only what the kernel can reach is kept, so other kernels cannot be in its way."""
     module = ir.Module(text)
     entry = module.variables["@opkit_entry"].value
     symbols = module.reachable(entry)

@@ -4,6 +4,7 @@ It is a script of its own that imports nothing of opkit's, and so starts in a fe
 It reads a pickled launch from its input and answers on its output, until the input ends.
 """
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -109,9 +110,10 @@ def main() -> None:
     if sys.platform == "linux":  # kernels are linked against nothing, and find their maths here
         ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
     worker = Worker(*sys.argv[1:])
-    while sys.stdin.buffer.peek(1):
-        pickle.dump(worker.run(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
-        sys.stdout.buffer.flush()
+    with contextlib.suppress(EOFError):
+        while True:
+            pickle.dump(worker.run(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)
+            sys.stdout.buffer.flush()
 
 
 if __name__ == "__main__":

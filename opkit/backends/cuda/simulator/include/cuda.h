@@ -50,7 +50,9 @@ long long clock64();
 }
 
 namespace opkit_detail {
-template <class T> struct Same { typedef T type; };
+template <class T> struct Same {
+  typedef T type;
+};
 template <class T> OPKIT_INLINE unsigned long long bits_of(T value) {
   static_assert(sizeof(T) <= 8, "a shuffle or an atomic moves 8 bytes at most");
   unsigned long long bits = 0;
@@ -73,15 +75,30 @@ constexpr int warpSize = 32;
 #define assert(condition) ((condition) ? (void)0 : opkit_assert())
 OPKIT_INLINE void __trap() { opkit_trap(); }
 OPKIT_INLINE void __nanosleep(unsigned) {}
-OPKIT_INLINE void* memcpy(void* to, const void* from, size_t size) { return opkit_copy(to, from, size), to; }
-OPKIT_INLINE void* memset(void* to, int byte, size_t size) { return opkit_fill(to, byte, size), to; }
+OPKIT_INLINE void* memcpy(void* to, const void* from, size_t size) {
+  return opkit_copy(to, from, size), to;
+}
+OPKIT_INLINE void* memset(void* to, int byte, size_t size) {
+  return opkit_fill(to, byte, size), to;
+}
 
 // There are no caches here, so a hint about them changes nothing.
-#define OPKIT_LOAD(name) template <class T> OPKIT_INLINE T name(const T* at) { return *at; }
-#define OPKIT_STORE(name) \
-  template <class T> OPKIT_INLINE void name(T* at, typename opkit_detail::Same<T>::type value) { *at = value; }
-OPKIT_LOAD(__ldg) OPKIT_LOAD(__ldca) OPKIT_LOAD(__ldcg) OPKIT_LOAD(__ldcs) OPKIT_LOAD(__ldlu) OPKIT_LOAD(__ldcv)
-OPKIT_STORE(__stwb) OPKIT_STORE(__stcg) OPKIT_STORE(__stcs) OPKIT_STORE(__stwt)
+#define OPKIT_LOAD(name) \
+  template <class T> OPKIT_INLINE T name(const T* at) { return *at; }
+#define OPKIT_STORE(name)                                                                        \
+  template <class T> OPKIT_INLINE void name(T* at, typename opkit_detail::Same<T>::type value) { \
+    *at = value;                                                                                 \
+  }
+OPKIT_LOAD(__ldg)
+OPKIT_LOAD(__ldca)
+OPKIT_LOAD(__ldcg)
+OPKIT_LOAD(__ldcs)
+OPKIT_LOAD(__ldlu)
+OPKIT_LOAD(__ldcv)
+OPKIT_STORE(__stwb)
+OPKIT_STORE(__stcg)
+OPKIT_STORE(__stcs)
+OPKIT_STORE(__stwt)
 
 #include "atomics.h"
 #include "integers.h"

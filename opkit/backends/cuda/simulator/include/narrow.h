@@ -4,7 +4,9 @@
 //   OPKIT_NAME(a, b)    a name with the type's word in the middle: __float2 half _rn
 // Arithmetic is done in double, where it is exact or nearly so, and rounded once.
 
-struct OPKIT_RAW { unsigned short x; };
+struct OPKIT_RAW {
+  unsigned short x;
+};
 
 struct __align__(2) OPKIT_H {
   unsigned short __x;
@@ -24,19 +26,33 @@ struct __align__(4) OPKIT_H2 {
 };
 
 // Conversions. The last argument of opkit_narrow is the rounding: nearest, to zero, down, up.
-#define OPKIT_ROUNDED(name, T, rounding) \
-  OPKIT_INLINE OPKIT_H name(T x) { return OPKIT_RAW{(unsigned short)opkit_narrow(x, OPKIT_FRACTION, rounding)}; }
-#define OPKIT_FROM(word, T)                                                                           \
-  OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rn), T, 0) OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rz), T, 1) \
-  OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rd), T, 2) OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _ru), T, 3)
+#define OPKIT_ROUNDED(name, T, rounding)                                         \
+  OPKIT_INLINE OPKIT_H name(T x) {                                               \
+    return OPKIT_RAW{(unsigned short)opkit_narrow(x, OPKIT_FRACTION, rounding)}; \
+  }
+#define OPKIT_FROM(word, T)                         \
+  OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rn), T, 0) \
+  OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rz), T, 1) \
+  OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rd), T, 2) \
+  OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _ru), T, 3)
 #define OPKIT_EXPANDED(macro, ...) macro(__VA_ARGS__)
-#define OPKIT_BOTH_WAYS(word, T) OPKIT_FROM(word, T) OPKIT_EXPANDED(OPKIT_TO_INTEGER, OPKIT_NAME(__, 2##word), OPKIT_H, T)
-OPKIT_FROM(float, float) OPKIT_ROUNDED(OPKIT_NAME(__float2, ), float, 0) OPKIT_ROUNDED(OPKIT_NAME(__double2, ), double, 0)
-OPKIT_BOTH_WAYS(short, short) OPKIT_BOTH_WAYS(ushort, unsigned short) OPKIT_BOTH_WAYS(int, int)
-OPKIT_BOTH_WAYS(uint, unsigned) OPKIT_BOTH_WAYS(ll, long long) OPKIT_BOTH_WAYS(ull, unsigned long long)
+#define OPKIT_BOTH_WAYS(word, T) \
+  OPKIT_FROM(word, T)            \
+  OPKIT_EXPANDED(OPKIT_TO_INTEGER, OPKIT_NAME(__, 2##word), OPKIT_H, T)
+OPKIT_FROM(float, float)
+OPKIT_ROUNDED(OPKIT_NAME(__float2, ), float, 0)
+OPKIT_ROUNDED(OPKIT_NAME(__double2, ), double, 0)
+OPKIT_BOTH_WAYS(short, short)
+OPKIT_BOTH_WAYS(ushort, unsigned short)
+OPKIT_BOTH_WAYS(int, int)
+OPKIT_BOTH_WAYS(uint, unsigned)
+OPKIT_BOTH_WAYS(ll, long long)
+OPKIT_BOTH_WAYS(ull, unsigned long long)
 OPKIT_INLINE float OPKIT_NAME(__, 2float)(OPKIT_H a) { return a; }
-OPKIT_AS(OPKIT_NAME(__, _as_short), OPKIT_H, short) OPKIT_AS(OPKIT_NAME(__, _as_ushort), OPKIT_H, unsigned short)
-OPKIT_AS(OPKIT_NAME(__short_as_, ), short, OPKIT_H) OPKIT_AS(OPKIT_NAME(__ushort_as_, ), unsigned short, OPKIT_H)
+OPKIT_AS(OPKIT_NAME(__, _as_short), OPKIT_H, short)
+OPKIT_AS(OPKIT_NAME(__, _as_ushort), OPKIT_H, unsigned short)
+OPKIT_AS(OPKIT_NAME(__short_as_, ), short, OPKIT_H)
+OPKIT_AS(OPKIT_NAME(__ushort_as_, ), unsigned short, OPKIT_H)
 
 // Making pairs and taking them apart.
 OPKIT_INLINE OPKIT_H2 OPKIT_NAME(make_, 2)(OPKIT_H a, OPKIT_H b) { return {a, b}; }
@@ -57,57 +73,112 @@ OPKIT_INLINE OPKIT_H2 OPKIT_NAME(__highs2, 2)(OPKIT_H2 a, OPKIT_H2 b) { return {
 OPKIT_INLINE OPKIT_H2 __lowhigh2highlow(OPKIT_H2 a) { return {a.y, a.x}; }
 
 // Each of these defines a function of one number, and the same for both numbers of a pair.
-#define OPKIT_OF_ONE(one, pair, result)                                  \
-  OPKIT_INLINE OPKIT_H one(OPKIT_H h) { double a = h; return result; }   \
+#define OPKIT_OF_ONE(one, pair, result) \
+  OPKIT_INLINE OPKIT_H one(OPKIT_H h) { \
+    double a = h;                       \
+    return result;                      \
+  }                                     \
   OPKIT_INLINE OPKIT_H2 pair(OPKIT_H2 a) { return {one(a.x), one(a.y)}; }
-#define OPKIT_OF_TWO(one, pair, result)                                                    \
-  OPKIT_INLINE OPKIT_H one(OPKIT_H g, OPKIT_H h) { double a = g, b = h; return result; }   \
+#define OPKIT_OF_TWO(one, pair, result)            \
+  OPKIT_INLINE OPKIT_H one(OPKIT_H g, OPKIT_H h) { \
+    double a = g, b = h;                           \
+    return result;                                 \
+  }                                                \
   OPKIT_INLINE OPKIT_H2 pair(OPKIT_H2 a, OPKIT_H2 b) { return {one(a.x, b.x), one(a.y, b.y)}; }
-#define OPKIT_OF_THREE(one, pair, result)                                                                  \
-  OPKIT_INLINE OPKIT_H one(OPKIT_H f, OPKIT_H g, OPKIT_H h) { double a = f, b = g, c = h; return result; } \
-  OPKIT_INLINE OPKIT_H2 pair(OPKIT_H2 a, OPKIT_H2 b, OPKIT_H2 c) { return {one(a.x, b.x, c.x), one(a.y, b.y, c.y)}; }
+#define OPKIT_OF_THREE(one, pair, result)                          \
+  OPKIT_INLINE OPKIT_H one(OPKIT_H f, OPKIT_H g, OPKIT_H h) {      \
+    double a = f, b = g, c = h;                                    \
+    return result;                                                 \
+  }                                                                \
+  OPKIT_INLINE OPKIT_H2 pair(OPKIT_H2 a, OPKIT_H2 b, OPKIT_H2 c) { \
+    return {one(a.x, b.x, c.x), one(a.y, b.y, c.y)};               \
+  }
 #define OPKIT_FUNCTION(name) OPKIT_OF_ONE(h##name, h2##name, name(a))
-#define OPKIT_OPERATOR(T, sign, function)                                                \
-  OPKIT_INLINE T operator sign(const T& a, const T& b) { return function(a, b); }        \
-  OPKIT_INLINE T& operator sign##=(T& a, const T& b) { return a = function(a, b); }
-#define OPKIT_ARITHMETIC(name, pair, sign)                                               \
-  OPKIT_OF_TWO(name, pair, a sign b) OPKIT_OF_TWO(name##_rn, pair##_rn, a sign b)        \
-  OPKIT_OF_TWO(name##_sat, pair##_sat, fmin(fmax(a sign b, 0.0), 1.0))                   \
-  OPKIT_OPERATOR(OPKIT_H, sign, name) OPKIT_OPERATOR(OPKIT_H2, sign, pair)
-#define OPKIT_COMPARISON(word, sign)                                                                       \
-  OPKIT_INLINE bool operator sign(const OPKIT_H& a, const OPKIT_H& b) { return float(a) sign float(b); }   \
-  OPKIT_INLINE bool __h##word##u(OPKIT_H a, OPKIT_H b) { return __hisnan(a) || __hisnan(b) || a sign b; }  \
-  OPKIT_INLINE bool __h##word(OPKIT_H a, OPKIT_H b) { return !__hisnan(a) && !__hisnan(b) && a sign b; }   \
-  OPKIT_INLINE OPKIT_H2 __h##word##2(OPKIT_H2 a, OPKIT_H2 b) { return {__h##word(a.x, b.x), __h##word(a.y, b.y)}; } \
-  OPKIT_INLINE bool __hb##word##2(OPKIT_H2 a, OPKIT_H2 b) { return __h##word(a.x, b.x) && __h##word(a.y, b.y); }    \
-  OPKIT_INLINE bool operator sign(const OPKIT_H2& a, const OPKIT_H2& b) { return a.x sign b.x && a.y sign b.y; }
+#define OPKIT_OPERATOR(T, sign, function)                                         \
+  OPKIT_INLINE T operator sign(const T& a, const T& b) { return function(a, b); } \
+  OPKIT_INLINE T& operator sign## = (T & a, const T& b) { return a = function(a, b); }
+#define OPKIT_ARITHMETIC(name, pair, sign)                             \
+  OPKIT_OF_TWO(name, pair, a sign b)                                   \
+  OPKIT_OF_TWO(name##_rn, pair##_rn, a sign b)                         \
+  OPKIT_OF_TWO(name##_sat, pair##_sat, fmin(fmax(a sign b, 0.0), 1.0)) \
+  OPKIT_OPERATOR(OPKIT_H, sign, name)                                  \
+  OPKIT_OPERATOR(OPKIT_H2, sign, pair)
+#define OPKIT_COMPARISON(word, sign)                                      \
+  OPKIT_INLINE bool operator sign(const OPKIT_H& a, const OPKIT_H& b) {   \
+    return float(a) sign float(b);                                        \
+  }                                                                       \
+  OPKIT_INLINE bool __h##word##u(OPKIT_H a, OPKIT_H b) {                  \
+    return __hisnan(a) || __hisnan(b) || a sign b;                        \
+  }                                                                       \
+  OPKIT_INLINE bool __h##word(OPKIT_H a, OPKIT_H b) {                     \
+    return !__hisnan(a) && !__hisnan(b) && a sign b;                      \
+  }                                                                       \
+  OPKIT_INLINE OPKIT_H2 __h##word##2(OPKIT_H2 a, OPKIT_H2 b) {            \
+    return {__h##word(a.x, b.x), __h##word(a.y, b.y)};                    \
+  }                                                                       \
+  OPKIT_INLINE bool __hb##word##2(OPKIT_H2 a, OPKIT_H2 b) {               \
+    return __h##word(a.x, b.x) && __h##word(a.y, b.y);                    \
+  }                                                                       \
+  OPKIT_INLINE bool operator sign(const OPKIT_H2& a, const OPKIT_H2& b) { \
+    return a.x sign b.x && a.y sign b.y;                                  \
+  }
 
 OPKIT_INLINE bool __hisnan(OPKIT_H a) { return isnan(float(a)); }
 OPKIT_INLINE int __hisinf(OPKIT_H a) { return isinf(float(a)) ? (float(a) < 0 ? -1 : 1) : 0; }
 OPKIT_INLINE OPKIT_H2 __hisnan2(OPKIT_H2 a) { return {__hisnan(a.x), __hisnan(a.y)}; }
-OPKIT_ARITHMETIC(__hadd, __hadd2, +) OPKIT_ARITHMETIC(__hsub, __hsub2, -)
-OPKIT_ARITHMETIC(__hmul, __hmul2, *) OPKIT_ARITHMETIC(__hdiv, __h2div, /)
-OPKIT_COMPARISON(eq, ==) OPKIT_COMPARISON(ne, !=) OPKIT_COMPARISON(lt, <)
-OPKIT_COMPARISON(le, <=) OPKIT_COMPARISON(gt, >) OPKIT_COMPARISON(ge, >=)
-OPKIT_OF_ONE(__hneg, __hneg2, -a) OPKIT_OF_ONE(__habs, __habs2, fabs(a)) OPKIT_OF_ONE(hrcp, h2rcp, 1 / a)
-OPKIT_OF_TWO(__hmax, __hmax2, fmax(a, b)) OPKIT_OF_TWO(__hmax_nan, __hmax2_nan, a != a || a > b ? a : b)
-OPKIT_OF_TWO(__hmin, __hmin2, fmin(a, b)) OPKIT_OF_TWO(__hmin_nan, __hmin2_nan, a != a || a < b ? a : b)
-OPKIT_OF_THREE(__hfma, __hfma2, a * b + c)
-OPKIT_OF_THREE(__hfma_sat, __hfma2_sat, fmin(fmax(a * b + c, 0.0), 1.0))
-OPKIT_OF_THREE(__hfma_relu, __hfma2_relu, a * b + c < 0 ? 0 : a * b + c)
-OPKIT_FUNCTION(exp) OPKIT_FUNCTION(exp2) OPKIT_FUNCTION(exp10) OPKIT_FUNCTION(log) OPKIT_FUNCTION(log2)
-OPKIT_FUNCTION(log10) OPKIT_FUNCTION(sqrt) OPKIT_FUNCTION(rsqrt) OPKIT_FUNCTION(sin) OPKIT_FUNCTION(cos)
-OPKIT_FUNCTION(tanh) OPKIT_FUNCTION(floor) OPKIT_FUNCTION(ceil) OPKIT_FUNCTION(trunc) OPKIT_FUNCTION(rint)
+OPKIT_ARITHMETIC(__hadd, __hadd2, +)
+OPKIT_ARITHMETIC(__hsub, __hsub2, -)
+OPKIT_ARITHMETIC(__hmul, __hmul2, *)
+OPKIT_ARITHMETIC(__hdiv, __h2div, /)
+OPKIT_COMPARISON(eq, ==)
+OPKIT_COMPARISON(ne, !=)
+OPKIT_COMPARISON(lt, <)
+OPKIT_COMPARISON(le, <=)
+OPKIT_COMPARISON(gt, >)
+OPKIT_COMPARISON(ge, >=)
+OPKIT_OF_ONE(__hneg, __hneg2, -a)
+OPKIT_OF_ONE(__habs, __habs2, fabs(a))
+OPKIT_OF_ONE(hrcp, h2rcp, 1 / a)
+OPKIT_OF_TWO(__hmax, __hmax2, fmax(a, b))
+OPKIT_OF_TWO(__hmax_nan, __hmax2_nan, a != a || a > b ? a : b)
+OPKIT_OF_TWO(__hmin, __hmin2, fmin(a, b))
+OPKIT_OF_TWO(__hmin_nan, __hmin2_nan, a != a || a < b ? a : b)
+OPKIT_OF_THREE(__hfma, __hfma2, a* b + c)
+OPKIT_OF_THREE(__hfma_sat, __hfma2_sat, fmin(fmax(a* b + c, 0.0), 1.0))
+OPKIT_OF_THREE(__hfma_relu, __hfma2_relu, a* b + c < 0 ? 0 : a * b + c)
+OPKIT_FUNCTION(exp)
+OPKIT_FUNCTION(exp2)
+OPKIT_FUNCTION(exp10)
+OPKIT_FUNCTION(log)
+OPKIT_FUNCTION(log2)
+OPKIT_FUNCTION(log10)
+OPKIT_FUNCTION(sqrt)
+OPKIT_FUNCTION(rsqrt)
+OPKIT_FUNCTION(sin)
+OPKIT_FUNCTION(cos)
+OPKIT_FUNCTION(tanh)
+OPKIT_FUNCTION(floor)
+OPKIT_FUNCTION(ceil)
+OPKIT_FUNCTION(trunc)
+OPKIT_FUNCTION(rint)
 OPKIT_INLINE OPKIT_H operator-(const OPKIT_H& a) { return __hneg(a); }
 OPKIT_INLINE OPKIT_H2 operator-(const OPKIT_H2& a) { return __hneg2(a); }
 OPKIT_INLINE OPKIT_H operator+(const OPKIT_H& a) { return a; }
 OPKIT_INLINE OPKIT_H& operator++(OPKIT_H& a) { return a += OPKIT_H(1); }
 OPKIT_INLINE OPKIT_H& operator--(OPKIT_H& a) { return a -= OPKIT_H(1); }
-OPKIT_INLINE OPKIT_H operator++(OPKIT_H& a, int) { OPKIT_H old = a; return ++a, old; }
-OPKIT_INLINE OPKIT_H operator--(OPKIT_H& a, int) { OPKIT_H old = a; return --a, old; }
+OPKIT_INLINE OPKIT_H operator++(OPKIT_H& a, int) {
+  OPKIT_H old = a;
+  return ++a, old;
+}
+OPKIT_INLINE OPKIT_H operator--(OPKIT_H& a, int) {
+  OPKIT_H old = a;
+  return --a, old;
+}
 
-OPKIT_SHUFFLES(OPKIT_H, SHUFFLE_FLOAT) OPKIT_SHUFFLES(OPKIT_H2, SHUFFLE_FLOAT)
-OPKIT_ATOMIC(atomicAdd, OPKIT_H, old + value) OPKIT_ATOMIC(atomicAdd, OPKIT_H2, old + value)
+OPKIT_SHUFFLES(OPKIT_H, SHUFFLE_FLOAT)
+OPKIT_SHUFFLES(OPKIT_H2, SHUFFLE_FLOAT)
+OPKIT_ATOMIC(atomicAdd, OPKIT_H, old + value)
+OPKIT_ATOMIC(atomicAdd, OPKIT_H2, old + value)
 
 #undef OPKIT_H
 #undef OPKIT_H2

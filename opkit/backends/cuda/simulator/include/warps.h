@@ -8,34 +8,58 @@ OPKIT_INLINE int __syncthreads_and(int predicate) { return __syncthreads_count(!
 namespace opkit_detail {
 enum Operation { SYNC, SHUFFLE, SHUFFLE_FLOAT, BALLOT, MATCH, ACTIVE };  // as in collectives.h
 
-OPKIT_INLINE int lane() { return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32; }
+OPKIT_INLINE int lane() {
+  return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
+}
 
-// A warp is cut into segments of `width` lanes. A lane whose source is out of reach keeps its value.
+// A warp is cut into segments of `width` lanes. A lane whose source is out of reach keeps its
+// value.
 OPKIT_INLINE int at(int source, int width) { return (lane() & -width) | (source & (width - 1)); }
-OPKIT_INLINE int up(unsigned delta, int width) { return (lane() & (width - 1)) < delta % 32 ? lane() : lane() - delta % 32; }
-OPKIT_INLINE int down(unsigned delta, int width) { return (lane() & (width - 1)) + delta % 32 >= width ? lane() : lane() + delta % 32; }
-OPKIT_INLINE int across(int bits, int width) { return (lane() ^ (bits & 31)) > (lane() | (width - 1)) ? lane() : lane() ^ (bits & 31); }
+OPKIT_INLINE int up(unsigned delta, int width) {
+  return (lane() & (width - 1)) < delta % 32 ? lane() : lane() - delta % 32;
+}
+OPKIT_INLINE int down(unsigned delta, int width) {
+  return (lane() & (width - 1)) + delta % 32 >= width ? lane() : lane() + delta % 32;
+}
+OPKIT_INLINE int across(int bits, int width) {
+  return (lane() ^ (bits & 31)) > (lane() | (width - 1)) ? lane() : lane() ^ (bits & 31);
+}
 }  // namespace opkit_detail
 
-#define OPKIT_SHUFFLE(name, T, operation, source)                                          \
-  OPKIT_INLINE T name(unsigned mask, T value, int which, int width = 32) {                 \
-    return opkit_detail::from_bits<T>(opkit_warp(opkit_detail::operation, mask,            \
-        opkit_detail::bits_of(value), opkit_detail::source(which, width) & 31));           \
+#define OPKIT_SHUFFLE(name, T, operation, source)                                           \
+  OPKIT_INLINE T name(unsigned mask, T value, int which, int width = 32) {                  \
+    return opkit_detail::from_bits<T>(opkit_warp(opkit_detail::operation, mask,             \
+                                                 opkit_detail::bits_of(value),              \
+                                                 opkit_detail::source(which, width) & 31)); \
   }
-#define OPKIT_SHUFFLES(T, operation)                                                       \
-  OPKIT_SHUFFLE(__shfl_sync, T, operation, at) OPKIT_SHUFFLE(__shfl_up_sync, T, operation, up) \
-  OPKIT_SHUFFLE(__shfl_down_sync, T, operation, down) OPKIT_SHUFFLE(__shfl_xor_sync, T, operation, across)
-OPKIT_SHUFFLES(int, SHUFFLE) OPKIT_SHUFFLES(unsigned, SHUFFLE)
-OPKIT_SHUFFLES(long, SHUFFLE) OPKIT_SHUFFLES(unsigned long, SHUFFLE)
-OPKIT_SHUFFLES(long long, SHUFFLE) OPKIT_SHUFFLES(unsigned long long, SHUFFLE)
-OPKIT_SHUFFLES(float, SHUFFLE_FLOAT) OPKIT_SHUFFLES(double, SHUFFLE_FLOAT)
+#define OPKIT_SHUFFLES(T, operation)                  \
+  OPKIT_SHUFFLE(__shfl_sync, T, operation, at)        \
+  OPKIT_SHUFFLE(__shfl_up_sync, T, operation, up)     \
+  OPKIT_SHUFFLE(__shfl_down_sync, T, operation, down) \
+  OPKIT_SHUFFLE(__shfl_xor_sync, T, operation, across)
+OPKIT_SHUFFLES(int, SHUFFLE)
+OPKIT_SHUFFLES(unsigned, SHUFFLE)
+OPKIT_SHUFFLES(long, SHUFFLE)
+OPKIT_SHUFFLES(unsigned long, SHUFFLE)
+OPKIT_SHUFFLES(long long, SHUFFLE)
+OPKIT_SHUFFLES(unsigned long long, SHUFFLE)
+OPKIT_SHUFFLES(float, SHUFFLE_FLOAT)
+OPKIT_SHUFFLES(double, SHUFFLE_FLOAT)
 
 OPKIT_INLINE void __syncwarp(unsigned mask = ~0u) { opkit_warp(opkit_detail::SYNC, mask, 0, 0); }
 OPKIT_INLINE unsigned __activemask() { return opkit_warp(opkit_detail::ACTIVE, ~0u, 0, 0); }
-OPKIT_INLINE unsigned __ballot_sync(unsigned mask, int predicate) { return opkit_warp(opkit_detail::BALLOT, mask, predicate != 0, 0); }
-OPKIT_INLINE int __any_sync(unsigned mask, int predicate) { return __ballot_sync(mask, predicate) != 0; }
-OPKIT_INLINE int __all_sync(unsigned mask, int predicate) { return __ballot_sync(mask, !predicate) == 0; }
-OPKIT_INLINE int __uni_sync(unsigned mask, int predicate) { return __all_sync(mask, predicate) | !__any_sync(mask, predicate); }
+OPKIT_INLINE unsigned __ballot_sync(unsigned mask, int predicate) {
+  return opkit_warp(opkit_detail::BALLOT, mask, predicate != 0, 0);
+}
+OPKIT_INLINE int __any_sync(unsigned mask, int predicate) {
+  return __ballot_sync(mask, predicate) != 0;
+}
+OPKIT_INLINE int __all_sync(unsigned mask, int predicate) {
+  return __ballot_sync(mask, !predicate) == 0;
+}
+OPKIT_INLINE int __uni_sync(unsigned mask, int predicate) {
+  return __all_sync(mask, predicate) | !__any_sync(mask, predicate);
+}
 
 template <class T> OPKIT_INLINE unsigned __match_any_sync(unsigned mask, T value) {
   return opkit_warp(opkit_detail::MATCH, mask, opkit_detail::bits_of(value), 0);
@@ -46,18 +70,22 @@ template <class T> OPKIT_INLINE unsigned __match_all_sync(unsigned mask, T value
   return *all_same ? mask : 0;
 }
 
-#define OPKIT_REDUCE(name, T, combined)                                         \
-  OPKIT_INLINE T name(unsigned mask, T value) {                                 \
-    unsigned rest = __ballot_sync(mask, 1);                                     \
-    T a = __shfl_sync(mask, value, __builtin_ctz(rest));                        \
-    while (rest &= rest - 1) {                                                  \
-      T b = __shfl_sync(mask, value, __builtin_ctz(rest));                      \
-      a = combined;                                                             \
-    }                                                                           \
-    return a;                                                                   \
+#define OPKIT_REDUCE(name, T, combined)                    \
+  OPKIT_INLINE T name(unsigned mask, T value) {            \
+    unsigned rest = __ballot_sync(mask, 1);                \
+    T a = __shfl_sync(mask, value, __builtin_ctz(rest));   \
+    while (rest &= rest - 1) {                             \
+      T b = __shfl_sync(mask, value, __builtin_ctz(rest)); \
+      a = combined;                                        \
+    }                                                      \
+    return a;                                              \
   }
-OPKIT_REDUCE(__reduce_add_sync, int, a + b) OPKIT_REDUCE(__reduce_add_sync, unsigned, a + b)
-OPKIT_REDUCE(__reduce_min_sync, int, min(a, b)) OPKIT_REDUCE(__reduce_min_sync, unsigned, min(a, b))
-OPKIT_REDUCE(__reduce_max_sync, int, max(a, b)) OPKIT_REDUCE(__reduce_max_sync, unsigned, max(a, b))
-OPKIT_REDUCE(__reduce_and_sync, unsigned, a & b) OPKIT_REDUCE(__reduce_or_sync, unsigned, a | b)
+OPKIT_REDUCE(__reduce_add_sync, int, a + b)
+OPKIT_REDUCE(__reduce_add_sync, unsigned, a + b)
+OPKIT_REDUCE(__reduce_min_sync, int, min(a, b))
+OPKIT_REDUCE(__reduce_min_sync, unsigned, min(a, b))
+OPKIT_REDUCE(__reduce_max_sync, int, max(a, b))
+OPKIT_REDUCE(__reduce_max_sync, unsigned, max(a, b))
+OPKIT_REDUCE(__reduce_and_sync, unsigned, a& b)
+OPKIT_REDUCE(__reduce_or_sync, unsigned, a | b)
 OPKIT_REDUCE(__reduce_xor_sync, unsigned, a ^ b)

@@ -11,7 +11,8 @@ HOT bool is_private(u64 address) {
 EXPORT u64 opkit_local(int site, char* data, i64 size) {
   // A function that is called again finds its old entry; a recursive call has its data elsewhere.
   int index = 0;
-  while (index < me->local_count && (me->locals[index].site != site || me->locals[index].data != data))
+  while (index < me->local_count &&
+         (me->locals[index].site != site || me->locals[index].data != data))
     index++;
   if (index == MOST_LOCALS) return u64(data);
   me->local_count = larger(me->local_count, index + 1);
@@ -28,7 +29,8 @@ static char* private_memory(int site, Access access, u64 address, i64 size, i64 
     Party array = {local.site};
     if (offset < 0 || offset > local.size - size)
       fail({"local", party(site, access), array, 0, offset, size});
-    if (offset & (align - 1)) fail({"local misaligned", party(site, access), array, 0, offset, size, align});
+    if (offset & (align - 1))
+      fail({"local misaligned", party(site, access), array, 0, offset, size, align});
     return local.data + offset;
   }
   bool is_on_stack = address - u64(me->stack) <= u64(launch->stack_bytes - size);
@@ -56,9 +58,11 @@ HOT Place locate(int site, Access access, u64 address, i64 size, i64 align) {
     i64 outside = offset < region.low ? offset : larger(offset, region.high);
     fail({"out-of-bounds", party(site, access), {}, number, outside, size});
   }
-  if (offset & (align - 1)) fail({"misaligned", party(site, access), {}, number, offset, size, align});
+  if (offset & (align - 1))
+    fail({"misaligned", party(site, access), {}, number, offset, size, align});
   for (i64 done = 0; region.axes && done < size; done += region.itemsize)
-    if (is_in_a_gap(region, offset + done)) fail({"gap", party(site, access), {}, number, offset + done, size});
+    if (is_in_a_gap(region, offset + done))
+      fail({"gap", party(site, access), {}, number, offset + done, size});
   Store* store = launch->stores + region.store;
   if (access != READ && store->space == CONSTANT)
     fail({"constant", party(site, access), {}, number, offset, size});

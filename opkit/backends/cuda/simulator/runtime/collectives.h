@@ -67,7 +67,9 @@ struct Lanes {
     for (int i = 0; i < count; i++) found |= u32(test(lane[i])) << i;
     return found;
   }
-  u32 in(State state) const { return where([&](Thread& t) { return t.state == state; }); }
+  u32 in(State state) const {
+    return where([&](Thread& t) { return t.state == state; });
+  }
   Thread& first_of(u32 lanes) const { return lane[__builtin_ctz(lanes)]; }
   Warp& warp() const { return warps[lane->id / WARP]; }
 };
@@ -76,7 +78,8 @@ static u64 shuffled(const Lanes& lanes, u32 group, Thread& thread) {
   if (group >> thread.source & 1) return lanes.lane[thread.source].value;
   // Harmless if the value is dropped. A float shows later whether it was; an integer cannot.
   bool has_returned = thread.source < lanes.count && thread.mask >> thread.source & 1;
-  if (has_returned && thread.operation == SHUFFLE) diverge("absent lane", thread, lanes.lane[thread.source]);
+  if (has_returned && thread.operation == SHUFFLE)
+    diverge("absent lane", thread, lanes.lane[thread.source]);
   lanes.warp().undefined = party_of(thread);
   lanes.warp().absent = {0, block, lanes.lane->id + thread.source};
   return UNDEFINED;
@@ -84,13 +87,15 @@ static u64 shuffled(const Lanes& lanes, u32 group, Thread& thread) {
 
 static void answer(const Lanes& lanes, u32 group, u32 alive) {
   int operation = lanes.first_of(group).operation;
-  u32 yes = operation == BALLOT ? group & lanes.where([](Thread& t) { return t.value != 0; }) : group;
+  u32 yes =
+      operation == BALLOT ? group & lanes.where([](Thread& t) { return t.value != 0; }) : group;
   u64 answers[WARP];
   for (u32 rest = group; rest; rest &= rest - 1) {
     Thread& thread = lanes.first_of(rest);
     u64& answer = answers[thread.id % WARP] = yes;
     if (operation == SHUFFLE || operation == SHUFFLE_FLOAT) answer = shuffled(lanes, group, thread);
-    if (operation == MATCH) answer &= lanes.where([&](Thread& t) { return t.value == thread.value; });
+    if (operation == MATCH)
+      answer &= lanes.where([&](Thread& t) { return t.value == thread.value; });
   }
   for (u32 rest = group; rest; rest &= rest - 1) {
     lanes.first_of(rest).value = answers[__builtin_ctz(rest)];
@@ -116,14 +121,18 @@ static bool release_lanes(const Lanes& lanes) {
   bool any = false;
   for (u32 rest = waiting & ~asking; rest;) {
     Thread& first = lanes.first_of(rest);
-    u32 group = rest & lanes.where([&](Thread& t) { return t.operation == first.operation && t.mask == first.mask; });
+    u32 group = rest & lanes.where([&](Thread& t) {
+      return t.operation == first.operation && t.mask == first.mask;
+    });
     rest &= ~group;
-    if (first.mask & ended) return diverge("skipped warp", first, lanes.first_of(first.mask & ended));
+    if (first.mask & ended)
+      return diverge("skipped warp", first, lanes.first_of(first.mask & ended));
     if (group == (first.mask & alive)) answer(lanes, group, alive), any = true;
     else if (!stuck) stuck = &first, absent = first.mask & alive & ~group;
   }
   if (any) return true;
-  if (asking) {  // __activemask: those at the earliest such call go on, and may catch up with others
+  if (asking) {  // __activemask: those at the earliest such call go on, and may catch up with
+                 // others
     int site = lanes.first_of(asking).site;
     for (u32 rest = asking; rest; rest &= rest - 1) site = smaller(site, lanes.first_of(rest).site);
     answer(lanes, asking & lanes.where([&](Thread& t) { return t.site == site; }), alive);

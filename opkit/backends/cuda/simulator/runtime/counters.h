@@ -5,8 +5,15 @@
 
 constexpr int SECTOR = 32, BANKS = 32, WORD = 4;
 
-struct Request { u32 lanes; int size; i64 addresses[WARP]; };
-struct Instruction { List<Request> requests; i64 runs[WARP]; };
+struct Request {
+  u32 lanes;
+  int size;
+  i64 addresses[WARP];
+};
+struct Instruction {
+  List<Request> requests;
+  i64 runs[WARP];
+};
 
 static Instruction* instructions;  // as launch->counters
 static List<int> busy;             // those with requests to count
@@ -16,7 +23,8 @@ COLD void note(Place place, Access access, i64 align) {
   if (place.store->space == CONSTANT) return;
   if (launch->touch_count < launch->touch_room) {
     i64 offset = place.at - launch->regions[place.region].origin;
-    launch->touches[launch->touch_count] = {place.site, int(block), me->id, place.region, offset, place.size};
+    launch->touches[launch->touch_count] = {place.site,   int(block), me->id,
+                                            place.region, offset,     place.size};
   }
   launch->touch_count++;
   int slot = 2 * place.site + place.store->space, lane = me->id % WARP;

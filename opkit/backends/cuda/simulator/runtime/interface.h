@@ -1,4 +1,4 @@
-// What Python hands to a launch and gets back. worker.py mirrors these; every field has 8 bytes.
+// What Python hands to a launch and gets back. Python mirrors these field by field.
 #pragma once
 #include "platform.h"
 
@@ -30,7 +30,9 @@ struct Region {
   i64 lengths[MOST_AXES], strides[MOST_AXES];
 };
 
-struct Party { i64 site, block, thread, access; };  // a site is one instruction of the kernel
+struct Party {
+  i64 site, block, thread, access;
+};  // a site is one instruction of the kernel
 
 struct Fault {
   const char* reason;  // a key in reports.py, or null
@@ -39,8 +41,13 @@ struct Fault {
 };
 
 // Of one site, in one space. A pass is a 32-byte sector fetched, or a turn of the shared banks.
-struct Counter { i64 access, requests, passes, fewest; };
-struct Touch { int site, block, thread, region; i64 offset, size; };
+struct Counter {
+  i64 access, requests, passes, fewest;
+};
+struct Touch {
+  int site, block, thread, region;
+  i64 offset, size;
+};
 
 struct Launch {
   void (*kernel)(char** arguments);

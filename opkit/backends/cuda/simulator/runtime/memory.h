@@ -3,11 +3,11 @@
 #include "addresses.h"
 #include "counters.h"
 
-enum Manner {     // as in instrument.py
+enum Manner {  // as in instrument.py
   VOLATILE = 1,
-  PEEK = 2,       // the look at an address that comes just before atomicCAS, atomicMin or atomicMax
-  WHOLE = 4,      // a struct at once, whose padding need not have been written
-  UNEXAMINED = 8, // the value is only moved or dropped
+  PEEK = 2,   // the look at an address that comes just before atomicCAS, atomicMin or atomicMax
+  WHOLE = 4,  // a struct at once, whose padding need not have been written
+  UNEXAMINED = 8,  // the value is only moved or dropped
 };
 
 // What a shuffle gives for a lane that took no part: a NaN at every width, so arithmetic keeps it.
@@ -28,7 +28,8 @@ HOT char* value_at(const Place& place, Access access, i64 step) {
   for (i64 at = place.at; at < place.at + place.size; at += step) {
     if (store.written[at]) continue;
     i64 offset = at - launch->regions[place.region].origin;
-    Fault fault = {"uninitialised", party(place.site, access), {}, place.region, offset, place.size};
+    Fault fault = {"uninitialised", party(place.site, access), {}, place.region, offset,
+                   place.size};
     if (!store.is_watched) fail(fault);
     if (!suspected.reason) (suspected = fault).detail = store.space;
     if (place.size <= i64(sizeof zeros)) return zeros;
@@ -38,7 +39,8 @@ HOT char* value_at(const Place& place, Access access, i64 step) {
 
 HOT void put(const Place& place, const char* value) {
   Warp& warp = warps[me->id / WARP];
-  if (warp.undefined.site && place.size > 1 && place.size <= 8 && !__builtin_memcmp(value, &UNDEFINED, place.size))
+  if (warp.undefined.site && place.size > 1 && place.size <= 8 &&
+      !__builtin_memcmp(value, &UNDEFINED, place.size))
     fail({"undefined", warp.undefined, warp.absent, 0, 0, 0, place.site});
   move(place.store->data + place.at, value, place.size);
   if (u8* written = place.store->written) {
@@ -60,9 +62,10 @@ EXPORT char* opkit_read(int site, u64 address, i64 size, int align, int manner) 
 }
 
 EXPORT void opkit_write(int site, u64 address, const char* value, i64 size, int align, int manner) {
-  if (is_private(address)) return move(private_memory(site, WRITE, address, size, align), value, size);
+  if (is_private(address))
+    return move(private_memory(site, WRITE, address, size, align), value, size);
   Place place = locate(site, WRITE, address, size, align);
-  place.store->is_watched = true;  // const can be cast away
+  place.store->is_watched = true;             // const can be cast away
   if (manner & VOLATILE && me->has_fenced) {  // raising a flag, as it was done before atomics
     publish();
     check_atomic(place);
@@ -78,7 +81,8 @@ EXPORT void opkit_copy(int site, u64 to, u64 from, i64 size) {
   if (size == 0) return;
   int align = 1 << __builtin_ctzll(to | from | size | 16);
   bool is_carried = !is_private(to) && !is_private(from);
-  opkit_write(site + 1, to, opkit_read(site, from, size, align, is_carried ? UNEXAMINED : 0), size, align, 0);
+  opkit_write(site + 1, to, opkit_read(site, from, size, align, is_carried ? UNEXAMINED : 0), size,
+              align, 0);
   if (!is_carried) return;
   Place source = locate(site, READ, from, size, 1), target = locate(site, WRITE, to, size, 1);
   if (source.store->written && target.store->written)
@@ -89,7 +93,8 @@ EXPORT void opkit_fill(int site, u64 address, int byte, i64 size) {
   char value[16];
   __builtin_memset(value, byte, sizeof value);
   int part = 1 << __builtin_ctzll(address | size | 16);
-  for (i64 done = 0; done < size; done += part) opkit_write(site, address + done, value, part, 1, 0);
+  for (i64 done = 0; done < size; done += part)
+    opkit_write(site, address + done, value, part, 1, 0);
 }
 
 static Place locate_atomic(int site, u64 address, int size) {

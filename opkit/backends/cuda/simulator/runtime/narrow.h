@@ -4,13 +4,16 @@
 
 enum Rounding { NEAREST, TOWARDS_ZERO, DOWN, UP };  // as in include/narrow.h
 
-static double power_of_two(int exponent) { return __builtin_bit_cast(double, u64(exponent + 1023) << 52); }
+static double power_of_two(int exponent) {
+  return __builtin_bit_cast(double, u64(exponent + 1023) << 52);
+}
 
 EXPORT float opkit_widen(int, u32 bits, int fraction_bits) {
   if (fraction_bits == 7) return __builtin_bit_cast(float, bits << 16);
   u32 sign = bits >> 15 << 31, exponent = bits >> 10 & 31, fraction = bits & 1023;
   if (exponent == 0) return (sign ? -0x1p-24f : 0x1p-24f) * fraction;
-  return __builtin_bit_cast(float, sign | (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
+  return __builtin_bit_cast(float,
+                            sign | (exponent == 31 ? 255 : exponent + 112) << 23 | fraction << 13);
 }
 
 EXPORT u32 opkit_narrow(int, double value, int fraction_bits, int rounding) {

@@ -1,5 +1,6 @@
 // Happens-before: is an earlier access ordered before the running thread on every schedule?
-// Only synchronisation orders threads. That the simulator ran one before the other counts for nothing.
+// Only synchronisation orders threads. That the simulator ran one before the other counts for
+// nothing.
 #pragma once
 #include "state.h"
 
@@ -8,12 +9,16 @@ struct Seen {
   u32 time;
   u16 site;
   u16 thread : 10;
-  u16 is_relaxed : 1;    // a read that expects atomics beside it
+  u16 is_relaxed : 1;     // a read that expects atomics beside it
   u16 follows_write : 1;  // a read that is ordered after a write of this launch
 };
 
 // A fence followed by an atomic publishes the fenced accesses to whoever reads that atomic.
-struct Publication { u32 time, block_start; int thread; Fence fence; };
+struct Publication {
+  u32 time, block_start;
+  int thread;
+  Fence fence;
+};
 static List<Publication> publications;
 
 static bool covers(const Publication& publication, Seen seen) {
@@ -102,7 +107,8 @@ static void join(LaneClocks& clocks, u32 lanes, bool is_whole_warp) {
   u32 known[WARP] = {};
   for (int lane = 0; lane < WARP; lane++) {
     if (!(lanes >> lane & 1)) continue;
-    for (int other = 0; other < WARP; other++) known[other] = larger(known[other], clocks.of[lane][other]);
+    for (int other = 0; other < WARP; other++)
+      known[other] = larger(known[other], clocks.of[lane][other]);
     known[lane] = now;
   }
   for (int lane = 0; lane < WARP; lane++)

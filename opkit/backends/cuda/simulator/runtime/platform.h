@@ -34,7 +34,9 @@ inline double processor_seconds() { return clock() / CLOCKS_PER_SECOND; }
 
 // Where a fiber goes on. The switch tells the compiler that every other register is lost, so the
 // compiler saves what the calling convention needs, and one switch serves all systems.
-struct Context { void *stack, *frame, *resume; };
+struct Context {
+  void *stack, *frame, *resume;
+};
 
 #if defined(__x86_64__)
 

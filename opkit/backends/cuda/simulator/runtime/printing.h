@@ -29,7 +29,8 @@ static u64 convert(int site, u64 format, u64& arguments) {
   int length = 1;
   bool is_wide = false;
   while (is_one_of(letter = character(site, ++format), "0123456789.+-# *hlzjt") && length < 40) {
-    if (letter == '*') length += snprintf(spec + length, 12, "%d", next_argument<int>(site, arguments));
+    if (letter == '*')
+      length += snprintf(spec + length, 12, "%d", next_argument<int>(site, arguments));
     else if (is_one_of(letter, "lzjt")) is_wide = true;
     else spec[length++] = letter;
   }
@@ -43,7 +44,8 @@ static u64 convert(int site, u64 format, u64& arguments) {
   else if (letter == 's') {
     char text[1024] = {};
     u64 address = next_argument<u64>(site, arguments);
-    for (u64 i = 0; address && i + 1 < sizeof text && (text[i] = character(site, address + i));) i++;
+    for (u64 i = 0; address && i + 1 < sizeof text && (text[i] = character(site, address + i));)
+      i++;
     print(spec, address ? text : "(null)");
   } else print("%s", letter == '%' ? "%" : spec);
   return letter ? format : format - 1;

@@ -5,14 +5,24 @@
 
 // The first is the oldest access that nothing has superseded, and the second the newest that is not
 // ordered after it. Whoever comes next is a stranger to at least one of them, if to any.
-struct Pair { Seen first, second; };
+struct Pair {
+  Seen first, second;
+};
 
 // The history of PAGE bytes, in pieces as wide as the narrowest access so far.
 constexpr i64 PAGE = 4096;
-struct Page { bool is_used; int shift; Pair* history[3]; };  // by Access; null until there is one
+struct Page {
+  bool is_used;
+  int shift;
+  Pair* history[3];
+};  // by Access; null until there is one
 
 // An access that has passed the checks on its address.
-struct Place { Store* store; i64 at, size; int site, region; };
+struct Place {
+  Store* store;
+  i64 at, size;
+  int site, region;
+};
 
 COLD void narrow(Page& page, int shift) {
   for (Pair*& history : page.history) {
@@ -48,7 +58,9 @@ struct Piece {
   Pair* past(Access kind) const {
     return page.history[kind] ? page.history[kind] + (u64(at) % PAGE >> page.shift) : nullptr;
   }
-  INLINE bool follows(Seen seen, Access kind) const { return is_ordered(seen, kind, place.store->space); }
+  INLINE bool follows(Seen seen, Access kind) const {
+    return is_ordered(seen, kind, place.store->space);
+  }
 
   [[noreturn]] INLINE void race(Seen seen, Access kind) const {
     report_race(party(place.site, access), seen, kind, place.region, at);
@@ -120,7 +132,8 @@ static void check_atomic(const Place& place) {
       for (Seen seen : both)
         if (!seen.is_relaxed && !piece.follows(seen, READ)) piece.race(seen, READ);
     }
-    if (Pair* atomics = piece.past(ATOMIC)) me->acquired = larger(me->acquired, newest(*atomics).time);
+    if (Pair* atomics = piece.past(ATOMIC))
+      me->acquired = larger(me->acquired, newest(*atomics).time);
     piece.remember(piece.seen());
   });
 }

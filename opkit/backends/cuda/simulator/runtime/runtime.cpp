@@ -16,7 +16,8 @@ static void thread_main() {
 
 static void run_thread(Thread& thread) {
   if (thread.state == NEW) {
-    thread.stack = spare_stacks.count ? spare_stacks[--spare_stacks.count] : zeroed<char>(stack_bytes);
+    thread.stack =
+        spare_stacks.count ? spare_stacks[--spare_stacks.count] : zeroed<char>(stack_bytes);
     // Staggered, or the tops of all stacks would compete for the same few cache lines.
     thread.context = starting(thread.stack + stack_bytes - thread.id % 16 * 256, thread_main);
   }
@@ -32,7 +33,8 @@ static bool run_warp(const Lanes& lanes) {
   do {
     for (int i = 0; i < lanes.count && !launch->fault.reason; i++)
       if (lanes.lane[i].state <= READY) run_thread(lanes.lane[i]);
-  } while (!launch->fault.reason && release_lanes(lanes) && !lanes.where([](Thread& t) { return t.is_paused; }));
+  } while (!launch->fault.reason && release_lanes(lanes) &&
+           !lanes.where([](Thread& t) { return t.is_paused; }));
   count_requests();
   return lanes.in(READY);
 }
@@ -46,7 +48,8 @@ static void start_block() {
   for (Thread* thread = threads; thread < threads + thread_count; thread++) {
     thread->state = NEW;
     thread->site = thread->polls = thread->local_count = thread->acquired = 0;
-    thread->is_paused = thread->is_returning = thread->has_fenced = thread->has_unpublished_fence = false;
+    thread->is_paused = thread->is_returning = thread->has_fenced = thread->has_unpublished_fence =
+        false;
   }
   for (Warp& warp : warps) warp.undefined = {};
   Store& shared = launch->stores[0];
@@ -98,7 +101,8 @@ static void start_launch() {
 
 static void finish_launch() {
   for (i64 i = 0; i < launch->store_count; i++) forget_history(launch->stores[i]);
-  for (i64 i = 0; instructions && i < 2 * launch->site_count; i++) free(instructions[i].requests.items);
+  for (i64 i = 0; instructions && i < 2 * launch->site_count; i++)
+    free(instructions[i].requests.items);
   free(instructions);
   instructions = nullptr;
   const char* reason = launch->fault.reason;

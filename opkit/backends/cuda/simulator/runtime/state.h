@@ -29,8 +29,15 @@ template <class T> struct List {
 enum State : u8 { NEW, READY, AT_BARRIER, AT_WARP, RETURNED, ENDED };
 
 // Accesses before these times have been fenced: the block's, the warp's and the thread's own.
-struct Fence { u32 block, warp, thread; bool is_for_grid; };
-struct Local { char* data; i64 size; int site; };
+struct Fence {
+  u32 block, warp, thread;
+  bool is_for_grid;
+};
+struct Local {
+  char* data;
+  i64 size;
+  int site;
+};
 
 struct Thread {
   Context context;
@@ -49,7 +56,9 @@ struct Thread {
 };
 
 // For each lane, the time before which each other lane's accesses are ordered before its own.
-struct LaneClocks { u32 all, of[WARP][WARP]; };
+struct LaneClocks {
+  u32 all, of[WARP][WARP];
+};
 
 struct Warp {
   LaneClocks writes, reads;
