@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from opkit.core.blocks import block
 from opkit.core.keys import AUTOCAST_KEYS, BACKEND_BITS, KeySet
 
 
@@ -28,7 +29,7 @@ class _Local(threading.local):
 local = _Local()
 
 
-@contextmanager
+@block
 def include_keys(*keys: str) -> Iterator[None]:
     """Add `keys` to every call that this thread makes inside the block. Exclusion still wins."""
     state, added = local.state, KeySet.of(*keys)
@@ -40,7 +41,7 @@ def include_keys(*keys: str) -> Iterator[None]:
         state.included &= ~added_here
 
 
-@contextmanager
+@block
 def exclude_keys(*keys: str) -> Iterator[None]:
     """Take `keys` out of every call that this thread makes inside the block.
 

@@ -54,9 +54,10 @@ class Overloads:
             known = _by_overload(self.__name__)
             if overload in known:
                 return _remember(self, overload, known[overload])
-        raise UnknownOperatorError(
-            f"{self.__name__} has no overload {overload!r}; it has {', '.join(known) or 'none'}."
-        )
+        problem = f"has no overload {overload!r}; it has {', '.join(known) or 'none'}."
+        if known and hasattr(Operator, overload):
+            problem += f"\nChoose an overload first, as in .{next(iter(known))}.{overload}."
+        raise UnknownOperatorError(f"{self.__name__} {problem}")
 
     def __dir__(self) -> list[str]:
         return list(_by_overload(self.__name__))

@@ -184,6 +184,8 @@ def refusal(op: Operator, entry: Entry, keys: KeySet) -> UnsupportedError:
         why = "its backend is masked" if keys & BACKEND_BITS else "no tensor brings a backend"
         problem = f"has no key left to dispatch on, since {why}. It {has}."
         remedy, key = "Register a catch-all kernel, or one on BackendSelect:", ""
+        if op.binder.tensor_places and not keys & BACKEND_BITS:  # cat([]), or add(1, 2)
+            remedy = "Pass at least one tensor, or register a catch-all kernel:"
     elif entry.key == "Meta":
         remedy = "Register a Meta kernel, which returns empty tensors of the right shape:"
     elif entry.key in BACKEND_KEYS and op.kernels:

@@ -6,12 +6,12 @@ wrappers, and the others never meet one, so tracing costs nothing while it is of
 
 import reprlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from opkit.core.blocks import block
 from opkit.core.dims import Condition, SymDim
 from opkit.core.keys import KEY_BITS, KeySet
 from opkit.core.tensor import Tensor
@@ -80,7 +80,7 @@ class _Tracer:
 tracers: set[_Tracer] = set()  # of all threads; while it is empty, redispatch asks none of them
 
 
-@contextmanager
+@block
 def trace() -> Iterator[Trace]:
     """Record every kernel that this thread runs inside the block."""
     state, calls = local.state, Trace()

@@ -4,8 +4,8 @@ import functools
 import threading
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
 
+from opkit.core.blocks import block
 from opkit.core.errors import InvalidValueError
 
 LIBRARIES = ("portable", "optimized", "auto")
@@ -19,7 +19,7 @@ class _Local(threading.local):
 _local = _Local()
 
 
-@contextmanager
+@block
 def kernel_library(name: str) -> Iterator[None]:
     """Choose the CPU kernels for this thread, inside the block.
 
