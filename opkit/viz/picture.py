@@ -1,6 +1,7 @@
 """A picture, which is an image for people and an exact text for terminals and tests."""
 
 import base64
+import inspect
 import io
 import os
 import warnings
@@ -72,10 +73,13 @@ class Picture:
         import matplotlib.style
         from matplotlib.figure import Figure
 
+        from opkit.viz.ticks import make_ticks_plain
+
         with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the text form has it
             figure = Figure(figsize=(6.4, 3.6), layout="constrained")
             self._paint(figure)
+            make_ticks_plain(figure)
             yield figure
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
@@ -88,13 +92,36 @@ class Picture:
 
 
 @singledispatch
-def draw(subject: object, /, **options: Any) -> Picture:
-    """A picture of a tensor, descriptor, explanation, trace, dispatch table or graph.
-
-    `draw(loss.grad_fn)` gives the backward graph.
-    Teach it another type with `@draw.register`.
-    """
-    known = sorted(kind.__name__ for kind in draw.registry if kind is not object)
+def _painter(subject: object, /, *args: Any, **options: Any) -> Picture:
+    known = sorted(kind.__name__ for kind in _painter.registry if kind is not object)
     raise ArgumentError(
         f"cannot draw a {type(subject).__name__}; there are pictures of {', '.join(known)}."
     )
+
+
+class _Draw:
+    """A picture of a tensor, descriptor, explanation, trace, dispatch table or graph.
+
+    `draw(loss.grad_fn)` gives the backward graph.
+    Teach it another type with `@draw.register`, as with `functools.singledispatch`.
+    """
+
+    register = staticmethod(_painter.register)
+
+    def __call__(self, subject: object, /, *args: Any, **options: Any) -> Picture:
+        painter = _painter.dispatch(type(subject))
+        signature = inspect.signature(painter)
+        try:
+            signature.bind(subject, *args, **options)
+        except TypeError as error:
+            names = ", ".join(list(signature.parameters)[1:]) or "none"
+            raise ArgumentError(
+                f"draw: {error}.\nThe options for a {type(subject).__name__} are: {names}."
+            ) from None
+        return painter(subject, *args, **options)
+
+    def __repr__(self) -> str:
+        return "<function draw>"
+
+
+draw = _Draw()

@@ -87,6 +87,30 @@ def test_an_unknown_subject_is_refused():
         viz.draw([1, 2])
 
 
+def test_an_unknown_option_is_refused():
+    with pytest.raises(ok.ArgumentError, match=r"'colour'.\n.*Tensor are: highlight, values"):
+        viz.draw(ok.tensor([1]), colour="red")
+    with pytest.raises(ok.ArgumentError, match="Table are: none"):
+        viz.draw(ok.ops.aten.exp.default.table(), 3)
+
+
+@pytest.mark.parametrize(
+    ("scale", "limits", "label"),
+    [
+        ("log", (0.01, 1e4), "1000"),
+        ("log", (2, 7), "3"),
+        ("symlog", (-1e3, 1e3), "-100"),
+        ("logit", (0.001, 0.999), "0.99"),
+    ],
+)
+def test_log_axes_show_plain_numbers(scale, limits, label):
+    picture = viz.Picture("", lambda figure: figure.subplots().set(yscale=scale, ylim=limits))
+    with picture._figure() as figure:
+        labels = [text.get_text() for text in figure.axes[0].get_yticklabels(which="both")]
+    assert label in labels
+    assert not any("$" in text for text in labels)
+
+
 def test_an_explanation_shows_every_key_and_the_failure(lib):
     lib.define("f(Tensor x) -> Tensor")
     lib.impl("f", lambda x: x, "CUDA")
