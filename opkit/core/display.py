@@ -28,8 +28,10 @@ def _values(tensor: Tensor) -> str:
         edges = [*range(edge + 1), *range(-edge, 0)]
         array = array[np.ix_(*(edges if n > 2 * edge else range(n) for n in array.shape))]
         threshold = 0
-    if array.dtype == dtypes.bfloat16:  # NumPy does not know it for a float, and would not align it
-        array = array.astype(np.float32)
+    if array.dtype in dtypes.FLOATS:
+        # NumPy does not know bfloat16 for a float, and prints a float16 15000 as 1.5e+04.
+        with np.errstate(invalid="ignore"):  # a signalling NaN
+            array = array.astype(np.float64)
     return np.array2string(
         array, precision=4, separator=", ", prefix="tensor(", threshold=threshold
     )

@@ -56,8 +56,17 @@ class Storage:
             )
         return self is other
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.device, self.buffer, self.nbytes)
+
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes on {self.device.name!r})"
+
+
+def _restored(device: Device, buffer: Any, nbytes: Dim) -> Storage:
+    """A copy is as writable as its own memory, whatever the original was."""
+    is_read_only = isinstance(buffer, np.ndarray) and not buffer.flags.writeable
+    return Storage(device, buffer, nbytes, writable=not is_read_only)
 
 
 def allocate(device: Device, nbytes: Dim) -> Storage:

@@ -169,6 +169,30 @@ def test_masks_and_lists_read_a_copy_and_write_in_place(index):
     assert x.tolist() == array.tolist()
 
 
+@pytest.mark.parametrize("protocol", range(pickle.HIGHEST_PROTOCOL + 1))
+def test_pickled_views_still_share_their_memory(protocol):
+    x = ok.tensor([1, 2, 3])
+    base, view = pickle.loads(pickle.dumps((x, x[1:]), protocol))
+    view += 10
+    assert (base.tolist(), x.tolist()) == ([1, 12, 13], [1, 2, 3])
+
+
+def test_a_copy_is_as_writable_as_its_own_memory():
+    read_only = ok.from_numpy(np.frombuffer(bytes(2), np.uint8))
+    assert copy.deepcopy(read_only).add_(1).tolist() == [1, 1]
+    buffers = []
+    pickled = pickle.dumps(ok.tensor([1]), 5, buffer_callback=buffers.append)
+    with pytest.raises(ok.InvalidValueError, match="read-only"):
+        pickle.loads(pickled, buffers=map(bytes, buffers)).add_(1)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "number"), [("float16", 15000), ("bfloat16", 2**24), ("float32", 2**24)]
+)
+def test_a_large_float_shows_all_its_digits(dtype, number):
+    assert repr(ok.tensor([number], dtype)) == f"tensor([{number}.], dtype={dtype})"
+
+
 def test_display():
     assert repr(ok.tensor([1.5, 2], "bfloat16")) == "tensor([1.5, 2. ], dtype=bfloat16)"
     assert repr(ok.tensor(True)) == "tensor(True, dtype=bool)"
