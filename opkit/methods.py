@@ -34,6 +34,8 @@ _ARITHMETIC = {
     "and": "bitwise_and",
     "or": "bitwise_or",
     "xor": "bitwise_xor",
+    "lshift": "bitwise_left_shift",
+    "rshift": "bitwise_right_shift",
 }
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _UNARY = {"neg": "neg", "abs": "abs", "invert": "bitwise_not"}
@@ -61,9 +63,10 @@ def _method(name: str) -> Callable[..., Any]:
 
 
 def _method_of_a_shape(name: str) -> Callable[..., Any]:
-    def method(self: Tensor, *shape: Any) -> Any:
-        is_sequence = len(shape) == 1 and isinstance(shape[0], list | tuple)
-        return getattr(ops.aten, name)(self, shape[0] if is_sequence else shape)
+    def method(self: Tensor, *shape: Any, **kwargs: Any) -> Any:
+        is_sequence = len(shape) == 1 and isinstance(shape[0], list | tuple | range | np.ndarray)
+        args = shape if is_sequence or (kwargs and not shape) else (shape,)
+        return getattr(ops.aten, name)(self, *args, **kwargs)
 
     return method
 
@@ -90,9 +93,12 @@ def to(self: Tensor, *targets: Any, dtype: Any = None, device: str | None = None
             continue
         try:
             dtype = dtypes.tensor_dtype(target)
-        except DTypeError as error:
-            known = ", ".join(map(repr, DEVICES))
-            raise DTypeError(f"{target!r} is no device either ({known}): {error}") from None
+        except DTypeError:
+            raise DTypeError(
+                f"to: {target!r} is no dtype, and no device either.\n"
+                f"The dtypes are {', '.join(map(str, dtypes.REAL))}.\n"
+                f"The devices are {', '.join(map(repr, DEVICES))}."
+            ) from None
     same_dtype = dtype is None or dtypes.tensor_dtype(dtype) == self.dtype
     if same_dtype and (device is None or as_device(device) is self.storage.device):
         return self

@@ -132,6 +132,22 @@ def test_python_protocols():
         x + "text"
 
 
+@pytest.mark.parametrize("name", ["lshift", "rshift"])
+def test_shifts(torch, name):
+    for a, b in [(ARRAYS[1], ARRAYS[1]), (ARRAYS[1], 2), (64, ARRAYS[1])]:
+        assert_same(torch, getattr(operator, name), a, b)
+    assert_same(torch, getattr(operator, f"i{name}"), ARRAYS[1], 1)
+
+
+def test_a_shape_may_be_an_array_a_range_or_a_keyword():
+    x = ok.empty((2, 3))
+    assert x.reshape(np.array([3, 2])).shape == x.reshape(shape=(3, 2)).shape == (3, 2)
+    assert x.permute(range(2)).shape == x.expand(size=[2, 3]).shape == (2, 3)
+    assert ok.empty(1).view().shape == ()
+    with pytest.raises(ok.ArgumentError, match="no argument 'shap'"):
+        x.reshape(shap=6)
+
+
 def test_to():
     x = ok.tensor([1.5])
     assert x.to("cpu", "float32") is x
