@@ -11,7 +11,7 @@ from onnx import numpy_helper
 import opkit as ok
 from opkit import graph
 
-PASSED, REFUSED, RANDOM = "passed", "refused", "random"
+PASSED, REFUSED, RANDOM, WRONG = "passed", "refused", "random", "wrong"
 
 
 def collect():
@@ -39,7 +39,7 @@ def _draws(case):
 
 
 def _compare(found, wanted, case, random):
-    assert (found.shape, found.dtype) == (wanted.shape, wanted.dtype)
+    np.testing.assert_equal((found.shape, found.dtype), (wanted.shape, wanted.dtype))
     if random:
         return
     if wanted.dtype.kind in "biu":
@@ -51,7 +51,7 @@ def _compare(found, wanted, case, random):
 
 
 def outcome(case):
-    """One of the three, and why it was refused. A wrong answer or a foreign error raises."""
+    """One of the four, and why it was refused or wrong. Any other error is raised."""
     names, random = [info.name for info in case.model.graph.input], _draws(case)
     for inputs, outputs in case.data_sets:
         try:
@@ -60,7 +60,10 @@ def outcome(case):
         except ok.UnsupportedError as error:
             return REFUSED, str(error)
         for found, wanted in zip(results, outputs, strict=True):
-            _compare(found.numpy(), np.asarray(_array(wanted)), case, random)
+            try:
+                _compare(found.numpy(), np.asarray(_array(wanted)), case, random)
+            except AssertionError as error:
+                return WRONG, str(error)
     return RANDOM if random else PASSED, ""
 
 

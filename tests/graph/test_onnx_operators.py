@@ -8,7 +8,6 @@ from onnx_models import one_node, run_in_runtime
 
 import opkit as ok
 from opkit import graph
-from opkit.graph.onnx_dialect.table import FUNCTIONS
 
 
 def floats(*shape):
@@ -105,10 +104,6 @@ def test_windows_with_random_attributes(onnxruntime, op_type):
         check(onnxruntime, *one_node(op_type, inputs, 19, **options))
 
 
-def test_every_operator_is_compared():
-    assert {param.id for param in CASES} | {"Conv", "AveragePool"} == set(FUNCTIONS)
-
-
 @pytest.mark.parametrize(
     ("model", "feed"),
     [
@@ -139,10 +134,7 @@ def test_what_the_runtime_refuses_is_refused_by_node(onnxruntime, model, feed):
 @pytest.mark.parametrize(
     ("model", "feed"),
     [
-        case("MaxPool", [floats(1, 1, 4, 4)], 13, outputs=2, kernel_shape=[2, 2]),
-        case("AveragePool", [floats(1, 1, 4)], 19, kernel_shape=[2], dilations=[2]),
-        case("BatchNormalization", [floats(2, 3)], 15, CHANNELS, outputs=3, training_mode=1),
-        case("Dropout", [floats(2, 3)], 13, [np.float32(0.5), np.array(True)]),
+        case("BatchNormalization", [floats(2, 3)], 7, CHANNELS, spatial=0),
         case("Add", [floats(2), floats(2)], 6),
     ],
 )

@@ -4,8 +4,9 @@ from typing import Any
 
 from opkit.core.conditions import wrap_axis
 from opkit.core.dims import product
-from opkit.core.dtypes import widened
+from opkit.core.dtypes import float16, widened
 from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.arithmetic import same_as
 from opkit.graph.onnx_dialect.table import aten, operator
 
@@ -29,6 +30,16 @@ def softplus(x: Tensor) -> Any:
     return aten.relu(x) + aten.log1p(aten.exp(-aten.abs(x)))
 
 
+def _softmax(x: Tensor, axis: int) -> Any:
+    """In float16 each step is rounded, as in ONNX's body. aten's would round only once."""
+    if x.dtype != float16 or x.device == "meta" or not x.descriptor.numel:
+        return aten._softmax(x, axis, False)
+    weights = aten.exp(x - aten.amax(x, [axis], True))
+    total = aten.sum(weights, [axis], True, dtype=widened(x.dtype))
+    rounded = total.to(x.dtype)
+    return (weights / aten.where(aten.isinf(rounded), total, rounded)).to(x.dtype)
+
+
 def _log_softmax(x: Tensor, axis: int) -> Any:
     """aten's rounds a probability near 1 to 1. ONNX's tests want its logarithm to keep its digits."""
     if x.device == "meta" or not x.descriptor.numel:
@@ -42,7 +53,7 @@ def _log_softmax(x: Tensor, axis: int) -> Any:
 
 def _hardmax(x: Tensor, axis: int) -> Any:
     if x.device == "meta" or not x.descriptor.numel:  # argmax would want elements
-        return aten.full_like(x, 0)
+        return StandIn(x.shape, x.dtype) if x.device == "meta" else x
     return aten.scatter.value(aten.full_like(x, 0), axis, aten.argmax(x, axis, True), 1)
 
 
@@ -58,6 +69,6 @@ def _along_an_axis(name: str, function: Any) -> None:
         return aten.reshape(function(rows, axis), x.shape)
 
 
-_along_an_axis("Softmax", lambda x, axis: aten._softmax(x, axis, False))
+_along_an_axis("Softmax", _softmax)
 _along_an_axis("LogSoftmax", _log_softmax)
 _along_an_axis("Hardmax", _hardmax)

@@ -7,6 +7,7 @@ from opkit.core.dims import product
 from opkit.core.dtypes import widened
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.measuring import dtype_of
 from opkit.graph.onnx_dialect.table import aten, operator
 
@@ -109,6 +110,9 @@ def local_response_normalization(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Any:
     require(x.ndim >= 2, f"'X' needs the axes N and C, found shape {x.shape}.")
+    require(size > 0, f"'size' must be positive, found {size}.")
+    if x.device == "meta" or not x.descriptor.numel:  # the pooling would want elements
+        return StandIn(x.shape, x.dtype) if x.device == "meta" else x
     wide = _wide(x)
     # With the channels as the rows of one image, the mean over neighbouring channels is a pooling.
     rows = aten.reshape(wide * wide, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])

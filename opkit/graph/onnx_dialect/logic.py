@@ -3,8 +3,12 @@
 from typing import Any
 
 from opkit.core.conditions import require
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dtypes import bool_, uint8
+from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx_dialect.arithmetic import same_as
+from opkit.graph.onnx_dialect.measuring import dtype_of
 from opkit.graph.onnx_dialect.table import aten, operator
 
 for _name, _since, _aten_name in (
@@ -35,3 +39,13 @@ def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Any:
     known = direction in ("LEFT", "RIGHT")
     require(known, f"'direction' must be 'LEFT' or 'RIGHT', found {direction!r}.")
     return getattr(aten, f"bitwise_{direction.lower()}_shift")(x, y)
+
+
+@operator("BitCast", since=26)
+def bit_cast(x: Tensor, *, to: int) -> Any:
+    dtype = dtype_of(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise DTypeError(f"{x.dtype} and {dtype} must have the same number of bits.")
+    held = uint8 if dtype == bool_ else dtype  # a bool of any byte but 0 and 1 would be invalid
+    descriptor = TensorDescriptor(held, x.shape, strides=x.descriptor.strides)
+    return Tensor(descriptor, x.storage, x.offset, "static").to(dtype)

@@ -139,7 +139,10 @@ def _position(name: str) -> None:
     def find(data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
         require(data.ndim > 0, "'data' needs an axis, found a scalar.")
         axis = wrap_axis(axis, data.ndim, "axis")
-        first = getattr(aten, name.lower())
+        others = product([*data.shape[:axis], *data.shape[axis + 1 :]])
+        problem = f"'data' has shape {data.shape}, so axis {axis} has no element to choose."
+        require((data.shape[axis] > 0) | (others == 0), problem)
+        data, first = _never_empty(data, [axis], name == "ArgMax"), getattr(aten, name.lower())
         if not select_last_index:
             return first(data, axis, bool(keepdims))
         return data.shape[axis] - 1 - first(aten.flip(data, [axis]), axis, bool(keepdims))
