@@ -6,7 +6,7 @@ The readers here work alike while a graph runs and while it is inferred.
 import math
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 import numpy as np
 
@@ -22,31 +22,41 @@ from opkit.core.tensor import Tensor
 from opkit.graph.constants import Constant
 from opkit.graph.shapes import Contents, Element, Ratio, TensorShape
 
+Ends: TypeAlias = tuple[Dim, Dim] | None
+
 _MOST_ELEMENTS = 64  # enough for any shape, list of axes or pads
 
 
 class StandIn(Tensor):
     """A meta tensor, with those of its elements that are known."""
 
-    __slots__ = ("_contents", "_version")
+    __slots__ = ("_contents", "_ends", "_version")
 
-    def __init__(self, dims: Shape, dtype: object, contents: Contents | None = None) -> None:
+    def __init__(
+        self, dims: Shape, dtype: object, contents: Contents | None = None, ends: Ends = None
+    ) -> None:
         descriptor = TensorDescriptor(dtype, dims)
         super().__init__(descriptor, allocate(META, descriptor.nbytes), 0, "static")
-        self._contents, self._version = contents, 0
+        self._contents, self._ends, self._version = contents, ends, 0
 
     @classmethod
-    def like(cls, tensor: Tensor, contents: Contents) -> Self:
+    def like(cls, tensor: Tensor, contents: Contents | None, ends: Ends = None) -> Self:
         """The same view of the same storage."""
         self = cls.__new__(cls)
         Tensor.__init__(self, tensor.descriptor, tensor.storage, tensor.offset, tensor.dynamism)
-        self._contents, self._version = contents, tensor.storage.version
+        self._contents, self._ends, self._version = contents, ends, tensor.storage.version
         return self
 
     @property
     def contents(self) -> Contents | None:
         """They are forgotten once anything writes to the storage."""
         return self._contents if self._version == self.storage.version else None
+
+
+def ends_of(tensor: Any) -> Ends:
+    """The least and the greatest element, if it stems from a range. Void where it is empty."""
+    is_fresh = isinstance(tensor, StandIn) and tensor._version == tensor.storage.version
+    return tensor._ends if is_fresh else None  # type: ignore[no-any-return]
 
 
 def is_followed(dims: Sequence[Any] | None) -> bool:
@@ -142,7 +152,9 @@ def shape_of(tensor: Tensor) -> TensorShape:
     found = contents_of(tensor) if is_followed(tensor.shape) else None
     if found and all(element is None for element in found):
         found = None
-    return TensorShape(tensor.shape, tensor.dtype, found)
+    shape = TensorShape(tensor.shape, tensor.dtype, found)
+    shape.ends = ends_of(tensor)
+    return shape
 
 
 def constant_shape(constant: Constant) -> TensorShape:

@@ -11,10 +11,10 @@ from typing import Any
 
 from opkit.core import dtypes
 from opkit.core.conditions import known, require
-from opkit.core.dims import Dim, maximum, minimum, select
+from opkit.core.dims import Dim, SymDim, apply, maximum, minimum, select
 from opkit.graph.shapes import Element, Ratio
 
-_MOST_FACTOR = 1024  # of a float constant, above and below the line; 0.1 would have 27 bits
+_LONGEST = 2**20  # floats are followed where they are exact for all named lengths up to this
 
 
 def converted(element: Any, dtype: dtypes.DType) -> Element:
@@ -27,10 +27,21 @@ def converted(element: Any, dtype: dtypes.DType) -> Element:
         ratio = element if isinstance(element, Ratio) else as_ratio(element)
         if ratio is not None and isinstance(ratio.top, int):
             return float(dtype.type(ratio.top / ratio.bottom))
-        return ratio if dtype.itemsize >= 4 else None
+        return ratio if ratio is not None and _fits(ratio, dtype) else None
+    if isinstance(element, float):
+        return None
     whole = _truncated(element.top, element.bottom) if isinstance(element, Ratio) else element
     fits = dtype.itemsize >= 4 or known((whole >= 0) & (whole <= 127))
     return whole if fits else None
+
+
+def _fits(ratio: Ratio, dtype: dtypes.DType) -> bool:
+    """Whether its digits fit into the float's. A factor of 2 takes none, unless it was rounded."""
+    top = ratio.top
+    while ratio.is_exact and isinstance(top, SymDim) and known(top % 2 == 0):
+        top = top // 2
+    digits = {dtypes.float32: 24, dtypes.float64: 53}.get(dtype, 0)
+    return bool(apply("within", top, 2**digits, _LONGEST))
 
 
 def _flag(condition: Any) -> Dim:
@@ -116,7 +127,7 @@ def as_ratio(element: Any) -> Ratio | None:
     if not math.isfinite(element):
         return None
     top, bottom = element.as_integer_ratio()
-    return Ratio(top, bottom) if bottom == 1 or max(abs(top), bottom) <= _MOST_FACTOR else None
+    return Ratio(top, bottom)
 
 
 def _on_floats(name: str, ratios: list[Any]) -> Any:

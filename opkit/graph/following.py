@@ -21,6 +21,7 @@ from opkit.dispatch.local import masked_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph import element_rules
 from opkit.graph.contents import StandIn, contents_of, is_followed, shape_of, tensor_of
+from opkit.graph.following_ranges import ends_after
 from opkit.graph.nodes import substituted
 from opkit.graph.shapes import Contents
 from opkit.kernels.libraries import kernel_library
@@ -76,6 +77,10 @@ class _Following(DispatchMode):
         results, inputs = tensors_in(result), tensors_in([*given.values()])
         if namespace != "aten" or any(each.storage.device is not META for each in results):
             return result
+        if len(results) == 1 and not is_followed(results[0].shape):
+            ends = ends_after(name, given, results[0])
+            if ends is not None:
+                return StandIn.like(results[0], None, ends)
         if not all(is_followed(tensor.shape) for tensor in inputs):
             return result
         if name in _SIZED_BY_DATA and _is_concrete(given):

@@ -131,7 +131,7 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
         if (tensor := made.get(shape.key)) is None:
             contents = shape.contents and tuple(map(simplified, shape.contents))
             dims = tuple(map(simplified, shape.dims))
-            tensor = made[shape.key] = StandIn(dims, shape.dtype, contents)
+            tensor = made[shape.key] = StandIn(dims, shape.dtype, contents, shape.ends)
         return tensor
 
     results = evaluate(node, stand_in, "meta")
@@ -142,7 +142,9 @@ def _tidied(shape: TensorShape) -> TensorShape:
     why = "the expression for a length has grown too long to keep."
     dims = [fresh_dim(why) if _is_long(d) else d for d in map(simplified, shape.dims or ())]
     contents = shape.contents and tuple(None if _is_long(e) else e for e in shape.contents)
-    return TensorShape(dims, shape.dtype, contents)
+    tidied = TensorShape(dims, shape.dtype, contents)
+    tidied.ends = None if any(map(_is_long, shape.ends or ())) else shape.ends
+    return tidied
 
 
 def _is_long(element: Any) -> bool:

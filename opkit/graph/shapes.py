@@ -38,6 +38,7 @@ class TensorShape:
     """
 
     domain: ClassVar[str] = "tensor"
+    ends: tuple[Dim, Dim] | None = None  # of a range: its least and greatest element, if it has any
 
     def __init__(
         self,
@@ -67,7 +68,8 @@ class TensorShape:
     @functools.cached_property
     def key(self) -> Hashable:
         """All of it as plain data, for caches."""
-        return self._key(), self.dtype, self.contents and tuple(map(_element_key, self.contents))
+        known_of = [each and tuple(map(_element_key, each)) for each in (self.contents, self.ends)]
+        return self._key(), self.dtype, *known_of
 
     def _key(self) -> object:
         return self.dims and tuple(None if dim is None else identity(dim) for dim in self.dims)

@@ -38,6 +38,16 @@ def test_a_later_condition_simplifies_earlier_ones_and_earlier_lengths():
     assert report.values["s"].dims in [("A",), ("B",)]
 
 
+@pytest.mark.parametrize(("shift", "most"), [("Add(r, first)", 6), ("Sub(r, step)", 7)])
+def test_positions_that_index_a_table_limit_the_sequence(onnxruntime, shift, most):
+    body = f"""n = Size(x) r = Range(first, n, step) p = {shift} u = Unsqueeze(p, zero)
+        y = Gather(table, u)"""
+    report = check_named(
+        onnxruntime, model("float[S] x, float[6] table", body), range(9), exact=True
+    )
+    assert report.conditions == [(f"S <= {most}", "y")]
+
+
 def test_a_dead_node_has_a_shape_but_rules_nothing_out():
     report = report_of("float[N] x", "dead = Squeeze(x, zero) y = Slice(x, zero, two)")
     assert report.conditions == []
@@ -92,6 +102,14 @@ def test_exact_float_arithmetic_on_lengths_is_followed(onnxruntime):
         y = ConstantOfShape(k)"""
     report = check_named(onnxruntime, model("float[N] x", body), range(6))
     assert str(report.values["y"]) == "float32[(N + 1) // 2]"
+
+
+def test_float_arithmetic_that_may_round_is_not_followed():
+    text = """g (float[N] x) => (y) <float rate = {22051.0}> {
+        s = Shape(x) f = Cast <to=1> (s) h = Mul(f, rate) k = Cast <to=7> (h)
+        y = ConstantOfShape(k) }"""
+    assert int(np.float32(1001) * np.float32(22051)) != 1001 * 22051
+    assert graph.infer(graph.from_onnx(parse(text))).values["y"].dims == ("u0",)
 
 
 def test_what_survives_an_operator_without_a_rule():
@@ -177,6 +195,12 @@ def test_a_mismatch_in_a_join_leaves_out_the_lengths_that_agree():
 def test_a_reshape_that_cannot_fit_shows_its_operand():
     message = error_of("float[3, 5] x", "t = Concat <axis=0> (two, free) y = Reshape(x, t)")
     assert "'t' holds [2, -1], from node 't' (Concat)." in message
+
+
+def test_elements_are_followed_whatever_keys_are_masked():
+    with ok.exclude_keys("Autograd"):
+        report = report_of("float[N] x", "s = Shape(x) t = Reshape(s, one) y = ConstantOfShape(t)")
+    assert report.values["y"].dims == ("N",)
 
 
 def test_writing_to_a_tensor_forgets_its_elements(lib):

@@ -52,6 +52,14 @@ def _total(facts: Facts, expr: Expr) -> Expr:
     return expr.func(*parts)
 
 
+def _is_within(facts: Facts, expr: Expr, most: Expr, longest: Expr) -> bool:
+    """Whether its magnitude is at most `most` while no symbol is greater than `longest`."""
+    there = Facts(facts.inputs, facts)
+    for each in symbols(expr):
+        learning.assume(there, claims.nonnegative(there, t.minus(longest, each)))
+    return all(abs(end) <= most.p for end in bounds(there, expr))
+
+
 def _gap(facts: Facts, a: Expr, b: Expr, margin: int = 0) -> Expr:
     return algebra.simplified(facts, t.minus(t.minus(a, b), margin))
 
@@ -60,6 +68,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "simplify": lambda facts, a: a,
     "solve": learning.solved,
     "total": _total,
+    "within": _is_within,
     "+": lambda facts, a, b: t.plus(a, b),
     "-": lambda facts, a, b: t.minus(a, b),
     "*": lambda facts, a, b: t.times(a, b),

@@ -9,7 +9,7 @@ from typing import Any
 from opkit.core.conditions import known, require, require_equal, wrap_axes, wrap_axis
 from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, negated, product, select
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, is_followed, partial_elements, unknown_length
+from opkit.graph.contents import StandIn, ends_of, is_followed, partial_elements, unknown_length
 from opkit.graph.onnx_dialect.shaping import given_shape, of_rank, require_list
 from opkit.graph.onnx_dialect.table import aten, operator
 
@@ -38,6 +38,9 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
         return aten.select(data, axis, found[0])
     count = indices.descriptor.numel
     require((length > 0) | (count == 0), f"axis {axis} of {data.shape} has nothing to gather.")
+    if ends := ends_of(indices):
+        problem = f"the indices {ends[0]} to {ends[1]} reach outside axis {axis} of {data.shape}."
+        require(((ends[0] >= -length) & (ends[1] < length)) | (count == 0), problem)
     flat = aten.reshape(indices, [count])
     picked = aten.index_select(data, axis, aten.where(flat < 0, flat + length, flat))
     return aten.reshape(picked, replaced(data.shape, axis, *indices.shape))
