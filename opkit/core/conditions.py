@@ -41,7 +41,7 @@ def supposing(when: Truth | None) -> Iterator[None]:
 def require_equal(a: Dim, b: Dim, what: str) -> Dim:
     """Require `a == b`, and return the more exact of the two."""
     require(a == b, f"{what} must be equal, found {a} and {b}.")
-    return b if isinstance(b, int) else simplified(a)  # type: ignore[no-any-return]
+    return b if isinstance(b, int) else simplified(a)
 
 
 def fresh_dim(why: str = "a length depends on the data.") -> SymDim:

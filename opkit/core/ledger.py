@@ -34,7 +34,7 @@ class Ledger:
         """What the conditions have taught."""
         from opkit.core import symbolic
 
-        return symbolic.Facts(self.inputs, self.parent and self.parent.facts)
+        return symbolic.Facts(self.inputs, self.parent.facts if self.parent else None)
 
     def add(self, condition: Any) -> None:
         """Record a Condition in its simplest form, and build on it from now on."""

@@ -56,7 +56,7 @@ class StandIn(Tensor):
 def ends_of(tensor: Any) -> Ends:
     """The least and the greatest element, if it stems from a range. Void where it is empty."""
     is_fresh = isinstance(tensor, StandIn) and tensor._version == tensor.storage.version
-    return tensor._ends if is_fresh else None  # type: ignore[no-any-return]
+    return tensor._ends if is_fresh else None
 
 
 def is_followed(dims: Sequence[Any] | None) -> bool:

@@ -62,7 +62,7 @@ def _floored(a: Dim, b: Dim) -> Dim:
 
 
 def _power(a: Dim, b: Dim) -> Any:
-    return math.prod([a] * b) if isinstance(b, int) and 0 <= b <= 4 else None  # type: ignore[type-var]
+    return math.prod([a] * b) if isinstance(b, int) and 0 <= b <= 4 else None
 
 
 _ON_INTEGERS: dict[str, Callable[..., Any]] = {

@@ -43,7 +43,8 @@ def _trials(node: Node) -> Iterator[_Trial]:
     if any(s is None or s.dims is None or s.dtype is None for s in given.values()):
         return
     for keeps_operands, keeps_ones in ((True, False), (False, False), (True, True)):
-        probes, inputs = {}, dict(given)
+        probes: dict[SymDim, Axis] = {}
+        inputs = dict(given)
         with recording(Ledger(parent=current())) as ledger:
             for value, shape in given.items():
                 if keeps_operands and shape.contents is not None and shape.dtype.kind == "i":

@@ -63,7 +63,7 @@ def call_key(node: Node) -> Hashable | None:
         return None
 
 
-def _key(item: Any) -> Hashable:
+def _key(item: Any) -> Any:
     if isinstance(item, Value):
         shape = shape_get(item)
         is_whole = shape.dims is not None and all(dim is not None for dim in shape.dims)

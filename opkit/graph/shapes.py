@@ -68,8 +68,7 @@ class TensorShape:
     @functools.cached_property
     def key(self) -> Hashable:
         """All of it as plain data, for caches."""
-        known_of = [each and tuple(map(_element_key, each)) for each in (self.contents, self.ends)]
-        return self._key(), self.dtype, *known_of
+        return self._key(), self.dtype, _elements_key(self.contents), _elements_key(self.ends)
 
     def _key(self) -> object:
         return self.dims and tuple(None if dim is None else identity(dim) for dim in self.dims)
@@ -91,8 +90,10 @@ class NoShape(NamedTuple):
     why: str
 
 
-def _element_key(element: Any) -> Hashable:
-    return (identity(element.top), element.bottom) if type(element) is Ratio else identity(element)
+def _elements_key(elements: Any) -> Hashable:
+    return elements and tuple(
+        [(identity(e.top), e.bottom) if type(e) is Ratio else identity(e) for e in elements]
+    )
 
 
 def _as_dims(dims: Any) -> tuple[Dim | None, ...]:

@@ -77,7 +77,8 @@ def test_wrapping_pads_go_round_more_than_once(onnxruntime):
 @pytest.mark.parametrize("allowzero", [0, 1])
 @pytest.mark.parametrize("parts", ["s, free", "free, s, two", "less, two", "two, less, s"])
 def test_a_computed_length_may_turn_out_0_or_minus_1(onnxruntime, parts, allowzero):
-    text = f"""g (float[A, B] x, float[C] z) => (y) <int64[1] free = {{-1}}, int64[1] two = {{2}}> {{
+    text = f"""g (float[A, B] x, float[C] z) => (y)
+        <int64[1] free = {{-1}}, int64[1] two = {{2}}> {{
         s = Shape(z) less = Add(s, free) t = Concat <axis=0> ({parts})
         y = Reshape <allowzero={allowzero}> (x, t) }}"""
     check_named(onnxruntime, parse(text, 19), (0, 1, 2, 3, 4), exact=True)

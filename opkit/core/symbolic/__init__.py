@@ -19,8 +19,17 @@ from opkit.core.symbolic.terms import Claim, Expr, evaluated, size, symbol, symb
 from opkit.core.symbolic.text import to_python
 
 __all__ = [
-    *("Claim", "Facts", "algebra", "apply", "evaluated", "learning", "size", "symbol", "symbols"),
-    *("to_python", "typical"),
+    "Claim",
+    "Facts",
+    "algebra",
+    "apply",
+    "evaluated",
+    "learning",
+    "size",
+    "symbol",
+    "symbols",
+    "to_python",
+    "typical",
 ]
 
 _TYPICAL_LENGTH = 5040  # large and divisible by much, so that typical lengths stay distinct from 1

@@ -109,7 +109,7 @@ def _by_number(a: Expr, b: int) -> Expr:
     return t.plus(t.polynomial(whole), part)
 
 
-def _flat(kind: type, parts: Sequence[Expr]) -> list[Expr]:
+def _flat(kind: Any, parts: Sequence[Expr]) -> list[Expr]:
     found = {each for part in parts for each in (part.args if isinstance(part, kind) else [part])}
     return sorted(found, key=lambda part: (bool(part.is_Integer), t.size(part), to_python(part)))
 

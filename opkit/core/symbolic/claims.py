@@ -108,7 +108,7 @@ def negated(facts: Facts, claim: Any) -> Any:
 
 
 @remembered
-def joined(facts: Facts, kind: type, *claims: Any) -> Any:
+def joined(facts: Facts, kind: Any, *claims: Any) -> Any:
     """And or Or, without the parts that the others make needless."""
     decisive = kind is t.Or
     if any(claim is decisive for claim in claims):

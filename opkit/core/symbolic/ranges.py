@@ -1,4 +1,4 @@
-"""The least and the greatest value of an expression. The range may be too wide, never too narrow."""
+"""The least and the greatest value of an expression. A range may be too wide, never too narrow."""
 
 import math
 from typing import Any

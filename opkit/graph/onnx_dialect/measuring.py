@@ -52,7 +52,8 @@ def _steps(given: dict[str, Any]) -> Dim:
         if delta == 0 or not abs((limit - start) / delta) < 2**63:
             raise InvalidValueError(f"a range from {start} to {limit} by {delta} has no end.")
         return max(math.ceil((limit - start) / delta), 0)
-    start, limit, delta = ratios = [as_ratio(element) for element in given.values()]
+    ratios: list[Any] = [as_ratio(element) for element in given.values()]
+    start, limit, delta = ratios
     if not all(ratio and ratio.is_exact for ratio in ratios):
         return fresh_dim("its length depends on how floats are rounded.")
     span = (limit.top * start.bottom - start.top * limit.bottom) * delta.bottom
