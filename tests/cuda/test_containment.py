@@ -152,5 +152,5 @@ def test_it_cross_compiles(target, magic):
     code, _ = compiler.host_ir(SOURCE, "act")
     for inputs in (compiler.RUNTIME, ["kernel.ll"]):
         command = [*compiler.BACK_END, "-target", target, "-c", *inputs]
-        made, log = compiler.run(command, {"kernel.ll": code})
+        made, log = compiler.run(command, {"kernel.ll": code.encode()})
         assert made and made.startswith(magic), log

@@ -92,14 +92,22 @@ def host_ir(source: str, name: str) -> tuple[str, Facts]:
     text = sources.complete(source, name) + _ENTRY
     # The host decides how wide `long` is.
     target = ["--target=x86_64-windows-gnu"] if sys.platform == "win32" else []
-    output, log = run([*_FRONT_END, *target, "input.cu"], {"input.cu": text})
+    output, log = run(
+        [*_FRONT_END, *target, "input.cu"], {"input.cu": text.encode(errors="replace")}
+    )
     if output is None:
         raise refusals.compile_failure(source, name, log)
     return translate(output.decode(errors="replace").replace("\r\n", "\n"), source, name)
 
 
 def _link(*inputs: str, code: str = "") -> bytes:
-    output, log = run([*BACK_END, "-shared", *host.LINK_FLAGS, *inputs], {"kernel.ll": code})
+    files = {"kernel.ll": code.encode()}
+    if host.NEEDS_C_LIBRARY:
+        output, log = run([*BACK_END, "-shared", *inputs], files)
+    else:  # Clang and its linker alone: zig's own driver may first build libraries for a minute
+        output, log = run(["clang", "-c", "-fPIC", "-w", *inputs], files)
+        if output is not None:
+            output, log = run(["ld.lld", "-shared", "kernel.o"], {"kernel.o": output})
     if output is None:
         raise CompileError(
             "\n".join(["the simulator could not build this.", *log.splitlines()[:4]])
@@ -107,14 +115,14 @@ def _link(*inputs: str, code: str = "") -> bytes:
     return output
 
 
-def run(arguments: list[str], files: dict[str, str]) -> tuple[bytes | None, str]:
+def run(arguments: list[str], files: dict[str, bytes]) -> tuple[bytes | None, str]:
     """Run zig among `files`. Returns what it made, if it succeeded, and its log."""
     try:
         with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
-            for name, text in files.items():
-                Path(folder, name).write_bytes(text.encode(errors="replace"))
+            for name, data in files.items():
+                Path(folder, name).write_bytes(data)
             env = os.environ | {"ZIG_LOCAL_CACHE_DIR": folder}
-            if host.LINK_FLAGS:  # it builds no C library, so it has nothing worth keeping
+            if not host.NEEDS_C_LIBRARY:  # it then builds nothing that is worth keeping
                 env["ZIG_GLOBAL_CACHE_DIR"] = folder
             done = subprocess.run(
                 [_zig(), *arguments, "-o", f"made{host.SUFFIX}"],

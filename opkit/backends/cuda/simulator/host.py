@@ -8,7 +8,7 @@ from typing import IO, Any
 
 SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
 # On Linux the worker's own C library serves, which saves zig the seconds of building one.
-LINK_FLAGS = () if sys.platform in ("darwin", "win32") else ("-nostdlib",)
+NEEDS_C_LIBRARY = sys.platform in ("darwin", "win32")
 
 
 def shared_file() -> IO[bytes]:
