@@ -72,8 +72,10 @@ def test_branches_of_different_ranks_leave_the_rank_unknown(onnxruntime):
 def looping(step, trips="n", before=LENGTH, inputs="", cond="", going="Identity(on)"):
     return parse(
         f"""g (float[N, 3] x{inputs}) => (y, rows) {{ {before}
-        y, rows = Loop<body = b (int64 i, bool on, float[R, 3] v) => (bool go, float[] w, float[] r) {{
-            {step} go = {going} r = ReduceMax<axes=[0], keepdims=0>(x) }}>({trips}, {cond or '""'}, x) }}""",
+        y, rows = Loop<body = b (int64 i, bool on, float[R, 3] v)
+            => (bool go, float[] w, float[] r) {{
+            {step} go = {going} r = ReduceMax<axes=[0], keepdims=0>(x)
+        }}>({trips}, {cond or '""'}, x) }}""",
         17,
     )
 
@@ -124,14 +126,16 @@ def test_a_loop_that_may_not_run_imposes_nothing_then(onnxruntime):
 @pytest.mark.parametrize("trips", [0, 2])
 def test_with_no_trips_a_named_length_of_a_scanned_value_is_zero(onnxruntime, trips):
     model = parse("""g (float[N, 3] x, int64 n) => (y, rows) {
-        y, rows = Loop<body = b (int64 i, bool on, float[R, 3] v) => (bool go, float[] w, float[] r) {
+        y, rows = Loop<body = b (int64 i, bool on, float[R, 3] v)
+            => (bool go, float[] w, float[] r) {
             go = Identity(on) w = Neg(v) r = Abs(v) }>(n, "", x) }""")
     check_named(onnxruntime, model, SIZES, lambda _: {"n": np.array(trips)})
 
 
 def test_carried_elements_are_forgotten_once_they_change(onnxruntime):
     model = parse(f"""g (float[N] x) => (y) {{ {LENGTH} start = Constant<value_ints=[1, 4]>()
-        last = Loop<body = b (int64 i, bool on, int64[2] v) => (bool go, int64[2] w) {{
+        last = Loop<body = b (int64 i, bool on, int64[2] v)
+            => (bool go, int64[2] w) {{
             go = Identity(on) step = Constant<value_ints=[1, 0]>() w = Add(v, step) }}>(n, "", start)
         y = ConstantOfShape(last) }}""")
     assert shape(check_named(onnxruntime, model))[1] == 4
@@ -159,3 +163,15 @@ def test_a_body_that_does_not_match_its_loop_is_refused():
         y = Loop<body = b (int64 i, bool on) => (bool go) { go = Identity(on) }>(n, "", x) }""")
     with pytest.raises(ok.GraphError, match="needs 3 inputs"):
         graph.infer(graph.from_onnx(model))
+
+
+def test_a_branch_inside_a_loop_reads_values_from_both_outer_graphs(onnxruntime):
+    step = """two = Constant<value_int=2>() early = Less(i, two)
+        w = If<then_branch = t () => (float[] a) { a = Concat<axis=0>(v, x) },
+            else_branch = e () => (float[] b) { b = Neg(v) }>(early)"""
+    assert shape(check_named(onnxruntime, looping(step), SIZES))[1] == 3
+
+
+def test_a_loop_that_never_runs_gives_empty_rows(onnxruntime):
+    model = looping("w = Neg(v)", before="n = Constant<value_int=0>()")
+    assert shape(check_named(onnxruntime, model, SIZES), "rows") == [0, 3]

@@ -25,7 +25,13 @@ def with_bias(y: Tensor, bias: Tensor | None) -> Any:
 
 
 def _convolved(
-    x: Tensor, weight: Tensor, axes: list[Axis], padding: list[Dim], transposed: bool, group: int
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    axes: list[Axis],
+    padding: list[Dim],
+    transposed: bool,
+    group: int,
 ) -> Any:
     if len(axes) > 3:
         raise UnsupportedError(f"opkit convolves 1 to 3 axes, but 'X' has shape {x.shape}.")
@@ -33,11 +39,12 @@ def _convolved(
         raise InvalidValueError(f"'group' must be 1 or more, found {group}.")
     options = column(axes, "stride"), padding, column(axes, "dilation"), transposed, [0], group
     if all(known(channels > 0) for channels in weight.shape[:2]):
-        return aten.convolution(x, weight, None, *options)
+        return aten.convolution(x, weight, bias, *options)
     # ONNX allows no channels at all, and aten does not, so each group gets a spare one.
     rest = [(0, 0)] * len(axes)
     x, weight = padded(x, [(0, group), *rest]), padded(weight, [(0, group), (0, 1), *rest])
-    return padded(aten.convolution(x, weight, None, *options), [(0, -group), *rest])
+    y = aten.convolution(x, weight, None, *options)
+    return with_bias(padded(y, [(0, -group), *rest]), bias)
 
 
 def _keeping_length(axis: Axis, auto_pad: str) -> Axis:
@@ -66,7 +73,7 @@ def conv(
     padding = column(axes, "before")
     if not all(map(_aten_can_pad, axes)):
         x, padding = padded(x, [(axis.before, axis.after) for axis in axes]), [0]
-    return with_bias(_convolved(x, weight, axes, padding, False, group), bias)
+    return _convolved(x, weight, bias, axes, padding, False, group)
 
 
 def _aten_can_pad(axis: Axis) -> bool:
@@ -102,7 +109,7 @@ def conv_transpose(
     ]
     # aten refuses an empty axis, and a zero at the end changes nothing that is kept.
     x = padded(x, [(0, int(not known(axis.length > 0))) for axis in axes])
-    y = _convolved(x, weight, axes, [0], True, group)
+    y = _convolved(x, weight, None, axes, [0], True, group)
     cuts = [(-start, start + n - full) for (start, n), full in zip(kept, y.shape[2:], strict=True)]
     return with_bias(padded(y, cuts), bias)
 

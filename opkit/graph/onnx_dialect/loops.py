@@ -73,7 +73,8 @@ def _unrolled(call: Loop) -> list[Any] | None:
     if is_meta and not _is_short(call):
         return None
     limit: Any = call.limit
-    going, carried, rows = call.start, list(call.initial), []
+    going, carried = call.start, list(call.initial)
+    rows: list[list[Tensor]] = []
     while going is True and len(rows) < limit:
         if is_meta and len(rows) == _MOST_UNROLLED:
             return None

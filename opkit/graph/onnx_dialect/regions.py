@@ -93,7 +93,7 @@ def _aligned(
     found, images = [], numbers(batch_indices, "batch_indices")
     for number, box in zip(images, _rows(rois, scale) - np.float32(centred / 2), strict=True):
         image, starts, sides = _image(x, number or 0), box[1::-1], box[:1:-1] - box[1::-1]
-        steps = (sides if centred else np.maximum(sides, 1)) / np.float32(bins)
+        steps = (sides if centred else np.maximum(sides, 1)) / np.array(bins, np.float32)
         counts = [samples if samples > 0 else math.ceil(step) for step in steps]
         if min(counts) < 1:
             found.append(zeros(shape[1:], image))
@@ -168,7 +168,8 @@ def non_max_suppression(
     first, second = boxes[..., :2], boxes[..., 2:]
     if center_point_box:
         first, second = first - second / 2, first + second / 2
-    lows, highs, kept = aten.minimum(first, second), aten.maximum(first, second), []
+    lows, highs = aten.minimum(first, second), aten.maximum(first, second)
+    kept: list[tuple[int, int, int]] = []
     for image, kind in np.ndindex(*scores.shape[:2]):
         waiting, start = scores[image, kind], len(kept)
         while len(kept) - start < limit and aten.any(waiting > least).item():

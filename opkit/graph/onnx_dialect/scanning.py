@@ -34,6 +34,8 @@ def scan(
     kept = len(inputs) - num_scan_inputs
     if not 0 <= kept < len(inputs) or len(body.graph.pushes) < kept:
         raise GraphError(f"its inputs and its body do not fit 'num_scan_inputs' {num_scan_inputs}.")
+    if any(value is None for value in inputs):
+        raise GraphError("one of its inputs is left out.")
     made = len(body.graph.pushes) - kept
     axes = _each(scan_input_axes, num_scan_inputs, "scan_input_axes")
     backwards = _each(scan_input_directions, num_scan_inputs, "scan_input_directions")
