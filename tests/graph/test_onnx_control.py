@@ -136,7 +136,8 @@ def test_carried_elements_are_forgotten_once_they_change(onnxruntime):
     model = parse(f"""g (float[N] x) => (y) {{ {LENGTH} start = Constant<value_ints=[1, 4]>()
         last = Loop<body = b (int64 i, bool on, int64[2] v)
             => (bool go, int64[2] w) {{
-            go = Identity(on) step = Constant<value_ints=[1, 0]>() w = Add(v, step) }}>(n, "", start)
+            go = Identity(on) step = Constant<value_ints=[1, 0]>()
+            w = Add(v, step) }}>(n, "", start)
         y = ConstantOfShape(last) }}""")
     assert shape(check_named(onnxruntime, model))[1] == 4
 
