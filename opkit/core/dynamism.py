@@ -1,6 +1,6 @@
 """How an `out` tensor may be resized. The rule belongs to that tensor, as in ExecuTorch."""
 
-from opkit.core.conditions import known
+from opkit.core.conditions import known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import identity
 from opkit.core.errors import InvalidValueError, ShapeError
@@ -29,6 +29,21 @@ def has_shape(tensor: Tensor, wanted: TensorDescriptor) -> bool:
     return tensor.descriptor.lens == wanted.lens
 
 
+def require_same_shape(tensor: Tensor, wanted: TensorDescriptor) -> bool:
+    """For a tensor that is never resized: False if it cannot have the lengths of `wanted`.
+
+    Symbolic lengths that agree at some sizes are required to.
+    """
+    if has_shape(tensor, wanted):
+        return True
+    pairs = list(zip(tensor.shape, wanted.lens, strict=False))
+    if tensor.ndim != len(wanted.lens) or any(known(a != b) for a, b in pairs):
+        return False
+    for axis, (a, b) in enumerate(pairs):
+        require_equal(a, b, f"on axis {axis}, the lengths of the tensor written and the result")
+    return True
+
+
 def resized(tensor: Tensor, wanted: TensorDescriptor, name: str) -> TensorDescriptor:
     """The descriptor that lets `tensor` hold a result like `wanted`. It changes nothing yet."""
     if has_shape(tensor, wanted):
@@ -36,12 +51,15 @@ def resized(tensor: Tensor, wanted: TensorDescriptor, name: str) -> TensorDescri
     if tensor.dynamism == "unbound":
         return TensorDescriptor(tensor.dtype, wanted.lens, strides=wanted.strides)
     if tensor.bound is None:
+        if require_same_shape(tensor, wanted):
+            return tensor.descriptor
         why = "it is static, as all views and borrowed memory are, so it is never resized"
     elif len(wanted.lens) != tensor.ndim:
         why = f"it is bound, so it keeps its rank of {tensor.ndim}"
-    elif not known(wanted.numel <= tensor.bound.numel):
+    elif known(wanted.numel > tensor.bound.numel):
         why = f"it is bound to {tensor.bound.numel} elements, and the result has {wanted.numel}"
     else:
+        require(wanted.numel <= tensor.bound.numel, f"'{name}' is bound to too few elements.")
         strides = dense_strides(wanted.lens, tensor.bound.dim_order)
         return TensorDescriptor(tensor.dtype, wanted.lens, strides=strides)
     raise ShapeError(

@@ -92,8 +92,11 @@ def view_copy(self: Tensor, size: list[Dim]) -> Any:
 
 
 def contiguous(self: Tensor, *, memory_format: str) -> Any:
-    if is_in_format(self.descriptor, memory_format.replace("preserve", "contiguous")):
-        return self
+    try:
+        if is_in_format(self.descriptor, memory_format.replace("preserve", "contiguous")):
+            return self
+    except OpkitError as error:
+        raise error.within("aten::contiguous") from None
     if memory_format == "preserve":
         raise InvalidValueError("aten::contiguous: 'memory_format' 'preserve' names no order.")
     return aten.clone(self, memory_format=memory_format)

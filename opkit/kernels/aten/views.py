@@ -6,7 +6,7 @@ from typing import Any
 from opkit.core.conditions import known, require, wrap_axes, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, select
-from opkit.core.errors import DTypeError, InvalidValueError, ShapeError
+from opkit.core.errors import DTypeError, InvalidValueError, ShapeError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.kernels import view
 from opkit.kernels.aten import aten, library
@@ -91,7 +91,12 @@ def unsqueeze(self: TensorDescriptor, dim: int) -> Window:
 def squeeze(self: TensorDescriptor, dim: list[int] | int | None = None) -> Window:
     rank = len(self.lens)
     axes = range(rank) if dim is None else wrap_axes([dim] if isinstance(dim, int) else dim, rank)
-    # This branches on a length, so a symbolic one raises: even the rank would depend on it.
+    for axis, length in enumerate(self.lens):
+        if axis in axes and not (known(length == 1) or known(length != 1)):
+            raise UndecidedError(
+                f"axis {axis} goes only if {length} is 1, so even the rank is unknown.\n"
+                "Squeeze only axes of known length, or drop this one with aten.select."
+            )
     kept = [axis for axis in range(rank) if axis not in axes or self.lens[axis] != 1]
     return Window(tuple(self.lens[a] for a in kept), tuple(self.strides[a] for a in kept))
 

@@ -34,12 +34,12 @@ class Destination:
         for (name, out), result in zip(outs.items(), self.results, strict=True):
             _check_dtype(name, out, result, policy, in_place)
             _check_writable(name, out)
-            if in_place and not dynamism.has_shape(out, result):
+            if in_place and not dynamism.require_same_shape(out, result):
                 raise ShapeError(
                     f"the result has shape {result.lens}, but '{name}' has {out.shape}, and an "
                     "in-place operator never resizes.\nUse the operator without the underscore."
                 )
-            descriptors.append(dynamism.resized(out, result, name))
+            descriptors.append(out.descriptor if in_place else dynamism.resized(out, result, name))
         if len(outs) > 1:
             _check_apart(outs)
         self.outs, self.descriptors = list(outs.values()), tuple(descriptors)
