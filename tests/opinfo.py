@@ -84,10 +84,12 @@ def _samples(torch, info, dtype):
     if dtype not in info.supported_dtypes("cpu"):
         return
     is_main = dtype == torch.float32
+    # Not through OpInfo's own methods, which inspect the whole call stack each time.
     with contextlib.suppress(Exception):
-        yield from info.sample_inputs("cpu", dtype, is_main and info.supports_autograd)
-    with contextlib.suppress(Exception):
-        yield from (bad.sample_input for bad in info.error_inputs("cpu") if is_main)
+        yield from info.sample_inputs_func(info, "cpu", dtype, is_main and info.supports_autograd)
+    if is_main and info.error_inputs_func:
+        with contextlib.suppress(Exception):
+            yield from (bad.sample_input for bad in info.error_inputs_func(info, "cpu"))
 
 
 def record(oracle, wanted):
