@@ -119,6 +119,8 @@ def test_arange(dtype, torch):
         oracle.check("arange", end, dtype=dtype)
     for bounds in itertools.product([0, 5, 1.5], [0, 5, 3.5], [2, -2, 0, 0.25, 1.5]):
         oracle.check("arange.start_step", *bounds, dtype=dtype)
+    oracle.check("arange", True, dtype=dtype)
+    oracle.check("arange.start_step", False, True, True, dtype=dtype)
 
 
 @pytest.mark.parametrize("device", ["cpu", "meta"])

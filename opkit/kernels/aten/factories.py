@@ -135,7 +135,7 @@ def _count(end: Any, dtype: DType | None, start: Any = 0, step: Any = 1) -> Shap
 
 
 def _range_rule(*operands: str) -> DtypeRule:
-    return DtypeRule(NUMBERS, operands=operands)
+    return DtypeRule(NUMBERS, lifts_to=int64, operands=operands)
 
 
 def _arange_on_cuda(out: Tensor, start: Any = 0, step: Any = 1) -> None:
