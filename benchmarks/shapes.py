@@ -6,7 +6,7 @@
 A value is a node's output other than the graph's own. It is resolved when every dimension is a
 number or an expression over the inputs' symbols alone. Stored shapes are stripped first.
 
-A time is the CPU time from a ModelProto to its shapes, conversion to the tool's own form included.
+Times are CPU times: of inference alone, and with the conversion of a ModelProto to the tool's form.
 Each is taken in a new process, after a tiny model has made the tool load its code, so that no
 cache has seen the model. It is the best of several processes.
 """
@@ -76,24 +76,30 @@ def by_runtime(model):
     return lambda: stored_dims(inferred.graph.value_info)
 
 
-def by_onnx_shape_inference(model):
+def by_onnx_shape_inference(converted):
     import onnx_ir
     from onnx_shape_inference import infer_symbolic_shapes
 
-    inferred = infer_symbolic_shapes(onnx_ir.from_proto(model))
+    inferred = infer_symbolic_shapes(converted)
     return lambda: stored_dims(onnx_ir.to_proto(inferred).graph.value_info)
 
 
-def by_opkit(model):
-    report = graph.infer(graph.from_onnx(model))
+def by_opkit(converted):
+    report = graph.infer(converted)
     return lambda: {name: value["shape"] for name, value in report.to_dict()["values"].items()}
 
 
-TOOLS = {
-    "onnx": by_onnx,
-    "ONNX Runtime's tool": by_runtime,
-    "onnx-shape-inference": by_onnx_shape_inference,
-    "opkit": by_opkit,
+def to_onnx_ir(model):
+    import onnx_ir
+
+    return onnx_ir.from_proto(model)
+
+
+TOOLS = {  # how each converts a model, and how it infers
+    "onnx": (lambda model: model, by_onnx),
+    "ONNX Runtime's tool": (lambda model: model, by_runtime),
+    "onnx-shape-inference": (to_onnx_ir, by_onnx_shape_inference),
+    "opkit": (graph.from_onnx, by_opkit),
 }
 
 
@@ -105,26 +111,28 @@ def values_of(model):
 def measured(tool, path):
     model = stripped(path)
     names = {dim for dims in stored_dims(model.graph.input).values() for dim in dims} | FUNCTIONS
-    values = values_of(model)
+    values, (convert, infer) = values_of(model), TOOLS[tool]
     with contextlib.redirect_stderr(io.StringIO()):
-        TOOLS[tool](parser.parse_model(TINY))
+        infer(convert(parser.parse_model(TINY)))
         start = time.process_time()
         try:
-            read = TOOLS[tool](model)
+            converted = convert(model)
+            middle = time.process_time()
+            read = infer(converted)
         except Exception:
             return None
-        seconds = time.process_time() - start
+        end = time.process_time()
     dims = read()
     ranked = [dims[name] for name in values if dims.get(name) is not None]
     resolved = sum(
         all(d is not None and set(re.findall(r"[A-Za-z_]\w*", str(d))) <= names for d in shape)
         for shape in ranked
     )
-    return seconds, resolved, len(ranked)
+    return end - middle, end - start, resolved, len(ranked)
 
 
 def compare(repeats):
-    print("Each cell: values resolved (values with a rank), seconds.\n")
+    print("Each cell: values resolved (values with a rank), seconds (with conversion).\n")
     print(f"| Model | Values | {' | '.join(TOOLS)} |\n{'|---' * (len(TOOLS) + 2)}|")
     with multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool:
         for name in ("MiniLM", "SqueezeNet", "Piper"):
@@ -132,7 +140,9 @@ def compare(repeats):
             for tool in TOOLS:
                 runs = [pool.apply(measured, (tool, path)) for _ in range(repeats)]
                 cells.append(
-                    "raises" if None in runs else "{1:,} ({2:,}), {0:.3f}".format(*min(runs))
+                    "raises"
+                    if None in runs
+                    else "{2:,} ({3:,}), {0:.3f} ({1:.3f})".format(*min(runs))
                 )
             print(
                 f"| {name} | {len(values_of(stripped(path))):,} | {' | '.join(cells)} |", flush=True
@@ -158,7 +168,7 @@ def chain(count, grows):
 
 def scaling():
     print("| Nodes | Repeated shapes, µs a node | All shapes new, µs a node |\n|---|---|---|")
-    by_opkit(chain(5, grows=True))
+    graph.infer(graph.from_onnx(chain(5, grows=True)))
     for count in (1_000, 10_000, 100_000):
         cells = []
         for grows in (False, True):

@@ -90,7 +90,7 @@ def _lookup(op: OnnxOp) -> tuple[Callable[..., Any], set[str]]:
 
 @functools.cache
 def _formal_inputs(op: OnnxOp) -> list[tuple[str, str, set[str]]]:
-    """The name, the type variable (none where dtypes may differ) and the allowed types of each input."""
+    """Each input's name, type variable (none where dtypes may differ) and allowed types."""
     from onnx import defs
 
     formals = defs.get_schema(op.name, op.opset).inputs
