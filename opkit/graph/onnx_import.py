@@ -144,8 +144,10 @@ class Importer:
     def _add_node(self, graph: Graph, node: onnx.NodeProto, taken: set[str]) -> None:
         domain = _domain(node.domain)
         op = OnnxOp(".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0))
-        is_known = op.name in FUNCTIONS or defining_schema(*op) is not None
-        if is_known or op.name == "Constant":
+        schema = None if op.name in FUNCTIONS else defining_schema(*op)
+        is_known = op.name in FUNCTIONS or schema is not None
+        # The checker refuses a deprecated function, such as GroupNormalization 18. Runtimes do not.
+        if (is_known and not (schema and schema.deprecated)) or op.name == "Constant":
             self._check(node)
         if op.name == "Constant" and self._add_constant_node(graph, node):
             return

@@ -82,6 +82,7 @@ NAMED = [
     (f"{X}, float[C] s", "z, mean, inverse = LayerNormalization(x, s, s)", 17),
     (f"{X}, float[B] s", "z = RMSNormalization(x, s)", 23),
     ("float[A,4,B] x, float[4] s", "z = GroupNormalization<num_groups=2>(x, s, s)", 21),
+    ("float[A,4,B] x, float[2] s", "z = GroupNormalization<num_groups=2>(x, s, s)", 18),
     ("float[A,B,2,2] x", "z = LRN<size=3>(x)", 13),
     ("float[A,2,B,3] x", "z = MeanVarianceNormalization(x)", 13),
     ("float[A,3,B] x, int64[A,B] t", 'z = NegativeLogLikelihoodLoss<reduction="none">(x, t)', 13),
@@ -119,6 +120,8 @@ def test_division_by_integer_zero_is_an_error_that_names_the_node(op_type):
     ("op_type", "inputs", "options"),
     [
         ("Softplus", [np.float32([-200, 0, 200])], {}),
+        ("Clip", [np.float32([-np.inf, np.inf, np.nan])], {}),
+        ("Clip", [np.float32([-np.inf, np.inf]), np.array(1, "f")], {}),
         ("Sign", [np.float32([-2, 0, np.inf])], {}),
         ("Pow", [np.int32([2, -3, 4]), np.float32([0.5, 3, 1.5])], {}),
         ("Pow", [np.float16([-1, 2]), np.int64([4097, -2])], {}),

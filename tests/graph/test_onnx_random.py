@@ -1,4 +1,4 @@
-"""ONNX's random operators: their distributions, and that inference never takes a draw for a fact."""
+"""ONNX's random operators: their distributions, and that inference never relies on a draw."""
 
 import numpy as np
 import pytest

@@ -41,7 +41,7 @@ def _softmax(x: Tensor, axis: int) -> Any:
 
 
 def _log_softmax(x: Tensor, axis: int) -> Any:
-    """aten's rounds a probability near 1 to 1. ONNX's tests want its logarithm to keep its digits."""
+    """Through log1p, since aten's gives 0 for a probability that rounds to 1."""
     if x.device == "meta" or not x.descriptor.numel:
         return aten._log_softmax(x, axis, False)
     wide = x.to(widened(x.dtype))

@@ -3,6 +3,8 @@
 import functools
 from typing import Any
 
+import ml_dtypes
+
 from opkit.core.conditions import require
 from opkit.core.dtypes import FLOATS, float64, int64, widened
 from opkit.core.tensor import Tensor
@@ -87,12 +89,16 @@ def min_(*terms: Tensor) -> Any:
 
 @operator("Clip", since=6)
 def clip(x: Tensor, *, min: float | None = None, max: float | None = None) -> Any:
-    if min is None and max is None:
-        return x
-    return aten.clamp(x.to(widened(x.dtype)), min, max).to(x.dtype)  # a limit may not fit float16
+    """A limit that is left out is the largest finite number, so infinities are clipped too."""
+    most = float(ml_dtypes.finfo(x.dtype).max)
+    low, high = -most if min is None else min, most if max is None else max
+    return aten.clamp(x.to(widened(x.dtype)), low, high).to(x.dtype)  # a limit may not fit float16
 
 
 @operator("Clip", since=11)
 def clip_by_inputs(x: Tensor, low: Tensor | None = None, high: Tensor | None = None) -> Any:
+    if x.dtype in FLOATS and (low is None or high is None):
+        most = float(ml_dtypes.finfo(x.dtype).max)
+        x = aten.clamp(x, -most if low is None else None, most if high is None else None)
     x = x if low is None else aten.maximum(x, scalar(low, "min"))
     return x if high is None else aten.minimum(x, scalar(high, "max"))

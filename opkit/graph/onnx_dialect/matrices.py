@@ -9,8 +9,8 @@ from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.arithmetic import same_as, scalar
-from opkit.graph.onnx_dialect.picking import counting
 from opkit.graph.onnx_dialect.measuring import dtype_of
+from opkit.graph.onnx_dialect.picking import counting
 from opkit.graph.onnx_dialect.table import aten, operator
 
 operator("MatMul")(same_as("matmul"))

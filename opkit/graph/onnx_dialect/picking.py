@@ -128,7 +128,7 @@ def _scattered(data: Tensor, places: list[Tensor], updates: Tensor, reduction: s
     targets, flat = aten.reshape(aten.index(serial, places), [-1]), aten.reshape(data, [-1])
     order = ascending(targets)
     targets, values = targets[order], aten.reshape(updates, [-1])[order]
-    # Updates of one target are neighbours now. Each takes in twice as many of the later ones a turn.
+    # Updates of one target are neighbours now. Each takes in twice as many of them every turn.
     step = 1
     while bool(aten.any(same := targets[:-step] == targets[step:])):
         merged = aten.where(same, combine(values[:-step], values[step:]), values[:-step])
