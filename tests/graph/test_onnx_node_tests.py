@@ -12,7 +12,7 @@ from opkit.graph.onnx_dialect.table import FUNCTIONS
 
 # These graphs take the logarithm of a sum that has been rounded to 1 already, yet expect the value
 # of the exact sum. Run node by node in their own dtype, they give 0.
-UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded")
+UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")
 # ONNX Runtime follows neither ONNX's text nor its tests here, and shapes follow the runtime.
 OTHER_SHAPE = re.compile(r"test_averagepool_1d_dilations_same_")
 
