@@ -88,7 +88,7 @@ def to(self: Tensor, *targets: Any, dtype: Any = None, device: str | None = None
         if isinstance(target, Tensor):
             dtype, device = target.dtype, target.device
             continue
-        if isinstance(target, str) and target in DEVICES:
+        if isinstance(target, str) and target.removesuffix(":0") in DEVICES:
             device = target
             continue
         try:

@@ -162,3 +162,9 @@ def test_the_repr_shows_what_autograd_knows():
     assert repr(x) == "tensor([1.], dtype=float32, requires_grad=True)"
     assert repr(x * 2) == "tensor([2.], dtype=float32, grad_fn=<MulBackward>)"
     assert repr(x.detach()) == "tensor([1.], dtype=float32)"
+
+
+def test_a_device_may_have_pytorchs_index_0():
+    assert ok.tensor([1], device="cpu:0").to("meta:0").device == "meta"
+    with pytest.raises(ok.DeviceError, match="no device 'cpu:1'"):
+        ok.empty(1, device="cpu:1")

@@ -54,9 +54,9 @@ DEVICES = {device.name: device for device in (CPU, META)}
 
 
 def as_device(name: object) -> Device:
-    """The device called `name`."""
-    if isinstance(name, str) and name in DEVICES:
-        return DEVICES[name]
+    """The device called `name`. There is one of each kind, so "cuda:0" is "cuda"."""
+    if isinstance(name, str) and name.removesuffix(":0") in DEVICES:
+        return DEVICES[name.removesuffix(":0")]
     raise DeviceError(
         f"there is no device {name!r}; there are {', '.join(map(repr, DEVICES))}."
         + did_you_mean(name, DEVICES),
