@@ -67,7 +67,8 @@ CASES = [
 
 
 class Gpu:
-    """Times by CUDA events, over enough launches that Python stays ahead of the device."""
+    """Times the device, by CUDA events. The launches queue up behind some copies, so that neither
+    side's Python is in the time."""
 
     shape, rounds, launches = (32768, 4096), 5, 10  # 512 MiB of float32, far more than any cache
 
@@ -76,6 +77,7 @@ class Gpu:
         import cupy
 
         self.xp, self.share, self.unshare = cupy, ok.from_dlpack, cupy.from_dlpack
+        self.ballast = cupy.ones(self.shape, np.float32), cupy.ones(self.shape, np.float32)
 
     def copy(self, target, source):
         target.data.copy_from_device_async(source.data, source.nbytes)
@@ -83,7 +85,8 @@ class Gpu:
     def seconds(self, call):
         cuda = self.xp.cuda
         start, end = cuda.Event(), cuda.Event()
-        call()  # so that the device is busy when the clock starts
+        for _ in range(5 * self.launches):
+            self.copy(*self.ballast)
         start.record()
         for _ in range(self.launches):
             call()

@@ -138,11 +138,16 @@ def new_tensor(descriptor: TensorDescriptor, device: Device, dynamism: str = "un
     return Tensor(descriptor, storage, -descriptor.lowest_offset, dynamism)
 
 
+def require_few_axes(shape: Shape) -> None:
+    """NumPy's limit holds on every device, so that any tensor can be brought to the host."""
+    if len(shape) > MOST_AXES:
+        raise ShapeError(f"a tensor with data has {MOST_AXES} axes at most, found {len(shape)}.")
+
+
 def strided_array(memory: Array, descriptor: TensorDescriptor, offset: Any) -> Array:
     """NumPy's view of what a descriptor picks out of flat memory. NumPy checks the bounds."""
     lens: Any = descriptor.lens
-    if len(lens) > MOST_AXES:
-        raise ShapeError(f"a tensor with data has {MOST_AXES} axes at most, found {len(lens)}.")
+    require_few_axes(lens)
     size = descriptor.dtype.itemsize
     start = offset * size if descriptor.numel else 0
     return np.ndarray(lens, descriptor.dtype, memory, start, descriptor.byte_strides)

@@ -127,6 +127,11 @@ def test_index_width_follows_the_span(cuda_device):
     assert aten.max(x, 0)[1].tolist() == [2, 2]
 
 
+def test_numpys_limit_on_axes_holds(cuda_device):
+    with expect_failure(match="64 axes at most"):
+        ok.empty([1] * 65, device=cuda_device).sum()
+
+
 def test_any_byte_but_zero_is_true(t):
     raw = t([0, 1, 2, 255], "uint8")
     mask = ok.Tensor(ok.TensorDescriptor("bool", [4]), raw.storage, 0, "static")

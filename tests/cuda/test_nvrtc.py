@@ -46,9 +46,9 @@ def long(dtype):
 def together(kernels):
     """One source with each kernel's own in a namespace, so that the headers are read once."""
     prelude = (Path(programs.__file__).parent / "prelude.cuh").read_text()
-    parts = [prelude]
+    parts = ["#include <cuda_fp16.h>", "#include <cuda_bf16.h>", prelude]
     for number, source in enumerate(dict.fromkeys(kernel.source for kernel in kernels)):
-        own = source.removeprefix(prelude).replace('extern "C" ', "")
+        own = source.partition(prelude)[2].replace('extern "C" ', "")
         parts.append(f"namespace k{number} {{\nnamespace ok {{ using namespace ::ok; }}\n{own}\n}}")
     return "\n".join([*parts, "__global__ void entry() {}"])
 
@@ -121,6 +121,11 @@ def test_a_pointwise_kernel_moves_16_bytes_and_neither_flushes_nor_fuses(launche
     assert len(re.findall(r"st\.global\.(v4\.[bfu]32|v2\.[bu]64)", ptx)) == 2
     assert not re.findall(r"\.ftz|fma\.|div\.", ptx)
     assert "mul.rn.f32" in ptx  # with a rounding mode, the assembler may not fuse it either
+
+
+def test_a_kernel_brings_the_headers_that_it_needs(launched):
+    long("half").neg(), long("bfloat16").neg()
+    assert ["cvt.rn.bf16.f32" in ptx_of(kernel) for kernel in launched] == [False, True]
 
 
 def test_a_users_kernel_gets_nvccs_defaults_and_its_templates_name():

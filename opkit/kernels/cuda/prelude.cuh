@@ -1,8 +1,9 @@
 // What a C expression may use, for CUDA: the names of the CPU's prelude, over the device's own
 // maths. NVRTC has no math.h, no <cstdint> and no INFINITY, so nothing here needs them.
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
+// Their headers take longer to compile than most kernels, so only a kernel that names one gets it.
+struct __half;
+struct __nv_bfloat16;
 
 // A fused a * b + c rounds once where the CPU's rounds twice. nvrtc.py makes this --fmad=false.
 #pragma STDC FP_CONTRACT OFF
@@ -31,14 +32,16 @@ template <class T> constexpr T nan = T(__builtin_bit_cast(float, 0x7fc00000));
 
 // ---- Conversions. The 16-bit floats are storage only: arithmetic is done in float.
 
-template <class T> OK_INLINE T widen(T x) { return x; }
-OK_INLINE float widen(float16 x) { return __half2float(x); }
-OK_INLINE float widen(bfloat16 x) { return __bfloat162float(x); }
+template <class T> constexpr bool is_narrow = is_same<T, float16> || is_same<T, bfloat16>;
+
+template <class T> OK_INLINE auto widen(T x) {
+  if constexpr (is_narrow<T>) return float(x);
+  else return x;
+}
 
 template <class To, class From> OK_INLINE To to(From x) {
   if constexpr (is_same<To, From>) return x;
-  else if constexpr (is_same<To, float16>) return __float2half_rn(float(widen(x)));
-  else if constexpr (is_same<To, bfloat16>) return __float2bfloat16_rn(float(widen(x)));
+  else if constexpr (is_narrow<To>) return To(float(widen(x)));
   // A GPU saturates where a CPU wraps. By way of a wider integer, -1.0 is 255 on both.
   else if constexpr (is_same<To, uint8>) return To(int64(widen(x)));
   else if constexpr (is_same<To, int8> || is_same<To, int16>) return To(int32(widen(x)));

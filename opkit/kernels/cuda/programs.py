@@ -18,6 +18,7 @@ THREADS = 256  # in a block, unless there is less work than that
 _SHARED = Path(__file__).parent
 _FAMILIES = _SHARED.parent / "aten"
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
+_HEADERS = {r"\bfloat16": "cuda_fp16.h", r"\bbfloat16": "cuda_bf16.h"}
 _MOST_FOR_INT32 = 1 << 30  # half of what fits, since a thread may count past the end
 _FEWEST_FOR_OWN_RANK = 1 << 16  # elements; smaller calls of up to 6 axes share one kernel
 _SECONDS_A_BLOCK = 3600.0  # these kernels end, however long a row takes on the simulator
@@ -97,7 +98,9 @@ def _argument(value: Any, index: DType, most_axes: int) -> Any:
 def _source(text: str, settings: dict[str, Any]) -> str:
     lines = [_setting(name, value) for name, value in settings.items()]
     body = f'#include "{text}"' if text.endswith(".cu") else text
-    return _included("\n".join(['#include "prelude.cuh"', *lines, "", body]), set())
+    own = "\n".join(['#include "prelude.cuh"', *lines, "", body])
+    headers = [f"#include <{name}>\n" for word, name in _HEADERS.items() if re.search(word, own)]
+    return "".join(headers) + _included(own, set())
 
 
 def _setting(name: str, value: Any) -> str:

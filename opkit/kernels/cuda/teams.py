@@ -35,15 +35,18 @@ def split(lens: Ints, axes: Sequence[int], *strides: Ints, folded: bool) -> Walk
     return walk(*(tuple([each[axis] for axis in chosen]) for each in (lens, *strides)))
 
 
-def form_teams(rows: Walk, along: Walk, packed: dict[int, Tensor]) -> Teams:
-    """`packed` holds the tensors that are read or written along a row, by operand."""
+def form_teams(rows: Walk, along: Walk, packed: dict[int, Tensor], most: int = THREADS) -> Teams:
+    """`packed` holds the tensors that are read or written along a row, by operand.
+
+    A team has `most` threads at most.
+    """
     along_x = _step(along) <= _step(rows)
     # Of `rows`, only the first two operands can be such tensors.
     outer = rows._replace(axes=tuple(a._replace(strides=a.strides[:2]) for a in rows.axes))
     width = pack_width(along, packed, [outer]) if along_x else 1
     wanted = _power_of_two(along.size // (4 * width if width > 1 else 8))  # a batch for each
     # Teams that lie side by side must fill a warp, or its loads are scattered.
-    size = min(wanted, THREADS if along_x else THREADS // min(_power_of_two(rows.size), 32))
+    size = min(wanted, most, THREADS if along_x else THREADS // min(_power_of_two(rows.size), 32))
     count = max(min(THREADS // size, _power_of_two(rows.size)), 32 // size)
     block = (size, count) if along_x else (count, size)
     return Teams(rows, along, along_x, width, size, -(-rows.size // count), block)
@@ -77,7 +80,9 @@ def fold(
     positions = _counting(lens, sorted(axes) if counts else [])
     rows = split(lens, axes, strides_of(source), _counting(lens, kept), folded=False)
     along = split(lens, axes, strides_of(source), positions, folded=True)
-    teams = form_teams(rows, along, {0: source})
+    # With rows enough to fill the device, a warp for each is best: it never waits at a barrier.
+    most = max(_power_of_two(_ENOUGH_BLOCKS * THREADS // max(rows.size, 1)), 32)
+    teams = form_teams(rows, along, {0: source}, most)
     each = along.size // (teams.size * teams.width)
     parts = max(min(_ENOUGH_BLOCKS // max(teams.grid, 1), each // _LEAST_EACH), each // _MOST_EACH)
     parts = min(max(parts, 1), 65535)

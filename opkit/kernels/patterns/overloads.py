@@ -8,7 +8,7 @@ from opkit.core.conditions import known
 from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
 from opkit.core.keys import KeySet
-from opkit.core.tensor import MOST_AXES, Tensor, new_tensor
+from opkit.core.tensor import MOST_AXES, Tensor, new_tensor, require_few_axes
 from opkit.dispatch import sites
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
@@ -149,6 +149,8 @@ class Overload:
             )
         try:
             if device is not CPU and not self.definition.why_not_cuda(plan, args, device):
+                for tensor in tensors_in(args):
+                    require_few_axes(tensor.shape)
                 note_library("CUDA")
                 return self.definition.run_cuda(plan, args, to, device)
             return self.definition.run(plan, args, to, device)
