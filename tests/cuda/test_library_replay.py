@@ -10,7 +10,7 @@ import random
 from collections import defaultdict
 
 import opinfo
-from oracle import Oracle, aten_operators, each_tensor
+from oracle import Oracle, aten_operators, each_tensor, run_on
 
 import opkit as ok
 
@@ -81,6 +81,13 @@ def is_refused(oracle, call):
     return isinstance(oracle.run_torch(op, call.args, call.kwargs), Exception)
 
 
+def is_as_on_the_cpu(call, device):
+    """To the bit. Where the CPU's values differ from PyTorch's, its own replay says why."""
+    op = ok.find_op(f"aten::{call.name}")
+    found = [run_on(each, op, call.args, call.kwargs) for each in (device, "cpu")]
+    return all(a.numpy().tobytes() == b.numpy().tobytes() for a, b in zip(*found, strict=True))
+
+
 def test_recorded_calls_agree_with_pytorch(torch, cuda_device, recorded_calls):
     oracle = Oracle(torch)
     definitions = {getattr(op.definition, "definition", None) for op in aten_operators()}
@@ -89,14 +96,16 @@ def test_recorded_calls_agree_with_pytorch(torch, cuda_device, recorded_calls):
     calls = [call for call in calls if definition_of(call) in with_kernel]
     if not os.environ.get("OPKIT_ALL_CALLS"):
         calls = list(sample(oracle, calls))
-    problems, ran = [], set()
+    problems, known, ran = [], [], set()
     for call in calls:
         with ok.trace() as trace:
-            if found := opinfo.disagreement(oracle, call, cuda_device):
-                problems.append(f"{call}\n    {found}")
-                print(problems[-1], flush=True)
+            found = opinfo.disagreement(oracle, call, cuda_device)
+        if found:
+            is_known = found.startswith("values") and is_as_on_the_cpu(call, cuda_device)
+            (known if is_known else problems).append(f"{call}\n    {found}")
         if any(each.library == "CUDA" and each.op == f"aten::{call.name}" for each in trace):
             ran.add(definition_of(call))
-    print(f"{len(calls) - len(problems)} of {len(calls)} calls agree, of {len(ran)} definitions")
+    print(f"{len(calls) - len(problems) - len(known):,} of {len(calls):,} calls agree with PyTorch")
+    print(f"{len(known)} differ exactly as the CPU's do; {len(ran)} definitions ran")
     assert not problems, "\n".join(problems[:20])
     assert [definition.schema.full_name for definition in with_kernel - ran] == []
