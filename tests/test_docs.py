@@ -56,5 +56,12 @@ def test_the_table_of_operators_is_what_the_registry_gives():
     assert saved == page, "run: python docs/operators.py"
 
 
+def test_every_onnx_operator_is_listed():
+    from opkit.graph.onnx_dialect.table import FUNCTIONS  # the examples must import for themselves
+
+    listed = set(re.findall(r"\w+", (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8")))
+    assert FUNCTIONS.keys() - listed == set()
+
+
 if __name__ == "__main__":
     sys.exit(run_examples(Path(sys.argv[1])))
