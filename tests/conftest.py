@@ -14,6 +14,12 @@ settings.register_profile("opkit", derandomize=True, deadline=None, database=Non
 settings.load_profile("opkit")
 
 
+def pytest_configure(config):
+    # Each worker has one core's worth of time, and these libraries' idle threads spin.
+    if getattr(config.option, "numprocesses", None):
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
 def oracle(name):
     if importlib.util.find_spec(name) is None:
         report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
@@ -23,7 +29,9 @@ def oracle(name):
 
 @pytest.fixture(scope="session")
 def torch():
-    return oracle("torch")
+    module = oracle("torch")
+    module.set_num_threads(1)
+    return module
 
 
 @pytest.fixture(scope="session")
