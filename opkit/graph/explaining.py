@@ -93,7 +93,12 @@ def _unlike(axes: list[Axis]) -> list[Axis]:
         twins = [other for other in axes if other[1] == axis[1] and other[0] is not axis[0]]
         return bool(twins) and all(known(_length(other) == _length(axis)) for other in twins)
 
-    return [axis for axis in axes if not is_shared(axis)] or axes
+    def is_only_an_excuse(axis: Axis) -> bool:
+        """One input's empty axis clashes by itself. Its others are named for not being empty."""
+        empty = [other for other in axes if known(_length(other) == 0)]
+        return all(other[0] is axis[0] for other in axes) and bool(empty) and axis not in empty
+
+    return [axis for axis in axes if not (is_shared(axis) or is_only_an_excuse(axis))] or axes
 
 
 def _passed_on(value: Value, axis: int) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ from opkit.graph.nodes import ONNX, Node
 from opkit.graph.report import Report as Report
 from opkit.graph.report import Unknown, requirements, symbols
 from opkit.graph.rules import Rule, annotate, check_graph, check_rule, is_ready, shape_erase
-from opkit.graph.shapes import TensorShape
+from opkit.graph.shapes import NoShape, TensorShape
 
 
 def infer(graph: Graph, rule: Rule | None = None) -> Report:
@@ -97,6 +97,7 @@ class _Walk:
                 for value, shape in zip(node.outputs, rankless.remains(node), strict=True):
                     value.shape = shape
         if why is not None and is_own:
+            node.problem = NoShape(why)
             causes.append(Unknown(node.name, why))
             self.losses.append((causes[-1], None))
         for value in node.outputs if causes else ():

@@ -62,6 +62,11 @@ class Node:
         """How errors refer to it."""
         return f"node {self.name!r} ({self.op_name})"
 
+    def blame(self, error: OpkitError) -> OpkitError:
+        """Put the label in front of an error, which then need not name the operator again."""
+        error.args = (str(error).removeprefix(f"{self.op_name}: "),)
+        return error.within(self.label)
+
     def __repr__(self) -> str:
         given = [*map(repr, self.arguments), *(f"{k}={v!r}" for k, v in self.attributes.items())]
         return f"{', '.join(map(repr, self.outputs))} = {self.op_name}({', '.join(given)})"

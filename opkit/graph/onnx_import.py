@@ -135,6 +135,7 @@ class Importer:
             if proto.data_location == proto.EXTERNAL and self.folder is None:
                 raise GraphError("its data is in a file; give from_onnx the model's path.")
             try:
+                _require_inside(proto, self.folder or Path())
                 return tensor(numpy_helper.to_array(proto, str(self.folder or "")))
             except (ValueError, OSError, checker.ValidationError) as error:
                 raise GraphError(f"its data cannot be read: {error}") from None
@@ -232,6 +233,13 @@ def standard_body(
     """One of ONNX's own functions, which belongs to no model."""
     model = onnx.ModelProto(opset_import=[helper.make_opsetid("", opset)])
     return Importer(model, None).body(function, call, [each for each in defaults if each.name])
+
+
+def _require_inside(proto: onnx.TensorProto, folder: Path) -> None:
+    """Older versions of onnx follow a link out of the folder."""
+    for entry in (entry for entry in proto.external_data if entry.key == "location"):
+        if not (folder / str(entry.value)).resolve().is_relative_to(folder.resolve()):
+            raise ValueError(f"{entry.value!r} leads out of the model's folder.")
 
 
 def _domain(name: str) -> str:

@@ -10,6 +10,7 @@ from opkit.core.errors import OpkitError
 from opkit.graph.nodes import Node
 from opkit.graph.onnx_dialect import OnnxOp
 from opkit.graph.onnx_dialect.measuring import dtype_of
+from opkit.graph.onnx_dialect.table import types_of
 from opkit.graph.shapes import TensorShape
 
 _FIXED = {"tensor(int64)": dtypes.int64, "tensor(bool)": dtypes.bool_}
@@ -57,8 +58,8 @@ def _dtype(node: Node, place: int) -> Any:
             return None
     inputs, outputs = _schema(node.op).inputs, _schema(node.op).outputs
     result = outputs[min(place, len(outputs) - 1)]
-    if len(result.types) == 1:
-        return _FIXED.get(min(result.types))
+    if len(allowed := types_of(result, _schema(node.op))) == 1:
+        return _FIXED.get(min(allowed))
     for index, value in enumerate(node.arguments if result.is_homogeneous else ()):
         is_alike = inputs[min(index, len(inputs) - 1)].type_str == result.type_str
         if is_alike and value is not None and value.shape.dtype is not None:

@@ -84,7 +84,7 @@ def annotate(node: Node, rule: Rule) -> NoShape | None:
         answer = rule.infer(node)
     except OpkitError as error:
         node.problem = error
-        raise error.within(node.label) from None
+        raise node.blame(error) from None
     node.problem = answer if isinstance(answer, NoShape) else None
     if answer is None or isinstance(answer, NoShape):
         return answer

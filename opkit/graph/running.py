@@ -75,7 +75,7 @@ def _blaming(node: Node) -> Iterator[None]:
     try:
         yield
     except OpkitError as error:
-        raise error.within(node.label) from None
+        raise node.blame(error) from None
 
 
 def _is_source(node: Node) -> bool:

@@ -56,7 +56,7 @@ def _graph(graph: Graph, /, around: str | Node | Value | None = None, most: int 
         wrapped = textwrap.fill(reason, 72)
         middle = canvas.bottom + 8 + text_size(wrapped, _SMALL)[1] / 2
         canvas.text(0, middle, wrapped, align="center", size=_SMALL, colour=style.ORANGE)
-    if len(shown) < len(graph.nodes):
+    if len(shown) < len(flowing):
         lines.append(f"{len(shown)} of {len(graph.nodes):,} nodes")
         canvas.text(0, canvas.bottom + 12, lines[-1], align="center", colour=style.MUTED)
     return canvas.picture("\n".join(lines) or "an empty graph")

@@ -69,14 +69,14 @@ def test_resnet_runs_through_the_dispatcher_on_optimized_kernels():
 def test_named_lengths_give_the_shapes_of_a_run_at_any_size():
     g = graph.from_onnx(network_files()["squeezenet"], {"data_0": ("N", 3, "H", "W")})
     symbolic = graph.infer(g).to_dict()
-    for n, h, w in [(1, 31, 31), (2, 50, 97)]:
+    for n, h, w in [(1, 23, 23), (2, 50, 97)]:
         sized = graph.from_onnx(network_files()["squeezenet"], {"data_0": (n, 3, h, w)})
         sizes = {"N": n, "H": h, "W": w}
         assert all(eval(condition["holds"], sizes) for condition in symbolic["conditions"])
         for name, shape in graph.infer(sized).values.items():
             dims = symbolic["values"][name]["shape"]
             assert tuple(eval(str(dim), sizes) for dim in dims) == shape.dims
-    assert not all(eval(c["holds"], {"N": 1, "H": 30, "W": 31}) for c in symbolic["conditions"])
+    assert not all(eval(c["holds"], {"N": 1, "H": 22, "W": 31}) for c in symbolic["conditions"])
 
 
 def test_an_unknown_network_gets_a_suggestion():

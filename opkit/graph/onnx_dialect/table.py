@@ -93,8 +93,17 @@ def _formal_inputs(op: OnnxOp) -> list[tuple[str, str, set[str]]]:
     """Each input's name, type variable (none where dtypes may differ) and allowed types."""
     from onnx import defs
 
-    formals = defs.get_schema(op.name, op.opset).inputs
-    return [(f.name, f.type_str if f.is_homogeneous else "", set(f.types)) for f in formals]
+    schema = defs.get_schema(op.name, op.opset)
+    return [
+        (formal.name, formal.type_str if formal.is_homogeneous else "", types_of(formal, schema))
+        for formal in schema.inputs
+    ]
+
+
+def types_of(formal: Any, schema: Any) -> set[str]:
+    """The types that an input or output may have. Its own `types` is broken in onnx 1.20."""
+    allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
+    return set(allowed.get(formal.type_str, [formal.type_str]))
 
 
 def _check_dtypes(op: OnnxOp, inputs: Sequence[Tensor | None]) -> None:

@@ -208,7 +208,7 @@ class Report:
             return "No barrier orders blocks: use an atomic, or a second launch."
         is_one_line = self.facts.lines[self.party.site] == self.facts.lines[self.other.site]
         if is_one_line or self.party.access == self.other.access:
-            return "Let one thread write it, use an atomic, or put __syncthreads() between them."
+            return "Put __syncthreads() between them, let one thread write it, or use an atomic."
         if self.party.thread // 32 == self.other.thread // 32:
             return "Put __syncthreads() between them: even the lanes of a warp need not keep step."
         return "Put __syncthreads() between them."
