@@ -82,7 +82,7 @@ class TensorDescriptor:
 
     @cached_property
     def _is_symbolic_and_dense(self) -> bool:
-        """The usual case in shape inference, told by how the strides are written, which is quick."""
+        """The usual case in shape inference, told quickly by how the strides are written."""
         if not self.is_symbolic or self.vector_length > 1:
             return False
         dense = layouts.dense_strides(self.lens)

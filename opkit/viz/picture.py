@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, singledispatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.viz import style
@@ -91,6 +91,9 @@ class Picture:
         return self.text
 
 
+Painter = TypeVar("Painter", bound=Callable[..., Picture])
+
+
 @singledispatch
 def _painter(subject: object, /, *args: Any, **options: Any) -> Picture:
     known = sorted(kind.__name__ for kind in _painter.registry if kind is not object)
@@ -106,7 +109,12 @@ class _Draw:
     Teach it another type with `@draw.register`, as with `functools.singledispatch`.
     """
 
-    register = staticmethod(_painter.register)
+    @overload
+    def register(self, kind: type, /) -> Callable[[Painter], Painter]: ...
+    @overload
+    def register(self, painter: Painter, /) -> Painter: ...
+    def register(self, kind_or_painter: Any, /) -> Any:
+        return _painter.register(kind_or_painter)
 
     def __call__(self, subject: object, /, *args: Any, **options: Any) -> Picture:
         painter = _painter.dispatch(type(subject))

@@ -75,7 +75,7 @@ def _cast(text: str, *chain: DType) -> str:
     return text
 
 
-def _function(number: int, step: Step) -> str:
+def step_function(number: int, step: Step) -> str:
     names = [parameter.name for parameter in step.parameters]
     safe = {name: f"arg_{name}" for name in names if _RESERVED.fullmatch(name)}
     while set(safe.values()) & set(names):
@@ -110,7 +110,7 @@ def generate(loop: Loop, access: tuple[str, ...]) -> str:
     ]
     return "\n".join(
         [
-            *(_function(number, step) for number, step in enumerate(loop.steps)),
+            *(step_function(number, step) for number, step in enumerate(loop.steps)),
             "static void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
             *(f"  {line}" for line in cursors),
             "  OK_INDEPENDENT for (ok::int64 i = 0; i < n; ++i) {",

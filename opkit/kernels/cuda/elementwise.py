@@ -60,7 +60,7 @@ def generate(step: Step, inputs: tuple[Input, ...], out: DType) -> str:
         [f"{c_type(stored(out))}* out", *parameters, f"ok::Walk<{operands}> walk"]
     )
     return (
-        f'#include "elementwise.cuh"\n\n{codegen._function(0, step)}\n'
+        f'#include "elementwise.cuh"\n\n{codegen.step_function(0, step)}\n'
         f'extern "C" __global__ void pointwise({signature}) {{\n'
         f"  const auto element = []({', '.join(items)}) {{\n    return {result};\n  }};\n"
         f"  ok::map({', '.join(['walk', 'element', 'out', *readers])});\n}}\n"
