@@ -135,7 +135,12 @@ class TensorDescriptor:
     def overlaps_itself(self) -> bool:
         """Whether two indices reach one element, so that writing to it has no right answer."""
         plain = self.unvectorised()
-        lens, strides = list(map(typical, plain.lens)), list(map(typical, plain.strides))
+        strides = list(map(typical, plain.strides))
+        # A symbolic length may be as small as the strides assume, so it counts only at stride 0.
+        lens = [
+            length if isinstance(length, int) else 1 if stride else 2
+            for length, stride in zip(plain.lens, strides, strict=True)
+        ]
         return overlap.overlaps_itself(lens, strides)
 
     @cached_property
