@@ -15,7 +15,7 @@ dependencies:
   - ipywidgets>=8.1
   - nbval>=0.11
   - pytest>=8.2
-  - pytest-xdist>=3.6
+  - pytest-xdist>=3.8
   - hypothesis>=6.100
   # CuPy has no macOS build: delete these two lines there. No lesson needs them or a GPU.
   - cupy>=14

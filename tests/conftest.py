@@ -4,6 +4,7 @@ import functools
 import importlib
 import importlib.util
 import os
+import pickle
 
 import pytest
 from hypothesis import settings
@@ -40,12 +41,19 @@ def onnxruntime():
 
 
 @pytest.fixture(scope="session")
-def recorded_calls(torch):
+def recorded_calls(torch, tmp_path_factory):
     """The calls of opkit's operators that PyTorch's own operator samples make."""
     import opinfo
     from oracle import Oracle
 
-    found = opinfo.record(Oracle(torch), lambda name: ok.find_op(f"aten::{name}") is not None)
+    # Recording is slow, so a worker takes what another has saved in the folder above its own.
+    own = tmp_path_factory.getbasetemp()
+    shared = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "calls.pickle"
+    if not shared.exists():
+        found = opinfo.record(Oracle(torch), lambda name: ok.find_op(f"aten::{name}") is not None)
+        (own / "calls.partial").write_bytes(pickle.dumps(found))
+        (own / "calls.partial").replace(shared)
+    found = pickle.loads(shared.read_bytes())
     return [call for calls in opinfo.with_copies(found).values() for call in calls]
 
 
