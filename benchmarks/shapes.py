@@ -17,6 +17,7 @@ import io
 import keyword
 import multiprocessing
 import re
+import tempfile
 import time
 
 import onnx
@@ -72,7 +73,9 @@ def by_onnx(model):
 def by_runtime(model):
     from onnxruntime.tools.symbolic_shape_infer import SymbolicShapeInference
 
-    inferred = SymbolicShapeInference.infer_shapes(model, auto_merge=True)
+    # When it fails, it leaves a model in the working directory.
+    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
+        inferred = SymbolicShapeInference.infer_shapes(model, auto_merge=True)
     return lambda: stored_dims(inferred.graph.value_info)
 
 
