@@ -44,7 +44,7 @@ def _as_array(data: Any, dtype: DType | None) -> Array:
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
         # NumPy's own way in fails on another library's bfloat16, and on a GPU's memory.
         data = from_dlpack(data).numpy() if dlpack_cuda.is_on_gpu(data) else dlpack.borrow(data)
-    if type(data) is not np.ndarray and isinstance(data, np.ma.MaskedArray):  # np.ma loads slowly
+    if _is_masked(data):
         raise ArgumentError("a tensor has no mask; pass data.filled(value) instead.")
     try:
         array = np.asarray(data)
@@ -82,7 +82,7 @@ def _is_python_data(data: Any) -> bool:
 
 def from_numpy(array: Array) -> Tensor:
     """A tensor over the array's own memory, with the array's strides."""
-    if not isinstance(array, np.ndarray) or isinstance(array, np.ma.MaskedArray):
+    if not isinstance(array, np.ndarray) or _is_masked(array):
         raise ArgumentError(
             f"from_numpy needs a plain numpy.ndarray, found {type(array).__name__}.\n"
             "Use ok.tensor to copy other data, or ok.from_dlpack to share it."
@@ -100,6 +100,12 @@ def from_numpy(array: Array) -> Tensor:
     memory = _span(array, int(descriptor.nbytes))
     storage = Storage(CPU, memory, descriptor.nbytes, writable=array.flags.writeable)
     return Tensor(descriptor, storage, -descriptor.lowest_offset, "static")
+
+
+def _is_masked(data: Any) -> bool:
+    """np.ma is slow to load, so only a subclass of ndarray gets as far as touching it."""
+    is_subclass = isinstance(data, np.ndarray) and type(data) is not np.ndarray
+    return is_subclass and isinstance(data, np.ma.MaskedArray)
 
 
 def _span(array: Array, nbytes: int) -> Array:
