@@ -92,10 +92,20 @@ def _samples(torch, info, dtype):
             yield from (bad.sample_input for bad in info.error_inputs_func(info, "cpu"))
 
 
+@contextlib.contextmanager
+def _no_uninitialised_memory(torch):
+    """Some samples pass on the result of torch.empty, which would differ from run to run."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
 def record(oracle, wanted):
     """The distinct calls of each overload whose name is `wanted`."""
     torch, found = oracle.torch, defaultdict(list)
-    with warnings.catch_warnings(action="ignore"):
+    with warnings.catch_warnings(action="ignore"), _no_uninitialised_memory(torch):
         from torch.testing._internal.common_methods_invocations import op_db
 
         for dtype in DTYPES:
@@ -188,6 +198,7 @@ def _given(value):
     return value is not None
 
 
+@np.errstate(invalid="ignore")  # comparing a signalling NaN would warn
 def _values(found, wanted, is_pointwise):
     """A sum may cancel, so unless the operator is pointwise, errors count against the largest."""
     same = found == wanted
