@@ -112,6 +112,8 @@ def record(oracle, wanted):
             calls = {}
             for info in op_db:
                 torch.manual_seed(0)
+                random.seed(0)
+                np.random.seed(0)  # noqa: NPY002 - the samples draw from the global generator
                 for sample in _some([*_samples(torch, info, getattr(torch, dtype))], MOST[dtype]):
                     # A sample that PyTorch refuses is recorded too: opkit must refuse it as well.
                     with contextlib.suppress(Exception), _recorder(oracle, wanted, calls):
