@@ -31,6 +31,7 @@ from opkit.core.errors import (
     ZeroDivisorError,
 )
 from opkit.core.keys import KeySet
+from opkit.core.promotion import result_type
 from opkit.core.tensor import Tensor
 from opkit.dispatch import registry as _registry
 from opkit.dispatch.explain import explain
@@ -105,6 +106,7 @@ __all__ = [
     "ops",
     "parse_schema",
     "register_gradient",
+    "result_type",
     "tensor",
     "to_layout",
     "trace",

@@ -7,7 +7,10 @@ import numpy as np
 
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import SymDim
 from opkit.core.dtypes import DType
+from opkit.core.errors import ArgumentError
+from opkit.core.tensor import Tensor
 
 _TIERS = ("tensors with dimensions", "0-dim tensors", "Python numbers")
 _CATEGORIES = ("bool", "integer", "floating")
@@ -46,6 +49,34 @@ def number_dtype(number: object) -> DType:
     if isinstance(number, bool):
         return dtypes.bool_
     return dtypes.float32 if isinstance(number, float) else dtypes.int64
+
+
+def result_type(*operands: object) -> DType:
+    """The dtype that tensors, descriptors and numbers promote to, as in `a + b`.
+
+    A dtype, or its name, counts as a tensor with dimensions.
+    """
+    if not operands:
+        raise ArgumentError("result_type needs at least one tensor, dtype or number.")
+    return promote(map(_as_operand, operands)).dtype
+
+
+def _as_operand(value: object) -> object:
+    if isinstance(value, Tensor | TensorDescriptor):
+        descriptor = value.descriptor if isinstance(value, Tensor) else value
+        dtypes.tensor_dtype(descriptor.dtype)
+        return descriptor
+    if isinstance(value, np.generic) and value.dtype in dtypes.FLOATS:
+        return 0.0
+    if isinstance(value, np.bool_ | np.integer):
+        return value.item()
+    if isinstance(value, int | float | SymDim):
+        return value
+    if isinstance(value, np.ndarray | list | tuple | complex | None):
+        raise ArgumentError(
+            f"result_type takes tensors, dtypes and real numbers, found {type(value).__name__}."
+        )
+    return TensorDescriptor(dtypes.tensor_dtype(value), (1,))
 
 
 def promote(operands: Iterable[object]) -> Promotion:
