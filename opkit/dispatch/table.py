@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from inspect import Signature
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from opkit.core.errors import OpkitError, did_you_mean
 from opkit.core.keys import AUTOGRAD_KEYS, BACKEND_KEYS, KEY_BITS
 from opkit.dispatch.sites import Site, unwrapped
 
@@ -94,6 +95,12 @@ def compute_entry(key: str, kernels: Mapping[str, Kernel], fallback: Kernel | No
     return Entry(key, None, "missing", None)
 
 
+class UnknownKeyError(OpkitError, KeyError):
+    """A table has no row of that name."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message
+
+
 class Table(dict[str, Entry]):
     """An operator's entry for every key, from the highest priority to the lowest."""
 
@@ -103,6 +110,18 @@ class Table(dict[str, Entry]):
         for key in reversed(KEY_BITS):
             self[key] = compute_entry(key, kernels, fallbacks.get(key))
         self.name = name
+
+    def __missing__(self, key: str) -> NoReturn:
+        if key in ALIAS_KEYS:
+            served = ", ".join(entry.key for entry in self.values() if entry.source == key)
+            raise UnknownKeyError(
+                f"{self.name}: {key} is an alias, which has no row of its own.\n"
+                f"Here it is the source of {served or 'no row'}."
+            )
+        raise UnknownKeyError(
+            f"{self.name}: there is no key {key!r}.{did_you_mean(key, self)}\n"
+            f"The keys are {', '.join(self)}."
+        )
 
     def to_dict(self) -> dict[str, Any]:
         """As plain data."""

@@ -113,3 +113,14 @@ def test_changing_the_table_that_was_handed_out_changes_no_call(lib):
     op = lib.op("f() -> int", lambda: 1)
     op.table().clear()
     assert op() == 1
+
+
+def test_a_missing_row_is_explained():
+    table = ok.ops.aten.exp.default.table()
+    with pytest.raises(KeyError, match=r"is an alias.*\nHere it is the source of .*AutogradCPU"):
+        table["Autograd"]
+    with pytest.raises(
+        ok.OpkitError, match=r"^aten::exp: there is no key 'cpu'. Did you mean 'CPU'"
+    ):
+        table["cpu"]
+    assert table.get("Autograd") is None
