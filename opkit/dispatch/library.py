@@ -195,6 +195,12 @@ class BuiltinLibrary(Library):
 _builtin: list[Library] = []  # the registry holds operators only as long as a library does
 
 
+def attach(library: Library, what: str, add: Callable[[], registry.Undo]) -> Registration:
+    """For the layers above: `add` registers something of theirs, and returns what undoes that."""
+    with library._changing():
+        return library._keep(what, add())
+
+
 def _check_callable(kernel: object) -> None:
     if not callable(kernel):
         raise ArgumentError(f"a kernel must be callable, found {type(kernel).__name__}.")

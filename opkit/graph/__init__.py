@@ -11,6 +11,7 @@ from opkit.graph.capturing import capture
 from opkit.graph.inference import Report, infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node, Value
+from opkit.graph.onnx_dialect.registered import register_onnx
 from opkit.graph.rules import (
     MultiDialectRule,
     Rule,
@@ -22,6 +23,7 @@ from opkit.graph.rules import (
 )
 from opkit.graph.running import run
 from opkit.graph.shapes import NoShape, TensorShape
+from opkit.graph.sizes import at
 from opkit.graph.torch_import import from_torch
 
 __all__ = [
@@ -34,11 +36,13 @@ __all__ = [
     "TensorShape",
     "Value",
     "apply",
+    "at",
     "builtin_rule",
     "capture",
     "from_onnx",
     "from_torch",
     "infer",
+    "register_onnx",
     "run",
     "shape_erase",
     "shape_get",

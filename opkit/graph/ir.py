@@ -9,7 +9,8 @@ from opkit.core.creation import empty, tensor
 from opkit.core.dims import Dim, SymDim
 from opkit.core.errors import ArgumentError, GraphError, did_you_mean
 from opkit.core.tensor import Tensor
-from opkit.dispatch.lookup import resolve
+from opkit.dispatch.lookup import Overloads, resolve
+from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Schema
 from opkit.graph import names
 from opkit.graph.constants import Constant
@@ -71,7 +72,13 @@ class Graph:
         return self.add(CANONICAL, CONSTANT, attributes={"value": data}, outputs=outputs)
 
     def call(self, op: Any, /, *args: Any, **kwargs: Any) -> Any:
-        """A call of an operator, with nodes in place of tensors. Several outputs give a tuple."""
+        """A call of an operator, with nodes in place of tensors. Several outputs give a tuple.
+
+        `name=` names the node and its value, unless the operator has an argument of that name.
+        """
+        name = None if "name" not in kwargs or _takes_name(op) else kwargs.pop("name")
+        if name is not None:
+            _check_name(name)
         stand_in = empty((), device="meta")
         trial = substituted((args, kwargs), Node | Value | np.ndarray, lambda _: stand_in)
         operator, _ = resolve(op, *trial)
@@ -84,7 +91,8 @@ class Graph:
             count = list_length(operator, *substituted((args, kwargs), Node | Value, self._own))
             if not count:
                 return ()
-        node = self.add(ATEN, operator, args, attributes=kwargs, outputs=count)
+        outputs = count if name is None else _numbered(name, count)
+        node = self.add(ATEN, operator, args, attributes=kwargs, outputs=outputs, name=name)
         return node if count == 1 and not is_list else node.outputs
 
     def add(
@@ -144,8 +152,7 @@ class Graph:
     def _output_names(self, op: Any, outputs: int | Sequence[str]) -> list[str]:
         if isinstance(outputs, int):
             stem = str(getattr(op, "name", op)).rpartition("::")[2].partition(".")[0]
-            suffixes = [""] if outputs == 1 else [f".{place}" for place in range(outputs)]
-            outputs = [self._unused(stem + suffix) for suffix in suffixes]
+            outputs = [self._unused(name) for name in _numbered(stem, outputs)]
         if isinstance(outputs, str) or not outputs:
             raise ArgumentError(f"'outputs' must be 1 or more, or a list of names: {outputs!r}.")
         for name in outputs:
@@ -158,6 +165,16 @@ class Graph:
 def _check_name(name: object) -> None:
     if not isinstance(name, str) or not name:
         raise ArgumentError(f"a name must be a str that is not empty, found {name!r}.")
+
+
+def _numbered(stem: str, count: int) -> list[str]:
+    return [stem] if count == 1 else [f"{stem}.{place}" for place in range(count)]
+
+
+def _takes_name(op: object) -> bool:
+    overloads = [getattr(op, each) for each in dir(op)] if isinstance(op, Overloads) else [op]
+    schemas = (each.schema for each in overloads if isinstance(each, Operator))
+    return any(argument.name == "name" for schema in schemas for argument in schema.arguments)
 
 
 def _check_functional(schema: Schema) -> None:

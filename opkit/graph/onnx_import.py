@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import onnx
-from onnx import checker, helper, numpy_helper
+from onnx import checker, defs, helper, numpy_helper
 
 from opkit.core import dtypes
 from opkit.core.creation import tensor
@@ -20,7 +20,7 @@ from opkit.graph.ir import Graph
 from opkit.graph.nodes import ONNX
 from opkit.graph.onnx_dialect import OnnxOp
 from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema
-from opkit.graph.onnx_dialect.table import FUNCTIONS
+from opkit.graph.onnx_dialect.table import FUNCTIONS, CustomOp
 from opkit.graph.onnx_functions import specialised
 from opkit.graph.onnx_order import captured_names, free_names, in_running_order, node_name
 from opkit.graph.shapes import TensorShape
@@ -144,8 +144,11 @@ class Importer:
 
     def _add_node(self, graph: Graph, node: onnx.NodeProto, taken: set[str]) -> None:
         domain = _domain(node.domain)
-        op = OnnxOp(".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0))
-        schema = None if op.name in FUNCTIONS else defining_schema(*op)
+        name, opset = ".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0)
+        op: OnnxOp | CustomOp = OnnxOp(name, opset)
+        if name not in FUNCTIONS and not defs.has(name, opset):
+            op = CustomOp(name, opset, tuple(i for i, each in enumerate(node.output) if not each))
+        schema = None if name in FUNCTIONS else defining_schema(name, opset)
         is_known = op.name in FUNCTIONS or schema is not None
         # The checker refuses a deprecated function, such as GroupNormalization 18. Runtimes do not.
         if (is_known and not (schema and schema.deprecated)) or op.name == "Constant":

@@ -8,8 +8,9 @@ import pytest
 
 from opkit import graph
 from opkit.course.encoder import encoder
-from opkit.course.lessons.lesson13 import at, reshaped
+from opkit.course.lessons.lesson13 import reshaped
 from opkit.course.networks import network
+from opkit.graph import at
 
 
 @pytest.fixture

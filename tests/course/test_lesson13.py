@@ -8,7 +8,7 @@ import pytest
 
 import opkit as ok
 from opkit import course
-from opkit.course.lessons.lesson13 import at
+from opkit.graph import at
 from opkit.kernels import require
 
 

@@ -18,7 +18,7 @@ def test_each_value_shows_its_shape_and_the_first_unknown_is_marked():
         "my.Op (shape unknown)(a) -> b",
         "Add(x, b) -> y",
         "Push(y) -> y",
-        "b: opkit has no rule for the ONNX operator my.Op.",
+        "b: opkit has no rule for the ONNX operator my.Op. Add one with graph.register_onnx.",
     ]
     assert picture.png.startswith(b"\x89PNG")
 

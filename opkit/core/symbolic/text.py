@@ -47,12 +47,15 @@ def _sum(expr: Expr) -> str:
     for monomial, factor in t.terms(expr).items():
         parts = sorted(_operand(base) for base, n in t.powers(monomial).items() for _ in range(n))
         body = "*".join(parts if abs(factor) == 1 and parts else [str(abs(factor)), *parts])
-        rows.append((not parts, factor < 0, -len(parts), parts, body))
+        is_quotient = isinstance(monomial, t.FloorDiv) and abs(factor) == 1
+        bare = to_python(monomial) if is_quotient else body
+        rows.append((not parts, factor < 0, -len(parts), parts, body, bare))
     rows.sort()
     if all(row[1] for row in rows[:-1]) and not rows[-1][1]:  # 512 - N, not -N + 512
         rows.insert(0, rows.pop())
-    text = "".join(f" {'-' if negative else '+'} {body}" for _, negative, _, _, body in rows)
-    return text[3:] if text[1] == "+" else f"-{text[3:]}"
+    (_, negative, _, _, body, bare), *rest = rows
+    first = f"-{body}" if negative else bare  # -(a // b) is not -a // b
+    return first + "".join(f" {'-' if row[1] else '+'} {row[-1]}" for row in rest)
 
 
 def _remainder(expr: Expr) -> str | None:

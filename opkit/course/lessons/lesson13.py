@@ -14,11 +14,6 @@ from opkit.kernels import require
 Ints = tuple[int, ...]
 
 
-def at(expression: object, **sizes: int) -> Any:
-    """The notebook's function of this name: a length or a condition, at these sizes."""
-    return eval(str(expression), {"__builtins__": {"min": min, "max": max}}, sizes)
-
-
 def _check_reshaped(attempt: Attempt) -> None:
     rng = attempt.rng
     cases: list[tuple[Ints, Ints, str]] = [
@@ -85,11 +80,11 @@ def _check_chunks(attempt: Attempt) -> None:
         report = graph.infer(g, graph.builtin_rule().bind("mine", _ChunkRule(attempt, size)))
         found = graph.shape_get(g["Chunks"]).dims or ()
         for n in range(3 * size + 2):
-            holds = all(at(condition.holds, n=n) for condition in report.conditions)
+            holds = all(graph.at(condition.holds, n=n) for condition in report.conditions)
             attempt.require(holds or n == 0, f"its conditions rule out n = {n}, which works.")
             attempt.require(n or not holds, "it should record that n is at least 1: use require.")
             if n:
-                lengths = [at(length, n=n) for length in found]
+                lengths = [graph.at(length, n=n) for length in found]
                 attempt.expect(lengths, chunks(n, size), f"the result {found} at n = {n}")
 
 
@@ -128,11 +123,11 @@ def _check_objections(attempt: Attempt) -> None:
     _check_objections,
     hints=[
         "Each of report.conditions has .holds, an expression as text, and .node, a name.",
-        "at(condition.holds, **sizes) is False for a condition that the sizes break.",
+        "graph.at(condition.holds, **sizes) is False for a condition that the sizes break.",
     ],
 )
 def objections(report: graph.Report, sizes: dict[str, int]) -> list[str]:
-    return [each.node for each in report.conditions if not at(each.holds, **sizes)]
+    return [each.node for each in report.conditions if not graph.at(each.holds, **sizes)]
 
 
 def _check_longest(attempt: Attempt) -> None:
@@ -161,9 +156,9 @@ def _check_longest(attempt: Attempt) -> None:
 )
 def longest(report: graph.Report, batch: int, budget: int) -> int:
     shapes: Any = report.values.values()
-    needs = {str(math.prod(shape.dims) * shape.dtype.itemsize <= budget) for shape in shapes}
-    needs |= {condition.holds for condition in report.conditions}
+    needs = [math.prod(shape.dims) * shape.dtype.itemsize <= budget for shape in shapes]
+    needs += report.conditions
     seq = 0
-    while all(at(need, batch=batch, seq=seq + 1) for need in needs):
+    while all(graph.at(need, batch=batch, seq=seq + 1) for need in needs):
         seq += 1
     return seq

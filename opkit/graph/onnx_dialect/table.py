@@ -26,6 +26,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.graph.nodes import Node
 from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema, from_body
+from opkit.graph.onnx_dialect.registered import registered
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -38,6 +39,14 @@ class OnnxOp(NamedTuple):
 
     name: str
     opset: int
+
+
+class CustomOp(NamedTuple):
+    """An operator for which ONNX has no schema, such as a vendor's. Its name holds its domain."""
+
+    name: str
+    opset: int
+    omitted: tuple[int, ...] = ()  # the places of the outputs that the node leaves out
 
 
 def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
@@ -57,8 +66,10 @@ def function_of(node: Node) -> Callable[..., Any]:
     """The function for a node, with the checks of ONNX's own schema in front."""
     if isinstance(node.op, LocalFunction):
         return node.op
-    if not isinstance(node.op, OnnxOp):
+    if not isinstance(node.op, OnnxOp | CustomOp):
         raise UnsupportedError(f"opkit cannot represent {node.op}.")
+    if theirs := registered(node.op.name, node.op.opset):
+        return lambda *inputs, device, **options: theirs.call(node, inputs, options, device)
     function, attributes = _lookup(node.op)
     if unknown := node.attributes.keys() - (attributes - {"outputs", "device"}):
         raise UnsupportedError(f"opkit's {node.op.name} has no attribute {min(unknown)!r}.")
@@ -76,14 +87,17 @@ def function_of(node: Node) -> Callable[..., Any]:
 
 
 @functools.cache
-def _lookup(op: OnnxOp) -> tuple[Callable[..., Any], set[str]]:
+def _lookup(op: OnnxOp | CustomOp) -> tuple[Callable[..., Any], set[str]]:
     versions = FUNCTIONS.get(op.name, {})
     since = max((first for first in versions if first <= op.opset), default=None)
-    if since is None and (schema := defining_schema(*op)):
-        return from_body(*op), {*schema.attributes, "outputs", "device"}
+    if since is None and (schema := defining_schema(op.name, op.opset)):
+        return from_body(op.name, op.opset), {*schema.attributes, "outputs", "device"}
     if since is None:
         older = f" before opset {min(versions)}" if versions else ""
-        raise UnsupportedError(f"opkit has no rule for the ONNX operator {op.name}{older}.")
+        raise UnsupportedError(
+            f"opkit has no rule for the ONNX operator {op.name}{older}. "
+            "Add one with graph.register_onnx."
+        )
     parameters = inspect.signature(versions[since]).parameters.values()
     return versions[since], {p.name for p in parameters if p.kind is p.KEYWORD_ONLY}
 
