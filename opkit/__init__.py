@@ -1,7 +1,7 @@
 """opkit: a readable, working model of what lies under `torch.exp(x)`.
 
-`opkit.kernels`, `opkit.cuda`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load
-on first use, as do the aten operators.
+`opkit.cpu`, `opkit.cuda`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load on
+first use, as do the aten operators. `opkit.kernels` is for defining your own.
 """
 
 import importlib
@@ -116,6 +116,6 @@ _registry.load_on_first_use("aten", lambda: importlib.import_module("opkit.kerne
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("cuda", "graph", "testing", "viz", "course"):
+    if name in ("cpu", "cuda", "graph", "testing", "viz", "course"):
         return importlib.import_module(f"opkit.{name}")
     raise AttributeError(f"module 'opkit' has no attribute {name!r}")

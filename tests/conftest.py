@@ -16,6 +16,7 @@ settings.load_profile("opkit")
 
 
 def pytest_configure(config):
+    os.environ["OPKIT_PROGRESS"] = "0"  # or what a test finds on stderr would depend on the load
     # Each worker has one core's worth of time, and these libraries' idle threads spin.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
@@ -96,3 +97,11 @@ def why_no_gpu():
     except ok.DeviceError as error:
         return str(error).splitlines()[0]
     return None
+
+
+@pytest.fixture
+def set_threads():
+    """`ok.cpu.set_num_threads`, undone after the test."""
+    before = ok.cpu.get_num_threads()
+    yield ok.cpu.set_num_threads
+    ok.cpu.set_num_threads(before)

@@ -55,10 +55,10 @@ def _show(title: str, findings: list[Finding]) -> None:
 
 
 def _devices() -> list[Finding]:
-    from opkit.backends.cpu.threads import thread_count
+    from opkit.backends.cpu.threads import get_num_threads
 
     return [
-        Finding("cpu", True, f"{thread_count()} threads (set OPKIT_NUM_THREADS to change that)"),
+        Finding("cpu", True, f"{get_num_threads()} threads (set OPKIT_NUM_THREADS to change that)"),
         Finding("meta", True, "shapes and dtypes without data"),
         _cuda_device("cuda"),
         _cuda_device("sim"),

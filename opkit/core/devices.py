@@ -1,5 +1,6 @@
 """Devices: a name, a dispatch key, and a way to get memory."""
 
+import ctypes
 from typing import Any, Protocol
 
 import numpy as np
@@ -7,6 +8,8 @@ import numpy as np
 from opkit.core.dtypes import Array, uint8
 from opkit.core.errors import DeviceError, ErrorCode, did_you_mean
 from opkit.core.keys import tensor_keys
+
+_LINE, _WORTH_ALIGNING = 64, 1 << 14  # bytes
 
 
 class Memory(Protocol):
@@ -22,11 +25,23 @@ class Memory(Protocol):
         """Set the first bytes of the buffer to `data`."""
 
 
+def address_of(memory: Array) -> int:
+    """Of a flat array's first byte."""
+    try:
+        return ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+    except (TypeError, ValueError):  # read-only or empty; this way takes three times as long
+        return memory.ctypes.data
+
+
 class HostMemory:
-    """Buffers that are flat uint8 arrays."""
+    """Buffers that are flat uint8 arrays. Large ones start a cache line, so no vector spans two."""
 
     def allocate(self, nbytes: int) -> Array:
-        return np.empty(nbytes, uint8)
+        if nbytes < _WORTH_ALIGNING:
+            return np.empty(nbytes, uint8)
+        memory = np.empty(nbytes + _LINE, uint8)
+        start = -address_of(memory) % _LINE
+        return memory[start : start + nbytes]
 
     def read(self, buffer: Array) -> Array:
         return buffer

@@ -1,10 +1,11 @@
 """Storage: the bytes that a tensor and all its views share."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from opkit.core.devices import Device
+from opkit.core.devices import Device, address_of
 from opkit.core.dims import Dim
 from opkit.core.dtypes import Array, tensor_dtype, uint8
 from opkit.core.errors import AllocationError, DeviceError, ShapeError
@@ -12,8 +13,6 @@ from opkit.core.errors import AllocationError, DeviceError, ShapeError
 
 class Storage:
     """A device's buffer. `version` counts writes, so that autograd can notice them."""
-
-    __slots__ = ("buffer", "device", "nbytes", "version", "writable")
 
     def __init__(self, device: Device, buffer: Any, nbytes: Dim, writable: bool = True) -> None:
         self.device = device
@@ -26,6 +25,13 @@ class Storage:
     def address(self) -> int:
         """Of the first byte on a GPU, whose memory may be borrowed and start anywhere; else 0."""
         return int(self.buffer.data.ptr) if self.device.name == "cuda" else 0
+
+    @cached_property
+    def host_address(self) -> int:
+        """Of the first byte, for compiled CPU kernels."""
+        if not isinstance(self.buffer, np.ndarray):
+            raise DeviceError(f"a CPU kernel cannot reach a tensor on {self.device.name!r}.")
+        return address_of(self.buffer)
 
     def numpy(self, dtype: object = uint8) -> Array:
         """All of it as a flat array, in memory order."""
@@ -44,6 +50,7 @@ class Storage:
         if self.device.memory is not None and self.nbytes:
             self.device.memory.write(buffer, self.numpy())
         self.buffer, self.nbytes = buffer, nbytes
+        vars(self).pop("host_address", None)
 
     def may_overlap(self, other: "Storage") -> bool:
         """Whether the two can share bytes. Two storages do when they borrow from one array."""

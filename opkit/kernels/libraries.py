@@ -16,7 +16,7 @@ class _Local(threading.local):
     library = "auto"
 
 
-_local = _Local()
+local = _Local()
 
 
 @block
@@ -28,21 +28,21 @@ def kernel_library(name: str) -> Iterator[None]:
     """
     if name not in LIBRARIES:
         raise InvalidValueError(f"the kernel library must be one of {LIBRARIES}, found {name!r}.")
-    outer, _local.library = _local.library, name
+    outer, local.library = local.library, name
     try:
         yield
     finally:
-        _local.library = outer
+        local.library = outer
 
 
 def current_library() -> str:
     """What this thread has asked for."""
-    return _local.library
+    return local.library
 
 
 def choose(numel: int) -> tuple[str, str]:
     """The library for an operator that has both kernels, and the reason."""
-    asked = _local.library
+    asked = local.library
     if asked == "portable":
         return "portable", "chosen with ok.kernel_library"
     if asked == "auto" and numel < WORTH_COMPILING:

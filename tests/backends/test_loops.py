@@ -1,6 +1,5 @@
 """Generated loops: tails, strides, threads, and expressions that users write."""
 
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +8,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opkit as ok
-from opkit.backends.cpu import threads
 from opkit.backends.cpu.codegen import Loop, Parameter, Step
 from opkit.backends.cpu.loops import Axis, Launcher, merged_axes
 from opkit.core.dtypes import bool_, float32
@@ -41,30 +39,14 @@ def test_a_tail_gets_the_same_bits_and_nothing_after_it_is_written(dtype):
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "tanh"])
-def test_the_same_bits_at_any_thread_count_and_any_stride(name, monkeypatch):
+def test_the_same_bits_at_any_thread_count_and_any_stride(name, set_threads):
     op, x = getattr(aten, name), ok.from_numpy(noise(1201, 1999))
-    monkeypatch.setenv("OPKIT_NUM_THREADS", "1")
+    set_threads(1)
     expected = op(x).numpy()
-    for count in ("2", "3", "7"):
-        monkeypatch.setenv("OPKIT_NUM_THREADS", count)
-        for part in (np.s_[:], np.s_[:, 1:], np.s_[:, ::2]):
+    for count in (2, 3, 7):
+        set_threads(count)
+        for part in (np.s_[:], np.s_[:, 1:], np.s_[:, ::2], np.s_[:, :3]):
             assert op(x[part]).numpy().tobytes() == expected[part].tobytes()
-
-
-@pytest.mark.parametrize("setting", ["0", "-1", "two", "1.5"])
-def test_a_bad_thread_count_changes_nothing(setting, monkeypatch):
-    monkeypatch.setenv("OPKIT_NUM_THREADS", setting)
-    out = ok.tensor([7.0])
-    with expect_failure(match="OPKIT_NUM_THREADS must be 1 or more"):
-        aten.exp.out(ok.empty(1 << 21), out=out)
-    assert out.tolist() == [7]
-
-
-def test_the_work_is_given_to_that_many_threads(monkeypatch):
-    monkeypatch.setenv("OPKIT_NUM_THREADS", "3")
-    meeting, met = threading.Barrier(3, timeout=60), []
-    threads.run_together(lambda: met.append(meeting.wait()), most=8)
-    assert sorted(met) == [0, 1, 2]
 
 
 def test_threads_compile_and_call_one_new_kernel_at_once(lib, tmp_path, monkeypatch):
@@ -113,7 +95,7 @@ def test_one_loop_takes_several_steps_and_outputs():
     steps = (Step("a * b + a", (a, b), float32, float32), Step("y > b", (y, b), float32, bool_))
     loop = Loop((float32, float32), steps, ((2, float32), (3, bool_)))
     arrays = [*noise(2, 99), np.empty(99, float32), np.empty(99, bool)]
-    Launcher(loop, (99,), [array.strides for array in arrays])(arrays)
+    Launcher(loop, (99,), [array.strides for array in arrays])(*map(ok.from_numpy, arrays))
     assert_equal(arrays[2], arrays[0] * arrays[1] + arrays[0])
     assert_equal(arrays[3], arrays[2] > arrays[1])
 

@@ -75,13 +75,26 @@ def _store(entry: Path, binary: bytes) -> ctypes.CDLL:
         partial.unlink(missing_ok=True)
 
 
+def compiled(source: str) -> ctypes.CDLL:
+    """`load`, with the compiler that works."""
+    compiler = working_compiler()
+    if isinstance(compiler, str):
+        raise CompileError(f"there is no C++ compiler: {compiler}")
+    return load(source, compiler)
+
+
+def pool_source() -> str:
+    """The thread pool. Every kernel needs it, so it is also what a compiler is tried on."""
+    return codegen.headers() + codegen.own_file("pool.cpp")
+
+
 @functools.cache
 def working_compiler() -> Compiler | str:
     """The first compiler whose output loads, or else the reason why there is none."""
     reasons = []
     for compiler in toolchain.candidates():
         try:
-            load(codegen.headers(), compiler)  # one too old for the headers is no use
+            load(pool_source(), compiler)  # one too old for the headers is no use
         except CompileError as error:
             reasons.append(" ".join(str(error).splitlines()[:2]))
         else:

@@ -53,25 +53,36 @@ class Loop(NamedTuple):
 
 
 @functools.cache
+def own_file(name: str) -> str:
+    """The text of a C++ file in this folder."""
+    return (resources.files(__package__) / name).read_text(encoding="utf-8")
+
+
 def headers() -> str:
-    """What every generated source starts with."""
-    folder = resources.files(__package__)
-    names = ("prelude.h", *(f"maths/{name}.h" for name in _MATHS), "loop.h")
-    return "".join((folder / name).read_text(encoding="utf-8") for name in names)
+    """What every source starts with."""
+    names = ("prelude.h", *(f"maths/{name}.h" for name in _MATHS), "job.h", "loop.h")
+    return "".join(map(own_file, names))
 
 
-def _type(dtype: DType) -> str:
+def cost(loop: Loop) -> float:
+    """A guess at its work for each byte, where a copy's is 1. What `maths/` has takes longest."""
+    called = [name for step in loop.steps for name in re.findall(r"ok::(\w+)", step.expression)]
+    return 1 + 2 * sum(f" {name}(" not in own_file("prelude.h") for name in called)
+
+
+def c_type(dtype: DType) -> str:
+    """The prelude's name for it."""
     return "bool" if dtype == dtypes.bool_ else f"ok::{dtype.name}"
 
 
 def _stored_type(dtype: DType) -> str:
     # Borrowed memory may hold any byte for True, which a C++ bool must not.
-    return _type(dtypes.uint8 if dtype == dtypes.bool_ else dtype)
+    return c_type(dtypes.uint8 if dtype == dtypes.bool_ else dtype)
 
 
 def _cast(text: str, *chain: DType) -> str:
     for dtype in dict.fromkeys(chain):
-        text = f"ok::to<{_type(dtype)}>({text})"
+        text = f"ok::to<{c_type(dtype)}>({text})"
     return text
 
 
@@ -80,11 +91,11 @@ def step_function(number: int, step: Step) -> str:
     safe = {name: f"arg_{name}" for name in names if _RESERVED.fullmatch(name)}
     while set(safe.values()) & set(names):
         safe = {name: f"{other}_" for name, other in safe.items()}
-    parameters = (f"{_type(p.casts[-1])} {safe.get(p.name, p.name)}" for p in step.parameters)
+    parameters = (f"{c_type(p.casts[-1])} {safe.get(p.name, p.name)}" for p in step.parameters)
     expression = _UNQUALIFIED_NAME.sub(lambda name: safe.get(name[0], name[0]), step.expression)
     return (
         f"OK_INLINE auto step{number}({', '.join(parameters)}) {{\n"
-        f"  using T = {_type(step.compute)};\n"
+        f"  using T = {c_type(step.compute)};\n"
         f"  return {expression};\n}}\n"
     )
 
@@ -111,11 +122,12 @@ def generate(loop: Loop, access: tuple[str, ...]) -> str:
     return "\n".join(
         [
             *(step_function(number, step) for number, step in enumerate(loop.steps)),
-            "static void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
+            "OK_ROW void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
             *(f"  {line}" for line in cursors),
             "  OK_INDEPENDENT for (ok::int64 i = 0; i < n; ++i) {",
             *(f"    {line}" for line in _statements(loop)),
             "  }\n}\n",
-            f"OK_EXPORT void run(ok::Job<{len(access)}>* job) {{ ok::share(*job, row); }}\n",
+            "OK_EXPORT void task(const ok::int64* plan, const ok::int64* words, ok::Range tiles) {",
+            f"  ok::walk<{len(access)}>(plan, words, tiles, row);\n}}\n",
         ]
     )

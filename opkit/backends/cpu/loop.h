@@ -1,18 +1,6 @@
 // The walk over strided operands. The generated part supplies `row`: the innermost axis.
 
-#if defined(_WIN32)
-#define OK_EXPORT extern "C" __declspec(dllexport)
-#else
-#define OK_EXPORT extern "C"
-#endif
-
-// An output is an input itself or apart from it, so iterations never depend on one another.
-#if defined(__clang__)
-#define OK_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) interleave_count(4)")
-#pragma clang diagnostic ignored "-Wpass-failed"
-#else
-#define OK_INDEPENDENT _Pragma("GCC ivdep")
-#endif
+#define OK_ROW static __attribute__((noinline))  // a copy for each caller would slow the compiler
 
 namespace ok {
 
@@ -25,7 +13,7 @@ template <class T> struct Dense {
 };
 template <class T> struct Repeated {
   T value;
-  Repeated(int64 address, int64) : value(*reinterpret_cast<T*>(address)) {}
+  Repeated(int64 address, int64) { __builtin_memcpy(&value, (const void*)address, sizeof(T)); }
   T operator[](int64) const { return value; }
 };
 template <class T> struct Strided {
@@ -36,47 +24,72 @@ template <class T> struct Strided {
 
 constexpr int max_rank = 64;  // NumPy's limit
 
-// Filled by loops.py.
-template <int operands> struct Job {
-  int64 next;  // the first element that no thread has claimed yet
-  int64 count, chunk, rank;
-  int64 address[operands];
-  struct Axis { int64 length, step[operands]; } axes[max_rank];  // innermost first; steps in bytes
+// Filled by loops.py. An item of the job is a tile: a piece of the two innermost axes.
+template <int operands> struct Walk {
+  int64 rank;                 // 2 or more
+  int64 streams;              // whether the last operand is written past the cache
+  int64 is_number[operands];  // its word is then the value, not an address
+  struct Axis { int64 length, tile, step[operands]; } axes[max_rank];  // innermost first; in bytes
 };
 
-// Elements `begin` to `end`, counted in the order of the walk, one row at a time.
-template <int operands, class Row>
-OK_INLINE void walk(const Job<operands>& job, int64 begin, int64 end, Row row) {
-  int64 index[max_rank], address[operands];
-  const auto move = [&](int axis, int64 steps) {
-    index[axis] += steps;
-    for (int k = 0; k < operands; ++k) address[k] += steps * job.axes[axis].step[k];
-  };
-  for (int k = 0; k < operands; ++k) address[k] = job.address[k];
-  for (int64 axis = 0, rest = begin; axis < job.rank; rest /= job.axes[axis++].length) {
-    index[axis] = 0;
-    move(axis, rest % job.axes[axis].length);
-  }
-  while (begin < end) {
-    const int64 room = job.axes[0].length - index[0];
-    const int64 n = room < end - begin ? room : end - begin;
-    row(address, job.axes[0].step, n);
-    begin += n;
-    move(0, n);
-    for (int axis = 0; axis + 1 < job.rank && index[axis] == job.axes[axis].length; ++axis) {
-      move(axis, -index[axis]);
-      move(axis + 1, 1);
+using Row = void (*)(const int64* address, const int64* step, int64 n);
+
+#if defined(__x86_64__) && defined(__clang__)
+// An ordinary store first reads its cache line from memory, only to overwrite it. A streaming store
+// does not, but needs whole lines: so results gather in a small block, and go out from there.
+template <int operands>
+OK_INLINE void streamed(Row row, const int64* start, const int64* step, int64 n) {
+  using Line = char __attribute__((vector_size(64)));
+  constexpr int last = operands - 1, lines = 8;
+  Line block[lines];
+  int64 address[operands];
+  for (int64 done = 0, count; done < n; done += count) {
+    for (int k = 0; k < operands; ++k) address[k] = start[k] + done * step[k];
+    const int64 target = address[last], to_boundary = -target & 63;
+    const int64 wanted = (to_boundary ? to_boundary : sizeof block) >> __builtin_ctzll(step[last]);
+    count = minimum(wanted, n - done);
+    const bool is_whole = !to_boundary && count == wanted;
+    if (is_whole) address[last] = reinterpret_cast<int64>(block);
+    row(address, step, count);
+    for (int k = 0; is_whole && k < lines; ++k) {
+      __builtin_nontemporal_store(block[k], reinterpret_cast<Line*>(target) + k);
     }
   }
+  __builtin_ia32_sfence();  // or another thread could read the memory before they arrive
 }
+#else
+template <int> OK_INLINE void streamed(Row row, const int64* start, const int64* step, int64 n) {
+  row(start, step, n);
+}
+#endif
 
-// Every thread runs this. Claiming chunks, rather than splitting evenly, lets the thread that
-// starts first or runs faster do more.
-template <int operands, class Row> OK_INLINE void share(Job<operands>& job, Row row) {
-  for (;;) {
-    const int64 begin = __atomic_fetch_add(&job.next, job.chunk, __ATOMIC_RELAXED);
-    if (begin >= job.count) return;
-    walk(job, begin, begin + job.chunk < job.count ? begin + job.chunk : job.count, row);
+template <int operands>
+OK_INLINE void walk(const int64* plan, const int64* words, Range tiles, Row row) {
+  const auto& job = *reinterpret_cast<const Walk<operands>*>(plan);
+  const auto &inner = job.axes[0], &outer = job.axes[1];
+  int64 index[max_rank], corner[operands], address[operands];
+  const auto move = [&](int axis, int64 steps) {
+    index[axis] += steps;
+    for (int k = 0; k < operands; ++k) corner[k] += steps * job.axes[axis].step[k];
+  };
+  for (int k = 0; k < operands; ++k) corner[k] = job.is_number[k] ? int64(words + k) : words[k];
+  for (int64 axis = 0, rest = tiles.begin; axis < job.rank; ++axis) {
+    const int64 tile = job.axes[axis].tile, count = (job.axes[axis].length + tile - 1) / tile;
+    index[axis] = 0;
+    move(axis, rest % count * tile);
+    rest /= count;
+  }
+  for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
+    const int64 n = minimum(inner.tile, inner.length - index[0]);
+    for (int64 j = 0, rows = minimum(outer.tile, outer.length - index[1]); j < rows; ++j) {
+      for (int k = 0; k < operands; ++k) address[k] = corner[k] + j * outer.step[k];
+      job.streams ? streamed<operands>(row, address, inner.step, n) : row(address, inner.step, n);
+    }
+    move(0, inner.tile);  // and carry, as an odometer does
+    for (int axis = 0; axis + 1 < job.rank && index[axis] >= job.axes[axis].length; ++axis) {
+      move(axis, -index[axis]);
+      move(axis + 1, job.axes[axis + 1].tile);
+    }
   }
 }
 

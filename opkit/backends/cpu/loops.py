@@ -1,19 +1,21 @@
 """Fitting a generated loop to its operands' strides, and launching it."""
 
-import array
-import ctypes
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import NamedTuple
+import struct
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, NamedTuple
 
 from opkit.backends.cpu import cache, codegen, threads
 from opkit.backends.cpu.codegen import Loop
-from opkit.core.dtypes import Array
-from opkit.core.errors import CompileError
+from opkit.core.tensor import Tensor
 
-_CHUNK = 1 << 15  # elements that a thread claims at a time
-_BYTES_PER_THREAD = 1 << 21  # with less traffic than this, waking a thread costs more than it saves
+_LINE = 64  # bytes of a cache line
+_SHORT_ROW = 8  # elements; fewer do not fill a vector
+_CROSSWISE_TILE = (64, 64)  # of an operand that lies the other way; all its lines stay cached
+_STREAM_BYTES = 32 << 20  # with more traffic than a cache holds, caching the result is no use
+_STREAM_ROW = 1024  # elements; a shorter row has too few whole lines
+_NUMBER_CODES = {"f": "d", "i": "q", "b": "?7x"}
 
 
 class Axis(NamedTuple):
@@ -36,6 +38,25 @@ def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[
     return merged
 
 
+def tiled(axes: list[Axis], elements: int) -> tuple[list[Axis], tuple[int, int]]:
+    """Two axes or more, and the size of a tile of the first two, with about `elements` in it."""
+    row, *rest = axes
+    if not rest:
+        rest = [Axis(1, row.steps)]
+    elif row.length < _SHORT_ROW and rest[0].length >= _CROSSWISE_TILE[0]:
+        return [rest[0], row, *rest[1:]], (512, row.length)
+    for operand, step in enumerate(row.steps):
+        across = [axis for axis in rest if 0 < abs(axis.steps[operand]) < _LINE <= abs(step)]
+        if (
+            across
+        ):  # transposed: walking row by row would use one element of each line that it loads
+            rest.insert(0, rest.pop(rest.index(across[0])))
+            return [row, *rest], _CROSSWISE_TILE
+    pieces = -(-row.length // elements)
+    length = min(row.length, -(-row.length // (pieces * _LINE)) * _LINE)
+    return [row, *rest], (length, max(1, elements // length))
+
+
 def access_of(loop: Loop, row: Axis) -> tuple[str, ...]:
     """How each operand steps along the innermost axis."""
     return tuple(
@@ -45,29 +66,43 @@ def access_of(loop: Loop, row: Axis) -> tuple[str, ...]:
 
 
 @functools.cache
-def _compiled(loop: Loop, access: tuple[str, ...]) -> Callable[[int], None]:
-    compiler = cache.working_compiler()
-    if isinstance(compiler, str):
-        raise CompileError(f"there is no C++ compiler: {compiler}")
+def _task(loop: Loop, access: tuple[str, ...]) -> Any:
     source = f'{codegen.headers()}\n#line 1 "generated"\n{codegen.generate(loop, access)}'
-    run = cache.load(source, compiler).run
-    run.argtypes, run.restype = [ctypes.c_void_p], None
-    return run
+    return cache.compiled(source).task
 
 
 class Launcher:
-    """A loop fitted to one shape and set of byte strides. Only the addresses change per call."""
+    """A loop fitted to one shape and set of byte strides. Only the addresses change per call.
 
-    def __init__(self, loop: Loop, shape: Sequence[int], strides: Sequence[Sequence[int]]) -> None:
+    It is called with a tensor for each operand, or a Python number at the places in `numbers`.
+    """
+
+    def __init__(
+        self,
+        loop: Loop,
+        shape: Sequence[int],
+        strides: Sequence[Sequence[int]],
+        numbers: Collection[int] = (),
+    ) -> None:
         sizes = tuple(dtype.itemsize for dtype in loop.operands)
         axes = merged_axes(shape, strides) or [Axis(1, sizes)]
-        count = math.prod(shape)
+        count = max(1, math.prod(shape))
+        traffic = sum(
+            size * math.prod(axis.length for axis in axes if axis.steps[k])
+            for k, size in enumerate(sizes)
+        )
         self.loop = loop
-        self.access = access_of(loop, axes[0])
-        self.most_threads = count * sum(sizes) // _BYTES_PER_THREAD
-        # The fields of Job in loop.h, before and after the addresses.
-        self._head = [0, count, _CHUNK, len(axes)]
-        self._tail = [number for axis in axes for number in (axis.length, *axis.steps)]
+        self._work = max(traffic, count * 8) * codegen.cost(loop)
+        self._axes, self._tile = tiled(
+            axes, int(count * threads.chunk_work(self._work) / self._work) + 1
+        )
+        self.access = access_of(loop, self._axes[0])
+        is_dense = self.access[-1] == "Dense" and len(loop.outputs) == 1
+        self._streams = is_dense and traffic > _STREAM_BYTES and self._tile[0] >= _STREAM_ROW
+        self._is_number = [place in numbers for place in range(len(sizes))]
+        kinds = zip(loop.operands, self._is_number, strict=True)
+        codes = [_NUMBER_CODES[dtype.kind] if is_number else "q" for dtype, is_number in kinds]
+        self._pack = struct.Struct(f"={''.join(codes)}").pack
 
     @property
     def source(self) -> str:
@@ -75,24 +110,23 @@ class Launcher:
         return codegen.generate(self.loop, self.access)
 
     @functools.cached_property
-    def function(self) -> Callable[[int], None]:
-        """The compiled loop. The first use may wait for the compiler."""
-        return _compiled(self.loop, self.access)
+    def _run(self) -> Callable[[bytes], object]:
+        """`Walk` in loop.h, with the compiled loop."""
+        plan, count = [len(self._axes), self._streams, *self._is_number], 1
+        for place, axis in enumerate(self._axes):
+            tile = self._tile[place] if place < len(self._tile) else 1
+            plan += [axis.length, tile, *axis.steps]
+            count *= -(-axis.length // tile)
+        return threads.job(_task(self.loop, self.access), count, self._work, plan)
 
     def prepare(self) -> None:
         """Do all that can fail, for a caller who is about to resize the output."""
-        self.function  # noqa: B018
-        if self.most_threads > 1:
-            threads.thread_count()
+        self._run  # noqa: B018
 
-    def __call__(self, operands: Sequence[Array]) -> None:
-        job = array.array("q", [*self._head, *(a.ctypes.data for a in operands), *self._tail])
-
-        def work() -> object:
-            self.function(job.buffer_info()[0])
-            return operands  # named here so that they outlive a helper, even after an interrupt
-
-        if self.most_threads < 2:
-            work()
-        else:
-            threads.run_together(work, self.most_threads)
+    def __call__(self, *operands: Any) -> None:
+        words = []
+        for each in operands:
+            if isinstance(each, Tensor):
+                each = each.storage.host_address + each.offset * each.descriptor.dtype.itemsize
+            words.append(each)
+        self._run(self._pack(*words))

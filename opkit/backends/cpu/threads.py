@@ -1,41 +1,101 @@
-"""Running one compiled loop on several threads. ctypes releases the GIL for the call."""
+"""The Python side of pool.cpp: how many threads there are, and how a job is cut up for them."""
 
-import contextlib
+import array
+import ctypes
 import functools
 import os
-from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from opkit.core.errors import InvalidValueError
+from opkit.backends.cpu.cores import usable_cores
+from opkit.core.errors import ArgumentError, InvalidValueError
 
+MOST_THREADS = 256  # as in pool.cpp
+# Work is counted in bytes that a copy would move in the same time.
+_WORK_PER_THREAD = 96 << 10  # with less, handing it over costs more than it saves
+_LEAST_CHUNK, _MOST_CHUNK = 48 << 10, 1 << 20
 
-def thread_count() -> int:
-    """OPKIT_NUM_THREADS, else the number of cores that this process may run on."""
-    if chosen := os.environ.get("OPKIT_NUM_THREADS"):
-        if not (chosen.isdecimal() and int(chosen) > 0):
-            raise InvalidValueError(f"OPKIT_NUM_THREADS must be 1 or more, found {chosen!r}.")
-        return int(chosen)
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-
-
-@functools.cache
-def _pool(workers: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(workers, thread_name_prefix="opkit")
+_chosen: int | None = None
+_pool: ctypes.CDLL | None = None
+_loading = threading.Lock()
 
 
-if hasattr(os, "register_at_fork"):  # a child has the pool, but none of its threads
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+def get_num_threads() -> int:
+    """How many threads an optimized kernel may use.
+
+    Until it is set, that is OPKIT_NUM_THREADS, or else the cores that this process can use.
+    """
+    global _chosen
+    if _chosen is None:
+        setting = os.environ.get("OPKIT_NUM_THREADS", "").strip()
+        if setting and not (setting.isdecimal() and int(setting) > 0):
+            raise InvalidValueError(f"OPKIT_NUM_THREADS must be 1 or more, found {setting!r}.")
+        _chosen = min(int(setting or usable_cores()), MOST_THREADS)
+    return _chosen
 
 
-def run_together(work: Callable[[], object], most: int) -> None:
-    """Call `work` here and on up to `most - 1` other threads. Any one call can finish the job."""
-    count = thread_count()
-    helpers: list[Future[object]] = []
-    with contextlib.suppress(RuntimeError):  # no new threads while Python shuts down
-        helpers.extend(_pool(count - 1).submit(work) for _ in range(min(most, count) - 1))
-    try:
-        work()
-    finally:
-        for helper in helpers:
-            if not helper.cancel():  # one that has not started yet has nothing left to do
-                helper.result()
+def set_num_threads(count: int) -> None:
+    """Set it for the whole process. NumPy's BLAS keeps its own threads and their count."""
+    global _chosen
+    if isinstance(count, bool) or not hasattr(count, "__index__"):
+        raise ArgumentError(f"the thread count must be an int, found {type(count).__name__}.")
+    if count < 1:
+        raise InvalidValueError(f"the thread count must be 1 or more, found {count}.")
+    with _loading:
+        _chosen = min(int(count), MOST_THREADS)
+        if _pool is not None:
+            _pool.set_limit(_chosen)
+
+
+def chunk_work(work: float) -> float:
+    """How much a thread should claim at once: enough to be worth the claim, yet few at the end."""
+    return min(max(work / 8, _LEAST_CHUNK), _MOST_CHUNK)
+
+
+def job(task: Any, count: int, work: float, plan: Sequence[int]) -> Callable[[bytes], object]:
+    """A function of the words that runs `task` over `count` items. ctypes lets go of the GIL."""
+    chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
+    most_threads = min(count, int(work // _WORK_PER_THREAD))
+    fields = array.array("q", [_address(task), count, chunk, most_threads, *plan])
+    return functools.partial(_loaded_pool().run, fields.tobytes())
+
+
+def _loaded_pool() -> ctypes.CDLL:
+    global _pool
+    if _pool is None:
+        from opkit.backends.cpu import cache
+
+        library = cache.compiled(cache.pool_source())
+        with _loading:
+            if _pool is None:
+                library.run.restype = None
+                library.reset(_system())
+                library.set_limit(get_num_threads())
+                _pool = library
+    return _pool
+
+
+def _address(function: Any) -> int:
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
+
+
+def _system() -> bytes:
+    """`System` in pool.cpp."""
+    names = ("start_new_thread", "allocate_lock", "acquire_lock", "release_lock")
+    functions = [getattr(ctypes.pythonapi, f"PyThread_{name}") for name in names]
+    is_windows = os.name == "nt"
+    system = ctypes.CDLL("kernel32" if is_windows else None)
+    functions.append(system.SwitchToThread if is_windows else system.sched_yield)
+    return array.array("q", map(_address, functions)).tobytes()
+
+
+def _after_fork() -> None:
+    global _loading
+    _loading = threading.Lock()
+    if _pool is not None:
+        _pool.reset(_system())
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -14,12 +14,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from opkit.core import progress
 from opkit.core.errors import CompileError
 
 FLAGS = (
     "-std=c++17",
     "-O3",
     "-g0",
+    "-w",  # warnings would crowd the errors out of a message
     "-shared",
     "-fPIC",
     "-fwrapv",  # integers wrap, as in NumPy and PyTorch
@@ -66,9 +68,21 @@ class Compiler(NamedTuple):
         # zig would otherwise need a writable home for caches of its own.
         env = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
         command = [*self.command, *FLAGS, "kernel.cpp", "-o", "kernel.so"]
-        return subprocess.run(
-            command, cwd=folder, env=env, capture_output=True, timeout=_TIMEOUT_SECONDS
-        )
+        with (
+            subprocess.Popen(
+                command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
+            ) as process,
+            progress.slow("compiling a kernel, once") as advance,
+        ):
+            try:
+                for _ in range(_TIMEOUT_SECONDS):
+                    with contextlib.suppress(subprocess.TimeoutExpired):
+                        log = process.communicate(timeout=1)[1]
+                        return subprocess.CompletedProcess(command, process.returncode, b"", log)
+                    advance(0)
+                raise subprocess.TimeoutExpired(self.name, _TIMEOUT_SECONDS)
+            finally:
+                process.kill()
 
 
 def _chosen(setting: str) -> Compiler:

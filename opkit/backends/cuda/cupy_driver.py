@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkit.backends.cuda import nvrtc, signature
+from opkit.backends.cuda import nvrtc
 from opkit.backends.cuda.driver import Launch, Pointer
+from opkit.backends.parameters import parameter_count
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, DeviceError, ErrorCode
 
@@ -83,7 +84,7 @@ class CuPyDriver:
             module.load(binary.code)
             function = module.get_function(binary.symbol)
             address = module.get_global_var("opkit_signature")
-            count = signature.count(self._bytes_at(address, 4))
+            count = parameter_count(self._bytes_at(address, 4))
             return CuPyProgram(
                 function,
                 self._bytes_at(address, 4 + 20 * count),  # see signature.cuh

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -11,6 +10,7 @@ import numpy as np
 from opkit.backends.cuda import signature, sources
 from opkit.backends.cuda.devices import CUDA_DEVICES, driver
 from opkit.backends.cuda.driver import Dim3, Launch, Program
+from opkit.backends.parameters import Parameter, check_source, parameter_count, read_parameters
 from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
 from opkit.core.tensor import Tensor
 
@@ -32,18 +32,7 @@ class Kernel:
     """
 
     def __init__(self, source: str, name: str, *, strided: bool = False) -> None:
-        for label, text in (("source", source), ("name", name)):
-            if not isinstance(text, str):
-                raise ArgumentError(
-                    f"Kernel: {label!r} must be a str, found {type(text).__name__}."
-                )
-        if not re.fullmatch(r"[\w:]+ *(<[\w:<>,+*()' -]*>)?", name.strip()):
-            raise InvalidValueError(
-                f"Kernel: 'name' must be like 'scale' or 'scale<float, 4>', found {name[:60]!r}.\n"
-                "The source comes first, then the name."
-            )
-        self.source = source.removeprefix("\ufeff").replace("\r\n", "\n")
-        self.name = name.strip()
+        self.source, self.name = check_source(source, name)
         self.strided = strided
 
     def __repr__(self) -> str:
@@ -125,10 +114,10 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(device: str, source: str, name: str) -> tuple[Program, list[signature.Parameter]]:
+def _compiled(device: str, source: str, name: str) -> tuple[Program, list[Parameter]]:
     program = driver(device).compile(source, name)
-    names = sources.parameter_names(source, name, signature.count(program.signature))
-    return program, signature.parameters(program.signature, names)
+    names = sources.parameter_names(source, name, parameter_count(program.signature))
+    return program, read_parameters(program.signature, names)
 
 
 def _tensors(arguments: Sequence[Any]) -> list[Tensor]:

@@ -4,6 +4,7 @@ import functools
 import re
 from pathlib import Path
 
+from opkit.backends import parameters
 from opkit.core.errors import CompileError, ErrorCode, did_you_mean
 
 FILE = "kernel.cu"  # what compilers call the user's source
@@ -68,12 +69,8 @@ def parameter_names(source: str, name: str, count: int) -> list[str]:
     for found in _KERNEL.finditer(code):
         if found[1] == bare(name):
             text = code[found.end() : code.index("{", found.end())].rpartition(")")[0]
-            while (flat := re.sub(r"<[^<>]*>|\([^()]*\)|\[[^][]*\]", " ", text)) != text:
-                text = flat
-            words = [re.findall(r"\w+", part.partition("=")[0]) for part in text.split(",")]
-            if len(words) == count and all(words):
-                return [each[-1] if len(each) > 1 else f"#{i + 1}" for i, each in enumerate(words)]
-    return [f"#{i + 1}" for i in range(count)]
+            return parameters.parameter_names(text, count)
+    return parameters.parameter_names("", count)
 
 
 def line_text(source: str, line: int) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opkit.backends.cpu.codegen import c_type
 from opkit.backends.cuda.kernel import Kernel, Size
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
@@ -24,11 +25,6 @@ _FEWEST_FOR_OWN_RANK = 1 << 16  # elements; smaller calls of up to 6 axes share 
 _SECONDS_A_BLOCK = 3600.0  # these kernels end, however long a row takes on the simulator
 
 kernels: dict[Any, Kernel] = {}  # every one that has been launched
-
-
-def c_type(dtype: DType) -> str:
-    """The prelude's name for it."""
-    return "bool" if dtype == dtypes.bool_ else f"ok::{dtype.name}"
 
 
 def stored(dtype: DType) -> DType:

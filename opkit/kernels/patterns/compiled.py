@@ -15,6 +15,7 @@ from opkit.kernels.patterns.definition import Plan
 from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.ordering import broadcast_strides
 from opkit.kernels.patterns.outputs import Destination
+from opkit.kernels.patterns.shortcuts import Fitted
 
 if TYPE_CHECKING:
     from opkit.backends.cpu.codegen import Step
@@ -51,9 +52,10 @@ def _fit(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> "L
     from opkit.backends.cpu.codegen import Loop
     from opkit.backends.cpu.loops import Launcher
 
+    operands = _inputs(plan, args)
     inputs = [
         arg.descriptor if isinstance(arg, Tensor) else TensorDescriptor(number_array(arg).dtype, ())
-        for arg in _inputs(plan, args)
+        for arg in operands
     ]
     step = step_of(names, plan)
     loop = Loop(tuple(d.dtype for d in inputs), (step,), ((len(inputs), out.dtype),))
@@ -62,7 +64,16 @@ def _fit(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> "L
         [stride * d.dtype.itemsize for stride in broadcast_strides(d, len(shape))]
         for d in (*inputs, out)
     ]
-    return Launcher(loop, shape, strides)
+    numbers = [place for place, arg in enumerate(operands) if not isinstance(arg, Tensor)]
+    return Launcher(loop, shape, strides, numbers)
+
+
+def fitted(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> Fitted:
+    """The loop, compiled, so that nothing can fail once `out` has been resized."""
+    launch = launcher(names, plan, args, out)
+    launch.prepare()
+    places = (*_inputs(plan, range(len(args))), len(args))
+    return Fitted("optimized", launch.__call__, places, in_place=True)
 
 
 def run(names: list[str], plan: Plan, args: Stack, to: Destination) -> Sequence[Tensor]:
@@ -72,13 +83,9 @@ def run(names: list[str], plan: Plan, args: Stack, to: Destination) -> Sequence[
         return to.store([host_array(temporary)], CPU)
     if plan.results[0].numel == 0:
         return to.tensors(CPU)
-    launch = launcher(names, plan, args, to.descriptors[0])
-    launch.prepare()
-    inputs = [
-        host_array(a) if isinstance(a, Tensor) else number_array(a) for a in _inputs(plan, args)
-    ]
+    kernel = fitted(names, plan, args, to.descriptors[0])
     results = to.tensors(CPU)
-    launch([*inputs, host_array(results[0])])
+    kernel.fill(*kernel.operands(args, results))
     return results
 
 

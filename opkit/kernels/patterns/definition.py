@@ -1,6 +1,6 @@
 """What every pattern shares: a plan for each call, made from descriptors alone and remembered."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
@@ -41,6 +41,7 @@ class Definition:
 
     returns_lists = False  # whether it may return a Tensor[]
     constant_results: tuple[int, ...] = ()  # floating, but with no gradient, as a norm's statistics
+    any_value: Collection[int] = ()  # places of numbers of which only the type matters to a plan
 
     def __init__(self, schema: str, grad: Gradients | None) -> None:
         self.site = sites.caller(__package__)
@@ -59,16 +60,12 @@ class Definition:
         """Apply the dtype and shape rules. Tensors come as descriptors."""
         raise NotImplementedError
 
-    def key(self, args: Stack) -> Hashable:
-        """Everything about the arguments that a plan can depend on."""
-        return _key(args)
-
     def plan(self, args: Stack) -> Plan:
         """The plan for a call. One with symbols is made afresh, to record its conditions."""
-        key = self.key(args)
+        key = call_key(args, self.any_value)
         plan = self._plans.get(key)
         if plan is None:
-            plan = self.rule(_described(args))
+            plan = self.rule(described(args))
             if _is_concrete(key):
                 if len(self._plans) >= _MOST_PLANS:
                     self._plans.clear()
@@ -90,6 +87,19 @@ class Definition:
         return {self.names.index(n): self.by_name(f, "gradient", *extras) for n, f in grad.items()}
 
 
+def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
+    """Everything about the arguments that a plan can depend on."""
+    parts: list[Any] = []
+    for value in args:
+        if type(value) is Tensor:
+            parts.append(value.descriptor.key)
+        elif len(parts) in any_value and not isinstance(value, Tensor):
+            parts.append(type(value))
+        else:
+            parts.append(_key(value))
+    return tuple(parts)
+
+
 def _key(value: Any) -> Hashable:
     if isinstance(value, Tensor):
         return value.descriptor.key
@@ -98,6 +108,8 @@ def _key(value: Any) -> Hashable:
     if isinstance(value, dict):
         return _key([[*pair] for pair in value.items()])
     kind: Any = type(value)
+    if kind is float:
+        return kind, value.hex()  # 0.0 equals -0.0, and NaN not itself
     return kind, value  # with the type, since 1, 1.0 and True are equal
 
 
@@ -107,8 +119,9 @@ def _is_concrete(key: Any) -> bool:
     return not hasattr(key, "free_symbols") and not hasattr(key, "symbols")
 
 
-def _described(values: Sequence[Any]) -> list[Any]:
+def described(values: Sequence[Any]) -> list[Any]:
+    """With descriptors in place of the tensors."""
     return [
-        v.descriptor if isinstance(v, Tensor) else _described(v) if isinstance(v, list) else v
+        v.descriptor if isinstance(v, Tensor) else described(v) if isinstance(v, list) else v
         for v in values
     ]

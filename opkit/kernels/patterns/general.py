@@ -16,18 +16,22 @@ from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.library import Library
 from opkit.dispatch.tracing import note_library
+from opkit.kernels.patterns import handwritten
 from opkit.kernels.patterns.by_name import ByName
 from opkit.kernels.patterns.definition import Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
-from opkit.kernels.patterns.ordering import Order
+from opkit.kernels.patterns.ordering import Order, is_laid_out_as
 from opkit.kernels.patterns.outputs import Destination, OutDtype
 from opkit.kernels.patterns.overloads import Computation, register
+from opkit.kernels.patterns.shortcuts import Fitted
 
 Kernel = TypeVar("Kernel", bound=Callable[..., Any])
+OUTS = ("out", "strided_out")
 
 
 class General(Computation):
     cuda: ByName | None = None
+    optimized: ByName | None = None
 
     def __init__(
         self,
@@ -74,8 +78,21 @@ class General(Computation):
         results = (_dense(first.dtype, tuple(lens), plan.notes["order"]), *rest)
         return Plan(results, plan.common, plan.why, {"arrays": arrays})
 
+    def library(self, plan: Plan, args: Stack) -> tuple[str, str]:
+        if self.optimized is None:
+            return super().library(plan, args)
+        return handwritten.library(self.optimized, plan, args)
+
+    def fitted(self, plan: Plan, args: Stack, outs: Sequence[TensorDescriptor]) -> Fitted | None:
+        if self.optimized is None or self.library(plan, args)[0] != "optimized":
+            return None
+        return handwritten.fitted(self.optimized, plan, args, outs)
+
     @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
+        if self.optimized and device is CPU and self.library(plan, args)[0] == "optimized":
+            note_library("optimized")
+            return handwritten.run(self.optimized, plan, args, to)
         note_library("portable")
         arrays = plan.notes.get("arrays") or self._compute(plan, args)
         shapes, wanted = [array.shape for array in arrays], [r.lens for r in plan.results]
@@ -109,7 +126,7 @@ class General(Computation):
             cuda([*values, *[outs[0] if len(outs) == 1 else tuple(outs)] * 2])
 
         def can_write(out: Tensor, result: TensorDescriptor) -> bool:
-            fits = "strided_out" in cuda.places or on_device.is_laid_out_as(out, result)
+            fits = "strided_out" in cuda.places or is_laid_out_as(out.descriptor, result)
             is_apart = not any(on_device.may_meet(out, tensor) for tensor in read)
             return fits and is_apart and out.dtype == result.dtype
 
@@ -156,6 +173,7 @@ def general(
     widens: bool = True,
     crosses_devices: bool = False,
     constant_results: tuple[int, ...] = (),
+    optimized: Callable[..., Callable[..., object] | None] | None = None,
     cuda: Callable[..., object] | None = None,
 ) -> Callable[[Kernel], Kernel]:
     """Decorate a NumPy kernel to define an operator.
@@ -168,9 +186,14 @@ def general(
     float32 unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor
     of the first result. No gradient flows through the returns whose places are `constant_results`.
 
+    `optimized` fits a fast CPU kernel to a call, once. It gets descriptors for tensors and for
+    `out`, and returns None to decline, or else a function, such as `ok.cpu.Kernel.fit` makes. That
+    is called each time with the tensors that `optimized` asked for, in the same order.
+
     `cuda` launches the CUDA kernel. It gets tensors on the device, with any strides, and `out`, the
-    result or a tuple of them, to fill. Those are dense in the rule's order, and overlap no input;
-    by asking for `strided_out` instead, it takes any strides. It must refuse before it writes.
+    result or a tuple of them, to fill. For both, `out` is dense in the rule's order and overlaps no
+    input; by asking for `strided_out` instead, they take any strides. They must refuse before
+    they write.
     """
 
     def define(kernel: Kernel) -> Kernel:
@@ -179,8 +202,10 @@ def general(
         definition.widens = widens
         definition.crosses_devices = crosses_devices
         definition.constant_results = constant_results
+        if optimized is not None:
+            definition.optimized = definition.by_name(optimized, "optimized kernel", *OUTS)
         if cuda is not None:
-            definition.cuda = definition.by_name(cuda, "CUDA kernel", "out", "strided_out")
+            definition.cuda = definition.by_name(cuda, "CUDA kernel", *OUTS)
             definition.has_cuda = True
         register(library, definition, out, in_place)
         return kernel

@@ -10,7 +10,6 @@ from opkit.core.dtypes import Array
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels.cuda import elementwise
 from opkit.kernels.cuda.transfers import uploaded
-from opkit.kernels.cuda.walks import strides_of
 from opkit.kernels.patterns.outputs import Destination
 
 
@@ -68,12 +67,6 @@ def _span(tensor: Tensor) -> tuple[Any, Any]:
 def _is_same_place(a: Tensor, b: Tensor) -> bool:
     """Element for element, so that the thread that reads one is the one that overwrites it."""
     return a.storage is b.storage and a.offset == b.offset and a.descriptor == b.descriptor
-
-
-def is_laid_out_as(tensor: Tensor, result: TensorDescriptor) -> bool:
-    """The strides of length-1 axes do not count."""
-    pairs = zip(strides_of(tensor), result.strides, result.lens, strict=True)
-    return all(found == wanted or length == 1 for found, wanted, length in pairs)
 
 
 def placed(value: Any, device: Device) -> Any:

@@ -92,3 +92,9 @@ def is_in_format(descriptor: TensorDescriptor, memory_format: str) -> bool:
     return is_dense(
         descriptor.lens, descriptor.strides, format_order(memory_format, len(descriptor.lens))
     )
+
+
+def is_laid_out_as(descriptor: TensorDescriptor, other: TensorDescriptor) -> bool:
+    """Whether two of one shape have the same strides. Those of length-1 axes do not count."""
+    triples = zip(descriptor.strides, other.strides, other.lens, strict=True)
+    return all(found == wanted or length == 1 for found, wanted, length in triples)

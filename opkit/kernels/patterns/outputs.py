@@ -44,6 +44,11 @@ class Destination:
             _check_apart(outs)
         self.outs, self.descriptors = list(outs.values()), tuple(descriptors)
 
+    @property
+    def resizes(self) -> bool:
+        """Whether one of the caller's tensors has yet to get its shape."""
+        return any(a.descriptor is not b for a, b in zip(self.outs, self.descriptors, strict=False))
+
     def tensors(self, device: Device) -> Sequence[Tensor]:
         """Allocate or resize. Kernels call this last, when nothing can fail any more."""
         if not self.outs:

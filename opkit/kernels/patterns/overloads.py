@@ -1,13 +1,15 @@
 """Deriving the functional, `out=` and in-place overloads of a definition, and their kernels."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from opkit.core.conditions import known
+from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
-from opkit.core.keys import KeySet
+from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.tensor import MOST_AXES, Tensor, new_tensor, require_few_axes
 from opkit.dispatch import sites
 from opkit.dispatch.binding import Stack, tensors_in
@@ -18,11 +20,14 @@ from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.schema import Alias, Argument, Schema, Type
 from opkit.dispatch.table import EXPLICIT, Kernel
 from opkit.dispatch.tracing import note_library
+from opkit.kernels import libraries
 from opkit.kernels.fallback import cpu_fallback
-from opkit.kernels.patterns.definition import Definition, Plan
+from opkit.kernels.patterns.definition import Definition, Plan, call_key
 from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device, has_driver
+from opkit.kernels.patterns.shortcuts import Fitted, Shortcuts
 
 _FALLBACK = "CPU fallback"
+_CPU_BIT = KeySet.of("CPU") & BACKEND_BITS
 definition_fallbacks["CUDA"] = Kernel(
     cpu_fallback, "CUDA", True, sites.site_of(cpu_fallback) or sites.caller(__package__)
 )
@@ -35,7 +40,7 @@ class Computation(Definition):
     crosses_devices = False  # copies do; between two devices, they stage their data on the host
     has_cuda = False
 
-    def library(self, plan: Plan) -> tuple[str, str]:
+    def library(self, plan: Plan, args: Stack) -> tuple[str, str]:
         """The kernel library that would run, and why."""
         return "portable", "the operator has no optimized kernel"
 
@@ -46,6 +51,10 @@ class Computation(Definition):
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
         """Compute the results."""
         raise NotImplementedError
+
+    def fitted(self, plan: Plan, args: Stack, outs: Sequence[TensorDescriptor]) -> Fitted | None:
+        """What `run` comes to on the CPU, if that can be repeated with other tensors like these."""
+        return None
 
     def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
         """What keeps this call from a CUDA kernel, if anything does."""
@@ -69,14 +78,38 @@ class Overload:
         self.names = [argument.name for argument in schema.arguments]
         self.written = {a.name: i for i, a in enumerate(schema.arguments) if a.type.is_written}
         self.in_place = 0 in self.written.values() and not schema.arguments[0].kwarg_only
+        self._shortcuts = Shortcuts(definition, self.names, list(self.written.values()))
 
     def cpu(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        shortcuts = self._shortcuts
+        key = (libraries.local.library, call_key(stack, shortcuts.any_value))
         try:
+            shortcut = shortcuts.known.get(key)
+            if shortcut and (result := shortcut.run(stack)) is not None:
+                return result
             plan, args, to = self._prepare(stack, CPU)
+            is_new = key not in shortcuts.known and not to.resizes
             results = self._run(plan, args, to, CPU)
+            if is_new:
+                shortcuts.add(key, self.definition.fitted(plan, args, to.descriptors), plan, stack)
         except OpkitError as error:
             raise error.within(op.name) from None
+        except MemoryError:
+            raise AllocationError(f"{op.name}: there is too little memory for the call.") from None
         return results[0] if len(results) == 1 else self._several(plan, stack, results)
+
+    def bind(self, stack: Stack, outs: Sequence[Tensor]) -> Callable[[], object]:
+        """A function that computes `outs` anew from these very CPU tensors, with no dispatch.
+
+        They must have the results' shapes and dtypes, and lie apart from what is read, except that
+        a pointwise result may be an input itself.
+        """
+        plan = self.definition.plan(stack)
+        if fitted := self.definition.fitted(plan, stack, [out.descriptor for out in outs]):
+            return partial(fitted.fill, *fitted.operands(stack, outs))
+        to = Destination(plan.results)
+        to.use({f"out{place}": out for place, out in enumerate(outs)}, "exact", in_place=False)
+        return partial(self._run, plan, stack, to, CPU)
 
     def cuda(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
@@ -101,6 +134,9 @@ class Overload:
         return results[0] if len(results) == 1 else self._several(plan, stack, results)
 
     def across_devices(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+        device = stack[self.names.index("device")] if "device" in self.names else None
+        if keys & BACKEND_BITS == _CPU_BIT and device in (None, "cpu") and not self._pins(stack):
+            return self.cpu(op, keys, stack)
         try:
             device = self._device(stack)
             plan, args, to = self._prepare(stack, device)
@@ -109,6 +145,9 @@ class Overload:
             return self._run(plan, args, to, device)[0]
         except OpkitError as error:
             raise error.within(op.name) from None
+
+    def _pins(self, stack: Stack) -> bool:
+        return "pin_memory" in self.names and bool(stack[self.names.index("pin_memory")])
 
     def select_backend(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         """A factory has no tensor to bring a key, so its `device` argument names one."""
@@ -126,7 +165,7 @@ class Overload:
         if device is META:
             return Reasons(plan.why)
         if device.key != "CUDA":
-            return Reasons(plan.why, *self.definition.library(plan))
+            return Reasons(plan.why, *self.definition.library(plan, args))
         if why := self.definition.why_not_cuda(plan, args, device):
             return Reasons(
                 plan.why, "portable" if self.definition.crosses_devices else _FALLBACK, why
@@ -192,7 +231,7 @@ class Overload:
 
     def _device(self, stack: Stack) -> Device:
         given = dict(zip(self.names, stack, strict=True))
-        if given.get("pin_memory"):
+        if self._pins(stack):
             raise UnsupportedError("opkit has no pinned memory; leave out 'pin_memory'.")
         if given.get("device") is not None:
             return as_device(given["device"])

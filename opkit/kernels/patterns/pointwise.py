@@ -1,7 +1,8 @@
 """The pointwise pattern: one expression for each element, in NumPy and optionally in C."""
 
 import inspect
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -29,6 +30,7 @@ from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.ordering import pointwise_order
 from opkit.kernels.patterns.outputs import Destination, OutDtype
 from opkit.kernels.patterns.overloads import Computation, register
+from opkit.kernels.patterns.shortcuts import Fitted
 
 Expression: TypeAlias = str | Callable[..., str | None] | None
 
@@ -59,16 +61,12 @@ class Pointwise(Computation):
         self.check = check and self.by_name(check, "check", "result")
         rules = [rule for rule in (self.dtype, self.c, self.check) if isinstance(rule, ByName)]
         asked = {name for rule in rules for name in rule.places}
-        self._by_value = [
+        # A number's value counts only if a rule looks at it, so x * 0.1 and x * 0.2 share a plan.
+        self.any_value = {
             place
             for place, argument in enumerate(self.schema.arguments)
-            if argument.name in asked and argument.type.kind != "Tensor"
-        ]
-
-    def key(self, args: Stack) -> Hashable:
-        # A number's value counts only if a rule looks at it, so x * 0.1 and x * 0.2 share a plan.
-        key: Any = tuple([a.descriptor.key if isinstance(a, Tensor) else type(a) for a in args])
-        return (key, super().key([args[i] for i in self._by_value])) if self._by_value else key
+            if argument.name not in asked or argument.type.kind == "Tensor"
+        }
 
     def rule(self, values: list[Any]) -> Plan:
         rule = self.dtype(values)
@@ -102,24 +100,45 @@ class Pointwise(Computation):
             return (compute,)
         return (common, compute)  # rounded first, or half(0.1) == 0.1 would be false
 
-    def library(self, plan: Plan) -> tuple[str, str]:
+    def library(self, plan: Plan, args: Stack) -> tuple[str, str]:
         if plan.notes["c"] is None:
-            return super().library(plan)
+            return super().library(plan, args)
         return libraries.choose(plan.results[0].numel)  # type: ignore[arg-type]
 
     @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
     def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
-        if self.divisor is not None and plan.common not in dtypes.FLOATS:
-            self._check_divisor(plan, args, self.divisor)
-        library = self.library(plan)[0]
+        if self._divides_integers(plan):
+            self._check_divisor(plan, args)
+        library = self.library(plan, args)[0]
         note_library(library)
         if library == "optimized":
             return compiled.run(self.names, plan, args, to)
-        extras = {"result": plan.results[0]} if self._tells_result else {}
-        array = np.asarray(self.numpy(*map(_operand, args, plan.notes["casts"]), **extras))
+        array = np.asarray(self._numpy(plan)(*map(_operand, args, plan.notes["casts"])))
         if array.shape != plan.results[0].lens:
             array = _stretched(array, plan.results[0])
         return to.store([array], device)
+
+    def _numpy(self, plan: Plan) -> Callable[..., Any]:
+        return partial(self.numpy, result=plan.results[0]) if self._tells_result else self.numpy
+
+    def fitted(self, plan: Plan, args: Stack, outs: Sequence[TensorDescriptor]) -> Fitted | None:
+        if self._divides_integers(plan) or not plan.results[0].numel:
+            return None
+        if self.library(plan, args)[0] == "optimized":
+            return compiled.fitted(self.names, plan, args, outs[0])
+        numpy, casts, dtype = self._numpy(plan), plan.notes["casts"], plan.results[0].dtype
+        if outs[0].dtype != dtype:
+            return None
+        needs_cast = dtype not in (dtypes.float32, dtypes.float64)  # assigning rounds these alike
+
+        @np.errstate(all="ignore")
+        def fill(*values: Any) -> None:
+            found = numpy(*map(_operand, values, casts))
+            host_array(values[-1])[...] = (
+                dtypes.cast(np.asarray(found), dtype) if needs_cast else found
+            )
+
+        return Fitted("portable", fill, tuple(range(len(args) + 1)), in_place=True)
 
     def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
         if plan.notes["c"] is None:
@@ -132,15 +151,19 @@ class Pointwise(Computation):
     ) -> Sequence[Tensor]:
         from opkit.kernels.patterns import on_device
 
-        if self.divisor is not None and plan.common not in dtypes.FLOATS:
-            self._check_divisor(plan, args, self.divisor)
+        if self._divides_integers(plan):
+            self._check_divisor(plan, args)
         # Numbers and 0-dim CPU tensors are converted here, and go to the kernel by value.
         pairs = zip(args, plan.notes["casts"], strict=True)
         inputs = [a if _is_on_device(a) else _operand(a, casts) for a, casts in pairs if casts]
         return on_device.run_pointwise(compiled.step_of(self.names, plan), inputs, to, device)
 
-    def _check_divisor(self, plan: Plan, args: Stack, place: int) -> None:
+    def _divides_integers(self, plan: Plan) -> bool:
+        return self.divisor is not None and plan.common not in dtypes.FLOATS
+
+    def _check_divisor(self, plan: Plan, args: Stack) -> None:
         """A pass of its own, since a loop that stopped at the 0 would leave `out` half written."""
+        place: Any = self.divisor
         if plan.results[0].numel and _holds_zero(args[place], plan.notes["casts"][place]):
             raise ZeroDivisorError(
                 f"'{self.names[place]}' holds a 0 as {plan.common}, and integers cannot be divided "
@@ -170,7 +193,8 @@ def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
         return value
     array = host_array(value) if isinstance(value, Tensor) else number_array(value)
     for dtype in casts:
-        array = dtypes.cast(array, dtype)
+        if array.dtype is not dtype:
+            array = dtypes.cast(array, dtype)
     return array
 
 

@@ -44,12 +44,14 @@ def reduction(
     grad: Gradients | None = None,
     out: str | None = "out",
     out_dtype: OutDtype = "exact",
+    optimized: Callable[..., Callable[[Tensor, Tensor], object] | None] | None = None,
     cuda: Callable[[Tensor, tuple[int, ...], Tensor, dtypes.DType], object] | None = None,
 ) -> None:
     """Define a reduction of `self`. `numpy(array, axes)` gets the array in its compute dtype.
 
     With `needs_elements`, folding an empty axis is refused: a maximum has no neutral value.
     `cuda(self, axes, out, dtype)` fills `out` on the device, converting each element to `dtype`.
+    `optimized` gets the same with descriptors, and returns a function of the two tensors, or None.
     """
 
     def shape(self: TensorDescriptor, dim: list[int] | None = None, keepdim: bool = False) -> Shape:
@@ -61,10 +63,15 @@ def reduction(
         array = dtypes.cast(dtypes.cast(self, common), dtypes.widened(common))
         return numpy(array, folded_axes(dim, self.ndim)).reshape(result.lens)
 
+    def fit(self: TensorDescriptor, out: TensorDescriptor, dim: list[int] | None = None) -> object:
+        assert optimized is not None
+        axes = folded_axes(dim, len(self.lens))
+        return optimized(self, axes, out, self.dtype if dtype.results else out.dtype)
+
     def on_cuda(self: Tensor, out: Tensor, dim: list[int] | None = None) -> None:
         assert cuda is not None
         cuda(self, folded_axes(dim, self.ndim), out, self.dtype if dtype.results else out.dtype)
 
     options = {"grad": grad, "out": out, "out_dtype": out_dtype, "widens": False}
-    options["cuda"] = cuda and on_cuda  # type: ignore[assignment]
-    general(library, schema, dtype, shape, **options)(kernel)  # type: ignore[arg-type]
+    kernels = {"optimized": optimized and fit, "cuda": cuda and on_cuda}
+    general(library, schema, dtype, shape, **options, **kernels)(kernel)  # type: ignore[arg-type]

@@ -1,0 +1,33 @@
+// What the thread pool runs: a task over `count` items, none of which depends on another.
+
+#if defined(_WIN32)
+#define OK_EXPORT extern "C" __declspec(dllexport)
+#else
+#define OK_EXPORT extern "C"
+#endif
+
+// Put before a loop whose iterations never depend on one another, whatever its pointers are.
+#if defined(__clang__)
+#define OK_INDEPENDENT _Pragma("clang loop vectorize(assume_safety) interleave_count(4)")
+#pragma clang diagnostic ignored "-Wpass-failed"
+#else
+#define OK_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+namespace ok {
+
+struct Range { int64 begin, end; };
+
+// `plan` is what Python worked out once from the descriptors. `words` is what changes from call
+// to call: the tensors' addresses, and numbers.
+using Task = void (*)(const int64* plan, const int64* words, Range items);
+
+// Filled by threads.py. The plan follows it in memory.
+struct Job {
+  Task task;
+  int64 count;
+  int64 chunk;  // items that a thread claims at a time
+  int64 most_threads;
+};
+
+}  // namespace ok

@@ -1,0 +1,1 @@
+"""What the optimized kernels of several families share."""
