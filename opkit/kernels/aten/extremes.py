@@ -12,7 +12,7 @@ import numpy as np
 from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, reduction, same
 from opkit.kernels.aten import aten, library
@@ -60,6 +60,24 @@ def _pair(find: Callable[..., Any], self: Array, dim: int, result: Any) -> tuple
     return values.reshape(result.lens), indices.reshape(result.lens)
 
 
+def _fit(largest: bool, self: TensorDescriptor, axes: Any, values: Any, indices: Any) -> Any:
+    from opkit.kernels.cpu.reducing import fit_extreme
+
+    return fit_extreme(largest, self, axes, values, indices)
+
+
+def _fit_value(largest: bool, self: TensorDescriptor, axes: Any, out: Any, dtype: DType) -> Any:
+    return _fit(largest, self, axes, out, None)
+
+
+def _fit_index(largest: bool, self: TensorDescriptor, axes: Any, out: Any, dtype: DType) -> Any:
+    return _fit(largest, self, axes, None, out)
+
+
+def _fit_pair(largest: bool, self: TensorDescriptor, dim: int, out: Any) -> Any:
+    return _fit(largest, self, folded_axes(dim, len(self.lens)), *out)
+
+
 def _pair_on_cuda(largest: bool, self: Tensor, dim: int, out: tuple[Tensor, Tensor]) -> None:
     axes = folded_axes(dim, self.ndim)
     fold("extremes.cu", "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest)
@@ -78,6 +96,7 @@ for _name, _fold, _find, _second_out in (
         needs_elements=True,
         grad={"self": _among_ties},
         cuda=folding("extremes.cu", "Value", largest=_largest),
+        optimized=partial(_fit_value, _largest),
     )
     reduction(
         library,
@@ -89,6 +108,7 @@ for _name, _fold, _find, _second_out in (
         out_dtype="castable",
         grad={"self": _among_all_ties},
         cuda=folding("extremes.cu", "Value", largest=_largest),
+        optimized=partial(_fit_value, _largest),
     )
     reduction(
         library,
@@ -98,6 +118,7 @@ for _name, _fold, _find, _second_out in (
         needs_elements=True,
         grad={},
         cuda=folding("extremes.cu", "IndexAlone", counts=True, largest=_largest),
+        optimized=partial(_fit_index, _largest),
     )
     general(
         library,
@@ -108,6 +129,7 @@ for _name, _fold, _find, _second_out in (
         f" Tensor(a!) {_name}, Tensor(b!) {_second_out}) -> {_WRITTEN}",
         grad={"self": _to_the_chosen},
         cuda=partial(_pair_on_cuda, _largest),
+        optimized=partial(_fit_pair, _largest),
     )(partial(_pair, _find))
 
 

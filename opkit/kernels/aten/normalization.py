@@ -119,6 +119,14 @@ def _layer_input_gradient(
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
 
+def _fit_layer_norm(
+    input: TensorDescriptor, weight: Any, bias: Any, normalized_shape: Any, eps: float, out: Any
+) -> Any:
+    from opkit.kernels.cpu.normalizing import fit_layer_norm
+
+    return fit_layer_norm(input, len(normalized_shape), (weight, bias), eps, out)
+
+
 def _layer_norm_on_cuda(
     input: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, out: Any
 ) -> None:
@@ -151,6 +159,7 @@ def _layer_norm_on_cuda(
         "bias": lambda grad: wide(grad[0]),
     },
     cuda=_layer_norm_on_cuda,
+    optimized=_fit_layer_norm,
 )
 def layer_norm(
     input: Array, normalized_shape: list[int], weight: Array | None, bias: Array | None, eps: float
@@ -212,6 +221,15 @@ def _group_weight_gradient(
     return aten.sum(grad[0].reshape(N, C, HxW) * unit.reshape(N, C, HxW), [0, 2])
 
 
+def _fit_group_norm(
+    input: Any, weight: Any, bias: Any, N: int, C: int, group: int, eps: float, out: Any
+) -> Any:
+    from opkit.kernels.cpu.normalizing import fit_group_norm
+
+    is_image = input.lens[:2] == (N, C)  # any other shape is cut up anew, and may need a copy
+    return fit_group_norm(input, group, (weight, bias), eps, out) if is_image else None
+
+
 @general(
     library,
     "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW,"
@@ -224,6 +242,7 @@ def _group_weight_gradient(
         "weight": _group_weight_gradient,
         "bias": _group_bias_gradient,
     },
+    optimized=_fit_group_norm,
 )
 def group_norm(
     input: Array, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float

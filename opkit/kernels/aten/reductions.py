@@ -1,6 +1,7 @@
 """Sums, means, products and `any`: the reductions to which every element contributes."""
 
 import math
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -32,6 +33,14 @@ def _mean(array: Array, axes: tuple[int, ...]) -> Any:
 
 def _prod(array: Array, axes: tuple[int, ...]) -> Any:
     return np.prod(array, axes, dtype=array.dtype)
+
+
+def _fit(
+    name: str, self: TensorDescriptor, axes: tuple[int, ...], out: TensorDescriptor, dtype: DType
+) -> Any:
+    from opkit.kernels.cpu.reducing import fit_total
+
+    return fit_total(name, self, axes, out)
 
 
 def folded_count(shape: Shape, dim: list[int] | None) -> Dim:
@@ -66,7 +75,7 @@ def _times_the_others(grad: Tensor, self: Tensor, dim: int | None = None) -> Any
 _TO_INT64 = DtypeRule(lifts_to=int64)
 _ALONG = "Tensor self, int[1]? dim, bool keepdim=False"
 _ALONG_ONE = "Tensor self, int dim, bool keepdim=False"
-for _name, _arguments, _out, _rule, _numpy, _cuda, _gradient in (
+for _name, _arguments, _out, _rule, _numpy, _operation, _gradient in (
     ("sum", "Tensor self", "out", _TO_INT64, _sum, "Sum", spread),
     ("sum.dim_IntList", _ALONG, "IntList_out", _TO_INT64, _sum, "Sum", spread),
     ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, "Mean", shared),
@@ -82,7 +91,8 @@ for _name, _arguments, _out, _rule, _numpy, _cuda, _gradient in (
         out=_out,
         out_dtype="exact" if _name in ("sum", "prod") else "accumulator",  # as in PyTorch
         grad={"self": _gradient},
-        cuda=folding("reductions.cu", _cuda),
+        cuda=folding("reductions.cu", _operation),
+        optimized=partial(_fit, _operation),
     )
 
 
@@ -96,6 +106,12 @@ def _any_shape(self: TensorDescriptor, dim: Any = None, keepdim: bool = False) -
 
 def _any(self: Array, result: Any, dim: Any = None) -> Any:
     return np.any(self, _any_axes(dim, self.ndim)).reshape(result.lens)
+
+
+def _fit_any(self: TensorDescriptor, out: TensorDescriptor, dim: Any = None) -> Any:
+    from opkit.kernels.cpu.reducing import fit_any
+
+    return fit_any(self, _any_axes(dim, len(self.lens)), out)
 
 
 def _any_on_cuda(self: Tensor, out: Tensor, dim: Any = None) -> None:
@@ -116,12 +132,19 @@ for _schema, _out in (
         out_dtype=(bool_, uint8),
         grad={},
         cuda=_any_on_cuda,
+        optimized=_fit_any,
     )(_any)
 
 
 def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
     wrap_axis(dim, len(self.lens))
     return self.lens
+
+
+def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
+    from opkit.kernels.cpu.reducing import fit_cumsum
+
+    return fit_cumsum(self, folded_axes(dim, len(self.lens)), out)
 
 
 @general(
@@ -133,6 +156,7 @@ def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
     in_place=True,
     widens=False,
     grad={"self": lambda grad, dim: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim])},
+    optimized=_fit_cumsum,
 )
 def cumsum(self: Array, dim: int, result: Any) -> Any:
     array = np.atleast_1d(dtypes.cast(self, result.dtype))

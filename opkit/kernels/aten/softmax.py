@@ -37,6 +37,12 @@ def _total(array: Array, dim: int) -> Any:
     return array.sum(dim, float64, keepdims=True).astype(array.dtype)
 
 
+def _fit(logarithm: bool, self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
+    from opkit.kernels.cpu.normalizing import fit_softmax
+
+    return fit_softmax(logarithm, self, folded_axes(dim, len(self.lens)), out)
+
+
 def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
     layout = self.shape, folded_axes(dim, self.ndim), strides_of(self), strides_of(out)
     rows, along = split(*layout, folded=False), split(*layout, folded=True)
@@ -53,6 +59,7 @@ def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
     _shape,
     grad={"self": lambda grad, result, dim: result * (grad - aten.sum(grad * result, [dim], True))},
     cuda=partial(_on_cuda, False),
+    optimized=partial(_fit, False),
 )
 def softmax(self: Array, dim: int) -> Any:
     weights = np.exp(_shifted(self, dim))
@@ -66,6 +73,7 @@ def softmax(self: Array, dim: int) -> Any:
     _shape,
     grad={"self": lambda grad, result, dim: grad - aten.exp(result) * aten.sum(grad, [dim], True)},
     cuda=partial(_on_cuda, True),
+    optimized=partial(_fit, True),
 )
 def log_softmax(self: Array, dim: int) -> Any:
     shifted = _shifted(self, dim)

@@ -59,6 +59,14 @@ def _both_gradients(grad: Any, self: Tensor, dim: list[int] | None, correction: 
     return total if of_mean is None else total + shared(of_mean, self.shape, dim)
 
 
+def _fit(self: TensorDescriptor, dim: list[int] | None, correction: Any, out: Any) -> Any:
+    from opkit.kernels.cpu.reducing import fit_variance
+
+    outs = out if isinstance(out, tuple) else [out]
+    option = 1 if correction is None else number_array(correction).item()
+    return fit_variance(self, folded_axes(dim, len(self.lens)), option, *outs)
+
+
 def _on_cuda(self: Tensor, dim: list[int] | None, correction: Any, out: Any) -> None:
     outs = out if isinstance(out, tuple) else [out]
     option = 1 if correction is None else number_array(correction).item()
@@ -76,6 +84,7 @@ _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool ke
     out="correction_out",
     grad={"self": _both_gradients},
     cuda=_on_cuda,
+    optimized=_fit,
 )
 def var_mean(self: Array, dim: list[int] | None, correction: Any, result: Any) -> tuple[Any, Any]:
     found = moments(self.astype(float64, copy=False), folded_axes(dim, self.ndim))
@@ -92,6 +101,7 @@ general(
     out_dtype="castable",
     grad={"self": _variance_gradient},
     cuda=_on_cuda,
+    optimized=_fit,
 )(lambda self, dim, correction, result: var_mean(self, dim, correction, result)[0])
 
 general(
@@ -104,4 +114,5 @@ general(
         "self": lambda grad, self, dim, unbiased: _variance_gradient(grad, self, dim, int(unbiased))
     },
     cuda=lambda self, dim, unbiased, out: _on_cuda(self, dim, unbiased, out),
+    optimized=lambda self, dim, unbiased, out: _fit(self, dim, unbiased, out),
 )(lambda self, dim, unbiased, result: var_mean(self, dim, unbiased, result)[0])

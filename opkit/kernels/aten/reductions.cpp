@@ -1,0 +1,79 @@
+// Sums, means, products and `any`, as operations for fold.h.
+
+#include "cpu/fold.h"
+
+template <class T> struct Sum : Basic<T> {
+  using Partial = Total<T>;
+  double divisor;  // a mean's
+  Sum(int64, double divisor) : divisor(divisor) {}
+
+  Partial start() const { return {}; }
+  Partial join(Partial a, Partial b) const { return a + b; }
+
+  void add_run(Partial& total, const T* x, int64 n, int64, int64) const {
+    total = total + Partial{sum_run(x, n)};
+  }
+
+  template <int lines>
+  void add_lines(Partial* totals, const T* x, int64 gap, int64 n, int64, int64) const {
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
+      totals[j] = totals[j] + Partial{fold_column<lines>(x + j, gap, itself, plus)};
+    }
+  }
+
+  // Divided while still wide: the sum of a few float16s may be too large for one.
+  T first(Partial total, int64) const {
+    if constexpr (is_float<T>) return T(total.rounded() / divisor);
+    else return total.rounded();
+  }
+};
+
+template <class T> struct Product : Basic<T> {
+  using Partial = T;
+  static constexpr auto times = [](auto a, auto b) { return a * b; };
+  Product(int64, double) {}
+
+  T start() const { return 1; }
+  T join(T a, T b) const { return a * b; }
+
+  void add_run(T& product, const T* x, int64 n, int64, int64) const {
+    product *= fold_run(x, n, T(1), itself, times);
+  }
+
+  template <int lines> void add_lines(T* products, const T* x, int64 gap, int64 n, int64, int64) const {
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) products[j] *= fold_column<lines>(x + j, gap, itself, times);
+  }
+
+  T first(T product, int64) const { return product; }
+};
+
+// A sum or a product of floats, whose input is integers.
+template <class Op> struct OfIntegers : Op {
+  using Op::Op;
+  static constexpr bool reads_integers = true;
+};
+
+// A number is true if any of its bits is set, other than a float's sign. So T is an integer of the
+// same size, and the bits are simply ORed together.
+template <class T> struct Any : Basic<T> {
+  using Partial = T;
+  using Result = ok::uint8;
+  static constexpr bool reads_integers = false;
+  static constexpr auto either = [](auto a, auto b) { return a | b; };
+  T mask;
+  Any(int64 mask, double) : mask(T(mask)) {}
+
+  T start() const { return 0; }
+  T join(T a, T b) const { return a | b; }
+  bool is_settled(T bits) const { return bits & mask; }
+
+  void add_run(T& bits, const T* x, int64 n, int64, int64) const {
+    bits |= fold_run(x, n, T(0), itself, either);
+  }
+
+  template <int lines> void add_lines(T* bits, const T* x, int64 gap, int64 n, int64, int64) const {
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) bits[j] |= fold_column<lines>(x + j, gap, itself, either);
+  }
+
+  Result first(T bits, int64) const { return (bits & mask) != 0; }
+};

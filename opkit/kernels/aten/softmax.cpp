@@ -1,0 +1,146 @@
+// Softmax and its logarithm, along any axis.
+//
+// Each row takes three passes: find the largest element, add up exp(x - largest), and divide. With
+// the largest at 0, exp cannot overflow. A NaN needs no care: it reaches every result by the sum.
+// Only the first pass waits for memory, and exp is most of the work.
+
+#include "cpu/runs.h"
+#include "cpu/lanes.h"
+
+constexpr int run_length = 1024;  // also the most elements in a tile of short rows
+constexpr int exp_block = 32;
+
+template <class T> struct Softmax {
+  Source<T> source;
+  Target<T> target;
+  const Axes<2>&across, &along;  // their operands are the input and the result
+  bool logarithm;
+  alignas(64) T shifted[run_length + exp_block], weights[run_length + exp_block];
+  alignas(64) T tops[run_length], factors[run_length];
+
+  Softmax(Source<T> source, Target<T> target, const Axes<2>& across, const Axes<2>& along, bool logarithm)
+      : source(source), target(target), across(across), along(along), logarithm(logarithm) {}
+
+  static T largest(const T* x, int64 n) { return fold_run(x, n, -ok::infinity<T>, itself, larger); }
+
+  static void subtract(T* out, int64 n, const T* x, T amount) {
+    map_run(out, n, [=](auto value) { return value - amount; }, x);
+  }
+  static void multiply(T* out, int64 n, const T* x, T factor) {
+    map_run(out, n, [=](auto value) { return value * factor; }, x);
+  }
+
+  // weights = exp(shifted). It runs on past n, so that no element is left to a scalar loop.
+  __attribute__((noinline)) void exponentiate(int64 n) {
+    for (int i = 0; i < exp_block; ++i) shifted[n + i] = 0;
+    for (int64 block = 0; block < n; block += exp_block) {
+      OK_INDEPENDENT for (int i = 0; i < exp_block; ++i) weights[block + i] = ok::exp_of_negative(shifted[block + i]);
+    }
+  }
+
+  // From the sums of the weights to what the last pass subtracts, or multiplies by.
+  __attribute__((noinline)) void finish_factors(int64 n) {
+    if (logarithm) {
+      OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = ok::log(factors[j]);
+    } else {
+      OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = 1 / factors[j];
+    }
+  }
+
+  // Several rows at once, end to end in the buffers. Then exp is one long loop however short they
+  // are, and no row's passes wait for one another.
+  void short_rows(const int64* at, int64 rows) {
+    const int64 n = along.size;
+    for (int64 j = 0; j < rows; ++j) {
+      const T* x = source.read(at[0] + j * across.step(0), along.step(0), n, weights + j * n);
+      subtract(shifted + j * n, n, x, largest(x, n));
+    }
+    exponentiate(rows * n);
+    for (int64 j = 0; j < rows; ++j) factors[j] = sum_run(weights + j * n, n);
+    finish_factors(rows);
+    for (int64 j = 0; j < rows; ++j) {
+      const int64 to = at[1] + j * across.step(1);
+      T* out = target.place(to, along.step(1), weights + j * n);
+      if (logarithm) subtract(out, n, shifted + j * n, factors[j]);
+      else multiply(out, n, weights + j * n, factors[j]);
+      target.write(to, along.step(1), n, out);
+    }
+  }
+
+  // One row, a run at a time. The weights wait in the result, or if they cannot are computed again.
+  void long_row(const int64* at) {
+    const bool keeps = !logarithm && target.is_dense(along.step(1));
+    const auto length = [&](int64 i) { return least(along.size - i, run_length); };
+    const auto read = [&](int64 i) {
+      return source.read(at[0] + i * along.step(0), along.step(0), length(i), shifted);
+    };
+    T top = -ok::infinity<T>;
+    for (int64 i = 0; i < along.size; i += run_length) top = larger(top, largest(read(i), length(i)));
+
+    Total<T> total = {};
+    for (int64 i = 0; i < along.size; i += run_length) {
+      subtract(shifted, length(i), read(i), top);
+      exponentiate(length(i));
+      total = total + Total<T>{sum_run(weights, length(i))};
+      if (keeps) map_run(target.place(at[1] + i, 1, weights), length(i), itself, weights);
+    }
+    factors[0] = T(total.rounded());
+    finish_factors(1);
+
+    for (int64 i = 0; i < along.size; i += run_length) {
+      const int64 n = length(i), to = at[1] + i * along.step(1);
+      T* out = target.place(to, along.step(1), weights);
+      if (!keeps) subtract(shifted, n, read(i), top);
+      if (!keeps && !logarithm) exponentiate(n);
+      if (logarithm) subtract(out, n, shifted, factors[0]);
+      else multiply(out, n, keeps ? out : weights, factors[0]);
+      target.write(to, along.step(1), n, out);
+    }
+  }
+
+  // Rows that lie side by side in memory, as along axis 0. A line is one element of each.
+  void columns(const int64* at, int64 n) {
+    constexpr auto minus = [](auto a, auto b) { return a - b; };
+    constexpr auto times = [](auto a, auto b) { return a * b; };
+    const bool keeps = !logarithm && target.is_dense(across.step(1));
+    const auto read = [&](int64 i) {
+      return source.read(at[0] + i * along.step(0), across.step(0), n, shifted);
+    };
+    Total<T> totals[run_length];
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = -ok::infinity<T>, totals[j] = {};
+    for (int64 i = 0; i < along.size; ++i) map_run(tops, n, larger, tops, read(i));
+
+    for (int64 i = 0; i < along.size; ++i) {
+      map_run(shifted, n, minus, read(i), tops);
+      exponentiate(n);
+      OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) totals[j] = totals[j] + Total<T>{weights[j]};
+      if (keeps) map_run(target.place(at[1] + i * along.step(1), 1, weights), n, itself, weights);
+    }
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = T(totals[j].rounded());
+    finish_factors(n);
+
+    for (int64 i = 0; i < along.size; ++i) {
+      const int64 to = at[1] + i * along.step(1);
+      T* out = target.place(to, across.step(1), weights);
+      if (!keeps) map_run(shifted, n, minus, read(i), tops);
+      if (!keeps && !logarithm) exponentiate(n);
+      if (logarithm) map_run(out, n, minus, shifted, factors);
+      else map_run(out, n, times, keeps ? out : weights, factors);
+      target.write(to, across.step(1), n, out);
+    }
+  }
+};
+
+// An item is a tile of `most_rows` rows at most.
+template <class T>
+void softmax(ok::Range tiles, const void* x, void* out, int64 dtype, const int64* across_axes,
+             const int64* along_axis, int64 most_rows, bool by_columns, bool logarithm) {
+  const auto &across = Axes<2>::at(across_axes), &along = Axes<2>::at(along_axis);
+  Softmax<T> work({x, Dtype(dtype)}, {out, Dtype(dtype)}, across, along, logarithm);
+  for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
+    const auto [at, rows] = across.tile(tile, most_rows);
+    if (by_columns) work.columns(at, rows);
+    else if (along.size <= run_length) work.short_rows(at, rows);
+    else work.long_row(at);
+  }
+}
