@@ -24,6 +24,7 @@ from opkit.graph.onnx_dialect.windows import (
     unfolded,
     zeros,
 )
+from opkit.kernels.aten.windows import Slide
 
 
 def _check_images(x: Tensor) -> None:
@@ -73,6 +74,27 @@ def _reduced(
     return x
 
 
+def _in_aten(pool: Any, x: Tensor, axes: list[Axis], shape: Shape) -> Any:
+    """`pool(images, size, stride, padding, dilation, ceil_mode)`, if that has the same windows.
+
+    The far end needs no padding of its own, since a window that hangs over it is cut short.
+    """
+    if len(axes) > 2 or not all(0 <= axis.before <= axis.size // 2 for axis in axes):
+        return None
+    plane = [Axis(1, 1, 1, 1, 0, 0), *axes][-2:]  # one axis is a plane with one row
+    along = [Slide(axis.size, axis.stride, axis.before, axis.dilation) for axis in plane]
+    if any(a.length + 2 * a.before < a.span for a in plane):
+        return None
+    for ceil_mode in (False, True):
+        counts = tuple(s.fitting(a.length, ceil_mode) for s, a in zip(along, plane, strict=True))
+        if counts == (1, *shape[2:])[-2:]:
+            options = *map(list, zip(*along, strict=True)), ceil_mode
+            if len(axes) == 2:
+                return pool(x, *options)
+            return aten.squeeze(pool(aten.unsqueeze(x, 2), *options), 2)
+    return None
+
+
 @operator("MaxPool")
 def max_pool(
     x: Tensor,
@@ -89,6 +111,8 @@ def max_pool(
     axes, shape = _windows(x, kernel_shape, auto_pad, ceil_mode, pads, strides, dilations)
     if holds_nothing(shape, x):
         return zeros(shape, x), zeros(shape, x, int64)
+    if outputs == 1 and (best := _in_aten(aten.max_pool2d, x, axes, shape)) is not None:
+        return best
     lowest = -np.inf if x.dtype in FLOATS else int(np.iinfo(x.dtype).min)
     best = _reduced(x, axes, shape, aten.amax, lowest)
     if outputs == 1:
@@ -122,6 +146,14 @@ def average_pool(
     axes, shape = _windows(x, kernel_shape, auto_pad, ceil_mode, pads, strides, dilations)
     if holds_nothing(shape, x):
         return zeros(shape, x)
+
+    def pool(images: Tensor, size: Any, stride: Any, padding: Any, _: Any, ceil: bool) -> Any:
+        return aten.avg_pool2d(images, size, stride, padding, ceil, bool(count_include_pad))
+
+    counts_alike = not count_include_pad or all(a.before == a.after for a in axes)
+    is_plain = counts_alike and all(axis.dilation == 1 for axis in axes)
+    if is_plain and (means := _in_aten(pool, x, axes, shape)) is not None:
+        return means
     sums = _reduced(x.to(widened(x.dtype)), axes, shape, aten.sum)
     # The divisors are the same sums over ones. What hangs over the padding never counts.
     if count_include_pad:

@@ -13,6 +13,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copies import fitting
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
 from opkit.kernels.cuda import tiles
 from opkit.kernels.cuda.walks import coordinate, strides_of, walk
@@ -172,6 +173,24 @@ def _on_cuda(
     tiles.multiply("convolution", *size, out.dtype, *values, *geometry, **settings)
 
 
+def _fit(
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+    out: Any,
+) -> Any:
+    if transposed or out.dtype not in FLOATS:  # BLAS has no integers
+        return None
+    tensors = [each for each in (input, weight, bias, out) if each is not None]
+    along = slides(weight.lens[2:], stride, padding, dilation)
+    return fitting("convolving").fit(tensors, along, groups)
+
+
 @general(
     library,
     f"convolution(Tensor input, Tensor weight, Tensor? bias, {OPTIONS}) -> Tensor",
@@ -180,6 +199,7 @@ def _on_cuda(
     order=lambda input, weight: image_order(input, weight),
     grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
     cuda=_on_cuda,
+    optimized=_fit,
 )
 def convolution(
     input: Array,

@@ -1,5 +1,6 @@
 """Copies: to new memory, another dtype or another device, or into an existing tensor."""
 
+import importlib
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,11 @@ from opkit.kernels.patterns.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
 LIKE_SELF = same(operands=("self",))
+
+
+def fitting(module: str) -> Any:
+    """A module of `kernels.cpu`. Those load when first needed, to keep `import opkit` quick."""
+    return importlib.import_module(f"opkit.kernels.cpu.{module}")
 
 
 def own_shape(self: TensorDescriptor) -> Shape:
@@ -56,6 +62,17 @@ def _clone_on_cuda(self: Tensor, strided_out: Tensor) -> None:
     elementwise.copy(strided_out, self)
 
 
+def _fit_clone(self: Any, strided_out: Any) -> Any:
+    return fitting("copying").copy(self, strided_out)
+
+
+def fit_fill(out: Any, value: Any, name: str) -> Any:
+    """`filled`, in the optimized library."""
+    with np.errstate(all="ignore"):
+        number = dtypes.cast(_fill_number(value, out, name), out.dtype)
+    return fitting("copying").fill(number, out)
+
+
 def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
     """`filled`, on the device."""
     elementwise.fill(out, _fill_number(value, out.descriptor, name))
@@ -75,6 +92,7 @@ def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
     crosses_devices=True,
     grad={"self": lambda grad: grad},  # autograd restores the dtype and the device by itself
     cuda=_clone_on_cuda,
+    optimized=_fit_clone,
 )
 @general(
     library,
@@ -85,6 +103,7 @@ def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
     widens=False,
     grad={"self": lambda grad: grad},
     cuda=_clone_on_cuda,
+    optimized=_fit_clone,
 )
 def clone(self: Array) -> Array:
     return self  # storing a kernel's result is the copy
@@ -106,6 +125,7 @@ def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
     crosses_devices=True,
     grad={"self": lambda: None, "src": lambda grad: grad},
     cuda=lambda src, strided_out: elementwise.copy(strided_out, src),
+    optimized=lambda src, strided_out: _fit_clone(src, strided_out),
 )
 def copy(src: Array, result: Any) -> Array:
     return np.broadcast_to(src, result.lens)
@@ -121,6 +141,7 @@ def copy(src: Array, result: Any) -> Array:
     in_place=True,
     grad={"self": lambda: None},
     cuda=lambda value, strided_out: fill_on_cuda(strided_out, value, "value"),
+    optimized=lambda value, strided_out: fit_fill(strided_out, value, "value"),
 )
 def fill(value: Any, result: Any) -> Array:
     return filled(value, result, "value")

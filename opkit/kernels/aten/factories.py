@@ -17,7 +17,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.kernels import PROMOTE, DtypeRule, general
 from opkit.kernels.aten import library
-from opkit.kernels.aten.copies import LIKE_SELF, fill_on_cuda, filled, own_shape
+from opkit.kernels.aten.copies import LIKE_SELF, fill_on_cuda, filled, fit_fill, own_shape
 from opkit.kernels.cuda.programs import blocks_for, launch
 from opkit.kernels.patterns.definition import Plan
 from opkit.kernels.patterns.ordering import requested_order
@@ -39,24 +39,35 @@ def _factory(
     out: str | None = "out",
     dtype: DtypeRule = PROMOTE,
     shape: Callable[..., Shape] = _sized,
+    optimized: Callable[..., Any] | None = None,
 ) -> Callable[[Any], Any]:
     """Its `out=` overload has none of the options: `out` gives the dtype and the device."""
     schema = f"{name}({arguments}, *, {_OPTIONS}) -> Tensor"
     out = out and f"{name.partition('.')[0]}.{out}({arguments}, *, Tensor(a!) out) -> Tensor(a!)"
-    return general(library, schema, dtype, shape, out=out, out_dtype="accumulator", cuda=cuda)
+    kernels: Any = {"cuda": cuda, "optimized": optimized}
+    return general(library, schema, dtype, shape, out=out, out_dtype="accumulator", **kernels)
 
 
 def _full_on_cuda(strided_out: Tensor, fill_value: Any = 0) -> None:
     fill_on_cuda(strided_out, fill_value, "fill_value")
 
 
-@_factory("full", "SymInt[] size, Scalar fill_value", _full_on_cuda)
-@_factory("zeros", "SymInt[] size", _full_on_cuda)
+def _fit_full(out: Any, fill_value: Any = 0) -> Any:
+    return fit_fill(out, fill_value, "fill_value")
+
+
+@_factory("full", "SymInt[] size, Scalar fill_value", _full_on_cuda, optimized=_fit_full)
+@_factory("zeros", "SymInt[] size", _full_on_cuda, optimized=_fit_full)
 def full(result: Any, fill_value: Any = 0) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
-@_factory("ones", "SymInt[] size", lambda strided_out: _full_on_cuda(strided_out, 1))
+@_factory(
+    "ones",
+    "SymInt[] size",
+    lambda strided_out: _full_on_cuda(strided_out, 1),
+    optimized=lambda out: _fit_full(out, 1),
+)
 def ones(result: Any) -> Array:
     return filled(1, result, "value")
 
@@ -85,6 +96,7 @@ def scalar_tensor(s: Any, result: Any) -> Array:
     crosses_devices=True,
     grad={},
     cuda=_full_on_cuda,
+    optimized=_fit_full,
 )
 def full_like(fill_value: Any, result: Any) -> Array:
     return filled(fill_value, result, "fill_value")

@@ -13,6 +13,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, general
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copies import fitting
 from opkit.kernels.aten.views import unsqueeze
 from opkit.kernels.cuda import elementwise
 from opkit.kernels.cuda.walks import window
@@ -66,6 +67,10 @@ def _cat_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
         start += int(part.shape[dim])
 
 
+def _fit(tensors: list[Any], dim: int, strided_out: Any) -> Any:
+    return fitting("copying").join(tensors, dim, strided_out)
+
+
 @general(
     library,
     "cat(Tensor[] tensors, int dim=0) -> Tensor",
@@ -76,6 +81,7 @@ def _cat_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
     widens=False,
     grad={"tensors": _cat_gradient},
     cuda=_cat_on_cuda,
+    optimized=_fit,
 )
 def cat(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     parts = [dtypes.cast(array, result.dtype) for array in tensors if _counts(array.shape)]
@@ -125,6 +131,7 @@ def _stack_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None
     widens=False,
     grad={"tensors": lambda grad, dim: aten.unbind(grad, dim)},
     cuda=_stack_on_cuda,
+    optimized=_fit,
 )
 def stack(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     return np.stack([dtypes.cast(array, result.dtype) for array in tensors], dim)

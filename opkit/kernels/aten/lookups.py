@@ -8,9 +8,10 @@ from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array, int64
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, host_array
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copies import fitting
 from opkit.kernels.aten.gathering import (
     INDEX_DTYPES,
     pick,
@@ -45,6 +46,20 @@ def _select_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
     pick(out, index, steps, self, tuple(strides[: out.ndim]), stride)
 
 
+def _fit(table: Any, axis: int, index: Any, out: Any, name: str) -> Any:
+    launch = fitting("copying").take(table, axis, index, out)
+
+    def checked(table: Tensor, index: Tensor, out: Tensor) -> None:
+        require_inside(host_array(index), int(table.shape[axis]), name, axis)
+        launch(table, index, out)
+
+    return checked if launch else None
+
+
+def _fit_select(self: Any, dim: int, index: Any, out: Any) -> Any:
+    return _fit(self, dim % max(len(self.lens), 1), index, out, "index")
+
+
 @general(
     library,
     "index_select(Tensor self, int dim, Tensor index) -> Tensor",
@@ -53,6 +68,7 @@ def _select_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
     widens=False,
     grad={"self": _selected_gradient},
     cuda=_select_on_cuda,
+    optimized=_fit_select,
 )
 def index_select(self: Array, dim: int, index: Array, result: Any) -> Array:
     self = np.atleast_1d(self)
@@ -93,6 +109,7 @@ def _embed_on_cuda(weight: Tensor, indices: Tensor, out: Tensor) -> None:
     widens=False,
     grad={"weight": _embedding_gradient},
     cuda=_embed_on_cuda,
+    optimized=lambda weight, indices, out: _fit(weight, 0, indices, out, "indices"),
 )
 def embedding(weight: Array, indices: Array) -> Array:
     """The other arguments change only the gradient."""

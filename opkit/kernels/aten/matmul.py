@@ -5,12 +5,12 @@ from typing import Any
 from opkit.core.conditions import broadcast, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape, product
-from opkit.core.dtypes import NUMBERS, Array, widened
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, widened
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import filler, require_broadcasts_to
+from opkit.kernels.aten.copies import filler, fitting, require_broadcasts_to
 from opkit.kernels.cuda import tiles
 from opkit.kernels.cuda.walks import strides_of
 
@@ -37,6 +37,10 @@ def _on_cuda(
     tiles.multiply("matmul", batch, rows, columns, out.dtype, *values)
 
 
+def _fit(self: Any, mat2: Any, out: Any) -> Any:
+    return fitting("products").fit(self, mat2, out) if out.dtype in FLOATS else None
+
+
 for _name, _rank in (("mm", 2), ("bmm", 3)):
     general(
         library,
@@ -48,6 +52,7 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
             "mat2": lambda grad, self: _flipped(self) @ grad,
         },
         cuda=lambda self, mat2, out: _on_cuda(out, self, mat2),
+        optimized=_fit,
     )(lambda self, mat2: self @ mat2)
 
 
@@ -69,6 +74,14 @@ def _addmm_on_cuda(
     _on_cuda(out, mat1, mat2, None if beta == 0 else self, *factors)
 
 
+def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: Any) -> Any:
+    if out.dtype not in FLOATS:
+        return None
+    dtype = widened(out.dtype)
+    factors = filler(alpha, dtype, "alpha"), None if beta == 0 else filler(beta, dtype, "beta")
+    return fitting("products").fit(self, mat1, mat2, out, alpha=factors[0], beta=factors[1])
+
+
 @general(
     library,
     "addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
@@ -81,6 +94,7 @@ def _addmm_on_cuda(
         "mat2": lambda grad, mat1, alpha: _scaled(_flipped(mat1) @ grad, alpha),
     },
     cuda=_addmm_on_cuda,
+    optimized=_fit_addmm,
 )
 def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Any:
     result = (mat1 @ mat2) * filler(alpha, self.dtype, "alpha")

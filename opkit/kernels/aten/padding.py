@@ -12,7 +12,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import filler
+from opkit.kernels.aten.copies import filler, fitting
 from opkit.kernels.cuda import elementwise
 from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
@@ -53,6 +53,16 @@ def _on_cuda(self: Tensor, pad: list[int], value: Any, strided_out: Tensor) -> N
     elementwise.copy(part(strided_out, 1), part(self, -1))
 
 
+def _value(pad: list[int], value: Any, dtype: Any) -> Array:
+    only_cuts = all(width <= 0 for width in pad)  # then `value` need not fit the dtype
+    return filler(0 if only_cuts else value, dtype, "value")
+
+
+def _fit(self: Any, pad: list[int], value: Any, out: Any) -> Any:
+    pairs = pairs_of(pad, len(self.lens))
+    return fitting("copying").pad(self, pairs, _value(pad, value, out.dtype), out)
+
+
 @general(
     library,
     "constant_pad_nd(Tensor self, SymInt[] pad, Scalar value=0) -> Tensor",
@@ -62,10 +72,10 @@ def _on_cuda(self: Tensor, pad: list[int], value: Any, strided_out: Tensor) -> N
     widens=False,
     grad={"self": lambda grad, pad: aten.constant_pad_nd(grad, [-width for width in pad])},
     cuda=_on_cuda,
+    optimized=_fit,
 )
 def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Array:
-    only_cuts = all(width <= 0 for width in pad)  # then `value` need not fit the dtype
-    out = np.full(result.lens, filler(0 if only_cuts else value, result.dtype, "value"))
+    out = np.full(result.lens, _value(pad, value, result.dtype))
     source, target = [], []
     for length, (before, after) in zip(self.shape, pairs_of(pad, self.ndim), strict=True):
         source.append(slice(max(-before, 0), length + min(after, 0)))

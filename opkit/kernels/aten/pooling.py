@@ -8,9 +8,10 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
 from opkit.core.errors import InvalidValueError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copies import fitting
 from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.cuda.programs import blocks_for, launch, wide
 from opkit.kernels.cuda.walks import coordinate, strides_of, walk
@@ -65,6 +66,14 @@ def _max_on_cuda(
     launch_pooling("max_pool", self, out, *pairs, _lowest(self.dtype))
 
 
+def _fit_max(
+    self: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Any
+) -> Any:
+    outs = out if isinstance(out, tuple) else (out, None)
+    along = pool_slides(kernel_size, stride, padding, dilation)
+    return fitting("pooling").fit_max(self, *outs, along)
+
+
 def _max_gradient(
     grad: tuple[Tensor, None],
     result: tuple[Tensor, Tensor],
@@ -92,6 +101,7 @@ def _max_gradient(
     " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
     grad={"self": _max_gradient},
     cuda=_max_on_cuda,
+    optimized=_fit_max,
 )
 def max_pool2d_with_indices(
     self: Array,
@@ -112,6 +122,48 @@ def max_pool2d_with_indices(
     if np.isnan(best).any():  # of equal values PyTorch keeps the first, but of NaNs the last
         first = np.where(np.isnan(best), np.where(np.isnan(values), places, 0).max(_TAPS), first)
     return best, np.minimum(first, end - 1)
+
+
+def _values_on_cuda(
+    self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Tensor
+) -> None:
+    indices = new_tensor(
+        TensorDescriptor(int64, out.shape, strides=out.strides), out.storage.device
+    )
+    _max_on_cuda(self, kernel_size, stride, padding, dilation, (out, indices))
+
+
+def _values_gradient(
+    grad: Tensor,
+    self: Tensor,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> Any:
+    """The indices are found again, so that a call with no gradient need not pay for them."""
+    options = kernel_size, stride, padding, dilation, ceil_mode
+    indices = aten.max_pool2d_with_indices(self, *options)[1]
+    return aten.max_pool2d_with_indices_backward(grad, self, *options, indices)
+
+
+@general(
+    library,
+    f"max_pool2d({_WINDOW}, int[2] dilation=1, bool ceil_mode=False) -> Tensor",
+    same(NUMBERS),
+    pooled,
+    order=lambda self: image_order(self),
+    out=None,
+    grad={"self": _values_gradient},
+    cuda=_values_on_cuda,
+    optimized=_fit_max,
+)
+def max_pool2d(
+    self: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
+) -> Any:
+    along = pool_slides(kernel_size, stride, padding, dilation)
+    return patches(self, along, result.lens[-2:], _lowest(self.dtype)).max(_TAPS)
 
 
 def _divisors(slide: Slide, length: int, count: int, count_include_pad: bool) -> Array:
@@ -171,6 +223,21 @@ def _average_on_cuda(
     launch_pooling("avg_pool", self, (out,), size, step, pads, margin, divisor_override or 0)
 
 
+def _fit_average(
+    self: Any,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    count_include_pad: bool,
+    divisor_override: int | None,
+    out: Any,
+) -> Any:
+    along = pool_slides(kernel_size, stride, padding, [1])
+    return fitting("pooling").fit_average(
+        self, out, along, count_include_pad, divisor_override or 0
+    )
+
+
 @general(
     library,
     f"avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True,"
@@ -180,6 +247,7 @@ def _average_on_cuda(
     order=lambda self: image_order(self),
     grad={"self": _average_gradient},
     cuda=_average_on_cuda,
+    optimized=_fit_average,
 )
 def avg_pool2d(
     self: Array,

@@ -15,12 +15,14 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Reasons
 from opkit.dispatch.library import Library
-from opkit.dispatch.lookup import ops
+from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
-from opkit.dispatch.schema import Argument, Type
+from opkit.dispatch.schema import Argument, Schema, Type
 from opkit.dispatch.table import EXPLICIT
 from opkit.kernels.patterns.composite import composite
 from opkit.kernels.patterns.definition import Definition, Gradients, Plan
+from opkit.kernels.patterns.outputs import common_device
+from opkit.kernels.patterns.overloads import out_schema
 
 
 class Window(NamedTuple):
@@ -111,7 +113,26 @@ def _define_copy(library: Library, op: Operator) -> None:
     wanted = [Parameter(argument.name, Parameter.KEYWORD_ONLY) for argument in schema.arguments]
     body.__signature__ = Signature(wanted)  # type: ignore[attr-defined]
     out = f"{schema.overload_name}_out" if schema.overload_name else "out"
-    composite(library, str(schema), out=out)(body)
+    is_list = schema.returns[0].type.kind == "List"  # one `out` may overlap the next one's view
+    composite(library, str(schema), out=out if is_list else None)(body)
+    if not is_list:
+        _define_direct_out(library, op, schema, out)
+
+
+def _define_direct_out(library: Library, view_op: Operator, schema: Schema, name: str) -> None:
+    """The view goes straight into `out`. A composite's own `out=` form would copy it twice."""
+
+    def into_out(op: Operator, keys: KeySet, stack: Stack) -> Any:
+        try:
+            found, out = view_op.call_boxed(stack[:-1])[0], stack[-1]
+            common_device([("the result", found), ("out", out)], ["the result", "out"])
+            return ops.aten.clone.out(found, memory_format="contiguous", out=out)
+        except OpkitError as error:
+            raise error.within(op.name) from None
+
+    functional: Any = find_op(f"{library.namespace}::{schema.full_name.rpartition('::')[2]}")
+    op = library.define(out_schema(schema, name), definition=functional.definition)
+    library.impl(op.name, into_out, EXPLICIT, boxed=True)
 
 
 def view(
