@@ -1,6 +1,8 @@
 """How a launch uses memory, line by line. These are counts, so every machine gives the same."""
 
+import contextlib
 import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,17 +10,20 @@ import numpy as np
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.devices import driver
 from opkit.backends.cuda.driver import Dim3, Driver, Launch, Pointer
+from opkit.backends.cuda.simulator.driver import Simulator
 from opkit.backends.cuda.simulator.regions import SPACES, Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
 from opkit.core.dtypes import Array
-from opkit.core.errors import InvalidValueError
+from opkit.core.errors import InvalidValueError, OpkitError
 
 _MOST_TOUCHES = 1 << 20
+_REHEARSED_THREADS = 1 << 18  # and 1,024 blocks at most
 _TOUCH = np.dtype(  # Touch in runtime/interface.h
     [
         *((name, "i4") for name in ("site", "block", "thread", "region")),
         ("at", "i8"),
         ("size", "i8"),
+        *((name, "u4") for name in ("barriers", "time")),
     ]
 )
 
@@ -58,6 +63,18 @@ class Touch(NamedTuple):
     element: int
 
 
+class Record(NamedTuple):
+    """The accesses as the simulator made them, with an item in each array for each of them."""
+
+    source: str
+    regions: list[Region]
+    touches: Array
+    lines: Array
+    accesses: Array
+    blocks: int  # how many were started
+    fault: OpkitError | None  # what ended a rehearsal
+
+
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
 class Profile:
     """What `Kernel.profile` found. It prints as a table, and `viz.draw` draws it."""
@@ -67,36 +84,37 @@ class Profile:
     block: Dim3
     rows: tuple[Usage, ...]
     is_complete: bool  # whether `touches` has every access; the rows always count them all
-    _source: str
-    _regions: list[Region]
-    _touches: Array  # with lines in place of sites
-    _accesses: Array
+    _record: Record
 
     @property
     def arrays(self) -> dict[str, tuple[int, ...]]:
         """The shape of each argument and variable that was touched; a strided view's is flat."""
-        touched = [self._regions[number] for number in np.unique(self._touches["region"])]
+        record = self._record
+        touched = [record.regions[number] for number in np.unique(record.touches["region"])]
         touched.sort(key=lambda region: region.space)
         return {r.array.name: tuple(r.array.shape) or (r.length,) for r in touched}
 
     def touches(self, array: str, block: int | None = None) -> list[Touch]:
         """The accesses to an argument or variable, by block, then thread, then in program order."""
-        names = [region.array.name for region in self._regions[1:]]
+        _, regions, touches, lines, accesses, *_ = self._record
+        names = [region.array.name for region in regions[1:]]
         if array not in names:
             raise InvalidValueError(
                 f"{self.name} has no array {array!r}; it touches "
                 f"{', '.join(map(repr, self.arrays))}."
             )
         found = []
-        for number, region in enumerate(self._regions):
+        for number, region in enumerate(regions):
             if region.array.name == array:
-                chosen, size = self._touches["region"] == number, region.array.itemsize
-                chosen &= block is None or self._touches["block"] == block
-                rows = zip(self._touches[chosen].tolist(), self._accesses[chosen], strict=True)
-                for (line, block, thread, _, at, width), access in rows:
+                chosen, size = touches["region"] == number, region.array.itemsize
+                chosen &= block is None or touches["block"] == block
+                columns = (column[chosen].tolist() for column in (touches, lines, accesses))
+                for (_, owner, thread, _, at, width, *_), line, access in zip(
+                    *columns, strict=True
+                ):
                     start = at - region.first
                     for element in range(start // size, -(-(start + width) // size)):
-                        found.append(Touch(line, ACCESSES[access], block, thread, element))
+                        found.append(Touch(line, ACCESSES[access], owner, thread, element))
         return sorted(found, key=lambda touch: (touch.block, touch.thread))
 
     def __repr__(self) -> str:
@@ -105,15 +123,19 @@ class Profile:
             "line  memory  access  requests  per request",
         ]
         for row in self.rows:
-            if row.space == "global":
-                cost = f"{_short(row.cost / row.requests)} sectors"
-                cost += f" (ideal {_short(row.ideal / row.requests)})" * (row.cost > row.ideal)
-            else:
-                ways = _short(row.cost / row.ideal)
-                cost = f"{ways}-way conflict" if row.cost > row.ideal else "no conflict"
+            cost = cost_text(row)
             counts = f"{row.line:4}  {row.space}  {row.access:6}  {row.requests:8}  {cost:24}"
-            lines.append(f"{counts}  {sources.line_text(self._source, row.line)}")
+            lines.append(f"{counts}  {sources.line_text(self._record.source, row.line)}")
         return "\n".join(lines)
+
+
+def cost_text(row: Usage) -> str:
+    """What one request of this row costs, on average."""
+    if row.space == "global":
+        cost = f"{_short(row.cost / row.requests)} sector{'s' * (row.cost != row.requests)}"
+        return cost + f" (ideal {_short(row.ideal / row.requests)})" * (row.cost > row.ideal)
+    ways = _short(row.cost / row.ideal)
+    return f"{ways}-way conflict" if row.cost > row.ideal else "no conflict"
 
 
 def _short(number: float) -> str:
@@ -128,6 +150,30 @@ def profile(program: Any, launch: Launch, owner: Driver) -> Profile:
     if 0 in launch.grid + launch.block:
         launch = launch._replace(grid=(0, 1, 1))
     layout, answer = simulator.run(program, launch, _MOST_TOUCHES)
+    if answer["fault"]:
+        raise answer["fault"]
+    return _summary(program, launch, layout.regions, answer)
+
+
+def rehearse(
+    kernel: Any, grid: Any, block: Any, arguments: Any, shared_bytes: int, timeout: float
+) -> Profile:
+    """Profile the first blocks on copies, in a simulator of their own, so that nothing changes.
+
+    A fault is not raised: the profile ends there, and keeps it.
+    """
+    owner = driver(kernel._device(arguments, None))
+    program, launch = kernel._prepare("sim", grid, block, arguments, shared_bytes, timeout)
+    with contextlib.closing(Simulator()) as simulator:
+        launch = _copied(launch, owner, simulator)
+        if 0 in launch.grid + launch.block:
+            launch = launch._replace(grid=(0, 1, 1))
+        blocks = _REHEARSED_THREADS // max(math.prod(launch.block), 256)
+        layout, answer = simulator.run(program, launch, _MOST_TOUCHES, blocks)
+    return _summary(program, launch, layout.regions, answer)
+
+
+def _summary(program: Any, launch: Launch, regions: list[Region], answer: Any) -> Profile:
     lines = np.array(program.facts.lines)
     counters = np.frombuffer(answer["counters"], np.int64).reshape(len(lines), 2, -1)
     totals: dict[tuple[int, int, int], Array] = {}
@@ -140,10 +186,11 @@ def profile(program: Any, launch: Launch, owner: Driver) -> Profile:
     )
     touches = np.frombuffer(answer["touches"], _TOUCH).copy()
     accesses = counters[:, :, 0].max(axis=1)[touches["site"]]
-    touches["site"] = lines[touches["site"]]
     is_complete = answer["touch_count"] == len(touches)
     head = program.name, launch.grid, launch.block, rows, is_complete
-    return Profile(*head, program.source, layout.regions, touches, accesses)
+    columns = touches, lines[touches["site"]], accesses
+    ending = answer["blocks_run"], answer["fault"]
+    return Profile(*head, Record(program.source, regions, *columns, *ending))
 
 
 def _copied(launch: Launch, owner: Driver, simulator: Driver) -> Launch:

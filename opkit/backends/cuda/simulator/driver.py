@@ -51,14 +51,20 @@ class Simulator:
         return Program(source, name)
 
     def launch(self, program: Program, launch: Launch) -> None:
-        self.run(program, launch)
+        if fault := self.run(program, launch)[1]["fault"]:
+            raise fault
 
     def run(
-        self, program: Program, launch: Launch, touches: int = 0
+        self, program: Program, launch: Launch, touches: int = 0, most_blocks: int = 0
     ) -> tuple[Layout, dict[str, Any]]:
-        """With `touches`, it also counts requests, and records that many accesses."""
+        """With `touches`, it also counts requests, and records that many accesses.
+
+        With `most_blocks` too, it starts no more than those, and none once the record is full.
+        A fault is not raised, but left in the answer, beside what was recorded up to it.
+        """
         heap, layout = self._own_heap(), Layout(program.facts, launch)
         job = _job(program, launch, layout, touches) | {"heap_bytes": heap.size}
+        job["settings"]["most_blocks"] = most_blocks
         with self._lock:
             if self._worker is None or not self._worker.is_alive:
                 self._worker = WorkerProcess(compiler.runtime().path(), heap.file)
@@ -76,8 +82,14 @@ class Simulator:
             sys.stdout.write(answer["printed"].decode(errors="replace"))
         if answer["fault"]:
             report = reports.Report(program.source, program.facts, launch, layout, answer["fault"])
-            raise report.fault().within(program.name)
+            answer["fault"] = report.fault().within(program.name)
         return layout, answer
+
+    def close(self) -> None:
+        """End the worker and give up the heap's file, when nothing more will be launched."""
+        if self._worker is not None:
+            self._worker.stop()
+        self._heap.file.close()
 
 
 def _job(program: Program, launch: Launch, layout: Layout, touches: int) -> dict[str, Any]:

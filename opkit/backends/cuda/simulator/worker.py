@@ -15,7 +15,7 @@ import time
 from ctypes import addressof, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any
 
-COUNTER_BYTES, TOUCH_BYTES = 32, 32  # these and the structure mirror runtime/interface.h
+COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structure mirror runtime/interface.h
 
 
 class Launch(ctypes.Structure):
@@ -26,7 +26,7 @@ class Launch(ctypes.Structure):
         *((name, c_int64) for name in ("store_count", "region_count", "site_count", "stack_bytes")),
         ("timeout", c_double),
         *((name, c_void_p) for name in ("counters", "touches")),
-        *((name, c_int64) for name in ("touch_room", "touch_count")),
+        *((name, c_int64) for name in ("touch_room", "touch_count", "most_blocks", "blocks_run")),
         ("printed", c_void_p),
         ("printed_size", c_int64),
         ("reason", c_char_p),
@@ -95,6 +95,7 @@ class Worker:
             "counters": counters.raw,
             "touches": touches[: launch.touch_count * TOUCH_BYTES],
             "touch_count": launch.touch_count,
+            "blocks_run": launch.blocks_run,
         }
 
 

@@ -49,6 +49,7 @@ static bool release_barrier() {
   if (!first) return false;
   if (passed_by) return diverge("skipped barrier", *first, *passed_by);
   last_barrier = ++now;
+  barriers++;
   pool(threads, thread_count, ~0u, true);
   for (Thread* thread = threads; thread < threads + thread_count; thread++) {
     if (thread->state != AT_BARRIER) continue;

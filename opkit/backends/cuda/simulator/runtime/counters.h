@@ -23,8 +23,8 @@ COLD void note(Place place, Access access, i64 align) {
   if (place.store->space == CONSTANT) return;
   if (launch->touch_count < launch->touch_room) {
     i64 offset = place.at - launch->regions[place.region].origin;
-    launch->touches[launch->touch_count] = {place.site,   int(block), me->id,
-                                            place.region, offset,     place.size};
+    launch->touches[launch->touch_count] = {place.site, int(block), me->id,   place.region,
+                                            offset,     place.size, barriers, now};
   }
   launch->touch_count++;
   int slot = 2 * place.site + place.store->space, lane = me->id % WARP;

@@ -47,6 +47,7 @@ struct Counter {
 struct Touch {
   int site, block, thread, region;
   i64 offset, size;
+  u32 barriers, time;  // how many the block has passed, and `now` in state.h
 };
 
 struct Launch {
@@ -61,6 +62,8 @@ struct Launch {
   Counter* counters;  // [site][GLOBAL or SHARED], or null
   Touch* touches;
   i64 touch_room, touch_count;
+  i64 most_blocks;  // unless 0, the launch ends after so many, or once `touches` is full
+  i64 blocks_run;
   char* printed;
   i64 printed_size;
   Fault fault;

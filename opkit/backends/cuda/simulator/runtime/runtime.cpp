@@ -45,6 +45,7 @@ static void start_block() {
   launch->position[4] = block / grid[0] % grid[1];
   launch->position[5] = block / grid[0] / grid[1];
   block_starts.add() = block_start = last_barrier = ++now;
+  barriers = 0;
   for (Thread* thread = threads; thread < threads + thread_count; thread++) {
     thread->state = NEW;
     thread->site = thread->polls = thread->local_count = thread->acquired = 0;
@@ -60,6 +61,11 @@ static void start_block() {
 // Once past a barrier, no write can race with a read of shared memory from before it.
 static bool is_over() {
   return launch->fault.reason || doomed.reason || (suspected.reason && suspected.detail == SHARED);
+}
+
+static bool has_seen_enough() {
+  return launch->most_blocks &&
+         (block == launch->most_blocks || launch->touch_count >= launch->touch_room);
 }
 
 static void run_block() {
@@ -115,9 +121,10 @@ EXPORT void opkit_launch(Launch* next) {
   launch = next;
   start_launch();
   i64 blocks = launch->grid[0] * launch->grid[1] * launch->grid[2];
-  for (block = 0; block < blocks && !is_over(); block++) {
+  for (block = 0; block < blocks && !is_over() && !has_seen_enough(); block++) {
     if (now > LATEST_START) launch->fault = {"too long", {0, block}};
     else run_block();
   }
+  launch->blocks_run = block;
   finish_launch();
 }

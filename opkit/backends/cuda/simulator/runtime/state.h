@@ -74,6 +74,7 @@ static int thread_count;
 static i64 block;
 // Time advances only when threads synchronise. Blocks run in turn, so a time also names a block.
 static u32 now, block_start, last_barrier;
+static u32 barriers;  // how many the block has passed
 static List<u32> block_starts;
 // A read of unwritten memory may be half of a race, which is the better diagnosis. So it waits.
 static Fault suspected;
