@@ -1,5 +1,7 @@
 """Boxes, lines and text on a sheet that grows to hold them."""
 
+import itertools
+import textwrap
 import unicodedata
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -13,6 +15,7 @@ if TYPE_CHECKING:
 Point: TypeAlias = tuple[float, float]
 
 _MARGIN = 10
+_MOST_LINES = 10  # of a paragraph
 _LEFT_OF_ANCHOR = {"left": 0.0, "center": 0.5, "right": 1.0}
 
 
@@ -37,7 +40,7 @@ class Canvas:
 
     def __init__(self) -> None:
         self._corners: list[Point] = []
-        self._boxes: list[dict[str, Any]] = []
+        self._boxes: list[tuple[float, str | None, list[Point], str, str]] = []
         self._lines: list[tuple[list[Point], bool, dict[str, Any]]] = []
         self._texts: list[dict[str, Any]] = []
 
@@ -65,10 +68,8 @@ class Canvas:
     ) -> None:
         """A rectangle with its top left corner at (x, y)."""
         self._corners += [(x, y), (x + width, y + height)]
-        look = {"facecolor": fill, "edgecolor": edge, "linewidth": weight, "hatch": hatch}
-        # A heavier outline lies on top, or its neighbours would cover half of it.
-        place = {"xy": (x, y), "width": width, "height": height, "zorder": 2 + weight / 100}
-        self._boxes.append(place | look)
+        corners = [(x, y), (x + width, y), (x + width, y + height), (x, y + height)]
+        self._boxes.append((weight, hatch, corners, fill, edge))
 
     def line(
         self,
@@ -102,15 +103,34 @@ class Canvas:
         look = {"fontsize": size, "color": colour, "weight": "bold" if bold else "normal"}
         for number, line in enumerate(text.split("\n")):
             baseline = y - height / 2 + size * (number * style.LINE + 1.03)
-            self._texts.append({"x": x, "y": baseline, "s": line, "ha": align} | look)
+            self._texts += [{"x": x, "y": baseline, "s": line, "ha": align} | look] * bool(line)
+
+    def paragraph(
+        self,
+        text: str,
+        *,
+        gap: float = 5,
+        columns: int = 110,
+        colour: str = style.INK,
+        bold: bool = False,
+    ) -> None:
+        """Small text under everything so far, wrapped, and cut short if it is very long."""
+        parts = text[: columns * _MOST_LINES].splitlines()
+        lines = [line for part in parts for line in textwrap.wrap(part, columns)]
+        if len(lines) > _MOST_LINES:
+            lines[_MOST_LINES - 1 :] = ["…"]
+        wrapped = "\n".join(lines)
+        middle = self.bottom + gap + text_size(wrapped, 8)[1] / 2
+        self.text(0, middle, wrapped, size=8, colour=colour, bold=bold)
 
     def picture(self, text: str) -> Picture:
         """The drawing, with `text` as its text form."""
         return Picture(text, self._paint)
 
     def _paint(self, figure: "Figure") -> None:
+        from matplotlib.collections import PolyCollection
         from matplotlib.lines import Line2D
-        from matplotlib.patches import FancyArrowPatch, Rectangle
+        from matplotlib.patches import FancyArrowPatch
 
         xs, ys = zip(*self._corners or [(0, 0)], strict=True)
         left, right = min(xs) - _MARGIN, max(xs) + _MARGIN
@@ -127,8 +147,13 @@ class Canvas:
                 head = {"arrowstyle": "-|>", "mutation_scale": 9, "shrinkA": 0, "shrinkB": 0}
                 solid: Any = look | head | {"linestyle": "-", "zorder": 1}
                 axes.add_artist(FancyArrowPatch(_just_before(*points[-2:]), points[-1], **solid))
-        for box in self._boxes:
-            axes.add_artist(Rectangle(**box))
+        # Runs of boxes are painted together, which is many times quicker than one by one.
+        for (weight, hatch), run in itertools.groupby(self._boxes, lambda box: box[:2]):
+            *_, corners, fills, edges = zip(*run, strict=True)
+            looks: Any = {"facecolors": fills, "edgecolors": edges, "joinstyle": "miter"}
+            # A heavier outline lies on top, or its neighbours would cover half of it.
+            looks |= {"linewidths": weight, "hatch": hatch, "zorder": 2 + weight / 100}
+            axes.add_collection(PolyCollection(corners, **looks), autolim=False)
         for text in self._texts:
             axes.text(**text, zorder=3)
 

@@ -24,7 +24,8 @@ _LOOKS = {  # fill, outline, text
 }
 
 
-def _chip(canvas: Canvas, x: float, y: float, width: float, text: str, look: str) -> None:
+def chip(canvas: Canvas, x: float, y: float, width: float, text: str, look: str) -> None:
+    """A name in a box. It "runs", "passes" or "fails", or is "idle" or "empty"."""
     fill, edge, ink = _LOOKS[look]
     canvas.box(x, y - _CHIP / 2, width, _CHIP, fill=fill, edge=edge, weight=1)
     canvas.text(x + 6, y, text, colour=ink)
@@ -66,7 +67,7 @@ def _explanation(explanation: Explanation, /) -> Picture:
         if key in steps:
             _step(canvas, left, heights[key], width, explanation.path[steps[key]], steps[key])
         else:
-            _chip(canvas, left, heights[key], width, key, "idle")
+            chip(canvas, left, heights[key], width, key, "idle")
             why = explanation.masked.get(key)
             _note(
                 canvas, left + width + 8, heights[key], f"masked: {why}" if why else "not reached"
@@ -80,7 +81,7 @@ def _explanation(explanation: Explanation, /) -> Picture:
 
 
 def _step(canvas: Canvas, x: float, y: float, width: float, entry: Entry, number: int) -> None:
-    _chip(canvas, x, y, width, entry.key, "runs" if entry.kernel else "fails")
+    chip(canvas, x, y, width, entry.key, "runs" if entry.kernel else "fails")
     outcome = f"runs {entry.kernel}" if entry.kernel else "the call fails here"
     text = shorten(f"{'then' if number else 'wins:'} {outcome}", 90)
     canvas.text(x + width + 8, y - 5, text, size=8, bold=not number)
@@ -123,7 +124,7 @@ def _trace(trace: Trace, /) -> Picture:
 def _call(canvas: Canvas, x: float, y: float, call: Call) -> None:
     width, failed = _room([call.key]), call.result.startswith("raised")
     look = "fails" if failed else "passes" if call.redispatched else "runs"
-    _chip(canvas, x, y, width, call.key, look)
+    chip(canvas, x, y, width, call.key, look)
     text = f"{call.op}({shorten(call.arguments, 44)}) → {shorten(call.result, 28)}"
     text = f"redispatch of {call.op}" if call.redispatched else text
     x += width + 8
@@ -151,8 +152,8 @@ def _table(table: Table, /) -> Picture:
     _note(canvas, left, 22, "keys, highest first")
     _note(canvas, left + width + 8, 22, "the rule that fills the row")
     for key, entry in table.items():
-        look, rule = _row(entry)
-        _chip(canvas, left, heights[key], width, key, look)
+        look, rule = row_look(entry), _rule(entry)
+        chip(canvas, left, heights[key], width, key, look)
         ink = style.INK if look in ("runs", "fails") else style.MUTED
         canvas.text(left + width + 8, heights[key], shorten(rule, 64), size=_SMALL, colour=ink)
 
@@ -167,14 +168,21 @@ def _table(table: Table, /) -> Picture:
     return canvas.picture(repr(table))
 
 
-def _row(entry: Entry) -> tuple[str, str]:
+def row_look(entry: Entry) -> str:
+    """How to draw the key of a table's row."""
     if entry.kernel is None:
-        return "empty" if entry.rule == "missing" else "fails", entry.rule
+        return "empty" if entry.rule == "missing" else "fails"
+    return "idle" if entry.is_fallthrough else "passes" if entry.source == "fallback" else "runs"
+
+
+def _rule(entry: Entry) -> str:
+    if entry.kernel is None:
+        return entry.rule
     if entry.is_fallthrough:
-        return "idle", "fallthrough: the key is skipped"
+        return "fallthrough: the key is skipped"
     if entry.source == "fallback":
-        return "passes", f"fallback: {entry.kernel.name}"
-    return "runs", entry.rule + f", from {entry.source}" * (entry.source != entry.key)
+        return f"fallback: {entry.kernel.name}"
+    return entry.rule + f", from {entry.source}" * (entry.source != entry.key)
 
 
 def _mean(values: list[float]) -> float:

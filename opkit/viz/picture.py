@@ -4,6 +4,7 @@ import base64
 import inspect
 import io
 import os
+import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -21,6 +22,7 @@ _DPI = 160
 _SCREEN_DPI = 96  # the size it is shown at, so that it stays sharp on a dense screen
 _MOST_PIXELS = 4000  # along one side
 _FORMATS = (".png", ".svg", ".pdf", ".txt")
+_painting = threading.RLock()  # matplotlib's style is global, and explorers paint from a thread
 
 
 class Picture:
@@ -75,7 +77,7 @@ class Picture:
 
         from opkit.viz.ticks import make_ticks_plain
 
-        with matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
+        with _painting, matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the text form has it
             figure = Figure(figsize=(6.4, 3.6), layout="constrained")
             self._paint(figure)
@@ -83,12 +85,16 @@ class Picture:
             yield figure
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
-        pixels = int.from_bytes(self.png[16:20], "big")  # the width, in a PNG's first chunk
         data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": self.text}
-        return data, {"image/png": {"width": pixels * _SCREEN_DPI // _DPI}}
+        return data, {"image/png": {"width": screen_width(self.png)}}
 
     def __repr__(self) -> str:
         return self.text
+
+
+def screen_width(png: bytes) -> int:
+    """How wide to show a picture's image, in CSS pixels."""
+    return int.from_bytes(png[16:20], "big") * _SCREEN_DPI // _DPI  # from a PNG's first chunk
 
 
 Painter = TypeVar("Painter", bound=Callable[..., Picture])

@@ -47,18 +47,26 @@ class Placement:
         self.slots = {index: offset + int(descriptor.offset(index)) for index in indices}
         self.highlighted = _chosen(highlight, self.shape, list(self.slots))
 
+    @property
+    def is_outside(self) -> bool:
+        """Whether some element lies beyond an end of the memory, as no real tensor's does."""
+        first, space = self.offset + self.descriptor.lowest_offset, self.descriptor.element_space
+        return bool(space and (first < 0 or first + space > self.size))
+
     def stretches(self) -> list[Stretch]:
-        """The whole memory, from its first slot to its last."""
+        """The whole memory, from its first slot to its last, and on to any element outside it."""
         held = defaultdict(list)
         for index, slot in self.slots.items():
             held[slot].append(index)
-        stretches, reached = [], 0
-        for slot in [*sorted(held), self.size]:
-            if self.size > _MOST_SLOTS and slot - reached > _LONGEST_GAP:
+        stretches, reached = [], min([0, *held])
+        end = max([self.size, *(slot + 1 for slot in held)])
+        is_large = end - reached > _MOST_SLOTS
+        for slot in [*sorted(held), end]:
+            if is_large and slot - reached > _LONGEST_GAP:
                 stretches.append(Stretch(reached, slot - reached, []))
             else:
                 stretches += [Stretch(idle, 1, []) for idle in range(reached, slot)]
-            if slot < self.size:
+            if slot < end:
                 stretches.append(Stretch(slot, 1, held[slot]))
             reached = slot + 1
         return stretches
@@ -67,6 +75,8 @@ class Placement:
         """What a slot holds, in a few characters; nothing if values are not shown."""
         if self.memory is None:
             return ""
+        if not 0 <= slot < self.size:
+            return "!"
         number = self.memory[slot].item()
         return str(number) if isinstance(number, int) and abs(number) < 10**6 else f"{number:.3g}"
 

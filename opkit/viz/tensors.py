@@ -18,21 +18,21 @@ _LINKS = 46  # the height of the band of lines between elements and slots
 @draw.register
 def _tensor(tensor: Tensor, /, *, highlight: object = None, values: bool = True) -> Picture:
     descriptor, storage = tensor.descriptor, tensor.storage
-    title = f"{_title(descriptor)}, offset {tensor.offset}"
+    title = f"{title_of(descriptor)}, offset {tensor.offset}"
     title += f", on {tensor.device}" * (tensor.device != "cpu")
     if descriptor.is_symbolic or not isinstance(tensor.offset + storage.nbytes, int):
         return _axes(title, descriptor)
     has_values = values and storage.device.memory is not None
     memory = storage.numpy(descriptor.dtype) if has_values else None
     size = int(storage.nbytes) // descriptor.dtype.itemsize
-    return _picture(title, Placement(descriptor, int(tensor.offset), size, memory, highlight))
+    return picture_of(title, Placement(descriptor, int(tensor.offset), size, memory, highlight))
 
 
 @draw.register
 def _descriptor(descriptor: TensorDescriptor, /, *, highlight: object = None) -> Picture:
     if descriptor.is_symbolic:
-        return _axes(_title(descriptor), descriptor)
-    return _picture(_title(descriptor), _alone(descriptor, highlight))
+        return _axes(title_of(descriptor), descriptor)
+    return picture_of(title_of(descriptor), _alone(descriptor, highlight))
 
 
 def draw_layouts(
@@ -82,7 +82,8 @@ def _reading_position(index: Index, shape: Index) -> int:
     return position
 
 
-def _title(descriptor: TensorDescriptor) -> str:
+def title_of(descriptor: TensorDescriptor) -> str:
+    """Its dtype, layout, shape and strides."""
     layout = f" {descriptor.layout}" if descriptor.layout not in (None, "NCHW", "NCDHW") else ""
     return f"{descriptor.dtype}{layout}, shape {descriptor.shape}, {_strides(descriptor)}"
 
@@ -104,7 +105,8 @@ def _highlighted_slots(placement: Placement) -> str:
 def _headed(lines: list[str]) -> Canvas:
     canvas = Canvas()
     for number, line in enumerate(lines):
-        canvas.text(0, 13 * number, shorten(line, 118), bold=number == 0)
+        ink = style.ORANGE if line.startswith("!") else style.INK
+        canvas.text(0, 13 * number, shorten(line, 118), bold=number == 0, colour=ink)
     return canvas
 
 
@@ -118,9 +120,14 @@ def _axes(title: str, descriptor: TensorDescriptor) -> Picture:
     return _headed(lines).picture("\n".join(lines))
 
 
-def _picture(title: str, placement: Placement) -> Picture:
-    lines = [title, placement.facts(), *_cropping(placement)]
-    if placement.highlighted:
+def picture_of(title: str, placement: Placement, notes: Sequence[str] = ()) -> Picture:
+    """Elements linked to slots. `notes` take the place of the list of outlined slots."""
+    lines = [title, placement.facts(), *_cropping(placement), *notes]
+    if placement.is_outside:
+        lines.append(
+            f"! it leaves the storage of {placement.size:,} slots, so as_strided would refuse it"
+        )
+    if placement.highlighted and not notes:
         lines.append(f"outlined: {_highlighted_slots(placement)}")
     canvas = _headed(lines)
     if placement.slots:
@@ -171,6 +178,7 @@ def _owner(stretch: Stretch) -> str:
 def _legend(placement: Placement) -> str:
     counts = {len(stretch.indices) for stretch in placement.stretches()}
     notes = ["hatched: not in this tensor"] * (0 in counts and placement.is_whole)
+    notes += ["!: outside the storage"] * (placement.is_outside and placement.memory is not None)
     notes += ["xN: N elements share it"] * (max(counts) > 1)
     return f" ({'; '.join(notes)})" if notes else ""
 

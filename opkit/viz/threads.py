@@ -40,6 +40,11 @@ class _Panel(NamedTuple):
         found = (row * self.width + column for column in self.columns)
         return [each for each in found if each < self.size or each in self.touchers]
 
+    @property
+    def shown(self) -> list[int]:
+        """The touched elements that have a cell."""
+        return [each for row in self.rows for each in self.elements(row) if each in self.touchers]
+
 
 @draw.register(Profile)
 def _profile(
@@ -62,9 +67,10 @@ def _profile(
         )
     by_block = block is None
     key = "block:thread, a colour to a block" if by_block else "the thread, a colour to a warp"
+    has_shared = any(len(panel.touchers[each]) > 1 for panel in panels for each in panel.shown)
     lines_of_text = [
         f"{profile.name} on 'sim', {'all blocks' if by_block else f'block {block}'}",
-        f"each cell names {key}; + means that others touch it too",
+        f"each cell names {key}" + "; + means that others touch it too" * has_shared,
         *(() if profile.is_complete else ("only the launch's first accesses were recorded",)),
     ]
     canvas = Canvas()
@@ -108,12 +114,7 @@ def _label(touchers: list[tuple[int, int]], by_block: bool) -> str:
 def _draw_panel(canvas: Canvas, panel: _Panel, by_block: bool) -> list[str]:
     """Returns its text form. Each row is headed by the index of its first element."""
     rows = {row: panel.elements(row) for row in panel.rows}
-    labels = {
-        element: _label(panel.touchers[element], by_block)
-        for elements in rows.values()
-        for element in elements
-        if element in panel.touchers
-    }
+    labels = {element: _label(panel.touchers[element], by_block) for element in panel.shown}
     hidden = len(panel.touchers) - len(labels)
     title = panel.title + f"; {hidden} more elements are not shown" * bool(hidden)
     letters = max(map(len, labels.values()), default=1)

@@ -1,0 +1,143 @@
+"""Controls as ipywidgets. They take JupyterLab's theme, and the picture has its own ground.
+
+Labels are escaped HTML, since a widget's own description would read $...$ as mathematics.
+"""
+
+import html
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from typing import Any, NamedTuple, TypeAlias
+
+import ipywidgets as widgets
+from ipywidgets import Layout
+
+from opkit.viz.explorers.controls import Choice, Control, Slider, Sliders, Switches
+from opkit.viz.picture import Picture, screen_width
+
+Traits: TypeAlias = dict[str, Any]
+
+_LABEL_WIDTH = 72  # in pixels, as are the rest
+_AXES_WIDTH = 720
+_LETTER = 7.6
+
+
+class _Part(NamedTuple):
+    """The widgets that hold one control's value, and all that is shown of it."""
+
+    inputs: list[Any]
+    shown: list[Any]
+
+
+class Panel:
+    """Rows of controls over an image. It calls `move(name, value)`, and is told what to show."""
+
+    def __init__(
+        self, controls: Mapping[str, Control], picture: Picture, move: Callable[[str, Any], None]
+    ) -> None:
+        self._controls, self._move, self._is_showing = controls, move, False
+        self._parts = {name: _part(control) for name, control in controls.items()}
+        layout = Layout(max_width="100%", height="auto", flex="none", margin="8px 0 0 0")
+        self._image = widgets.Image(format="png", layout=layout)
+        self.box = widgets.VBox([*self._rows(), self._image]).add_class("opkit-explorer")
+        self.show(controls, picture)
+        for name, part in self._parts.items():
+            for each in part.inputs:
+                each.observe(lambda _, name=name: self._moved(name), "value")
+
+    def show(self, controls: Mapping[str, Control], picture: Picture) -> None:
+        """Bring every widget up to date, without taking that for the learner's doing."""
+        self._controls, self._is_showing = controls, True
+        try:
+            for name, control in controls.items():
+                for widget, traits in zip(self._parts[name].inputs, _traits(control), strict=True):
+                    _update(widget, traits | {"disabled": not control.enabled})
+        finally:
+            self._is_showing = False
+        _update(self._image, {"value": picture.png, "width": str(screen_width(picture.png))})
+
+    def _rows(self) -> Iterator[Any]:
+        rows: list[tuple[Any, list[Any]]] = []
+        for name, control in self._controls.items():
+            shown = [each.add_class(f"opkit-{name}") for each in self._parts[name].shown]
+            if control.beside:
+                rows[-1][1].append(widgets.HBox([_label(control.label, "auto"), *shown]))
+            else:
+                rows.append((_label(control.label, f"{_LABEL_WIDTH}px"), shown))
+        for label, shown in rows:
+            flowing = widgets.Box(shown, layout=Layout(flex_flow="row wrap", flex="1"))
+            yield widgets.HBox([label, flowing], layout=Layout(flex="none"))
+
+    def _moved(self, name: str) -> None:
+        if self._is_showing:
+            return
+        control, values = self._controls[name], [each.value for each in self._parts[name].inputs]
+        if isinstance(control, Switches):
+            self._move(name, dict(zip(control.options, values, strict=True)))
+        else:
+            self._move(name, values if isinstance(control, Sliders) else values[0])
+
+
+def _label(text: str, width: str) -> Any:
+    margin = "2px 4px 2px 14px" if width == "auto" and text else "2px"
+    return widgets.HTML(html.escape(text), layout=Layout(width=width, flex="none", margin=margin))
+
+
+def _wide(pixels: float) -> Any:
+    return Layout(width=f"{pixels:.0f}px", flex="none")
+
+
+def _part(control: Control) -> _Part:
+    if isinstance(control, Slider):
+        slider = widgets.IntSlider(layout=_wide(300 if control.has_buttons else 210))
+        buttons = [_button(slider, -1), _button(slider, 1)] if control.has_buttons else []
+        return _Part([slider], [*buttons, slider])
+    if isinstance(control, Sliders):
+        width, narrow = min(_AXES_WIDTH / len(control.axes), 240), {"description_width": "12px"}
+        inputs = [
+            widgets.IntSlider(description=axis, style=narrow, layout=_wide(width))
+            for axis in control.axes
+        ]
+    elif isinstance(control, Switches):
+        inputs = [
+            widgets.Checkbox(description=key, indent=False, layout=_wide(len(key) * _LETTER + 42))
+            for key in control.options
+        ]
+    elif isinstance(control, Choice):
+        letters = min(max(map(len, control.options)), 32)
+        inputs = [widgets.Dropdown(layout=_wide(letters * _LETTER + 46))]
+    else:
+        inputs = [widgets.Text(continuous_update=False, layout=_wide(190))]
+    return _Part(inputs, list(inputs))
+
+
+def _button(slider: Any, by: int) -> Any:
+    name, icon = ("next", "chevron-right") if by > 0 else ("previous", "chevron-left")
+    button = widgets.Button(icon=icon, tooltip=name, layout=_wide(34))
+    button.on_click(lambda _: setattr(slider, "value", slider.value + by))  # it stops at its ends
+    return button
+
+
+def _traits(control: Control) -> list[Traits]:
+    """What each of a control's widgets should hold."""
+    value = control.value
+    if isinstance(control, Slider):
+        return [{"min": control.low, "max": control.high, "value": value}]
+    if isinstance(control, Sliders):
+        pairs = zip(control.ranges, value, strict=True)
+        return [{"min": min(low, n), "max": max(high, n), "value": n} for (low, high), n in pairs]
+    if isinstance(control, Switches):
+        return [{"value": name in value} for name in control.options]
+    if isinstance(control, Choice):
+        return [{"options": tuple(control.options), "value": value}]
+    return [{"value": value}]
+
+
+def _update(widget: Any, traits: Traits) -> None:
+    """In one message, so that the browser never sees a value outside its range."""
+    with ExitStack() as stack:
+        stack.enter_context(widget.hold_sync())
+        if "min" in traits:  # each end is checked against the other, so they change together
+            stack.enter_context(widget.hold_trait_notifications())
+        for name, value in traits.items():
+            if getattr(widget, name) != value:
+                setattr(widget, name, value)
