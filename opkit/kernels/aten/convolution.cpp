@@ -1,66 +1,81 @@
-// Depthwise convolution: each result has one channel under its window. That is too little for a
-// matrix product, so the windows are summed where they lie, in an input that is padded already.
+// Convolution with few filters. Each unfolded number is then used so few times that writing the
+// whole matrix for BLAS, which copies it once more, would take half as long as the products do.
+// So the windows are unfolded one panel at a time, and never leave the near caches.
 
-#include "cpu/packs.h"
 #include "cpu/odometer.h"
+#include "cpu/panels.h"
+#include "cpu/transpose.h"
 
-template <class T> struct Taps {
-  const ok::int64* offsets;  // from a window's first element, in the input
-  ok::int64 count, channels;
-  const T *weight, *bias;  // the weight is (count, channels); the bias may be null
-};
+constexpr int most_taps = 1152, most_filters = 128;
+template <class T> constexpr int panel_width = 64 / sizeof(T);
 
-// `Packs` packs of N results. They are independent sums, so no addition waits for the one before.
-// Lanes are channels if those are last, and else neighbours in a row, which share their weights.
-template <int Packs, int N, int Step, bool channels_last, class T>
-OK_INLINE void weigh(const T* x, ok::int64 step, T* out, const Taps<T>& taps, ok::int64 channel,
-                     ok::int64 x_apart, ok::int64 out_apart) {
-  const auto of_channel = [&](const T* values) OK_LAMBDA {
-    return channels_last ? load_pack<N>(values + channel) : splat<N>(values[channel]);
-  };
-  Pack<T, N> sums[Packs];
-  for (auto& sum : sums) sum = taps.bias ? of_channel(taps.bias) : splat<N>(T(0));
-  for (ok::int64 tap = 0; tap < taps.count; ++tap) {
-    const auto weight = of_channel(taps.weight + tap * taps.channels);
-    const T* under = x + taps.offsets[tap];
-    for (int k = 0; k < Packs; ++k)
-      sums[k] = multiply_add(load_every<N, Step>(under + k * x_apart, step), weight, sums[k]);
+// Eight columns of a panel: `panel[k][j] = x[taps[k] + pixels[j]]`.
+template <class T>
+OK_INLINE void unfold(const T* x, const ok::int64* taps, ok::int64 count, const ok::int64* pixels, T* panel) {
+  constexpr int width = panel_width<T>;
+  const ok::int64 step = pixels[1] - pixels[0];
+  bool is_even = true;  // unless they go round the end of a row
+  for (int j = 2; j < 8; ++j) is_even &= pixels[j] - pixels[j - 1] == step;
+  const T* first = x + pixels[0];
+  if (is_even && step == 1) {
+    for (ok::int64 k = 0; k < count; ++k) store_pack(panel + k * width, load_pack<8>(first + taps[k]));
+  } else if (is_even && step == 2) {
+    for (ok::int64 k = 0; k < count; ++k) store_pack(panel + k * width, load_every<8, 2>(first + taps[k], 2));
+  } else {
+    for (ok::int64 k = 0; k < count;) {
+      const ok::int64* next = taps + k;
+      if (is_even && k + 4 <= count && next[1] == next[0] + 1 && next[2] == next[0] + 2 && next[3] == next[0] + 3) {
+        transpose_block(first + taps[k], step, panel + k * width, width);  // channels are last
+        k += 4;
+      } else {
+        for (int j = 0; j < 8; ++j) panel[k * width + j] = x[taps[k] + pixels[j]];
+        k += 1;
+      }
+    }
   }
-  for (int k = 0; k < Packs; ++k) store_pack(out + k * out_apart, sums[k]);
 }
 
-// A tile of results: lines of `length`, which are dense in `out` and `step` apart in `x`.
-struct Tile { ok::int64 lines, x_apart, length, step; };
-
-template <int N, int Step, bool channels_last, class T>
-OK_INLINE void weigh_tile(const T* x, T* out, Tile tile, const Taps<T>& taps, ok::int64 channel) {
-  const auto some_lines = [&](auto packs, ok::int64 line) OK_LAMBDA {
-    in_runs_of<N>(0, tile.length, [&](ok::int64 i) OK_LAMBDA {
-      weigh<packs, N, Step, channels_last>(x + line * tile.x_apart + i * tile.step, tile.step,
-                                           out + line * tile.length + i, taps,
-                                           channels_last ? i : channel, tile.x_apart, tile.length);
-    });
-  };
-  if (tile.lines >= 7) in_runs_of<7>(0, tile.lines, [&](ok::int64 line) OK_LAMBDA { some_lines(Count<7>(), line); });
-  else for (ok::int64 line = 0; line < tile.lines; ++line) some_lines(Count<1>(), line);
+// From a row of `width` for each filter, to the filters of each pixel.
+template <class T>
+OK_INLINE void store_pixels(const T* sums, ok::int64 filters, ok::int64 pixels, T* out, ok::int64 step) {
+  constexpr int width = panel_width<T>;
+  if (filters >= 8 && pixels == width) {
+    for (int j = 0; j < width; j += 4)
+      in_runs_of<8>(0, filters, [&](ok::int64 i) OK_METHOD { transpose_block(sums + i * width + j, width, out + j * step + i, step); });
+  } else {
+    for (ok::int64 j = 0; j < pixels; ++j)
+      OK_ROLLED for (ok::int64 i = 0; i < filters; ++i) out[j * step + i] = sums[i * width + j];
+  }
 }
 
-// `axes` counts the tiles. Unless channels are last, its last but one axis is the channel.
-template <class T, bool channels_last>
-void depthwise(ok::Range tiles, const T* x, const T* weight, const T* bias, T* out, const ok::int64* axes,
-               ok::int64 rank, const ok::int64* sides, const ok::int64* offsets, ok::int64 count,
-               ok::int64 channels) {
-  const Taps<T> taps{offsets, count, channels, weight, bias};
-  const Tile tile{sides[0], sides[1], sides[2], sides[3]};
-  Odometer at(axes, rank, tiles.begin);
-  for (ok::int64 left = tiles.end - tiles.begin; left > 0; --left, at.advance()) {
-    const T* from = x + at.from;
-    T* to = out + at.to;
-    const ok::int64 channel = channels_last ? 0 : at.index[rank - 2];
-    if (tile.length < 4) weigh_tile<1, 1, channels_last>(from, to, tile, taps, channel);
-    else if (tile.length < 8 && tile.step == 1) weigh_tile<4, 1, channels_last>(from, to, tile, taps, channel);
-    else if (tile.step == 1) weigh_tile<8, 1, channels_last>(from, to, tile, taps, channel);
-    else if (tile.step == 2 && tile.length >= 8) weigh_tile<8, 2, channels_last>(from, to, tile, taps, channel);
-    else weigh_tile<4, any_step, channels_last>(from, to, tile, taps, channel);
+// The counts of one group in one image, and the result's strides between filters and pixels.
+struct Sizes { ok::int64 filters, taps, pixels, filter_step, pixel_step; };
+
+// An item is a panel of pixels in one group of one image. `item_axes` counts the panels and
+// the groups, in the order that they have in memory, and then the images. The weight is dense.
+template <class T>
+void few_filters(ok::Range items, const T* x, const T* weight, const T* bias, T* out, const ok::int64* sizes,
+                 const ok::int64* taps, const ok::int64* item_axes, const ok::int64* pixel_axes, ok::int64 rank,
+                 int group_axis) {
+  constexpr int width = panel_width<T>;
+  const Sizes n = *reinterpret_cast<const Sizes*>(sizes);
+  alignas(64) T panel[most_taps * width], sums[most_filters * width];
+  Odometer item(item_axes, 3, items.begin);
+  for (ok::int64 left = items.end - items.begin; left > 0; --left, item.advance()) {
+    const ok::int64 group = item.index[group_axis], first = item.index[1 - group_axis] * width;
+    const ok::int64 columns = lesser<ok::int64>(n.pixels - first, width);
+    ok::int64 pixels[width];
+    Odometer pixel(pixel_axes, rank, first);  // past the last pixel, it starts again at the first
+    OK_ROLLED for (int j = 0; j < width; ++j, pixel.advance()) pixels[j] = pixel.from;
+    OK_ROLLED for (int j = 0; j < width; j += 8) unfold(x + item.from, taps, n.taps, pixels + j, panel + j);
+
+    const Matrix<const T> filters{weight + group * n.filters * n.taps, n.taps, 1};
+    const T* own_bias = bias ? bias + group * n.filters : nullptr;
+    if (n.pixel_step == 1) {
+      multiply_panel<2, width / 2>(filters, n.filters, panel, n.taps, own_bias, out + item.to, n.filter_step, columns);
+    } else {
+      multiply_panel<2, width / 2>(filters, n.filters, panel, n.taps, own_bias, sums, width, width);
+      store_pixels(sums, n.filters, columns, out + item.to, n.pixel_step);
+    }
   }
 }

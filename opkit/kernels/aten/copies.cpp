@@ -12,7 +12,7 @@ struct Side { ok::int64 length, from, to; };  // of a tile, with the source's an
 
 // Dense rows in the target, written N elements at a time.
 template <int N, int Step, class T> OK_INLINE void copy_rows(const T* x, T* out, Side rows, Side columns) {
-  const ok::int64 step = Step < 0 ? columns.from : Step, last = columns.length - N;
+  const ok::int64 step = Step == any_step ? columns.from : Step, last = columns.length - N;
   for (ok::int64 row = 0; row < rows.length; ++row, x += rows.from, out += rows.to) {
     for (ok::int64 i = 0; i < last; i += N) store_pack(out + i, load_every<N, Step>(x + i * step, step));
     store_pack(out + last, load_every<N, Step>(x + last * step, step));
@@ -28,8 +28,8 @@ template <int N, int Step, class T> OK_INLINE void copy_widest(const T* x, T* ou
 }
 
 template <class T> OK_INLINE void transpose(const T* x, T* out, Side rows, Side columns) {
-  in_runs_of<4>(0, rows.length, [&](ok::int64 row) OK_LAMBDA {
-    in_runs_of<8>(0, columns.length, [&](ok::int64 i) OK_LAMBDA {
+  in_runs_of<4>(0, rows.length, [&](ok::int64 row) OK_METHOD {
+    in_runs_of<8>(0, columns.length, [&](ok::int64 i) OK_METHOD {
       transpose_block(x + row + i * columns.from, columns.from, out + row * rows.to + i, rows.to);
     });
   });
@@ -54,6 +54,7 @@ template <class T> OK_INLINE void copy_tile(const T* x, T* out, Side rows, Side 
   if (columns.to == 1) {
     if (columns.from == 1) return copy_widest<widest, 1>(x, out, rows, columns);
     if (columns.from == 0 && columns.length >= 4) return copy_widest<widest, 0>(x, out, rows, columns);
+    if (columns.from == -1 && columns.length >= 8) return copy_rows<8, -1>(x, out, rows, columns);
     if (columns.from == 2 && columns.length >= 8) return copy_rows<8, 2>(x, out, rows, columns);
     if (rows.from == 1 && rows.length >= 4) {
       if (columns.length >= 8) return transpose(x, out, rows, columns);

@@ -5,7 +5,7 @@
 template <class T> OK_INLINE void copy_slice(const T* x, ok::int64 step, T* out, ok::int64 length) {
   constexpr int N = 32 / sizeof(T);
   if (step == 1 && length >= N)
-    in_runs_of<N>(0, length, [&](ok::int64 i) OK_LAMBDA { store_pack(out + i, load_pack<N>(x + i)); });
+    in_runs_of<N>(0, length, [&](ok::int64 i) OK_METHOD { store_pack(out + i, load_pack<N>(x + i)); });
   else
     for (ok::int64 i = 0; i < length; ++i) out[i] = x[i * step];
 }

@@ -1,7 +1,7 @@
 // Many small matrix products, such as attention's. BLAS would share out each of them between its
 // threads, which costs more than it saves. Here the threads take different ones.
 
-#include "cpu/packs.h"
+#include "cpu/panels.h"
 #include "cpu/transpose.h"
 
 struct Matrices { ok::int64 outer, batch, row, column; };  // the strides of an operand
@@ -13,7 +13,7 @@ OK_INLINE void fill_panel(T* panel, const T* b, Matrices in, ok::int64 inner, ok
     for (ok::int64 k = 0; k < inner; ++k) __builtin_memcpy(panel + k * Width, b + k * in.row, Width * sizeof(T));
   } else if (Width >= 8 && columns == Width && in.row == 1 && inner >= 4) {
     for (int j = 0; j < Width; j += 8)
-      in_runs_of<4>(0, inner, [&](ok::int64 k) OK_LAMBDA {
+      in_runs_of<4>(0, inner, [&](ok::int64 k) OK_METHOD {
         transpose_block(b + j * in.column + k, in.column, panel + k * Width + j, Width);
       });
   } else {
@@ -22,42 +22,15 @@ OK_INLINE void fill_panel(T* panel, const T* b, Matrices in, ok::int64 inner, ok
   }
 }
 
-// Rows x Packs sums stay in registers, so that 6 + 2 loads feed 12 multiply-adds.
-template <int Rows, int Packs, int N, class T>
-OK_INLINE void multiply_tile(const T* a, Matrices in, const T* panel, ok::int64 inner, T* out,
-                             ok::int64 out_row, ok::int64 columns) {
-  Pack<T, N> sums[Rows][Packs] = {};
-  for (ok::int64 k = 0; k < inner; ++k, a += in.column, panel += Packs * N)
-    for (int i = 0; i < Rows; ++i)
-      for (int j = 0; j < Packs; ++j)
-        sums[i][j] = multiply_add(splat<N>(a[i * in.row]), load_pack<N>(panel + j * N), sums[i][j]);
-  if (columns == Packs * N) {
-    for (int i = 0; i < Rows; ++i)
-      for (int j = 0; j < Packs; ++j) store_pack(out + i * out_row + j * N, sums[i][j]);
-    return;
-  }
-  T spare[Rows][Packs * N];
-  for (int i = 0; i < Rows; ++i)
-    for (int j = 0; j < Packs; ++j) store_pack(spare[i] + j * N, sums[i][j]);
-  for (int i = 0; i < Rows; ++i)
-    for (int j = 0; j < columns; ++j) out[i * out_row + j] = spare[i][j];
-}
-
 constexpr int most_inner = 512;  // so that a panel fits the first-level cache
 
 template <int Packs, int N, class T>
-OK_INLINE void multiply_panel(const T* a, const T* b, T* out, const Matrices* strides, ok::int64 rows,
-                              ok::int64 inner, ok::int64 columns) {
+OK_INLINE void by_panel(const T* a, const T* b, T* out, const Matrices* strides, ok::int64 rows,
+                        ok::int64 inner, ok::int64 columns) {
   alignas(64) T panel[most_inner * Packs * N];
-  const Matrices in = strides[0];
-  const ok::int64 out_row = strides[2].row;
   fill_panel<Packs * N>(panel, b, strides[1], inner, columns);
-  ok::int64 i = 0;
-  for (; i + 6 <= rows; i += 6)
-    multiply_tile<6, Packs, N>(a + i * in.row, in, panel, inner, out + i * out_row, out_row, columns);
-  for (; i + 2 <= rows; i += 2)
-    multiply_tile<2, Packs, N>(a + i * in.row, in, panel, inner, out + i * out_row, out_row, columns);
-  if (i < rows) multiply_tile<1, Packs, N>(a + i * in.row, in, panel, inner, out + i * out_row, out_row, columns);
+  const Matrix<const T> left{a, strides[0].row, strides[0].column};
+  multiply_panel<Packs, N, T>(left, rows, panel, inner, nullptr, out, strides[2].row, columns);
 }
 
 // An item is one panel of one product. There are two batch axes, and `batch` is the inner one's length.
@@ -73,7 +46,7 @@ void small_products(ok::Range items, const T* a, const T* b, T* out, const ok::i
     const T *left = a + start(strides[0]), *right = b + start(strides[1]) + first * strides[1].column;
     T* to = out + start(strides[2]) + first;
     const ok::int64 width = lesser<ok::int64>(columns - first, 2 * N);
-    if (width > N) multiply_panel<2, N>(left, right, to, strides, rows, inner, width);
-    else multiply_panel<1, N>(left, right, to, strides, rows, inner, width);
+    if (width > N) by_panel<2, N>(left, right, to, strides, rows, inner, width);
+    else by_panel<1, N>(left, right, to, strides, rows, inner, width);
   }
 }

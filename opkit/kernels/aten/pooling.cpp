@@ -1,5 +1,5 @@
-// Pooling over two axes. Eight results are computed at once, one in each lane of a pack: eight
-// channels of a pixel if the result is channels-last, else eight neighbours in a row.
+// Pooling over two axes. Each lane of a pack has a window of its own, and all are of one shape:
+// they are neighbours in a row, or the same window in neighbouring channels.
 
 #include "cpu/packs.h"
 
@@ -18,55 +18,60 @@ struct Slide {
     }
     const ok::int64 start = i * stride - padding;
     ok::int64 first = start, last = start + (size - 1) * dilation, inside = size;
-    for (; first < 0; first += dilation) --inside;
-    for (; last >= length; last -= dilation) --inside;
+    OK_ROLLED for (; first < 0; first += dilation) --inside;
+    OK_ROLLED for (; last >= length; last -= dilation) --inside;
     return {first, inside, lesser(start + size, length + margin) - greater(start, -margin)};
   }
 };
 
 struct Image { ok::int64 channels, batch_step, channel_step; Slide down, across; };
 
-// N windows of one shape. In the input, each is `step` further on than the one before, and
-// `columns_apart` columns to its right.
-template <class T> struct Windows {
+// `count` windows. From one to the next, the input moves on by `step`, the result by `out_step`,
+// and the window by `columns_apart` within its plane.
+template <class T> struct Run {
   const T* plane;
   Span rows, columns;
-  ok::int64 step, columns_apart;
-
-  // Call `take` with each tap's values, and with its place in the plane for the first window.
-  template <int N, int Step, class Take>
-  __attribute__((always_inline)) void each_tap(const Image& image, Take take) const {
-    const Slide &down = image.down, &across = image.across;
-    for (ok::int64 i = 0, y = rows.first; i < rows.count; ++i, y += down.dilation)
-      for (ok::int64 j = 0, x = columns.first; j < columns.count; ++j, x += across.dilation)
-        take(load_every<N, Step>(plane + y * down.step + x * across.step, step), y * across.length + x);
-  }
+  ok::int64 count, step, columns_apart, out, out_step;
 };
+
+template <int N, class T, class P> OK_INLINE void put(T* out, ok::int64 step, P pack) {
+  if (step == 1) store_narrowed<N>(out, pack);
+  else for (int lane = 0; lane < N; ++lane) out[lane * step] = ok::to<T>(pack[lane]);
+}
 
 template <class T, bool with_indices> struct Maximum {
   T* out;
   ok::int64* indices;
   Widened<T> lowest;
 
-  template <int N, int Step> __attribute__((always_inline))
-  void pool(const Image& image, const Windows<T>& windows, ok::int64 at) const {
-    using Places = Pack<int, N>;
-    const ok::int64 width = image.across.length;
-    // If nothing beats `lowest`, the first tap has it. Dilation can leave a window with no tap.
-    const bool has_taps = windows.rows.count > 0 && windows.columns.count > 0;
-    Places place = splat<N, int>(windows.rows.first * width + windows.columns.first);
-    auto best = splat<N>(lowest);
-    windows.template each_tap<N, Step>(image, [&](auto values, int tap) OK_LAMBDA {
+  // A place is an index into the plane, as if the lane's window were the run's first.
+  template <int N> struct Lanes {
+    Pack<Widened<T>, N> best;
+    Pack<int, N> place;
+
+    OK_METHOD void take(Pack<Widened<T>, N> values, int tap) {
       // As in PyTorch, the first of equal values wins, but the last of NaNs.
       const auto wins = (values > best) | (values != values);
       best = wins ? values : best;
-      if (with_indices) place = __builtin_convertvector(wins, Places) < 0 ? splat<N>(tap) : place;
-    });
-    store_narrowed<N>(out + at, best);
+      if (with_indices) place = __builtin_convertvector(wins, Pack<int, N>) < 0 ? splat<N>(tap) : place;
+    }
+  };
+
+  // If nothing beats `lowest`, the first tap has it. Dilation can leave a window with no tap.
+  template <int N> OK_METHOD Lanes<N> start(const Image& image, const Run<T>& run) const {
+    const ok::int64 width = image.across.length;
+    const bool has_taps = run.rows.count > 0 && run.columns.count > 0;
+    const int first = has_taps ? run.rows.first * width + run.columns.first : image.down.length * width - 1;
+    return {splat<N>(lowest), splat<N>(first)};
+  }
+
+  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, ok::int64 i) const {
+    put<N>(out + run.out + i * run.out_step, run.out_step, lanes.best);
     if (!with_indices) return;
-    for (int lane = 0; lane < N; ++lane) place[lane] += lane * int(windows.columns_apart);
-    if (!has_taps) place = splat<N, int>(image.down.length * width - 1);
-    store_pack(indices + at, __builtin_convertvector(place, Pack<ok::int64, N>));
+    Pack<int, N> counting;
+    for (int lane = 0; lane < N; ++lane) counting[lane] = lane;
+    if (run.columns_apart && run.rows.count > 0) lanes.place += (counting + int(i)) * int(run.columns_apart);
+    put<N>(indices + run.out + i * run.out_step, run.out_step, __builtin_convertvector(lanes.place, Pack<ok::int64, N>));
   }
 };
 
@@ -75,87 +80,92 @@ template <class T> struct Average {
   T* out;
   ok::int64 divisor;  // or 0 for the window's own
 
-  template <int N, int Step> __attribute__((always_inline))
-  void pool(const Image& image, const Windows<T>& windows, ok::int64 at) const {
-    auto sums = splat<N>(Sum(0));
-    if (N == 1 && windows.columns.count >= 8 && image.across.step == 1) sums += wide_sum(image, windows);
-    else windows.template each_tap<N, Step>(image, [&](auto values, int) OK_LAMBDA { sums += values; });
-    const Sum by = divisor ? divisor : windows.rows.divisor * windows.columns.divisor;
-    // The lowest integer over -1 would trap.
-    store_narrowed<N>(out + at, by == -1 ? -sums : sums / by);
-  }
+  template <int N> struct Lanes {
+    Pack<Sum, N> sums;
+    OK_METHOD void take(Pack<Sum, N> values, int) { sums += values; }
+  };
 
-  // A window on its own that is wide enough fills the lanes by itself.
-  static Sum wide_sum(const Image& image, const Windows<T>& window) {
-    auto sums = splat<8>(Sum(0));
-    Sum rest = 0;
-    for (ok::int64 i = 0; i < window.rows.count; ++i) {
-      const T* x = window.plane + (window.rows.first + i) * image.down.step + window.columns.first;
-      auto row = splat<8>(Sum(0));
-      ok::int64 j = 0;
-      for (; j + 8 <= window.columns.count; j += 8) row += load_every<8, 1>(x + j, 1);
-      for (; j < window.columns.count; ++j) rest += ok::widen(x[j]);
-      sums += row;
-    }
-    for (int lane = 0; lane < 8; ++lane) rest += sums[lane];
-    return rest;
+  template <int N> OK_METHOD Lanes<N> start(const Image&, const Run<T>&) const { return {}; }
+
+  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, ok::int64 i) const {
+    const Sum by = divisor ? divisor : run.rows.divisor * run.columns.divisor;
+    const bool could_trap = Sum(0.5) == 0 && by == -1;  // the lowest integer over -1 does
+    put<N>(out + run.out + i * run.out_step, run.out_step, could_trap ? -lanes.sums : lanes.sums / by);
   }
 };
 
-// Results `begin` to `end`, at least eight, from windows that are evenly spaced.
-template <class T, class Pool>
-OK_INLINE void pool_run(const Image& image, Windows<T> first, ok::int64 count, ok::int64 at, Pool how) {
-  const auto nth = [&](ok::int64 i) OK_LAMBDA {
-    Windows<T> windows = first;
-    if (first.columns_apart) windows.columns.first += i * first.columns_apart;
-    else windows.plane += i * first.step;
-    return windows;
-  };
-  if (count < 8)
-    for (ok::int64 i = 0; i < count; ++i) how.template pool<1, 1>(image, nth(i), at + i);
-  else if (first.step == 1)
-    in_runs_of<8>(0, count, [&](ok::int64 i) OK_LAMBDA { how.template pool<8, 1>(image, nth(i), at + i); });
-  else if (first.step == 2)
-    in_runs_of<8>(0, count, [&](ok::int64 i) OK_LAMBDA { how.template pool<8, 2>(image, nth(i), at + i); });
-  else
-    in_runs_of<8>(0, count, [&](ok::int64 i) OK_LAMBDA { how.template pool<8, any_step>(image, nth(i), at + i); });
+// Several packs at once share the cost of the loops, which for a small window is most of it.
+template <int Packs, int N, int Step, class T, class Pool>
+OK_INLINE void pool_packs(const Image& image, const Run<T>& run, const Pool& pool) {
+  const Slide &down = image.down, &across = image.across;
+  const ok::int64 step = Step == any_step ? run.step : Step;
+  const ok::int64 row_gap = down.dilation * down.step, gap = across.dilation * across.step;
+  const T* corner = run.plane + run.rows.first * down.step + run.columns.first * across.step;
+  in_runs_of<Packs * N>(0, run.count, [&](ok::int64 i) OK_METHOD {
+    typename Pool::template Lanes<N> lanes[Packs];
+    for (auto& each : lanes) each = pool.template start<N>(image, run);
+    OK_ROLLED for (ok::int64 row = 0; row < run.rows.count; ++row) {
+      const T* x = corner + i * run.step + row * row_gap;
+      int tap = (run.rows.first + row * down.dilation) * across.length + run.columns.first;
+      OK_ROLLED for (ok::int64 left = run.columns.count; left > 0; --left, x += gap, tap += across.dilation)
+        for (int k = 0; k < Packs; ++k) lanes[k].take(load_every<N, Step>(x + k * N * step, step), tap);
+    }
+    for (int k = 0; k < Packs; ++k) pool.template finish<N>(lanes[k], run, i + k * N);
+  });
 }
 
-// An item is a row of results, with all its channels if they are last. Of its windows, those from
-// `whole[0]` to `whole[1]` touch no padding, and so have one shape.
+template <class T, class Pool> OK_INLINE void pool_run(const Image& image, const Run<T>& run, const Pool& pool) {
+  if (run.count < 8) pool_packs<1, 1, 1>(image, run, pool);
+  else if (run.step == 1 && run.count >= 32) pool_packs<4, 8, 1>(image, run, pool);
+  else if (run.step == 1) pool_packs<1, 8, 1>(image, run, pool);
+  else if (run.step == 2 && run.count >= 48) pool_packs<2, 8, 2>(image, run, pool);
+  else if (run.step == 2) pool_packs<1, 8, 2>(image, run, pool);
+  else pool_packs<1, 8, any_step>(image, run, pool);
+}
+
+// The result's strides, and how the work is cut up. An item is one row of results in a block of
+// channels. The windows from `whole` to `whole_end` touch no padding, and go along the row.
+struct Cuts { ok::int64 batch_step, channel_step, row_step, column_step, blocks, block, whole, whole_end; };
+
 template <class T, class Pool>
-OK_INLINE void pool_rows(ok::Range items, const T* x, const ok::int64* geometry, const ok::int64* whole,
-                         bool channels_last, Pool how) {
-  const Image image = *reinterpret_cast<const Image*>(geometry);
+OK_INLINE void pool_rows(ok::Range items, const T* x, const ok::int64* input, const ok::int64* result, Pool pool) {
+  const Image image = *reinterpret_cast<const Image*>(input);
+  const Cuts cuts = *reinterpret_cast<const Cuts*>(result);
   const Slide &down = image.down, &across = image.across;
-  const ok::int64 planes = channels_last ? 1 : image.channels, depth = image.channels / planes;
   for (ok::int64 item = items.begin; item < items.end; ++item) {
-    const ok::int64 plane = item / down.count;
-    const T* start = x + plane / planes * image.batch_step + plane % planes * image.channel_step;
-    const Span rows = down.span(item % down.count);
-    for (ok::int64 column = 0; column < across.count;) {
-      const ok::int64 columns = !channels_last && column == whole[0] ? whole[1] - column : 1;
-      const Windows<T> first{start, rows, across.span(column),
-                             channels_last ? image.channel_step : across.stride * across.step,
-                             channels_last ? 0 : across.stride};
-      pool_run(image, first, columns * depth, (item * across.count + column) * depth, how);
-      column += columns;
+    const ok::int64 row = item % down.count, blocks = item / down.count;
+    const ok::int64 n = blocks / cuts.blocks, block = blocks % cuts.blocks, channel = block * cuts.block;
+    const ok::int64 channels = block + 1 < cuts.blocks ? cuts.block : image.channels - channel;
+    const T* plane = x + n * image.batch_step + channel * image.channel_step;
+    const ok::int64 out = n * cuts.batch_step + channel * cuts.channel_step + row * cuts.row_step;
+    const Span rows = down.span(row);
+    for (ok::int64 column = 0; column < across.count; ++column) {
+      Run<T> run{plane, rows, across.span(column), channels, image.channel_step, 0,
+                 out + column * cuts.column_step, cuts.channel_step};
+      ok::int64 runs = 1;
+      if (column == cuts.whole) {  // one run along the row for each channel
+        runs = channels, column = cuts.whole_end - 1;
+        run.count = cuts.whole_end - cuts.whole, run.out_step = cuts.column_step;
+        run.step = across.stride * across.step, run.columns_apart = across.stride;
+      }
+      for (; runs > 0; --runs, run.plane += image.channel_step, run.out += cuts.channel_step)
+        pool_run(image, run, pool);
     }
   }
 }
 
 template <class T, bool with_indices>
-void max_pool(ok::Range items, const T* x, const ok::int64* geometry, const ok::int64* whole,
-              bool channels_last, T* out, ok::int64* indices) {
+void max_pool(ok::Range items, const T* x, const ok::int64* input, const ok::int64* result, T* out,
+              ok::int64* indices) {
   using Value = Widened<T>;
   Value lowest;
   if constexpr (Value(0.5) != 0) lowest = -ok::infinity<Value>;
   else lowest = Value(-1) > 0 ? 0 : Value(1ull << (8 * sizeof(T) - 1));
-  pool_rows(items, x, geometry, whole, channels_last, Maximum<T, with_indices>{out, indices, lowest});
+  pool_rows(items, x, input, result, Maximum<T, with_indices>{out, indices, lowest});
 }
 
 template <class T>
-void avg_pool(ok::Range items, const T* x, const ok::int64* geometry, const ok::int64* whole,
-              bool channels_last, T* out, ok::int64 divisor) {
-  pool_rows(items, x, geometry, whole, channels_last, Average<T>{out, divisor});
+void avg_pool(ok::Range items, const T* x, const ok::int64* input, const ok::int64* result, T* out,
+              ok::int64 divisor) {
+  pool_rows(items, x, input, result, Average<T>{out, divisor});
 }

@@ -4,7 +4,7 @@ The reshape is what is called im2col. For a window of one element it is a view, 
 """
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from opkit.kernels.cpu.regions import Launch, Region, Steps
 
 _PIECE_BYTES = 1 << 23  # of scratch, so that it is still in the last cache when it is read
 _LEAST_PIXELS = 1024  # in a piece: BLAS rearranges all the weights for each one
+_MOST_TAPS, _MOST_FILTERS = 1152, 128  # as in convolution.cpp
 
 
 def _pieces(length: int, most: int) -> Iterator[tuple[int, int]]:
@@ -74,7 +75,7 @@ def _multiply(steps: Steps, windows: Region, filters: Region, out: Region) -> No
         products.multiply(steps, filters, columns, sums)
 
 
-def _by_products(steps: Steps, windows: Region, filters: Region, out: Region) -> None:
+def _by_blas(steps: Steps, windows: Region, filters: Region, bias: Any, out: Region) -> None:
     """The matrix repeats the input, so that of a large image is made a few rows at a time."""
     height, size = out.lens[2], out.dtype.itemsize
     pixels = out.size // out.lens[1]
@@ -82,20 +83,51 @@ def _by_products(steps: Steps, windows: Region, filters: Region, out: Region) ->
     for start, length in _pieces(height, most):
         part = windows.narrow(len(out.lens), start, length)
         _multiply(steps, part, filters, out.narrow(2, start, length))
+    if bias is not None:
+        spread = bias.view(out.lens, (0, *bias.strides, *[0] * (len(out.lens) - 2)))
+        products.add_scaled(steps, out, spread, out)
+
+
+def _offsets(region: Region, axes: Sequence[int]) -> tuple[int, ...]:
+    """Of every element along those axes, in order."""
+    offsets = [0]
+    for axis in axes:
+        steps = [i * region.strides[axis] for i in range(region.lens[axis])]
+        offsets = [offset + step for offset in offsets for step in steps]
+    return tuple(offsets)
+
+
+def _few_filters(steps: Steps, windows: Region, filters: Region, bias: Any, out: Region) -> None:
+    rank, last, (groups, gives, _) = len(out.lens) - 2, _is_channels_last(out), filters.lens
+    windows, out = windows.split(1, groups), out.split(1, groups)
+    window = range(3, 3 + rank)
+    taps = _offsets(windows, (*window, 2) if last else (2, *window))
+    pixels = [Axis(windows.lens[a], (windows.strides[a], 0)) for a in range(-1, -rank - 1, -1)]
+    count, width = math.prod(out.lens[3:]), products.PANEL_BYTES // out.dtype.itemsize
+    pixel_step = groups * gives if last else 1
+    panels = Axis(math.ceil(count / width), (0, width * pixel_step))
+    batch, group = (Axis(out.lens[a], (windows.strides[a], out.strides[a])) for a in (0, 1))
+    items = (group, panels, batch) if last else (panels, group, batch)
+    launch = kernel("aten/convolution.cpp", "few_filters", out.dtype).fit(
+        math.prod(axis.length for axis in items),
+        *(windows.descriptor, filters.descriptor, bias and bias.descriptor, out.descriptor),
+        (gives, len(taps), count, out.strides[2], pixel_step),
+        *(taps, moving.flat(items), moving.flat(pixels), rank, int(not last)),
+        cost=1 + gives / 16,
+    )
+    steps.add_over(launch, *filter(None, (windows, filters, bias, out)))
 
 
 def _depthwise(steps: Steps, windows: Region, taps: Region, bias: Any, out: Region) -> None:
     rank, last = len(out.lens) - 2, _is_channels_last(out)
-    window, gaps = windows.lens[2 : 2 + rank], windows.strides[2 : 2 + rank]
-    offsets = tuple(int(np.dot(tap, gaps)) for tap in np.ndindex(window))
+    offsets = _offsets(windows, range(2, 2 + rank))
     strides = (*windows.strides[:2], *windows.strides[2 + rank :])
     batch, channels, *pixels = map(Axis, out.lens, zip(strides, out.strides, strict=True))
     if last:
         *outer, lines, line = batch, *pixels, channels
     else:
         *outer, lines, line = batch, channels, *[Axis(1, (0, 0))] * (2 - rank), *pixels
-    regions = [region for region in (windows, taps, bias, out) if region is not None]
-    launch = kernel("aten/convolution.cpp", "depthwise", out.dtype, last).fit(
+    launch = kernel("aten/depthwise.cpp", "depthwise", out.dtype, last).fit(
         math.prod(axis.length for axis in outer),
         *(windows.descriptor, taps.descriptor, bias and bias.descriptor, out.descriptor),
         *(moving.flat(outer[::-1]), len(outer)),
@@ -103,11 +135,16 @@ def _depthwise(steps: Steps, windows: Region, taps: Region, bias: Any, out: Regi
         *(offsets, len(offsets), channels.length),
         cost=1 + len(offsets) / 4,
     )
-    steps.add_over(launch, *regions)
+    steps.add_over(launch, *filter(None, (windows, taps, bias, out)))
 
 
 def _dense(steps: Steps, name: str, region: Region) -> Region:
     return region if region.descriptor.is_contiguous else moving.packed(steps, name, region)
+
+
+def _has_few_filters(weight: Region, groups: int, out: Region) -> bool:
+    taps, gives = weight.size // weight.lens[0], weight.lens[0] // groups
+    return taps <= _MOST_TAPS and gives <= _MOST_FILTERS and math.prod(out.lens[2:]) >= 16
 
 
 def fit(descriptors: Sequence[TensorDescriptor], along: Sequence[Slide], groups: int) -> Launch:
@@ -115,26 +152,26 @@ def fit(descriptors: Sequence[TensorDescriptor], along: Sequence[Slide], groups:
     steps = Steps(*descriptors)
     *operands, result = steps.arguments
     images, weight, *biases = (moving.widened(steps, f"{x.slot}", x) for x in operands)
-    out, bias = products.wide_result(steps, result), biases[0] if biases else None
-    is_depthwise = images.lens[1] == groups == out.lens[1] > 1
-    if is_depthwise:
-        weight = _dense(steps, "taps", weight.permute(*range(1, len(weight.lens)), 0))
-        bias = bias and _dense(steps, "bias", bias)
-        scratch = 4 * images.size  # one pass over it is so quick that only a near cache will do
+    out = products.wide_result(steps, result)
+    bias = _dense(steps, "bias", biases[0]) if biases else None
+    scratch = 4 * images.size  # the padded copy is read at once, so it should stay in a near cache
+    convolve: Callable[[Steps, Region, Region, Any, Region], None]
+    if images.lens[1] == groups == out.lens[1] > 1:
+        convolve, weight = _depthwise, weight.permute(*range(1, len(weight.lens)), 0)
+        weight = _dense(steps, "taps", weight)
+    elif _has_few_filters(weight, groups, out):
+        convolve, weight = (
+            _few_filters,
+            _dense(steps, "dense", _filters(steps, weight, groups, out)),
+        )
     else:
-        weight = _filters(steps, weight, groups, out)
+        convolve, weight = _by_blas, _filters(steps, weight, groups, out)
         scratch = out.size // out.lens[1] * groups * weight.lens[2]
     batch = out.lens[0]
     for start, count in _pieces(batch, batch * _PIECE_BYTES // (scratch * out.dtype.itemsize)):
         part = out.narrow(0, start, count)
         windows = _windows(steps, images.narrow(0, start, count), along, part)
-        if is_depthwise:
-            _depthwise(steps, windows, weight, bias, part)
-            continue
-        _by_products(steps, windows, weight, part)
-        if bias is not None:
-            column = bias.view((*bias.lens, *[1] * len(along)), (*bias.strides, *[0] * len(along)))
-            products.add_scaled(steps, part, column, part)
+        convolve(steps, windows, weight, bias, part)
     if out is not result:
         moving.copy(steps, out, result)
     return steps.finished()

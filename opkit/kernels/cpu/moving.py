@@ -14,7 +14,8 @@ from opkit.kernels.cpu.regions import Ints, Region, Steps
 # A copy cares only for the size of an element, so four kernels serve all dtypes.
 OF_SIZE = {1: dtypes.int8, 2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
 _TILE_BYTES = 1 << 14  # half of a first-level cache, for the source and for the target
-_SHORT_ROW = 64  # elements
+_SHORT_ROW, _LONG_ROW = 64, 1024  # elements
+_STREAM_BYTES = 16 << 20  # beyond this, a generated loop is faster: it writes past the cache
 
 
 def run_loop(steps: Steps, loop: Loop, *regions: Region) -> None:
@@ -52,14 +53,21 @@ def _even(length: int, most: int) -> int:
     return min(length, math.ceil(side / 16) * 16 if side > 16 else side)
 
 
+def _is_plain(row: Axis) -> bool:
+    return row.steps in ((0, 1), (1, 1)) and row.length >= _LONG_ROW
+
+
 def copy(steps: Steps, source: Region, target: Region) -> None:
     """Broadcast `source` into `target`, converting its dtype."""
     if not target.size:
-        return
+        return None
     if source.dtype != target.dtype:
         return run_loop(steps, _casting(source.dtype, target.dtype), source, target)
     source, size = source.expand(target.lens), target.dtype.itemsize
     axes = merged_axes(target.lens, [source.strides, target.strides])
+    if target.size * size >= _STREAM_BYTES and _is_plain(axes[0]):
+        bits = OF_SIZE[size]
+        return run_loop(steps, Loop((bits,), (), ((0, bits),)), source, target)
     axes += [Axis(1, (0, 0))] * (2 - len(axes))
     columns, rows, width, height = _tile(axes, size)
     wheels = [_tiles_along(columns, width), _tiles_along(rows, height), *axes]

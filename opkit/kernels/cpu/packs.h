@@ -26,19 +26,22 @@ template <class P, class T> OK_INLINE void store_pack(T* out, P pack) {
   __builtin_memcpy(out, &pack, sizeof pack);
 }
 
-// N elements, `step` apart. Steps of 1 and 2 are given as Step, and need no scalar loads.
-constexpr int any_step = -1;
+// N elements, `step` apart. Steps of 1, -1 and 2 are given as Step, and need no scalar loads.
+constexpr int any_step = 1 << 30;
 template <int N, int Step, class T>
 OK_INLINE Pack<Widened<T>, N> load_every(const T* x, ok::int64 step) {
   constexpr bool is_plain = __is_same(T, Widened<T>);
   if constexpr (is_plain && Step == 1) {
     return load_pack<N>(x);
+  } else if constexpr (is_plain && Step == -1 && N == 8) {
+    const auto a = load_pack<8>(x - 7);
+    return Pack<T, 8>{a[7], a[6], a[5], a[4], a[3], a[2], a[1], a[0]};
   } else if constexpr (is_plain && Step == 2 && N == 8) {
     const auto a = load_pack<8>(x), b = load_pack<8>(x + 7);  // x[15] may not exist
     return Pack<T, 8>{a[0], a[2], a[4], a[6], b[1], b[3], b[5], b[7]};
   } else {
     Pack<Widened<T>, N> pack;
-    for (int lane = 0; lane < N; ++lane) pack[lane] = ok::widen(x[lane * (Step < 0 ? step : Step)]);
+    for (int lane = 0; lane < N; ++lane) pack[lane] = ok::widen(x[lane * (Step == any_step ? step : Step)]);
     return pack;
   }
 }
@@ -64,4 +67,11 @@ template <int N, class Body> OK_INLINE void in_runs_of(ok::int64 begin, ok::int6
 // A number that a lambda can take and still use as a template argument.
 template <int N> struct Count { constexpr operator int() const { return N; } };
 
-#define OK_LAMBDA __attribute__((always_inline))
+#define OK_METHOD __attribute__((always_inline))  // OK_INLINE, for a method or a lambda
+
+// For a short loop, where preparing to unroll it would take longer than running it.
+#if defined(__clang__)
+#define OK_ROLLED _Pragma("clang loop vectorize(disable) unroll(disable)")
+#else
+#define OK_ROLLED
+#endif

@@ -6,37 +6,38 @@ from typing import Any
 
 from opkit.kernels.aten.windows import Slide
 from opkit.kernels.cpu.programs import kernel
+from opkit.kernels.cpu.reducing import fit_total
 from opkit.kernels.cpu.regions import Launch
 
-ADAPTIVE = Slide(0, 0, 0, 1)
+_ADAPTIVE = Slide(0, 0, 0, 1)
+_LANES = 8
 
 
-def _whole(slide: Slide, length: int, count: int) -> tuple[int, int]:
-    """The run of windows that touch no padding."""
-    first = math.ceil(slide.padding / slide.stride) if slide.size else 0
-    end = min((length + slide.padding - slide.span) // slide.stride + 1, count) if slide.size else 0
-    return (first, end) if first < end else (-1, -1)
+def _whole(slide: Slide, length: int, count: int, least: int) -> tuple[int, int]:
+    """The run of windows that touch no padding, if there are at least so many."""
+    if not slide.size:
+        return -1, -1
+    first = math.ceil(slide.padding / slide.stride)
+    end = min((length + slide.padding - slide.span) // slide.stride + 1, count)
+    return (first, end) if end - first >= least else (-1, -1)
 
 
 def _fit(
     name: Sequence[Any], x: Any, out: Any, along: Sequence[Slide], counts_padding: bool, last: Any
 ) -> Launch:
     batch, channels = (1, *x.lens)[-4:-2]
-    geometry = [channels, *(0, *x.strides)[-4:-2]]
+    image = [channels, *(0, *x.strides)[-4:-2]]
     for slide, axis in zip(along, (-2, -1), strict=True):
         margin = slide.padding if counts_padding else 0
-        geometry += [x.lens[axis], out.lens[axis], *slide, margin, x.strides[axis]]
-    # With one result for each channel, either reading of `out` is right, so the input decides.
-    decides = out if out.lens[-2:] != (1, 1) else x
-    channels_last = decides.strides[-3] == 1 and channels > 1
+        image += [x.lens[axis], out.lens[axis], *slide, margin, x.strides[axis]]
+    if x.strides[-3] == 1 and channels >= _LANES:
+        blocks, block, whole = 1, channels, (-1, -1)
+    else:
+        blocks, block = max(channels // _LANES, 1), _LANES
+        whole = _whole(along[1], x.lens[-1], out.lens[-1], _LANES if channels >= _LANES else 1)
     return kernel("aten/pooling.cpp", *name).fit(
-        batch * (1 if channels_last else channels) * out.lens[-2],
-        x,
-        tuple(geometry),
-        _whole(along[1], x.lens[-1], out.lens[-1]),
-        channels_last,
-        out,
-        last,
+        batch * blocks * out.lens[-2],
+        *(x, tuple(image), (*(0, *out.strides)[-4:], blocks, block, *whole), out, last),
         cost=2 + out.numel * along[0].size * along[1].size / x.numel,
     )
 
@@ -54,8 +55,10 @@ def fit_average(
     return _fit(("avg_pool", x.dtype), x, out, along, counts_padding, divisor)
 
 
-def fit_adaptive(x: Any, out: Any) -> Launch:
-    """Where the lengths divide, the windows are ordinary ones, and can go eight at a time."""
+def fit_adaptive(x: Any, out: Any) -> Launch | None:
+    """Where the lengths divide, the windows are ordinary ones, and can go along a row."""
+    if out.lens[-2:] == (1, 1):  # as in PyTorch, this is a mean, whose sums are the more accurate
+        return fit_total("Mean", x, (len(x.lens) - 2, len(x.lens) - 1), out)
     pairs = zip(x.lens[-2:], out.lens[-2:], strict=True)
-    along = [ADAPTIVE if n % count else Slide(n // count, n // count, 0, 1) for n, count in pairs]
+    along = [_ADAPTIVE if n % count else Slide(n // count, n // count, 0, 1) for n, count in pairs]
     return fit_average(x, out, along)

@@ -15,7 +15,7 @@ from opkit.kernels.cpu.regions import Launch, Region, Steps
 
 _MOST_INNER = 512  # as in matmul.cpp
 _MOST_LEFT_BYTES = 1 << 18  # the left matrix is read once for each panel, from the second cache
-_PANEL_BYTES = 64
+PANEL_BYTES = 64
 
 
 def _for_blas(steps: Steps, name: str, matrices: Region) -> Region:
@@ -40,7 +40,7 @@ def _multiply_small(steps: Steps, left: Region, right: Region, out: Region) -> N
     inner, regions = left.lens[-1], (left, right, out)
     strides = [x.expand((outer, batch, *x.lens[-2:])).strides for x in regions]
     launch = kernel("aten/matmul.cpp", "small_products", out.dtype).fit(
-        outer * batch * math.ceil(columns * out.dtype.itemsize / _PANEL_BYTES),
+        outer * batch * math.ceil(columns * out.dtype.itemsize / PANEL_BYTES),
         *[region.descriptor for region in regions],
         sum(strides, ()),
         *(batch, rows, inner, columns),
