@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from opkit.core.errors import ArgumentError, GraphError
+from opkit.graph import passes
 from opkit.graph.builtin_rules import builtin_rule
 from opkit.graph.capturing import capture
+from opkit.graph.compiler.compiled import compile
 from opkit.graph.inference import Report, infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node, Value
@@ -39,9 +41,11 @@ __all__ = [
     "at",
     "builtin_rule",
     "capture",
+    "compile",
     "from_onnx",
     "from_torch",
     "infer",
+    "passes",
     "register_onnx",
     "run",
     "shape_erase",

@@ -28,7 +28,9 @@ class Capture(DispatchMode):
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         recorded = _functional(op) if op.schema.is_mutable else op
-        arguments, attributes = substituted((args, _given(op, kwargs)), Tensor, self.value_of)
+        arguments, attributes = substituted(
+            (args, without_defaults(op, kwargs)), Tensor, self.value_of
+        )
         result = op(*args, **kwargs)
         tensors = tensors_in(result)
         if not tensors:
@@ -60,7 +62,7 @@ class Capture(DispatchMode):
         return self._seen[id(tensor)][1]
 
 
-def _given(op: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:
+def without_defaults(op: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:
     """Without the defaults, which a mode gets too but a reader of the graph does not need."""
     defaults = {a.name: repr(a.default) for a in op.schema.arguments if a.default_text}
     return {name: value for name, value in kwargs.items() if repr(value) != defaults.get(name)}

@@ -19,6 +19,8 @@ from opkit.core.errors import (
     UndecidedError,
     did_you_mean,
 )
+from opkit.core.progress import slow
+from opkit.core.storage import Storage
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, shape_of
 from opkit.graph.evaluation import evaluate, function_of
@@ -35,10 +37,16 @@ def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Te
     """
     check_graph(graph)
     as_device(device)
-    for node in post_order(graph.pushes[::-1]):  # refuse what is missing before time is spent
-        with _blaming(node):
+    check_runnable(graph)
+    return run_nodes(graph, checked_inputs(graph, inputs), device)
+
+
+def check_runnable(graph: Graph) -> None:
+    """Refuse what is missing before time is spent."""
+    check_graph(graph)
+    for node in post_order(graph.pushes[::-1]):
+        with blaming(node):
             _ = _is_source(node) or function_of(node)
-    return run_nodes(graph, _checked_inputs(graph, inputs), device)
 
 
 def run_nodes(graph: Graph, given: Mapping[Node, Tensor], device: str) -> list[Tensor]:
@@ -47,31 +55,38 @@ def run_nodes(graph: Graph, given: Mapping[Node, Tensor], device: str) -> list[T
     uses_left = Counter(value for node in steps for value in node.inputs)
     live: dict[Value, Tensor] = {}
     borrowed = set()
-    for node in steps:
-        with _blaming(node):
-            if _is_source(node):
-                source = given[node] if node.op == PULL else node.attributes["value"].tensor
-                borrowed.add(source.storage)
-                results = [_placed(source, device)]
-            else:
-                results = evaluate(node, live.__getitem__, device)
-            if any(isinstance(result, TensorShape) for result in results):
-                raise UndecidedError("the rank of its result depends on data.")
-        live.update(zip(node.outputs, results, strict=True))
-        for value in node.inputs:
-            uses_left[value] -= 1
-            if not uses_left[value]:
-                del live[value]
+    with slow("running the graph", len(steps)) as advance:
+        for node in steps:
+            with blaming(node):
+                if _is_source(node):
+                    source = given[node] if node.op == PULL else node.attributes["value"].tensor
+                    borrowed.add(source.storage)
+                    results = [_placed(source, device)]
+                else:
+                    results = evaluate(node, live.__getitem__, device)
+                if any(isinstance(result, TensorShape) for result in results):
+                    raise UndecidedError("the rank of its result depends on data.")
+            live.update(zip(node.outputs, results, strict=True))
+            for value in node.inputs:
+                uses_left[value] -= 1
+                if not uses_left[value]:
+                    del live[value]
+            advance()
+    return unshared([live[push.outputs[0]] for push in graph.pushes], borrowed)
+
+
+def unshared(results: list[Tensor], borrowed: set[Storage]) -> list[Tensor]:
+    """Copy each result whose storage is borrowed, or is that of an earlier result."""
     outputs = []
-    for push in graph.pushes:
-        result = live[push.outputs[0]]
+    for result in results:
         outputs.append(result.clone() if result.storage in borrowed else result)
         borrowed.add(result.storage)
     return outputs
 
 
 @contextmanager
-def _blaming(node: Node) -> Iterator[None]:
+def blaming(node: Node) -> Iterator[None]:
+    """Name the node in any error."""
     try:
         yield
     except OpkitError as error:
@@ -88,14 +103,15 @@ def _placed(source: Tensor, device: str) -> Any:
     return source.to(device=device)
 
 
-def _checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor]:
+def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor]:
+    """A tensor for each pull node, in order, of the dtype and shape that it declares."""
     names = [pull.name for pull in graph.pulls]
     if not isinstance(inputs, Mapping):
         raise ArgumentError(f"'inputs' must be a dict for {names}, found {type(inputs).__name__}.")
     for name in inputs:
         if name not in names:
             if name in graph.values and isinstance((node := graph[name].node).op, str):
-                with _blaming(node):  # it may be an input of a type that no tensor holds
+                with blaming(node):  # it may be an input of a type that no tensor holds
                     _ = _is_source(node) or function_of(node)
             hint = did_you_mean(name, names)
             raise ArgumentError(f"the graph has no input {name!r}; it takes {names}.{hint}")

@@ -3,6 +3,7 @@
 import textwrap
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from opkit.core.errors import GraphError, InvalidValueError, OpkitError
 from opkit.graph.ir import Graph
@@ -13,9 +14,9 @@ from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw
 
 _SMALL = 7.5
-_BOX, _ROW, _GAP = 16, 50, 14
+_BOX, _ROW, _GAP, _STUB = 16, 50, 14, 18
 _MOST_NODES, _MOST_OUTPUTS = 60, 3
-_FAILS = "fails"
+_FAILS, _CUT = "fails", "…"
 
 
 @dataclass(eq=False)
@@ -24,6 +25,7 @@ class _Spot:
 
     node: Node | None
     above: list["_Spot"] = field(default_factory=list)
+    cut: list[str] = field(default_factory=list)  # its inputs that come from outside the picture
     x: float = 0
     y: float = 0
 
@@ -31,26 +33,40 @@ class _Spot:
     def width(self) -> float:
         if self.node is None:
             return 0
-        return max(text_size(_title(self.node))[0] + 12, text_size(_edge(self.node), _SMALL)[0])
+        box = text_size(_title(self.node))[0] + 12
+        aside = text_size(self.cut_label, _SMALL)[0] + _STUB + 3 if self.cut else 0
+        return max(box + 2 * aside, text_size(_edge(self.node), _SMALL)[0])
+
+    @property
+    def cut_label(self) -> str:
+        return _CUT + shorten(", ".join(self.cut), 20)
 
 
 @draw.register(Graph)
-def _graph(graph: Graph, /, around: str | Node | Value | None = None, most: int = 16) -> Picture:
+def _graph(
+    graph: Graph,
+    /,
+    around: str | Node | Value | None = None,
+    most: int = 16,
+    constants: bool = False,
+) -> Picture:
     """The `most` nodes nearest to `around`: by default to where inference failed or lost a shape.
 
-    Weights are left out.
+    Weights, and all else that depends on no input, are left out unless `constants` is true. An
+    input from a node beyond the picture's edge is marked with "…".
     """
     if not 1 <= most <= _MOST_NODES:
         raise InvalidValueError(f"'most' must be from 1 to {_MOST_NODES}, found {most}.")
-    flowing = _flowing(graph)
+    flowing = graph.nodes if constants else _flowing(graph)
     centre = _centre(graph, around)
     shown = flowing[:most] if centre is None else _nearest(flowing, centre, most)
-    canvas, layers = Canvas(), _layers(shown)
+    beyond = set(flowing) - set(shown)
+    canvas, layers = Canvas(), _layers(shown, beyond)
     for depth, layer in enumerate(layers):
         _place(layer, depth * _ROW)
         for spot in layer:
             _paint(canvas, spot)
-    lines = [f"{_title(n)}({_sources(n, shown)}) -> {_edge(n)}".removesuffix(" -> ") for n in shown]
+    lines = [f"{_title(n)}({_sources(n, shown, beyond)}) -> {_edge(n)}" for n in shown]
     for reason in [shorten(_reason(node), 300) for node in shown if _mark(node)][:3]:
         lines.append(reason)
         wrapped = textwrap.fill(reason, 72)
@@ -97,7 +113,7 @@ def _nearest(nodes: list[Node], centre: Node, most: int) -> list[Node]:
     return [node for node in (nodes if centre in nodes else neighbours) if node in near]
 
 
-def _layers(nodes: list[Node]) -> list[list[_Spot]]:
+def _layers(nodes: list[Node], beyond: set[Node]) -> list[list[_Spot]]:
     """Each node lies one layer below its lowest input. A longer edge gets a spot in each layer."""
     layers: list[list[_Spot]] = [[] for _ in nodes]
     trails: dict[Node, dict[int, _Spot]] = {}
@@ -108,7 +124,8 @@ def _layers(nodes: list[Node]) -> list[list[_Spot]]:
             for passed in range(max(trail) + 1, depth):
                 trail[passed] = _Spot(None, [trail[passed - 1]])
                 layers[passed].append(trail[passed])
-        trails[node] = {depth: _Spot(node, [trail[depth - 1] for trail in sources])}
+        cut = [value.name for value in dict.fromkeys(node.inputs) if value.node in beyond]
+        trails[node] = {depth: _Spot(node, [trail[depth - 1] for trail in sources], cut)}
         layers[depth].append(trails[node][depth])
     return [layer for layer in layers if layer]
 
@@ -143,6 +160,11 @@ def _paint(canvas: Canvas, spot: _Spot) -> None:
     canvas.box(spot.x - width / 2, spot.y, width, _BOX, fill=fill, edge=edge, weight=1)
     canvas.text(spot.x, spot.y + _BOX / 2, _title(node), align="center")
     canvas.text(spot.x, spot.y + _BOX + 7, _edge(node), align="center", size=_SMALL)
+    if spot.cut:
+        left, middle = spot.x - width / 2, spot.y + _BOX / 2
+        canvas.line([(left - _STUB, middle), (left, middle)], dashed=True, arrow=True)
+        look: Any = {"align": "right", "size": _SMALL, "colour": style.MUTED}
+        canvas.text(left - _STUB - 3, middle, spot.cut_label, **look)
 
 
 def _mark(node: Node) -> str | None:
@@ -163,12 +185,13 @@ def _inputs(node: Node) -> list[Node]:
     return list(dict.fromkeys(value.node for value in node.inputs))
 
 
-def _sources(node: Node, shown: list[Node]) -> str:
-    return ", ".join(value.name for value in node.inputs if value.node in shown)
+def _sources(node: Node, shown: list[Node], beyond: set[Node]) -> str:
+    named = (value for value in node.inputs if value.node in shown or value.node in beyond)
+    return ", ".join(_CUT * (value.node in beyond) + value.name for value in named)
 
 
 def _title(node: Node) -> str:
-    return shorten(node.op_name, 32) + f" ({_mark(node)})" * bool(_mark(node))
+    return shorten(node.op_name, 44) + f" ({_mark(node)})" * bool(_mark(node))
 
 
 def _edge(node: Node) -> str:

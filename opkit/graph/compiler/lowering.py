@@ -1,0 +1,255 @@
+"""Lowering: each node is run on placeholders, and the aten calls that it makes take its place.
+
+So there is no table of translations. A node that asks for elements which only a run can know stays
+as it is.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from opkit.core.conditions import Ledger, recording
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
+from opkit.core.dtypes import Array
+from opkit.core.errors import OpkitError
+from opkit.core.keys import KeySet
+from opkit.core.progress import slow
+from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.local import ThreadState, exclude_keys, local
+from opkit.dispatch.operator import Operator
+from opkit.graph.capturing import without_defaults
+from opkit.graph.compiler.decompositions import decomposed
+from opkit.graph.compiler.fused import Fused, without_device
+from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of
+from opkit.graph.compiler.purity import definition_of, is_pure_op, is_stock, onnx_operators
+from opkit.graph.compiler.rewriting import Rewriter, constant_of, is_a
+from opkit.graph.contents import constant_shape
+from opkit.graph.domains import NUMBER
+from opkit.graph.evaluation import evaluate
+from opkit.graph.ir import Graph
+from opkit.graph.meta_rule import on_shapes
+from opkit.graph.nodes import ATEN, CONSTANT, PULL, PUSH, Node, Value, post_order, substituted
+from opkit.graph.onnx_dialect.registered import registered
+from opkit.graph.shapes import TensorShape
+from opkit.kernels.patterns.composite import Composite
+from opkit.transforms.modes import DispatchMode
+
+_MOST_CALLS = 2000  # for one node: a longer loop is not unrolled
+_ON_CPU = KeySet.of("CPU")
+
+
+@contextmanager
+def undisturbed() -> Iterator[None]:
+    """The compiler's own calls are no business of the caller's traces, modes or autocast."""
+    outer, local.state = local.state, ThreadState()
+    try:
+        yield
+    finally:
+        local.state = outer
+
+
+class _Traced(Tensor):
+    """A placeholder for a value of the new graph. Only one made of constants can be read."""
+
+    __slots__ = ("data", "is_constant", "lowering", "value")
+
+    def __init__(self, like: Tensor, value: Value, is_constant: bool, lowering: "Lowering") -> None:
+        super().__init__(like.descriptor, like.storage, like.offset, like.dynamism)
+        self.value, self.is_constant, self.lowering = value, is_constant, lowering
+        self.data: Tensor | None = None
+        value.shape = TensorShape(like.shape, like.dtype)
+
+    def numpy(self) -> Array:
+        return self.lowering.computed(self).numpy()
+
+
+class Lowering(DispatchMode):
+    """Makes `graph`. `kept` says, by the name of its first output, why a node stayed as it was."""
+
+    def __init__(self, old: Graph, inputs: Mapping[Node, TensorDescriptor]) -> None:
+        self.rewriter = Rewriter(old)
+        self.graph = self.rewriter.graph
+        self.kept: dict[str, str] = {}
+        self.operators: set[Operator] = set()  # all on whose registrations the result depends
+        self.onnx_operators: set[tuple[str, int]] = set()
+        self._traced: dict[Value, _Traced] = {}  # the new values whose descriptors are known
+        self._name, self._start = "", 0  # of the node in hand
+        steps = list(post_order(old.pushes[::-1]))  # in run's order, for the same random numbers
+        self._strides_matter = any("as_strided" in node.op_name for node in steps)
+        with undisturbed(), slow("lowering the graph", len(steps)) as advance:
+            for pull in old.pulls:
+                self._pull(pull, inputs[pull])
+            for node in steps:
+                if is_a(node, CONSTANT):
+                    self._constant(node)
+                elif not is_a(node, PULL, PUSH):
+                    self._lower(node)
+                advance()
+        for push in old.pushes:
+            self.rewriter.copy(push).outputs[0].shape = self.rewriter.new[push.inputs[0]].shape
+
+    def _pull(self, pull: Node, descriptor: TensorDescriptor) -> None:
+        twin = self.rewriter.copy(pull)
+        twin.attributes["shape"] = TensorShape(descriptor.lens, descriptor.dtype)
+        self._trace(twin.outputs[0], placeholder(descriptor), False)
+
+    def _constant(self, node: Node) -> None:
+        try:
+            tensor = node.attributes["value"].tensor
+        except OpkitError as error:
+            raise node.blame(error) from None
+        self._trace(self.rewriter.copy(node).outputs[0], tensor, True).data = tensor
+
+    def _trace(self, value: Value, like: Tensor, is_constant: bool) -> _Traced:
+        traced = self._traced[value] = _Traced(like, value, is_constant, self)
+        return traced
+
+    def _lower(self, node: Node) -> None:
+        self._name, self._start = node.name, len(self.graph.nodes)
+        try:
+            results = self._results(node)
+        except Exception as error:  # if it is the node's own, running the node raises it again
+            for dropped in self.graph.nodes[self._start :]:
+                for value in dropped.outputs:
+                    del self.graph.values[value.name], self._traced[value]
+            del self.graph.nodes[self._start :]
+            self._keep(node, error)
+            return
+        unnamed = {value for made in self.graph.nodes[self._start :] for value in made.outputs}
+        for old, new in zip(node.outputs, results, strict=True):
+            self.rewriter.new[old] = new
+            if new in unnamed:
+                unnamed.remove(new)
+                del self.graph.values[new.name]
+                new.name, self.graph.values[old.name] = old.name, new
+                new.domain = NUMBER if old.domain == NUMBER else new.domain
+
+    def _results(self, node: Node) -> list[Value]:
+        new = self.rewriter.new
+        if any(new[value] not in self._traced for value in node.inputs):
+            raise CannotPlan("the shape of an input is not known until the graph runs")
+        if any(registered(*op) for op in onnx_operators(node)):
+            raise CannotPlan("it calls a function from register_onnx")
+        self.onnx_operators |= onnx_operators(node)
+        if isinstance(node.op, Fused):
+            found = self._record(node.op, [self._traced[new[v]] for v in node.inputs], {})
+        else:
+            # Without the Autograd keys, a catch-all kernel comes here before its body runs.
+            with exclude_keys("Autograd"), self:
+                found = evaluate(node, lambda value: self._traced[new[value]], CPU.name)
+        return [self._operand(each).value for each in found]
+
+    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.operators.add(op)
+        if len(self.graph.nodes) - self._start > _MOST_CALLS:
+            raise CannotPlan(f"it makes over {_MOST_CALLS:,} calls")
+        definition, stack = definition_of(op), [*args, *kwargs.values()]
+        if is_stock(op) and not op.schema.is_mutable:
+            if definition is None or isinstance(definition, Composite):
+                with self:
+                    return op.redispatch(_ON_CPU, stack)
+            args, kwargs = substituted((args, kwargs), Tensor, self._operand)
+            if not self._strides_matter:
+                with self:
+                    if (result := decomposed(op, args, self._elements)) is not None:
+                        return result
+        results = self._record(op, args, without_defaults(op, kwargs))
+        if op.schema.returns[0].type.kind == "List":
+            return results
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _record(self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+        inputs: list[Any] = tensors_in([*args, *kwargs.values()])
+        is_constant = all(getattr(each, "is_constant", False) for each in inputs) and is_pure_op(op)
+        try:
+            results = results_of(op, args, kwargs)
+        except CannotPlan:
+            if not is_constant or "as_strided" in op.name:
+                raise
+            real = substituted((args, kwargs), _Traced, self.computed)  # nonzero of a constant
+            return list(map(self._operand, tensors_in(op(*real[0], **real[1]))))
+        if not results:
+            return []
+        kwargs = without_device(op, kwargs)
+        arguments, attributes = substituted((args, kwargs), _Traced, lambda traced: traced.value)
+        stem = op.name.rpartition("::")[2].partition(".")[0]
+        suffixes = [""] if len(results) == 1 else [f".{place}" for place in range(len(results))]
+        outputs = [self.rewriter.unused(stem + suffix) for suffix in suffixes]
+        node = self.graph.add(
+            ATEN, op, arguments, attributes=attributes, outputs=outputs, name=self._name
+        )
+        return [self._trace(*pair, is_constant) for pair in zip(node.outputs, results, strict=True)]
+
+    def _operand(self, tensor: Tensor) -> _Traced:
+        """A tensor that no call made, such as a shape, becomes a constant."""
+        if isinstance(tensor, _Traced):
+            return tensor
+        if tensor.storage.device is not CPU:
+            raise CannotPlan("it infers shapes as it runs")
+        if tensor.storage.buffer is None:
+            raise CannotPlan("it reads a storage as another dtype")
+        node = self.graph.constant(constant_of(tensor), self.rewriter.unused("constant"))
+        traced = self._trace(node.outputs[0], tensor, True)
+        traced.data = tensor
+        return traced
+
+    def _elements(self, tensor: Any) -> Array | None:
+        return tensor.numpy() if getattr(tensor, "is_constant", False) else None
+
+    def computed(self, traced: _Traced) -> Tensor:
+        """The real tensor. It is worked out when first asked for, as most never are."""
+        if not traced.is_constant:
+            raise CannotPlan("it reads elements that are not known until the graph runs")
+        waiting = [traced]
+        with undisturbed():
+            while waiting:
+                top = waiting.pop()
+                node = top.value.node
+                if top.data is not None:
+                    continue
+                if missing := [t for v in node.inputs if (t := self._traced[v]).data is None]:
+                    waiting += [top, *missing]
+                    continue
+                results = evaluate(node, self._data, CPU.name)
+                for value, result in zip(node.outputs, results, strict=True):
+                    self._traced[value].data = result
+        return self._data(traced.value)
+
+    def _data(self, value: Value) -> Tensor:
+        return self._traced[value].data  # type: ignore[return-value]
+
+    def _keep(self, node: Node, error: Exception) -> None:
+        twin = self.rewriter.copy(node)
+        why = str(error).partition("\n")[0].rstrip(".")
+        self.kept[twin.outputs[0].name] = (
+            why if isinstance(error, CannotPlan) else f"it fails: {why}"
+        )
+        # Lowered values have no axis names, so a canonical node among them asks for none either.
+        for value in (*twin.inputs, *twin.outputs):
+            value.domain = value.domain if value.domain == NUMBER or twin.dialect == ATEN else None
+        shapes = self._inferred(twin) if isinstance(error, CannotPlan) else None
+        for place, value in enumerate(twin.outputs):
+            value.shape = None
+            shape: Any = shapes[place] if shapes else TensorShape(None)
+            if shape.dims is not None and all(type(dim) is int for dim in shape.dims):
+                self._trace(value, placeholder(TensorDescriptor(shape.dtype, shape.dims)), False)
+
+    def _inferred(self, node: Node) -> list[Any] | None:
+        """If a node that stays has shapes that are numbers, those after it can still be lowered."""
+        if self._strides_matter or any(value.shape is None for value in node.inputs):
+            return None
+        is_users = isinstance(node.op, Operator) and not is_stock(node.op)
+        if is_users and node.op.table()["Meta"].source != "Meta":
+            return None  # a catch-all kernel would see one call more than under run
+        shapes = {
+            value: constant_shape(value.node.attributes["value"])
+            if is_a(value.node, CONSTANT)
+            else value.shape
+            for value in node.inputs
+        }
+        with suppress(Exception), recording(Ledger()):
+            found = on_shapes(node, shapes)
+            return found if all(shape.dtype is not None for shape in found) else None
+        return None

@@ -1,0 +1,57 @@
+"""Placeholders: CPU tensors with a descriptor and a storage, but no memory.
+
+Calls on them tell the strides of every result, and which results are views of which.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
+from opkit.core.keys import KeySet
+from opkit.core.storage import Storage
+from opkit.core.tensor import MOST_AXES, Tensor
+from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.operator import Operator
+from opkit.graph.compiler.purity import definition_of
+from opkit.kernels.patterns.overloads import Computation
+from opkit.kernels.patterns.view import View
+
+
+class CannotPlan(Exception):
+    """Says why a node must run as it is. No OpkitError, so that no operator's code catches it."""
+
+
+def placeholder(descriptor: TensorDescriptor) -> Tensor:
+    storage = Storage(CPU, None, descriptor.nbytes)
+    return Tensor(descriptor, storage, -descriptor.lowest_offset, "unbound")
+
+
+def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Placeholders for the results of a call."""
+    if hasattr(op, "body"):
+        return op.results_of(args)  # type: ignore[attr-defined, no-any-return]
+    definition = definition_of(op)
+    if not isinstance(definition, View | Computation):
+        raise CannotPlan(f"{op.name} runs a kernel that was not derived from a definition")
+    if op.schema.is_mutable:
+        raise CannotPlan(f"{op.name} writes to an argument")
+    stack = op.binder.bind(args, kwargs)
+    if isinstance(definition, View):
+        if "offset" in definition.window.places:
+            raise CannotPlan(f"{op.name} reads its input's whole storage")
+        return tensors_in(definition.any_device(op, KeySet.of("CPU"), stack))
+    if kwargs.get("pin_memory") or str(kwargs.get("device") or CPU.name) != CPU.name:
+        raise CannotPlan(f"{op.name} asks for memory other than the CPU's")
+    plan = definition.plan(stack)
+    if plan.open_axes:
+        raise CannotPlan(f"the shape that {op.name} gives depends on data")
+    if plan.masked:
+        raise CannotPlan(f"{op.name} leaves some of its results out")
+    for result in plan.results:
+        if result.is_symbolic or len(result.lens) > MOST_AXES or int(result.nbytes) >= _MOST_BYTES:
+            raise CannotPlan(f"no memory holds a result of shape {result.lens}")
+    return [placeholder(result) for result in plan.results]
+
+
+_MOST_BYTES = 1 << 40

@@ -1,0 +1,168 @@
+"""A program: a graph after all the passes, for inputs of one shape and strides."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
+from opkit.core.errors import OpkitError
+from opkit.core.progress import slow
+from opkit.core.tensor import Tensor
+from opkit.graph.compiler import memory
+from opkit.graph.compiler.folding import Folds, fold
+from opkit.graph.compiler.frames import Frame, WrongShape
+from opkit.graph.compiler.fused import WORTH_COMPILING, Fused
+from opkit.graph.compiler.fusion import fuse
+from opkit.graph.compiler.layout import Layout
+from opkit.graph.compiler.lowering import Lowering, undisturbed
+from opkit.graph.compiler.pruning import merge, prune
+from opkit.graph.compiler.purity import is_pure
+from opkit.graph.compiler.rewriting import is_a
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import CONSTANT, PULL, PUSH, Node
+from opkit.graph.onnx_dialect.registered import registered
+from opkit.graph.running import run_nodes, unshared
+from opkit.graph.shapes import TensorShape
+from opkit.kernels import libraries
+
+_MOST_REASONS = 5
+
+
+class Program:
+    """What `graph.compile` made for one set of input sizes. Its repr says what each pass did.
+
+    `graph` is what runs, `plan` its memory plan, and `kept` says why a node runs as it is.
+    """
+
+    def __init__(
+        self, source: Graph, inputs: Mapping[Node, TensorDescriptor], folds: Folds
+    ) -> None:
+        self._source = source
+        self._inputs = {pull.name: descriptor for pull, descriptor in inputs.items()}
+        self._counts = [("given", _calls(source))]
+        with slow("compiling the graph") as advance, undisturbed():
+            lowering = Lowering(source, inputs)
+            self._after("lower", lowering.graph)
+            self._after("fold_constants", fold(self.graph, folds, advance))
+            # A draw that only its shape is taken of still moves the generator on, as in run.
+            effects = [node for node in self.graph.nodes if not is_pure(node)]
+            self._after("remove_dead_nodes", prune(self.graph, effects))
+            self._after("merge_repeated_nodes", merge(self.graph))
+            self._why_unfused = _why_no_loops(self.graph)
+            if self._why_unfused is None:
+                self._after("fuse_pointwise", fuse(self.graph))
+            self._layout = Layout(self.graph, self._inputs)
+            self.plan, self._offsets = memory.plan(self._layout)
+        firsts = [node.outputs[0].name for node in self._layout.steps if node in self._layout.kept]
+        self.kept = {name: lowering.kept.get(name, "an input has no shape") for name in firsts}
+        constants = (node for node in self.graph.nodes if is_a(node, CONSTANT))
+        self._constants = {node.attributes["value"].tensor.storage for node in constants}
+        self._registrations = [(op, op.declaration, [*op.kernels]) for op in lowering.operators]
+        self._onnx_operators = lowering.onnx_operators
+        self._idle: list[Frame] = []
+        self._given_up: str | None = None
+
+    def _after(self, name: str, graph: Graph) -> None:
+        self.graph = graph
+        self._counts.append((name, _calls(graph)))
+
+    @property
+    def source(self) -> str:
+        """The generated C++ of each distinct loop."""
+        loops = {fit.launcher.source: node for node, (fit, _) in self._layout.loops.items()}
+        return "\n".join(f"// {node.op_name}\n{source}" for source, node in loops.items())
+
+    def _is_current(self) -> bool:
+        """Whether no operator in it has been redefined or given another kernel since."""
+        return not any(registered(*op) for op in self._onnx_operators) and all(
+            op.declaration is declaration and op.kernels == kernels
+            for op, declaration, kernels in self._registrations
+        )
+
+    def _run(self, given: Mapping[Node, Tensor]) -> list[Tensor]:
+        if self._given_up is None:
+            try:
+                return self._run_in_frame(given)
+            except WrongShape as error:
+                self._given_up = str(error)
+        return run_nodes(self._source, given, CPU.name)
+
+    def _run_in_frame(self, given: Mapping[Node, Tensor]) -> list[Tensor]:
+        try:
+            frame = self._idle.pop()
+        except IndexError:
+            frame = Frame(self._layout, self._offsets, self.plan.nbytes)
+        step = 0
+        try:
+            for pull, tensor in zip(self.graph.pulls, given.values(), strict=True):
+                frame.put(pull.outputs[0], tensor)
+            with slow("running the graph", len(frame.actions)) as advance:
+                for step, action in enumerate(frame.actions):  # noqa: B007 - for the error
+                    action()
+                    advance()
+            results = [frame.get(push.inputs[0]) for push in self.graph.pushes]
+        except OpkitError as error:
+            raise self._blamed(self._layout.steps[step], error) from None
+        finally:
+            frame.live.clear()
+            self._idle.append(frame)
+        inputs = {tensor.storage for tensor in given.values()}
+        return unshared(results, inputs | self._constants.intersection(r.storage for r in results))
+
+    def _blamed(self, step: Node, error: OpkitError) -> OpkitError:
+        """In the words of `run`: the node of the user's graph, and then the operator."""
+        if step in self._layout.kept:
+            return step.blame(error)
+        if not str(error).startswith(f"{step.op_name}: "):
+            error.within(step.op_name)
+        nodes = (node for node in self._source.nodes if not is_a(node, PULL, PUSH, CONSTANT))
+        return next((node for node in nodes if node.name == step.name), step).blame(error)
+
+    def __repr__(self) -> str:
+        shapes = (f"{name}: {TensorShape(d.lens, d.dtype)}" for name, d in self._inputs.items())
+        lines = [f"program for {', '.join(shapes) or 'no inputs'}"]
+        if self._given_up:
+            return f"{lines[0]}\n  runs node by node, since {self._given_up}"
+        lines += [f"  {name:<22}{_counted(count, 'node'):>12}" for name, count in self._counts]
+        layout = self._layout
+        kinds = (
+            f"{_counted(len(layout.loops), 'generated loop')}, "
+            f"{_counted(len(layout.steps) - len(layout.loops) - len(self.kept), 'bound kernel')}, "
+            f"{len(self.kept):,} through the dispatcher"
+        )
+        lines += [f"  {_counted(len(layout.steps), 'step')}: {kinds}", f"  {self.plan.summary()}"]
+        return "\n".join(lines + [f"  {note}" for note in self._notes()])
+
+    def _notes(self) -> list[str]:
+        notes = [f"nothing is fused: {self._why_unfused}"] if self._why_unfused else []
+        small = sum(
+            isinstance(n.op, Fused) for n in self._layout.steps if n not in self._layout.loops
+        )
+        if small:
+            notes.append(
+                f"{_counted(small, 'fused node')} not compiled: under {WORTH_COMPILING:,} elements"
+            )
+        counts = Counter(self.kept.values())
+        first = {why: name for name, why in reversed(self.kept.items())}
+        for why, count in list(counts.items())[:_MOST_REASONS]:
+            others = f" and {count - 1:,} more" * (count > 1)
+            notes.append(f"{self.graph[first[why]].node.label}{others}: {why}")
+        return notes
+
+
+def _why_no_loops(graph: Graph) -> str | None:
+    """Without loops, the values inside a chain are better off in the arena."""
+    shapes = [v.shape for node in graph.nodes if node.inputs for v in node.outputs if v.shape]
+    is_large = any(TensorDescriptor("bool", s.dims or ()).numel >= WORTH_COMPILING for s in shapes)  # type: ignore[arg-type]
+    if not is_large and libraries.current_library() == "auto":  # no need to look for a compiler
+        return None
+    library, why = libraries.choose(libraries.WORTH_COMPILING)
+    return None if library == "optimized" else f"the kernels are portable ({why})"
+
+
+def _calls(graph: Graph) -> int:
+    return sum(not is_a(node, PULL, PUSH, CONSTANT) for node in graph.nodes)
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"

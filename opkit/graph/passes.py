@@ -1,0 +1,94 @@
+"""The passes of `graph.compile`, in its order. Each leaves its argument as it is."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opkit.core.creation import empty
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.errors import ArgumentError, UndecidedError
+from opkit.core.progress import slow
+from opkit.graph.compiler import folding, fusion, memory, pruning
+from opkit.graph.compiler.layout import Layout
+from opkit.graph.compiler.lowering import Lowering
+from opkit.graph.compiler.memory import MemoryPlan
+from opkit.graph.compiler.rewriting import copied
+from opkit.graph.inference import infer
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import Node
+from opkit.graph.rules import check_graph
+from opkit.graph.running import check_runnable, checked_inputs
+
+__all__ = [
+    "MemoryPlan",
+    "fold_constants",
+    "fuse_pointwise",
+    "lower",
+    "merge_repeated_nodes",
+    "plan_memory",
+    "remove_dead_nodes",
+]
+
+
+def lower(graph: Graph, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
+    """The graph as aten calls, for inputs of these shapes. Those of fixed shape may be left out.
+
+    A node that needs elements which only a run can know stays as it is.
+    """
+    check_runnable(graph)
+    return Lowering(graph, _descriptors(graph, input_shapes)).graph
+
+
+def fold_constants(graph: Graph) -> Graph:
+    """Nodes that depend on no input become constants, unless they may be random or they fail."""
+    check_graph(graph)
+    with slow("folding constants", len(graph.nodes)) as advance:
+        return folding.fold(graph, folding.Folds(graph), advance)
+
+
+def remove_dead_nodes(graph: Graph) -> Graph:
+    """Without the nodes that no output needs. All inputs stay."""
+    check_graph(graph)
+    return pruning.prune(graph)
+
+
+def merge_repeated_nodes(graph: Graph) -> Graph:
+    """Nodes with one operator and the same arguments become one, unless they may be random."""
+    return pruning.merge(graph)
+
+
+def fuse_pointwise(graph: Graph) -> Graph:
+    """Connected pointwise aten nodes of one shape become one node, which runs as one loop.
+
+    Lengths may be names. Nodes of other dialects must be lowered first.
+    """
+    inferred = copied(graph)
+    infer(inferred)
+    return fusion.fuse(inferred)
+
+
+def plan_memory(
+    graph: Graph, input_shapes: Mapping[str, Sequence[int]] | None = None
+) -> MemoryPlan:
+    """An offset in one arena for each intermediate value of `lower(graph, input_shapes)`."""
+    lowered = lower(graph, input_shapes)
+    inputs = {pull.name: each for pull, each in _descriptors(lowered, None).items()}
+    return memory.plan(Layout(lowered, inputs))[0]
+
+
+def _descriptors(graph: Graph, shapes: Mapping[str, Any] | None) -> dict[Node, TensorDescriptor]:
+    if not isinstance(shapes, Mapping | None):
+        raise ArgumentError(f"'input_shapes' must be a dict, found {type(shapes).__name__}.")
+    inputs = dict(shapes or {})
+    for pull in graph.pulls:
+        declared = pull.attributes["shape"]
+        dims = inputs.get(pull.name, declared.dims)
+        tensor = (
+            None if dims is None or declared.dtype is None else empty(dims, declared.dtype, "meta")
+        )
+        if tensor is None or tensor.descriptor.is_symbolic:
+            raise UndecidedError(
+                f"input {pull.name!r} is {declared}, but lowering needs a dtype and lengths that "
+                f"are numbers.\nPass input_shapes={{{pull.name!r}: (...)}}."
+            )
+        inputs[pull.name] = tensor
+    return {pull: tensor.descriptor for pull, tensor in checked_inputs(graph, inputs).items()}
