@@ -44,9 +44,9 @@ class _Line:
 def _is_watched() -> bool | None:
     """Whether a person runs this notebook; None outside one. nbval would compare the line."""
     shell = getattr(sys.modules.get("IPython"), "get_ipython", lambda: None)()
-    if not hasattr(shell, "kernel"):
+    if (kernel := getattr(shell, "kernel", None)) is None:
         return None
-    return bool(shell.kernel.get_parent().get("content", {}).get("allow_stdin"))
+    return bool(kernel.get_parent().get("content", {}).get("allow_stdin"))
 
 
 class _Local(threading.local):

@@ -52,6 +52,11 @@ class Storage:
         self.buffer, self.nbytes = buffer, nbytes
         vars(self).pop("host_address", None)
 
+    def meets(self, other: "Storage") -> bool:
+        """`may_overlap` for two in the host's memory, and quicker."""
+        gap: Any = other.host_address - self.host_address
+        return gap < self.nbytes if gap >= 0 else -gap < other.nbytes  # type: ignore[no-any-return]
+
     def may_overlap(self, other: "Storage") -> bool:
         """Whether the two can share bytes. Two storages do when they borrow from one array."""
         mine, theirs = self.buffer, other.buffer

@@ -53,7 +53,7 @@ class Tensor(Attached):
         self.dynamism = dynamism
         self.bound: Bound | None = None
         self.keys = storage.device.tensor_keys
-        self.autograd: Any = None  # opaque here; opkit.transforms owns it
+        self.autograd: Any = None  # opkit.transforms owns it; others may only ask its `is_idle`
         self._array: Array  # see host_array
         self._array_source: object = None
 
@@ -147,9 +147,9 @@ def require_few_axes(shape: Shape) -> None:
 def strided_array(memory: Array, descriptor: TensorDescriptor, offset: Any) -> Array:
     """NumPy's view of what a descriptor picks out of flat memory. NumPy checks the bounds."""
     lens: Any = descriptor.lens
-    require_few_axes(lens)
-    size = descriptor.dtype.itemsize
-    start = offset * size if descriptor.numel else 0
+    if len(lens) > MOST_AXES:
+        require_few_axes(lens)
+    start = offset * descriptor.dtype.itemsize if offset and descriptor.numel else 0
     return np.ndarray(lens, descriptor.dtype, memory, start, descriptor.byte_strides)
 
 

@@ -13,7 +13,7 @@ from opkit.dispatch.schema import Argument, Schema, Type
 Stack: TypeAlias = list[Any]
 
 _MISSING = object()
-_NEEDS_NO_CHECK = {"Tensor": Tensor, "float": float, "bool": bool, "str": str}
+_NEEDS_NO_CHECK = {"Tensor": Tensor, "float": float, "Scalar": float, "bool": bool, "str": str}
 
 
 class Binder:
@@ -26,27 +26,35 @@ class Binder:
         self.positional = sum(not argument.kwarg_only for argument in arguments)
         self.defaults = [_MISSING if a.default_text is None else a.default for a in arguments]
         self.checks = [
-            (place, _NEEDS_NO_CHECK.get(a.type.kind), _converter(a, numbers_as_tensors))
+            (place, _plain_type(a.type), _plain_default(a), _converter(a, numbers_as_tensors))
             for place, a in enumerate(arguments)
         ]
         self.tensor_places = [i for i, a in enumerate(arguments) if _brings_keys(a.type)]
         self._required = sum(argument.default_text is None for argument in arguments)
-        # How many positional arguments leave nothing to fill in. With a `*`, no count does.
-        self._complete = len(arguments) if self.positional == len(arguments) else -1
+        self._count = len(arguments)
 
     def could_take(self, count: int, kwargs: dict[str, Any]) -> bool:
         """A quick test by the count and the keywords alone, for choosing among overloads."""
         fits = count <= self.positional and count + len(kwargs) >= self._required
-        return fits and kwargs.keys() <= self.places.keys()
+        return fits and (not kwargs or kwargs.keys() <= self.places.keys())
 
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Stack:
         """The stack of a call. With `kwargs` None, `args` may hold the keyword-only ones too."""
         stack = [*args]
-        if kwargs or len(stack) != self._complete:
-            self._fill(stack, kwargs)
-        for place, plain_type, convert in self.checks:
+        count = len(stack)
+        if count > self.positional and (kwargs is not None or count > self._count):
+            raise self._too_many(count, boxed=kwargs is None)
+        if count < self._count:
+            stack += self.defaults[count:]
+        if kwargs:
+            for name in kwargs:
+                place = self.places.get(name, -1)
+                if place < count:
+                    raise self._bad_keyword(name)
+                stack[place] = kwargs[name]
+        for place, plain_type, plain_default, convert in self.checks:
             value = stack[place]
-            if type(value) is not plain_type:
+            if type(value) is not plain_type and value is not plain_default:
                 if value is _MISSING:
                     raise self._error(f"argument {self.schema.arguments[place].name!r} is missing.")
                 try:
@@ -57,18 +65,6 @@ class Binder:
                         f"argument {bad.name!r} must be {bad.type}, {mismatch}"
                     ) from None
         return stack
-
-    def _fill(self, stack: Stack, kwargs: dict[str, Any] | None) -> None:
-        count = len(stack)
-        if count > self.positional and (kwargs is not None or count > len(self.defaults)):
-            raise self._too_many(count, boxed=kwargs is None)
-        stack += self.defaults[count:]
-        if kwargs:
-            for name, value in kwargs.items():
-                place = self.places.get(name, -1)
-                if place < count:
-                    raise self._bad_keyword(name)
-                stack[place] = value
 
     def _too_many(self, count: int, boxed: bool) -> ArgumentError:
         if boxed:
@@ -88,6 +84,17 @@ class Binder:
     @cached_property
     def _schema_line(self) -> str:
         return f"The schema is {self.schema}"  # kept, since trying overloads makes many errors
+
+
+def _plain_type(type_: Type) -> type | None:
+    """The class whose instances are fine as they are."""
+    return _NEEDS_NO_CHECK.get((type_.items[0] if type_.kind == "Optional" else type_).kind)
+
+
+def _plain_default(argument: Argument) -> object:
+    """The default, if it is fine as it is. A list must be copied, and a device looked up."""
+    is_plain = argument.default is None or isinstance(argument.default, int)
+    return argument.default if argument.default_text is not None and is_plain else object()
 
 
 def _brings_keys(type_: Type) -> bool:

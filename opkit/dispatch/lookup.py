@@ -39,11 +39,17 @@ class Overloads:
         self.__name__ = name
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        candidates = registry.overloads.get(self.__name__, ())
-        if len(candidates) == 1:  # the usual case, kept short
-            (op,) = candidates
+        for op in registry.overloads.get(self.__name__, ()):  # the usual case, kept short
             binder = op.binder
-            return op.dispatch(binder, binder.bind(args, kwargs))
+            if binder.could_take(len(args), kwargs):
+                express = op.routes.express
+                if express and (result := express(args, kwargs)) is not None:
+                    return result
+                try:
+                    stack = binder.bind(args, kwargs)
+                except ArgumentError:
+                    continue
+                return op.dispatch(binder, stack)
         op, stack = _choose(self.__name__, args, kwargs)
         return op.dispatch(op.binder, stack)
 

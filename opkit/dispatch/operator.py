@@ -16,6 +16,7 @@ from opkit.dispatch.sites import Site
 from opkit.dispatch.table import AMBIGUOUS, Entry, Kernel, Table
 
 BoxedKernel: TypeAlias = Callable[["Operator", KeySet, Stack], Any]
+Express: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # None if it does not apply
 Route: TypeAlias = tuple[BoxedKernel, KeySet]
 
 # By key, for the operators that are derived from a definition. A library's fallback outranks these.
@@ -45,6 +46,7 @@ class _Routes:
         self.table = table
         self.schema = declaration.binder.schema if declaration else None
         self.known: dict[int, Route] = {}
+        self.express: Express | None = None  # see kernels/patterns/express.py
 
     def add(self, bits: int) -> Route:
         if not isinstance(bits, int):
@@ -76,6 +78,9 @@ class Operator:
         self.refresh({})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        express = self.routes.express
+        if express and (result := express(args, kwargs)) is not None:
+            return result
         binder = self.binder
         return self.dispatch(binder, binder.bind(args, kwargs))
 
@@ -91,14 +96,14 @@ class Operator:
                 for tensor in tensors_in(value):
                     bits |= tensor.keys
         bits &= state.allowed
-        run, keys = self._routes.known.get(bits) or self._routes.add(bits)
+        run, keys = self.routes.known.get(bits) or self.routes.add(bits)
         return run(self, keys, stack)
 
     def redispatch(self, keys: int, stack: Stack) -> Any:
         """From a boxed kernel, pass the call on: `op.redispatch(keys.below("Autograd"), stack)`."""
         if tracing.tracers and isinstance(keys, int):
             keys |= local.state.redispatch_flags
-        run, keys = self._routes.known.get(keys) or self._routes.add(keys)
+        run, keys = self.routes.known.get(keys) or self.routes.add(keys)
         return run(self, keys, stack)
 
     def call_boxed(self, stack: Sequence[Any]) -> list[Any]:
@@ -136,7 +141,7 @@ class Operator:
         """Set or remove the schema. The table comes first: who sees a schema may call at once."""
         is_derived = declaration is not None and declaration.definition is not None
         self._fallbacks = {**definition_fallbacks, **fallbacks} if is_derived else fallbacks
-        self._routes = _Routes(self.table(), declaration)
+        self.routes = _Routes(self.table(), declaration)
         if declaration is not None:
             self.binder = declaration.binder
         elif self.declaration is not None:

@@ -77,6 +77,27 @@ def test_any_strides(shape, data):
     assert_equal(ok.from_numpy(a) * ok.from_numpy(b), a * b)
 
 
+@pytest.mark.parametrize("shape", [(131, 197), (64, 64), (3, 70, 130), (1000, 3), (2, 300, 5)])
+def test_tiles_cover_transposed_operands_and_short_rows(shape):
+    a, b = noise(*shape), noise(*shape[::-1]).T
+    assert_equal(ok.from_numpy(a) * ok.from_numpy(b), a * b)
+    row = a.reshape(-1, shape[-1])[1]
+    assert_equal(ok.from_numpy(a) * ok.from_numpy(row), a * row)
+
+
+@pytest.mark.parametrize("name", ["neg", "isinf"])
+def test_a_result_that_is_streamed_past_the_cache(name):
+    x = np.resize(np.array([1, np.inf, -2, 3, -np.inf, 0, 5], np.float32), (3, 2_500_003))
+    expected = -x if name == "neg" else np.isinf(x)
+    for start in (0, 1, 19):  # rows start anywhere in a cache line
+        memory = np.full((3, 2_500_040), 1, expected.dtype)
+        out = memory[:, start : start + x.shape[1]]
+        getattr(aten, name).out(ok.from_numpy(x), out=ok.from_numpy(out))
+        assert np.array_equal(out, expected)
+        out[:] = 1
+        assert (memory == 1).all()
+
+
 def test_offsets_beyond_32_bits():
     memory = np.zeros(2**32 + 2, np.int8)  # only the pages that are touched exist
     x = ok.from_numpy(memory).as_strided((3, 2), (2**31, 1))

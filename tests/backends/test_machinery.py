@@ -13,7 +13,7 @@ from opkit.backends.cpu import cache, toolchain
 SOURCE = 'extern "C" int answer() { return 42; }'
 RUN = """
 import opkit as ok
-x = ok.ops.aten.zeros([1 << 21])
+x = ok.tensor(bytearray(1 << 21), "float32")
 assert (x.exp().numpy() == 1).all()
 explanation = ok.explain(ok.ops.aten.exp, x)
 print(explanation.library, explanation.library_why, sep=": ")
@@ -151,17 +151,42 @@ def test_a_compiler_on_a_relative_path_with_spaces(folder, tmp_path, setting):
 @posix
 def test_a_forked_child_computes_compiles_and_exits(folder):
     code = f"""{RUN}
-import os, signal, sys, threading, warnings
+import os, signal, sys, warnings
 warnings.simplefilter("ignore", DeprecationWarning)  # of any fork in a process with threads
 sys.stdout.flush()
 if os.fork() == 0:
     signal.alarm(120)
     assert (x.exp().numpy() == 1).all() and not x.tanh().numpy().any()
-    assert threading.active_count() > 1
+    assert not os.path.isdir("/proc") or len(os.listdir("/proc/self/task")) > 1
     sys.exit()
 assert os.wait()[1] == 0 and (x.exp().numpy() == 1).all()
 """
     assert runs_optimized(code, OPKIT_NUM_THREADS="2")
+
+
+def test_a_bad_thread_setting_is_named_and_changes_nothing(folder):
+    code = """
+import opkit as ok
+out = ok.tensor([7.0])
+try:
+    ok.ops.aten.exp.out(ok.empty(1 << 21), out=out)
+except ok.InvalidValueError as error:
+    print(error, out.tolist())
+"""
+    out, _ = finish(start(code, OPKIT_NUM_THREADS="two"))
+    assert out == "aten::exp.out: OPKIT_NUM_THREADS must be 1 or more, found 'two'. [7.0]\n"
+
+
+@posix
+def test_a_killed_compile_leaves_a_cache_that_works(folder, tmp_path):
+    script = tmp_path / "slow"
+    script.write_text(f"#!/bin/sh\necho half > kernel.so\ntouch {tmp_path}/began\nsleep 5\n")
+    script.chmod(0o755)
+    process = start(OPKIT_CXX=str(script), OPKIT_PROGRESS="1", TMPDIR=str(tmp_path))
+    assert process.stderr.readline().startswith("opkit: compiling a kernel")
+    process.kill()
+    process.communicate()
+    assert (tmp_path / "began").exists() and not stamps(folder) and runs_optimized()
 
 
 def test_a_call_while_python_shuts_down(folder):

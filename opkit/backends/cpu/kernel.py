@@ -4,13 +4,13 @@ import array
 import ctypes
 import functools
 import re
-import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opkit.backends.cpu import cache, codegen, threads
+from opkit.backends.cpu.calls import NativeCall
 from opkit.backends.parameters import (
     Parameter,
     as_number,
@@ -56,11 +56,11 @@ class Kernel:
 
     def fit(self, count: int, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
         """`launch` with descriptors in place of tensors. The function it returns takes those."""
-        return _CheckedLaunch(self, count, arguments, cost)
+        return functools.partial(_checked, Launch(self, count, arguments, cost))
 
 
-class Launch:
-    """A kernel with all of its arguments but the tensors, which it trusts to be as described."""
+class Launch(NativeCall):
+    """A kernel with all of its arguments but the tensors."""
 
     def __init__(self, kernel: Kernel, count: int, arguments: Sequence[Any], cost: float) -> None:
         if not isinstance(count, int | np.integer) or not 0 <= count < 2**62:
@@ -71,15 +71,14 @@ class Launch:
         self.kernel, self.count, self.arguments = kernel, int(count), arguments
         self.descriptors = [each for each in arguments if isinstance(each, TensorDescriptor)]
         self._work = cost * sum(int(each.numel) * each.dtype.itemsize for each in self.descriptors)
-        self._pack = struct.Struct(f"{len(self.descriptors)}q").pack
+        super().__init__("q" * len(self.descriptors))
         self._tuples: list[array.array[int]] = []  # the plan points at these
 
     @functools.cached_property
     def parameters(self) -> list[Parameter]:
         return _compiled(self.kernel.source, self.kernel.name)[1]
 
-    @functools.cached_property
-    def _run(self) -> Callable[[bytes], object]:
+    def _job(self) -> Callable[[bytes], object]:
         task, _ = _compiled(self.kernel.source, self.kernel.name)
         try:
             return threads.job(task, self.count, self._work, self._plan())
@@ -119,29 +118,22 @@ class Launch:
         self._tuples.append(ints := array.array("q", [int(as_number(item, n)) for n in value]))
         return ints.buffer_info()[0]
 
-    def __call__(self, *tensors: Tensor) -> None:
-        words = []
-        for each in tensors:
-            words.append(each.storage.host_address + each.offset * each.descriptor.dtype.itemsize)
-        self._run(self._pack(*words))
 
-
-class _CheckedLaunch(Launch):
-    def __call__(self, *tensors: Tensor) -> None:
-        self._run  # noqa: B018  (its checks come first)
-        found = [each.descriptor if isinstance(each, Tensor) else type(each) for each in tensors]
-        if found != self.descriptors:
-            raise ArgumentError(
-                f"{self.kernel.name} was fitted to {self.descriptors},\nfound {found}.\n"
-                "Pass a tensor for each descriptor, in the same order."
-            )
-        pairs = zip(self.parameters, self.arguments, strict=True)
-        pointers = [parameter for parameter, value in pairs if isinstance(value, TensorDescriptor)]
-        for parameter, tensor in zip(pointers, tensors, strict=True):
-            if not (parameter.is_const or tensor.storage.writable):
-                raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
-        if self.count:
-            super().__call__(*tensors)
+def _checked(launch: Launch, *tensors: Tensor) -> None:
+    launch.prepare()  # its checks come first
+    found = [each.descriptor if isinstance(each, Tensor) else type(each) for each in tensors]
+    if found != launch.descriptors:
+        raise ArgumentError(
+            f"{launch.kernel.name} was fitted to {launch.descriptors},\nfound {found}.\n"
+            "Pass a tensor for each descriptor, in the same order."
+        )
+    pairs = zip(launch.parameters, launch.arguments, strict=True)
+    pointers = [parameter for parameter, value in pairs if isinstance(value, TensorDescriptor)]
+    for parameter, tensor in zip(pointers, tensors, strict=True):
+        if not (parameter.is_const or tensor.storage.writable):
+            raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
+    if launch.count:
+        launch(*tensors)
 
 
 @functools.cache

@@ -2,13 +2,12 @@
 
 import functools
 import math
-import struct
 from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from opkit.backends.cpu import cache, codegen, threads
+from opkit.backends.cpu.calls import NativeCall
 from opkit.backends.cpu.codegen import Loop
-from opkit.core.tensor import Tensor
 
 _LINE = 64  # bytes of a cache line
 _SHORT_ROW = 8  # elements; fewer do not fill a vector
@@ -71,7 +70,7 @@ def _task(loop: Loop, access: tuple[str, ...]) -> Any:
     return cache.compiled(source).task
 
 
-class Launcher:
+class Launcher(NativeCall):
     """A loop fitted to one shape and set of byte strides. Only the addresses change per call.
 
     It is called with a tensor for each operand, or a Python number at the places in `numbers`.
@@ -102,15 +101,14 @@ class Launcher:
         self._is_number = [place in numbers for place in range(len(sizes))]
         kinds = zip(loop.operands, self._is_number, strict=True)
         codes = [_NUMBER_CODES[dtype.kind] if is_number else "q" for dtype, is_number in kinds]
-        self._pack = struct.Struct(f"={''.join(codes)}").pack
+        super().__init__("".join(codes))
 
     @property
     def source(self) -> str:
         """The generated part of the C++."""
         return codegen.generate(self.loop, self.access)
 
-    @functools.cached_property
-    def _run(self) -> Callable[[bytes], object]:
+    def _job(self) -> Callable[[bytes], object]:
         """`Walk` in loop.h, with the compiled loop."""
         plan, count = [len(self._axes), self._streams, *self._is_number], 1
         for place, axis in enumerate(self._axes):
@@ -118,15 +116,3 @@ class Launcher:
             plan += [axis.length, tile, *axis.steps]
             count *= -(-axis.length // tile)
         return threads.job(_task(self.loop, self.access), count, self._work, plan)
-
-    def prepare(self) -> None:
-        """Do all that can fail, for a caller who is about to resize the output."""
-        self._run  # noqa: B018
-
-    def __call__(self, *operands: Any) -> None:
-        words = []
-        for each in operands:
-            if isinstance(each, Tensor):
-                each = each.storage.host_address + each.offset * each.descriptor.dtype.itemsize
-            words.append(each)
-        self._run(self._pack(*words))

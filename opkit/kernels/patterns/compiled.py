@@ -73,7 +73,7 @@ def fitted(names: list[str], plan: Plan, args: Stack, out: TensorDescriptor) -> 
     launch = launcher(names, plan, args, out)
     launch.prepare()
     places = (*_inputs(plan, range(len(args))), len(args))
-    return Fitted("optimized", launch.__call__, places, in_place=True)
+    return Fitted("optimized", launch, places, in_place=True)
 
 
 def run(names: list[str], plan: Plan, args: Stack, to: Destination) -> Sequence[Tensor]:

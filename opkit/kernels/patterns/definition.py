@@ -91,22 +91,26 @@ def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
     """Everything about the arguments that a plan can depend on."""
     parts: list[Any] = []
     for value in args:
-        if type(value) is Tensor:
+        kind = type(value)
+        if kind is Tensor:
             parts.append(value.descriptor.key)
+        elif kind is int or kind is bool or value is None:  # the usual options, without a call
+            parts.append(kind if len(parts) in any_value else (kind, value))
         elif len(parts) in any_value and not isinstance(value, Tensor):
-            parts.append(type(value))
+            parts.append(kind)
         else:
-            parts.append(_key(value))
+            parts.append(key_of(value))
     return tuple(parts)
 
 
-def _key(value: Any) -> Hashable:
+def key_of(value: Any) -> Hashable:
+    """What stands for an argument in a cache."""
     if isinstance(value, Tensor):
         return value.descriptor.key
     if isinstance(value, list):
-        return tuple([_key(item) for item in value])
+        return tuple([key_of(item) for item in value])
     if isinstance(value, dict):
-        return _key([[*pair] for pair in value.items()])
+        return key_of([[*pair] for pair in value.items()])
     kind: Any = type(value)
     if kind is float:
         return kind, value.hex()  # 0.0 equals -0.0, and NaN not itself

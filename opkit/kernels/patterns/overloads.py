@@ -11,7 +11,7 @@ from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import AllocationError, OpkitError, ShapeError, UnsupportedError
 from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.tensor import MOST_AXES, Tensor, new_tensor, require_few_axes
-from opkit.dispatch import sites
+from opkit.dispatch import registry, sites
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
 from opkit.dispatch.library import Library
@@ -22,11 +22,13 @@ from opkit.dispatch.table import EXPLICIT, Kernel
 from opkit.dispatch.tracing import note_library
 from opkit.kernels import libraries
 from opkit.kernels.fallback import cpu_fallback
+from opkit.kernels.patterns import express
 from opkit.kernels.patterns.definition import Definition, Plan, call_key
 from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device, has_driver
-from opkit.kernels.patterns.shortcuts import Fitted, Shortcuts
+from opkit.kernels.patterns.shortcuts import Fitted, Shortcut, Shortcuts
 
 _FALLBACK = "CPU fallback"
+_HOT = 32  # calls by a shortcut, after which it is worth generating a function
 _CPU_BIT = KeySet.of("CPU") & BACKEND_BITS
 definition_fallbacks["CUDA"] = Kernel(
     cpu_fallback, "CUDA", True, sites.site_of(cpu_fallback) or sites.caller(__package__)
@@ -78,6 +80,7 @@ class Overload:
         self.names = [argument.name for argument in schema.arguments]
         self.written = {a.name: i for i, a in enumerate(schema.arguments) if a.type.is_written}
         self.in_place = 0 in self.written.values() and not schema.arguments[0].kwarg_only
+        self.derived: list[Kernel] = []  # its kernels, on every key
         self._shortcuts = Shortcuts(definition, self.names, list(self.written.values()))
 
     def cpu(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
@@ -86,6 +89,9 @@ class Overload:
         try:
             shortcut = shortcuts.known.get(key)
             if shortcut and (result := shortcut.run(stack)) is not None:
+                shortcut.uses += 1
+                if shortcut.uses % _HOT == 0:
+                    self._make_express(op, shortcut, stack)
                 return result
             plan, args, to = self._prepare(stack, CPU)
             is_new = key not in shortcuts.known and not to.resizes
@@ -97,6 +103,15 @@ class Overload:
         except MemoryError:
             raise AllocationError(f"{op.name}: there is too little memory for the call.") from None
         return results[0] if len(results) == 1 else self._several(plan, stack, results)
+
+    def _make_express(self, op: Operator, shortcut: Shortcut, stack: Stack) -> None:
+        routes = op.routes  # first, since a registration meanwhile replaces them
+        if shortcut.routes is not routes:
+            is_plain = express.is_undisturbed(op, self.derived)
+            any_value = self._shortcuts.any_value
+            shortcut.express = express.express(op, shortcut, stack, any_value) if is_plain else None
+            shortcut.routes = routes
+        routes.express = shortcut.express
 
     def bind(self, stack: Stack, outs: Sequence[Tensor]) -> Callable[[], object]:
         """A function that computes `outs` anew from these very CPU tensors, with no dispatch.
@@ -266,6 +281,8 @@ def register(
 
 def _register(library: Library, definition: Computation, schema: Schema, numbers: bool) -> Operator:
     overload = Overload(definition, schema)
+    found = registry.find(f"{library.namespace}::{schema.full_name.rpartition('::')[2]}")
+    earlier = [*found.kernels] if found else []  # a kernel may be registered before its schema
     op = library.define(schema, numbers_as_tensors=numbers, definition=overload)
     kernels = {"CPU": overload.cpu, "Meta": overload.meta}
     if definition.has_cuda:
@@ -276,6 +293,7 @@ def _register(library: Library, definition: Computation, schema: Schema, numbers
         kernels["BackendSelect"] = overload.select_backend
     for key, kernel in kernels.items():
         library.impl(op.name, kernel, key, boxed=True)
+    overload.derived = op.kernels[len(earlier) :]
     return op
 
 

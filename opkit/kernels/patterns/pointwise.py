@@ -12,21 +12,20 @@ from opkit.core.conditions import broadcast
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.dims import SymDim
-from opkit.core.dtypes import Array, DType
-from opkit.core.errors import SchemaError, ShapeError, UnsupportedError, ZeroDivisorError
+from opkit.core.dtypes import DType
+from opkit.core.errors import SchemaError, UnsupportedError, ZeroDivisorError
 from opkit.core.layouts import dense_strides
-from opkit.core.tensor import Tensor, host_array
+from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.library import Library
 from opkit.dispatch.lookup import resolve
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.tracing import note_library
 from opkit.kernels import libraries
-from opkit.kernels.patterns import compiled
+from opkit.kernels.patterns import compiled, portable
 from opkit.kernels.patterns.by_name import ByName
 from opkit.kernels.patterns.definition import Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
-from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.ordering import pointwise_order
 from opkit.kernels.patterns.outputs import Destination, OutDtype
 from opkit.kernels.patterns.overloads import Computation, register
@@ -113,9 +112,9 @@ class Pointwise(Computation):
         note_library(library)
         if library == "optimized":
             return compiled.run(self.names, plan, args, to)
-        array = np.asarray(self._numpy(plan)(*map(_operand, args, plan.notes["casts"])))
+        array = np.asarray(self._numpy(plan)(*map(portable.operand, args, plan.notes["casts"])))
         if array.shape != plan.results[0].lens:
-            array = _stretched(array, plan.results[0])
+            array = portable.stretched(array, plan.results[0])
         return to.store([array], device)
 
     def _numpy(self, plan: Plan) -> Callable[..., Any]:
@@ -126,19 +125,8 @@ class Pointwise(Computation):
             return None
         if self.library(plan, args)[0] == "optimized":
             return compiled.fitted(self.names, plan, args, outs[0])
-        numpy, casts, dtype = self._numpy(plan), plan.notes["casts"], plan.results[0].dtype
-        if outs[0].dtype != dtype:
-            return None
-        needs_cast = dtype not in (dtypes.float32, dtypes.float64)  # assigning rounds these alike
-
-        @np.errstate(all="ignore")
-        def fill(*values: Any) -> None:
-            found = numpy(*map(_operand, values, casts))
-            host_array(values[-1])[...] = (
-                dtypes.cast(np.asarray(found), dtype) if needs_cast else found
-            )
-
-        return Fitted("portable", fill, tuple(range(len(args) + 1)), in_place=True)
+        is_exact = outs[0].dtype == plan.results[0].dtype
+        return portable.fitted(self._numpy(plan), plan, args) if is_exact else None
 
     def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
         if plan.notes["c"] is None:
@@ -155,7 +143,9 @@ class Pointwise(Computation):
             self._check_divisor(plan, args)
         # Numbers and 0-dim CPU tensors are converted here, and go to the kernel by value.
         pairs = zip(args, plan.notes["casts"], strict=True)
-        inputs = [a if _is_on_device(a) else _operand(a, casts) for a, casts in pairs if casts]
+        inputs = [
+            a if _is_on_device(a) else portable.operand(a, casts) for a, casts in pairs if casts
+        ]
         return on_device.run_pointwise(compiled.step_of(self.names, plan), inputs, to, device)
 
     def _divides_integers(self, plan: Plan) -> bool:
@@ -185,24 +175,7 @@ def _holds_zero(value: Any, casts: tuple[DType, ...]) -> bool:
         from opkit.kernels.cuda.teams import finds
 
         return finds("AnyZero", value, casts[-1])
-    return not _operand(value, casts).all()
-
-
-def _operand(value: Any, casts: tuple[DType, ...]) -> Any:
-    if not casts:
-        return value
-    array = host_array(value) if isinstance(value, Tensor) else number_array(value)
-    for dtype in casts:
-        if array.dtype is not dtype:
-            array = dtypes.cast(array, dtype)
-    return array
-
-
-def _stretched(array: Array, result: TensorDescriptor) -> Array:
-    try:
-        return np.broadcast_to(array, result.lens)  # type: ignore[arg-type]
-    except ValueError:
-        raise ShapeError(f"its kernel gave shape {array.shape}, not {result.lens}.") from None
+    return not portable.operand(value, casts).all()
 
 
 def pointwise(

@@ -1,6 +1,6 @@
 """The view pattern: a new descriptor and offset over the same storage. No data moves."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import replace
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple, TypeVar
@@ -44,9 +44,8 @@ class View(Definition):
         self.window = self.by_name(window, "view rule", "offset")
         self.definition = self  # it has one overload, so it is its own
         self.is_list = self.schema.returns[0].type.kind == "List"
-
-    def key(self, args: Stack) -> Hashable:
-        return super().key(args if "offset" in self.window.places else args[:-1])
+        if "offset" not in self.window.places:  # it follows the arguments
+            self.any_value = {len(self.names)}
 
     def rule(self, values: list[Any]) -> Plan:
         found, dtype = self.window(values), values[0].dtype

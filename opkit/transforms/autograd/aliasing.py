@@ -5,7 +5,8 @@ It is a key of its own because both are needed even where the Autograd keys are 
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from opkit.core.keys import KeySet, bits_below
 from opkit.core.tensor import Tensor
@@ -17,9 +18,11 @@ from opkit.transforms.autograd.nodes import track_view
 
 _BELOW = bits_below("ADInplaceOrView")
 BOTH_KEYS = KeySet.of("Autograd", "ADInplaceOrView")
+_NEITHER = ~BOTH_KEYS
 
 
-class Roles(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Roles:
     """What a schema says of its tensor arguments, by their places."""
 
     tensors: tuple[int, ...]
@@ -53,7 +56,7 @@ def redispatch_unrecorded(op: Operator, keys: int, stack: Stack) -> Any:
     """Pass a call on. What its kernel calls in turn is that kernel's own business."""
     state = local.state
     allowed = state.allowed
-    state.allowed = allowed & ~BOTH_KEYS
+    state.allowed = allowed & _NEITHER
     try:
         return op.redispatch(keys, stack)
     finally:
@@ -63,7 +66,8 @@ def redispatch_unrecorded(op: Operator, keys: int, stack: Stack) -> Any:
 def note_aliases(roles: Roles, stack: Stack, result: Any) -> None:
     """After a call, count its writes and tie its views to their base."""
     for place in roles.written:
-        for tensor in _tensors(stack[place]):
+        value = stack[place]
+        for tensor in (value,) if type(value) is Tensor else tensors_in(value):
             tensor.storage.version += 1
     if roles.viewed is not None:
         for parent in _tensors(stack[roles.viewed]):

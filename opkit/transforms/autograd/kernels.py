@@ -14,7 +14,12 @@ from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Schema
 from opkit.kernels.patterns.by_name import ByName
 from opkit.kernels.patterns.definition import Gradients
-from opkit.transforms.autograd.aliasing import Roles, in_place_or_view, roles_of
+from opkit.transforms.autograd.aliasing import (
+    Roles,
+    in_place_or_view,
+    redispatch_unrecorded,
+    roles_of,
+)
 from opkit.transforms.autograd.formulas import Formulas
 from opkit.transforms.autograd.grad_mode import recording
 from opkit.transforms.autograd.nested import located, on_tensors
@@ -30,11 +35,21 @@ class Autograd:
     def __init__(self, formulas: Formulas | None, schema: Schema | None = None) -> None:
         self.formulas = formulas
         self.schema = schema  # what the formulas were written for, if the operator can outlive it
+        self.roles: Roles | None = None  # known ahead for an overload of a definition
 
     def kernel(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
-        roles = roles_of(op.binder)
-        if not (recording.enabled and _involves_gradients(roles, stack)):
-            return pass_on(op, keys, stack, roles)
+        roles = self.roles or roles_of(op.binder)
+        for place in roles.tensors:
+            value = stack[place]
+            if type(value) is Tensor and (value.autograd is None or value.autograd.is_idle):
+                continue
+            if recording.enabled and _involves_gradients(value, place in roles.written):
+                return self._record(op, keys, stack, roles)
+        if roles is self.roles:  # ADInplaceOrView has a kernel, so `pass_on` would add nothing
+            return redispatch_unrecorded(op, keys & _BELOW, stack)
+        return pass_on(op, keys, stack, roles)
+
+    def _record(self, op: Operator, keys: KeySet, stack: Stack, roles: Roles) -> Any:
         if self.schema not in (None, op.schema):
             raise RegistrationError(
                 f"{op.name} has another schema since its gradient was registered.\n"
@@ -66,17 +81,11 @@ def _requires_gradient(value: Any) -> bool:
     return isinstance(value, list | dict) and any(edge_of(tensor) for _, tensor in located(value))
 
 
-def _involves_gradients(roles: Roles, stack: Stack) -> bool:
-    for place in roles.tensors:
-        value = stack[place]
-        if type(value) is Tensor and value.autograd is None:
-            continue
-        # A write through a view changes its base, even if the view itself requires nothing.
-        if _requires_gradient(value) or (
-            place in roles.written and _requires_gradient(on_tensors(owner_of, value))
-        ):
-            return True
-    return False
+def _involves_gradients(value: Any, is_written: bool) -> bool:
+    # A write through a view changes its base, even if the view itself requires nothing.
+    return _requires_gradient(value) or (
+        is_written and _requires_gradient(on_tensors(owner_of, value))
+    )
 
 
 def register_gradient(library: Library, name: str, grad: Gradients) -> None:
@@ -127,7 +136,9 @@ def _add_kernels(library: Library, op: Operator) -> None:
     formulas = getattr(getattr(op.definition, "definition", None), "gradients", None)
     roles = roles_of(op.binder)
     if roles.tensors:
-        library.impl(op.name, Autograd(formulas).kernel, "Autograd", boxed=True)
+        autograd = Autograd(formulas)
+        autograd.roles = roles
+        library.impl(op.name, autograd.kernel, "Autograd", boxed=True)
     # A view through which no gradient flows, which is what detach is, has no tie to its base.
     if roles.written or (roles.viewed is not None and formulas != {}):
         library.impl(op.name, in_place_or_view, "ADInplaceOrView", boxed=True)

@@ -77,6 +77,11 @@ class History:
         self.base_edge: Edge | None = None  # the base's edge when this one was worked out
         self.follows_base = False  # a view made under no_grad does not
 
+    @property
+    def is_idle(self) -> bool:
+        """Whether it only ties a view to a base, and neither has anything to do with gradients."""
+        return self.edge is None and (self.base is None or self.base.autograd is None)
+
     def __reduce__(self) -> tuple[Any, ...]:
         # A pickled tensor comes back as a leaf, as in PyTorch.
         form = self.edge and (self.edge.descriptor, self.edge.device)
