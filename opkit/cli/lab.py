@@ -63,7 +63,7 @@ def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
     if importlib.util.find_spec("jupyterlab") is None:
         raise UnsupportedError("JupyterLab is not installed. Run: pip install jupyterlab")
     command = [sys.executable, "-P", "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{TOUR}"]
-    command += jupyter_options
+    command += ["--ServerApp.jpserver_extensions=opkit.cli.stills=True", *jupyter_options]
     # Kernels must find this opkit: from a bare checkout, and before any other Python's kernel.
     env = {"JUPYTER_PREFER_ENV_PATH": "1"} | os.environ
     checkout = Path(__file__).resolve().parents[2]
