@@ -41,3 +41,10 @@ def test_the_polynomials_of_erf(place, dtype, end):
         written = [dtype(entry.removesuffix("f")) for entry in tables(name)[place]]
         with mpmath.workdps(60):
             assert written == [dtype(float(value)) for value in fit(*problem, len(written))]
+
+
+def test_the_polynomial_of_gelu():
+    written = [np.float32(entry.removesuffix("f")) for entry in tables("normal_tail")[0]]
+    with mpmath.workdps(60):
+        problem = lambda x: mpmath.log(2 * mpmath.ncdf(-x)) / x, lambda x: x * mpmath.ncdf(-x)
+        assert written == [np.float32(float(value)) for value in fit(*problem, 6, len(written))]

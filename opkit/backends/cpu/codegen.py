@@ -21,6 +21,8 @@ _RESERVED = re.compile(
     re.VERBOSE,
 )
 _UNQUALIFIED_NAME = re.compile(r"(?<![\w.])(?<!::)[^\W\d]\w*")
+# Calls of the functions that have a quick path and a careful one: see `Quick` in maths/basics.h.
+_TWO_PATHS = re.compile(r"\bok::(sin|cos|tan|fmod|remainder|floor_divide)\(")
 # Each builds on those before it.
 _MATHS = ("basics", "exponentials", "logarithms", "trigonometry", "erf", "division")
 
@@ -86,15 +88,23 @@ def _cast(text: str, *chain: DType) -> str:
     return text
 
 
-def step_function(number: int, step: Step) -> str:
+def _takes_path(step: Step) -> bool:
+    return step.compute in dtypes.FLOATS and bool(_TWO_PATHS.search(step.expression))
+
+
+def step_function(number: int, step: Step, takes_path: bool = False) -> str:
     names = [parameter.name for parameter in step.parameters]
     safe = {name: f"arg_{name}" for name in names if _RESERVED.fullmatch(name)}
     while set(safe.values()) & set(names):
         safe = {name: f"{other}_" for name, other in safe.items()}
-    parameters = (f"{c_type(p.casts[-1])} {safe.get(p.name, p.name)}" for p in step.parameters)
+    parameters = [f"{c_type(p.casts[-1])} {safe.get(p.name, p.name)}" for p in step.parameters]
     expression = _UNQUALIFIED_NAME.sub(lambda name: safe.get(name[0], name[0]), step.expression)
+    head = "template <class OK_Path>\n" if takes_path else ""
+    if takes_path:
+        parameters.insert(0, "OK_Path OK_path")
+        expression = _TWO_PATHS.sub(r"\g<0>OK_path, ", expression)
     return (
-        f"OK_INLINE auto step{number}({', '.join(parameters)}) {{\n"
+        f"{head}OK_INLINE auto step{number}({', '.join(parameters)}) {{\n"
         f"  using T = {c_type(step.compute)};\n"
         f"  return {expression};\n}}\n"
     )
@@ -104,10 +114,13 @@ def _statements(loop: Loop) -> list[str]:
     count = len(loop.inputs)
     lines = [f"const auto v{k} = {_cast(f'a{k}[i]', t)};" for k, t in enumerate(loop.inputs)]
     for number, step in enumerate(loop.steps):
-        arguments = ", ".join(_cast(f"v{p.value}", *p.casts) for p in step.parameters)
+        values = [_cast(f"v{p.value}", *p.casts) for p in step.parameters]
+        arguments = ", ".join(["path", *values] if _takes_path(step) else values)
         lines.append(
             f"const auto v{count + number} = {_cast(f'step{number}({arguments})', step.result)};"
         )
+    if any(map(_takes_path, loop.steps)):
+        lines.append("if (is_trial) return;")
     for k, (value, dtype) in enumerate(loop.outputs, count):
         lines.append(f"a{k}[i] = {_cast(f'v{value}', dtype)};")
     return lines
@@ -119,14 +132,18 @@ def generate(loop: Loop, access: tuple[str, ...]) -> str:
         f"const ok::{how}<{_stored_type(dtype)}> a{k}(address[{k}], step[{k}]);"
         for k, (how, dtype) in enumerate(zip(access, loop.operands, strict=True))
     ]
+    opening, closing = "OK_INDEPENDENT for (ok::int64 i = 0; i < n; ++i) {", "}"
+    if any(map(_takes_path, loop.steps)):
+        opening = "ok::in_blocks(n, [&](auto path, bool is_trial, ok::int64 i) OK_INLINED {"
+        closing = "});"
     return "\n".join(
         [
-            *(step_function(number, step) for number, step in enumerate(loop.steps)),
+            *(step_function(k, step, _takes_path(step)) for k, step in enumerate(loop.steps)),
             "OK_ROW void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
             *(f"  {line}" for line in cursors),
-            "  OK_INDEPENDENT for (ok::int64 i = 0; i < n; ++i) {",
+            f"  {opening}",
             *(f"    {line}" for line in _statements(loop)),
-            "  }\n}\n",
+            f"  {closing}\n}}\n",
             "OK_EXPORT void task(const ok::int64* plan, const ok::int64* words, ok::Range tiles) {",
             f"  ok::walk<{len(access)}>(plan, words, tiles, row);\n}}\n",
         ]

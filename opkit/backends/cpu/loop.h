@@ -1,6 +1,7 @@
 // The walk over strided operands. The generated part supplies `row`: the innermost axis.
 
 #define OK_ROW static __attribute__((noinline))  // a copy for each caller would slow the compiler
+#define OK_INLINED __attribute__((always_inline))  // for a lambda
 
 namespace ok {
 
@@ -21,6 +22,21 @@ template <class T> struct Strided {
   Strided(int64 address, int64 step) : address(address), step(step) {}
   T& operator[](int64 i) const { return *reinterpret_cast<T*>(address + i * step); }
 };
+
+// A row whose functions have two paths. A trial stores nothing, since the output may be an input,
+// so the compiler keeps only as much of it as finds out whether the arguments are ordinary.
+template <class Element> OK_INLINE void in_blocks(int64 n, Element element) {
+  for (int64 begin = 0, end; begin < n; begin = end) {
+    end = minimum(begin + 512, n);  // few enough to stay in the first-level cache
+    int misfits = 0;
+    OK_INDEPENDENT for (int64 i = begin; i < end; ++i) element(Quick{misfits}, true, i);
+    if (misfits) {
+      for (int64 i = begin; i < end; ++i) element(Careful(), false, i);
+    } else {
+      OK_INDEPENDENT for (int64 i = begin; i < end; ++i) element(Quick{misfits}, false, i);
+    }
+  }
+}
 
 constexpr int max_rank = 64;  // NumPy's limit
 

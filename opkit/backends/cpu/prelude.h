@@ -25,12 +25,31 @@ template <class To, class From> OK_INLINE To bit_cast(From x) { return __builtin
 
 template <class T> OK_INLINE T widen(T x) { return x; }
 OK_INLINE float widen(bfloat16 x) { return bit_cast<float>(unsigned(x.bits) << 16); }
+
+// GCC is left out on x86, where it would convert one element at a time.
+#if (defined(__F16C__) && __clang_major__ >= 15) || defined(__aarch64__)
+OK_INLINE float widen(float16 x) { return bit_cast<_Float16>(x.bits); }
+OK_INLINE float16 nearest_half(float x) { return {bit_cast<unsigned short>(_Float16(x))}; }
+#else
+// The same bits as the instructions give. They make a NaN quiet, and keep what fits of the rest.
 OK_INLINE float widen(float16 x) {
   const unsigned sign = unsigned(x.bits & 0x8000) << 16, rest = x.bits & 0x7fff;
   // Multiplying corrects the exponent's bias, and normalises a subnormal on the way.
   const unsigned finite = bit_cast<unsigned>(bit_cast<float>(rest << 13) * 0x1p112f);
-  return bit_cast<float>(sign | (rest >= 0x7c00 ? 0x7f800000 | rest << 13 : finite));
+  const unsigned special = (rest > 0x7c00 ? 0x7fc00000 : 0x7f800000) | rest << 13;
+  return bit_cast<float>(sign | (rest >= 0x7c00 ? special : finite));
 }
+OK_INLINE float16 nearest_half(float x) {
+  const unsigned bits = bit_cast<unsigned>(x), rest = bits & 0x7fffffff;
+  const float size = bit_cast<float>(rest);
+  const unsigned normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
+  // Next to 0.5 a float's last bit is worth 2^-24, as a subnormal half's is: the sum rounds.
+  const unsigned subnormal = bit_cast<unsigned>(size + 0.5f) - bit_cast<unsigned>(0.5f);
+  const unsigned finite = size < 0x1p-14f ? subnormal : normal;
+  const unsigned half = x != x ? 0x7e00 | (rest >> 13 & 0x1ff) : size >= 65520 ? 0x7c00 : finite;
+  return {static_cast<unsigned short>(half | (bits >> 16 & 0x8000))};
+}
+#endif
 
 template <class To> struct Narrow {
   template <class From> OK_INLINE To from(From x) { return static_cast<To>(x); }
@@ -43,16 +62,7 @@ template <> struct Narrow<bfloat16> {
   }
 };
 template <> struct Narrow<float16> {
-  OK_INLINE float16 from(float x) {
-    const unsigned bits = bit_cast<unsigned>(x), rest = bits & 0x7fffffff;
-    const float size = bit_cast<float>(rest);
-    const unsigned normal = (rest - (112u << 23) + 0xfff + (rest >> 13 & 1)) >> 13;
-    // Next to 0.5 a float's last bit is worth 2^-24, as a subnormal half's is: the sum rounds.
-    const unsigned subnormal = bit_cast<unsigned>(size + 0.5f) - bit_cast<unsigned>(0.5f);
-    const unsigned finite = size < 0x1p-14f ? subnormal : normal;
-    const unsigned half = x != x ? 0x7e00 : size >= 65520.0f ? 0x7c00 : finite;
-    return {static_cast<unsigned short>(half | (bits >> 16 & 0x8000))};
-  }
+  OK_INLINE float16 from(float x) { return nearest_half(x); }
 };
 
 template <class To, class From> OK_INLINE To to(From x) { return Narrow<To>::from(widen(x)); }
@@ -84,9 +94,19 @@ template <class T> OK_INLINE bool isinf(T) { return false; }
 OK_INLINE bool isinf(float x) { return abs(x) == infinity<float>; }
 OK_INLINE bool isinf(double x) { return abs(x) == infinity<double>; }
 
+// `x`, or a NaN if `other` is one. Merging bits is quicker than a blend, above all when `other` is
+// the same for a whole loop, as the bounds of clamp are.
+template <class T> OK_INLINE T or_nan(T integer, T) { return integer; }
+OK_INLINE float or_nan(float x, float other) {
+  return bit_cast<float>(bit_cast<int32>(x) | (other != other ? bit_cast<int32>(other) : 0));
+}
+OK_INLINE double or_nan(double x, double other) {
+  return bit_cast<double>(bit_cast<int64>(x) | (other != other ? bit_cast<int64>(other) : 0));
+}
+
 // Unlike C's fmax and fmin, these keep a NaN. Of 0 and -0 they keep the first.
-template <class T> OK_INLINE T maximum(T a, T b) { return (a < b) | (b != b) ? b : a; }
-template <class T> OK_INLINE T minimum(T a, T b) { return (b < a) | (b != b) ? b : a; }
+template <class T> OK_INLINE T maximum(T a, T b) { return or_nan(a < b ? b : a, b); }
+template <class T> OK_INLINE T minimum(T a, T b) { return or_nan(b < a ? b : a, b); }
 
 template <class T> OK_INLINE T floor(T integer) { return integer; }
 OK_INLINE float floor(float x) { return __builtin_floorf(x); }

@@ -13,6 +13,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, composite, pointwise, require, same, wrap_axis
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.transcendental import erf
+from opkit.kernels.aten.unary import sigmoid
 from opkit.kernels.patterns.numbers import require_fits, round_step, round_step_in_c
 
 
@@ -61,21 +62,22 @@ pointwise(
 )
 
 # gelu(x) is x times the chance that a normal variable is below x: x/2 (1 + erf(x / sqrt 2)).
-# The approximation has tanh(sqrt(2/pi) (x + 0.044715 x^3)) in place of the erf.
+# The approximation has tanh(sqrt(2/pi) (x + 0.044715 x^3)) in place of the erf. As
+# (1 + tanh(u)) / 2 is sigmoid(2u), it can be worked out with nothing that cancels.
 _ROOT_HALF, _STEEPNESS, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 
 
 def _gelu(x: Array, approximate: str) -> Any:
     if approximate == "tanh":
-        return x / 2 * (1 + np.tanh(_STEEPNESS * (x + _CUBIC * x * x * x), dtype=float64))
+        return x * sigmoid(2 * _STEEPNESS * (x + _CUBIC * x * x * x))
     return x / 2 * (1 + erf(x * _ROOT_HALF))
 
 
 def _gelu_in_c(approximate: str) -> str:
     if approximate == "tanh":
-        inner = f"T({_STEEPNESS}) * (self + T({_CUBIC}) * self * self * self)"
-        return f"self / 2 * (1 + ok::tanh({inner}))"
-    return f"self / 2 * (1 + ok::erf(self * T({_ROOT_HALF})))"
+        slope = f"ok::fma(self * self, T({2 * _STEEPNESS * _CUBIC}), T({2 * _STEEPNESS}))"
+        return f"self * ok::sigmoid(self * {slope})"
+    return "ok::gelu(self)"
 
 
 def _check_approximation(approximate: str) -> None:

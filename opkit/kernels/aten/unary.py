@@ -4,9 +4,11 @@ NumPy's float32 exp, log and tanh miss the last bit or two, and differently on e
 So the portable kernels work in float64, and the result is rounded when it is stored.
 """
 
+from typing import Any
+
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, NUMBERS, bool_, float64, int8
+from opkit.core.dtypes import INTEGERS, NUMBERS, Array, bool_, float64, int8
 from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.arithmetic import flat_gradient
@@ -15,7 +17,7 @@ pointwise(
     library,
     "exp(Tensor self) -> Tensor",
     INT_TO_FLOAT,
-    numpy=lambda x: np.exp(x, dtype=float64),
+    numpy=lambda x: np.exp(x.astype(float64)),
     c="ok::exp(self)",
     grad={"self": lambda grad, result: grad * result},
 )
@@ -51,12 +53,20 @@ pointwise(
     c="1 / self",
     grad={"self": lambda grad, result: -grad * (result * result)},
 )
+
+
+def sigmoid(x: Array) -> Any:
+    """1 / (1 + exp(-x)). As it stands, that would overflow where the result is subnormal."""
+    small = np.exp(-np.abs(x), dtype=float64)
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
 pointwise(
     library,
     "sigmoid(Tensor self) -> Tensor",
     INT_TO_FLOAT,
-    numpy=lambda x: 1 / (1 + np.exp(-x)),
-    c="1 / (1 + ok::exp(-self))",
+    numpy=sigmoid,
+    c="ok::sigmoid(self)",
     grad={"self": lambda grad, result: grad * (1 - result) * result},
 )
 pointwise(

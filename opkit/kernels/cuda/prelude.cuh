@@ -72,6 +72,13 @@ template <class T> OK_INLINE T fma(T a, T b, T c) { return a * b + c; }
 OK_INLINE float fma(float a, float b, float c) { return ::fmaf(a, b, c); }
 OK_INLINE double fma(double a, double b, double c) { return ::fma(a, b, c); }
 
+// 1 / (1 + exp(-x)). As it stands, that would overflow where the result is subnormal.
+template <class T> OK_INLINE T sigmoid(T x) {
+  const T small = exp(-abs(x));
+  return (x < 0 ? small : 1) / (1 + small);
+}
+template <class T> OK_INLINE T gelu(T x) { return x / 2 * (1 + erf(x * T(0.7071067811865476))); }
+
 template <class T> OK_INLINE T abs(T integer) { return integer < 0 ? -integer : integer; }
 template <class T> OK_INLINE T floor(T integer) { return integer; }
 template <class T> OK_INLINE T ceil(T integer) { return integer; }

@@ -19,6 +19,21 @@ template <class T, class U> constexpr U by_precision(U for_float, U for_double) 
   return sizeof(T) == sizeof(float) ? for_float : for_double;
 }
 
+// Some functions have a short method for ordinary arguments and a long one for the rest. A vector
+// loop with both would pay for both at every element. So such a function asks its `path` whether
+// to take the short one, and a generated loop tries a block on the Quick path before it chooses.
+// An ordinary element takes the short method on either path, so its neighbours cannot change it.
+struct Careful {
+  bool is_short(bool is_ordinary) const { return is_ordinary; }
+};
+struct Quick {
+  int& misfits;  // not 0 once the short method has been given an argument that it cannot take
+  bool is_short(bool is_ordinary) const {
+    misfits |= is_ordinary ? 0 : -1;
+    return true;
+  }
+};
+
 // 2^n, which must be a normal number.
 template <class T> OK_INLINE T power_of_two(int n) {
   using F = Format<T>;
@@ -27,6 +42,16 @@ template <class T> OK_INLINE T power_of_two(int n) {
 
 // The n with 2^n <= size < 2^(n+1). It is -1023 for 0 and subnormals, 1024 for infinity and NaN.
 OK_INLINE int exponent_of(double size) { return int(bit_cast<int64>(size) >> 52 & 0x7ff) - 1023; }
+
+// The whole number nearest to a b, as an int and as a T. It must be well below 2^mantissa.
+template <class T> struct Whole { int integer; T value; };
+template <class T> OK_INLINE Whole<T> nearest_whole(T a, T b) {
+  using Bits = typename Format<T>::Bits;
+  // Adding a number this large leaves no bits for a fraction, so the sum's low bits are the answer.
+  constexpr T shift = T(3LL << (Format<T>::mantissa - 1));
+  const T shifted = fma(a, b, shift);
+  return {int(bit_cast<Bits>(shifted) - bit_cast<Bits>(shift)), shifted - shift};
+}
 
 constexpr double factorial(int n) { return n < 2 ? 1 : n * factorial(n - 1); }
 
@@ -37,10 +62,16 @@ template <auto term, int first, int last, class T> OK_INLINE T series(T x) {
   else return fma(series<term, first + 1, last>(x), x, coefficient);
 }
 
-// The same with coefficients from a table.
-template <int first = 0, class T, int count> OK_INLINE T polynomial(const T (&table)[count], T x) {
-  if constexpr (first == count - 1) return table[first];
-  else return fma(polynomial<first + 1>(table, x), x, table[first]);
+// table[first] + table[first + 2] z + table[first + 4] z^2 + ...
+template <int first, class T, int count> OK_INLINE T every_other(const T (&table)[count], T z) {
+  if constexpr (first + 2 >= count) return table[first];
+  else return fma(every_other<first + 2>(table, z), z, table[first]);
+}
+
+// With coefficients from a table. Each step of Horner's rule waits for the one before, so the odd
+// and the even terms are two chains, which the processor works on at once.
+template <class T, int count> OK_INLINE T polynomial(const T (&table)[count], T x) {
+  return fma(every_other<1>(table, x * x), x, every_other<0>(table, x * x));
 }
 
 // high + low, where low is what rounding to a double would lose: about 106 bits in all.

@@ -11,6 +11,13 @@ template <class T> OK_INLINE T trunc_divide(T a, T b) {
   else return trunc(a / b);
 }
 
+// While the quotient's whole part fits in a T, rounding can only take it one too high, and with
+// fma the rest is exact.
+template <class T> OK_INLINE T short_fmod(T a, T b) {
+  const T rest = fma(-trunc(a / b), b, a);
+  return rest < 0 ? rest + b : rest;
+}
+
 // Long division in base 2^28, with as many steps as the largest quotient of two floats has digits.
 // A digit times b is exact in a double.
 template <int place> OK_INLINE double long_division(double rest, double b, double inverse) {
@@ -19,13 +26,13 @@ template <int place> OK_INLINE double long_division(double rest, double b, doubl
   if constexpr (place > 0) return long_division<place - 1>(rest, b, inverse);
   else return rest < 0 ? rest + b : rest;
 }
-template <class T> OK_INLINE float positive_fmod(float a, T b) {
+template <class T> OK_INLINE float long_fmod(float a, T b) {
   return float(long_division<9>(a, b, 1.0 / b));
 }
 
 // The quotient of two doubles may have 2,000 bits, so this one loops for as long as it needs to,
 // on the significands as integers, 11 bits at a time.
-template <class T> OK_INLINE double positive_fmod(double a, T b) {
+template <class T> OK_INLINE double long_fmod(double a, T b) {
   if (!(a >= b && b > 0 && a < infinity<T>)) return nan<T>;
   const auto place = [](double x) { return maximum(exponent_of(x), -1022) - 52; };
   const auto whole = [&](double x) { return uint64(int64(scaled(x, -place(x)))); };
@@ -38,11 +45,13 @@ template <class T> OK_INLINE double positive_fmod(double a, T b) {
 }
 
 // What trunc_divide leaves: it has the sign of a. It is exact, as a - b * trunc(a / b) is not.
-template <class T> OK_INLINE T fmod(T a, T b) {
+template <class Path, class T> OK_INLINE T fmod(Path path, T a, T b) {
   if constexpr (is_integer<T>) {
     return could_trap(b) ? T(0) : T(a % b);
   } else {
-    const T rest = positive_fmod(abs(a), abs(b));
+    const bool is_ordinary = !(abs(a) >= abs(b) * power_of_two<T>(Format<T>::mantissa));
+    const bool is_short = has_fma && path.is_short(is_ordinary);
+    const T rest = is_short ? short_fmod(abs(a), abs(b)) : long_fmod(abs(a), abs(b));
     return abs(a) < abs(b) ? a : copysign(rest, a);
   }
 }
@@ -53,14 +62,14 @@ template <class T> OK_INLINE bool floor_is_lower(T rest, T b) {
 }
 
 // What floor_divide leaves: it has the sign of b.
-template <class T> OK_INLINE T remainder(T a, T b) {
-  const T rest = fmod(a, b);
+template <class Path, class T> OK_INLINE T remainder(Path path, T a, T b) {
+  const T rest = fmod(path, a, b);
   return floor_is_lower(rest, b) ? T(rest + b) : rest;
 }
 
 // Not floor(a / b): 1 / 0.1 rounds to 10, but 0.1 is a little over a tenth, and goes in 9 times.
-template <class T> OK_INLINE T floor_divide(T a, T b) {
-  const T rest = fmod(a, b);
+template <class Path, class T> OK_INLINE T floor_divide(Path path, T a, T b) {
+  const T rest = fmod(path, a, b);
   if constexpr (is_integer<T>) {
     return T(trunc_divide(a, b) - floor_is_lower(rest, b));
   } else {
@@ -69,6 +78,10 @@ template <class T> OK_INLINE T floor_divide(T a, T b) {
     return b == 0 ? a / b : copysign(whole, a / b);
   }
 }
+
+template <class T> OK_INLINE T fmod(T a, T b) { return fmod(Careful(), a, b); }
+template <class T> OK_INLINE T remainder(T a, T b) { return remainder(Careful(), a, b); }
+template <class T> OK_INLINE T floor_divide(T a, T b) { return floor_divide(Careful(), a, b); }
 
 // A count that is negative, or as large as the type is wide, shifts every bit out.
 template <class T> OK_INLINE bool shifts_all_out(T count) {

@@ -46,4 +46,19 @@ template <class T> OK_INLINE T erf(T x) {
   return copysign(size < 1 ? near : far, x);
 }
 
+// x times the chance that a normal variable is below x.
+template <class T> OK_INLINE T gelu(T x) { return x / 2 * (1 + erf(x * T(0.7071067811865476))); }
+
+// The chance of being above |x| is exp(|x| tail(|x|)) / 2, so one polynomial does for a float.
+// It is fitted up to 6, weighted by that chance, and falls steeply from there.
+constexpr float normal_tail[] = {
+    -0.79788536f, -0.31829834f, -0.036389377f, 0.0048988056f, -9.719142e-05f, -0.00012807902f,
+    2.7088196e-05f, -1.948006e-06f,
+};
+OK_INLINE float gelu(float x) {
+  const float size = abs(x) < 16 ? abs(x) : 16;
+  const float chance = exp_of_negative(size * polynomial(normal_tail, size)) / 2;
+  return fma(x < 0 ? x : -size, chance, x < 0 ? -0.0f : x);
+}
+
 }  // namespace ok

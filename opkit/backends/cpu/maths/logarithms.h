@@ -23,11 +23,15 @@ template <class T> OK_INLINE T with_log_limits(T x, T result) {
   return (x > 0) & (x < infinity<T>) ? result : special;
 }
 
+// log(1 + f) - f. As 2s = f - s f, the exact f can lead, and only this correction rounds.
+template <class T> OK_INLINE T log_correction(T f, T plus = 0) {
+  const T s = f / (2 + f), tail = s * s * series<log_term, 1, by_precision<T>(4, 11)>(s * s);
+  return fma(s, tail - f, plus);
+}
+
 template <class T> OK_INLINE T log(T x) {
   const auto [n, f] = split(x);
-  // 2s = f - s f. So the exact f leads, and only a correction rounds.
-  const T s = f / (2 + f), tail = s * s * series<log_term, 1, by_precision<T>(5, 11)>(s * s);
-  return with_log_limits(x, fma(n, ln2_high<T>, f + fma(s, tail - f, n * ln2_low<T>)));
+  return with_log_limits(x, fma(n, ln2_high<T>, f + log_correction(f, n * ln2_low<T>)));
 }
 
 // The logarithm of a positive, finite number, to some ten bits more than T has.
@@ -48,10 +52,19 @@ template <class T> OK_INLINE Pair long_log(T x) {
   return Pair{n, 0} * Pair{0x1.62e42fefa39efp-1, 0x1.abc9e3b39803fp-56} + sum;
 }
 
-// The extra bits make log2(8) and log10(1000) exactly 3.
+// Extra bits make log2(8) and log10(1000) exactly 3. With fma, two floats hold enough of them.
 template <class T> OK_INLINE T log_times(T x, Pair factor) {
-  const Pair log = long_log(x), product = log * factor;
-  return with_log_limits(x, T(by_precision<T>(log.high * factor.high, product.high + product.low)));
+  if constexpr (has_fma && sizeof(T) == sizeof(float)) {
+    const auto [n, f] = split(x);
+    const double step = factor.high * 0.6931471805599453;  // from x to 2x
+    const T high = factor.high, low = factor.high - high, step_high = step;
+    const T rest = fma(log_correction(f), high, fma(f, low, n * T(step - step_high)));
+    return with_log_limits(x, fma(n, step_high, fma(f, high, rest)));
+  } else {
+    const Pair log = long_log(x), product = log * factor;
+    const double result = by_precision<T>(log.high * factor.high, product.high + product.low);
+    return with_log_limits(x, T(result));
+  }
 }
 template <class T> OK_INLINE T log2(T x) {
   return log_times(x, {0x1.71547652b82fep+0, 0x1.777d0ffda0d24p-56});  // 1 / ln 2

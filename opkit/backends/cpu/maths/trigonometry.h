@@ -1,4 +1,4 @@
-// sin, cos, tan and their inverses, from Taylor series. Floats are worked out in double.
+// sin, cos, tan and their inverses, from Taylor series.
 
 namespace ok {
 
@@ -15,31 +15,36 @@ constexpr double two_over_pi_digits[] = {
 };
 OK_INLINE double digit(int k) { return two_over_pi_digits[k + 4]; }
 
-// size = (quadrant + 4n) pi/2 + r, with |r| <= pi/4.
-//
-// Subtracting multiples of a rounded pi/2 would leave nothing true of sin(1e22). So size is
-// multiplied by 2/pi digit by digit (the method of Payne and Hanek). The leading digits add only
-// whole turns, and are skipped: how many depends on the exponent.
-struct Turned { int quadrant; double r; };
+// size = (quadrant + 4n) pi/2 + r, with |r| about pi/4 at most.
+template <class T> struct Turned { int quadrant; T r; };
 
+// The short method (of Cody and Waite) subtracts a multiple of pi/2, which it knows to three times
+// the length of T. It needs fma, so that the products are not rounded.
+template <class T> OK_INLINE Turned<T> short_turn(T size) {
+  constexpr T high = half_pi.high, middle = by_precision<T>(-0x1.777a5cp-25, half_pi.low);
+  constexpr T low = by_precision<T>(-0x1.ee59dap-50, -0x1.f1976b7ed8fbcp-110);
+  const auto [whole, n] = nearest_whole(size, T(1 / half_pi.high));
+  return {whole, fma(n, -low, fma(n, -middle, fma(n, -high, size)))};
+}
+
+// That would leave nothing true of sin(1e22). So the long method (of Payne and Hanek) multiplies
+// by 2/pi digit by digit. The leading digits add only whole turns, and are skipped: how many
+// depends on the exponent.
 OK_INLINE double less_whole_turns(double quarters) { return quarters - 4 * round(quarters / 4); }
 
-// From a whole number below 2^51, by the shift that `reduce` uses. NaN does no harm.
-OK_INLINE int quadrant_of(double whole) { return int(bit_cast<int64>(whole + 0x3p51)) & 3; }
-
 // A float times a digit is exact in a double.
-OK_INLINE Turned turn(float size) {
+OK_INLINE Turned<double> long_turn(float size) {
   const int skipped = maximum((bit_cast<int32>(size) >> 23) - 127 - 25, 0) / 26;
   const double x = size * power_of_two<double>(-26 * skipped);
   const double leading = less_whole_turns(x * digit(skipped) * 0x1p-26);
   const double most = fma(x * 0x1p-52, digit(skipped + 1), leading);
   const double rest = x * 0x1p-78 * fma(digit(skipped + 3), 0x1p-26, digit(skipped + 2));
-  const double whole = round(most + rest);
-  return {quadrant_of(whole), (most - whole + rest) * half_pi.high};
+  const auto [quadrant, whole] = nearest_whole(most + rest, 1.0);
+  return {quadrant, (most - whole + rest) * half_pi.high};
 }
 
 // A double is cut into three digits of its own, so each column of the product is exact.
-OK_INLINE Turned turn(double size) {
+OK_INLINE Turned<double> long_turn(double size) {
   const int place = (maximum(exponent_of(size), -1) + 26) / 26 - 3;  // of its last digit
   const double x = size * power_of_two<double>(-26 * place);
   const double top = round(x * 0x1p-52), below = x - top * 0x1p52;
@@ -49,68 +54,93 @@ OK_INLINE Turned turn(double size) {
     return fma(top, digit(k + 2), fma(middle, digit(k + 1), last * digit(k)));
   };
   const double first = less_whole_turns(column(1) * 0x1p-26) + less_whole_turns(column(0));
-  const double second = column(2) * 0x1p-52, whole = round(first + second);
+  const double second = column(2) * 0x1p-52;
+  const auto [quadrant, whole] = nearest_whole(first + second, 1.0);
   // A double can be within 2^-61 of a multiple of pi/2, and then all of these columns count.
   const Pair upper = exact_sum(first - whole + second, column(3) * 0x1p-78);
   const Pair lower = exact_sum(column(4) * 0x1p-104, column(5) * 0x1p-130);
   const Pair r = (upper + lower + Pair{column(6) * 0x1p-156, 0}) * half_pi;
-  return {size < 0.5 ? 0 : quadrant_of(whole), size < 0.5 ? size : r.high + r.low};
+  return {size < 0.5 ? 0 : quadrant, size < 0.5 ? size : r.high + r.low};
+}
+
+template <class Wide, class Path, class T> OK_INLINE Turned<Wide> turn(Path path, T size) {
+  if (has_fma && path.is_short(!(size > 0x1p17f))) return short_turn<Wide>(size);
+  const auto [quadrant, r] = long_turn(size);
+  return {quadrant, Wide(r)};
 }
 
 constexpr double sin_term(int k) { return (k % 2 ? -1 : 1) / factorial(2 * k + 1); }
 constexpr double cos_term(int k) { return (k % 2 ? -1 : 1) / factorial(2 * k); }
 
 // sin(quadrant pi/2 + r), to the precision of T.
-template <class T> OK_INLINE double sine(int quadrant, double r) {
-  constexpr int last = by_precision<T>(4, 8);
-  const double z = r * r, sin = fma(r * z, series<sin_term, 1, last>(z), r);
-  const double cos = series<cos_term, 0, by_precision<T>(5, 8)>(z);
-  const double size = quadrant & 1 ? cos : sin;
+template <class T, class Wide> OK_INLINE Wide sine(int quadrant, Wide r) {
+  const Wide z = r * r, sin = fma(r * z, series<sin_term, 1, by_precision<T>(4, 8)>(z), r);
+  const Wide cos = series<cos_term, 0, by_precision<T>(5, 8)>(z);
+  const Wide size = quadrant & 1 ? cos : sin;
   return quadrant & 2 ? -size : size;
 }
 
-template <class T> OK_INLINE T sin(T x) {
-  const auto [quadrant, r] = turn(abs(x));
-  return T(sine<T>(quadrant, r)) * copysign(T(1), x);
+template <class Path, class T> OK_INLINE T sin(Path path, T x) {
+  const auto [quadrant, r] = turn<T>(path, abs(x));
+  return sine<T>(quadrant, r) * copysign(T(1), x);
 }
 
-template <class T> OK_INLINE T cos(T x) {
-  const auto [quadrant, r] = turn(abs(x));
-  return T(sine<T>(quadrant + 1, r));
+template <class Path, class T> OK_INLINE T cos(Path path, T x) {
+  const auto [quadrant, r] = turn<T>(path, abs(x));
+  return sine<T>(quadrant + 1, r);
 }
 
-template <class T> OK_INLINE T tan(T x) {
-  const auto [quadrant, r] = turn(abs(x));
-  return T(sine<T>(quadrant, r) / sine<T>(quadrant + 1, r)) * copysign(T(1), x);
+// In double, or the errors of the two series and of their ratio would add up to over 2 ULP.
+template <class Path, class T> OK_INLINE T tan(Path path, T x) {
+  const auto [quadrant, r] = turn<double>(path, abs(x));
+  const double sin = sine<T>(0, r), cos = sine<T>(1, r);
+  return T((quadrant & 1 ? -cos : sin) / (quadrant & 1 ? sin : cos)) * copysign(T(1), x);
+}
+
+template <class T> OK_INLINE T sin(T x) { return sin(Careful(), x); }
+template <class T> OK_INLINE T cos(T x) { return cos(Careful(), x); }
+template <class T> OK_INLINE T tan(T x) { return tan(Careful(), x); }
+
+// quarters pi/2 + lead + rest, with in effect one rounding.
+template <class T> OK_INLINE T angle(T quarters, T lead, T rest) {
+  constexpr T high = by_precision<T>(0x1.921fb8p+0, half_pi.high);  // short, so products are exact
+  constexpr T low = half_pi.high - high + half_pi.low;
+  const T sum = fma(quarters, high, lead), lost = fma(quarters, high, -sum) + lead;
+  return sum + (lost + fma(quarters, low, rest));
 }
 
 constexpr double atan_term(int k) { return (k % 2 ? -1.0 : 1.0) / (2 * k + 1); }
 
-// The angle of the point (x, y), to the precision of T. It is measured from the nearest axis or
-// diagonal, so the series sees a tangent of tan(pi/8) at most.
-template <class T> OK_INLINE T angle(double y, double x) {
-  const bool is_steep = abs(y) > abs(x), is_left = copysign(1.0, x) < 0;
-  const double near = is_steep ? abs(x) : abs(y), far = is_steep ? abs(y) : abs(x);
-  const bool is_diagonal = (near > far * 0.41421356237309503) | ((near == far) & (far != 0));
-  const double scale = far > 1 ? 0.5 : 1;  // or the sum could overflow
-  const double rise = is_diagonal ? (near - far) * scale : near;
-  const double run = is_diagonal ? near * scale + far * scale : far;
-  const double ratio = rise / run, t = near == far ? 0 : ratio;  // also for two zeros or infinities
-  const double small = fma(t * t * t, series<atan_term, 1, by_precision<T>(8, 20)>(t * t), t);
-  const double right = is_diagonal ? 0.5 : is_steep ? 1 : 0, quarters = is_left ? 2 - right : right;
-  const double offset = fma(quarters, half_pi.low, is_steep != is_left ? -small : small);
-  return T(copysign(fma(quarters, half_pi.high, offset), y));
+// The angle is measured from an axis or a diagonal, so the series sees a tangent of 1/2 at most.
+template <class T> OK_INLINE T atan2(T y, T x) {
+  const bool is_steep = abs(y) > abs(x), is_left = copysign(T(1), x) < 0;
+  const T near = is_steep ? abs(x) : abs(y), far = is_steep ? abs(y) : abs(x);
+  const bool is_diagonal = (2 * near >= far) & (far != 0) & ((far < infinity<T>) | (near == far));
+  const T scale = far > 1 ? 0.5 : 1;  // or the sum could overflow
+  const T rise = is_diagonal ? (near - far) * scale : near;
+  const T run = is_diagonal ? near * scale + far * scale : far;
+  const T ratio = near == far ? 0 : rise / run;  // also for two zeros or infinities
+  const T t = is_steep != is_left ? -ratio : ratio;
+  const T rest = t * t * t * series<atan_term, 1, by_precision<T>(11, 25)>(t * t);
+  const T right = is_diagonal ? 0.5 : is_steep ? 1 : 0;
+  return copysign(angle(is_left ? 2 - right : right, t, rest), y);
+}
+template <class T> OK_INLINE T atan(T x) { return atan2(x, T(1)); }
+
+constexpr double asin_term(int k) {
+  return k == 0 ? 1 : asin_term(k - 1) * (2 * k - 1) * (2 * k - 1) / (2 * k * (2 * k + 1));
 }
 
-// sqrt(1 - x^2), without the cancellation near 1.
-OK_INLINE double other_side(double x) {
-  const Pair square = exact_product(x, x);
-  return sqrt(1 - square.high - square.low);
+// quarters pi/2 + sign asin(size). Above 1/2 the series would be slow to converge, but there
+// asin(size) = pi/2 - 2 asin(sqrt((1 - size) / 2)).
+template <class T> OK_INLINE T plus_arcsine(T quarters, T sign, T size) {
+  const bool is_large = size > T(0.5);
+  const T z = is_large ? (1 - size) / 2 : size * size;
+  const T lead = sign * (is_large ? -2 * sqrt(z) : size);
+  const T rest = lead * z * series<asin_term, 1, by_precision<T>(10, 24)>(z);
+  return angle(is_large ? quarters + sign : quarters, lead, rest);
 }
-
-template <class T> OK_INLINE T atan2(T y, T x) { return angle<T>(y, x); }
-template <class T> OK_INLINE T atan(T x) { return angle<T>(x, 1); }
-template <class T> OK_INLINE T asin(T x) { return angle<T>(x, other_side(x)); }
-template <class T> OK_INLINE T acos(T x) { return angle<T>(other_side(x), x); }
+template <class T> OK_INLINE T asin(T x) { return copysign(plus_arcsine(T(0), T(1), abs(x)), x); }
+template <class T> OK_INLINE T acos(T x) { return plus_arcsine(T(1), copysign(T(1), -x), abs(x)); }
 
 }  // namespace ok
