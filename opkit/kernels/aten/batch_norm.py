@@ -103,7 +103,7 @@ def _bias_gradient(grad: Any, bias_shape: Shape) -> Any:
     return aten.sum(wide(grad[0]), _other_axes(grad[0])).reshape(bias_shape)
 
 
-def _define(schema: str, out: str | None, shape: Any = _shapes, cuda: Any = None) -> Any:
+def _define(schema: str, out: str | None, shape: Any = _shapes, **kernels: Any) -> Any:
     return general(
         library,
         schema,
@@ -113,7 +113,7 @@ def _define(schema: str, out: str | None, shape: Any = _shapes, cuda: Any = None
         out=out,
         grad={"input": _input_gradient, "weight": _weight_gradient, "bias": _bias_gradient},
         constant_results=(1, 2, 3, 4),
-        cuda=cuda,
+        **kernels,
     )
 
 
@@ -140,6 +140,14 @@ def inference(
     out = input * scale
     out += (0 if bias is None else bias.reshape(channels)) - running_mean.reshape(channels) * scale
     return out, np.empty(0), np.empty(0)
+
+
+def _fit_inference(
+    input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, out: Any
+) -> Any:
+    from opkit.kernels.cpu.channels import fit_batch_norm
+
+    return fit_batch_norm(input, weight, bias, running_mean, running_var, eps, out[0])
 
 
 def _inference_on_cuda(
@@ -202,6 +210,7 @@ _define(
     f"{_NAME}_no_training({_INPUTS}, {_RUNNING}, float momentum, float eps) -> ({_RESULTS})",
     "out",
     cuda=_inference_on_cuda,
+    optimized=_fit_inference,
 )(inference)
 _define(
     f"{_NAME}.no_stats({_INPUTS}, {_OPTIONS}) -> ({_RESULTS})",
