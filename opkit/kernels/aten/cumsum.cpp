@@ -2,51 +2,68 @@
 
 #include "cpu/runs.h"
 
-constexpr int most_at_once = 1024;
+constexpr int most_rows = 1024;
+
+template <class T, class In> OK_INLINE T as(In x) {
+  T value;
+  convert(x, value);
+  return value;
+}
 
 // Each sum would wait for the one before it. Within a group of four, only the last has to.
-template <class T> OK_INLINE T scan(const T* x, T* out, int64 n, T sum) {
-  int64 i = 0;
-  OK_SCALAR_LOOP for (; i + 4 <= n; i += 4) {
-    const T one = x[i], two = one + x[i + 1], three = two + x[i + 2], four = three + x[i + 3];
-    out[i] = sum + one, out[i + 1] = sum + two, out[i + 2] = sum + three;
-    out[i + 3] = sum += four;
+template <class T, class In, class Out>
+OK_INLINE T scan(const In* x, int64 step, Out* out, int64 out_step, int64 n, T sum) {
+  OK_SCALAR_LOOP for (; n >= 4; n -= 4, x += 4 * step, out += 4 * out_step) {
+    const T one = as<T>(x[0]), two = one + as<T>(x[step]);
+    const T three = two + as<T>(x[2 * step]), four = three + as<T>(x[3 * step]);
+    convert(sum + one, out[0]);
+    convert(sum + two, out[out_step]);
+    convert(sum + three, out[2 * out_step]);
+    convert(sum += four, out[3 * out_step]);
   }
-  OK_SCALAR_LOOP for (; i < n; ++i) out[i] = sum += x[i];
+  OK_SCALAR_LOOP for (; n > 0; --n, x += step, out += out_step) convert(sum += as<T>(*x), *out);
   return sum;
 }
 
-// The operands of both walks are the input and the result. An item is a tile of rows.
-template <class T>
-void cumsum(ok::Range tiles, const void* input, void* output, int64 dtype, int64 out_dtype,
-            const int64* across_axes, const int64* along_axis, int64 most_rows, bool by_columns) {
-  const Source<T> source = {input, Dtype(dtype)};
-  const Target<T> target = {output, Dtype(out_dtype)};
-  const auto &across = Axes<2>::at(across_axes), &along = Axes<2>::at(along_axis);
-  alignas(64) T buffer[most_at_once], sums[most_at_once];
+// A tile of rows. Their first elements are x[j * gap], and likewise for `out`.
+template <class T, class In, class Out>
+OK_INLINE void scan_tile(const In* x, Out* out, int64 rows, const Axes<2>& across,
+                         const Axes<2>& along) {
+  const int64 gap = across.step(0), out_gap = across.step(1);
+  const int64 step = along.step(0), out_step = along.step(1), length = along.size;
+  T sums[most_rows];
+  OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) sums[j] = 0;
+  if (gap == 1 && out_gap == 1 && rows >= 8) {  // side by side, so a vector takes several rows
+    for (int64 i = 0; i < length; ++i, x += step, out += out_step) {
+      OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) convert(sums[j] += as<T>(x[j]), out[j]);
+    }
+    return;
+  }
+  // A run of each row in turn, in case they share cache lines.
+  const int64 most = step == 1 && out_step == 1 ? length : 32;
+  for (int64 i = 0; i < length; i += most, x += most * step, out += most * out_step) {
+    const int64 n = least(length - i, most);
+    OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) {
+      sums[j] = scan(x + j * gap, step, out + j * out_gap, out_step, n, sums[j]);
+    }
+  }
+}
 
+// The result has the input's dtype if `keeps_dtype`, and otherwise T. An item is a tile.
+template <class T, bool keeps_dtype>
+void cumsum(ok::Range tiles, const void* x, void* out, int64 dtype, const int64* across_axes,
+            const int64* along_axis, int64 width) {
+  const auto &across = Axes<2>::at(across_axes), &along = Axes<2>::at(along_axis);
   for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
-    const auto [at, width] = across.tile(tile, most_rows);
-    if (by_columns) {
-      OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) sums[j] = 0;
-      for (int64 i = 0; i < along.size; ++i) {
-        const int64 to = at[1] + i * along.step(1);
-        const T* x = source.read(at[0] + i * along.step(0), across.step(0), width, buffer);
-        OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) sums[j] += x[j];
-        target.scatter(target, to, across.step(1), width, sums);
-      }
-      continue;
-    }
-    for (int64 j = 0; j < width; ++j) {
-      T sum = 0;
-      for (int64 i = 0; i < along.size; i += most_at_once) {
-        const int64 n = least(along.size - i, most_at_once);
-        const int64 from = at[0] + j * across.step(0) + i * along.step(0);
-        const int64 to = at[1] + j * across.step(1) + i * along.step(1);
-        T* out = target.place(to, along.step(1), sums);
-        sum = scan(source.read(from, along.step(0), n, buffer), out, n, sum);
-        target.write(to, along.step(1), n, out);
-      }
-    }
+    const auto start = across.tile(tile, width);
+    with_type<T, !is_float<T>>(Dtype(dtype), [&](auto type) {
+      using In = decltype(type);
+      const In* first = static_cast<const In*>(x) + start.offset[0];
+      const auto into = [&](auto* results) {
+        scan_tile<T>(first, results + start.offset[1], start.room, across, along);
+      };
+      if constexpr (keeps_dtype) into(static_cast<In*>(out));
+      else into(static_cast<T*>(out));
+    });
   }
 }

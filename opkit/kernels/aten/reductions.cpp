@@ -11,12 +11,12 @@ template <class T> struct Sum : Basic<T> {
   Partial join(Partial a, Partial b) const { return a + b; }
 
   void add_run(Partial& total, const T* x, int64 n, int64, int64) const {
-    total = total + Partial{sum_run(x, n)};
+    total = total + sum_run(x, n, itself);
   }
 
   template <int lines>
   void add_lines(Partial* totals, const T* x, int64 gap, int64 n, int64, int64) const {
-    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
+    OK_VECTOR_LOOP_BY_8 for (int64 j = 0; j < n; ++j) {
       totals[j] = totals[j] + Partial{fold_column<lines>(x + j, gap, itself, plus)};
     }
   }
@@ -30,7 +30,6 @@ template <class T> struct Sum : Basic<T> {
 
 template <class T> struct Product : Basic<T> {
   using Partial = T;
-  static constexpr auto times = [](auto a, auto b) { return a * b; };
   Product(int64, double) {}
 
   T start() const { return 1; }
@@ -40,8 +39,11 @@ template <class T> struct Product : Basic<T> {
     product *= fold_run(x, n, T(1), itself, times);
   }
 
-  template <int lines> void add_lines(T* products, const T* x, int64 gap, int64 n, int64, int64) const {
-    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) products[j] *= fold_column<lines>(x + j, gap, itself, times);
+  template <int lines>
+  void add_lines(T* products, const T* x, int64 gap, int64 n, int64, int64) const {
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
+      products[j] *= fold_column<lines>(x + j, gap, itself, times);
+    }
   }
 
   T first(T product, int64) const { return product; }
@@ -59,6 +61,7 @@ template <class T> struct Any : Basic<T> {
   using Partial = T;
   using Result = ok::uint8;
   static constexpr bool reads_integers = false;
+  static constexpr int run_bytes = 1 << 15;  // it stops after the run that settles it
   static constexpr auto either = [](auto a, auto b) { return a | b; };
   T mask;
   Any(int64 mask, double) : mask(T(mask)) {}
@@ -72,7 +75,9 @@ template <class T> struct Any : Basic<T> {
   }
 
   template <int lines> void add_lines(T* bits, const T* x, int64 gap, int64 n, int64, int64) const {
-    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) bits[j] |= fold_column<lines>(x + j, gap, itself, either);
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
+      bits[j] |= fold_column<lines>(x + j, gap, itself, either);
+    }
   }
 
   Result first(T bits, int64) const { return (bits & mask) != 0; }

@@ -4,7 +4,6 @@
 // the largest at 0, exp cannot overflow. A NaN needs no care: it reaches every result by the sum.
 // Only the first pass waits for memory, and exp is most of the work.
 
-#include "cpu/runs.h"
 #include "cpu/lanes.h"
 
 constexpr int run_length = 1024;  // also the most elements in a tile of short rows
@@ -13,12 +12,14 @@ constexpr int exp_block = 32;
 template <class T> struct Softmax {
   Source<T> source;
   Target<T> target;
-  const Axes<2>&across, &along;  // their operands are the input and the result
+  const Axes<2>& across;  // the operands of both are the input and the result
+  const Axes<2>& along;
   bool logarithm;
   alignas(64) T shifted[run_length + exp_block], weights[run_length + exp_block];
   alignas(64) T tops[run_length], factors[run_length];
 
-  Softmax(Source<T> source, Target<T> target, const Axes<2>& across, const Axes<2>& along, bool logarithm)
+  Softmax(Source<T> source, Target<T> target, const Axes<2>& across, const Axes<2>& along,
+          bool logarithm)
       : source(source), target(target), across(across), along(along), logarithm(logarithm) {}
 
   static T largest(const T* x, int64 n) { return fold_run(x, n, -ok::infinity<T>, itself, larger); }
@@ -31,10 +32,20 @@ template <class T> struct Softmax {
   }
 
   // weights = exp(shifted). It runs on past n, so that no element is left to a scalar loop.
-  __attribute__((noinline)) void exponentiate(int64 n) {
+  // Memory would be idle meanwhile, so it fetches n elements of what is read and written next.
+  __attribute__((noinline)) void exponentiate(int64 n, int64 next_read, int64 next_written) {
+    const int size = source.dtype == dtype_of<T> ? sizeof(T) : 2;
+    const char* input = static_cast<const char*>(source.data) + next_read * size;
+    const char* result = static_cast<const char*>(target.data) + next_written * size;
     for (int i = 0; i < exp_block; ++i) shifted[n + i] = 0;
     for (int64 block = 0; block < n; block += exp_block) {
-      OK_INDEPENDENT for (int i = 0; i < exp_block; ++i) weights[block + i] = ok::exp_of_negative(shifted[block + i]);
+      for (int line = 0; line < exp_block * sizeof(T); line += 64) {
+        __builtin_prefetch(input + block * size + line);
+        __builtin_prefetch(result + block * size + line, 1);
+      }
+      OK_INDEPENDENT for (int i = 0; i < exp_block; ++i) {
+        weights[block + i] = ok::exp_of_negative(shifted[block + i]);
+      }
     }
   }
 
@@ -55,8 +66,8 @@ template <class T> struct Softmax {
       const T* x = source.read(at[0] + j * across.step(0), along.step(0), n, weights + j * n);
       subtract(shifted + j * n, n, x, largest(x, n));
     }
-    exponentiate(rows * n);
-    for (int64 j = 0; j < rows; ++j) factors[j] = sum_run(weights + j * n, n);
+    exponentiate(rows * n, at[0] + rows * across.step(0), at[1]);
+    for (int64 j = 0; j < rows; ++j) factors[j] = T(sum_run(weights + j * n, n, itself).rounded());
     finish_factors(rows);
     for (int64 j = 0; j < rows; ++j) {
       const int64 to = at[1] + j * across.step(1);
@@ -75,13 +86,15 @@ template <class T> struct Softmax {
       return source.read(at[0] + i * along.step(0), along.step(0), length(i), shifted);
     };
     T top = -ok::infinity<T>;
-    for (int64 i = 0; i < along.size; i += run_length) top = larger(top, largest(read(i), length(i)));
+    for (int64 i = 0; i < along.size; i += run_length) {
+      top = larger(top, largest(read(i), length(i)));
+    }
 
     Total<T> total = {};
     for (int64 i = 0; i < along.size; i += run_length) {
       subtract(shifted, length(i), read(i), top);
-      exponentiate(length(i));
-      total = total + Total<T>{sum_run(weights, length(i))};
+      exponentiate(length(i), at[0] + across.step(0) + i, at[1] + i);
+      total = total + sum_run(weights, length(i), itself);
       if (keeps) map_run(target.place(at[1] + i, 1, weights), length(i), itself, weights);
     }
     factors[0] = T(total.rounded());
@@ -91,7 +104,7 @@ template <class T> struct Softmax {
       const int64 n = length(i), to = at[1] + i * along.step(1);
       T* out = target.place(to, along.step(1), weights);
       if (!keeps) subtract(shifted, n, read(i), top);
-      if (!keeps && !logarithm) exponentiate(n);
+      if (!keeps && !logarithm) exponentiate(n, at[0] + i + n, to);
       if (logarithm) subtract(out, n, shifted, factors[0]);
       else multiply(out, n, keeps ? out : weights, factors[0]);
       target.write(to, along.step(1), n, out);
@@ -100,8 +113,6 @@ template <class T> struct Softmax {
 
   // Rows that lie side by side in memory, as along axis 0. A line is one element of each.
   void columns(const int64* at, int64 n) {
-    constexpr auto minus = [](auto a, auto b) { return a - b; };
-    constexpr auto times = [](auto a, auto b) { return a * b; };
     const bool keeps = !logarithm && target.is_dense(across.step(1));
     const auto read = [&](int64 i) {
       return source.read(at[0] + i * along.step(0), across.step(0), n, shifted);
@@ -112,7 +123,7 @@ template <class T> struct Softmax {
 
     for (int64 i = 0; i < along.size; ++i) {
       map_run(shifted, n, minus, read(i), tops);
-      exponentiate(n);
+      exponentiate(n, at[0] + (i + 1) * along.step(0), at[1] + i * along.step(1));
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) totals[j] = totals[j] + Total<T>{weights[j]};
       if (keeps) map_run(target.place(at[1] + i * along.step(1), 1, weights), n, itself, weights);
     }
@@ -123,7 +134,7 @@ template <class T> struct Softmax {
       const int64 to = at[1] + i * along.step(1);
       T* out = target.place(to, across.step(1), weights);
       if (!keeps) map_run(shifted, n, minus, read(i), tops);
-      if (!keeps && !logarithm) exponentiate(n);
+      if (!keeps && !logarithm) exponentiate(n, at[0] + (i + 1) * along.step(0), to);
       if (logarithm) map_run(out, n, minus, shifted, factors);
       else map_run(out, n, times, keeps ? out : weights, factors);
       target.write(to, across.step(1), n, out);

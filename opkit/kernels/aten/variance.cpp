@@ -9,6 +9,7 @@
 struct Variance : Basic<double> {
   struct Partial { double count, sum, squares; };  // the squares of the distances from their mean
   static constexpr bool has_second = true;
+  static constexpr int run_bytes = 1 << 14;  // to stay in the cache for the second pass
   double correction;
   Variance(int64, double correction) : correction(correction) {}
 
@@ -25,8 +26,8 @@ struct Variance : Basic<double> {
   }
 
   void add_run(Partial& all, const double* x, int64 n, int64, int64) const {
-    const double sum = sum_run(x, n);
-    all = join(all, {double(n), sum, fold_run(x, n, 0.0, squares_about(sum / n), plus)});
+    const double sum = sum_run(x, n, itself).rounded();
+    all = join(all, {double(n), sum, sum_run(x, n, squares_about(sum / n)).rounded()});
   }
 
   template <int lines>
@@ -38,6 +39,8 @@ struct Variance : Basic<double> {
     }
   }
 
-  double first(Partial all, int64 size) const { return all.squares / larger(size - correction, 0.0); }
+  double first(Partial all, int64 size) const {
+    return all.squares / larger(size - correction, 0.0);
+  }
   double second(Partial all, int64 size) const { return all.sum / size; }
 };

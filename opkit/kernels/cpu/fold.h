@@ -10,24 +10,28 @@
 //   T, Result               the type that it reads, and that of its first result
 //   Partial                 what it knows of some of a row's elements
 //   start(), join(a, b)     that of none, and of two sets together
-//   add_run(partial, x, n, position, step)      takes in n elements of one row
-//   add_lines<k>(partials, x, gap, n, position, step)   takes in k elements of each of n rows
-//   first(partial, size), second(partial, size)   the results; `Second` is the type of the second
+//   add_run                 takes in n elements of one row
+//   add_lines<k>            takes in k elements of each of n rows, from lines `gap` apart
+//   first, second           the results, from a whole row's Partial and its size
+//
+// Both ways of adding are told their first element's position in the row, and the step to the next.
 
-#include "cpu/runs.h"
 #include "cpu/lanes.h"
 
 constexpr int lines_at_once = 8;  // so that the partials are loaded and stored that much less often
 constexpr int most_columns = 1024;
 constexpr int buffer_bytes = 16384;
-constexpr int run_bytes = 2048;   // a sum in T goes no further before it joins a wider total
 
 // `of(x[0])`, `of(x[gap])`, ... joined in pairs, then in pairs of pairs.
 template <int lines, class T, class Of, class Join>
 OK_INLINE T fold_column(const T* x, int64 gap, Of of, Join join) {
   constexpr int half = lines / 2;
-  if constexpr (lines == 1) return of(*x);
-  else return join(fold_column<half>(x, gap, of, join), fold_column<half>(x + half * gap, gap, of, join));
+  if constexpr (lines == 1) {
+    return of(*x);
+  } else {
+    const T upper = fold_column<half>(x, gap, of, join);
+    return join(upper, fold_column<half>(x + half * gap, gap, of, join));
+  }
 }
 
 // What an Op has unless it says otherwise.
@@ -35,6 +39,7 @@ template <class Type> struct Basic {
   using T = Type;
   using Result = T;
   using Second = T;
+  static constexpr int run_bytes = 1 << 17;  // the most that add_run gets
   static constexpr bool has_second = false, has_position = false;
   static constexpr bool reads_integers = dtype_of<T> == Dtype::int64;
   template <class Partial> bool is_settled(Partial) const { return false; }
@@ -63,10 +68,11 @@ template <class Op> struct Folder {
 
   // Elements `begin` to `end` of `width` rows, the first of which starts at `offset`.
   void by_rows(int64 offset, int64 width, int64 begin, int64 end) {
+    const int64 most = (source.is_dense(along.step(0)) ? Op::run_bytes : buffer_bytes) / sizeof(T);
     clear(width);
     for (int64 n; begin < end; begin += n) {
       const auto [at, room] = along.locate(begin);
-      n = least(least(room, end - begin), run_bytes / sizeof(T));
+      n = least(least(room, end - begin), most);
       for (int64 j = 0; j < width; ++j) {
         if (op.is_settled(partials[j])) continue;
         const T* x = source.read(offset + at[0] + j * gap, along.step(0), n, buffer);
@@ -78,22 +84,27 @@ template <class Op> struct Folder {
   // The same. A line is one element of each row. Where lines are too short for vectors but follow
   // one another in memory, as in a tall, thin matrix, `group` of them pass for one.
   void by_columns(int64 offset, int64 width, int64 begin, int64 end, int64 group) {
-    const int64 full = width * group, line_gap = along.step(0) * group, step = along.step(1) * group;
+    const int64 full = width * group;
+    const int64 line_gap = along.step(0) * group, step = along.step(1) * group;
     clear(full);
     while (begin < end) {
       const auto [at, room] = along.locate(begin);
-      const int64 left = least(room, end - begin), start = offset + at[0];
-      if (left >= lines_at_once * group) {
+      const int64 left = least(room, end - begin), rounds = left / (lines_at_once * group);
+      // The lines of a round lie far apart, so that each continues a long stream through memory.
+      for (int64 round = 0; round < rounds; ++round) {
+        const int64 start = offset + at[0] + round * line_gap;
         const T* x = source.read(start, gap, full, buffer);
         for (int k = 1; x == buffer && k < lines_at_once; ++k) {
-          source.read(start + k * line_gap, gap, full, buffer + k * full);
+          source.read(start + k * rounds * line_gap, gap, full, buffer + k * full);
         }
-        const int64 x_gap = x == buffer ? full : line_gap;
-        op.template add_lines<lines_at_once>(partials, x, x_gap, full, at[1], step);
-        begin += lines_at_once * group;
-      } else {
+        const int64 x_gap = x == buffer ? full : rounds * line_gap, position = at[1] + round * step;
+        op.template add_lines<lines_at_once>(partials, x, x_gap, full, position, rounds * step);
+      }
+      begin += rounds * lines_at_once * group;
+      if (rounds == 0) {
         const int64 n = least(left, group) * width;
-        op.template add_lines<1>(partials, source.read(start, gap, n, buffer), 0, n, at[1], step);
+        const T* x = source.read(offset + at[0], gap, n, buffer);
+        op.template add_lines<1>(partials, x, 0, n, at[1], step);
         begin += least(left, group);
       }
     }
@@ -149,7 +160,9 @@ void fold(ok::Range items, const void* x, void* first, void* second, void* scrat
       folder.clear(width);
       OK_SCALAR_LOOP for (int64 k = 0; k < plan.parts; ++k) {
         const auto* other = saved(k);
-        OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) partials[j] = op.join(partials[j], other[j]);
+        OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) {
+          partials[j] = op.join(partials[j], other[j]);
+        }
       }
     } else {
       const int64 begin = part * plan.part_size, end = least(begin + plan.part_size, along.size);

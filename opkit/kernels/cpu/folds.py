@@ -1,12 +1,12 @@
 """Fitting fold.h to a call: by rows or by columns, in what tiles, and in how many parts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dtypes import DType, int64
-from opkit.core.tensor import Tensor, new_tensor
+from opkit.core.tensor import Tensor, new_tensor, require_few_axes
 from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cuda.walks import Axis, Ints, Walk
@@ -15,7 +15,7 @@ _LINE_BYTES = 2048  # of a line in the buffer, which holds eight
 _GROUP_LENGTH = 256  # short lines are grouped up to this
 _TILE_SIZE = 1 << 13  # elements in a tile of short rows
 _ENOUGH_ITEMS = 64  # to keep the threads evenly busy
-_LEAST_PART = 1 << 17  # elements; below that, a second launch costs more than threads gain
+_LEAST_PART = 100_000  # elements; below that, a second launch costs more than threads gain
 _PARTIAL_WORDS = 3  # the largest Partial, in int64s
 
 
@@ -59,7 +59,8 @@ def _cut(across: Walk, along: Walk, compute: DType, converts: bool) -> tuple[int
     else:
         most = runs.RUN_LENGTH
     count, width = runs.tiles(across, min(most, runs.RUN_LENGTH))
-    parts = max(min(_ENOUGH_ITEMS // count, along.size * width // _LEAST_PART), 1)
+    wanted = min(_ENOUGH_ITEMS // count, along.size * width // _LEAST_PART)
+    parts = 1 << max(wanted.bit_length() - 1, 0)  # a power of two goes evenly into threads
     part_size = -(-along.size // (parts * 64)) * 64
     return count, _Cuts(width, group, -(-along.size // part_size), part_size)
 
@@ -78,11 +79,12 @@ def fit_fold(
     second: TensorDescriptor | None = None,
     seen_as: tuple[DType, DType] | None = None,
 ) -> Callable[..., object]:
-    """What folds `axes` by `op`, when given the input and those of the contiguous results that exist.
+    """What folds `axes` by `op`, when given the input and the results, which are contiguous.
 
     `seen_as` gives other dtypes, of the same sizes, for the input and the first result.
     """
     lens: Ints = source.lens
+    require_few_axes(lens)  # the result may have fewer
     kept = runs.other_axes(axes, len(lens))
     # Walk in the direction of memory, except where "the first of equals" depends on the direction.
     free = kept if op.has_position else range(len(lens))

@@ -1,8 +1,10 @@
 // Vectors, for the loops that a compiler may not vectorise by itself.
 //
 // Float addition is not associative, so without fast-math a plain `sum += x[i]` stays one element
-// at a time, each waiting for the last. Here the order is spelled out: element i goes to lane i % 32,
-// say, and the lanes meet at the end. That is faster, and more accurate too.
+// at a time, each waiting for the last. Here the order is spelled out: each lane of a few vectors
+// keeps a sum of its own, and the lanes meet at the end. That is faster, and more accurate too.
+
+#include "cpu/runs.h"
 
 #if defined(__GNUC__) && !defined(__clang__)
 #pragma GCC diagnostic ignored "-Wpsabi"
@@ -27,7 +29,8 @@ template <class T> OK_INLINE void store(T* out, Vector<T> vector) {
 template <class T> OK_INLINE Vector<T> repeated(T x) { return x - Vector<T>{}; }
 
 // Joins the halves of a vector until one element is left.
-template <class T, int count, class Join> OK_INLINE T fold_lanes(Vector<T, count> vector, Join join) {
+template <class T, int count, class Join>
+OK_INLINE T fold_lanes(Vector<T, count> vector, Join join) {
   if constexpr (count == 2) {
     const Vector<T, 2> swapped = {vector[1], vector[0]};
     return join(vector, swapped)[0];
@@ -38,34 +41,68 @@ template <class T, int count, class Join> OK_INLINE T fold_lanes(Vector<T, count
   }
 }
 
-// All of `of(x[i])`, joined. Both functions take vectors.
+// Folds `of(x[i])` by `join`. Both functions take vectors.
+template <class T, class Of, class Join> struct Chains {
+  static constexpr int width = lanes<T>;
+  const T* x;
+  int64 n;
+  T neutral;
+  Of of;
+  Join join;
+
+  int64 steps() const { return uint64(n) / (4 * width); }
+
+  // Four chains, since each step of one waits for the step before. In a long run each takes a
+  // quarter: the processor fetches four streams from memory faster than one.
+  OK_METHOD Vector<T> four(int64 begin, int64 end) const {
+    const bool is_long = n * sizeof(T) >= 16384;
+    const int64 gap = is_long ? steps() * width : width, advance = is_long ? width : 4 * width;
+    const T* next = x + begin * advance;
+    Vector<T> a = of(load(next)), b = of(load(next + gap));
+    Vector<T> c = of(load(next + 2 * gap)), d = of(load(next + 3 * gap));
+    OK_SCALAR_LOOP for (int64 step = begin + 1; step < end; ++step) {
+      next += advance;
+      a = join(a, of(load(next))), b = join(b, of(load(next + gap)));
+      c = join(c, of(load(next + 2 * gap))), d = join(d, of(load(next + 3 * gap)));
+    }
+    return join(join(a, b), join(c, d));
+  }
+
+  // Everything from step `begin` on, with the elements that make no whole step.
+  OK_METHOD T from(int64 begin) const {
+    const Vector<T> nothing = repeated(neutral);
+    Vector<T> all = nothing;
+    if (n < width) {
+      OK_SCALAR_LOOP for (int64 i = 0; i < n; ++i) all = join(all, of(repeated(x[i])));
+      return all[0];
+    }
+    if (begin < steps()) all = four(begin, steps());
+    int64 i = steps() * 4 * width;
+    OK_SCALAR_LOOP for (; i + width <= n; i += width) all = join(all, of(load(x + i)));
+    if (i < n) {  // The last vector reaches back. The lanes that were seen already are left out.
+      Vector<T> lane;
+      for (int k = 0; k < width; ++k) lane[k] = k;
+      all = join(all, lane < repeated(T(i + width - n)) ? nothing : of(load(x + n - width)));
+    }
+    return fold_lanes<T, width>(all, join);
+  }
+};
+
 template <class T, class Of, class Join>
 OK_INLINE T fold_run(const T* x, int64 n, T neutral, Of of, Join join) {
-  constexpr int width = lanes<T>;
-  const Vector<T> nothing = repeated(neutral);
-  Vector<T> a = nothing;
-  if (n < width) {
-    OK_SCALAR_LOOP for (int64 i = 0; i < n; ++i) a = join(a, of(repeated(x[i])));
-    return a[0];
-  }
-  int64 i = 0;
-  if (n >= 4 * width) {
-    Vector<T> b = a, c = a, d = a;  // four chains, since each step waits for the one before
-    OK_SCALAR_LOOP for (; i + 4 * width <= n; i += 4 * width) {
-      a = join(a, of(load(x + i)));
-      b = join(b, of(load(x + i + width)));
-      c = join(c, of(load(x + i + 2 * width)));
-      d = join(d, of(load(x + i + 3 * width)));
-    }
-    a = join(join(a, b), join(c, d));
-  }
-  OK_SCALAR_LOOP for (; i + width <= n; i += width) a = join(a, of(load(x + i)));
-  if (i < n) {  // The last vector reaches back, and the lanes that were seen already are left out.
-    Vector<T> lane;
-    for (int k = 0; k < width; ++k) lane[k] = k;
-    a = join(a, lane < repeated(T(width - (n - i))) ? nothing : of(load(x + n - width)));
-  }
-  return fold_lanes<T, width>(a, join);
+  return Chains<T, Of, Join>{x, n, neutral, of, join}.from(0);
+}
+
+// A bit for each byte of a comparison's result, whose lanes are all ones where it is true.
+template <class Mask> OK_INLINE unsigned true_bytes(Mask mask) {
+#if defined(__AVX2__)
+  return __builtin_ia32_pmovmskb256(Vector<char>(mask));
+#else
+  const auto words = Vector<uint64>(mask) & 0x8040201008040201;  // byte k keeps its bit k
+  unsigned bits = 0;
+  for (int k = 0; k < 4; ++k) bits |= unsigned(words[k] * 0x0101010101010101 >> 56) << 8 * k;
+  return bits;
+#endif
 }
 
 // out[i] = f(x[i], more[i]...). `f` takes vectors and scalars, and `out` may be one of the inputs.
@@ -86,11 +123,12 @@ OK_INLINE void map_run(T* out, int64 n, F f, const T* x, const More*... more) {
 
 constexpr auto itself = [](auto x) { return x; };
 constexpr auto plus = [](auto a, auto b) { return a + b; };
+constexpr auto minus = [](auto a, auto b) { return a - b; };
+constexpr auto times = [](auto a, auto b) { return a * b; };
 constexpr auto larger = [](auto a, auto b) { return a > b ? a : b; };  // b, if either is NaN
+constexpr auto smaller = [](auto a, auto b) { return a < b ? a : b; };
 
-template <class T> OK_INLINE T sum_run(const T* x, int64 n) { return fold_run(x, n, T(0), itself, plus); }
-
-// A running total of many such sums, with more precision than T, so that it does not drift.
+// A running total with more precision than T, so that it does not drift.
 template <class T> struct Total {
   T value;
   Total operator+(Total other) const { return {value + other.value}; }
@@ -109,3 +147,14 @@ template <> struct Total<double> {
   }
   double rounded() const { return lost == lost ? value + lost : value; }  // NaN beside an infinity
 };
+
+// The sum of `of(x[i])`. No lane adds more than 16 numbers in T before it joins the wider total.
+template <class T, class Of> OK_INLINE Total<T> sum_run(const T* x, int64 n, Of of) {
+  const Chains<T, Of, decltype(plus)> chains = {x, n, 0, of, plus};
+  Total<T> total = {};
+  int64 step = 0;
+  OK_SCALAR_LOOP for (; is_float<T> && step + 16 < chains.steps(); step += 16) {
+    total = total + Total<T>{fold_lanes<T, lanes<T>>(chains.four(step, step + 16), plus)};
+  }
+  return total + Total<T>{chains.from(step)};
+}

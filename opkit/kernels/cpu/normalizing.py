@@ -7,16 +7,28 @@ from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.programs import kernel
-from opkit.kernels.cuda.walks import Ints
+from opkit.kernels.cuda.walks import Axis, Ints, Walk
+
+_TILE_SIZE = 2048  # elements that stay in the first-level cache from pass to pass
+_MOST_ROWS = 64  # as in normalization.cpp
+
+
+def _cycles(walk: Walk) -> float:
+    """For reading and for writing."""
+    length, strides = walk.axes[0]
+    return sum(runs.cycles(Axis(length, (step,))) for step in strides)
 
 
 def fit_softmax(
     logarithm: bool, source: TensorDescriptor, axes: Sequence[int], out: TensorDescriptor
 ) -> Callable[..., object]:
-    tiling = runs.tile_rows(source, axes, out, runs.RUN_LENGTH // 2)
+    across, along = runs.rows_and_results(source, axes, out)
+    by_columns = _cycles(across) < _cycles(along)
+    most = runs.RUN_LENGTH // 2 if by_columns else max(runs.RUN_LENGTH // along.size, 1)
+    count, width = runs.tiles(across, most)
     softmax = kernel("aten/softmax.cpp", "softmax", dtypes.widened(source.dtype))
-    code = runs.code(source.dtype)
-    return softmax.fit(tiling.tiles, source, out, code, *tiling.arguments, logarithm, cost=4)
+    settings = runs.code(source.dtype), runs.packed(across), runs.packed(along), width
+    return softmax.fit(count, source, out, *settings, by_columns, logarithm, cost=4)
 
 
 def _fit_norm(
@@ -33,7 +45,8 @@ def _fit_norm(
     normalize = kernel("aten/normalization.cpp", "normalize", dtypes.widened(source.dtype))
     codes = runs.code(source.dtype), runs.code(mean.dtype)
     walks = runs.packed(across), runs.packed(along)
-    return normalize.fit(across.size, *operands, *codes, *walks, float(eps), cost=2)
+    count, width = runs.tiles(across, min(max(_TILE_SIZE // along.axes[0].length, 1), _MOST_ROWS))
+    return normalize.fit(count, *operands, *codes, *walks, width, float(eps), cost=2)
 
 
 def fit_layer_norm(

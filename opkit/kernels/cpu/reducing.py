@@ -10,7 +10,7 @@ import numpy as np
 
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dtypes import FLOATS, DType, bool_, float32, float64, int8, int64, uint8
+from opkit.core.dtypes import FLOATS, DType, float32, float64, int8, int64, uint8
 from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.folds import Op, fit_fold
 from opkit.kernels.cpu.programs import kernel
@@ -81,10 +81,14 @@ def fit_variance(
 def fit_cumsum(
     source: TensorDescriptor, axes: Sequence[int], out: TensorDescriptor
 ) -> Fitted | None:
-    is_float = out.dtype in FLOATS
-    if is_float != (source.dtype in FLOATS) or not _converts_directly(source.dtype, out.dtype):
+    compute = float64 if source.dtype in FLOATS else int64
+    if out.dtype not in (source.dtype, compute):
         return None
-    tiling = runs.tile_rows(source, axes, out, runs.RUN_LENGTH // 2)
-    cumsum = kernel("aten/cumsum.cpp", "cumsum", float64 if is_float else int64)
-    codes = runs.code(source.dtype), runs.code(out.dtype)
-    return cumsum.fit(tiling.tiles, source, out, *codes, *tiling.arguments, cost=3)
+    across, along = runs.rows_and_results(source, axes, out)
+    # Rows that are interleaved in memory share a tile, or threads would share cache lines.
+    is_dense = along.axes[0].strides == (1, 1)
+    count, width = runs.tiles(across, max(runs.RUN_LENGTH // along.size, 1) if is_dense else 512)
+    keeps_dtype = out.dtype == source.dtype != int64  # for int64, either kernel will do
+    cumsum = kernel("aten/cumsum.cpp", "cumsum", compute, keeps_dtype)
+    walks = runs.packed(across), runs.packed(along)
+    return cumsum.fit(count, source, out, runs.code(source.dtype), *walks, width, cost=2)

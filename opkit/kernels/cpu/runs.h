@@ -1,20 +1,26 @@
 // Runs: stretches of a tensor along one axis, brought into the form that vector loops want.
 //
-// A kernel computes on dense arrays of one type, T. Where a run is such an array already, it is used
+// A kernel computes on dense arrays of one type, T. A run that is such an array already is used
 // in place. Any other stride or dtype goes by way of a buffer that stays in the first-level cache.
 // So strides and dtypes are run-time values, and one compiled kernel serves many of each.
 
-using ok::int64;
+using ok::int64, ok::uint64;
 
+#define OK_METHOD __attribute__((always_inline))
 #define OK_APART static __attribute__((noinline))  // compiled once, however many places call it
 
-// A loop of independent iterations. Unrolling it as well would only lengthen the compile.
+// How to compile a loop. A vector loop has independent iterations; a scalar loop is taken as it is
+// written. Neither is unrolled, which would lengthen the compile and gain little.
 #if defined(__clang__)
-#define OK_VECTOR_LOOP _Pragma("clang loop vectorize(assume_safety) interleave_count(1) unroll(disable)")
-#define OK_SCALAR_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
+#define OK_ONCE _Pragma("clang loop interleave_count(1) unroll(disable)")
+#define OK_SCALAR_LOOP OK_ONCE _Pragma("clang loop vectorize(disable)")
+#define OK_VECTOR_LOOP OK_ONCE _Pragma("clang loop vectorize(assume_safety)")
+// Where floats meet doubles, the compiler would take only as many as there are doubles in a vector.
+#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP _Pragma("clang loop vectorize_width(8)")
 #else
-#define OK_VECTOR_LOOP _Pragma("GCC ivdep")
 #define OK_SCALAR_LOOP
+#define OK_VECTOR_LOOP _Pragma("GCC ivdep")
+#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP
 #endif
 
 OK_INLINE int64 least(int64 a, int64 b) { return a < b ? a : b; }
@@ -41,7 +47,7 @@ template <int operands> struct Axes {
     return place;
   }
 
-  // With the innermost axis cut into tiles of `most` elements: where one is, and its size as `room`.
+  // With the innermost axis cut into tiles of `most` elements: where one is. `room` is its size.
   Place tile(int64 number, int64 most) const {
     const int64 length = axis[0].length, each = (length + most - 1) / most;
     Place place = locate(rank == 1 ? number * most : number / each * length + number % each * most);

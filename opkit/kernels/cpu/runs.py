@@ -5,7 +5,6 @@ row, and `across` from row to row. The first operand of both is the input.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import REAL, DType
@@ -22,7 +21,7 @@ def code(dtype: DType) -> int:
 
 
 def walk_over(lens: Ints, axes: Sequence[int], *strides: Ints) -> Walk:
-    """The walk over `axes`, with the one that is cheapest to follow innermost. It has at least one."""
+    """The axis that is cheapest to follow goes innermost. With none, one of length 1 stands in."""
     found = split(lens, axes, *strides, folded=True)
     every = list(found.axes) or [Axis(1, (1,) * len(strides))]
     every.insert(0, every.pop(every.index(min(every, key=cycles))))
@@ -47,33 +46,19 @@ def packed(walk: Walk) -> Ints:
 
 
 def tiles(across: Walk, most: int) -> tuple[int, int]:
-    """How many tiles the rows make, and the rows in each: `most` or fewer, and all much the same."""
+    """How many tiles the rows make, and the rows in each: `most` or fewer, shared out evenly."""
     length = across.axes[0].length
     each = -(-length // most)
     width = min(-(-length // (each * 16)) * 16, most, length)  # whole cache lines, if it can be
     return across.size // length * -(-length // width), width
 
 
-class Tiling(NamedTuple):
-    tiles: int
-    arguments: tuple[Ints, Ints, int, bool]  # across, along, the rows in a tile, and `by_columns`
-
-
-def tile_rows(
-    source: TensorDescriptor, axes: Sequence[int], out: TensorDescriptor, most_columns: int
-) -> Tiling:
-    """For a kernel that writes a result for each element of a row."""
-    layouts = source.strides, out.strides
-    across = walk_over(source.lens, other_axes(axes, len(source.lens)), *layouts)
-    along = walk_over(source.lens, axes, *layouts)
-    # Here a line is a run of its own, to be written as well as read.
-    by_rows, by_columns = (
-        sum(cycles(Axis(length, (step,))) for step in strides)
-        for length, strides in (along.axes[0], across.axes[0])
-    )
-    most = most_columns if by_columns < by_rows else max(RUN_LENGTH // along.size, 1)
-    count, width = tiles(across, most)
-    return Tiling(count, (packed(across), packed(along), width, by_columns < by_rows))
+def rows_and_results(
+    source: TensorDescriptor, axes: Sequence[int], out: TensorDescriptor
+) -> tuple[Walk, Walk]:
+    """`across` and `along`, for a kernel that writes a result for each element."""
+    kept, layouts = other_axes(axes, len(source.lens)), (source.strides, out.strides)
+    return walk_over(source.lens, kept, *layouts), walk_over(source.lens, axes, *layouts)
 
 
 def counting(lens: Ints, axes: Sequence[int]) -> Ints:
