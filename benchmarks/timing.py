@@ -2,19 +2,29 @@
 
 import time
 
+_BATCH = 2e-4  # seconds; a shorter call is timed several at a time
+_TURN = 0.02  # seconds that a rival runs for, if three calls do not take longer
+
 
 def best_times(calls, rounds):
     """Each call's shortest time, in seconds. They take turns, so a busy spell hits all alike."""
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         for name, call in calls.items():
-            # A rival's threads may still be spinning, and these may be asleep: let both settle.
-            time.sleep(0.01)
-            for _ in range(3):
-                start = time.perf_counter()
-                call()
-                best[name] = min(best[name], time.perf_counter() - start)
+            time.sleep(0.01)  # the threads of the rival before may still be spinning
+            best[name] = min(best[name], *_turn(call))
     return best
+
+
+def _turn(call):
+    times, repeats, end = [], 1, time.perf_counter() + _TURN
+    while len(times) < 3 or time.perf_counter() < end:
+        start = time.perf_counter()
+        for _ in range(repeats):
+            call()
+        times.append((time.perf_counter() - start) / repeats)
+        repeats = max(1, int(_BATCH / times[-1]))
+    return times
 
 
 def markdown_table(header, rows):

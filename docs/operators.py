@@ -6,7 +6,6 @@ from pathlib import Path
 import opkit as ok
 from opkit.core.dtypes import REAL
 from opkit.kernels.patterns.composite import Composite
-from opkit.kernels.patterns.pointwise import Pointwise
 from opkit.kernels.patterns.view import View
 
 INTRODUCTION = """\
@@ -19,7 +18,7 @@ each has a Meta kernel. `python docs/operators.py` writes this page from the reg
 | Column | Entry | Meaning |
 |---|---|---|
 | CPU | portable | a NumPy kernel |
-| | optimized | that, and generated C++ |
+| | optimized | that, and [one in C++ or on BLAS](cpu.md) |
 | CUDA | kernel, fallback | [a CUDA kernel, or a trip through the CPU](cuda-library.md) |
 | all three | view, composite | it moves no data, or is written over other operators |
 | Gradient | yes | it has a formula |
@@ -67,7 +66,8 @@ def support(op):
     ]
     if isinstance(definition, View):
         return ["view", "view", "zero" if gradient == "zero" else "yes"]
-    cpu = "optimized" if isinstance(definition, Pointwise) and definition.c else "portable"
+    is_fast = getattr(definition, "c", None) or getattr(definition, "optimized", None)
+    cpu = "optimized" if is_fast else "portable"
     return [cpu, "fallback" if op.table()["CUDA"].source == "fallback" else "kernel", gradient]
 
 

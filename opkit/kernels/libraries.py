@@ -9,7 +9,7 @@ from opkit.core.blocks import block
 from opkit.core.errors import InvalidValueError
 
 LIBRARIES = ("portable", "optimized", "auto")
-WORTH_COMPILING = 1 << 16  # elements; smaller calls never wait for a compiler
+WORTH_COMPILING = 1 << 15  # elements; smaller calls never wait for a compiler
 
 
 class _Local(threading.local):
@@ -24,7 +24,7 @@ def kernel_library(name: str) -> Iterator[None]:
     """Choose the CPU kernels for this thread, inside the block.
 
     "portable" is NumPy. "optimized" is generated C++ at any size, for the operators that have it.
-    "auto", the default, is optimized from 65,536 elements up.
+    "auto", the default, is optimized from 32,768 elements up.
     """
     if name not in LIBRARIES:
         raise InvalidValueError(f"the kernel library must be one of {LIBRARIES}, found {name!r}.")

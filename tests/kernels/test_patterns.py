@@ -26,8 +26,8 @@ def test_one_definition_gives_every_overload(lib, library):
 
 
 def test_auto_compiles_only_where_it_pays():
-    assert ok.explain(ok.ops.aten.exp, ok.empty(65535)).library == "portable"
-    assert ok.explain(ok.ops.aten.exp, ok.empty(65536)).library == "optimized"
+    assert ok.explain(ok.ops.aten.exp, ok.empty(32767)).library == "portable"
+    assert ok.explain(ok.ops.aten.exp, ok.empty(32768)).library == "optimized"
     with expect_failure(match="must be one of"), ok.kernel_library("fast"):
         pass
 

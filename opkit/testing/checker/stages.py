@@ -210,7 +210,8 @@ def other_dtypes(trial: Trial, case: Case) -> None:
 def optimized(trial: Trial, case: Case) -> None:
     """Each dtype costs a compile, so it tries three unless more are asked for."""
     definition = getattr(getattr(trial.subject.op, "definition", None), "definition", None)
-    if getattr(definition, "c", None) is None or trial.options.device != "cpu":
+    kernel = getattr(definition, "c", None) or getattr(definition, "optimized", None)
+    if kernel is None or trial.options.device != "cpu":
         return
     if not (trial.may_compile and supported_features("optimized").compiled):
         trial.unchecked["the optimized kernel"] = "only portable kernels are in use"

@@ -57,7 +57,7 @@ class Subject:
         arguments = self.schema.arguments if gives_out else tuple(self.inputs)
         # Binary operators take a number for a Tensor, and only their own binder tells which do.
         checks = self.op.binder.checks if self.op else ()
-        numbers = any(convert is tensor_or_number for _, _, convert in checks)
+        numbers = any(convert is tensor_or_number for *_, convert in checks)
         binder = Binder(replace(self.schema, arguments=arguments), numbers)
         stack = on_arrays(_values, binder.bind(args, kwargs), Tensor)
         named = {a.name: value for a, value in zip(arguments, stack, strict=True)}

@@ -175,7 +175,7 @@ def _nan_dropped(
 
 
 def check_optimized(trial: Trial, case: Case) -> None:
-    """The C expression computes what the NumPy function does."""
+    """The optimized kernel computes what the NumPy function does."""
     portable = trial.run(case)
     if portable.error:
         return
@@ -186,7 +186,7 @@ def check_optimized(trial: Trial, case: Case) -> None:
         finding = trial.raised(cause, "The portable kernel takes this call.", outcome)
     elif mismatch := trial.mismatch(outcome, portable.arrays):
         finding = _explained(trial, outcome, mismatch, cause, "as the portable kernel has it")
-        finding.detail += "\nThe C expression and the NumPy function differ."
+        finding.detail += "\nThe optimized kernel and the NumPy function differ."
     else:
         trial.checked["the optimized kernel"] = None
         return
