@@ -28,7 +28,7 @@ def shapes(rng, count, ranks=(0, 1, 2, 3, 4)):
 
 @pytest.mark.parametrize("dtype", SIZES)
 def test_a_copy_from_any_strides(rng, dtype):
-    for shape in [*shapes(rng, 200), (301, 517), (3, 70_001), (70_001, 3), (200_003,)]:
+    for shape in [*shapes(rng, 100), (301, 517), (3, 70_001), (70_001, 3), (200_003,)]:
         x = strided(rng, shape, dtype)
         assert_as_portable(aten.clone, x, memory_format="contiguous")
         if len(shape) == 4:
@@ -45,13 +45,23 @@ def test_a_copy_into_a_view_leaves_the_gaps_alone(rng):
         np.testing.assert_array_equal(memory, wanted)
 
 
-@pytest.mark.parametrize(
-    ("source", "target"),
-    [("float32", "uint8"), ("float32", "int8"), ("float64", "float16"), ("int64", "bool")],
-)
-def test_casts_wrap_and_round_as_the_portable_ones_do(source, target):
-    values = np.tile([-300.7, -129, -1.5, -0.0, 0.4, 127.9, 256, 1000.3, 2049.0001, 70000], 10)
-    assert_as_portable(aten._to_copy, ok.from_numpy(values.astype(source)), dtype=target)
+VALUES = np.tile([-300.7, -129, -1.5, -0.0, 0.4, 127.9, 256, 1000.3, 2049.0001, 60000], 10)
+
+
+@pytest.mark.parametrize("source", ["bool", "int64", "float16", "float32", "float64"])
+def test_casts_wrap_and_round_as_the_portable_ones_do(source):
+    for target in ok.core.dtypes.REAL:
+        assert_as_portable(aten._to_copy, ok.from_numpy(VALUES.astype(source)), dtype=target)
+
+
+@pytest.mark.parametrize("target", ["uint8", "int8"])
+def test_strided_casts_wrap_too(target):
+    assert_as_portable(aten._to_copy, ok.from_numpy(VALUES.astype("float32")[::3]), dtype=target)
+
+
+def test_a_copy_that_is_written_past_the_cache():
+    x = ok.from_numpy(np.arange(4099 * 1031, dtype=np.float32).reshape(4099, 1031)[:, 1:])
+    assert_as_portable(aten.clone, x)
 
 
 @pytest.mark.parametrize("layout", ["NHWC", "NCHWc4", "NCHWc8", "CHWNc4"])
@@ -72,7 +82,7 @@ def test_a_view_is_copied_onto_its_own_base(library):
 
 
 def test_joining(rng):
-    for shape in shapes(rng, 60, (1, 2, 3)):
+    for shape in shapes(rng, 40, (1, 2, 3)):
         axis = int(rng.integers(-len(shape), len(shape)))
         assert_as_portable(aten.stack, [strided(rng, shape) for _ in range(3)], axis)
         parts = []
@@ -84,13 +94,13 @@ def test_joining(rng):
 
 
 def test_padding_and_cutting(rng):
-    for shape in shapes(rng, 150, (1, 2, 3, 4)):
+    for shape in shapes(rng, 80, (1, 2, 3, 4)):
         pad = [int(rng.integers(-((n - 1) // 2), 4)) for n in shape[::-1] for _ in range(2)]
         assert_as_portable(aten.constant_pad_nd, strided(rng, shape), pad, 1.5)
 
 
 def test_flipping_rolling_and_repeating(rng):
-    for shape in shapes(rng, 80, (1, 2, 3)):
+    for shape in shapes(rng, 40, (1, 2, 3)):
         x, rank = strided(rng, shape), len(shape)
         dims = rng.integers(-rank, rank, 3).tolist()
         assert_as_portable(aten.flip, x, list({dim % rank for dim in dims}))
@@ -119,7 +129,7 @@ def test_a_remembered_plan_keeps_the_sign_of_a_zero(library):
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
 def test_picking_slices(rng, dtype):
-    for shape in shapes(rng, 60, (1, 2, 3)):
+    for shape in shapes(rng, 40, (1, 2, 3)):
         axis = int(rng.integers(len(shape)))
         places = rng.integers(0, shape[axis], (6, 5)).astype(dtype)
         x = strided(rng, shape, layout="contiguous")

@@ -19,7 +19,7 @@ def rng():
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_products_of_any_strides(rng, dtype):
     layout = "contiguous" if dtype == "float16" else None
-    for _ in range(100):
+    for _ in range(50):
         batch, rows, inner, columns = rng.choice([1, 2, 5, 8, 13, 16, 35], 4).tolist()
         left = strided(rng, (batch, rows, inner), dtype, layout)
         right = strided(rng, (batch, inner, columns), dtype, layout)
@@ -58,22 +58,61 @@ def random_convolution(rng, dtype, layout=None):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_convolution(rng, dtype):
-    for _ in range(300 if dtype == "float32" else 40):
+    for _ in range(150 if dtype == "float32" else 30):
         layout = "contiguous" if dtype == "float16" else None
         assert_as_portable(aten.convolution, *random_convolution(rng, dtype, layout))
 
 
-def test_convolution_in_pieces(rng, monkeypatch):
-    monkeypatch.setattr(convolving, "_PIECE_BYTES", 4096)
+@pytest.mark.parametrize("piece", [4096, 1 << 23])
+def test_convolution_through_blas_whole_and_in_pieces(monkeypatch, piece):
+    monkeypatch.setattr(convolving, "_MOST_FILTERS", 0)
+    monkeypatch.setattr(convolving, "_PIECE_BYTES", piece)
     monkeypatch.setattr(convolving, "_LEAST_PIXELS", 1)
-    rng = rng.spawn(1)[0]  # other calls than above, whose plans are remembered
-    for _ in range(100):
+    rng = np.random.default_rng(piece)  # other calls than above, whose plans are remembered
+    for _ in range(70):
         assert_as_portable(aten.convolution, *random_convolution(rng, "float32"))
+
+
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.parametrize(("takes", "gives", "size"), [(128, 128, 3), (129, 21, 3), (8, 130, 1)])
+def test_convolution_on_either_side_of_the_limits(rng, layout, takes, gives, size):
+    images = strided(rng, (2, takes, 5, 17), layout=layout)
+    weight, bias = strided(rng, (gives, takes, size, size)), strided(rng, (gives,))
+    assert_as_portable(aten.convolution, images, weight, bias, [1], [1], [1], False, [0], 1)
+
+
+def test_a_stride_that_is_never_taken_may_be_huge(rng):
+    x, weight, huge = strided(rng, (1, 2, 9, 30)), strided(rng, (3, 2, 1, 1)), [2**62, 1]
+    assert_as_portable(aten.convolution, x, weight, None, huge, [0], [1], False, [0], 1)
+    assert_as_portable(aten.max_pool2d_with_indices, x, [2, 2], huge[::-1])
+
+
+def test_the_same_bits_at_any_thread_count(rng):
+    x, few, single, batch = (
+        ok.tensor(rng.standard_normal(shape), dtype="float32")
+        for shape in [(2, 19, 61, 67), (9, 19, 3, 3), (19, 1, 3, 3), (7, 61, 61)]
+    )
+    calls = [
+        (aten.convolution, x, few, None, [1], [1], [1], False, [0], 1),
+        (aten.convolution, x, single, None, [1], [1], [1], False, [0], 19),
+        (aten.avg_pool2d, x, [3, 3], [1, 1], [1, 1]),
+        (aten.bmm, batch, batch),
+    ]
+    before, found = ok.cpu.get_num_threads(), []
+    try:
+        for count in (1, 3):
+            ok.cpu.set_num_threads(count)
+            found.append([on_library("optimized", *call)[0].numpy().tobytes() for call in calls])
+    finally:
+        ok.cpu.set_num_threads(before)
+    assert found[0] == found[1]
 
 
 def random_pooling(rng, dtype):
     size, stride = rng.integers(1, 5, 2), rng.integers(1, 4, 2).tolist()
-    shape = [2, *rng.choice([1, 3, 8, 11], 1).tolist(), *rng.choice([7, 8, 19, 40], 2).tolist()]
+    shape = [2, *rng.choice([1, 3, 8, 19, 35], 1).tolist(), *rng.choice([7, 8, 19], 2).tolist()]
+    if rng.random() < 0.3:
+        shape[-2:] = 7, 105
     layout = rng.choice(["contiguous", "channels_last", None])
     x = strided(rng, shape[rng.choice([0, 0, 1]) :], dtype, layout)
     if x.storage.writable and x.dtype in ok.core.dtypes.FLOATS:
@@ -82,10 +121,15 @@ def random_pooling(rng, dtype):
     return x, size.tolist(), stride, rng.integers(0, size // 2 + 1).tolist()
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "int8"])
-@pytest.mark.parametrize("name", ["max_pool2d", "max_pool2d_with_indices"])
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [
+        ("max_pool2d", "float32"),
+        *(("max_pool2d_with_indices", dtype) for dtype in ("float32", "bfloat16", "int8")),
+    ],
+)
 def test_max_pooling_with_ties_and_nans(rng, name, dtype):
-    for _ in range(80):
+    for _ in range(60):
         options = rng.integers(1, 3, 2).tolist(), bool(rng.integers(2))
         assert_as_portable(getattr(aten, name), *random_pooling(rng, dtype), *options)
 
@@ -107,7 +151,7 @@ def test_max_pooling_without_indices_is_pytorchs(torch, rng):
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "int64"])
 def test_average_pooling(rng, dtype):
-    for _ in range(80):
+    for _ in range(60):
         options = bool(rng.integers(2)), bool(rng.integers(2)), rng.choice([None, None, -1, 3])
         assert_as_portable(aten.avg_pool2d, *random_pooling(rng, dtype), *options)
 

@@ -48,9 +48,13 @@ def _select_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
 
 def _fit(table: Any, axis: int, index: Any, out: Any, name: str) -> Any:
     launch = fitting("copying").take(table, axis, index, out)
+    unsigned, half = np.dtype(f"u{index.dtype.itemsize}"), 1 << 8 * index.dtype.itemsize - 1
 
     def checked(table: Tensor, index: Tensor, out: Tensor) -> None:
-        require_inside(host_array(index), int(table.shape[axis]), name, axis)
+        places, length = host_array(index), int(table.shape[axis])
+        # Read as unsigned, a negative index is too large, so one pass finds both kinds.
+        if np.maximum.reduce(places.view(unsigned), None) >= min(length, half):
+            require_inside(places, length, name, axis)
         launch(table, index, out)
 
     return checked if launch else None

@@ -1,6 +1,7 @@
 """Planning a convolution: pad, view every window, reshape that view into a matrix, multiply.
 
 The reshape is what is called im2col. For a window of one element it is a view, and copies nothing.
+Where the matrix would be multiplied by only a few filters, or by one, a kernel reads the view.
 """
 
 import math
@@ -42,14 +43,10 @@ def _windows(steps: Steps, images: Region, along: Sequence[Slide], out: Region) 
         moving.pad(steps, images, padded, befores, steps.constant(np.zeros((), images.dtype)))
         images = padded
     pairs = list(zip(along, images.strides[2:], strict=True))
-    return images.view(
-        (*images.lens[:2], *(slide.size for slide in along), *out.lens[2:]),
-        (
-            *images.strides[:2],
-            *(s.dilation * n for s, n in pairs),
-            *(s.stride * n for s, n in pairs),
-        ),
-    )
+    gaps, hops = [s.dilation * n for s, n in pairs], [s.stride * n for s, n in pairs]
+    lens = (*images.lens[:2], *(slide.size for slide in along), *out.lens[2:])
+    # `expand` clears the strides that are never taken, which can be too large for 64 bits.
+    return images.view(lens, (*images.strides[:2], *gaps, *hops)).expand(lens)
 
 
 def _filters(steps: Steps, weight: Region, groups: int, out: Region) -> Region:

@@ -9,6 +9,7 @@ from opkit.kernels.cpu import moving
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cpu.regions import Launch, Steps
 
+_FEW_PARTS, _LEAST_PART = 16, 1024  # each part is a launch, so many tiny ones are left to NumPy
 _MOST_ROLLED_AXES = 4  # each doubles the number of blocks
 
 
@@ -24,8 +25,10 @@ def fill(value: Array, out: Any) -> Launch:
     return steps.finished()
 
 
-def join(tensors: Sequence[Any], dim: int, out: Any) -> Launch:
+def join(tensors: Sequence[Any], dim: int, out: Any) -> Launch | None:
     """`cat`, or `stack` if the result has one more axis."""
+    if len(tensors) > max(_FEW_PARTS, out.numel // _LEAST_PART):
+        return None
     steps, axis, start = Steps(*tensors, out), dim % len(out.lens), 0
     *parts, target = steps.arguments
     for part in (each for each in parts if each.size):

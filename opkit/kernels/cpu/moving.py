@@ -1,4 +1,4 @@
-"""Planning copies, casts and padding between regions. The kernel is aten/copies.cpp."""
+"""Planning copies, casts and padding between regions. The main kernel is aten/copies.cpp."""
 
 import math
 from collections.abc import Sequence
@@ -13,6 +13,8 @@ from opkit.kernels.cpu.regions import Ints, Region, Steps
 
 # A copy cares only for the size of an element, so four kernels serve all dtypes.
 OF_SIZE = {1: dtypes.int8, 2: dtypes.int16, 4: dtypes.int32, 8: dtypes.int64}
+_TARGETS: tuple[str, ...] = ("bool", "uint8", "int8", "int16", "int32", "int64")
+_TARGETS += ("float16", "bfloat16", "float32", "float64")
 _TILE_BYTES = 1 << 14  # half of a first-level cache, for the source and for the target
 _SHORT_ROW, _LONG_ROW = 64, 1024  # elements
 _STREAM_BYTES = 16 << 20  # beyond this, a generated loop is faster: it writes past the cache
@@ -32,6 +34,19 @@ def _casting(source: DType, target: DType) -> Loop:
     larger = dtypes.int64 if target == dtypes.uint8 else dtypes.int32
     step = Step("x", (Parameter("x", 0, (larger,)),), larger, larger)
     return Loop((source,), (step,), ((1, target),))
+
+
+def _cast(steps: Steps, source: Region, target: Region) -> None:
+    """Dense tensors go to aten/casts.cpp. Others get a loop that is generated for their dtypes."""
+    axes = merged_axes(target.lens, [source.expand(target.lens).strides, target.strides])
+    is_dense = [axis.steps for axis in axes] in ([], [(1, 1)])
+    if not is_dense or target.size * target.dtype.itemsize >= _STREAM_BYTES:
+        return run_loop(steps, _casting(source.dtype, target.dtype), source, target)
+    is_bool = source.dtype == dtypes.bool_
+    cast = kernel("aten/casts.cpp", "cast", dtypes.uint8 if is_bool else source.dtype, is_bool)
+    code = _TARGETS.index(target.dtype.name)
+    launch = cast.fit(target.size, source.descriptor, target.descriptor, code)
+    return steps.add_over(launch, source, target)
 
 
 def _tile(axes: list[Axis], size: int) -> tuple[Axis, Axis, int, int]:
@@ -62,7 +77,7 @@ def copy(steps: Steps, source: Region, target: Region) -> None:
     if not target.size:
         return None
     if source.dtype != target.dtype:
-        return run_loop(steps, _casting(source.dtype, target.dtype), source, target)
+        return _cast(steps, source, target)
     source, size = source.expand(target.lens), target.dtype.itemsize
     axes = merged_axes(target.lens, [source.strides, target.strides])
     if target.size * size >= _STREAM_BYTES and _is_plain(axes[0]):

@@ -14,7 +14,7 @@ from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cpu.regions import Launch, Region, Steps
 
 _MOST_INNER = 512  # as in matmul.cpp
-_MOST_LEFT_BYTES = 1 << 18  # the left matrix is read once for each panel, from the second cache
+_MOST_LEFT_BYTES = 1 << 17  # the left matrix is read once for each panel, from the second cache
 PANEL_BYTES = 64
 
 
@@ -65,14 +65,13 @@ def multiply(steps: Steps, left: Region, right: Region, out: Region) -> None:
 
 def add_scaled(steps: Steps, x: Region, y: Region, out: Region, factors: Any = (1, 1)) -> None:
     """`out = x * factors[0] + y * factors[1]`. It may be `x` itself."""
-    wide, names = x.dtype, ["x", "y"]
-    regions, expression = [x, y], "x + y"
-    if tuple(factors) != (1, 1):
-        regions += [steps.constant(np.asarray(factor, wide)) for factor in factors]
-        names, expression = [*names, "alpha", "beta"], "x * alpha + y * beta"
+    wide, names = x.dtype, ("x", "y", "alpha", "beta")
+    regions = [x, y, *(steps.constant(np.asarray(factor, wide)) for factor in factors)]
     parameters = tuple(Parameter(name, i, (wide,)) for i, name in enumerate(names))
     inputs = tuple(region.dtype for region in regions)
-    loop = Loop(inputs, (Step(expression, parameters, wide, wide),), ((len(inputs), out.dtype),))
+    loop = Loop(
+        inputs, (Step("x * alpha + y * beta", parameters, wide, wide),), ((len(inputs), out.dtype),)
+    )
     moving.run_loop(steps, loop, *regions, out)
 
 
