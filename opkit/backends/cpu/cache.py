@@ -83,9 +83,9 @@ def compiled(source: str) -> ctypes.CDLL:
     return load(source, compiler)
 
 
-def pool_source() -> str:
-    """The thread pool. Every kernel needs it, so it is also what a compiler is tried on."""
-    return codegen.headers() + codegen.own_file("pool.cpp")
+def runtime_source() -> str:
+    """What every kernel needs, so it is also what a compiler is tried on."""
+    return codegen.headers() + codegen.own_file("pool.cpp") + codegen.own_file("walk.cpp")
 
 
 @functools.cache
@@ -94,7 +94,7 @@ def working_compiler() -> Compiler | str:
     reasons = []
     for compiler in toolchain.candidates():
         try:
-            load(pool_source(), compiler)  # one too old for the headers is no use
+            load(runtime_source(), compiler)  # one too old for the headers is no use
         except CompileError as error:
             reasons.append(" ".join(str(error).splitlines()[:2]))
         else:

@@ -60,16 +60,25 @@ def own_file(name: str) -> str:
     return (resources.files(__package__) / name).read_text(encoding="utf-8")
 
 
-def headers() -> str:
-    """What every source starts with."""
-    names = ("prelude.h", *(f"maths/{name}.h" for name in _MATHS), "job.h", "loop.h")
-    return "".join(map(own_file, names))
+def headers(with_maths: bool = True) -> str:
+    """What a source starts with."""
+    maths = [f"maths/{name}.h" for name in (_MATHS if with_maths else _MATHS[:1])]
+    return "".join(map(own_file, ("prelude.h", *maths, "job.h", "loop.h")))
 
 
-def cost(loop: Loop) -> float:
-    """A guess at its work for each byte, where a copy's is 1. What `maths/` has takes longest."""
-    called = [name for step in loop.steps for name in re.findall(r"ok::(\w+)", step.expression)]
-    return 1 + 2 * sum(f" {name}(" not in own_file("prelude.h") for name in called)
+def maths_calls(loop: Loop) -> int:
+    """How often it uses `maths/`, whose functions take longest both to compile and to run."""
+    names = [
+        name for step in loop.steps for name in re.findall(r"ok\s*::\s*(\w+)", step.expression)
+    ]
+    return sum(name not in _simple_names() for name in names)
+
+
+@functools.cache
+def _simple_names() -> set[str]:
+    return set(
+        re.findall(r"(?:OK_INLINE \w+|using|struct|constexpr T) (\w+)", own_file("prelude.h"))
+    )
 
 
 def c_type(dtype: DType) -> str:
@@ -139,12 +148,10 @@ def generate(loop: Loop, access: tuple[str, ...]) -> str:
     return "\n".join(
         [
             *(step_function(k, step, _takes_path(step)) for k, step in enumerate(loop.steps)),
-            "OK_ROW void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
+            "OK_EXPORT void row(const ok::int64* address, const ok::int64* step, ok::int64 n) {",
             *(f"  {line}" for line in cursors),
             f"  {opening}",
             *(f"    {line}" for line in _statements(loop)),
             f"  {closing}\n}}\n",
-            "OK_EXPORT void task(const ok::int64* plan, const ok::int64* words, ok::Range tiles) {",
-            f"  ok::walk<{len(access)}>(plan, words, tiles, row);\n}}\n",
         ]
     )

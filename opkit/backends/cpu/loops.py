@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opkit.backends.cpu import cache, codegen, threads
 from opkit.backends.cpu.calls import NativeCall
@@ -65,9 +65,11 @@ def access_of(loop: Loop, row: Axis) -> tuple[str, ...]:
 
 
 @functools.cache
-def _task(loop: Loop, access: tuple[str, ...]) -> Any:
-    source = f'{codegen.headers()}\n#line 1 "generated"\n{codegen.generate(loop, access)}'
-    return cache.compiled(source).task
+def _row(loop: Loop, access: tuple[str, ...]) -> int:
+    """The address of the compiled row."""
+    headers = codegen.headers(with_maths=codegen.maths_calls(loop) > 0)
+    source = f'{headers}\n#line 1 "generated"\n{codegen.generate(loop, access)}'
+    return threads.address(cache.compiled(source).row)
 
 
 class Launcher(NativeCall):
@@ -91,7 +93,7 @@ class Launcher(NativeCall):
             for k, size in enumerate(sizes)
         )
         self.loop = loop
-        self._work = max(traffic, count * 8) * codegen.cost(loop)
+        self._work = max(traffic, count * 8) * (1 + 2 * codegen.maths_calls(loop))
         self._axes, self._tile = tiled(
             axes, int(count * threads.chunk_work(self._work) / self._work) + 1
         )
@@ -109,10 +111,11 @@ class Launcher(NativeCall):
         return codegen.generate(self.loop, self.access)
 
     def _job(self) -> Callable[[bytes], object]:
-        """`Walk` in loop.h, with the compiled loop."""
-        plan, count = [len(self._axes), self._streams, *self._is_number], 1
+        """The plan is `Walk` in walk.cpp."""
+        head = [_row(self.loop, self.access), len(self.access), len(self._axes), self._streams]
+        plan, count = [*head, *self._is_number], 1
         for place, axis in enumerate(self._axes):
             tile = self._tile[place] if place < len(self._tile) else 1
             plan += [axis.length, tile, *axis.steps]
             count *= -(-axis.length // tile)
-        return threads.job(_task(self.loop, self.access), count, self._work, plan)
+        return threads.job(threads.runtime().walk_tiles, count, self._work, plan)

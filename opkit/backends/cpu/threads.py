@@ -57,16 +57,17 @@ def job(task: Any, count: int, work: float, plan: Sequence[int]) -> Callable[[by
     """A function of the words that runs `task` over `count` items. ctypes lets go of the GIL."""
     chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
     most_threads = min(count, int(work // _WORK_PER_THREAD))
-    fields = array.array("q", [_address(task), count, chunk, most_threads, *plan])
-    return functools.partial(_loaded_pool().run, fields.tobytes())
+    fields = array.array("q", [address(task), count, chunk, most_threads, *plan])
+    return functools.partial(runtime().run, fields.tobytes())
 
 
-def _loaded_pool() -> ctypes.CDLL:
+def runtime() -> ctypes.CDLL:
+    """pool.cpp and walk.cpp, of which a process loads one copy."""
     global _pool
     if _pool is None:
         from opkit.backends.cpu import cache
 
-        library = cache.compiled(cache.pool_source())
+        library = cache.compiled(cache.runtime_source())
         with _loading:
             if _pool is None:
                 library.run.restype = None
@@ -76,7 +77,8 @@ def _loaded_pool() -> ctypes.CDLL:
     return _pool
 
 
-def _address(function: Any) -> int:
+def address(function: Any) -> int:
+    """Of a compiled function."""
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
@@ -87,7 +89,7 @@ def _system() -> bytes:
     is_windows = os.name == "nt"
     system = ctypes.CDLL("kernel32" if is_windows else None)
     functions.append(system.SwitchToThread if is_windows else system.sched_yield)
-    return array.array("q", map(_address, functions)).tobytes()
+    return array.array("q", map(address, functions)).tobytes()
 
 
 def _after_fork() -> None:

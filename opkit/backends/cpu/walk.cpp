@@ -1,0 +1,90 @@
+// The walk over strided operands. A generated loop supplies `row`: the innermost axis.
+
+namespace ok {
+
+constexpr int max_rank = 64;  // NumPy's limit
+
+// Filled by loops.py. An item of the job is a tile: a piece of the two innermost axes.
+struct Walk {
+  void (*row)(const int64* address, const int64* step, int64 n);
+  int64 operands, rank;  // the rank is 2 or more
+  int64 streams;         // whether the last operand is written past the cache
+
+  // What follows in memory. For each operand, whether its word is a number and not an address.
+  const int64* is_number() const { return reinterpret_cast<const int64*>(this + 1); }
+  // For each axis, innermost first: its length, a tile's, and each operand's step in bytes.
+  struct Axis { int64 length, tile; const int64* step; };
+  Axis axis(int64 k) const {
+    const int64* numbers = is_number() + operands + k * (2 + operands);
+    return {numbers[0], numbers[1], numbers + 2};
+  }
+};
+
+// to = from + times * step, for each operand. There are too few for vectors to pay.
+OK_INLINE void moved(const Walk& walk, int64* to, const int64* from, int64 times,
+                     const int64* step) {
+#if defined(__clang__)
+#pragma clang loop vectorize(disable) unroll(disable)
+#endif
+  for (int64 k = 0; k < walk.operands; ++k) to[k] = from[k] + times * step[k];
+}
+
+// An ordinary store first reads its cache line from memory, only to overwrite it. A streaming store
+// does not, but needs whole lines: so results gather in a small block, and go out from there.
+static void streamed_row(const Walk& walk, const int64* start, const int64* step, int64 n) {
+#if defined(__x86_64__) && defined(__clang__)
+  using Line = char __attribute__((vector_size(64), aligned(64)));
+  constexpr int lines = 8;
+  Line block[lines];
+  int64 address[walk.operands];
+  const int64 last = walk.operands - 1, log_size = __builtin_ctzll(step[last]);
+  for (int64 done = 0, count; done < n; done += count) {
+    moved(walk, address, start, done, step);
+    const int64 target = address[last], to_boundary = -target & 63;
+    const int64 wanted = (to_boundary ? to_boundary : sizeof block) >> log_size;
+    count = minimum(wanted, n - done);
+    const bool is_whole = !to_boundary && count == wanted;
+    if (is_whole) address[last] = reinterpret_cast<int64>(block);
+    walk.row(address, step, count);
+    for (int k = 0; is_whole && k < lines; ++k) {
+      __builtin_nontemporal_store(block[k], reinterpret_cast<Line*>(target) + k);
+    }
+  }
+  __builtin_ia32_sfence();  // or another thread could read the memory before they arrive
+#else
+  walk.row(start, step, n);
+#endif
+}
+
+OK_EXPORT void walk_tiles(const int64* plan, const int64* words, Range tiles) {
+  const Walk& walk = *reinterpret_cast<const Walk*>(plan);
+  const Walk::Axis inner = walk.axis(0), outer = walk.axis(1);
+  int64 index[max_rank], corner[walk.operands], address[walk.operands];
+  const auto move = [&](int64 axis, int64 steps) {
+    index[axis] += steps;
+    moved(walk, corner, corner, steps, walk.axis(axis).step);
+  };
+  for (int64 k = 0; k < walk.operands; ++k) {
+    corner[k] = walk.is_number()[k] ? reinterpret_cast<int64>(words + k) : words[k];
+  }
+  for (int64 axis = 0, rest = tiles.begin; axis < walk.rank; ++axis) {
+    const int64 tile = walk.axis(axis).tile, count = (walk.axis(axis).length + tile - 1) / tile;
+    index[axis] = 0;
+    move(axis, rest % count * tile);
+    rest /= count;
+  }
+  for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
+    const int64 n = minimum(inner.tile, inner.length - index[0]);
+    for (int64 j = 0, rows = minimum(outer.tile, outer.length - index[1]); j < rows; ++j) {
+      moved(walk, address, corner, j, outer.step);
+      walk.streams ? streamed_row(walk, address, inner.step, n) : walk.row(address, inner.step, n);
+    }
+    move(0, inner.tile);  // and carry, as an odometer does
+    for (int64 axis = 0; axis + 1 < walk.rank && index[axis] >= walk.axis(axis).length; ++axis) {
+      move(axis, -index[axis]);
+      move(axis + 1, walk.axis(axis + 1).tile);
+    }
+  }
+}
+
+}  // namespace ok
