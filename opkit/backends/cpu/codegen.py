@@ -68,17 +68,14 @@ def headers(with_maths: bool = True) -> str:
 
 def maths_calls(loop: Loop) -> int:
     """How often it uses `maths/`, whose functions take longest both to compile and to run."""
-    names = [
-        name for step in loop.steps for name in re.findall(r"ok\s*::\s*(\w+)", step.expression)
-    ]
-    return sum(name not in _simple_names() for name in names)
+    text = " ".join(step.expression for step in loop.steps)
+    return sum(name not in _simple_names() for name in re.findall(r"ok\s*::\s*(\w+)", text))
 
 
 @functools.cache
 def _simple_names() -> set[str]:
-    return set(
-        re.findall(r"(?:OK_INLINE \w+|using|struct|constexpr T) (\w+)", own_file("prelude.h"))
-    )
+    declared = r"(?:OK_INLINE \w+|using|struct|constexpr T) (\w+)"
+    return set(re.findall(declared, own_file("prelude.h")))
 
 
 def c_type(dtype: DType) -> str:
