@@ -1,11 +1,14 @@
 // Converting a dense tensor to another dtype. The target is chosen at run time, so that ten
 // kernels serve all the pairs.
 
+using ok::int64;
+
 template <class To, class From> OK_INLINE To converted(From x) {
   // A float reaches a small integer through a larger one, so that it wraps, as in NumPy.
   constexpr bool is_float = decltype(ok::widen(x))(0.5) != 0;
-  if constexpr (is_float && __is_same(To, ok::uint8)) return To(ok::to<ok::int64>(x));
-  else if constexpr (is_float && (__is_same(To, ok::int8) || __is_same(To, ok::int16))) return To(ok::to<int>(x));
+  if constexpr (is_float && __is_same(To, ok::uint8)) return To(ok::to<int64>(x));
+  else if constexpr (is_float && (__is_same(To, ok::int8) || __is_same(To, ok::int16)))
+    return To(ok::to<int>(x));
   else return ok::to<To>(x);
 }
 
@@ -15,7 +18,7 @@ OK_INLINE void convert(ok::Range range, const From* __restrict x, void* target) 
 #if defined(__clang__)
 #pragma clang loop interleave_count(1) unroll(disable)  // ten loops must compile quickly
 #endif
-  for (ok::int64 i = range.begin; i < range.end; ++i) {
+  for (int64 i = range.begin; i < range.end; ++i) {
     if constexpr (from_bool) out[i] = ok::to<To>(int(x[i] != 0));  // any byte but 0 is True
     else out[i] = converted<To>(x[i]);
   }
@@ -31,7 +34,7 @@ void cast(ok::Range range, const void* source, void* out, int target) {
     case 2: return convert<ok::int8, from_bool>(range, x, out);
     case 3: return convert<ok::int16, from_bool>(range, x, out);
     case 4: return convert<ok::int32, from_bool>(range, x, out);
-    case 5: return convert<ok::int64, from_bool>(range, x, out);
+    case 5: return convert<int64, from_bool>(range, x, out);
     case 6: return convert<ok::float16, from_bool>(range, x, out);
     case 7: return convert<ok::bfloat16, from_bool>(range, x, out);
     case 8: return convert<ok::float32, from_bool>(range, x, out);

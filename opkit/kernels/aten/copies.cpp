@@ -4,23 +4,25 @@
 // along its next one, or along the source's innermost if that is another: the tile is then
 // transposed, and is small enough that each cache line is used up before it is evicted.
 
-#include "cpu/packs.h"
+#include "cpu/vectors.h"
 #include "cpu/odometer.h"
 #include "cpu/transpose.h"
 
-struct Side { ok::int64 length, from, to; };  // of a tile, with the source's and target's strides
+struct Side { int64 length, from, to; };  // of a tile, with the source's and target's strides
 
 // Dense rows in the target, written N elements at a time.
-template <int N, int Step, class T> OK_INLINE void copy_rows(const T* x, T* out, Side rows, Side columns) {
-  const ok::int64 step = Step == any_step ? columns.from : Step, last = columns.length - N;
-  for (ok::int64 row = 0; row < rows.length; ++row, x += rows.from, out += rows.to) {
-    for (ok::int64 i = 0; i < last; i += N) store_pack(out + i, load_every<N, Step>(x + i * step, step));
-    store_pack(out + last, load_every<N, Step>(x + last * step, step));
+template <int N, int Step, class T>
+OK_INLINE void copy_rows(const T* x, T* out, Side rows, Side columns) {
+  const int64 step = Step == any_step ? columns.from : Step, last = columns.length - N;
+  for (int64 row = 0; row < rows.length; ++row, x += rows.from, out += rows.to) {
+    for (int64 i = 0; i < last; i += N) store(out + i, load_every<N, Step>(x + i * step, step));
+    store(out + last, load_every<N, Step>(x + last * step, step));
   }
 }
 
-// The widest pack that fits into a row.
-template <int N, int Step, class T> OK_INLINE void copy_widest(const T* x, T* out, Side rows, Side columns) {
+// The widest vector that fits into a row.
+template <int N, int Step, class T>
+OK_INLINE void copy_widest(const T* x, T* out, Side rows, Side columns) {
   if constexpr (N > 1) {
     if (columns.length < N) return copy_widest<N / 2, Step>(x, out, rows, columns);
   }
@@ -28,8 +30,8 @@ template <int N, int Step, class T> OK_INLINE void copy_widest(const T* x, T* ou
 }
 
 template <class T> OK_INLINE void transpose(const T* x, T* out, Side rows, Side columns) {
-  in_runs_of<4>(0, rows.length, [&](ok::int64 row) OK_METHOD {
-    in_runs_of<8>(0, columns.length, [&](ok::int64 i) OK_METHOD {
+  in_runs_of<4>(0, rows.length, [&](int64 row) OK_METHOD {
+    in_runs_of<8>(0, columns.length, [&](int64 i) OK_METHOD {
       transpose_block(x + row + i * columns.from, columns.from, out + row * rows.to + i, rows.to);
     });
   });
@@ -37,15 +39,15 @@ template <class T> OK_INLINE void transpose(const T* x, T* out, Side rows, Side 
 
 // N planes become pixels of N channels, as for RGB or NCHWc4. With N known, the compiler shuffles.
 template <int N, class T>
-OK_INLINE void interleave(const T* __restrict x, T* __restrict out, ok::int64 pixels, ok::int64 plane) {
-  for (ok::int64 i = 0; i < pixels; ++i)
+OK_INLINE void interleave(const T* __restrict x, T* __restrict out, int64 pixels, int64 plane) {
+  for (int64 i = 0; i < pixels; ++i)
     for (int channel = 0; channel < N; ++channel) out[i * N + channel] = x[channel * plane + i];
 }
 
 template <class T> OK_INLINE void copy_singly(const T* x, T* out, Side outer, Side inner) {
-  for (ok::int64 row = 0; row < outer.length; ++row, x += outer.from, out += outer.to) {
+  for (int64 row = 0; row < outer.length; ++row, x += outer.from, out += outer.to) {
 #pragma GCC unroll 4
-    for (ok::int64 i = 0; i < inner.length; ++i) out[i * inner.to] = x[i * inner.from];
+    for (int64 i = 0; i < inner.length; ++i) out[i * inner.to] = x[i * inner.from];
   }
 }
 
@@ -53,13 +55,16 @@ template <class T> OK_INLINE void copy_tile(const T* x, T* out, Side rows, Side 
   constexpr int widest = 32 / sizeof(T);
   if (columns.to == 1) {
     if (columns.from == 1) return copy_widest<widest, 1>(x, out, rows, columns);
-    if (columns.from == 0 && columns.length >= 4) return copy_widest<widest, 0>(x, out, rows, columns);
+    if (columns.from == 0 && columns.length >= 4)
+      return copy_widest<widest, 0>(x, out, rows, columns);
     if (columns.from == -1 && columns.length >= 8) return copy_rows<8, -1>(x, out, rows, columns);
     if (columns.from == 2 && columns.length >= 8) return copy_rows<8, 2>(x, out, rows, columns);
     if (rows.from == 1 && rows.length >= 4) {
       if (columns.length >= 8) return transpose(x, out, rows, columns);
-      if (columns.length == 3 && rows.to == 3) return interleave<3>(x, out, rows.length, columns.from);
-      if (columns.length == 4 && rows.to == 4) return interleave<4>(x, out, rows.length, columns.from);
+      if (columns.length == 3 && rows.to == 3)
+        return interleave<3>(x, out, rows.length, columns.from);
+      if (columns.length == 4 && rows.to == 4)
+        return interleave<4>(x, out, rows.length, columns.from);
     }
     if (columns.length >= 8) return copy_rows<8, any_step>(x, out, rows, columns);
   }
@@ -70,14 +75,14 @@ template <class T> OK_INLINE void copy_tile(const T* x, T* out, Side rows, Side 
 // `axes` counts the tiles: across, down, and then along the other axes. `tile` has the sides of a
 // whole one, and `plane` the lengths that cut the last ones short.
 template <class T>
-void copy(ok::Range tiles, const void* source, void* target, ok::int64 from, ok::int64 to,
-          const ok::int64* axes, ok::int64 rank, const ok::int64* tile, const ok::int64* plane) {
+void copy(ok::Range tiles, const void* source, void* target, int64 from, int64 to,
+          const int64* axes, int64 rank, const int64* tile, const int64* plane) {
   const T* x = static_cast<const T*>(source) + from;
   T* out = static_cast<T*>(target) + to;
   Odometer at(axes, rank, tiles.begin);
-  for (ok::int64 left = tiles.end - tiles.begin; left > 0; --left, at.advance()) {
-    const Side columns{lesser(tile[0], plane[0] - at.index[0] * tile[0]), tile[1], tile[2]};
-    const Side rows{lesser(tile[3], plane[1] - at.index[1] * tile[3]), tile[4], tile[5]};
+  for (int64 left = tiles.end - tiles.begin; left > 0; --left, at.advance()) {
+    const Side columns{least(tile[0], plane[0] - at.index[0] * tile[0]), tile[1], tile[2]};
+    const Side rows{least(tile[3], plane[1] - at.index[1] * tile[3]), tile[4], tile[5]};
     copy_tile(x + at.from, out + at.to, rows, columns);
   }
 }

@@ -1,148 +1,165 @@
-// Pooling over two axes. Each lane of a pack has a window of its own, and all are of one shape:
+// Pooling over two axes. Each lane of a vector has a window of its own, and all are of one shape:
 // they are neighbours in a row, or the same window in neighbouring channels.
 
-#include "cpu/packs.h"
+#include "cpu/vectors.h"
 
 // The part of a window that lies inside the image, along one axis.
-struct Span { ok::int64 first, count, divisor; };
+struct Span { int64 first, count, divisor; };
 
 // How windows move along one axis. A size of 0 is adaptive pooling. `margin` is how much of the
 // padding an average counts, and `step` the input's stride.
 struct Slide {
-  ok::int64 length, count, size, stride, padding, dilation, margin, step;
+  int64 length, count, size, stride, padding, dilation, margin, step;
 
-  Span span(ok::int64 i) const {
+  Span span(int64 i) const {
     if (size == 0) {
-      const ok::int64 first = i * length / count, end = ((i + 1) * length + count - 1) / count;
+      const int64 first = i * length / count, end = ((i + 1) * length + count - 1) / count;
       return {first, end - first, end - first};
     }
-    const ok::int64 start = i * stride - padding;
-    ok::int64 first = start, last = start + (size - 1) * dilation, inside = size;
-    OK_ROLLED for (; first < 0; first += dilation) --inside;
-    OK_ROLLED for (; last >= length; last -= dilation) --inside;
-    return {first, inside, lesser(start + size, length + margin) - greater(start, -margin)};
+    const int64 start = i * stride - padding;
+    int64 first = start, last = start + (size - 1) * dilation, inside = size;
+    OK_SCALAR_LOOP for (; first < 0; first += dilation)
+      --inside;
+    OK_SCALAR_LOOP for (; last >= length; last -= dilation)
+      --inside;
+    return {first, inside, least(start + size, length + margin) - greatest(start, -margin)};
   }
 };
 
-struct Image { ok::int64 channels, batch_step, channel_step; Slide down, across; };
+struct Image { int64 channels, batch_step, channel_step; Slide down, across; };
 
 // `count` windows. From one to the next, the input moves on by `step`, the result by `out_step`,
 // and the window by `columns_apart` within its plane.
 template <class T> struct Run {
   const T* plane;
   Span rows, columns;
-  ok::int64 count, step, columns_apart, out, out_step;
+  int64 count, step, columns_apart, out, out_step;
 };
 
-template <int N, class T, class P> OK_INLINE void put(T* out, ok::int64 step, P pack) {
-  if (step == 1) store_narrowed<N>(out, pack);
-  else for (int lane = 0; lane < N; ++lane) out[lane * step] = ok::to<T>(pack[lane]);
+template <int N, class T, class V> OK_INLINE void put(T* out, int64 step, V vector) {
+  if (step == 1) store_narrowed<N>(out, vector);
+  else
+    for (int lane = 0; lane < N; ++lane) out[lane * step] = ok::to<T>(vector[lane]);
 }
 
 template <class T, bool with_indices> struct Maximum {
   T* out;
-  ok::int64* indices;
+  int64* indices;
   Widened<T> lowest;
 
   // A place is an index into the plane, as if the lane's window were the run's first.
   template <int N> struct Lanes {
-    Pack<Widened<T>, N> best;
-    Pack<int, N> place;
+    Vector<Widened<T>, N> best;
+    Vector<int, N> place;
 
-    OK_METHOD void take(Pack<Widened<T>, N> values, int tap) {
+    OK_METHOD void take(Vector<Widened<T>, N> values, int tap) {
       // As in PyTorch, the first of equal values wins, but the last of NaNs.
       const auto wins = (values > best) | (values != values);
       best = wins ? values : best;
-      if (with_indices) place = __builtin_convertvector(wins, Pack<int, N>) < 0 ? splat<N>(tap) : place;
+      if (with_indices)
+        place = __builtin_convertvector(wins, Vector<int, N>) < 0 ? repeated<N>(tap) : place;
     }
   };
 
   // If nothing beats `lowest`, the first tap has it. Dilation can leave a window with no tap.
   template <int N> OK_METHOD Lanes<N> start(const Image& image, const Run<T>& run) const {
-    const ok::int64 width = image.across.length;
+    const int64 width = image.across.length;
     const bool has_taps = run.rows.count > 0 && run.columns.count > 0;
-    const int first = has_taps ? run.rows.first * width + run.columns.first : image.down.length * width - 1;
-    return {splat<N>(lowest), splat<N>(first)};
+    const int first =
+        has_taps ? run.rows.first * width + run.columns.first : image.down.length * width - 1;
+    return {repeated<N>(lowest), repeated<N>(first)};
   }
 
-  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, ok::int64 i) const {
+  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, int64 i) const {
     put<N>(out + run.out + i * run.out_step, run.out_step, lanes.best);
     if (!with_indices) return;
-    Pack<int, N> counting;
+    Vector<int, N> counting;
     for (int lane = 0; lane < N; ++lane) counting[lane] = lane;
-    if (run.columns_apart && run.rows.count > 0) lanes.place += (counting + int(i)) * int(run.columns_apart);
-    put<N>(indices + run.out + i * run.out_step, run.out_step, __builtin_convertvector(lanes.place, Pack<ok::int64, N>));
+    if (run.columns_apart && run.rows.count > 0)
+      lanes.place += (counting + int(i)) * int(run.columns_apart);
+    put<N>(indices + run.out + i * run.out_step, run.out_step,
+           __builtin_convertvector(lanes.place, Vector<int64, N>));
   }
 };
 
 template <class T> struct Average {
   using Sum = Widened<T>;
   T* out;
-  ok::int64 divisor;  // or 0 for the window's own
+  int64 divisor;  // or 0 for the window's own
 
   template <int N> struct Lanes {
-    Pack<Sum, N> sums;
-    OK_METHOD void take(Pack<Sum, N> values, int) { sums += values; }
+    Vector<Sum, N> sums;
+    OK_METHOD void take(Vector<Sum, N> values, int) { sums += values; }
   };
 
-  template <int N> OK_METHOD Lanes<N> start(const Image&, const Run<T>&) const { return {}; }
+  template <int N> OK_METHOD Lanes<N> start(const Image&, const Run<T>&) const {
+    return {repeated<N>(Sum(0))};
+  }
 
-  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, ok::int64 i) const {
+  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, int64 i) const {
     const Sum by = divisor ? divisor : run.rows.divisor * run.columns.divisor;
     const bool could_trap = Sum(0.5) == 0 && by == -1;  // the lowest integer over -1 does
-    put<N>(out + run.out + i * run.out_step, run.out_step, could_trap ? -lanes.sums : lanes.sums / by);
+    put<N>(out + run.out + i * run.out_step, run.out_step,
+           could_trap ? -lanes.sums : lanes.sums / by);
   }
 };
 
-// Several packs at once share the cost of the loops, which for a small window is most of it.
-template <int Packs, int N, int Step, class T, class Pool>
-OK_INLINE void pool_packs(const Image& image, const Run<T>& run, const Pool& pool) {
+// Several vectors at once share the cost of the loops, which for a small window is most of it.
+template <int Vectors, int N, int Step, class T, class Pool>
+OK_INLINE void pool_vectors(const Image& image, const Run<T>& run, const Pool& pool) {
   const Slide &down = image.down, &across = image.across;
-  const ok::int64 step = Step == any_step ? run.step : Step;
-  const ok::int64 row_gap = down.dilation * down.step, gap = across.dilation * across.step;
+  const int64 step = Step == any_step ? run.step : Step;
+  const int64 row_gap = down.dilation * down.step, gap = across.dilation * across.step;
   const T* corner = run.plane + run.rows.first * down.step + run.columns.first * across.step;
-  in_runs_of<Packs * N>(0, run.count, [&](ok::int64 i) OK_METHOD {
-    typename Pool::template Lanes<N> lanes[Packs];
+  in_runs_of<Vectors * N>(0, run.count, [&](int64 i) OK_METHOD {
+    typename Pool::template Lanes<N> lanes[Vectors];
     for (auto& each : lanes) each = pool.template start<N>(image, run);
-    OK_ROLLED for (ok::int64 row = 0; row < run.rows.count; ++row) {
+    OK_SCALAR_LOOP for (int64 row = 0; row < run.rows.count; ++row) {
       const T* x = corner + i * run.step + row * row_gap;
       int tap = (run.rows.first + row * down.dilation) * across.length + run.columns.first;
-      OK_ROLLED for (ok::int64 left = run.columns.count; left > 0; --left, x += gap, tap += across.dilation)
-        for (int k = 0; k < Packs; ++k) lanes[k].take(load_every<N, Step>(x + k * N * step, step), tap);
+      OK_SCALAR_LOOP for (int64 left = run.columns.count; left > 0;
+                          --left, x += gap, tap += across.dilation)
+        for (int k = 0; k < Vectors; ++k)
+          lanes[k].take(load_every<N, Step>(x + k * N * step, step), tap);
     }
-    for (int k = 0; k < Packs; ++k) pool.template finish<N>(lanes[k], run, i + k * N);
+    for (int k = 0; k < Vectors; ++k) pool.template finish<N>(lanes[k], run, i + k * N);
   });
 }
 
-template <class T, class Pool> OK_INLINE void pool_run(const Image& image, const Run<T>& run, const Pool& pool) {
-  if (run.count < 8) pool_packs<1, 1, 1>(image, run, pool);
-  else if (run.step == 1 && run.count >= 32) pool_packs<4, 8, 1>(image, run, pool);
-  else if (run.step == 1) pool_packs<1, 8, 1>(image, run, pool);
-  else if (run.step == 2 && run.count >= 48) pool_packs<2, 8, 2>(image, run, pool);
-  else if (run.step == 2) pool_packs<1, 8, 2>(image, run, pool);
-  else pool_packs<1, 8, any_step>(image, run, pool);
+template <class T, class Pool>
+OK_INLINE void pool_run(const Image& image, const Run<T>& run, const Pool& pool) {
+  if (run.count < 8) pool_vectors<1, 1, 1>(image, run, pool);
+  else if (run.step == 1 && run.count >= 32) pool_vectors<4, 8, 1>(image, run, pool);
+  else if (run.step == 1) pool_vectors<1, 8, 1>(image, run, pool);
+  else if (run.step == 2 && run.count >= 48) pool_vectors<2, 8, 2>(image, run, pool);
+  else if (run.step == 2) pool_vectors<1, 8, 2>(image, run, pool);
+  else pool_vectors<1, 8, any_step>(image, run, pool);
 }
 
 // The result's strides, and how the work is cut up. An item is one row of results in a block of
 // channels. The windows from `whole` to `whole_end` touch no padding, and go along the row.
-struct Cuts { ok::int64 batch_step, channel_step, row_step, column_step, blocks, block, whole, whole_end; };
+struct Cuts {
+  int64 batch_step, channel_step, row_step, column_step, blocks, block, whole, whole_end;
+};
 
 template <class T, class Pool>
-OK_INLINE void pool_rows(ok::Range items, const T* x, const ok::int64* input, const ok::int64* result, Pool pool) {
+OK_INLINE void pool_rows(ok::Range items, const T* x, const int64* input, const int64* result,
+                         Pool pool) {
   const Image image = *reinterpret_cast<const Image*>(input);
   const Cuts cuts = *reinterpret_cast<const Cuts*>(result);
   const Slide &down = image.down, &across = image.across;
-  for (ok::int64 item = items.begin; item < items.end; ++item) {
-    const ok::int64 row = item % down.count, blocks = item / down.count;
-    const ok::int64 n = blocks / cuts.blocks, block = blocks % cuts.blocks, channel = block * cuts.block;
-    const ok::int64 channels = block + 1 < cuts.blocks ? cuts.block : image.channels - channel;
+  for (int64 item = items.begin; item < items.end; ++item) {
+    const int64 row = item % down.count, blocks = item / down.count;
+    const int64 n = blocks / cuts.blocks, block = blocks % cuts.blocks;
+    const int64 channel = block * cuts.block;
+    const int64 channels = block + 1 < cuts.blocks ? cuts.block : image.channels - channel;
     const T* plane = x + n * image.batch_step + channel * image.channel_step;
-    const ok::int64 out = n * cuts.batch_step + channel * cuts.channel_step + row * cuts.row_step;
+    const int64 out = n * cuts.batch_step + channel * cuts.channel_step + row * cuts.row_step;
     const Span rows = down.span(row);
-    for (ok::int64 column = 0; column < across.count; ++column) {
+    for (int64 column = 0; column < across.count; ++column) {
       Run<T> run{plane, rows, across.span(column), channels, image.channel_step, 0,
                  out + column * cuts.column_step, cuts.channel_step};
-      ok::int64 runs = 1;
+      int64 runs = 1;
       if (column == cuts.whole) {  // one run along the row for each channel
         runs = channels, column = cuts.whole_end - 1;
         run.count = cuts.whole_end - cuts.whole, run.out_step = cuts.column_step;
@@ -155,8 +172,8 @@ OK_INLINE void pool_rows(ok::Range items, const T* x, const ok::int64* input, co
 }
 
 template <class T, bool with_indices>
-void max_pool(ok::Range items, const T* x, const ok::int64* input, const ok::int64* result, T* out,
-              ok::int64* indices) {
+void max_pool(ok::Range items, const T* x, const int64* input, const int64* result, T* out,
+              int64* indices) {
   using Value = Widened<T>;
   Value lowest;
   if constexpr (Value(0.5) != 0) lowest = -ok::infinity<Value>;
@@ -165,7 +182,7 @@ void max_pool(ok::Range items, const T* x, const ok::int64* input, const ok::int
 }
 
 template <class T>
-void avg_pool(ok::Range items, const T* x, const ok::int64* input, const ok::int64* result, T* out,
-              ok::int64 divisor) {
+void avg_pool(ok::Range items, const T* x, const int64* input, const int64* result, T* out,
+              int64 divisor) {
   pool_rows(items, x, input, result, Average<T>{out, divisor});
 }

@@ -1,13 +1,15 @@
 // Counting through nested loops of any depth, with an offset into a source and one into a target.
 
+using ok::int64;
+
 struct Odometer {
-  struct Wheel { ok::int64 length, from, to; };  // an axis, and its two strides
-  const Wheel* wheels;                           // innermost first
-  ok::int64 rank, from = 0, to = 0;
-  ok::int64 index[66];
+  struct Wheel { int64 length, from, to; };  // an axis, and its two strides
+  const Wheel* wheels;  // innermost first
+  int64 rank, from = 0, to = 0;
+  int64 index[66];
 
   // Only the start divides. After that, moving on is an addition.
-  Odometer(const ok::int64* axes, ok::int64 rank, ok::int64 start)
+  Odometer(const int64* axes, int64 rank, int64 start)
       : wheels(reinterpret_cast<const Wheel*>(axes)), rank(rank) {
     for (int axis = 0; axis < rank; start /= wheels[axis++].length) {
       index[axis] = 0;
@@ -15,7 +17,7 @@ struct Odometer {
     }
   }
 
-  void turn(int axis, ok::int64 steps) {
+  void turn(int axis, int64 steps) {
     index[axis] += steps;
     from += steps * wheels[axis].from;
     to += steps * wheels[axis].to;

@@ -1,42 +1,46 @@
 // The heart of a matrix product: any left matrix times a panel, which is a few columns of the right
 // matrix, copied so that its rows follow one another in memory.
 
-#include "cpu/packs.h"
+#include "cpu/vectors.h"
 
-template <class T> struct Matrix { T* data; ok::int64 row, column; };  // with its strides
+template <class T> struct Matrix { T* data; int64 row, column; };  // with its strides
 
-// Rows x Packs sums stay in registers, so that 6 + 2 loads feed 12 multiply-adds.
-template <int Rows, int Packs, int N, class T>
-OK_INLINE void multiply_tile(Matrix<const T> left, const T* panel, ok::int64 inner, const T* bias,
-                             T* out, ok::int64 out_row, ok::int64 columns) {
-  Pack<T, N> sums[Rows][Packs];
+// Rows x Vectors sums stay in registers, so that 6 + 2 loads feed 12 multiply-adds.
+template <int Rows, int Vectors, int N, class T>
+OK_INLINE void multiply_tile(Matrix<const T> left, const T* panel, int64 inner, const T* bias,
+                             T* out, int64 out_row, int64 columns) {
+  Vector<T, N> sums[Rows][Vectors];
   for (int i = 0; i < Rows; ++i)
-    for (auto& sum : sums[i]) sum = splat<N>(bias ? bias[i] : 0);
+    for (auto& sum : sums[i]) sum = repeated<N>(bias ? bias[i] : 0);
   const T* a = left.data;
 #pragma GCC unroll 2
-  for (ok::int64 k = 0; k < inner; ++k, a += left.column, panel += Packs * N)
+  for (int64 k = 0; k < inner; ++k, a += left.column, panel += Vectors * N)
     for (int i = 0; i < Rows; ++i)
-      for (int j = 0; j < Packs; ++j)
-        sums[i][j] = multiply_add(splat<N>(a[i * left.row]), load_pack<N>(panel + j * N), sums[i][j]);
-  T spare[Rows][Packs * N];  // for the last panel, which may be narrower
-  const bool is_whole = columns == Packs * N;
+      for (int j = 0; j < Vectors; ++j)
+        sums[i][j] = multiply_add(repeated<N>(a[i * left.row]), load<N>(panel + j * N), sums[i][j]);
+  T spare[Rows][Vectors * N];  // for the last panel, which may be narrower
+  const bool is_whole = columns == Vectors * N;
   for (int i = 0; i < Rows; ++i)
-    for (int j = 0; j < Packs; ++j) store_pack((is_whole ? out + i * out_row : spare[i]) + j * N, sums[i][j]);
+    for (int j = 0; j < Vectors; ++j)
+      store((is_whole ? out + i * out_row : spare[i]) + j * N, sums[i][j]);
   if (is_whole) return;
-  OK_ROLLED for (int i = 0; i < Rows; ++i)
-    OK_ROLLED for (int j = 0; j < columns; ++j) out[i * out_row + j] = spare[i][j];
+  OK_SCALAR_LOOP for (int i = 0; i < Rows; ++i)
+    OK_SCALAR_LOOP for (int j = 0; j < columns; ++j) out[i * out_row + j] = spare[i][j];
 }
 
 // `bias` has a number for each row, or is null.
-template <int Packs, int N, class T>
-static __attribute__((noinline)) void multiply_panel(Matrix<const T> left, ok::int64 rows, const T* panel, ok::int64 inner,
-                           const T* bias, T* out, ok::int64 out_row, ok::int64 columns) {
-  const auto tile = [&](auto height, ok::int64 i) OK_METHOD {
-    multiply_tile<height, Packs, N, T>({left.data + i * left.row, left.row, left.column}, panel, inner,
-                                       bias ? bias + i : nullptr, out + i * out_row, out_row, columns);
+template <int Vectors, int N, class T>
+static __attribute__((noinline)) void multiply_panel(Matrix<const T> left, int64 rows,
+                                                     const T* panel, int64 inner, const T* bias,
+                                                     T* out, int64 out_row, int64 columns) {
+  const auto tile = [&](auto height, int64 i) OK_METHOD {
+    multiply_tile<height, Vectors, N, T>({left.data + i * left.row, left.row, left.column}, panel,
+                                         inner, bias ? bias + i : nullptr, out + i * out_row,
+                                         out_row, columns);
   };
-  ok::int64 i = 0;
+  int64 i = 0;
   for (; i + 6 <= rows && i + 8 != rows; i += 6) tile(Count<6>(), i);  // eight are two fours
-  if (rows >= 4) in_runs_of<4>(i, rows, [&](ok::int64 first) OK_METHOD { tile(Count<4>(), first); });
-  else for (; i < rows; ++i) tile(Count<1>(), i);
+  if (rows >= 4) in_runs_of<4>(i, rows, [&](int64 first) OK_METHOD { tile(Count<4>(), first); });
+  else
+    for (; i < rows; ++i) tile(Count<1>(), i);
 }

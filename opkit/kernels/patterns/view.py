@@ -14,7 +14,7 @@ from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Reasons
-from opkit.dispatch.library import Library
+from opkit.dispatch.library import Library, derive
 from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Argument, Schema, Type
@@ -130,7 +130,7 @@ def _define_direct_out(library: Library, view_op: Operator, schema: Schema, name
             raise error.within(op.name) from None
 
     functional: Any = find_op(f"{library.namespace}::{schema.full_name.rpartition('::')[2]}")
-    op = library.define(out_schema(schema, name), definition=functional.definition)
+    op = derive(library, out_schema(schema, name), functional.definition)
     library.impl(op.name, into_out, EXPLICIT, boxed=True)
 
 
@@ -147,7 +147,7 @@ def view(
     def define(window: Rule) -> Rule:
         definition = View(schema, window, grad)
         with library.all_or_nothing():
-            op = library.define(definition.schema, definition=definition)
+            op = derive(library, definition.schema, definition)
             library.impl(op.name, definition.any_device, EXPLICIT, boxed=True)
             if copy:
                 _define_copy(library, op)
