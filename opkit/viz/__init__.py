@@ -12,6 +12,7 @@ from opkit.viz.explorers import Explorer, explore
 from opkit.viz.floats import draw_floats
 from opkit.viz.picture import Picture, draw
 from opkit.viz.promotion import draw_promotion
+from opkit.viz.roofline import draw_roofline
 from opkit.viz.tensors import draw_layouts
 
 __all__ = [
@@ -21,5 +22,6 @@ __all__ = [
     "draw_floats",
     "draw_layouts",
     "draw_promotion",
+    "draw_roofline",
     "explore",
 ]

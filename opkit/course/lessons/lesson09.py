@@ -1,0 +1,202 @@
+"""Fast on a CPU: roofline, vectors, threads, fusion."""
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+import opkit as ok
+from opkit.course.checking import Attempt
+from opkit.course.exercises import exercise
+
+
+def _check_least_time(attempt: Attempt) -> None:
+    # Slow machines, so that the times are easy to work out by hand.
+    compute = "Here arithmetic is the limit: each of m * k * n terms is a multiply and an add."
+    memory = "Here memory is the limit: both inputs and the result, at 4 bytes an element."
+    overlap = "Memory and arithmetic work at the same time, so only the slower of them counts."
+    for _ in range(8):
+        m, k, n = attempt.rng.integers(40, 90, 3).tolist()
+        bandwidth = float(attempt.rng.choice([100, 200, 400]))
+        attempt.compare(m, k, n, bandwidth, 500.0, note=f"{compute}\n{overlap}")
+        attempt.compare(1, k, n, bandwidth, 500.0, note=f"{memory}\n{overlap}")
+        attempt.compare(m, 1, n, bandwidth, 500.0, note=f"{memory}\n{overlap}")
+
+
+@exercise(
+    "The roofline of a matrix product",
+    _check_least_time,
+    hints=[
+        "Work out two times: flops / arithmetic, and bytes / bandwidth.",
+        "There are 2 * m * k * n flops, and m * k + k * n + m * n elements of 4 bytes.",
+    ],
+)
+def least_time(m: int, k: int, n: int, bandwidth: float, arithmetic: float) -> float:
+    flops, nbytes = 2 * m * k * n, 4 * (m * k + k * n + m * n)
+    return max(flops / arithmetic, nbytes / bandwidth)
+
+
+_LANES, _ROWS, _UNTOUCHED = 8, 6, -77.0
+# The pool chooses its own ranges, so this calls the learner's function on one that the check picks.
+_SOME_ROWS = """
+void some_rows(ok::Range, const float* x, float* sums, ok::int64 n, ok::int64 from, ok::int64 to) {
+  %s(ok::Range{from, to}, x, sums, n);
+}"""
+
+
+def _in_lanes(x: Any, lanes: int) -> Any:
+    partial = np.zeros((len(x), lanes), np.float32)
+    for i in range(x.shape[1]):
+        partial[:, i % lanes] += x[:, i]
+    return partial.cumsum(1)[:, -1]  # cumsum adds in order, as sum need not
+
+
+def _sums(driver: ok.cpu.Kernel, x: Any, begin: int, end: int) -> Any:
+    """With room after both arrays, so that a small overrun shows instead of doing harm."""
+    padded = ok.tensor(np.append(x, np.full(4096, np.nan)), "float32")
+    sums = ok.tensor(np.full(4096, _UNTOUCHED), "float32")
+    driver.launch(1, padded, sums, x.shape[1], begin, end)
+    return sums.numpy()
+
+
+def _check_row_sums(attempt: Attempt) -> None:
+    kernel = attempt.call()
+    attempt.require(isinstance(kernel, ok.cpu.Kernel), "it should return an ok.cpu.Kernel.")
+    kernel.launch(0, ok.empty(1), ok.empty(1), 1)  # so that errors are about the learner's source
+    driver = ok.cpu.Kernel(kernel.source + _SOME_ROWS % kernel.name, "some_rows")
+    for n, (begin, end) in itertools.product((64, 67, 5, 0, 203), [(0, _ROWS), (2, 5)]):
+        attempt.case = f"your kernel on rows {begin} to {end - 1} of {_ROWS}, with n = {n}"
+        whole = attempt.rng.integers(1, 100, (_ROWS, n)).astype(np.float32)  # any order is exact
+        found = _sums(driver, whole, begin, end)
+        attempt.require(
+            (np.delete(found, np.s_[begin:end]) == _UNTOUCHED).all(),
+            "it writes outside its range of rows. Those sums belong to other threads.",
+        )
+        note = "Start each row from 0, and add each element once, whether or not 8 divides n."
+        attempt.expect(found[begin:end], whole.sum(1)[begin:end], "sums", note=note, rtol=0)
+
+        x = attempt.rng.normal(size=(_ROWS, n)).astype(np.float32)
+        found = _sums(driver, x, begin, end)[begin:end]
+        note = "The order decides the last bits. Element i goes to float partial sum i % 8."
+        if np.array_equal(found, _in_lanes(x, 1)[begin:end]):
+            note = "These are the bits of one running total, which cannot be vectorised."
+        attempt.expect(found, _in_lanes(x, _LANES)[begin:end], "sums", note=note, rtol=0)
+
+
+@exercise(
+    "A sum that vectorises",
+    _check_row_sums,
+    hints=[
+        "For each row, start from `float partial[8] = {};`, which is eight zeros.",
+        "Step i by 8 while i + 8 <= n, with an inner loop over the lanes. Then do what is left.",
+    ],
+)
+def row_sums() -> ok.cpu.Kernel:
+    source = """void row_sums(ok::Range rows, const float* x, float* sums, ok::int64 n) {
+        for (ok::int64 row = rows.begin; row < rows.end; ++row) {
+            const float* values = x + row * n;
+            float partial[8] = {}, total = 0;
+            ok::int64 i = 0;
+            for (; i + 8 <= n; i += 8) {
+                for (int lane = 0; lane < 8; ++lane) partial[lane] += values[i + lane];
+            }
+            for (; i < n; ++i) partial[i % 8] += values[i];
+            for (int lane = 0; lane < 8; ++lane) total += partial[lane];
+            sums[row] = total;
+        }
+    }"""
+    return ok.cpu.Kernel(source, "row_sums")
+
+
+def _check_fused_bytes(attempt: Attempt) -> None:
+    chain = {"p": ["a"], "q": ["p"], "r": ["q"]}
+    twice = {"p": ["a", "b"], "q": ["p", "a"], "r": ["q", "q"]}
+    attempt.compare({"p": ["a", "b"]}, ["p"], note="Count reads and writes, at 4 bytes each.")
+    attempt.compare(chain, ["r"], note="A value that only the loop needs stays in a register.")
+    attempt.compare(twice, ["r"], note="An input is read once, however many steps use it.")
+    attempt.compare(chain, ["p", "r"], note="A wanted value is written, but is not read back.")
+    for _ in range(20):
+        steps: dict[str, list[str]] = {}
+        for name in "pqrst"[: attempt.rng.integers(2, 6)]:
+            steps[name] = attempt.rng.choice([*"abcd", *steps], 2).tolist()
+        read = {name for operands in steps.values() for name in operands}
+        attempt.compare(steps, [s for s in steps if s not in read or attempt.rng.random() < 0.3])
+
+
+@exercise(
+    "What a fused loop moves",
+    _check_fused_bytes,
+    hints=[
+        "The loop's inputs are the names that some step reads and no step makes.",
+        "Collect the operands in a set, take away the steps' own names, and add the wanted ones.",
+    ],
+)
+def fused_bytes(steps: dict[str, list[str]], wanted: list[str]) -> int:
+    inputs = {name for operands in steps.values() for name in operands} - set(steps)
+    return 4 * (len(inputs) + len(wanted))
+
+
+def _lives(attempt: Attempt, count: int) -> list[tuple[int, int, int]]:
+    sizes = attempt.rng.choice(np.arange(1, 40), count, replace=False).tolist()
+    return [(n, step, step + int(attempt.rng.integers(1, 4))) for step, n in enumerate(sizes)]
+
+
+def _arena(values: list[tuple[int, int, int]], offsets: list[int]) -> int:
+    return max((at + value[0] for value, at in zip(values, offsets, strict=True)), default=0)
+
+
+def _check_place(attempt: Attempt) -> None:
+    cases = [
+        [(8, 0, 1), (4, 1, 2)],  # one step reads the first and writes the second
+        [(8, 0, 1), (4, 1, 2), (6, 2, 3)],
+        [(2, 0, 1), (3, 1, 2), (9, 2, 3)],  # in order of time, 9 does not fit where 2 was
+        [(9, 0, 1), (8, 1, 4), (5, 2, 3), (4, 3, 4)],  # the last two fill the first one's place
+        [(9, 1, 2), (4, 0, 3)],  # one life within another
+        [(4, 0, 1), (4, 1, 2), (4, 2, 3), (4, 3, 4)],
+        [],
+        *(_lives(attempt, count) for count in (4, 5, 5, 6, 6, 7, 7, 8, 8, 8)),
+    ]
+    for values in cases:
+        offsets = attempt.call(list(values))
+        attempt.require(
+            isinstance(offsets, list | tuple)
+            and len(offsets) == len(values)
+            and all(isinstance(at, int | np.integer) and at >= 0 for at in offsets),
+            "it should return a list with an offset, an int from 0 up, for each value.",
+        )
+        offsets = [int(at) for at in offsets]
+        for (one, here), (other, there) in itertools.combinations(
+            zip(values, offsets, strict=True), 2
+        ):
+            step = max(one[1], other[1])
+            attempt.require(
+                step > min(one[2], other[2]) or here + one[0] <= there or there + other[0] <= here,
+                f"{one} at {here} and {other} at {there} share bytes, "
+                f"and both are live in step {step}.",
+            )
+        found, enough = _arena(values, offsets), _arena(values, attempt.solution(values))
+        attempt.require(
+            found <= enough, f"the offsets {offsets} need {found} bytes, but {enough} are enough."
+        )
+
+
+@exercise(
+    "Plan an arena",
+    _check_place,
+    hints=[
+        "Two values clash if each one's first step is no later than the other's last.",
+        "Start at offset 0. Go through the clashing values that are placed already, lowest first, "
+        "and move to the end of each that is in the way.",
+    ],
+)
+def place(values: list[tuple[int, int, int]]) -> list[int]:
+    offsets: dict[int, int] = {}
+    for index in sorted(range(len(values)), key=lambda index: -values[index][0]):
+        nbytes, first, last = values[index]
+        offset = 0
+        for other in sorted(offsets, key=lambda other: offsets[other]):
+            size, begins, ends = values[other]
+            if begins <= last and first <= ends and offsets[other] < offset + nbytes:
+                offset = max(offset, offsets[other] + size)
+        offsets[index] = offset
+    return [offsets[index] for index in range(len(values))]

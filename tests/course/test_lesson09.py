@@ -1,0 +1,110 @@
+"""Lesson 09's checks accept other right answers, and say what is wrong with plausible ones."""
+
+import itertools
+
+import pytest
+
+import opkit as ok
+from opkit import course
+
+
+def bound(terms=2, itemsize=4, result=1, join=max):
+    def least_time(m, k, n, bandwidth, arithmetic):
+        nbytes = itemsize * (m * k + k * n + result * m * n)
+        return join((terms * m * k * n / arithmetic, nbytes / bandwidth))
+
+    return least_time
+
+
+def summing(first="rows.begin", kind="float", lanes=8, end="n", clear=True):
+    source = f"""void mine(ok::Range rows, const float* x, float* sums, ok::int64 n) {{
+        {kind} kept[{lanes}] = {{}};
+        for (ok::int64 r = {first}; r < rows.end; ++r) {{
+            {f"{kind} p[{lanes}] = {{}};" if clear else "auto* p = kept;"}
+            for (ok::int64 i = 0; i < {end}; ++i) p[i % {lanes}] += x[r * n + i];
+            {kind} total = 0;
+            for (int lane = 0; lane < {lanes}; ++lane) total += p[lane];
+            sums[r] = total;
+        }}
+    }}"""
+    return lambda: ok.cpu.Kernel(source, "mine")
+
+
+def operands(steps):
+    return [name for names in steps.values() for name in names]
+
+
+def inputs(steps):
+    return [name for name in operands(steps) if name not in steps]
+
+
+def planner(order=lambda value: -value[0], inclusive=True, gaps=True):
+    def place(values):
+        offsets = {}
+        for index in sorted(range(len(values)), key=lambda index: order(values[index])):
+            nbytes, first, last = values[index]
+            taken = [
+                (at, at + values[other][0])
+                for other, at in offsets.items()
+                if max(first, values[other][1]) < min(last, values[other][2]) + inclusive
+            ]
+            starts = [0, *(end for _, end in taken)]
+            free = [at for at in starts if all(at + nbytes <= a or b <= at for a, b in taken)]
+            offsets[index] = min(free) if gaps else max(starts)
+        return [offsets[index] for index in range(len(values))]
+
+    return place
+
+
+def end_to_end(values):
+    return [0, *itertools.accumulate(nbytes for nbytes, _, _ in values)][:-1]
+
+
+RIGHT = [
+    ("least_time", bound()),
+    ("row_sums", summing()),
+    ("fused_bytes", lambda steps, wanted: 4 * len({*inputs(steps), *wanted})),
+    ("place", planner()),
+    ("place", planner(order=lambda value: (-value[0], -value[1]))),
+]
+
+WRONG = [
+    ("least_time", bound(join=sum), "only the slower"),
+    ("least_time", bound(join=min), "only the slower"),
+    ("least_time", bound(terms=1), "a multiply and an add"),
+    ("least_time", bound(itemsize=1), "4 bytes an element"),
+    ("least_time", bound(result=0), "both inputs and the result"),
+    ("row_sums", summing(lanes=1), "one running total"),
+    ("row_sums", summing(kind="double"), "float partial sum i % 8"),
+    ("row_sums", summing(first="0"), "belong to other threads"),
+    ("row_sums", summing(end="n / 8 * 8"), "whether or not 8 divides n"),
+    ("row_sums", summing(end="(n + 7) / 8 * 8"), "add each element once"),
+    ("row_sums", summing(clear=False), "Start each row from 0"),
+    ("row_sums", summing(end="length"), "length"),
+    ("row_sums", lambda: "void row_sums() {}", "return an ok.cpu.Kernel"),
+    ("fused_bytes", lambda s, wanted: 4 * len(set(inputs(s))), "reads and writes"),
+    ("fused_bytes", lambda s, wanted: len({*inputs(s), *wanted}), "4 bytes each"),
+    ("fused_bytes", lambda s, wanted: 4 * (len(operands(s)) + len(s)), "stays in a register"),
+    ("fused_bytes", lambda s, wanted: 4 * (len(inputs(s)) + len(wanted)), "read once"),
+    ("fused_bytes", lambda s, wanted: 4 * (len(set(inputs(s))) + 1), "wanted value is written"),
+    ("place", end_to_end, "are enough"),
+    ("place", planner(inclusive=False), "both are live in step 1"),
+    ("place", planner(order=lambda value: value[1]), "are enough"),
+    ("place", planner(order=lambda value: value[0]), "are enough"),
+    ("place", planner(gaps=False), "are enough"),
+    ("place", lambda values: planner()(sorted(values, reverse=True)), "share bytes"),
+    ("place", lambda values: [-value[0] for value in values], "from 0 up"),
+]
+
+
+@pytest.mark.parametrize(("name", "answer"), RIGHT)
+def test_another_right_answer_is_accepted(name, answer):
+    verdict = course.Lesson(9).check(answer, name)
+    assert verdict, verdict
+
+
+@pytest.mark.parametrize(("name", "answer", "complaint"), WRONG)
+def test_a_plausible_wrong_answer_is_rejected(name, answer, complaint):
+    verdict = course.Lesson(9).check(answer, name)
+    assert verdict.status == "not right yet"
+    assert complaint in verdict.message
