@@ -119,7 +119,10 @@ template <class T> struct Softmax {
     };
     Total<T> totals[run_length];
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = -ok::infinity<T>, totals[j] = {};
-    for (int64 i = 0; i < along.size; ++i) map_run(tops, n, larger, tops, read(i));
+    for (int64 i = 0; i < along.size; ++i) {
+      const T* x = read(i);
+      OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = ok::maximum(tops[j], x[j]);
+    }
 
     for (int64 i = 0; i < along.size; ++i) {
       map_run(shifted, n, minus, read(i), tops);

@@ -9,7 +9,7 @@ from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cuda.walks import Axis, Ints, Walk
 
-_TILE_SIZE = 2048  # elements that stay in the first-level cache from pass to pass
+_TILE_SIZE = 4096  # elements that stay in the first-level cache from pass to pass
 _MOST_ROWS = 64  # as in normalization.cpp
 
 
@@ -24,7 +24,9 @@ def fit_softmax(
 ) -> Callable[..., object]:
     across, along = runs.rows_and_results(source, axes, out)
     by_columns = _cycles(across) < _cycles(along)
-    most = runs.RUN_LENGTH // 2 if by_columns else max(runs.RUN_LENGTH // along.size, 1)
+    # Wide tiles of columns read memory best, but one tile would keep only one thread busy.
+    columns = min(max(across.size // 4, 128), runs.RUN_LENGTH // 2)
+    most = columns if by_columns else max(runs.RUN_LENGTH // along.size, 1)
     count, width = runs.tiles(across, most)
     softmax = kernel("aten/softmax.cpp", "softmax", dtypes.widened(source.dtype))
     settings = runs.code(source.dtype), runs.packed(across), runs.packed(along), width
