@@ -148,13 +148,16 @@ def _check_shape(
     """`sizes` holds the length that each symbol has taken so far, and in which input."""
     if declared.dims is None:
         return
-    problem = f"it must be {declared}, found shape {found.shape}"
+
+    def problem() -> str:  # slow to word, and every call of a compiled graph comes through here
+        return f"it must be {declared}, found shape {found.shape}"
+
     if found.ndim != len(declared.dims):
-        raise ShapeError(f"{problem}.")
+        raise ShapeError(f"{problem()}.")
     for dim, length in zip(declared.dims, found.shape, strict=True):
         if isinstance(dim, SymDim):
             size, where = sizes.setdefault(str(dim), (length, name))
             if size != length:
-                raise ShapeError(f"{problem}: {dim} is {size} in {where!r}.")
+                raise ShapeError(f"{problem()}: {dim} is {size} in {where!r}.")
         elif dim != length:
-            raise ShapeError(f"{problem}.")
+            raise ShapeError(f"{problem()}.")

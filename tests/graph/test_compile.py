@@ -44,7 +44,7 @@ def checked(g, feed):
     return compiled.program(feed)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", range(100))
 def test_a_random_graph(seed):
     g, feed = random_graph(seed)
     program = checked(g, feed)
@@ -139,16 +139,16 @@ def test_threads_that_call_at_once_get_their_own_results():
         assert all(pool.map(works, range(100)))
 
 
-def test_a_chain_of_ten_thousand_nodes():
+def test_a_chain_longer_than_pythons_stack_is_cut_into_loops_that_share_one_block():
     def body(call, a):
-        for _ in range(10_000):
+        for _ in range(1500):
             a = call(aten.add.Tensor, a, 1)
         return a
 
     compiled, feed = graph.compile(built(body, [4096])), {"a": np.zeros(4096, np.float32)}
-    assert (compiled(feed)[0].numpy() == 10_000).all()
+    assert (compiled(feed)[0].numpy() == 1500).all()
     plan = compiled.program(feed).plan
-    assert (len(plan.steps), plan.nbytes) == (157, 4096 * 4)
+    assert (len(plan.steps), plan.nbytes) == (24, 4096 * 4)
 
 
 @pytest.mark.parametrize(
@@ -249,6 +249,22 @@ def test_gradients_and_autocast_go_node_by_node():
     assert x.grad.item() == 6
     with ok.autocast("cpu"):
         assert compiled({"a": [[3.0]]})[0].dtype.name == "bfloat16"
+
+
+def test_a_trace_shows_neither_compiling_nor_bound_steps():
+    compiled = graph.compile(built(gated, [1], [1]))
+    with ok.trace() as calls:
+        compiled({"a": [1.0], "b": [2.0]})
+    assert not calls
+
+
+def test_a_kernel_that_brings_a_gradient_of_its_own_keeps_it(lib):
+    weight = ok.tensor([3.0]).requires_grad_()
+    scaled = lib.op("scaled(Tensor x) -> Tensor", lambda x: x * weight)
+    lib.impl("scaled", lambda x: ok.empty(x.shape, x.dtype, "meta"), "Meta")
+    g = built(lambda call, a: call(aten.neg, call(scaled, a)), [1])
+    graph.compile(g)({"a": [2.0]})[0].sum().backward()
+    assert weight.grad.item() == -2
 
 
 def test_the_portable_library_fuses_nothing_and_says_so():

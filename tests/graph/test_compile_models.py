@@ -109,13 +109,18 @@ def test_only_the_files_that_the_compiler_takes_for_random_draw():
     assert files("graph/onnx_dialect", draws) == {"randomness.py"}
 
 
-@pytest.mark.parametrize(("trips", "is_unrolled"), [(0, True), (3, True), (1100, False)])
+@pytest.mark.parametrize(("trips", "is_unrolled"), [(0, True), (3, True), (700, False)])
 def test_a_loop(trips, is_unrolled):
     text = f"""g (float[2] x) => (y) <int64 n = {{{trips}}}> {{ y = Loop(n, "", x) <
         body = b (int64 i, bool c, float[2] v) => (d, w) {{
             d = Identity(c) u = Add(v, x) w = Neg(u) }}> }}"""
     program = checked(graph.from_onnx(parse(text)), {"x": [1, 2]})
     assert bool(program.kept) != is_unrolled
+
+
+def test_a_cast_of_bits():
+    text = "g (float[2] x) => (y) { a = Neg(x) b = BitCast<to = 6>(a) y = Abs(b) }"
+    assert list(checked(graph.from_onnx(parse(text, 26)), {"x": [1, -2]}).kept) == ["b"]
 
 
 def test_an_error_names_the_onnx_node():

@@ -8,8 +8,8 @@ from typing import Any
 
 from opkit.core.devices import CPU
 from opkit.core.tensor import Tensor
+from opkit.graph.compiler.caller import needs_dispatcher
 from opkit.graph.compiler.folding import Folds
-from opkit.graph.compiler.fused import needs_dispatcher
 from opkit.graph.compiler.program import Program
 from opkit.graph.compiler.rewriting import copied
 from opkit.graph.ir import Graph

@@ -11,8 +11,8 @@ from opkit.core.devices import CPU
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.operator import Operator
+from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.fused import Fused
-from opkit.graph.compiler.lowering import undisturbed
 from opkit.graph.compiler.purity import is_pure
 from opkit.graph.compiler.rewriting import Rewriter, constant_of, is_a
 from opkit.graph.evaluation import evaluate

@@ -1,6 +1,6 @@
 """A frame: one arena, and each step bound to it. A call borrows a frame, so threads share none."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
@@ -9,7 +9,8 @@ from opkit.core.devices import CPU
 from opkit.core.storage import Storage, allocate
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fused import Fused, is_compiled
+from opkit.graph.compiler.caller import needs_dispatcher
+from opkit.graph.compiler.fused import Fused
 from opkit.graph.compiler.layout import Layout
 from opkit.graph.compiler.memory import ALIGNMENT
 from opkit.graph.compiler.placeholders import results_of
@@ -19,15 +20,18 @@ from opkit.kernels.libraries import current_library, kernel_library
 
 Action: TypeAlias = Callable[[], object]
 
+_MOST_STAGED = 1 << 16  # bytes: to copy so few costs less than to bind a step again
 
-class WrongShape(Exception):
-    """A node that runs as it is gave another shape than inference had promised."""
+
+class Unforeseen(Exception):
+    """A node that runs as it is gave a result that the steps after it were not planned for."""
 
 
 class Frame:
     """A step that touches only constants and the arena is bound once, and costs one Python call.
 
-    Inputs, outputs and what kept nodes touch are new in each call. Their steps are bound each time.
+    Inputs, outputs and what kept nodes touch are new in each call, and their steps are bound each
+    time. Small inputs and outputs are staged instead: copied to or from memory of the frame's own.
     """
 
     def __init__(self, layout: Layout, offsets: Mapping[Storage, int], nbytes: int) -> None:
@@ -38,6 +42,7 @@ class Frame:
             storage: Storage(CPU, arena[offset : offset + storage.nbytes], storage.nbytes)
             for storage, offset in offsets.items()
         }
+        self._planned |= {storage: allocate(CPU, storage.nbytes) for storage in _staged(layout)}
         # In this call: for a placeholder's storage, the real one and how far offsets move in it;
         # for a value that has no placeholder, its tensor.
         self.live: dict[Hashable, Any] = {}
@@ -65,11 +70,31 @@ class Frame:
         if expected is None:
             self.live[value] = tensor
             return
+        if tensor.storage.device is not CPU or (
+            tensor.autograd is not None and needs_dispatcher([tensor])
+        ):
+            raise Unforeseen(f"{value.node.label} gives a tensor that is not a plain CPU one")
         if tensor.descriptor.key != expected.descriptor.key:
             if (tensor.shape, tensor.dtype) != (expected.shape, expected.dtype):
-                raise WrongShape(f"{value.node.label} does not give the shape inferred for it")
+                raise Unforeseen(f"{value.node.label} does not give the shape inferred for it")
             tensor = copy_of(tensor.numpy())
-        self.live[expected.storage] = tensor.storage, tensor.offset - expected.offset
+        shift = tensor.offset - expected.offset
+        if (stage := self._planned.get(expected.storage)) is None:
+            self.live[expected.storage] = tensor.storage, shift
+        else:
+            start = shift * tensor.dtype.itemsize
+            stage.buffer[:] = tensor.storage.buffer[start : start + stage.nbytes]
+
+    def output(self, value: Value) -> Tensor:
+        """The tensor, out of the stage if it is there."""
+        tensor = self.get(value)
+        if (
+            value not in self.layout.tensors
+            or self.layout.tensors[value].storage not in self._planned
+        ):
+            return tensor
+        storage = Storage(CPU, tensor.storage.buffer.copy(), tensor.storage.nbytes)
+        return Tensor(tensor.descriptor, storage, tensor.offset, tensor.dynamism)
 
     def get(self, value: Value) -> Tensor:
         expected = self.layout.tensors.get(value)
@@ -112,10 +137,20 @@ class Frame:
         args, kwargs = substituted((node.arguments, node.attributes), Value, self.get)
         if isinstance(node.op, Fused):
             return _one_by_one(node.op, args, outs)
-        tensors = [*outs, *map(self.get, node.inputs)]
-        is_large = is_compiled(max(int(each.descriptor.numel) for each in tensors))
-        with kernel_library("optimized" if is_large else current_library()):
+        with kernel_library("optimized" if self.layout.is_optimized else current_library()):
             return _bound(node.op, args, kwargs, outs)
+
+
+def _staged(layout: Layout) -> set[Storage]:
+    """Never one that a kept node could hold on to, nor an input that goes straight out."""
+
+    def storages(values: Iterable[Value]) -> set[Storage]:
+        return {layout.tensors[value].storage for value in values if value in layout.tensors}
+
+    inputs = storages(pull.outputs[0] for pull in layout.graph.pulls)
+    outputs = storages(push.inputs[0] for push in layout.graph.pushes)
+    held = storages(value for node in layout.kept for value in (*node.inputs, *node.outputs))
+    return {s for s in (inputs ^ outputs) - held if s.buffer is None and s.nbytes <= _MOST_STAGED}
 
 
 def _bound(op: Any, args: Sequence[Any], kwargs: Any, outs: Sequence[Tensor]) -> Action:

@@ -4,11 +4,9 @@ So there is no table of translations. A node that asks for elements which only a
 as it is.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opkit.core.conditions import Ledger, recording
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dtypes import Array
@@ -17,19 +15,19 @@ from opkit.core.keys import KeySet
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
-from opkit.dispatch.local import ThreadState, exclude_keys, local
+from opkit.dispatch.local import exclude_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph.capturing import without_defaults
+from opkit.graph.compiler import keeping
+from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.decompositions import decomposed
 from opkit.graph.compiler.fused import Fused, without_device
 from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of
 from opkit.graph.compiler.purity import definition_of, is_pure_op, is_stock, onnx_operators
 from opkit.graph.compiler.rewriting import Rewriter, constant_of, is_a
-from opkit.graph.contents import constant_shape
 from opkit.graph.domains import NUMBER
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
-from opkit.graph.meta_rule import on_shapes
 from opkit.graph.nodes import ATEN, CONSTANT, PULL, PUSH, Node, Value, post_order, substituted
 from opkit.graph.onnx_dialect.registered import registered
 from opkit.graph.shapes import TensorShape
@@ -38,16 +36,6 @@ from opkit.transforms.modes import DispatchMode
 
 _MOST_CALLS = 2000  # for one node: a longer loop is not unrolled
 _ON_CPU = KeySet.of("CPU")
-
-
-@contextmanager
-def undisturbed() -> Iterator[None]:
-    """The compiler's own calls are no business of the caller's traces, modes or autocast."""
-    outer, local.state = local.state, ThreadState()
-    try:
-        yield
-    finally:
-        local.state = outer
 
 
 class _Traced(Tensor):
@@ -134,6 +122,7 @@ class Lowering(DispatchMode):
             raise CannotPlan("it calls a function from register_onnx")
         self.onnx_operators |= onnx_operators(node)
         if isinstance(node.op, Fused):
+            self.operators.update(call.op for call in node.op.calls)
             found = self._record(node.op, [self._traced[new[v]] for v in node.inputs], {})
         else:
             # Without the Autograd keys, a catch-all kernel comes here before its body runs.
@@ -222,34 +211,11 @@ class Lowering(DispatchMode):
 
     def _keep(self, node: Node, error: Exception) -> None:
         twin = self.rewriter.copy(node)
-        why = str(error).partition("\n")[0].rstrip(".")
-        self.kept[twin.outputs[0].name] = (
-            why if isinstance(error, CannotPlan) else f"it fails: {why}"
-        )
-        # Lowered values have no axis names, so a canonical node among them asks for none either.
-        for value in (*twin.inputs, *twin.outputs):
-            value.domain = value.domain if value.domain == NUMBER or twin.dialect == ATEN else None
-        shapes = self._inferred(twin) if isinstance(error, CannotPlan) else None
-        for place, value in enumerate(twin.outputs):
+        why, is_sound = str(error).partition("\n")[0].rstrip("."), isinstance(error, CannotPlan)
+        self.kept[twin.outputs[0].name] = why if is_sound else f"it fails: {why}"
+        keeping.forget_domains(twin)
+        known = keeping.descriptors(twin) if is_sound and not self._strides_matter else {}
+        for value in twin.outputs:
             value.shape = None
-            shape: Any = shapes[place] if shapes else TensorShape(None)
-            if shape.dims is not None and all(type(dim) is int for dim in shape.dims):
-                self._trace(value, placeholder(TensorDescriptor(shape.dtype, shape.dims)), False)
-
-    def _inferred(self, node: Node) -> list[Any] | None:
-        """If a node that stays has shapes that are numbers, those after it can still be lowered."""
-        if self._strides_matter or any(value.shape is None for value in node.inputs):
-            return None
-        is_users = isinstance(node.op, Operator) and not is_stock(node.op)
-        if is_users and node.op.table()["Meta"].source != "Meta":
-            return None  # a catch-all kernel would see one call more than under run
-        shapes = {
-            value: constant_shape(value.node.attributes["value"])
-            if is_a(value.node, CONSTANT)
-            else value.shape
-            for value in node.inputs
-        }
-        with suppress(Exception), recording(Ledger()):
-            found = on_shapes(node, shapes)
-            return found if all(shape.dtype is not None for shape in found) else None
-        return None
+            if value in known:
+                self._trace(value, placeholder(known[value]), False)

@@ -17,6 +17,8 @@ from opkit.graph.compiler.purity import definition_of
 from opkit.kernels.patterns.overloads import Computation
 from opkit.kernels.patterns.view import View
 
+_MOST_BYTES = 1 << 40
+
 
 class CannotPlan(Exception):
     """Says why a node must run as it is. No OpkitError, so that no operator's code catches it."""
@@ -29,7 +31,7 @@ def placeholder(descriptor: TensorDescriptor) -> Tensor:
 
 def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """Placeholders for the results of a call."""
-    if hasattr(op, "body"):
+    if hasattr(op, "body"):  # a fused node
         return op.results_of(args)  # type: ignore[attr-defined, no-any-return]
     definition = definition_of(op)
     if not isinstance(definition, View | Computation):
@@ -52,6 +54,3 @@ def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
         if result.is_symbolic or len(result.lens) > MOST_AXES or int(result.nbytes) >= _MOST_BYTES:
             raise CannotPlan(f"no memory holds a result of shape {result.lens}")
     return [placeholder(result) for result in plan.results]
-
-
-_MOST_BYTES = 1 << 40

@@ -9,12 +9,13 @@ from opkit.core.errors import OpkitError
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
 from opkit.graph.compiler import memory
+from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.folding import Folds, fold
-from opkit.graph.compiler.frames import Frame, WrongShape
-from opkit.graph.compiler.fused import WORTH_COMPILING, Fused
+from opkit.graph.compiler.frames import Frame, Unforeseen
+from opkit.graph.compiler.fused import WORTH_COMPILING
 from opkit.graph.compiler.fusion import fuse
 from opkit.graph.compiler.layout import Layout
-from opkit.graph.compiler.lowering import Lowering, undisturbed
+from opkit.graph.compiler.lowering import Lowering
 from opkit.graph.compiler.pruning import merge, prune
 from opkit.graph.compiler.purity import is_pure
 from opkit.graph.compiler.rewriting import is_a
@@ -83,7 +84,7 @@ class Program:
         if self._given_up is None:
             try:
                 return self._run_in_frame(given)
-            except WrongShape as error:
+            except Unforeseen as error:
                 self._given_up = str(error)
         return run_nodes(self._source, given, CPU.name)
 
@@ -92,7 +93,7 @@ class Program:
             frame = self._idle.pop()
         except IndexError:
             frame = Frame(self._layout, self._offsets, self.plan.nbytes)
-        step = 0
+        step = -1
         try:
             for pull, tensor in zip(self.graph.pulls, given.values(), strict=True):
                 frame.put(pull.outputs[0], tensor)
@@ -100,9 +101,9 @@ class Program:
                 for step, action in enumerate(frame.actions):  # noqa: B007 - for the error
                     action()
                     advance()
-            results = [frame.get(push.inputs[0]) for push in self.graph.pushes]
+            results = [frame.output(push.inputs[0]) for push in self.graph.pushes]
         except OpkitError as error:
-            raise self._blamed(self._layout.steps[step], error) from None
+            raise self._blamed(self._layout.steps[step], error) if step >= 0 else error from None
         finally:
             frame.live.clear()
             self._idle.append(frame)
@@ -135,13 +136,8 @@ class Program:
 
     def _notes(self) -> list[str]:
         notes = [f"nothing is fused: {self._why_unfused}"] if self._why_unfused else []
-        small = sum(
-            isinstance(n.op, Fused) for n in self._layout.steps if n not in self._layout.loops
-        )
-        if small:
-            notes.append(
-                f"{_counted(small, 'fused node')} not compiled: under {WORTH_COMPILING:,} elements"
-            )
+        if not self._why_unfused and not self._layout.is_optimized and self._layout.steps:
+            notes.append(f"nothing is compiled: no planned step has {WORTH_COMPILING:,} elements")
         counts = Counter(self.kept.values())
         first = {why: name for name, why in reversed(self.kept.items())}
         for why, count in list(counts.items())[:_MOST_REASONS]:

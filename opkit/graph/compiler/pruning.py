@@ -4,6 +4,8 @@ from collections.abc import Hashable, Sequence
 from contextlib import suppress
 from typing import Any
 
+import numpy as np
+
 from opkit.core.dims import SymDim, identity
 from opkit.core.errors import OpkitError
 from opkit.graph.compiler.purity import is_pure
@@ -40,8 +42,8 @@ def merge(graph: Graph) -> Graph:
 
 def _key(node: Node, rewriter: Rewriter) -> Hashable | None:
     given = rewriter.translated((node.arguments, node.attributes))
-    key = node.dialect, node.op, tuple(value.domain for value in node.outputs), _frozen(given)
-    with suppress(TypeError):
+    with suppress(TypeError):  # an attribute may be anything
+        key = node.dialect, node.op, tuple(value.domain for value in node.outputs), _frozen(given)
         hash(key)
         return key
     return None
@@ -58,4 +60,4 @@ def _frozen(item: Any) -> Any:
     if isinstance(item, SymDim):
         return identity(item)
     # 1 equals 1.0 and True, and 0.0 equals -0.0, but results tell them all apart.
-    return (type(item), repr(item)) if isinstance(item, int | float) else item
+    return (type(item), repr(item)) if isinstance(item, int | float | np.generic) else item
