@@ -63,13 +63,19 @@ def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
     if importlib.util.find_spec("jupyterlab") is None:
         raise UnsupportedError("JupyterLab is not installed. Run: pip install jupyterlab")
     command = [sys.executable, "-P", "-m", "jupyterlab", f"--LabApp.default_url=/lab/tree/{TOUR}"]
-    command += ["--ServerApp.jpserver_extensions=opkit.cli.stills=True", *jupyter_options]
+    command += jupyter_options
     # Kernels must find this opkit: from a bare checkout, and before any other Python's kernel.
     env = {"JUPYTER_PREFER_ENV_PATH": "1"} | os.environ
     checkout = Path(__file__).resolve().parents[2]
     if (checkout / "notebooks").is_dir():
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, (str(checkout), env.get("PYTHONPATH"))))
+        _prepend(env, "PYTHONPATH", checkout)
+    # It adds stills.py to the server's extensions, where an option would replace the user's own.
+    _prepend(env, "JUPYTER_CONFIG_PATH", Path(__file__).resolve().with_name("jupyter"))
     os.chdir(folder)
     if os.name == "posix":
         os.execve(sys.executable, command, env)  # so that Ctrl-C and signals go to Jupyter alone
     return subprocess.call(command, env=env)
+
+
+def _prepend(env: dict[str, str], name: str, folder: Path) -> None:
+    env[name] = os.pathsep.join(filter(None, (str(folder), env.get(name))))

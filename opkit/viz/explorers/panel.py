@@ -17,7 +17,7 @@ from opkit.viz.picture import Picture, screen_width
 Traits: TypeAlias = dict[str, Any]
 
 _LABEL_WIDTH = 72  # in pixels, as are the rest
-_AXES_WIDTH = 720
+_AXES_WIDTH = 740
 _LETTER = 7.6
 
 
@@ -78,7 +78,7 @@ class Panel:
 
 
 def _label(text: str, width: str) -> Any:
-    margin = "2px 4px 2px 14px" if width == "auto" and text else "2px"
+    margin = "2px 10px 2px 14px" if width == "auto" else "2px"
     return widgets.HTML(html.escape(text), layout=Layout(width=width, flex="none", margin=margin))
 
 
@@ -92,7 +92,8 @@ def _part(control: Control) -> _Part:
         buttons = [_button(slider, -1), _button(slider, 1)] if control.has_buttons else []
         return _Part([slider], [*buttons, slider])
     if isinstance(control, Sliders):
-        width, narrow = min(_AXES_WIDTH / len(control.axes), 240), {"description_width": "12px"}
+        room = f"{len(control.axes[0]) * _LETTER + 6:.0f}px"
+        width, narrow = min(_AXES_WIDTH / len(control.axes), 280), {"description_width": room}
         inputs = [
             widgets.IntSlider(description=axis, style=narrow, layout=_wide(width))
             for axis in control.axes

@@ -27,7 +27,7 @@ class Strides(Scene):
         named = [name for name, layout in LAYOUTS.items() if len(layout.letters) == rank]
         rows = {"shape": given.shape, "strides": _logical_strides(given), "index": (0,) * rank}
         is_small = all(type(n) is int and abs(n) <= _LARGEST for n in self.known)
-        axes = LAYOUTS[named[0]].logical if named else list(map(str, range(rank)))
+        axes = LAYOUTS[named[0]].logical if named else [f"axis {axis}" for axis in range(rank)]
         self.controls: dict[str, Control] = {
             "layout": Choice(
                 "layout", _first_layout(given), options=[_FREE, _ROWS, _COLUMNS, *named]

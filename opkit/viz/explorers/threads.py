@@ -38,7 +38,8 @@ class Threads(Scene):
         self._slider("block_number").reach(int(recorded) - 1)
         self._slider("thread").reach(math.prod(profile.block) - 1)
         if record.fault:
-            self.controls["block_number"].value = self._slider("block_number").high
+            last = self._slider("block_number").high
+            self.controls["block_number"].value = min(_faulty_block(profile), last)
         self._enter_block()
         if record.fault:
             self.controls["step"].value = self._slider("step").high
@@ -88,6 +89,15 @@ class Launching(Threads):
         if self.problem is not None:
             raise self.problem
         return super().draw()
+
+
+def _faulty_block(profile: Profile) -> int:
+    """A read of unwritten memory is reported late, so it need not be the last one that ran."""
+    threads = getattr(profile._record.fault, "threads", ())
+    if not threads:
+        return profile._record.blocks
+    (x, y, z), (width, height, _) = threads[0].block, profile.grid
+    return int(x + width * (y + height * z))
 
 
 def _typed(size: tuple[int, ...]) -> str:

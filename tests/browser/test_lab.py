@@ -1,0 +1,223 @@
+"""The course in a real browser: from `opkit lab` to a picture that follows the mouse."""
+
+import base64
+import http.client
+from urllib.parse import urlsplit
+
+import nbformat
+import pytest
+
+from opkit.cli.lab import TOUR
+
+NOTEBOOK = "window.jupyterapp.shell.currentWidget"
+# The tour has the explorer of strides. These are typed into new cells at its end.
+CELLS = {
+    "dispatch": "dispatch = viz.explore(aten.exp, ok.tensor([1.0]))",
+    "promotion": "promotion = viz.explore('int32', 'float16')",
+    "threads": (
+        "source = '__global__ void f(float* y) { y[threadIdx.x] = 1; y[threadIdx.x] += 1; }'\n"
+        "threads = viz.explore(ok.cuda.Kernel(source, 'f'), 1, 8, ok.empty(8, device='sim'))"
+    ),
+    "shapes": (
+        "tiny = graph.Graph()\n"
+        "tiny.push('y', tiny.call(aten.exp, tiny.pull('<b>$x$</b>', 'float32', ('n', 2))))\n"
+        "shapes = viz.explore(tiny)"
+    ),
+}
+
+
+def command(page, name, **arguments):
+    script = "async ([name, args]) => { await window.jupyterapp.commands.execute(name, args); }"
+    page.evaluate(script, [name, arguments])
+
+
+def wait_for_kernel(page):
+    page.wait_for_function(
+        "() => { const kernel = window.jupyterapp?.shell.currentWidget?.sessionContext?.session"
+        "?.kernel; return kernel?.connectionStatus === 'connected' && kernel.status === 'idle'; }"
+    )
+
+
+def code_cells(page):
+    cells = page.evaluate(f"{NOTEBOOK}.content.model.toJSON().cells")
+    return [cell for cell in cells if cell["cell_type"] == "code"]
+
+
+def go_to(page, source):
+    """Scroll to the last cell that holds this text, since Jupyter draws only those in sight."""
+    index = page.evaluate(
+        f"""async source => {{
+            const notebook = {NOTEBOOK}.content;
+            notebook.activeCellIndex = notebook.widgets.findLastIndex(
+                cell => cell.model.sharedModel.getSource().includes(source));
+            await notebook.scrollToItem(notebook.activeCellIndex, 'start');
+            return notebook.activeCellIndex;
+        }}""",
+        source,
+    )
+    return page.locator(f".jp-Cell[data-windowed-list-index='{index}']")
+
+
+def python(page, expression):
+    """The value of an expression in the notebook's kernel, as its repr."""
+    answer = page.evaluate(
+        f"""async expression => {{
+            const request = {{code: '', silent: true, user_expressions: {{it: expression}}}};
+            const kernel = {NOTEBOOK}.sessionContext.session.kernel;
+            const reply = await kernel.requestExecute(request).done;
+            return reply.content.user_expressions.it;
+        }}""",
+        expression,
+    )
+    assert answer["status"] == "ok", answer
+    return answer["data"]["text/plain"]
+
+
+def shown(cell, other_than=None):
+    """The address and bytes of a cell's image, once the browser has decoded it."""
+    image, address = cell.locator("img").element_handle(), other_than and other_than[0]
+    while True:
+        address = cell.page.wait_for_function(
+            "([image, old]) => image.complete && image.naturalWidth && image.src !== old "
+            "&& image.src",
+            arg=[image, address],
+        ).json_value()
+        data = cell.page.evaluate(
+            """address => fetch(address).then(reply => reply.arrayBuffer()).then(
+                it => btoa(Array.from(new Uint8Array(it), b => String.fromCharCode(b)).join('')),
+                () => null)""",  # null: it was replaced meanwhile
+            address,
+        )
+        if data is not None:
+            return address, base64.b64decode(data)
+
+
+def changes(cell, action):
+    """Act, and see another picture."""
+    cell.locator(".opkit-explorer").wait_for()
+    before = shown(cell)
+    action()
+    after = shown(cell, other_than=before)
+    assert after[1].startswith(b"\x89PNG") and after[1] != before[1]
+
+
+def saved(page, lab):
+    command(page, "docmanager:save")
+    return nbformat.read(lab.folder / TOUR, as_version=4)
+
+
+@pytest.fixture(scope="module")
+def opened(page, lab):
+    """The page that the command opens, before anything has run. Gives what its explorer shows."""
+    page.goto(f"{lab.url}?token={lab.token}")
+    wait_for_kernel(page)
+    assert page.evaluate(f"{NOTEBOOK}.context.path") == TOUR
+    cell = go_to(page, "viz.explore(x)")
+    return shown(cell)[1], cell.inner_text()
+
+
+@pytest.fixture(scope="module")
+def tour(page, opened):
+    """After Run All, with a cell for each of the other explorers at its end."""
+    for name, source in CELLS.items():
+        cell = {"cell_type": "code", "source": f"{source}\n{name}"}
+        page.evaluate(f"cell => {{ {NOTEBOOK}.content.model.sharedModel.addCell(cell); }}", cell)
+    command(page, "notebook:clear-all-cell-outputs")
+    page.evaluate("() => { window.jupyterapp.commands.execute('notebook:run-all-cells'); }")
+    page.wait_for_function(
+        f"""() => {{
+            const cells = [...{NOTEBOOK}.content.model.cells].filter(cell => cell.type === 'code');
+            const failed = cell => cell.outputs.toJSON().some(out => out.output_type === 'error');
+            return cells.at(-1).executionCount || cells.some(failed);
+        }}""",
+        polling=200,
+    )
+    return page
+
+
+def test_the_server_is_on_loopback_and_refuses_a_request_without_the_token(lab):
+    address = urlsplit(lab.url)
+    assert address.hostname in ("localhost", "127.0.0.1")
+    assert len(lab.token) >= 32
+
+    def status(token):
+        connection = http.client.HTTPConnection(address.hostname, address.port, timeout=240)
+        try:
+            headers = {"Authorization": f"token {token}"} if token else {}
+            connection.request("GET", "/api/contents", headers=headers)
+            return connection.getresponse().status
+        finally:
+            connection.close()
+
+    assert [status(None), status("wrong"), status(lab.token)] == [403, 403, 200]
+
+
+def test_before_it_runs_an_explorer_shows_its_still(opened):
+    image, text = opened
+    assert image.startswith(b"\x89PNG")
+    assert "widget" not in text
+
+
+def test_the_tour_runs_to_its_end_with_no_error(tour):
+    cells = code_cells(tour)
+    outputs = [output for cell in cells for output in cell["outputs"]]
+    assert [out for out in outputs if out["output_type"] == "error"] == []
+    assert [out for out in outputs if out.get("name") == "stderr"] == []
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+
+
+def test_strides_follow_the_keyboard(tour):
+    cell = go_to(tour, "viz.explore(x)")
+    stride = cell.locator(".opkit-strides").first
+    changes(cell, lambda: stride.get_by_role("slider").press("ArrowRight"))
+    assert stride.locator(".widget-readout").inner_text() == "2"
+    assert python(tour, "x.strides") == "(1, 3)"
+
+
+def test_dispatch_follows_a_click(tour):
+    cell = go_to(tour, "dispatch = ")
+    changes(cell, lambda: cell.get_by_label("CPU", exact=True).click())
+    assert python(tour, "'the call fails here' in repr(dispatch)") == "True"
+    assert python(tour, "ok.tensor([0.0]).exp().item()") == "1.0"
+
+
+def test_promotion_follows_a_choice(tour):
+    cell = go_to(tour, "promotion = ")
+
+    def choose_the_next():
+        cell.locator(".opkit-b select").click()  # while it is shut, Jupyter takes the arrow keys
+        tour.keyboard.press("ArrowDown")
+        tour.keyboard.press("Enter")
+
+    changes(cell, choose_the_next)
+    assert python(tour, "promotion.settings['b']") == "'bfloat16'"
+
+
+def test_threads_follow_a_button(tour):
+    cell = go_to(tour, "threads = ")
+    changes(cell, lambda: cell.get_by_title("next").click())
+    assert python(tour, "'step 2 of 3: 8 of 8 threads read y' in repr(threads)") == "True"
+
+
+@pytest.mark.parametrize(("typed", "said"), [("7, 2", "float32[7, 2]"), ("7; 2", "whole numbers")])
+def test_shapes_follow_what_is_typed(tour, typed, said):
+    cell = go_to(tour, "shapes = ")
+    box = cell.locator(".opkit-shape input")
+
+    def enter():
+        box.click()
+        box.press("ControlOrMeta+a")
+        box.press_sequentially(typed)
+        box.press("Enter")
+
+    changes(cell, enter)
+    assert python(tour, f"{said!r} in repr(shapes)") == "True"
+    assert cell.locator(".opkit-input option").text_content() == "<b>$x$</b>"
+
+
+def test_what_the_learner_saves_holds_stills_and_no_widget(tour, lab):
+    notebook = saved(tour, lab)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    outputs = [cell.outputs[0] for cell in cells if "viz.explore(" in cell.source]
+    assert [set(output.data) for output in outputs] == [{"image/png", "text/plain"}] * 5
+    assert "widgets" not in notebook.metadata
