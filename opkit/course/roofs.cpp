@@ -17,7 +17,7 @@ constexpr int lanes = 4, chains = 12;
 #endif
 using Vector = float __attribute__((vector_size(4 * lanes)));
 
-// Here a * b + c should be one instruction, on the widest vectors there are.
+// Here c += a * b should be one instruction, on the widest vectors there are.
 #if defined(__clang__)
 #pragma clang fp contract(fast)
 #define WIDEST __attribute__((min_vector_width(32 * lanes)))
@@ -27,15 +27,15 @@ using Vector = float __attribute__((vector_size(4 * lanes)));
 
 // Each item is `count` multiply-adds, a multiple of 192. One takes several cycles, so there are as
 // many independent chains as fit in registers. `totals` only keeps the compiler from skipping them.
-WIDEST void compute(ok::Range items, float* totals, ok::int64 count, float scale, float shift) {
+WIDEST void compute(ok::Range items, float* totals, ok::int64 count, float rate) {
   for (ok::int64 item = items.begin; item < items.end; ++item) {
     Vector x[chains], total = {};
     for (int k = 0; k < chains; ++k) {
-      for (int lane = 0; lane < lanes; ++lane) x[k][lane] = (k * lanes + lane) * shift;
+      for (int lane = 0; lane < lanes; ++lane) x[k][lane] = k * lanes + lane + 1;
     }
     for (ok::int64 done = 0; done < count; done += chains * lanes) {
 #pragma GCC unroll 24
-      for (int k = 0; k < chains; ++k) x[k] = x[k] * scale + shift;
+      for (int k = 0; k < chains; ++k) x[k] += x[k] * rate;
     }
     for (int k = 0; k < chains; ++k) total += x[k];
     totals[item] = 0;

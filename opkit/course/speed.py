@@ -55,6 +55,6 @@ def measure_roofs() -> Roofs:
     moving = computing = float("inf")
     for _ in range(2):  # in turns, so that one busy spell cannot spoil a roof
         moving = min(moving, best_time(move.launch, _ELEMENTS, x, y))
-        arguments = _ITEMS, totals, _MULTIPLY_ADDS, 0.5, 1.0
+        arguments = _ITEMS, totals, _MULTIPLY_ADDS, 1e-6
         computing = min(computing, best_time(compute.launch, *arguments, cost=_MULTIPLY_ADDS / 8))
     return Roofs(12 * _ELEMENTS / moving, 2 * _ITEMS * _MULTIPLY_ADDS / computing)

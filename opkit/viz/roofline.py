@@ -81,7 +81,7 @@ def _paint(figure: "Figure", roofs: _Rows, kernels: _Rows) -> None:
     axes.set(xlim=(left, right), ylim=(min(heights) / 1.5, max(heights) * 2))
     axes.set(xlabel="intensity, flops a byte", ylabel="speed, GFLOP/s")
     axes.grid(lw=0.4)
-    bandwidth, peak = max(roofs.values())
+    bandwidth, peak = map(max, zip(*roofs.values(), strict=True))
     _name_the_limits(axes, bandwidth, peak, left)
     labels = [str(line.get_label()) for line in axes.lines]  # by itself it skips "_name"
     figure.legend(axes.lines, labels, loc="outside right upper", fontsize=8, labelspacing=0.8)

@@ -50,9 +50,9 @@ def test_the_roofs_are_the_counted_work_over_the_time(monkeypatch):
 
 def test_the_arithmetic_loop_does_every_multiply_add_that_is_counted():
     source = (resources.files("opkit.course") / "roofs.cpp").read_text(encoding="utf-8")
-    compute, totals = ok.cpu.Kernel(source, "compute"), []
-    for count in (0, 192 * 5):
-        out = ok.empty(2)
-        compute.launch(2, out, count, 1.0, 1.0)  # each one then adds 1 to the total
-        totals.append(out.numpy())
-    assert (totals[1] - totals[0]).tolist() == [192 * 5] * 2
+    compute, totals = ok.cpu.Kernel(source, "compute"), ok.empty(1)
+    compute.launch(1, totals, 0, 1.0)
+    start = totals.item()  # 1 + 2 + ... + width, and the width depends on the processor
+    width = int((2 * start) ** 0.5)
+    compute.launch(1, totals, 192 * 2, 1.0)  # at this rate, each multiply-add doubles a number
+    assert totals.item() == start * 2 ** (192 * 2 / width)
