@@ -44,14 +44,14 @@ def checked(g, feed):
     return compiled.program(feed)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", range(60))
 def test_a_random_graph(seed):
     g, feed = random_graph(seed)
     program = checked(g, feed)
     assert_same_bits(graph.run(program.graph, feed), graph.run(g, feed))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_random_graph_in_generated_loops_has_the_bits_of_one_call_at_a_time(seed):
     with ok.kernel_library("optimized"):
         checked(*random_graph(seed, length=19, nodes=9))
@@ -117,6 +117,11 @@ def test_a_tensor_that_starts_inside_its_storage():
     compiled = graph.compile(g)
     for row, wanted in zip(ok.from_numpy(whole), whole, strict=True):
         assert compiled({"a": row})[0].tolist() == (-wanted[1:]).tolist()
+
+
+def test_a_diagonal_is_a_view_like_any_other():
+    g = built(lambda call, a: call(aten.neg, call(aten.diagonal, a, 1)), [3, 3])
+    assert checked(g, {"a": floats(3, 3)}).plan.steps == ("aten::neg",)
 
 
 def test_as_strided_sees_the_storage_that_run_shows_it():

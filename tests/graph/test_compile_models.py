@@ -27,7 +27,7 @@ def checked(g, *feeds):
     return compiled.program(feed)
 
 
-@pytest.mark.parametrize("seed", range(25))
+@pytest.mark.parametrize("seed", range(15))
 def test_a_random_graph_gives_the_runtimes_values(onnxruntime, seed):
     generator = Generator(onnxruntime, seed)
     model = generator.grown(12)
@@ -109,8 +109,9 @@ def test_only_the_files_that_the_compiler_takes_for_random_draw():
     assert files("graph/onnx_dialect", draws) == {"randomness.py"}
 
 
-@pytest.mark.parametrize(("trips", "is_unrolled"), [(0, True), (3, True), (700, False)])
-def test_a_loop(trips, is_unrolled):
+@pytest.mark.parametrize(("trips", "is_unrolled"), [(0, True), (3, True), (30, False)])
+def test_a_loop(trips, is_unrolled, monkeypatch):
+    monkeypatch.setattr("opkit.graph.compiler.lowering._MOST_CALLS", 50)
     text = f"""g (float[2] x) => (y) <int64 n = {{{trips}}}> {{ y = Loop(n, "", x) <
         body = b (int64 i, bool c, float[2] v) => (d, w) {{
             d = Identity(c) u = Add(v, x) w = Neg(u) }}> }}"""

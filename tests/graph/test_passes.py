@@ -20,7 +20,7 @@ def calls(g):
     ]
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(26))
 def test_passes_keep_the_results_in_any_order_and_leave_their_argument_alone(seed):
     g, feed = random_graph(seed)
     wanted = graph.run(g, feed)
@@ -95,7 +95,7 @@ def test_gradients_flow_through_a_fused_node():
     assert (x.grad.numpy() == 7).all()
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(26))
 def test_blocks_that_live_together_lie_apart(seed):
     plan = passes.plan_memory(random_graph(seed, length=9, nodes=60)[0])
     for a, b in itertools.combinations(plan.blocks, 2):

@@ -40,7 +40,7 @@ def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
         raise CannotPlan(f"{op.name} writes to an argument")
     stack = op.binder.bind(args, kwargs)
     if isinstance(definition, View):
-        if "offset" in definition.window.places:
+        if "offset" in definition.window.places and "offset" not in definition.names:
             raise CannotPlan(f"{op.name} reads its input's whole storage")
         return tensors_in(definition.any_device(op, KeySet.of("CPU"), stack))
     if kwargs.get("pin_memory") or str(kwargs.get("device") or CPU.name) != CPU.name:
