@@ -6,6 +6,7 @@ first use, as do the aten operators. `opkit.kernels` is for defining your own.
 
 import importlib
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from opkit.backends.cuda import devices as _devices  # noqa: F401  (it adds "sim" and "cuda")
 from opkit.core.creation import empty, from_dlpack, from_memory, from_numpy
@@ -114,8 +115,21 @@ __all__ = [
 
 _registry.load_on_first_use("aten", lambda: importlib.import_module("opkit.kernels.aten"))
 
+if TYPE_CHECKING:
+    from opkit import course as course
+    from opkit import cpu as cpu
+    from opkit import cuda as cuda
+    from opkit import graph as graph
+    from opkit import kernels as kernels
+    from opkit import testing as testing
+    from opkit import viz as viz
+else:  # a type checker that saw `__getattr__` would let any misspelt name pass
+    _LAZY = ("cpu", "cuda", "graph", "testing", "viz", "course")
 
-def __getattr__(name: str) -> ModuleType:
-    if name in ("cpu", "cuda", "graph", "testing", "viz", "course"):
-        return importlib.import_module(f"opkit.{name}")
-    raise AttributeError(f"module 'opkit' has no attribute {name!r}")
+    def __getattr__(name: str) -> ModuleType:
+        if name in _LAZY:
+            return importlib.import_module(f"opkit.{name}")
+        raise AttributeError(f"module 'opkit' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, *_LAZY, "kernels", "__version__"]

@@ -59,7 +59,11 @@ def tensor(
 
 
 def _method(name: str) -> Callable[..., Any]:
-    return lambda self, *args, **kwargs: getattr(ops.aten, name)(self, *args, **kwargs)
+    def method(self: Tensor, *args: Any, **kwargs: Any) -> Any:
+        return getattr(ops.aten, name)(self, *args, **kwargs)
+
+    method.__doc__ = f"`ok.ops.aten.{name}` of this tensor."
+    return method
 
 
 def _method_of_a_shape(name: str) -> Callable[..., Any]:
@@ -68,6 +72,7 @@ def _method_of_a_shape(name: str) -> Callable[..., Any]:
         args = shape if is_sequence or (kwargs and not shape) else (shape,)
         return getattr(ops.aten, name)(self, *args, **kwargs)
 
+    method.__doc__ = f"`ok.ops.aten.{name}` of this tensor. Give the ints apart, or as one list."
     return method
 
 
@@ -137,16 +142,23 @@ def _transposed(self: Tensor) -> Any:
     return ops.aten.permute(self, list(reversed(range(self.ndim))))
 
 
+def _zero(self: Tensor) -> Any:
+    """Set every element to 0."""
+    return ops.aten.fill_(self, 0)
+
+
 def _text(self: Tensor) -> str:
     return display.tensor_text(untracked(self), attributes.repr_facts(self))
 
 
-def _guarded(export: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
+def _guarded(export: Callable[..., Any]) -> Callable[..., Any]:
+    """Memory is not handed to another library while its gradient is being recorded."""
+
     @functools.wraps(export)
-    def method(self: Tensor) -> Any:
+    def method(self: Tensor, **options: Any) -> Any:
         if self.autograd is not None:
             attributes.check_exportable(self)
-        return export(self)
+        return export(self, **options)
 
     return method
 
@@ -160,7 +172,7 @@ def _attach() -> None:
     methods: dict[str, Any] = {
         "to": to,
         "T": property(_transposed),
-        "zero_": lambda self: ops.aten.fill_(self, 0),
+        "zero_": _zero,
         "__len__": _length,
         "__iter__": _rows,
         "__getitem__": indexing.get_item,
@@ -178,6 +190,7 @@ def _attach() -> None:
         "is_leaf": property(attributes.is_leaf),
         "backward": engine.backward,
         "numpy": _guarded(Tensor.numpy),
+        "__dlpack__": _guarded(Tensor.__dlpack__),
         "item": _unguarded(Tensor.item),
         "tolist": _unguarded(Tensor.tolist),
     }
@@ -192,6 +205,8 @@ def _attach() -> None:
     methods |= {name: _method_of_a_shape(name) for name in _METHODS_OF_A_SHAPE}
     # Set after the class was made, `__eq__` leaves the hash by identity in place, as in PyTorch.
     for name, method in methods.items():
+        if "<locals>" in getattr(method, "__qualname__", ""):  # name it, for help() and errors
+            method.__name__, method.__qualname__ = name, f"Tensor.{name}"
         setattr(Tensor, name, method)
 
 

@@ -1,5 +1,7 @@
 """Python's operators and the tensor's methods, held to PyTorch's."""
 
+import ast
+import inspect
 import itertools
 import operator
 
@@ -7,6 +9,9 @@ import numpy as np
 import pytest
 
 import opkit as ok
+from opkit.core import attached
+from opkit.core.devices import as_device
+from opkit.core.storage import Storage
 
 ARITHMETIC = ["add", "sub", "mul", "truediv", "floordiv", "mod", "pow"]
 BITWISE = ["and", "or", "xor"]
@@ -168,3 +173,23 @@ def test_a_device_may_have_pytorchs_index_0():
     assert ok.tensor([1], device="cpu:0").to("meta:0").device == "meta"
     with pytest.raises(ok.DeviceError, match="no device 'cpu:1'"):
         ok.empty(1, device="cpu:1")
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_dlpack_refuses_a_tensor_that_requires_a_gradient(device):
+    storage = Storage(as_device(device), np.zeros(4, np.uint8), 4)  # refused before it is read
+    x = ok.Tensor(ok.TensorDescriptor("float32", [1]), storage, 0, "static").requires_grad_()
+    with pytest.raises(ok.AutogradError, match="detach"):
+        x.__dlpack__()
+
+
+def test_type_checkers_are_told_of_just_the_methods_that_are_attached():
+    def names(cls):
+        nodes = list(ast.walk(ast.parse(inspect.getsource(cls))))
+        assigned = [n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]
+        return {n.name for n in nodes if isinstance(n, ast.FunctionDef)} | {n.id for n in assigned}
+
+    declared = names(attached.Attached) - {"_unary", "_binary", "_aten"}
+    assert declared <= vars(ok.Tensor).keys()
+    public = {name for name in vars(ok.Tensor) if not name.startswith("_")}
+    assert public - names(ok.Tensor) - set(ok.Tensor.__slots__) <= declared

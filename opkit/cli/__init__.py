@@ -29,14 +29,22 @@ def main(argv: Sequence[str] | None = None) -> int:
     return status
 
 
-def _parse(words: list[str]) -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="opkit", description="Explore the operator stack.")
+def build_parser() -> argparse.ArgumentParser:
+    """Flags cannot be abbreviated, or adding one could break a script."""
+    parser = argparse.ArgumentParser(
+        prog="opkit", description="Explore the operator stack.", allow_abbrev=False
+    )
     parser.add_argument("--version", action="version", version=f"opkit {__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in _COMMANDS.items():
-        command = commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        about = module.__doc__
+        command = commands.add_parser(name, help=about, description=about, allow_abbrev=False)
         command.set_defaults(usage_error=command.error)
         module.describe(command)
+    return parser
+
+
+def _parse(words: list[str]) -> argparse.Namespace:
     # argparse would take the first word after `--` for DIR.
     end = words.index("--") if words[:1] == ["lab"] and "--" in words else len(words)
-    return parser.parse_args(words[:end], argparse.Namespace(jupyter=words[end + 1 :]))
+    return build_parser().parse_args(words[:end], argparse.Namespace(jupyter=words[end + 1 :]))

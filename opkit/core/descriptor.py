@@ -151,12 +151,12 @@ class TensorDescriptor:
 
     @property
     def lens_fit_int32(self) -> bool:
-        """Whether each length does."""
+        """Whether each length fits in 32 bits."""
         return all(known(length <= _INT32_MAX) for length in self.lens)
 
     @property
     def dims_fit_int32(self) -> bool:
-        """Whether each length and stride does. Offsets may still not: see `element_space`."""
+        """Whether each length and stride fits in 32 bits. An offset still may not."""
         return self.lens_fit_int32 and all(
             known(stride <= _INT32_MAX) and known(-stride <= _INT32_MAX) for stride in self.strides
         )

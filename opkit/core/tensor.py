@@ -59,6 +59,7 @@ class Tensor(Attached):
 
     @property
     def shape(self) -> Shape:
+        """The length of each axis."""
         return self.descriptor.lens
 
     @property
@@ -68,14 +69,17 @@ class Tensor(Attached):
 
     @property
     def ndim(self) -> int:
+        """How many axes there are."""
         return len(self.descriptor.lens)
 
     @property
     def dtype(self) -> DType:
+        """The elements' type, as a NumPy dtype."""
         return self.descriptor.dtype
 
     @property
     def device(self) -> str:
+        """The name of its device, such as "cpu"."""
         return self.storage.device.name
 
     def numpy(self) -> Array:

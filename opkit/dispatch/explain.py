@@ -34,6 +34,7 @@ class Explanation:
 
     @property
     def winner(self) -> Entry:
+        """The entry that the call lands on first."""
         return self.path[0]
 
     def to_dict(self) -> dict[str, Any]:

@@ -67,24 +67,9 @@ class Library:
                 earlier.close()
             _open[self.namespace, self.name] = self
 
-    def define(
-        self,
-        schema: str | Schema,
-        *,
-        numbers_as_tensors: bool = False,
-        definition: Definition | None = None,
-    ) -> Operator:
-        """Declare an operator. `numbers_as_tensors` lets a Python number stand for a Tensor."""
-        parsed = schema if isinstance(schema, Schema) else parse_schema(schema)
-        binder = Binder(replace(parsed, name=self._qualified(parsed.name)), numbers_as_tensors)
-        site = definition.site if definition else sites.caller(__package__)
-        with self.all_or_nothing():
-            with self._changing():
-                op, undo = registry.define(Declaration(binder, site, definition))
-                self._keep(op.name, undo)
-            for listener in listeners if definition else ():
-                listener(self, op)
-        return op
+    def define(self, schema: str | Schema) -> Operator:
+        """Declare an operator, such as "scale(Tensor x, float k=2.) -> Tensor"."""
+        return self._define(schema if isinstance(schema, Schema) else parse_schema(schema))
 
     def impl(
         self, name: str, kernel: Callable[..., Any], key: str | None = None, *, boxed: bool = False
@@ -118,11 +103,21 @@ class Library:
     def device(
         self, name: str, key: str = "PrivateUse1", memory: Memory | None = None
     ) -> Registration:
-        """Add a device whose tensors dispatch to `key`. By default its memory is the host's."""
+        """Add a device whose tensors dispatch to `key`. By default its memory is the host's.
+
+        `memory` has `allocate(nbytes)`, which gives a buffer of any type, and `read(buffer)` and
+        `write(buffer, data)`, which copy its bytes to and from a flat uint8 array.
+        """
         if not (isinstance(name, str) and name.isidentifier()):
             raise InvalidValueError(f"a device's name is an identifier like 'npu', not {name!r}.")
         if key not in ("PrivateUse1", "FPGA", "CUDA"):
             raise InvalidValueError(f"a device's key is PrivateUse1, FPGA or CUDA, found {key!r}.")
+        for method in () if memory is None else ("allocate", "read", "write"):
+            if not callable(getattr(memory, method, None)):
+                raise ArgumentError(
+                    f"a device's memory needs allocate, read and write; {type(memory).__name__} "
+                    f"has no method {method!r}."
+                )
 
         def undo() -> None:
             del DEVICES[name]
@@ -163,6 +158,16 @@ class Library:
     def __repr__(self) -> str:
         return f"Library({self.namespace!r}{'' if self.name is None else f', {self.name!r}'})"
 
+    def _define(
+        self, schema: Schema, definition: Definition | None = None, numbers_as_tensors: bool = False
+    ) -> Operator:
+        binder = Binder(replace(schema, name=self._qualified(schema.name)), numbers_as_tensors)
+        site = definition.site if definition else sites.caller(__package__)
+        with self._changing():
+            op, undo = registry.define(Declaration(binder, site, definition))
+            self._keep(op.name, undo)
+        return op
+
     def _keep(self, what: str, undo: registry.Undo) -> Registration:
         self._registrations.append(Registration(what, undo))
         return self._registrations[-1]
@@ -193,6 +198,17 @@ class BuiltinLibrary(Library):
 
 
 _builtin: list[Library] = []  # the registry holds operators only as long as a library does
+
+
+def derive(
+    library: Library, schema: Schema, definition: Definition, numbers_as_tensors: bool = False
+) -> Operator:
+    """For the patterns: declare one overload of a definition, and tell the listeners."""
+    with library.all_or_nothing():
+        op = library._define(schema, definition, numbers_as_tensors)
+        for listener in listeners:
+            listener(library, op)
+    return op
 
 
 def attach(library: Library, what: str, add: Callable[[], registry.Undo]) -> Registration:

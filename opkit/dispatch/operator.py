@@ -78,6 +78,7 @@ class Operator:
         self.refresh({})
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        """Call this overload, with the arguments of its schema."""
         express = self.routes.express
         if express and (result := express(args, kwargs)) is not None:
             return result
@@ -121,6 +122,7 @@ class Operator:
 
     @property
     def schema(self) -> Schema:
+        """Its signature. It raises if the operator is no longer defined."""
         return self.binder.schema
 
     @property

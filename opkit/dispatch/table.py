@@ -51,6 +51,7 @@ class Entry(NamedTuple):
 
     @property
     def is_fallthrough(self) -> bool:
+        """Whether calls skip this key."""
         return self.kernel is not None and self.kernel.function is fallthrough
 
     @property

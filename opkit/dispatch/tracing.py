@@ -41,6 +41,7 @@ class Call:
 
     @property
     def key(self) -> str:
+        """The dispatch key that it ran on."""
         return self.entry.key
 
     def to_dict(self) -> dict[str, Any]:

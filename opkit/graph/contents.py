@@ -138,7 +138,7 @@ def tensor_of(contents: Sequence[Any], dims: Shape, dtype: object, device: str) 
             contents = [_floating(element, dtype) for element in contents]
         return StandIn(dims, dtype, tuple(contents) if is_followed(dims) else None)
     array = np.array(contents, dtype).reshape([int(dim) for dim in dims])
-    return from_numpy(array).to(device=device)  # type: ignore[no-any-return]
+    return from_numpy(array).to(device=device)
 
 
 def _floating(element: Element, dtype: dtypes.DType) -> Element:

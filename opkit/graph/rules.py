@@ -39,9 +39,11 @@ class MultiDialectRule:
         return self
 
     def recognize(self, dialect: str) -> bool:
+        """Whether a rule is bound to the dialect."""
         return dialect in self._rules
 
     def infer(self, node: Node) -> Answer:
+        """What the rule of the node's dialect says."""
         return self._rules[node.dialect].infer(node) if self.recognize(node.dialect) else None
 
 

@@ -13,6 +13,8 @@ from opkit.graph.nodes import ATEN, CANONICAL, CONSTANT, ONNX, PULL, Node, Value
 
 
 class Problem(NamedTuple):
+    """What `verify` found wrong with a node."""
+
     node: str
     why: str
 

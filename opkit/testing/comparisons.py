@@ -38,11 +38,17 @@ def assert_close(
     NaN matches only NaN, and an infinity only itself. Takes tensors, arrays, or lists of them.
     """
     __tracebackhide__ = True
-    for name, tolerance in (("rtol", rtol), ("atol", atol)):
-        if tolerance is not None and not tolerance >= 0:
-            raise InvalidValueError(f"'{name}' must be 0 or more, found {tolerance}.")
+    rtol, atol = as_tolerance(rtol, "'rtol'"), as_tolerance(atol, "'atol'")
     if problem := _difference(actual, expected, rtol, atol, check_strides):
         raise AssertionError(problem)
+
+
+def as_tolerance(value: object, label: str) -> float | None:
+    if value is None:
+        return None
+    if not (isinstance(value, int | float | np.integer | np.floating) and value >= 0):
+        raise InvalidValueError(f"{label} must be 0 or more, found {value!r}.")
+    return float(value)
 
 
 def _difference(

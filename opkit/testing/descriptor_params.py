@@ -38,6 +38,7 @@ class TensorDescriptorParams:
 
     @property
     def ndim(self) -> int:
+        """How many lengths there are."""
         return len(self.lens)
 
     def descriptor(self) -> TensorDescriptor:

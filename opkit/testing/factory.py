@@ -28,10 +28,11 @@ class TensorFactory:
         self.device = as_device(device).name
 
     def make(
-        self, sizes: Ints, data: Any, strides: Ints | None = None, dynamism: str = "static"
+        self, sizes: Ints, data: Any, strides: Ints | None = None, *, dynamism: str = "static"
     ) -> Tensor:
         """A tensor over a copy of `data`. `strides` may reorder the axes, but leave no gap."""
-        descriptor = TensorDescriptor(self.dtype, sizes, strides=strides or None)
+        steps = () if strides is None else as_shape(strides, "strides")
+        descriptor = TensorDescriptor(self.dtype, sizes, strides=steps or None)
         if not is_dense(descriptor.lens, descriptor.strides, descriptor.dim_order):
             raise ShapeError(
                 f"'strides' {descriptor.strides} must reach each element of {descriptor.lens} "
@@ -49,55 +50,60 @@ class TensorFactory:
         return tensor
 
     def make_with_dimorder(
-        self, sizes: Ints, data: Any, dim_order: Ints, dynamism: str = "static"
+        self, sizes: Ints, data: Any, dim_order: Ints, *, dynamism: str = "static"
     ) -> Tensor:
         """`dim_order` lists the axes from outermost to innermost in memory."""
         lens = as_shape(sizes, "sizes")
         if sorted(dim_order) != list(range(len(lens))):
             raise ShapeError(f"'dim_order' must name each axis of {lens} once, found {dim_order}.")
         strides: Any = dense_strides(lens, dim_order)
-        tensor = self.make(sizes, data, strides, dynamism)
+        tensor = self.make(sizes, data, strides, dynamism=dynamism)
         if tensor.bound is not None:  # with an axis of length 1, strides do not tell the order
             tensor.bound = Bound(tensor.bound.numel, tuple(dim_order))
         return tensor
 
-    def make_channels_last(self, sizes: Ints, data: Any, dynamism: str = "static") -> Tensor:
+    def make_channels_last(self, sizes: Ints, data: Any, *, dynamism: str = "static") -> Tensor:
         """`sizes` is N, C, (D,) H, W; in `data` the channel moves fastest."""
         rank = len(as_shape(sizes, "sizes"))
         order = format_order("channels_last_3d" if rank == 5 else "channels_last", rank)
-        return self.make_with_dimorder(sizes, data, order, dynamism)
+        return self.make_with_dimorder(sizes, data, order, dynamism=dynamism)
 
-    def channels_last_like(self, tensor: Tensor, dynamism: str = "static") -> Tensor:
+    def channels_last_like(self, tensor: Tensor, *, dynamism: str = "static") -> Tensor:
         """The same value at each index, moved into channels-last memory."""
         sizes = _sizes(tensor)
         if tensor.dtype != self.dtype:
             raise DTypeError(f"this factory makes {self.dtype}, but 'tensor' is {tensor.dtype}.")
         values = tensor.detach().numpy()
         data = np.moveaxis(values, 1, -1) if tensor.ndim > 1 else values
-        return self.make_channels_last(sizes, data, dynamism)
+        return self.make_channels_last(sizes, data, dynamism=dynamism)
 
-    def full(self, sizes: Ints, value: float, dynamism: str = "static") -> Tensor:
-        return self.make(sizes, self._repeated(sizes, value), None, dynamism)
+    def full(self, sizes: Ints, value: float, *, dynamism: str = "static") -> Tensor:
+        """Every element is `value`."""
+        return self.make(sizes, self._repeated(sizes, value), dynamism=dynamism)
 
-    def full_channels_last(self, sizes: Ints, value: float, dynamism: str = "static") -> Tensor:
-        return self.make_channels_last(sizes, self._repeated(sizes, value), dynamism)
+    def full_channels_last(self, sizes: Ints, value: float, *, dynamism: str = "static") -> Tensor:
+        """Every element is `value`, in channels-last memory."""
+        return self.make_channels_last(sizes, self._repeated(sizes, value), dynamism=dynamism)
 
-    def zeros(self, sizes: Ints, dynamism: str = "static") -> Tensor:
-        return self.full(sizes, 0, dynamism)
+    def zeros(self, sizes: Ints, *, dynamism: str = "static") -> Tensor:
+        """Every element is 0."""
+        return self.full(sizes, 0, dynamism=dynamism)
 
-    def zeros_channels_last(self, sizes: Ints, dynamism: str = "static") -> Tensor:
-        return self.full_channels_last(sizes, 0, dynamism)
+    def zeros_channels_last(self, sizes: Ints, *, dynamism: str = "static") -> Tensor:
+        """Every element is 0, in channels-last memory."""
+        return self.full_channels_last(sizes, 0, dynamism=dynamism)
 
-    def ones(self, sizes: Ints, dynamism: str = "static") -> Tensor:
-        return self.full(sizes, 1, dynamism)
+    def ones(self, sizes: Ints, *, dynamism: str = "static") -> Tensor:
+        """Every element is 1."""
+        return self.full(sizes, 1, dynamism=dynamism)
 
-    def zeros_like(self, tensor: Tensor, dynamism: str = "static") -> Tensor:
+    def zeros_like(self, tensor: Tensor, *, dynamism: str = "static") -> Tensor:
         """Only the sizes are taken: the dtype is the factory's, and the result is contiguous."""
-        return self.zeros(_sizes(tensor), dynamism)
+        return self.zeros(_sizes(tensor), dynamism=dynamism)
 
-    def ones_like(self, tensor: Tensor, dynamism: str = "static") -> Tensor:
+    def ones_like(self, tensor: Tensor, *, dynamism: str = "static") -> Tensor:
         """Only the sizes are taken, as in `zeros_like`."""
-        return self.ones(_sizes(tensor), dynamism)
+        return self.ones(_sizes(tensor), dynamism=dynamism)
 
     def _repeated(self, sizes: Ints, value: float) -> Any:
         count = int(TensorDescriptor(self.dtype, sizes).numel)
@@ -113,8 +119,9 @@ class TensorListFactory:
     def __init__(self, dtype: object, device: str = "cpu") -> None:
         self._factory = TensorFactory(dtype, device)
 
-    def zeros_like(self, tensors: Sequence[Tensor], dynamism: str = "static") -> list[Tensor]:
-        return [self._factory.zeros_like(tensor, dynamism) for tensor in tensors]
+    def zeros_like(self, tensors: Sequence[Tensor], *, dynamism: str = "static") -> list[Tensor]:
+        """`TensorFactory.zeros_like` for each tensor."""
+        return [self._factory.zeros_like(tensor, dynamism=dynamism) for tensor in tensors]
 
     def __repr__(self) -> str:
         return repr(self._factory).replace("Factory", "ListFactory")

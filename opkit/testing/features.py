@@ -1,6 +1,6 @@
 """What a kernel library can do, so that one test suite serves several and skips the rest."""
 
-from dataclasses import dataclass, fields
+from dataclasses import KW_ONLY, dataclass, fields
 from unittest import SkipTest
 
 from opkit.core.errors import InvalidValueError, did_you_mean
@@ -12,6 +12,7 @@ class SupportedFeatures:
     """ExecuTorch's flags, and `compiled`. Make one to describe a library of your own."""
 
     library: str
+    _: KW_ONLY
     is_aten: bool = False  # the kernels are PyTorch's
     output_resize: bool = False  # even a static `out` is resized to fit
     dtype_double: bool = True  # every floating operator takes float64

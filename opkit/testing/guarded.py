@@ -2,11 +2,11 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
+from opkit.core import blocks
 from opkit.core.devices import HostMemory, Memory, as_device
 from opkit.core.dtypes import Array, uint8
 from opkit.core.errors import InvalidValueError
@@ -49,7 +49,7 @@ class _Guarded:
         return getattr(self.memory, name)
 
 
-@contextmanager
+@blocks.block
 def guarded_memory(fill: int = 65, device: str = "cpu") -> Iterator[None]:
     """Inside the block, every byte of a new tensor starts as `fill`.
 

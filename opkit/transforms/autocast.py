@@ -19,8 +19,8 @@ from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.library import BuiltinLibrary
 from opkit.dispatch.local import masked_keys
 from opkit.dispatch.lookup import ops
+from opkit.dispatch.nested import on_tensors
 from opkit.dispatch.operator import Operator
-from opkit.transforms.autograd.nested import on_tensors
 
 _DEFAULT_DTYPES = {"CPU": bfloat16, "CUDA": float16}
 
@@ -34,7 +34,7 @@ class _Chosen(threading.local):
 _chosen = _Chosen()
 
 
-def autocast(device: str = "cpu", dtype: object = None, enabled: bool = True) -> Any:
+def autocast(device: str = "cpu", dtype: object = None, *, enabled: bool = True) -> "_Region":
     """In a `with` block or a decorated function, run each operator in the dtype that suits it.
 
     `dtype` is the 16-bit float for products. It defaults to that of the block around this one, or

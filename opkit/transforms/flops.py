@@ -54,6 +54,7 @@ class FlopCounterMode(DispatchMode):
 
     @property
     def total(self) -> Dim:
+        """The operations counted so far."""
         return sum(self.counts.values())
 
     def __repr__(self) -> str:

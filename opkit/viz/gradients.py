@@ -4,9 +4,9 @@ from collections.abc import Mapping
 
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.nested import mapped
 from opkit.transforms.autograd.engine import reachable
 from opkit.transforms.autograd.formulas import OperatorNode, Saved
-from opkit.transforms.autograd.nested import mapped
 from opkit.transforms.autograd.nodes import AccumulateGrad, Node
 from opkit.transforms.autograd.views import edge_of
 from opkit.viz import style

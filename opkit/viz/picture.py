@@ -120,6 +120,7 @@ class _Draw:
     @overload
     def register(self, painter: Painter, /) -> Painter: ...
     def register(self, kind_or_painter: Any, /) -> Any:
+        """Decorate a function that returns the Picture of one more type."""
         return _painter.register(kind_or_painter)
 
     def __call__(self, subject: object, /, *args: Any, **options: Any) -> Picture:

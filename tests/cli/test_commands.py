@@ -84,6 +84,12 @@ def test_bad_usage_exits_with_2(model, given):
     assert stopped.value.code == 2
 
 
+def test_a_flag_cannot_be_abbreviated(model):
+    with pytest.raises(SystemExit) as stopped:
+        main(["shapes", model, "--js"])
+    assert stopped.value.code == 2
+
+
 def test_lab_copies_the_course_and_never_overwrites(tmp_path):
     folder = tmp_path / "my course"
     assert main(["lab", str(folder), "--copy-only"]) == 0

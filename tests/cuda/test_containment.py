@@ -154,3 +154,9 @@ def test_it_cross_compiles(target, magic):
         command = [*compiler.BACK_END, "-target", target, "-c", *inputs]
         made, log = compiler.run(command, {"kernel.ll": code.encode()})
         assert made and made.startswith(magic), log
+
+
+def test_nothing_is_left_open_at_exit():
+    script = "import opkit as ok; kept = ok.tensor([1.0], device='sim')"
+    done = subprocess.run([sys.executable, "-X", "dev", "-c", script], capture_output=True)
+    assert (done.returncode, done.stderr) == (0, b"")

@@ -66,7 +66,7 @@ def test_exp_refuses_an_out_that_is_not_floating(target):
 
 def test_exp_resizes_a_bound_out():
     values = [1, 2, 4, 8, 3, 6, 7, 5]
-    out = tf.zeros((8, 1), "bound")
+    out = tf.zeros((8, 1), dynamism="bound")
     aten.exp.out(tf.make((4, 2), logs(*values)), out=out)
     assert_close(out, tf.make((4, 2), values))
 
@@ -130,7 +130,7 @@ def test_isinf_of_every_dtype_into_bool_alone(source):
     ],
 )
 def test_resizing(name, dtype, dynamism, first, steps):
-    op, out = getattr(aten, name), TensorFactory(dtype).zeros(first, dynamism)
+    op, out = getattr(aten, name), TensorFactory(dtype).zeros(first, dynamism=dynamism)
     for sizes, fits in steps.items():
         x, before = tf.make(sizes, np.resize([1, inf, -2], sizes)), out.clone()
         if fits:

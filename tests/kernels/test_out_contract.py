@@ -89,7 +89,7 @@ def test_a_resized_out_has_the_strides_of_the_result_unless_it_is_bound(library)
     x = tf.full_channels_last((2, 3, 4, 5), 1)
     for op in (aten.neg.out, aten.clone.out):
         assert op(x, out=ok.empty(0)).strides == x.strides
-        assert op(x, out=tf.zeros((120, 1, 1, 1), "bound")).descriptor.is_contiguous
+        assert op(x, out=tf.zeros((120, 1, 1, 1), dynamism="bound")).descriptor.is_contiguous
 
 
 def test_views_follow_an_out_that_grows():

@@ -149,3 +149,10 @@ except AssertionError:
     print("pytest" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-O", "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.parametrize("tolerance", ["1e-3", -1, nan, [0.1]])
+def test_a_tolerance_is_a_number_from_0_up(tolerance):
+    x = ok.tensor([1.0])
+    with pytest.raises(ok.InvalidValueError, match="'atol' must be 0 or more"):
+        assert_close(x, x, atol=tolerance)

@@ -50,7 +50,7 @@ def test_data_is_copied():
 
 
 def test_a_bound_tensor_keeps_a_dim_order_that_its_strides_do_not_show():
-    out = tf.zeros_channels_last((24, 1, 1, 1), "bound")
+    out = tf.zeros_channels_last((24, 1, 1, 1), dynamism="bound")
     assert ok.ops.aten.exp.out(tf.ones((1, 2, 3, 4)), out=out).strides == (24, 1, 8, 2)
 
 
@@ -65,7 +65,7 @@ def test_a_bound_tensor_keeps_a_dim_order_that_its_strides_do_not_show():
         (lambda: tf.make_with_dimorder((2, 2), range(4), (0, 0)), "each axis"),
         (lambda: tf.zeros_channels_last((2, 2)), "needs rank 4"),
         (lambda: tf.zeros((-1,)), "lengths must be"),
-        (lambda: tf.zeros((1,), "dynamic"), "dynamism must be"),
+        (lambda: tf.zeros((1,), dynamism="dynamic"), "dynamism must be"),
         (lambda: tf.zeros_like([1]), "must be a Tensor"),
         (lambda: TensorFactory("uint8").full((1,), 256), "does not fit"),
     ],
@@ -100,3 +100,8 @@ def test_params_may_hold_a_case_that_is_refused():
     params = TensorDescriptorParams("float", (2, 2), layout="NHWC")
     with pytest.raises(ok.ShapeError, match="needs 4 lengths"):
         params.descriptor()
+
+
+def test_strides_may_be_an_array():
+    made = TensorFactory("int32").make((2, 2), [0, 1, 2, 3], np.array([1, 2]))
+    assert made.tolist() == [[0, 2], [1, 3]]

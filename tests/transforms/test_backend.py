@@ -110,3 +110,11 @@ def test_a_kernel_of_the_backend_outranks_the_fallback():
         ("aten::mul.Tensor", "PrivateUse1"),
         ("aten::mul.Tensor", "CPU"),
     ]
+
+
+def test_memory_without_its_methods_is_refused_at_once():
+    with ok.Library("half_made") as lib:
+        with pytest.raises(ok.ArgumentError, match="bytearray has no method 'allocate'"):
+            lib.device("half_made", memory=bytearray(8))
+        with pytest.raises(ok.DeviceError):
+            ok.empty(1, device="half_made")

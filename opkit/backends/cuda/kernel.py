@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from opkit.core.tensor import Tensor
 if TYPE_CHECKING:
     from opkit.backends.cuda.profile import Profile
 
-Size: TypeAlias = int | Sequence[int]
+Size: TypeAlias = SupportsIndex | Sequence[SupportsIndex]  # so that a tensor's length fits
 
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 MOST_THREADS = (1024, 1024, 64)

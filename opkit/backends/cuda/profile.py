@@ -94,7 +94,7 @@ class Profile:
         touched.sort(key=lambda region: region.space)
         return {r.array.name: tuple(r.array.shape) or (r.length,) for r in touched}
 
-    def touches(self, array: str, block: int | None = None) -> list[Touch]:
+    def touches(self, array: str, *, block: int | None = None) -> list[Touch]:
         """The accesses to an argument or variable, by block, then thread, then in program order."""
         _, regions, touches, lines, accesses, *_ = self._record
         names = [region.array.name for region in regions[1:]]

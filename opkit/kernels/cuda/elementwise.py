@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from opkit.backends.cpu import codegen
-from opkit.backends.cpu.codegen import Parameter, Step
+from opkit.backends.cpu.codegen import Parameter, Step, c_type
 from opkit.core import dtypes
 from opkit.core.dtypes import Array, DType
 from opkit.core.tensor import Tensor
-from opkit.kernels.cuda.programs import blocks_for, c_type, launch, stored
+from opkit.kernels.cuda.programs import blocks_for, launch, stored
 from opkit.kernels.cuda.walks import Walk, pack_width, strides_of, walk
 
 

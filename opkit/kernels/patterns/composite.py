@@ -11,7 +11,7 @@ from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
-from opkit.dispatch.library import Library
+from opkit.dispatch.library import Library, derive
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import EXPLICIT
@@ -89,10 +89,10 @@ def composite(
     def define(body: Body) -> Body:
         definition = Composite(schema, body, out_dtype)
         with library.all_or_nothing():
-            op = library.define(definition.schema, definition=definition)
+            op = derive(library, definition.schema, definition)
             library.impl(op.name, definition.functional, boxed=True)
             if out is not None:
-                op = library.define(out_schema(definition.schema, out), definition=definition)
+                op = derive(library, out_schema(definition.schema, out), definition)
                 library.impl(op.name, definition.into_out, EXPLICIT, boxed=True)
         return body
 

@@ -1,7 +1,7 @@
 """Dtype rules: named policies on an operator, so that no kernel holds promotion logic."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any
 
 from opkit.core import dtypes
@@ -17,6 +17,7 @@ class DtypeRule:
     """How an operator finds its common dtype. An argument called `dtype` overrides it."""
 
     accepts: tuple[DType, ...] = dtypes.REAL
+    _: KW_ONLY
     promotes: bool = True  # False: the tensors must already have one dtype
     lifts_to: DType | None = None  # what bool and the integers become
     results: tuple[DType | None, ...] = ()  # of each return; None or absent is the common dtype

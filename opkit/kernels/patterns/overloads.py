@@ -14,7 +14,7 @@ from opkit.core.tensor import MOST_AXES, Tensor, new_tensor, require_few_axes
 from opkit.dispatch import registry, sites
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons
-from opkit.dispatch.library import Library
+from opkit.dispatch.library import Library, derive
 from opkit.dispatch.operator import Operator, definition_fallbacks
 from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.schema import Alias, Argument, Schema, Type
@@ -283,7 +283,7 @@ def _register(library: Library, definition: Computation, schema: Schema, numbers
     overload = Overload(definition, schema)
     found = registry.find(f"{library.namespace}::{schema.full_name.rpartition('::')[2]}")
     earlier = [*found.kernels] if found else []  # a kernel may be registered before its schema
-    op = library.define(schema, numbers_as_tensors=numbers, definition=overload)
+    op = derive(library, schema, overload, numbers)
     kernels = {"CPU": overload.cpu, "Meta": overload.meta}
     if definition.has_cuda:
         kernels["CUDA"] = overload.cuda

@@ -19,6 +19,7 @@ from opkit.testing.checker.randomness import random_state_kept
 from opkit.testing.checker.report import CheckError, CheckReport
 from opkit.testing.checker.subjects import Example, Subject, examples_of, subjects_of
 from opkit.testing.checker.trial import Finding, Options, Trial
+from opkit.testing.comparisons import as_tolerance
 
 
 def check_op(
@@ -88,14 +89,11 @@ def _options(dtypes: Any, rtol: Any, atol: Any, seed: Any, device: str) -> Optio
         dtypes = tuple(dict.fromkeys(map(all_dtypes.tensor_dtype, listed)))
         if not dtypes:
             raise InvalidValueError("check_op: 'dtypes' is empty; leave it out to try them all.")
-    for name, value in (("rtol", rtol), ("atol", atol)):
-        if value is not None and not (isinstance(value, int | float | np.number) and value >= 0):
-            raise InvalidValueError(f"check_op: '{name}' must be 0 or more, found {value!r}.")
+    rtol, atol = as_tolerance(rtol, "check_op: 'rtol'"), as_tolerance(atol, "check_op: 'atol'")
     if not isinstance(seed, int | np.integer) or seed < 0:
         raise InvalidValueError(f"check_op: 'seed' must be an int, 0 or more; found {seed!r}.")
     if as_device(device).memory is None:
         raise InvalidValueError(f"check_op: 'device' must hold data, which {device!r} does not.")
-    rtol, atol = (None if value is None else float(value) for value in (rtol, atol))
     return Options(dtypes, rtol, atol, int(seed), device)
 
 

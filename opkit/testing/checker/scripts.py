@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from opkit.core.dtypes import Array
+from opkit.dispatch.nested import Path
 from opkit.testing.checker import running
 from opkit.testing.checker.cases import Case, Placed, is_float
 from opkit.testing.checker.subjects import Subject
-from opkit.transforms.autograd.nested import Path
 
 # What has no name that code could import it by: a lambda, a local function, an opaque argument.
 kept: dict[str, Any] = {}

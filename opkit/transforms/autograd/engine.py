@@ -17,7 +17,7 @@ aten = ops.aten
 _accumulating = threading.RLock()  # threads may share parameters
 
 
-def backward(self: Tensor, gradient: Tensor | None = None, retain_graph: bool = False) -> None:
+def backward(self: Tensor, gradient: Tensor | None = None, *, retain_graph: bool = False) -> None:
     """Add this tensor's gradient to `.grad` of each leaf. If it fails, nothing has changed."""
     with GradMode(False):
         seed = _seed(self, gradient, "backward: the tensor")

@@ -11,12 +11,12 @@ from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.lookup import ops
+from opkit.dispatch.nested import Path, mapped, on_tensors, part_at
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.tracing import summary
 from opkit.kernels.patterns.by_name import ByName
 from opkit.transforms.autograd.engine import fitted
 from opkit.transforms.autograd.grad_mode import recording
-from opkit.transforms.autograd.nested import Path, mapped, on_tensors, part_at
 from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to, untracked
 from opkit.transforms.autograd.views import edge_of
 

@@ -4,9 +4,11 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Generator
-from typing import Any
+from typing import Any, TypeVar, cast, overload
 
 from opkit.core.errors import ArgumentError
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 class _Recording(threading.local):
@@ -31,7 +33,7 @@ class GradMode:
     def __exit__(self, *exception: object) -> None:
         recording.enabled = recording.outer.pop()
 
-    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+    def __call__(self, function: Function) -> Function:
         if not callable(function):
             raise ArgumentError(f"{self!r} decorates a function, found {type(function).__name__}.")
 
@@ -43,7 +45,7 @@ class GradMode:
             return (yield from self._steps(function(*args, **kwargs)))
 
         is_generator = inspect.isgeneratorfunction(function)
-        return functools.wraps(function)(generator if is_generator else plain)
+        return cast(Function, functools.wraps(function)(generator if is_generator else plain))
 
     def _steps(self, body: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
         """A generator's body runs after the call returns, so each of its steps needs the block."""
@@ -64,11 +66,19 @@ class GradMode:
         return "enable_grad()" if self._enabled else "no_grad()"
 
 
-def no_grad(function: Callable[..., Any] | None = None) -> Any:
+@overload
+def no_grad() -> GradMode: ...
+@overload
+def no_grad(function: Function, /) -> Function: ...
+def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
     """Record nothing in a `with` block, or in a function that this decorates."""
     return GradMode(False) if function is None else GradMode(False)(function)
 
 
-def enable_grad(function: Callable[..., Any] | None = None) -> Any:
+@overload
+def enable_grad() -> GradMode: ...
+@overload
+def enable_grad(function: Function, /) -> Function: ...
+def enable_grad(function: Callable[..., Any] | None = None, /) -> Any:
     """Record again inside `no_grad`."""
     return GradMode(True) if function is None else GradMode(True)(function)

@@ -10,6 +10,7 @@ from opkit.dispatch.binding import Stack
 from opkit.dispatch.fallbacks import builtin
 from opkit.dispatch.library import Library, listeners
 from opkit.dispatch.lookup import find_op
+from opkit.dispatch.nested import located, on_tensors
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Schema
 from opkit.kernels.patterns.by_name import ByName
@@ -22,7 +23,6 @@ from opkit.transforms.autograd.aliasing import (
 )
 from opkit.transforms.autograd.formulas import Formulas
 from opkit.transforms.autograd.grad_mode import recording
-from opkit.transforms.autograd.nested import located, on_tensors
 from opkit.transforms.autograd.recorder import pass_on, record
 from opkit.transforms.autograd.views import edge_of, owner_of
 

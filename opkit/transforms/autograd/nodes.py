@@ -40,6 +40,7 @@ class Node:
         self.time = next(_clock)  # later than that of every node that it leads to
 
     def name(self) -> str:
+        """Such as "MulBackward"."""
         return type(self).__name__
 
     @property

@@ -9,6 +9,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.local import exclude_keys
 from opkit.dispatch.lookup import ops
+from opkit.dispatch.nested import located, on_tensors
 from opkit.dispatch.operator import Operator
 from opkit.transforms.autograd.aliasing import (
     Roles,
@@ -17,7 +18,6 @@ from opkit.transforms.autograd.aliasing import (
     redispatch_unrecorded,
 )
 from opkit.transforms.autograd.formulas import Formulas, Input, OperatorNode
-from opkit.transforms.autograd.nested import located, on_tensors
 from opkit.transforms.autograd.nodes import AutogradError, edge_to, history_of, track_view
 from opkit.transforms.autograd.strided import AsStridedBackward
 from opkit.transforms.autograd.views import check_writable, edge_of, owner_of, record_write

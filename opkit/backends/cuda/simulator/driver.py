@@ -34,7 +34,7 @@ class Simulator:
 
     def _own_heap(self) -> Heap:
         if self._heap.owner != os.getpid():  # after a fork, the heap and worker are the parent's
-            self._heap.file.close()
+            self._heap.close()
             self._heap, self._worker, self._lock = Heap(), None, threading.Lock()
         return self._heap
 
@@ -63,7 +63,8 @@ class Simulator:
         A fault is not raised, but left in the answer, beside what was recorded up to it.
         """
         heap, layout = self._own_heap(), Layout(program.facts, launch)
-        job = _job(program, launch, layout, touches) | {"heap_bytes": heap.size}
+        job = _job(program, launch, layout, touches)
+        job["heap_bytes"] = heap.size
         job["settings"]["most_blocks"] = most_blocks
         with self._lock:
             if self._worker is None or not self._worker.is_alive:
@@ -89,7 +90,7 @@ class Simulator:
         """End the worker and give up the heap's file, when nothing more will be launched."""
         if self._worker is not None:
             self._worker.stop()
-        self._heap.file.close()
+        self._heap.close()
 
 
 def _job(program: Program, launch: Launch, layout: Layout, touches: int) -> dict[str, Any]:

@@ -3,6 +3,7 @@
 import mmap
 import os
 import threading
+import weakref
 from collections import defaultdict
 from typing import Any
 
@@ -26,6 +27,7 @@ class Heap:
     def __init__(self) -> None:
         self.owner = os.getpid()
         self.file = host.shared_file()
+        self.close = weakref.finalize(self, self.file.close)  # at exit too; the mapping stays
         self.size = self._end = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
         self._lock = threading.Lock()
