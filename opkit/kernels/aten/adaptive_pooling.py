@@ -10,7 +10,7 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import fitting
+from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.pooling import launch_pooling
 from opkit.kernels.aten.resampling import Taps, covering, resampled, returned
 from opkit.kernels.aten.windows import exactly, require_shape
@@ -42,7 +42,7 @@ def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
     order=lambda self: image_order(self),
     grad={"self": lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)},
     cuda=lambda self, out: launch_pooling("adaptive_avg_pool", self, (out,), out.shape[-2:]),
-    optimized=lambda self, out: fitting("pooling").fit_adaptive(self, out),
+    optimized=lambda self, out: fit_with("pooling.fit_adaptive", self, out),
 )
 def adaptive_avg_pool2d(self: Array, output_size: list[int]) -> Array:
     return resampled(self, list(map(_means, self.shape[-2:], output_size)), output_size)

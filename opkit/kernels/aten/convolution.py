@@ -13,7 +13,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import fitting
+from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
 from opkit.kernels.cuda import tiles
 from opkit.kernels.cuda.walks import coordinate, strides_of, walk
@@ -188,7 +188,7 @@ def _fit(
         return None
     tensors = [each for each in (input, weight, bias, out) if each is not None]
     along = slides(weight.lens[2:], stride, padding, dilation)
-    return fitting("convolving").fit(tensors, along, groups)
+    return fit_with("convolving.fit", tensors, along, groups)
 
 
 @general(

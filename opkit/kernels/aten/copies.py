@@ -18,11 +18,18 @@ from opkit.kernels.patterns.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
 LIKE_SELF = same(operands=("self",))
+_MOST_ELEMENTS = 1 << 40
 
 
-def fitting(module: str) -> Any:
-    """A module of `kernels.cpu`. Those load when first needed, to keep `import opkit` quick."""
-    return importlib.import_module(f"opkit.kernels.cpu.{module}")
+def fit_with(name: str, *arguments: Any, **options: Any) -> Any:
+    """Call a function of `kernels.cpu`, whose modules load only when they are first needed.
+
+    A call that no memory could hold is declined, so that it is refused as a portable one is.
+    """
+    if any(isinstance(x, TensorDescriptor) and x.numel > _MOST_ELEMENTS for x in arguments):
+        return None
+    module, _, function = f"opkit.kernels.cpu.{name}".rpartition(".")
+    return getattr(importlib.import_module(module), function)(*arguments, **options)
 
 
 def own_shape(self: TensorDescriptor) -> Shape:
@@ -63,14 +70,14 @@ def _clone_on_cuda(self: Tensor, strided_out: Tensor) -> None:
 
 
 def _fit_clone(self: Any, strided_out: Any) -> Any:
-    return fitting("copying").copy(self, strided_out)
+    return fit_with("copying.copy", self, strided_out)
 
 
 def fit_fill(out: Any, value: Any, name: str) -> Any:
     """`filled`, in the optimized library."""
     with np.errstate(all="ignore"):
         number = dtypes.cast(_fill_number(value, out, name), out.dtype)
-    return fitting("copying").fill(number, out)
+    return fit_with("copying.fill", number, out)
 
 
 def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:

@@ -13,7 +13,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, general
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import fitting
+from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.views import unsqueeze
 from opkit.kernels.cuda import elementwise
 from opkit.kernels.cuda.walks import window
@@ -68,7 +68,7 @@ def _cat_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
 
 
 def _fit(tensors: list[Any], dim: int, strided_out: Any) -> Any:
-    return fitting("copying").join(tensors, dim, strided_out)
+    return fit_with("copying.join", tensors, dim, strided_out)
 
 
 @general(

@@ -11,7 +11,7 @@ from opkit.core.dtypes import Array, int64
 from opkit.core.tensor import Tensor, host_array
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import fitting
+from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.gathering import (
     INDEX_DTYPES,
     pick,
@@ -47,7 +47,7 @@ def _select_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
 
 
 def _fit(table: Any, axis: int, index: Any, out: Any, name: str) -> Any:
-    launch = fitting("copying").take(table, axis, index, out)
+    launch = fit_with("copying.take", table, axis, index, out)
     unsigned, half = np.dtype(f"u{index.dtype.itemsize}"), 1 << 8 * index.dtype.itemsize - 1
 
     def checked(table: Tensor, index: Tensor, out: Tensor) -> None:

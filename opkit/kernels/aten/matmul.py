@@ -10,7 +10,7 @@ from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import filler, fitting, require_broadcasts_to
+from opkit.kernels.aten.copies import filler, fit_with, require_broadcasts_to
 from opkit.kernels.cuda import tiles
 from opkit.kernels.cuda.walks import strides_of
 
@@ -38,7 +38,7 @@ def _on_cuda(
 
 
 def _fit(self: Any, mat2: Any, out: Any) -> Any:
-    return fitting("products").fit(self, mat2, out) if out.dtype in FLOATS else None
+    return fit_with("products.fit", self, mat2, out) if out.dtype in FLOATS else None
 
 
 for _name, _rank in (("mm", 2), ("bmm", 3)):
@@ -79,7 +79,7 @@ def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: 
         return None
     dtype = widened(out.dtype)
     factors = filler(alpha, dtype, "alpha"), None if beta == 0 else filler(beta, dtype, "beta")
-    return fitting("products").fit(self, mat1, mat2, out, alpha=factors[0], beta=factors[1])
+    return fit_with("products.fit", self, mat1, mat2, out, alpha=factors[0], beta=factors[1])
 
 
 @general(

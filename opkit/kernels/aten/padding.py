@@ -12,7 +12,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import filler, fitting
+from opkit.kernels.aten.copies import filler, fit_with
 from opkit.kernels.cuda import elementwise
 from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
@@ -60,7 +60,7 @@ def _value(pad: list[int], value: Any, dtype: Any) -> Array:
 
 def _fit(self: Any, pad: list[int], value: Any, out: Any) -> Any:
     pairs = pairs_of(pad, len(self.lens))
-    return fitting("copying").pad(self, pairs, _value(pad, value, out.dtype), out)
+    return fit_with("copying.pad", self, pairs, _value(pad, value, out.dtype), out)
 
 
 @general(

@@ -11,7 +11,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import fitting
+from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.cuda.programs import blocks_for, launch, wide
 from opkit.kernels.cuda.walks import coordinate, strides_of, walk
@@ -71,7 +71,7 @@ def _fit_max(
 ) -> Any:
     outs = out if isinstance(out, tuple) else (out, None)
     along = pool_slides(kernel_size, stride, padding, dilation)
-    return fitting("pooling").fit_max(self, *outs, along)
+    return fit_with("pooling.fit_max", self, *outs, along)
 
 
 def _max_gradient(
@@ -233,8 +233,8 @@ def _fit_average(
     out: Any,
 ) -> Any:
     along = pool_slides(kernel_size, stride, padding, [1])
-    return fitting("pooling").fit_average(
-        self, out, along, count_include_pad, divisor_override or 0
+    return fit_with(
+        "pooling.fit_average", self, out, along, count_include_pad, divisor_override or 0
     )
 
 

@@ -12,7 +12,7 @@ from opkit.core.errors import AllocationError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copies import fitting
+from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.gathering import INDEX_DTYPES
 from opkit.kernels.aten.slicing import need_an_axis
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
@@ -31,7 +31,7 @@ def _flipped_shape(self: TensorDescriptor, dims: list[int]) -> Shape:
     order=lambda self: requested_order(self, "preserve"),
     widens=False,
     grad={"self": lambda grad, dims: aten.flip(grad, dims)},
-    optimized=lambda self, dims, out: fitting("copying").flip(self, dims, out),
+    optimized=lambda self, dims, out: fit_with("copying.flip", self, dims, out),
 )
 def flip(self: Array, dims: list[int]) -> Array:
     return np.flip(self, tuple(dims)) if self.ndim else self
@@ -62,7 +62,7 @@ def _rolled_order(self: TensorDescriptor, dims: list[int]) -> Order:
     order=_rolled_order,
     widens=False,
     grad={"self": lambda grad, shifts, dims: aten.roll(grad, [-n for n in shifts], dims)},
-    optimized=lambda self, shifts, dims, out: fitting("copying").roll(self, shifts, dims, out),
+    optimized=lambda self, shifts, dims, out: fit_with("copying.roll", self, shifts, dims, out),
 )
 def roll(self: Array, shifts: list[int], dims: list[int]) -> Array:
     """With no `dims`, all the elements rotate as one row."""
@@ -123,7 +123,7 @@ def _repeated_gradient(grad: Tensor, self_shape: Shape, repeats: list[Dim]) -> A
     _repeated_shape,
     widens=False,
     grad={"self": _repeated_gradient},
-    optimized=lambda self, repeats, out: fitting("copying").repeat(self, repeats, out),
+    optimized=lambda self, repeats, out: fit_with("copying.repeat", self, repeats, out),
 )
 def repeat(self: Array, repeats: list[int], result: Any) -> Array:
     return np.tile(self, repeats) if result.numel else np.empty(result.lens, self.dtype)

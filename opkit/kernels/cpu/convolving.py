@@ -19,6 +19,7 @@ from opkit.kernels.cpu.regions import Launch, Region, Steps
 
 _PIECE_BYTES = 1 << 23  # of scratch, so that it is still in the last cache when it is read
 _LEAST_PIXELS = 1024  # in a piece: BLAS rearranges all the weights for each one
+_MOST_ELEMENTS = 1 << 33  # of the padded images; the pieces of more would take long to plan
 _MOST_TAPS, _MOST_FILTERS = 1152, 128  # as in convolution.cpp
 
 
@@ -144,8 +145,15 @@ def _has_few_filters(weight: Region, groups: int, out: Region) -> bool:
     return taps <= _MOST_TAPS and gives <= _MOST_FILTERS and math.prod(out.lens[2:]) >= 16
 
 
-def fit(descriptors: Sequence[TensorDescriptor], along: Sequence[Slide], groups: int) -> Launch:
+def fit(
+    descriptors: Sequence[TensorDescriptor], along: Sequence[Slide], groups: int
+) -> Launch | None:
     """For `(input, weight, [bias,] out)`, of floats."""
+    lens = descriptors[0].lens
+    spatial = (n + 2 * slide.padding for n, slide in zip(lens[2:], along, strict=True))
+    pixels: Any = math.prod((lens[0], *spatial))
+    if pixels * max(lens[1], descriptors[-1].lens[1]) > _MOST_ELEMENTS:
+        return None
     steps = Steps(*descriptors)
     *operands, result = steps.arguments
     images, weight, *biases = (moving.widened(steps, f"{x.slot}", x) for x in operands)

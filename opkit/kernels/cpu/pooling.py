@@ -11,6 +11,7 @@ from opkit.kernels.cpu.regions import Launch
 
 _ADAPTIVE = Slide(0, 0, 0, 1)
 _LANES = 8
+_MOST_PADDING = 1 << 16  # the kernel steps over it one tap at a time
 
 
 def _whole(slide: Slide, length: int, count: int, least: int) -> tuple[int, int]:
@@ -24,7 +25,9 @@ def _whole(slide: Slide, length: int, count: int, least: int) -> tuple[int, int]
 
 def _fit(
     name: Sequence[Any], x: Any, out: Any, along: Sequence[Slide], counts_padding: bool, last: Any
-) -> Launch:
+) -> Launch | None:
+    if any(slide.padding > _MOST_PADDING or slide.span >= 2**40 for slide in along):
+        return None
     batch, channels = (1, *x.lens)[-4:-2]
     image = [channels, *(0, *x.strides)[-4:-2]]
     for slide, axis in zip(along, (-2, -1), strict=True):
@@ -38,7 +41,7 @@ def _fit(
     return kernel("aten/pooling.cpp", *name).fit(
         batch * blocks * out.lens[-2],
         *(x, tuple(image), (*(0, *out.strides)[-4:], blocks, block, *whole), out, last),
-        cost=2 + out.numel * along[0].size * along[1].size / x.numel,
+        cost=2 + min(out.numel * along[0].size * along[1].size / x.numel, 1000),
     )
 
 
@@ -51,7 +54,7 @@ def fit_max(x: Any, out: Any, indices: Any, along: Sequence[Slide]) -> Launch | 
 
 def fit_average(
     x: Any, out: Any, along: Sequence[Slide], counts_padding: bool = False, divisor: int = 0
-) -> Launch:
+) -> Launch | None:
     return _fit(("avg_pool", x.dtype), x, out, along, counts_padding, divisor)
 
 
