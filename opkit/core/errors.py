@@ -1,4 +1,4 @@
-"""Every error that opkit raises. Each is also the built-in that a Python user would catch."""
+"""The errors that all layers share. Each is also the built-in that a Python user would catch."""
 
 import difflib
 from collections.abc import Iterable

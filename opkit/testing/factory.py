@@ -8,13 +8,13 @@ import numpy as np
 from opkit.core import creation, dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import as_device
-from opkit.core.dims import as_shape
+from opkit.core.dims import Dim, as_shape
 from opkit.core.dynamism import set_dynamism
 from opkit.core.errors import ArgumentError, DTypeError, ShapeError
 from opkit.core.layouts import dense_strides, format_order, is_dense
 from opkit.core.tensor import Bound, Tensor, new_tensor
 
-Ints = Sequence[int]
+Dims = Sequence[Dim]  # such as another tensor's shape
 
 
 class TensorFactory:
@@ -28,7 +28,7 @@ class TensorFactory:
         self.device = as_device(device).name
 
     def make(
-        self, sizes: Ints, data: Any, strides: Ints | None = None, *, dynamism: str = "static"
+        self, sizes: Dims, data: Any, strides: Dims | None = None, *, dynamism: str = "static"
     ) -> Tensor:
         """A tensor over a copy of `data`. `strides` may reorder the axes, but leave no gap."""
         steps = () if strides is None else as_shape(strides, "strides")
@@ -50,19 +50,19 @@ class TensorFactory:
         return tensor
 
     def make_with_dimorder(
-        self, sizes: Ints, data: Any, dim_order: Ints, *, dynamism: str = "static"
+        self, sizes: Dims, data: Any, dim_order: Sequence[int], *, dynamism: str = "static"
     ) -> Tensor:
         """`dim_order` lists the axes from outermost to innermost in memory."""
         lens = as_shape(sizes, "sizes")
         if sorted(dim_order) != list(range(len(lens))):
             raise ShapeError(f"'dim_order' must name each axis of {lens} once, found {dim_order}.")
-        strides: Any = dense_strides(lens, dim_order)
+        strides = dense_strides(lens, dim_order)
         tensor = self.make(sizes, data, strides, dynamism=dynamism)
         if tensor.bound is not None:  # with an axis of length 1, strides do not tell the order
             tensor.bound = Bound(tensor.bound.numel, tuple(dim_order))
         return tensor
 
-    def make_channels_last(self, sizes: Ints, data: Any, *, dynamism: str = "static") -> Tensor:
+    def make_channels_last(self, sizes: Dims, data: Any, *, dynamism: str = "static") -> Tensor:
         """`sizes` is N, C, (D,) H, W; in `data` the channel moves fastest."""
         rank = len(as_shape(sizes, "sizes"))
         order = format_order("channels_last_3d" if rank == 5 else "channels_last", rank)
@@ -77,23 +77,23 @@ class TensorFactory:
         data = np.moveaxis(values, 1, -1) if tensor.ndim > 1 else values
         return self.make_channels_last(sizes, data, dynamism=dynamism)
 
-    def full(self, sizes: Ints, value: float, *, dynamism: str = "static") -> Tensor:
+    def full(self, sizes: Dims, value: float, *, dynamism: str = "static") -> Tensor:
         """Every element is `value`."""
         return self.make(sizes, self._repeated(sizes, value), dynamism=dynamism)
 
-    def full_channels_last(self, sizes: Ints, value: float, *, dynamism: str = "static") -> Tensor:
+    def full_channels_last(self, sizes: Dims, value: float, *, dynamism: str = "static") -> Tensor:
         """Every element is `value`, in channels-last memory."""
         return self.make_channels_last(sizes, self._repeated(sizes, value), dynamism=dynamism)
 
-    def zeros(self, sizes: Ints, *, dynamism: str = "static") -> Tensor:
+    def zeros(self, sizes: Dims, *, dynamism: str = "static") -> Tensor:
         """Every element is 0."""
         return self.full(sizes, 0, dynamism=dynamism)
 
-    def zeros_channels_last(self, sizes: Ints, *, dynamism: str = "static") -> Tensor:
+    def zeros_channels_last(self, sizes: Dims, *, dynamism: str = "static") -> Tensor:
         """Every element is 0, in channels-last memory."""
         return self.full_channels_last(sizes, 0, dynamism=dynamism)
 
-    def ones(self, sizes: Ints, *, dynamism: str = "static") -> Tensor:
+    def ones(self, sizes: Dims, *, dynamism: str = "static") -> Tensor:
         """Every element is 1."""
         return self.full(sizes, 1, dynamism=dynamism)
 
@@ -105,7 +105,7 @@ class TensorFactory:
         """Only the sizes are taken, as in `zeros_like`."""
         return self.ones(_sizes(tensor), dynamism=dynamism)
 
-    def _repeated(self, sizes: Ints, value: float) -> Any:
+    def _repeated(self, sizes: Dims, value: float) -> Any:
         count = int(TensorDescriptor(self.dtype, sizes).numel)
         return creation.tensor(value, self.dtype).numpy().repeat(count)
 
@@ -127,7 +127,7 @@ class TensorListFactory:
         return repr(self._factory).replace("Factory", "ListFactory")
 
 
-def _sizes(tensor: Tensor) -> Any:
+def _sizes(tensor: Tensor) -> Dims:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"'tensor' must be a Tensor, found {type(tensor).__name__}.")
     return tensor.shape
