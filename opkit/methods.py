@@ -151,16 +151,20 @@ def _text(self: Tensor) -> str:
     return display.tensor_text(untracked(self), attributes.repr_facts(self))
 
 
-def _guarded(export: Callable[..., Any]) -> Callable[..., Any]:
-    """Memory is not handed to another library while its gradient is being recorded."""
+_plain_numpy, _plain_dlpack = Tensor.numpy, Tensor.__dlpack__
 
-    @functools.wraps(export)
-    def method(self: Tensor, **options: Any) -> Any:
-        if self.autograd is not None:
-            attributes.check_exportable(self)
-        return export(self, **options)
 
-    return method
+@functools.wraps(_plain_numpy)
+def _numpy(self: Tensor) -> Any:
+    if self.autograd is not None:
+        attributes.check_exportable(self)
+    return _plain_numpy(self)
+
+
+@functools.wraps(_plain_dlpack)
+def _dlpack(self: Tensor, **options: Any) -> Any:
+    attributes.check_exportable(self)  # on "cuda" it does not go through `numpy`
+    return _plain_dlpack(self, **options)
 
 
 def _unguarded(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
@@ -189,8 +193,8 @@ def _attach() -> None:
         "grad_fn": property(attributes.grad_fn),
         "is_leaf": property(attributes.is_leaf),
         "backward": engine.backward,
-        "numpy": _guarded(Tensor.numpy),
-        "__dlpack__": _guarded(Tensor.__dlpack__),
+        "numpy": _numpy,
+        "__dlpack__": _dlpack,
         "item": _unguarded(Tensor.item),
         "tolist": _unguarded(Tensor.tolist),
     }
