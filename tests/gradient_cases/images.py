@@ -53,6 +53,8 @@ CASES = [
         for x, w, y, rest in CONVOLUTIONS[:3]
         for mask in ([True, True, True], [True, True, False])
     ),
+    case("max_pool2d.default", signed(1, 2, 3, 4), 2),
+    case("max_pool2d.default", signed(1, 5, 4), [3, 2], [1, 2], 1, [1, 2], True),
     case("max_pool2d_with_indices.default", signed(1, 2, 3, 4), 2),
     case("max_pool2d_with_indices.default", signed(1, 5, 4), [3, 2], [1, 2], 1, [1, 2], True),
     case(
