@@ -1,16 +1,19 @@
 """Boxing: from a Python call to a stack with one checked value for each argument, and back."""
 
+import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from inspect import Signature
 from typing import Any, TypeAlias
 
-from opkit.core.errors import ArgumentError, did_you_mean
+from opkit.core.errors import ArgumentError, OpkitError, did_you_mean
 from opkit.core.tensor import Tensor
 from opkit.dispatch.converters import Converter, Mismatch, converter, tensor_or_number
 from opkit.dispatch.schema import Argument, Schema, Type
 
 Stack: TypeAlias = list[Any]
+
+BAD_RETURN = "the kernel must return"
 
 _MISSING = object()
 _NEEDS_NO_CHECK = {"Tensor": Tensor, "float": float, "Scalar": float, "bool": bool, "str": str}
@@ -122,7 +125,7 @@ def unbox(schema: Schema, stack: Stack) -> tuple[tuple[Any, ...], dict[str, Any]
 def boxed(
     schema: Schema, function: Callable[..., Any], signature: Signature | None = None
 ) -> Callable[[Any, Any, Stack], Any]:
-    """Wrap a plain kernel so that it takes a stack, and so that its result is checked."""
+    """Wrap a plain kernel to take a stack, with its result checked and its errors named."""
     check = _result_check(schema)
     keywords = _keywords(schema, signature)
     positional = len(schema.arguments) - len(keywords)
@@ -130,13 +133,24 @@ def boxed(
     plain_type = _NEEDS_NO_CHECK.get(kinds[0]) if len(kinds) == 1 else None
 
     def run(op: Any, keys: Any, stack: Stack) -> Any:
-        if keywords:
-            result = function(*stack[:positional], **{name: stack[i] for i, name in keywords})
-        else:
-            result = function(*stack)
+        try:
+            if keywords:
+                result = function(*stack[:positional], **{name: stack[i] for i, name in keywords})
+            else:
+                result = function(*stack)
+        except OpkitError as error:
+            if not _names_an_operator(error, schema):
+                error.within(schema.full_name)
+            raise
         return result if type(result) is plain_type else check(result)
 
     return run
+
+
+def _names_an_operator(error: OpkitError, schema: Schema) -> bool:
+    """It does if it comes from an operator that the kernel called, or if the kernel signed it."""
+    bare = schema.name.rpartition("::")[2]
+    return bool(re.match(rf"\w+::\w|{bare}(\.\w+)?: ", str(error)))
 
 
 def _keywords(schema: Schema, signature: Signature | None) -> list[tuple[int, str]]:
@@ -171,7 +185,7 @@ def _result_check(schema: Schema) -> Converter:
                 raise Mismatch(result, f"The schema has {len(converters)} returns.")
             return tuple(f(value) for f, value in zip(converters, values, strict=True)) or None
         except Mismatch as mismatch:
-            problem = f"the kernel must return {wanted}, {mismatch}"
+            problem = f"{BAD_RETURN} {wanted}, {mismatch}"
             raise ArgumentError(f"{schema.full_name}: {problem}") from None
 
     return check

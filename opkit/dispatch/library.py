@@ -7,7 +7,13 @@ from dataclasses import replace
 from typing import Any, Self
 
 from opkit.core.devices import DEVICES, Device, HostMemory, Memory
-from opkit.core.errors import ArgumentError, InvalidValueError, RegistrationError, did_you_mean
+from opkit.core.errors import (
+    ArgumentError,
+    InvalidValueError,
+    OpkitError,
+    RegistrationError,
+    did_you_mean,
+)
 from opkit.core.keys import AUTOGRAD_KEYS, KEY_BITS
 from opkit.dispatch import registry, sites
 from opkit.dispatch.annotations import infer_schema, signature_of
@@ -80,7 +86,10 @@ class Library:
         one is called as `kernel(op, keys, stack)`. Both return what the operator returns.
         """
         full_name = self._qualified(parse_name(name))
-        record = _kernel(kernel, IMPLICIT if key is None else key, boxed, ALIAS_KEYS)
+        try:
+            record = _kernel(kernel, IMPLICIT if key is None else key, boxed, ALIAS_KEYS)
+        except OpkitError as error:
+            raise error.within(full_name) from None
         with self._changing():
             undo = registry.add_kernel(full_name, record)
             return self._keep(f"{full_name} on {record.key}", undo)
@@ -222,15 +231,22 @@ def _check_callable(kernel: object) -> None:
         raise ArgumentError(f"a kernel must be callable, found {type(kernel).__name__}.")
 
 
+def _key_hint(key: object, keys: tuple[str, ...]) -> str:
+    if key == "Autograd":
+        return f" Name one of {', '.join(AUTOGRAD_KEYS)}."
+    if isinstance(key, str) and key in DEVICES and key != DEVICES[key].key.lower():
+        return f" That is a device, whose key is {DEVICES[key].key!r}."
+    return did_you_mean(key, keys)
+
+
 def _kernel(
     function: Callable[..., Any], key: str, boxed: bool, aliases: tuple[str, ...]
 ) -> Kernel:
     _check_callable(function)
     keys = (*(name for name in KEY_BITS if name != "Undefined"), *aliases)
     if not isinstance(key, str) or key not in keys:
-        hint = f" Name one of {', '.join(AUTOGRAD_KEYS)}." if key == "Autograd" else ""
         raise InvalidValueError(
-            f"cannot register under key {key!r}.{hint or did_you_mean(key, keys)}\n"
+            f"cannot register under key {key!r}.{_key_hint(key, keys)}\n"
             f"The keys are {', '.join(keys)}."
         )
     # A derived kernel is found where its definition is written, not in the code that derives it.

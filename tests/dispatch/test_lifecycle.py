@@ -155,8 +155,9 @@ def test_a_failed_registration_leaves_nothing(lib):
         (lambda lib: lib.impl("other::f", print), "outside the namespace"),
         (lambda lib: lib.define("f.default() -> ()"), "cannot be called 'default'"),
         (lambda lib: lib.define(None), "a schema is a str"),
-        (lambda lib: lib.impl("f", "CPU", print), "must be callable"),
-        (lambda lib: lib.impl("f", print, ["CPU"]), "cannot register under key"),
+        (lambda lib: lib.impl("f", "CPU", print), "demo::f: a kernel must be callable"),
+        (lambda lib: lib.impl("f", print, ["CPU"]), "demo::f: cannot register under key"),
+        (lambda lib: lib.impl("f", print, "sim"), "a device, whose key is 'CUDA'"),
         (lambda lib: lib.impl("f() -> ()", print), "the name alone"),
         (lambda lib: lib.op(None, print), "is a str"),
         (lambda lib: lib.device("cpu"), "already"),
@@ -172,6 +173,26 @@ def test_a_failed_registration_leaves_nothing(lib):
 def test_bad_requests(lib, action, message):
     with pytest.raises(ok.OpkitError, match=message):
         action(lib)
+
+
+@pytest.mark.parametrize(
+    ("raised", "shown"),
+    [
+        ("too short.", "demo::f.one: too short."),
+        ("f: too short.", "f: too short."),
+        ("aten::mm: too short.", "aten::mm: too short."),
+    ],
+)
+def test_a_kernels_error_names_one_operator(lib, raised, shown):
+    def kernel(x):
+        raise ok.ShapeError(raised)
+
+    op = lib.define("f.one(Tensor x) -> Tensor")
+    lib.impl("f.one", kernel, "CPU")
+    with pytest.raises(ok.ShapeError) as caught:
+        op(ok.tensor([1.0]))
+    assert str(caught.value) == shown
+    assert caught.traceback[-1].name == "kernel"
 
 
 def test_lookup_by_name():
