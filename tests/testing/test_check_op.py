@@ -59,6 +59,7 @@ def softmax(x):
         ("(Tensor x)", floats_only(np.log, TypeError), {"reference": np.log}),
         ("(Tensor x)", floats_only(np.sum), {"reference": np.sum}),
         ("(Tensor x)", floats_only(softmax), {}),
+        ("(Tensor x)", floats_only(softmax), {"reference": softmax}),
         ("(Tensor x)", floats_only(np.sign), {}),
         ("(Tensor x)", floats_only(np.nansum), {"reference": np.nansum}),
         ("(Tensor x)", floats_only(lambda x: x.ravel()[::2]), {}),

@@ -324,7 +324,18 @@ PLANTED = {
     "overloads disagree": [with_functional(writes(lambda x, out: assign(out.numpy(), x.numpy())))],
     "result not written": [cpu(OUT, lambda x, *, out: out.add_(x))],
     "wrong result": [catch_all(UNARY, lambda x: x.exp() * 1.001, reference=np.exp)],
-    "crash": [cpu(BINARY, lambda a, b: a.missing, examples=MATRICES)],
+    "overflow": [
+        catch_all(UNARY, lambda x: (1 + x.exp()).log(), reference=lambda x: np.logaddexp(0, x)),
+        catch_all(UNARY, lambda x: (1 + (-x).exp()).log(), reference=lambda x: np.logaddexp(0, -x)),
+        catch_all(
+            UNARY, lambda x: x.exp().sum().log(), reference=lambda x: np.logaddexp.reduce(x.ravel())
+        ),
+    ],
+    "crash": [
+        cpu(BINARY, lambda a, b: a.missing, examples=MATRICES),
+        cpu(OUT, lambda x, *, out: None),
+        cpu(UNARY, lambda x: x.numpy() * 2),
+    ],
 }
 CASES = [
     pytest.param(cause, plant, id=f"{cause} {number}")

@@ -9,6 +9,7 @@ import numpy as np
 from opkit.core import dtypes as all_dtypes
 from opkit.core.devices import as_device
 from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.dispatch.binding import BAD_RETURN
 from opkit.kernels.libraries import current_library, kernel_library
 from opkit.testing.checker import running, stages, starts
 from opkit.testing.checker.cases import Case
@@ -46,7 +47,7 @@ def check_op(
     the code for a small failing case. To refuse a call, a kernel raises an `ok.OpkitError`.
 
     reference: a NumPy, PyTorch or opkit function of the same arguments, less `out`. Without one,
-        a formula that is wrong everywhere alike goes unnoticed.
+        overflow, and a formula that is wrong everywhere alike, go unnoticed.
     examples: a list of valid calls, each a tuple of arguments that may end in a dict of keywords.
         They are copied, and varied. By default, calls are made up from the schema.
     dtypes: those to try. By default all ten, of which the operator may refuse any.
@@ -151,6 +152,8 @@ def _working_call(trial: Trial, example: Case | None) -> Case | None:
     assert outcome.error is not None
     if example and running.manner(outcome.error) == "crash":
         raise trial.raised("crash", "That is on the example itself.", outcome)
+    if f"{trial.subject.name}: {BAD_RETURN}" in str(outcome.error):  # no example would help
+        raise trial.raised("crash", "A kernel returns what its schema says, `out` too.", outcome)
     trial.unchecked[trial.subject.name] = running.described(outcome.error)
     return None
 

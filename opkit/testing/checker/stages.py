@@ -20,6 +20,7 @@ from opkit.testing.checker.value_checks import (
     check_layout,
     check_nan,
     check_optimized,
+    check_overflow,
     check_overloads,
     check_reference,
 )
@@ -148,6 +149,8 @@ def special_values(trial: Trial, case: Case) -> None:
     hold(trial, variants.with_nan(trial, floats), check_memory, check_reference, check_nan)
     for special in variants.special_values(trial, floats):
         hold(trial, [special], check_memory, check_reference, check_overloads, _check_special)
+    if trial.reference:
+        hold(trial, variants.large_values(trial, floats), check_overflow)
     if trial.is_elementwise:
         trial.checked["infinities"] = None
 

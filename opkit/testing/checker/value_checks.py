@@ -14,6 +14,7 @@ from opkit.testing.checker.trial import Finding, Mismatch, Trial
 
 NAN = "NaN dropped"
 _NAN_ADVICE = "Every comparison with NaN is false, so `x > 0 ? x : 0` and its kin lose it."
+_OVERFLOW_ADVICE = "A step on the way leaves the range of its dtype, as exp(89) does in float32."
 _REFUSE = "If it cannot take such a call, refuse it with an ok.OpkitError."
 
 
@@ -71,6 +72,22 @@ def _explained(trial: Trial, outcome: Outcome, mismatch: Mismatch, cause: str, w
     if mismatch.wrong is not None and has_nan and np.isnan(wanted[mismatch.wrong]).all():
         return trial.differs(NAN, why, outcome, mismatch, _NAN_ADVICE)
     return trial.differs(cause, why, outcome, mismatch)
+
+
+def check_overflow(trial: Trial, case: Case) -> None:
+    """Large inputs magnify rounding, so only a result that is lost altogether counts."""
+    outcome = trial.run(case)
+    if outcome.error or (expected := expected_by_reference(trial, case)) is None:
+        return
+    if any(e.shape != found.shape for e, found in zip(expected, outcome.arrays, strict=False)):
+        return
+    excused = [
+        np.where(np.isfinite(e) & ~np.isfinite(found), e, found).astype(found.dtype)
+        for e, found in zip(expected, outcome.arrays, strict=False)
+    ]
+    if (mismatch := trial.mismatch(outcome, excused)) and not trial.varies(case):
+        why = "as the reference has it"
+        raise trial.differs("overflow", why, outcome, mismatch, _OVERFLOW_ADVICE)
 
 
 def check_overloads(trial: Trial, case: Case) -> None:

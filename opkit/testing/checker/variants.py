@@ -144,6 +144,14 @@ def special_values(trial: Trial, case: Case) -> Iterator[Case]:
         )
 
 
+def large_values(trial: Trial, case: Case) -> Iterator[Case]:
+    """Where exp overflows or vanishes in float32: a softmax must take off the maximum first."""
+    floats = {name for name, array in case.arrays() if name in trial.data and is_float(array)}
+    large = case.changed(lambda name, array: array * 64 if name in floats else array)
+    yield large
+    yield large.changed(lambda name, array: -array if name in floats else array)
+
+
 def with_nan(trial: Trial, case: Case) -> Iterator[Case]:
     """One NaN at a time: first, last, and where the value was largest and smallest."""
     for name, value in case.args.items():
