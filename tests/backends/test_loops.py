@@ -121,6 +121,21 @@ def test_one_loop_takes_several_steps_and_outputs():
     assert_equal(arrays[3], arrays[2] > arrays[1])
 
 
+@pytest.mark.parametrize("shape", [(0,), (0, 5), (5, 0)])
+def test_a_loop_over_no_elements_writes_nothing(shape):
+    x, out = ok.tensor([1.0] * 5), ok.tensor([2.0] * 5)
+    strides = [(4,) * len(shape)] * 2
+    Launcher(Loop((float32,), (), ((0, float32),)), shape, strides)(x, out)
+    assert out.tolist() == [2] * 5
+
+
+def test_an_input_with_too_many_axes_is_refused():
+    x = ok.tensor([1.0, 2.0]).view([1] * 64 + [2])
+    for call in (lambda: aten.sum(x), lambda: aten.argmax(x), lambda: aten.var(x)):
+        with pytest.raises(ok.ShapeError, match="64 axes at most"):
+            call()
+
+
 @pytest.mark.parametrize(
     "names",
     [

@@ -33,7 +33,18 @@ def test_schemas_are_pytorchs(torch):
 @pytest.mark.parametrize("name", UNARY)
 def test_unary(name, torch, library):
     for dtype in REAL:
-        Oracle(torch, ulps=2 if name in INEXACT else 0).check(name, edge_values(dtype))
+        x = edge_values(dtype)
+        if name == "sigmoid" and dtype != dtypes.float64:
+            x = x[x.to("float32") != -100]  # the next test's
+        Oracle(torch, ulps=2 if name in INEXACT else 0).check(name, x)
+
+
+def test_sigmoid_is_subnormal_where_pytorchs_exp_overflows(torch, library):
+    wide = torch.tensor([-100.0], dtype=torch.float64).sigmoid()
+    assert wide.float() > 0 == torch.tensor([-100.0]).sigmoid()
+    for dtype in ("int8", "int16", "int32", "int64", "float16", "bfloat16", "float32"):
+        found = aten.sigmoid(ok.tensor([-100], dtype))
+        assert found.tolist() == wide.to(getattr(torch, found.dtype.name)).tolist()
 
 
 @pytest.mark.parametrize("name", BINARY)

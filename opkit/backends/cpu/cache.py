@@ -23,12 +23,13 @@ def folder() -> Path:
     try:
         import platformdirs
     except ImportError:  # a bare checkout
-        return _private_folder()
+        return private_folder()
     return platformdirs.user_cache_path("opkit")
 
 
 @functools.cache
-def _private_folder() -> Path:
+def private_folder() -> Path:
+    """A temporary one, for when `folder` cannot be used."""
     path = tempfile.mkdtemp(prefix="opkit-")
     atexit.register(_remove, path, os.getpid())
     return Path(path)
@@ -39,7 +40,8 @@ def _remove(path: str, owner: int) -> None:
         shutil.rmtree(path, ignore_errors=True)
 
 
-def _digest(data: bytes) -> str:
+def digest(data: bytes) -> str:
+    """A file name that stands for `data`."""
     return hashlib.sha256(data).hexdigest()[:24]
 
 
@@ -49,28 +51,33 @@ def load(source: str, compiler: Compiler) -> ctypes.CDLL:
         parts = (source, compiler.identity, *toolchain.FLAGS, toolchain.processor())
     except OSError as error:
         raise CompileError(f"{compiler.name} cannot be found: {error.strerror}") from None
-    key = _digest("\0".join(parts).encode())
+    key = digest("\0".join(parts).encode())
     with contextlib.suppress(OSError):
         for path in (folder() / key).glob("*.so"):
             # A file is named by its contents, because loading a damaged one can kill the process.
-            if path.stem == _digest(path.read_bytes()):
+            if path.stem == digest(path.read_bytes()):
                 return ctypes.CDLL(str(path))
     binary = compiler.compile(source)
     with contextlib.suppress(OSError):
         return _store(folder() / key, binary)
     try:  # the cache is read-only, full, or mounted without the right to execute
-        return _store(_private_folder() / key, binary)
+        return _store(private_folder() / key, binary)
     except OSError as error:
         raise CompileError(f"what {compiler.name} built cannot be loaded: {error}") from None
 
 
 def _store(entry: Path, binary: bytes) -> ctypes.CDLL:
+    write(file := entry / f"{digest(binary)}.so", binary)
+    return ctypes.CDLL(str(file))
+
+
+def write(file: Path, data: bytes) -> None:
     """Write, then rename, so that another process sees the whole file or none."""
-    entry.mkdir(parents=True, exist_ok=True)
-    partial = entry / f"{uuid.uuid4().hex}.partial"
+    file.parent.mkdir(parents=True, exist_ok=True)
+    partial = file.with_name(f"{uuid.uuid4().hex}.partial")
     try:
-        partial.write_bytes(binary)
-        return ctypes.CDLL(str(partial.replace(entry / f"{_digest(binary)}.so")))
+        partial.write_bytes(data)
+        partial.replace(file)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -5,7 +5,7 @@ import ctypes
 import functools
 import re
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -44,7 +44,7 @@ class Kernel:
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
 
-    def launch(self, count: int, *arguments: Any, cost: float = 1.0) -> None:
+    def launch(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> None:
         """Run it on `count` items. A tuple of ints arrives as `const ok::int64*`.
 
         `cost` is its work for each byte of its tensors, where a copy's is 1. That decides how many
@@ -54,7 +54,7 @@ class Kernel:
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         self.fit(count, *described, cost=cost)(*tensors)
 
-    def fit(self, count: int, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
+    def fit(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
         """`launch` with descriptors in place of tensors. The function it returns takes those."""
         return functools.partial(_checked, Launch(self, count, arguments, cost))
 
@@ -62,7 +62,7 @@ class Kernel:
 class Launch(NativeCall):
     """A kernel with all of its arguments but the tensors."""
 
-    def __init__(self, kernel: Kernel, count: int, arguments: Sequence[Any], cost: float) -> None:
+    def __init__(self, kernel: Kernel, count: Any, arguments: Sequence[Any], cost: float) -> None:
         if not isinstance(count, int | np.integer) or not 0 <= count < 2**62:
             found = "a tensor" if isinstance(count, Tensor | TensorDescriptor) else repr(count)
             raise ArgumentError(f"{kernel.name}: 'count' must be an int, 0 or more; found {found}.")
@@ -132,8 +132,7 @@ def _checked(launch: Launch, *tensors: Tensor) -> None:
     for parameter, tensor in zip(pointers, tensors, strict=True):
         if not (parameter.is_const or tensor.storage.writable):
             raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
-    if launch.count:
-        launch(*tensors)
+    launch(*tensors)
 
 
 @functools.cache

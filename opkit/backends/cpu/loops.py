@@ -46,13 +46,11 @@ def tiled(axes: list[Axis], elements: int) -> tuple[list[Axis], tuple[int, int]]
         return [rest[0], row, *rest[1:]], (512, row.length)
     for operand, step in enumerate(row.steps):
         across = [axis for axis in rest if 0 < abs(axis.steps[operand]) < _LINE <= abs(step)]
-        if (
-            across
-        ):  # transposed: walking row by row would use one element of each line that it loads
+        if across:  # transposed: row by row, each line that is loaded would give one element
             rest.insert(0, rest.pop(rest.index(across[0])))
             return [row, *rest], _CROSSWISE_TILE
-    pieces = -(-row.length // elements)
-    length = min(row.length, -(-row.length // (pieces * _LINE)) * _LINE)
+    pieces = max(1, -(-row.length // elements))
+    length = max(1, min(row.length, -(-row.length // (pieces * _LINE)) * _LINE))
     return [row, *rest], (length, max(1, elements // length))
 
 
@@ -86,8 +84,9 @@ class Launcher(NativeCall):
         numbers: Collection[int] = (),
     ) -> None:
         sizes = tuple(dtype.itemsize for dtype in loop.operands)
-        axes = merged_axes(shape, strides) or [Axis(1, sizes)]
-        count = max(1, math.prod(shape))
+        count = math.prod(shape)
+        axes = merged_axes(shape, strides) if count > 1 else [Axis(count, sizes)]
+        count = max(1, count)
         traffic = sum(
             size * math.prod(axis.length for axis in axes if axis.steps[k])
             for k, size in enumerate(sizes)

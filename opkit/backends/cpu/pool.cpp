@@ -99,6 +99,7 @@ static int64 start_workers(int64 wanted) {
 }
 
 OK_EXPORT void run(const Job* job, const int64* words) {
+  if (job->count == 0) return;
   const int64 wanted = minimum(job->most_threads, __atomic_load_n(&thread_limit, __ATOMIC_RELAXED));
   // A second caller works alone: the cores are taken already.
   if (wanted < 2 || busy.swap(1)) return perform(*job, words, {0, job->count});

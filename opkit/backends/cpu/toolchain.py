@@ -96,17 +96,20 @@ def _chosen(setting: str) -> Compiler:
     return Compiler(f"OPKIT_CXX ({words[0]})", (program, *words[1:]))
 
 
+def find_zig() -> str | None:
+    """The program inside the ziglang package."""
+    package = importlib.util.find_spec("ziglang")
+    if package is None or package.origin is None:
+        return None
+    return shutil.which("zig", path=Path(package.origin).parent)
+
+
 def candidates() -> Iterator[Compiler]:
     """The compilers to try, best first. OPKIT_CXX names the only one to try."""
     if setting := os.environ.get("OPKIT_CXX", "").strip():
         yield _chosen(setting)
         return
-    package = importlib.util.find_spec("ziglang")
-    if (
-        package
-        and package.origin
-        and (zig := shutil.which("zig", path=Path(package.origin).parent))
-    ):
+    if zig := find_zig():
         yield Compiler("zig cc", (zig, "cc"))
     for name in ("clang++", "g++", "c++"):
         if path := shutil.which(name):

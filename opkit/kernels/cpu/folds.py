@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dtypes import DType, int64
-from opkit.core.tensor import Tensor, new_tensor, require_few_axes
+from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cuda.walks import Axis, Ints, Walk
@@ -84,7 +84,6 @@ def fit_fold(
     `seen_as` gives other dtypes, of the same sizes, for the input and the first result.
     """
     lens: Ints = source.lens
-    require_few_axes(lens)  # the result may have fewer
     kept = runs.other_axes(axes, len(lens))
     # Walk in the direction of memory, except where "the first of equals" depends on the direction.
     free = kept if op.has_position else range(len(lens))

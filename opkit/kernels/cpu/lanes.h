@@ -5,28 +5,7 @@
 // keeps a sum of its own, and the lanes meet at the end. That is faster, and more accurate too.
 
 #include "cpu/runs.h"
-
-#if defined(__GNUC__) && !defined(__clang__)
-#pragma GCC diagnostic ignored "-Wpsabi"
-#endif
-
-// 32 bytes on every processor, so that the order of a sum does not depend on the machine.
-template <class T> constexpr int lanes = 32 / sizeof(T);
-
-template <class T, int count> struct VectorOf {
-  typedef T type __attribute__((vector_size(count * sizeof(T))));
-};
-template <class T, int count = lanes<T>> using Vector = typename VectorOf<T, count>::type;
-
-template <class T> OK_INLINE Vector<T> load(const T* x) {
-  Vector<T> vector;
-  __builtin_memcpy(&vector, x, sizeof vector);  // one instruction, at any alignment
-  return vector;
-}
-template <class T> OK_INLINE void store(T* out, Vector<T> vector) {
-  __builtin_memcpy(out, &vector, sizeof vector);
-}
-template <class T> OK_INLINE Vector<T> repeated(T x) { return x - Vector<T>{}; }
+#include "cpu/vectors.h"
 
 // Joins the halves of a vector until one element is left.
 template <class T, int count, class Join>

@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
@@ -18,7 +18,7 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 class _BuiltIn(Kernel):
     """A pattern passes the tensors that it fitted the kernel to, so no call checks them again."""
 
-    def fit(self, count: int, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
+    def fit(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
         return Launch(self, count, arguments, cost)
 
 

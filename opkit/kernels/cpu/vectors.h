@@ -1,24 +1,25 @@
 // Vectors of N lanes, loaded at any stride. Arithmetic and `? :` work on all their lanes at once.
 // Both compilers have such types, and split or join them to suit the processor.
 
-using ok::int64;
+#include "cpu/hints.h"
+
+// 32 bytes on every processor, so that the order of a sum does not depend on the machine.
+template <class T> constexpr int lanes = 32 / sizeof(T);
 
 template <class T, int N> struct VectorOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
 };
-template <class T, int N> using Vector = typename VectorOf<T, N>::type;
+template <class T, int N = lanes<T>> using Vector = typename VectorOf<T, N>::type;
 
 // What arithmetic on a stored type is done in: float for the 16-bit floats.
 template <class T> using Widened = decltype(ok::widen(T()));
-
-template <class T> OK_INLINE T least(T a, T b) { return b < a ? b : a; }
-template <class T> OK_INLINE T greatest(T a, T b) { return b > a ? b : a; }
 
 template <int N, class T> OK_INLINE Vector<T, N> repeated(T x) {
   Vector<T, N> vector;
   for (int lane = 0; lane < N; ++lane) vector[lane] = x;
   return vector;
 }
+template <class T> OK_INLINE Vector<T> repeated(T x) { return x - Vector<T>{}; }
 
 // A copy of a known size becomes one instruction, and needs no alignment.
 template <int N, class T> OK_INLINE Vector<T, N> load(const T* x) {
@@ -26,6 +27,7 @@ template <int N, class T> OK_INLINE Vector<T, N> load(const T* x) {
   __builtin_memcpy(&vector, x, sizeof vector);
   return vector;
 }
+template <class T> OK_INLINE Vector<T> load(const T* x) { return load<lanes<T>>(x); }
 template <class V, class T> OK_INLINE void store(T* out, V vector) {
   __builtin_memcpy(out, &vector, sizeof vector);
 }
@@ -75,12 +77,3 @@ template <int N, class Body> OK_INLINE void in_runs_of(int64 begin, int64 end, B
 template <int N> struct Count {
   constexpr operator int() const { return N; }
 };
-
-#define OK_METHOD __attribute__((always_inline))  // OK_INLINE, for a method or a lambda
-
-// For a short loop, where preparing to unroll it would take longer than running it.
-#if defined(__clang__)
-#define OK_SCALAR_LOOP _Pragma("clang loop vectorize(disable) unroll(disable)")
-#else
-#define OK_SCALAR_LOOP
-#endif

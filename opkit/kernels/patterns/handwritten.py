@@ -8,7 +8,7 @@ import numpy as np
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.errors import ArgumentError
-from opkit.core.tensor import Tensor, host_array
+from opkit.core.tensor import MOST_AXES, Tensor, host_array
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.kernels import libraries
 from opkit.kernels.patterns.by_name import ByName
@@ -28,6 +28,8 @@ def library(fit: ByName, plan: Plan, args: Stack) -> tuple[str, str]:
         return "portable", "the result's shape depends on data"
     if any(each.storage.device is not CPU for each in read):
         return "portable", "data goes from one device to another by way of the host"
+    if any(each.ndim > MOST_AXES for each in read):  # it words the error
+        return "portable", f"an input has over {MOST_AXES} axes"
     choice = libraries.choose(max(sizes))
     if choice[0] == "optimized" and (0 in sizes or not fitted(fit, plan, args, plan.results)):
         return "portable", "the optimized kernel does not take these arguments"

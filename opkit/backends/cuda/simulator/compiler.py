@@ -2,22 +2,18 @@
 
 import contextlib
 import functools
-import hashlib
-import importlib.util
 import json
 import os
 import platform
-import shutil
 import subprocess
 import sys
 import tempfile
-import uuid
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from opkit.backends.cpu import cache
-from opkit.backends.cpu.toolchain import Compiler
+from opkit.backends.cpu.toolchain import Compiler, find_zig
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.simulator import host, refusals
 from opkit.backends.cuda.simulator.instrument import Array
@@ -53,15 +49,15 @@ class Library:
 
     def __init__(self, binary: bytes) -> None:
         self.binary = binary
-        self.name = _digest(binary) + host.SUFFIX
+        self.name = cache.digest(binary) + host.SUFFIX
 
     def path(self) -> str:
         """Where the worker can load it from."""
-        for folder in (cache.folder, cache._private_folder):
+        for folder in (cache.folder, cache.private_folder):
             file = folder() / "sim" / self.name
             with contextlib.suppress(OSError):
                 if not (file.exists() and file.read_bytes() == self.binary):
-                    _store(file, self.binary)
+                    cache.write(file, self.binary)
                 return str(file)
         raise DeviceError("the simulator cannot write its kernels anywhere.\nSet OPKIT_CACHE_DIR.")
 
@@ -139,12 +135,7 @@ def run(arguments: list[str], files: dict[str, bytes]) -> tuple[bytes | None, st
 
 @functools.cache
 def _zig() -> str:
-    package = importlib.util.find_spec("ziglang")
-    if (
-        package
-        and package.origin
-        and (zig := shutil.which("zig", path=Path(package.origin).parent))
-    ):
+    if zig := find_zig():
         return zig
     raise DeviceError(
         "'sim' compiles kernels with the ziglang package, which is not installed.\n"
@@ -153,40 +144,25 @@ def _zig() -> str:
     )
 
 
-def _digest(data: bytes) -> str:
-    return hashlib.sha256(data).hexdigest()[:24]
-
-
 @functools.cache
 def _version() -> str:
     """Changes with the compiler, the machine, or any file that shapes what is built."""
     files = [*HERE.glob("*.py"), *HERE.glob("*/*.h"), *HERE.glob("*/*.cpp")]
     files += [*HERE.parent.glob("*.cuh"), HERE.parent / "sources.py"]
     contents = b"".join(file.read_bytes() for file in sorted(files))
-    return f"{Compiler('zig', (_zig(),)).identity} {platform.machine()} {_digest(contents)}"
+    return f"{Compiler('zig', (_zig(),)).identity} {platform.machine()} {cache.digest(contents)}"
 
 
 def _cached(parts: list[str], build: Callable[[], tuple[bytes, Any]]) -> tuple[Library, Any]:
     """An entry is a digest, a line of JSON and the binary: loading a damaged one could crash."""
-    file = cache.folder() / "sim" / _digest(json.dumps([_version(), *parts]).encode())
+    file = cache.folder() / "sim" / cache.digest(json.dumps([_version(), *parts]).encode())
     digest = entry = b""
     with contextlib.suppress(OSError):
         digest, _, entry = file.read_bytes().partition(b"\n")
-    if digest != _digest(entry).encode():
+    if digest != cache.digest(entry).encode():
         binary, facts = build()
         entry = json.dumps(facts).encode() + b"\n" + binary
         with contextlib.suppress(OSError):
-            _store(file, _digest(entry).encode() + b"\n" + entry)
+            cache.write(file, cache.digest(entry).encode() + b"\n" + entry)
     line, _, binary = entry.partition(b"\n")
     return Library(binary), json.loads(line)
-
-
-def _store(file: Path, data: bytes) -> None:
-    """Write, then rename, so that another process sees the whole file or none."""
-    file.parent.mkdir(parents=True, exist_ok=True)
-    partial = file.with_name(f"{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(file)
-    finally:
-        partial.unlink(missing_ok=True)
