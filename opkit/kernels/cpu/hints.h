@@ -1,0 +1,24 @@
+// What every built-in CPU kernel starts with: mostly hints to the compiler.
+
+using ok::int64, ok::uint64;
+
+#define OK_METHOD __attribute__((always_inline))  // OK_INLINE, for a method or a lambda
+#define OK_APART static __attribute__((noinline))  // compiled once, however many places call it
+
+// How to compile a loop. A vector loop has independent iterations; a scalar loop is taken as it is
+// written. Neither is unrolled, which would lengthen the compile and gain little.
+#if defined(__clang__)
+#define OK_ONCE _Pragma("clang loop interleave_count(1) unroll(disable)")
+#define OK_SCALAR_LOOP OK_ONCE _Pragma("clang loop vectorize(disable)")
+#define OK_VECTOR_LOOP OK_ONCE _Pragma("clang loop vectorize(assume_safety)")
+// Where floats meet doubles, the compiler would take only as many as there are doubles in a vector.
+#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP _Pragma("clang loop vectorize_width(8)")
+#else
+#define OK_SCALAR_LOOP
+#define OK_VECTOR_LOOP _Pragma("GCC ivdep")
+#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP
+#endif
+
+template <class T> OK_INLINE T least(T a, T b) { return b < a ? b : a; }
+template <class T> OK_INLINE T greatest(T a, T b) { return b > a ? b : a; }
+OK_INLINE int64 least(int64 a, int64 b) { return a < b ? a : b; }  // also for an int beside one
