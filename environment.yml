@@ -4,7 +4,7 @@ channels:
   - conda-forge
   - nodefaults
 dependencies:
-  - python>=3.11
+  - python=3.11  # or later. Binder reads only an exact version, and otherwise starts from 3.10
   - numpy>=2.1.2
   - ml_dtypes>=0.5
   - sympy>=1.13

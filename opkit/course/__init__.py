@@ -1,7 +1,11 @@
-"""What the lessons use: checked exercises, and a window on opkit's own source."""
+"""What the lessons use: checked exercises, models, timers, and a window on opkit's own source."""
+
+import importlib
+from typing import TYPE_CHECKING
 
 from opkit.course.excerpts import source
 from opkit.course.exercises import Lesson, Verdict, lesson
+from opkit.course.networks import network
 from opkit.course.overview import progress
 from opkit.course.refusals import refused
 from opkit.course.speed import best_time, measure_roofs
@@ -10,9 +14,25 @@ __all__ = [
     "Lesson",
     "Verdict",
     "best_time",
+    "draw_banks",
+    "draw_rounds",
+    "draw_sectors",
     "lesson",
     "measure_roofs",
+    "network",
     "progress",
     "refused",
     "source",
 ]
+
+if TYPE_CHECKING:
+    from opkit.course.warps import draw_banks, draw_rounds, draw_sectors
+else:  # the pictures need opkit.viz, which is slow to load
+
+    def __getattr__(name: str) -> object:
+        if name in __all__:
+            return getattr(importlib.import_module("opkit.course.warps"), name)
+        raise AttributeError(f"module 'opkit.course' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

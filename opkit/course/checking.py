@@ -1,6 +1,7 @@
 """What an exercise's check works with: seeded inputs, and comparisons that say what is wrong."""
 
 import copy
+import inspect
 import re
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -92,6 +93,8 @@ def show(value: Any) -> str:
         return f"<{value.dtype} array: shape {value.shape}>"
     if isinstance(value, np.generic | np.dtype):
         return str(value)
+    if inspect.isfunction(value):
+        return value.__name__.strip("<>")
     if type(value) in (list, tuple):
         items = ", ".join([*map(show, value[:8]), *["..."] * (len(value) > 8)])
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"

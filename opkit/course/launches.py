@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 from unittest import mock
 
+import opkit as ok
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.faults import KernelFault
 from opkit.backends.cuda.kernel import Kernel
@@ -16,6 +17,11 @@ from opkit.kernels.cuda import programs
 _SECTOR_BYTES = 32
 _SECONDS_A_BLOCK = 2.0  # so that an endless loop is reported soon
 _SPARE_SECTORS = 1.25  # times the least: room for the edges of tiles
+
+
+def whole_numbers(attempt: Attempt, *shape: int) -> Any:
+    """A float32 tensor on the simulator, of small whole numbers, which add alike in any order."""
+    return ok.tensor(attempt.rng.integers(-99, 100, shape), "float32", device="sim")
 
 
 class Launches:
@@ -50,8 +56,8 @@ class Launches:
     def expect(self, wanted: Any, what: str = "out", note: str = "") -> None:
         """`out` must hold this array's values."""
         found = self._out.numpy()
-        if not note and ((found != found) & (wanted == wanted)).any():
-            note = "On the simulator, an element that no thread wrote reads as nan."
+        if ((found != found) & (wanted == wanted)).any():
+            note = f"On the simulator, an element that no thread wrote reads as nan.\n{note}"
         self._attempt.expect(found, wanted, what, note=note)
 
     def require_shared_work(self, most: int) -> None:

@@ -1,4 +1,4 @@
-"""Real networks that work offline: the nine that the onnx package carries for its own tests."""
+"""Networks that work offline: the nine that the onnx package carries for its tests, and ours."""
 
 import math
 from pathlib import Path
@@ -8,6 +8,7 @@ import numpy as np
 
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError, did_you_mean
+from opkit.course.encoder import encoder
 
 if TYPE_CHECKING:
     import onnx
@@ -21,23 +22,27 @@ def network_files() -> dict[str, Path]:
     return {file.stem.removeprefix("light_"): file for file in sorted(folder.glob("*.onnx"))}
 
 
-def network(name: str, seed: int = 0) -> "onnx.ModelProto":
-    """A network such as "resnet50", with random weights. It is untrained.
+def network(name: str) -> "onnx.ModelProto":
+    """An untrained ONNX model, such as "resnet50" or "encoder". Its random weights never change."""
+    files = network_files()
+    names = sorted([*files, "encoder"])
+    if name not in names:
+        raise InvalidValueError(
+            f"no network {name!r}; there are {', '.join(names)}.{did_you_mean(str(name), names)}"
+        )
+    return encoder() if name == "encoder" else _with_random_weights(files[name])
 
-    To keep the files small, each large weight is stored as "fill this shape with one number".
+
+def _with_random_weights(file: Path) -> "onnx.ModelProto":
+    """To keep the files small, each large weight is stored as "fill this shape with one number".
+
     That makes all channels alike, and would hide a kernel that mixes them up.
     """
     import onnx
     from onnx import helper, numpy_helper
 
-    files = network_files()
-    if name not in files:
-        known = ", ".join(files)
-        raise InvalidValueError(
-            f"no network {name!r}; there are {known}.{did_you_mean(name, files)}"
-        )
-    model = onnx.load(files[name])
-    graph, random = model.graph, np.random.default_rng(seed)
+    model = onnx.load(file)
+    graph, random = model.graph, np.random.default_rng(0)
     stored = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     fills = [node for node in graph.node if node.op_type == "ConstantOfShape"]
     scales = _scales(graph)

@@ -3,10 +3,13 @@
 A request is given as the numbers of the four-byte words that a warp's lanes ask for.
 """
 
+import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 
 from opkit.backends.cuda.profile import Profile
+from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.viz import style
 from opkit.viz.canvas import Canvas
 from opkit.viz.picture import Picture
@@ -16,8 +19,8 @@ _SECTORS_A_ROW, _MOST_ROWS, _MOST_TURNS = 16, 8, 4  # that are drawn
 _WORD, _BANK, _HEIGHT, _SMALL = 4.2, 18, 13, 7.0  # in points
 
 
-def draw_rounds(profile: Profile, array: str, line: int) -> Picture:
-    """How `line` folds a shared array in block 0. A thread's nth write there is in round n."""
+def _rounds(profile: Profile, array: str, line: int) -> dict[int, dict[int, list[int]]]:
+    """A thread's nth write on that line is in round n."""
     rounds: defaultdict[int, dict[int, list[int]]] = defaultdict(dict)  # target: its sources
     reads: defaultdict[int, list[int]] = defaultdict(list)
     writes: defaultdict[int, int] = defaultdict(int)
@@ -27,9 +30,18 @@ def draw_rounds(profile: Profile, array: str, line: int) -> Picture:
         elif touch.line == line:
             writes[touch.thread] += 1
             rounds[writes[touch.thread]][touch.element] = reads.pop(touch.thread, [])
+    return rounds
+
+
+def draw_rounds(profile: Profile, array: str, line: int) -> Picture:
+    """The rounds in which one line of a kernel adds up a shared array, in block 0."""
+    if not isinstance(profile, Profile):
+        raise ArgumentError(f"pass what Kernel.profile returns, found {type(profile).__name__}.")
+    if not (rounds := _rounds(profile, array, line)):
+        raise InvalidValueError(f"line {line} of {profile.name} writes nothing to {array}.")
     canvas, text = Canvas(), []
     canvas.text(0, -10, f"{array}, with a barrier after each row", size=8, colour=style.MUTED)
-    _draw_slots(canvas, 0, "filled", range(profile.arrays[array][0]))
+    _draw_slots(canvas, 0, "filled", range(math.prod(profile.arrays[array])))
     for number, sums in sorted(rounds.items()):
         top = number * 3 * _HEIGHT
         _draw_slots(canvas, top, f"round {number}", list(sums))
@@ -51,13 +63,26 @@ def _draw_slots(canvas: Canvas, top: float, title: str, slots: Sequence[int]) ->
         canvas.text((slot + 0.5) * _BANK, middle, str(slot), align="center", size=_SMALL)
 
 
-def draw_sectors(requests: Mapping[str, Sequence[int]]) -> Picture:
-    """Global memory: the sectors that each request moves, and how much of them it wanted."""
+def _checked(requests: object) -> dict[str, set[int]]:
+    problem = "'requests' must map titles to lists of word numbers, as in {'a row': range(32)}."
+    if not (
+        isinstance(requests, Mapping) and all(isinstance(r, Iterable) for r in requests.values())
+    ):
+        raise ArgumentError(problem)
+    lists = {title: list(words) for title, words in requests.items()}
+    for word in (word for words in lists.values() for word in words):
+        if not isinstance(word, Integral) or word < 0:
+            raise ArgumentError(f"{problem}\nEach is an int from 0 up, found {word!r}.")
+    return {title: set(map(int, words)) for title, words in lists.items()}
+
+
+def draw_sectors(requests: Mapping[str, Iterable[int]]) -> Picture:
+    """The sectors of global memory that a warp moves, for each list of four-byte words."""
     canvas, text = Canvas(), []
     key = "a box is a sector of 8 floats. Dark: asked for. Hatched: moved, but not wanted"
     canvas.text(0, 0, key, size=8, colour=style.MUTED)
-    for title, words in requests.items():
-        wanted, moved = set(words), {word // _SECTOR for word in words}
+    for title, wanted in _checked(requests).items():
+        moved = {word // _SECTOR for word in wanted}
         used = len(wanted) / max(len(moved) * _SECTOR, 1)
         text.append(f"{title}: {len(moved)} sectors moved, {used:.0%} of their bytes wanted")
         top = canvas.bottom + 26
@@ -75,13 +100,13 @@ def draw_sectors(requests: Mapping[str, Sequence[int]]) -> Picture:
     return canvas.picture("\n".join(text))
 
 
-def draw_banks(requests: Mapping[str, Sequence[int]]) -> Picture:
-    """Shared memory: the queue of words at each bank. The longest sets the number of turns."""
+def draw_banks(requests: Mapping[str, Iterable[int]]) -> Picture:
+    """The queue at each bank of shared memory, for each list of four-byte words."""
     canvas, text = Canvas(), []
     key = "a column is a bank, with the words that it must serve, one a turn"
     canvas.text(0, 0, key, size=8, colour=style.MUTED)
-    for title, words in requests.items():
-        queues = [sorted({w for w in words if w % _BANKS == bank}) for bank in range(_BANKS)]
+    for title, words in _checked(requests).items():
+        queues = [sorted(w for w in words if w % _BANKS == bank) for bank in range(_BANKS)]
         turns, busy = max(map(len, queues)), sum(map(bool, queues))
         text.append(f"{title}: {turns} turn{'s' * (turns != 1)}, {busy} of {_BANKS} banks at work")
         top = canvas.bottom + 26

@@ -44,7 +44,7 @@ def _paint(figure: "Figure", plan: MemoryPlan) -> None:
         axes.set_xticks(range(len(names)), names, rotation=30, ha="right", fontsize=7.5)
     else:
         axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-        axes.set_xlabel("step")
+    axes.set_xlabel("step")
     figure.legend(loc="outside upper center", ncols=3, fontsize=8)
 
 
@@ -53,7 +53,8 @@ def _paint_blocks(axes: "Axes", plan: MemoryPlan, unit: int) -> None:
     from matplotlib.patches import Rectangle
 
     boxes = []
-    for block in plan.blocks:
+    fills = [style.FILLS[place % len(style.FILLS)] for place in range(len(plan.blocks))]
+    for block, fill in zip(plan.blocks, fills, strict=True):
         steps = block.last - block.first + 1
         boxes.append(
             Rectangle((block.first - 0.5, block.offset / unit), steps, block.nbytes / unit)
@@ -66,6 +67,6 @@ def _paint_blocks(axes: "Axes", plan: MemoryPlan, unit: int) -> None:
         ):
             middle = (block.first + block.last) / 2, (block.offset + block.nbytes / 2) / unit
             label = shorten(", ".join(block.values), room)
-            axes.text(*middle, label, ha="center", va="center", fontsize=7.5, zorder=5)
-    fills = [style.FILLS[place % len(style.FILLS)] for place in range(len(boxes))]
+            back = {"facecolor": fill, "lw": 0, "pad": 1}  # or the live line strikes it through
+            axes.text(*middle, label, ha="center", va="center", fontsize=7.5, zorder=5, bbox=back)
     axes.add_collection(PatchCollection(boxes, facecolors=fills, edgecolors=style.MUTED, lw=0.4))

@@ -85,10 +85,10 @@ def strip(
         if stretch.length > 1:
             canvas.text(middle, y + HEIGHT / 2, "…", align="center", bold=True)
             continue
-        colour = style.INK if stretch.indices else style.MUTED
-        canvas.text(
-            middle, y + HEIGHT / 2, label(stretch), align="center", size=size, colour=colour
-        )
+        text, colour = label(stretch), style.INK if stretch.indices else style.MUTED
+        if text and not stretch.indices:
+            _clear_hatching(canvas, middle, y + HEIGHT / 2, text_size(text, size)[0])
+        canvas.text(middle, y + HEIGHT / 2, text, align="center", size=size, colour=colour)
         canvas.text(
             middle, under, str(stretch.start), align="center", size=SMALL, colour=style.MUTED
         )
@@ -97,3 +97,8 @@ def strip(
             canvas.text(
                 middle, under + 9, count, align="center", size=7.5, colour=style.ORANGE, bold=True
             )
+
+
+def _clear_hatching(canvas: Canvas, x: float, y: float, width: float) -> None:
+    """Paper behind a value, as a hatch line reads like a minus sign or a part of a digit."""
+    canvas.box(x - width / 2 - 1, y - 5, width + 2, 10, fill=style.PAPER, edge=style.PAPER)

@@ -1,12 +1,15 @@
-"""Pictures of the dispatcher: why a call went where it did, what ran, and an operator's table."""
+"""Pictures of the dispatcher: a call's stack, why it went where it did, what ran, and tables."""
 
 import textwrap
 from collections import defaultdict
+from typing import Any
 
 from opkit.core.keys import KEY_BITS
 from opkit.dispatch.explain import Explanation
+from opkit.dispatch.lookup import Overloads, resolve
+from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import Entry, Table
-from opkit.dispatch.tracing import Call, Trace
+from opkit.dispatch.tracing import Call, Trace, summary
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw
@@ -15,6 +18,7 @@ _SMALL = 7.5
 _CHIP = 16  # the height of the box around a key's name
 _MOST_CALLS = 40
 _MOST_ARGUMENTS = 8
+_MOST_LETTERS = 32  # in one box of a stack
 _LOOKS = {  # fill, outline, text
     "runs": (style.PALE_BLUE, style.BLUE, style.INK),
     "passes": (style.PAPER, style.BLUE, style.INK),
@@ -40,6 +44,40 @@ def _room(names: list[str]) -> float:
 
 
 @draw.register
+def _stack(target: Operator | Overloads, /, *args: Any, **kwargs: Any) -> Picture:
+    """A call as it is written, above the schema and the stack that the call becomes."""
+    op, stack = resolve(target, args, kwargs)
+    written = dict(enumerate(map(summary, args)))
+    written |= {op.binder.places[name]: f"{name}={summary(v)}" for name, v in kwargs.items()}
+    arguments, values = list(map(str, op.schema.arguments)), list(map(summary, stack))
+    texts = ["[0] default", *written.values(), *arguments, *values]
+    width = _room([shorten(text, _MOST_LETTERS) for text in texts])
+    canvas, step = Canvas(), width + 8
+
+    def cell(column: int, y: float, text: str, fill: str) -> None:
+        canvas.box(column * step - width / 2, y, width, 18, fill=fill)
+        canvas.text(column * step, y + 9, shorten(text, _MOST_LETTERS), align="center")
+
+    canvas.text(-width / 2, -16, shorten(op.name, 100), bold=True)
+    for y, label in ((9, "call"), (69, "schema"), (119, "stack")):
+        canvas.text(-step / 2 - 4, y, label, align="right", colour=style.MUTED)
+    for column, (place, text) in enumerate(written.items()):
+        cell(column, 0, text, style.PAPER)
+        canvas.line([(column * step, 18), (place * step, 50), (place * step, 60)], arrow=True)
+    lines = [op.name]
+    for place, (argument, value) in enumerate(zip(arguments, values, strict=True)):
+        is_given = place in written
+        cell(place, 60, argument, style.PANEL)
+        cell(place, 110, value, style.PALE_BLUE if is_given else style.PALE_ORANGE)
+        canvas.line([(place * step, 78), (place * step, 110)], arrow=True, dashed=not is_given)
+        label = f"[{place}]" + " default" * (not is_given)
+        canvas.text(place * step, 138, label, align="center", colour=style.MUTED)
+        origin = written.get(place, "the default")
+        lines.append(f"stack[{place}] = {value}, for {argument}, from {origin}")
+    return canvas.picture("\n".join(lines))
+
+
+@draw.register
 def _explanation(explanation: Explanation, /) -> Picture:
     """A row for each key in play, the highest first, and a column for each source of keys."""
     canvas = Canvas()
@@ -50,14 +88,15 @@ def _explanation(explanation: Explanation, /) -> Picture:
     keys = [key for key in reversed(KEY_BITS) if key in in_play]
 
     columns, x = {}, 0.0
+    _note(canvas, 4, 18, "brought by")
     for name in list(brought)[-_MOST_ARGUMENTS:]:
         room = text_size(shorten(name, 12), _SMALL)[0] + 10
         columns[name], x = x + room / 2, x + room
-        _note(canvas, columns[name], 22, shorten(name, 12), "center")
+        _note(canvas, columns[name], 28, shorten(name, 12), "center")
     left, width = x + 22, _room(keys)
-    _note(canvas, left, 22, "keys, highest first")
+    _note(canvas, left, 28, "keys, highest first")
 
-    y, heights = 28.0, {}
+    y, heights = 34.0, {}
     for key in keys:
         room = 30 if key in steps else 21
         heights[key], y = y + room / 2, y + room

@@ -13,6 +13,7 @@ _WIDTH, _HEIGHT = 50, 24
 _SMALL, _TINY = 8.0, 6.5
 _FILLS = (style.PAPER, style.PANEL, style.PALE_BLUE)  # by category
 _KEY = (
+    "White, grey and blue: the result's category is bool, integer or floating.\n"
     "Orange: NumPy gives another dtype, in brackets. It has no bfloat16 to compare.\n"
     "Bold: the result is neither operand's dtype."
 )

@@ -1,5 +1,7 @@
 """What lessons 01 and 02 say of PyTorch, asked of PyTorch."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -49,3 +51,32 @@ def test_an_unused_stride_steers_a_convolution(torch):
     fresh = grey.clone(memory_format=torch.contiguous_format)
     assert fresh.stride() == (6, 6, 3, 1)
     assert torch.conv2d(fresh, weight).stride() == (30, 6, 3, 1)
+
+
+def test_strides_count_elements_and_as_strided_keeps_the_offset(torch):
+    x = torch.arange(12).view(3, 4)
+    assert (x.stride(), x.numpy().strides) == ((4, 1), (32, 8))
+    assert (x[1:, ::2].stride(), x[1:, ::2].storage_offset()) == ((4, 2), 4)
+    assert x[1:].as_strided((2,), (5,)).tolist() == [4, 9]
+
+
+def test_reshape_shares_memory_only_if_there_is_a_view(torch):
+    for columns, changed in [(np.s_[:, ::2], 6), (np.s_[:, :3], 0)]:
+        base = torch.zeros(3, 4)
+        base[columns].reshape(-1).fill_(1)
+        assert base.sum() == changed
+
+
+@pytest.mark.parametrize(
+    ("header", "name"),
+    [
+        ("c10/core/TensorImpl.h", "sizes_and_strides_"),
+        ("c10/core/TensorImpl.h", "storage_offset_"),
+        ("ATen/TensorUtils.h", "computeStride"),
+        ("ATen/native/CanUse32BitIndexMath.h", "canUse32BitIndexMath"),
+        ("ATen/core/TensorBase.h", "suggest_memory_format"),
+        ("c10/core/MemoryFormat.h", "is_channels_last_strides_2d_s4"),
+    ],
+)
+def test_the_headers_named_hold_what_the_lessons_say(torch, header, name):
+    assert name in (Path(torch.__file__).parent / "include" / header).read_text(encoding="utf-8")

@@ -53,6 +53,11 @@ def test_pytorch_gives_each_result_of_lesson_03(torch, call):
     assert (f"torch.{ours.dtype}", ours.tolist()) == (str(theirs.dtype), theirs.tolist())
 
 
+def test_python_numbers_become_int64_and_float32(torch):
+    for data, name in [([1], "int64"), ([1.0], "float32")]:
+        assert (ok.tensor(data).dtype, torch.tensor(data).dtype) == (name, getattr(torch, name))
+
+
 def test_the_same_dtypes_are_refused(torch):
     with pytest.raises(RuntimeError, match="same dtype"):
         torch.mm(torch.ones(1, 1), torch.ones(1, 1).half())

@@ -140,6 +140,12 @@ def test_binding_converts_and_leaves_out_trailing_defaults(torch, theirs):
             pool(x, *args)
 
 
+def test_the_bare_name_chooses_the_same_overloads(torch):
+    x = torch.ones(2)
+    chosen = [torch._C._jit_resolve_packet("aten::pow", *args) for args in [(x, x), (x, 2), (2, x)]]
+    assert chosen == re.findall(r"aten::pow\.(\w+)", printed(4, "ok.explain(aten.pow"))
+
+
 def test_python_kernels_are_not_compared_and_mutates_args_is_required(torch, theirs):
     def scale(x: torch.Tensor, k: float) -> torch.Tensor:
         return x * k
@@ -337,6 +343,30 @@ def test_autocast_and_what_a_mode_sees(torch):
     dtypes = " ".join(str(each.dtype) for each in (product, shifted, squashed, w1.grad))
     assert dtypes.replace("torch.", "") + "\n" == printed(6, "squashed =")
     assert {"tanh_backward", "mm"} <= set(logged(torch, squashed.sum().backward))
+
+
+def test_autocast_casts_prod_up(torch):
+    with torch.autocast("cpu"), ok.autocast():
+        assert torch.ones(2, dtype=torch.bfloat16).prod().dtype == torch.float32
+        assert ok.ops.aten.prod(ok.tensor([1, 1], "bfloat16")).dtype == "float32"
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_branch_on_a_value_is_frozen_by_jit_trace_and_refused_by_newer_tools(torch):
+    from torch.fx.experimental.proxy_tensor import make_fx
+
+    class Magnitude(torch.nn.Module):
+        def forward(self, x):
+            return x * 1 if x.item() > 0 else -x
+
+    example = torch.tensor(2.0)
+    with pytest.warns(torch.jit.TracerWarning):
+        frozen = torch.jit.trace(Magnitude(), example)
+    assert frozen(torch.tensor(-5.0)).item() == -5
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        make_fx(Magnitude())(example)
+    with pytest.raises(RuntimeError, match="data-dependent"):
+        torch.export.export(Magnitude(), (example,))
 
 
 def test_the_flops_are_pytorchs(torch):

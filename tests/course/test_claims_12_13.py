@@ -7,9 +7,8 @@ import onnx
 import pytest
 
 from opkit import graph
-from opkit.course.encoder import encoder
+from opkit.course import network
 from opkit.course.lessons.lesson13 import reshaped
-from opkit.course.networks import network
 from opkit.graph import at
 
 
@@ -31,8 +30,8 @@ def parsed(text):
 
 @pytest.mark.parametrize("shape", [(1, 1), (3, 20), (1, 512), (1, 513), (0, 4), (2, 0)])
 def test_the_encoder_runs_just_where_its_conditions_hold(runner, shape):
-    onnx.checker.check_model(encoder())
-    run, g = runner(encoder()), graph.from_onnx(encoder())
+    onnx.checker.check_model(network("encoder"))
+    run, g = runner(network("encoder")), graph.from_onnx(network("encoder"))
     ids = np.random.default_rng(0).integers(100, size=shape)
     if all(at(holds, batch=shape[0], seq=shape[1]) for holds, _ in graph.infer(g).conditions):
         np.testing.assert_allclose(graph.run(g, {"ids": ids})[0].numpy(), run(ids=ids), atol=1e-4)
@@ -75,8 +74,8 @@ def test_the_runtime_reshapes_as_the_exercise_does(runner):
 
 def test_onnx_follows_contents_when_asked_to():
     def heads(data_prop):
-        found = onnx.shape_inference.infer_shapes(encoder(), data_prop=data_prop).graph.value_info
-        shapes = [info.type.tensor_type.shape for info in found if info.name == "heads"]
+        found = onnx.shape_inference.infer_shapes(network("encoder"), data_prop=data_prop).graph
+        shapes = [info.type.tensor_type.shape for info in found.value_info if info.name == "heads"]
         return [dim.dim_param for shape in shapes for dim in shape.dim][:2]
 
     assert heads(True) == ["batch", "seq"] != heads(False)

@@ -35,7 +35,8 @@ RIGHT = [
 
 WRONG = [
     ("result_bytes", lambda f, n, d: f(ok.empty(n, d)).descriptor.nbytes, "a real tensor"),
-    ("result_bytes", lambda f, n, d: math.prod(n) * np.dtype(d).itemsize, "need not be"),
+    ("result_bytes", lambda f, n, d: f(ok.TensorDescriptor(d, n)), "a TensorDescriptor. Make"),
+    ("result_bytes", lambda f, n, d: math.prod(n) * np.dtype(d).itemsize, "lambda x: x.sum("),
     ("result_bytes", lambda *a: on_meta(*a).descriptor.numel * 4, "need not be"),
     ("cpu_kernels", lambda *a: [c.op for c in traced(*a)], "on 'CPU' alone"),
     ("cpu_kernels", lambda *a: [c.op for c in traced(*a) if "CPU" in c.key], "on 'CPU' alone"),
@@ -68,3 +69,10 @@ def test_pytorch_does_what_the_tour_says(torch):
     assert ours == str(torch.ops.aten.exp.out._schema)
     keys = str(torch._C._dispatch_keys(x))
     assert all(key in keys for key in ok.tensor([1]).keys)
+    huge = torch.exp(torch.empty(10**6, 10**6, dtype=torch.int8, device="meta"))
+    assert (huge.dtype, huge.shape) == (torch.float32, (10**6, 10**6))
+
+
+def test_the_optimized_kernel_starts_where_the_tour_says():
+    chosen = [ok.explain(ok.ops.aten.exp, ok.empty(n)).library for n in (32_767, 32_768)]
+    assert chosen == ["portable", "optimized"]

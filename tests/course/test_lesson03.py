@@ -42,7 +42,7 @@ RIGHT = [
 ]
 
 WRONG = [
-    ("blend", lambda a, b: (a + b) // 2, "must not wrap"),
+    ("blend", lambda a, b: (a + b) // 2, "blend([200, 254], [100, 254]) with uint8"),
     ("blend", lambda a, b: ((a + b).to("int64") // 2).to(a.dtype), "must not wrap"),
     ("blend", lambda a, b: a // 2 + b // 2, "two halves"),
     ("blend", lambda a, b: (a.to("int64") + b) // 2, "has dtype int64"),
@@ -61,7 +61,7 @@ WRONG = [
     ("add_like_torch", lambda a, b: a + b, "higher category wins"),
     ("add_like_torch", lambda a, b: add_in(by_category(a, b), a, b), "only by its category"),
     ("add_like_torch", lambda a, b: add_in(ignoring_0_dim(a, b), a, b), "brings its own dtype"),
-    ("add_like_torch", lambda a, b: (a + b).astype(torch_dtype(a, b)), "operands first"),
+    ("add_like_torch", lambda a, b: (a + b).astype(torch_dtype(a, b)), "gives [2050.0], not [2048"),
 ]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import opkit as ok
 from opkit import course
-from opkit.course.lessons.lesson04 import draw_stack, pool_schema
+from opkit.course.lessons.lesson04 import pool_schema
 
 
 def edited(old, new):
@@ -35,6 +35,12 @@ def unchecked(schema, args, kwargs):
 
 def falsy_is_absent(schema, args, kwargs):
     return unchecked(schema, args, {name: value for name, value in kwargs.items() if value})
+
+
+def none_is_no_default(schema, args, kwargs):
+    if any(a.default is None and a.name not in kwargs for a in schema.arguments[len(args) :]):
+        raise TypeError("missing")
+    return through_inspect(schema, args, kwargs)
 
 
 def keywords_by_position(schema, args, kwargs):
@@ -73,6 +79,7 @@ WRONG = [
     ("pool_schema", edited("=[2, 2]", "=3"), "default of 'size'"),
     ("make_stack", lambda schema, args, kwargs: [*args, *kwargs.values()], "schema's order"),
     ("make_stack", falsy_is_absent, "values too"),
+    ("make_stack", none_is_no_default, "this call is right.\nNone is a default"),
     ("make_stack", unchecked, "'a' has no default"),
     ("make_stack", keywords_by_position, "after the *"),
     ("unmarked_writes", watching(lambda x: x.storage.version), "no version counts"),
@@ -80,15 +87,6 @@ WRONG = [
     ("unmarked_writes", watching(ok.Tensor.tolist, lambda type_: False), "no fault"),
     ("unmarked_writes", watching(ok.Tensor.tolist, lambda type_: type_.alias), "no !"),
 ]
-
-
-def test_the_picture_shows_the_stack_that_a_kernel_gets(lib):
-    op = lib.define("f(int[2] size, float k=2., *, bool flag=False) -> ()")
-    assert draw_stack(op, flag=1, size=3).text.splitlines() == [
-        "stack[0] = [3, 3], for int[2] size, from size=3",
-        "stack[1] = 2.0, for float k=2., from the default",
-        "stack[2] = True, for bool flag=False, from flag=1",
-    ]
 
 
 @pytest.mark.parametrize(("name", "answer"), RIGHT)

@@ -14,6 +14,8 @@ def diff(bug=None):
         if bug == "resizes first":
             source = x.numpy().copy()
             kernels.resize_out(out, (max(len(source) - 1, 0),))
+        if x.ndim != 1 and bug == "plain error":
+            raise ValueError("refused")
         if x.ndim != 1 or (out.dtype != x.dtype and bug != "any dtype"):
             raise ok.InvalidValueError("refused")
         if out.descriptor.overlaps_itself and bug != "any out":
@@ -82,6 +84,7 @@ WRONG = [
     ("diff_out", diff("no resize"), "must be resized"),
     ("diff_out", diff("resizes first"), "had resized out"),
     ("diff_out", diff("any dtype"), "another dtype"),
+    ("diff_out", diff("plain error"), "one of opkit's errors"),
     ("diff_out", diff("any out"), "overlaps itself"),
     ("diff_out", diff("no copy"), "destroys an input"),
     ("diff_out", diff("never empty"), "shape (0,)"),
@@ -91,6 +94,7 @@ WRONG = [
     ("call_with_context", swallowing, "The kernel refused"),
     ("call_with_context", with_context(returns=False), "even after a failure"),
     ("call_with_context", with_context(code=ok.ErrorCode.InvalidArgument), "its own .code"),
+    ("call_with_context", with_context(catches=ok.ShapeError), "let AllocationError out"),
     ("call_with_context", with_context(clears=True), "does not clear"),
     ("call_with_context", with_context(catches=Exception), "must not be hidden"),
     ("call_with_context", lambda context, kernel, x, out: out, "out differs"),

@@ -5,7 +5,6 @@ import pytest
 
 import opkit as ok
 from opkit import course
-from opkit.course.warps import draw_banks, draw_sectors
 
 
 def edited(name, *edits):
@@ -117,5 +116,26 @@ def test_the_pictures_count_as_the_simulator_does(start, step):
     profile = ok.cuda.Kernel(source, "pick").profile(1, 32, x, None, start, step)
     costs = {row.space: row.cost for row in profile.rows}
     request = {"it": [touch.element for touch in profile.touches("x")]}
-    assert draw_sectors(request).text.startswith(f"it: {costs['global']} sectors")
-    assert draw_banks(request).text.startswith(f"it: {costs['shared']} turn")
+    assert course.draw_sectors(request).text.startswith(f"it: {costs['global']} sectors")
+    assert course.draw_banks(request).text.startswith(f"it: {costs['shared']} turn")
+
+
+@pytest.mark.parametrize("draw", [course.draw_banks, course.draw_sectors])
+@pytest.mark.parametrize("requests", [[0, 1], {"it": 3}, {"it": [0.5]}, {"it": [-1]}])
+def test_the_pictures_refuse_what_is_no_request(draw, requests):
+    with pytest.raises(ok.ArgumentError, match="lists of word numbers"):
+        draw(requests)
+
+
+def test_rounds_are_drawn_only_for_a_line_that_writes():
+    source = """__global__ void pair(float* y) {
+        __shared__ float slots[2];
+        slots[0] = slots[1] = 1;
+        slots[0] += slots[1];
+    }"""
+    profile = ok.cuda.Kernel(source, "pair").profile(1, 1, ok.empty(1, device="sim"))
+    assert course.draw_rounds(profile, "slots", 4).text == "round 1: 0+1"
+    with pytest.raises(ok.InvalidValueError, match="line 2 of pair writes nothing to slots"):
+        course.draw_rounds(profile, "slots", 2)
+    with pytest.raises(ok.ArgumentError, match="found str"):
+        course.draw_rounds(source, "slots", 4)

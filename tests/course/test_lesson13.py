@@ -16,6 +16,11 @@ def copied(shape, target):
     return [n or shape[axis] for axis, n in enumerate(target)]
 
 
+def padded(shape):
+    """With a length that NumPy refuses, for a 0 beyond the last axis to copy."""
+    return (*shape, 2**62)
+
+
 def by_numpy(shape, target):
     try:
         return np.empty(shape).reshape(target).shape
@@ -64,7 +69,7 @@ def searching(fits, obeys=True, combine=max):
 
 
 RIGHT = [
-    ("reshaped", lambda shape, target: by_numpy(shape, copied(shape, target))),
+    ("reshaped", lambda shape, target: by_numpy(shape, copied(padded(shape), target))),
     ("chunks", guarded(from_the_end)),
     ("objections", broken),
     ("longest", searching(int.__le__)),
@@ -75,6 +80,8 @@ WRONG = [
     ("reshaped", by_numpy, "(0, -1)"),
     ("reshaped", lambda s, t: by_numpy(s, [n or s[0] for n in t]), "its own axis"),
     ("reshaped", lambda s, t: filled(s, copied(s, t)), "should raise ShapeError"),
+    ("reshaped", lambda s, t: by_numpy(s, copied(s, t)), "IndexError, but should use require"),
+    ("reshaped", lambda s, t: (1, 6) if t == (-1, -1) else by_numpy(s, copied(s, t)), "-1 twice"),
     ("chunks", guarded(lambda n, k: (n // k + 1, n % k)), "a full one"),
     ("chunks", from_the_end, "no last chunk"),
     ("chunks", guarded(lambda n, k: (-(-n // k), n % k if n % k != 0 else k)), "cannot branch"),

@@ -111,6 +111,26 @@ def test_log_axes_show_plain_numbers(scale, limits, label):
     assert not any("$" in text for text in labels)
 
 
+def test_a_call_is_drawn_with_the_stack_that_a_kernel_gets(lib):
+    op = lib.define("f(int[2] size, float k=2., *, bool flag=False) -> ()")
+    picture = viz.draw(op, flag=1, size=3)
+    assert picture.text.splitlines() == [
+        "demo::f",
+        "stack[0] = [3, 3], for int[2] size, from size=3",
+        "stack[1] = 2.0, for float k=2., from the default",
+        "stack[2] = True, for bool flag=False, from flag=1",
+    ]
+    assert {"size=3", "[3, 3]", "[1] default"} <= set(drawn_text(picture))
+    assert_framed(picture)
+    with pytest.raises(ok.ArgumentError, match="'size' is missing"):
+        viz.draw(op)
+
+
+def test_a_call_by_the_bare_name_is_drawn_for_its_overload(lib):
+    assert viz.draw(ok.ops.aten.pow, 2, ok.tensor([1.0])).text.startswith("aten::pow.Scalar\n")
+    assert viz.draw(lib.define("nothing() -> ()")).text == "demo::nothing"
+
+
 def test_an_explanation_shows_every_key_and_the_failure(lib):
     lib.define("f(Tensor x) -> Tensor")
     lib.impl("f", lambda x: x, "CUDA")

@@ -9,19 +9,37 @@ from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 
 
+class _Shown:
+    """A function that a message shows by its code, since the learner cannot see it otherwise."""
+
+    def __init__(self, code: str, function: Callable[[ok.Tensor], Any]) -> None:
+        self.code, self.function = code, function
+
+    def __call__(self, x: ok.Tensor) -> Any:
+        return self.function(x)
+
+    def __repr__(self) -> str:
+        return f"lambda x: {self.code}"
+
+
 def _check_result_bytes(attempt: Attempt) -> None:
-    aten = ok.ops.aten
-
     def row_sums(x: ok.Tensor) -> Any:
-        attempt.require(x.device == "meta", "it passed a real tensor. Make one on 'meta'.")
-        return aten.sum(x, [-1])
+        is_meta = isinstance(x, ok.Tensor) and x.device == "meta"
+        found = "a real tensor" if isinstance(x, ok.Tensor) else f"a {type(x).__name__}"
+        attempt.require(is_meta, f"it passed {found}. Make a tensor on 'meta'.")
+        return x.sum([-1])
 
+    functions = [
+        _Shown("x.sum([-1])", row_sums),
+        _Shown("x.exp()", lambda x: x.exp()),
+        _Shown("x.isinf()", lambda x: x.isinf()),
+    ]
     note = "The result's dtype and shape need not be the input's."
-    for function in (row_sums, aten.exp.default, aten.isinf.default):
+    for function in functions:
         for dtype in ("float32", "int8", "float64"):
             shape = tuple(attempt.rng.integers(2, 9, attempt.rng.integers(1, 4)).tolist())
-            attempt.compare(lambda x, function=function: function(x), shape, dtype, note=note)
-    attempt.compare(row_sums, (10**6, 10**6, 10**6), "float16")
+            attempt.compare(function, shape, dtype, note=note)
+    attempt.compare(functions[0], (10**6, 10**6, 10**6), "float16")
 
 
 @exercise(
@@ -37,17 +55,13 @@ def result_bytes(function: Callable[..., Any], shape: Sequence[int], dtype: str)
 
 
 def _check_cpu_kernels(attempt: Attempt) -> None:
-    def rectified(x: ok.Tensor) -> Any:
-        return (x.exp() + x.exp()).relu()
-
-    def gram(x: ok.Tensor) -> Any:
-        return x @ x.t()
-
-    def flattened(x: ok.Tensor) -> Any:
-        return x.t().reshape(-1).sum()
-
+    functions = [
+        _Shown("(x.exp() + x.exp()).relu()", lambda x: (x.exp() + x.exp()).relu()),
+        _Shown("x @ x.t()", lambda x: x @ x.t()),
+        _Shown("x.t().reshape(-1).sum()", lambda x: x.t().reshape(-1).sum()),
+    ]
     note = "One call passes through several keys. Count it on 'CPU' alone, each time it gets there."
-    for function in (rectified, gram, flattened):
+    for function in functions:
         shape = attempt.rng.integers(2, 5, 2)
         attempt.compare(function, ok.tensor(attempt.rng.normal(size=shape)), note=note)
 

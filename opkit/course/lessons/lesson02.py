@@ -49,7 +49,10 @@ def layout_strides(shape: Ints, letters: str) -> tuple[int, ...]:
 
 
 def _check_as_nchw(attempt: Attempt) -> None:
-    note = "Entry k of permute's argument says which OLD axis becomes axis k."
+    note = (
+        "reshape cannot reorder axes. "
+        "Entry k of permute's argument says which OLD axis becomes axis k."
+    )
     for letters in ("NHWC", "CHWN", *_ORDERS):
         x = _numbered(attempt.rng, _distinct_lens(attempt.rng))
         result = attempt.compare(x, letters, note=note)

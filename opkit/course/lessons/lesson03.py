@@ -10,6 +10,17 @@ from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 
 
+def _compare(attempt: Attempt, name: str, *tensors: ok.Tensor, note: str) -> Any:
+    """Like `attempt.compare`, but a complaint shows the values, which are the point here."""
+    wanted = attempt.solution(*tensors)
+    found = attempt.call(*(x.clone() for x in tensors))
+    if tensors[0].descriptor.numel <= 4:
+        values = ", ".join(str(x.tolist()) for x in tensors)
+        attempt.case = f"{name}({values}) with {tensors[0].dtype} tensors"
+    attempt.expect(found, wanted, note=note)
+    return found
+
+
 def _check_blend(attempt: Attempt) -> None:
     cases: list[tuple[Any, Any, str, str]] = [
         ([10, 40], [20, 0], "uint8", ""),
@@ -24,7 +35,7 @@ def _check_blend(attempt: Attempt) -> None:
         a, b = attempt.rng.integers(limits.min, limits.max, (2, 3, 4))
         cases.append((a, b, dtype, ""))
     for a, b, dtype, note in cases:
-        attempt.compare(ok.tensor(a, dtype), ok.tensor(b, dtype), note=note)
+        _compare(attempt, "blend", ok.tensor(a, dtype), ok.tensor(b, dtype), note=note)
 
 
 @exercise(
@@ -51,8 +62,7 @@ def _check_rms(attempt: Attempt) -> None:
     for dtype in ("float16", "bfloat16", "float32", "float64") * 2:
         cases.append((rng.normal(size=(3, 50)) * 10 ** rng.uniform(0, 3), dtype, ""))
     for values, dtype, note in cases:
-        x = ok.tensor(values, dtype)
-        result = attempt.compare(x, note=note)
+        result = _compare(attempt, "rms", ok.tensor(values, dtype), note=note)
         # The comparison forgives a small absolute error, which is all of a tiny answer.
         attempt.require(result.item() > 0, f"the result is {result.item()}.\n{note}")
 
@@ -123,7 +133,11 @@ def _check_add_like_torch(attempt: Attempt) -> None:
         found = attempt.call(a.copy(), b.copy())
         attempt.case = f"add_like_torch({a.dtype}{list(a.shape)}, {b.dtype}{list(b.shape)})"
         attempt.expect(array(found) if isinstance(found, np.generic) else found, wanted, note=note)
-        attempt.require(np.array_equal(found, wanted), f"it gives {found}, not {wanted}.\n{note}")
+        attempt.require(
+            np.array_equal(found, wanted),
+            f"for {a.tolist()} + {b.tolist()} it gives {found.tolist()}, "
+            f"not {wanted.tolist()}.\n{note}",
+        )
 
 
 @exercise(

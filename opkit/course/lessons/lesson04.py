@@ -6,44 +6,8 @@ from typing import Any
 import numpy as np
 
 import opkit as ok
-from opkit import viz
 from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
-from opkit.dispatch.tracing import summary
-from opkit.viz import style
-from opkit.viz.canvas import Canvas, text_size
-
-
-def draw_stack(op: ok.Operator, /, *args: Any, **kwargs: Any) -> viz.Picture:
-    """The lesson's picture: a call as it is written, above the stack that it becomes."""
-    arguments, stack = op.schema.arguments, op.binder.bind(args, kwargs)
-    written = dict(enumerate(map(summary, args)))
-    written |= {op.binder.places[name]: f"{name}={summary(v)}" for name, v in kwargs.items()}
-    texts = [*written.values(), *map(str, arguments), *map(summary, stack)]
-    width = max(text_size(text)[0] for text in texts) + 12
-    canvas, step = Canvas(), width + 8
-
-    def cell(column: int, y: float, text: str, fill: str) -> None:
-        canvas.box(column * step - width / 2, y, width, 18, fill=fill)
-        canvas.text(column * step, y + 9, text, align="center")
-
-    for y, label in ((9, "call"), (69, "schema"), (119, "stack")):
-        canvas.text(-step / 2 - 4, y, label, align="right", colour=style.MUTED)
-    for column, (place, text) in enumerate(written.items()):
-        cell(column, 0, text, style.PAPER)
-        canvas.line([(column * step, 18), (place * step, 50), (place * step, 60)], arrow=True)
-    lines = []
-    for place, (argument, value) in enumerate(zip(arguments, map(summary, stack), strict=True)):
-        is_given = place in written
-        cell(place, 60, str(argument), style.PANEL)
-        cell(place, 110, value, style.PALE_BLUE if is_given else style.PALE_ORANGE)
-        canvas.line([(place * step, 78), (place * step, 110)], arrow=True, dashed=not is_given)
-        label = f"[{place}]" + " default" * (not is_given)
-        canvas.text(place * step, 138, label, align="center", colour=style.MUTED)
-        lines.append(
-            f"stack[{place}] = {value}, for {argument}, from {written.get(place, 'the default')}"
-        )
-    return canvas.picture("\n".join(lines))
 
 
 def _check_pool_schema(attempt: Attempt) -> None:
@@ -99,12 +63,19 @@ def _check_make_stack(attempt: Attempt) -> None:
     a, b, c = attempt.rng.choice(range(10, 99), 3, replace=False).tolist()
     plain = ok.parse_schema("f(int a, int b=7, int? c=None, *, int? d=5) -> ()")
     late = ok.parse_schema("g(int n=1, *, int out) -> ()")
-    note = "A stack has one value for each argument, in the schema's order."
-    attempt.compare(plain, (a, b, c), {"d": a}, note=note)
-    attempt.compare(plain, (), {"d": a, "c": b, "b": c, "a": a}, note=note)
-    attempt.compare(plain, (a, b), {}, note="None is a default like any other.")
-    attempt.compare(plain, (a,), {"b": 0, "d": None}, note="0 and None are values too.")
-    attempt.compare(late, (), {"out": b}, note=note)
+    order = "A stack has one value for each argument, in the schema's order."
+    calls: list[tuple[Any, ...]] = [
+        (plain, (a, b, c), {"d": a}, order),
+        (plain, (), {"d": a, "c": b, "b": c, "a": a}, order),
+        (plain, (a, b), {}, "None is a default like any other."),
+        (plain, (a,), {"b": 0, "d": None}, "0 and None are values too."),
+        (late, (), {"out": b}, order),
+    ]
+    for *call, note in calls:
+        try:
+            attempt.compare(*call, note=note)
+        except TypeError as error:
+            attempt.fail(f"it raised {error!r}, but this call is right.\n{note}")
     refusals: list[tuple[Any, ...]] = [
         (plain, (), {"b": b}, "'a' has no default and is not given."),
         (late, (a,), {}, "'out' has no default and is not given."),
@@ -145,8 +116,12 @@ def _doubling(*places: int) -> Callable[..., None]:
 
 
 def _check_unmarked_writes(attempt: Attempt) -> None:
+    unseen = (
+        "A kernel can write through NumPy, which no version counts. "
+        "Compare with a copy from before the call: .numpy() alone shares the memory."
+    )
     cases = [
-        ("Tensor x, Tensor y", (1,), "A kernel can write through NumPy, which no version counts."),
+        ("Tensor x, Tensor y", (1,), unseen),
         ("Tensor x, Tensor y", (), ""),
         ("Tensor(a!) x, Tensor y", (0,), "A write that the schema marks is no fault."),
         ("Tensor(a!) x, Tensor y, Tensor z", (0, 1, 2), "Name every one, in the schema's order."),

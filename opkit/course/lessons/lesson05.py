@@ -64,6 +64,17 @@ def first_key(backends: list[str], excluded: list[str], fallthroughs: list[str])
     return backend or "Undefined"
 
 
+_RULES = {  # as the lesson numbers them
+    "kernel": "Rule 1: a kernel on that very key comes first.",
+    "default backend kernel": "Rule 2: on a backend, the explicit composite comes next.",
+    "math kernel": "Rule 3: here the implicit composite hides nothing, and it is before Autograd.",
+    "autograd kernel": "Rule 4: the Autograd alias fills it, as rules 1 and 3 do not apply.",
+    "backend fallback": "Rule 5: the fallback is left. A composite stays off an Autograd key if it "
+    "is explicit, or would hide an explicit one or that backend's kernel.",
+    "missing": "Rule 6: nothing may fill this row, and a backend has no fallback.",
+}
+
+
 def _check_serves(attempt: Attempt) -> None:
     keys = ["CPU", "CUDA", "AutogradCPU", "Autograd", IMPLICIT, EXPLICIT]
     for count in range(len(keys) + 1):
@@ -75,7 +86,7 @@ def _check_serves(attempt: Attempt) -> None:
                 table = op.table()
             for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
                 found = attempt.call(key, attempt.rng.permutation(registered).tolist())
-                attempt.expect(found, table[key].source, note=f"The table says: {table[key].why}.")
+                attempt.expect(found, table[key].source, note=_RULES[table[key].rule])
 
 
 @exercise(
@@ -134,7 +145,8 @@ def _check_zero_nans(attempt: Attempt) -> None:
             attempt.case = f"a call of {op.schema}"
             with ok.include_keys("Python"):
                 found = op(*args)
-        attempt.expect(found, ok.tensor(wanted), note="Each NaN of each input counts as 0.")
+        note = "Each NaN of each input counts as 0. Every other value stays, an infinity too."
+        attempt.expect(found, ok.tensor(wanted), note=note)
         attempt.expect(ran, ["BackendSelect", "CPU"], "what ran below it", note="Skip no key.")
         attempt.require(np.isnan(args[-1].numpy()[1]), "it changed the caller's tensor.")
 
@@ -159,6 +171,10 @@ def _check_mend_join(attempt: Attempt) -> None:
     ran: list[str] = []
 
     def on_cpu(parts: list[ok.Tensor]) -> Any:
+        attempt.require(
+            all(part.device == "cpu" for part in parts),
+            "it reached the CPU kernel. A list with tensors must go on to the keys that they bring.",
+        )
         ran.append("CPU")
         return ok.tensor([item for part in parts for item in part.tolist()], "float32")
 
@@ -181,7 +197,8 @@ def _check_mend_join(attempt: Attempt) -> None:
             wanted = (on_cpu if key == "CPU" else on_meta)(parts)
             ran.clear()
             found = op(parts)
-            attempt.expect(ran, [key], "the list of existing kernels that ran")
+            note = "Pass the call on to the kernel that is there, and do not do its work."
+            attempt.expect(ran, [key], "the list of existing kernels that ran", note=note)
             attempt.expect(found, wanted)
 
 

@@ -50,7 +50,13 @@ def _expect_differences(attempt: Attempt, x: Any, out: Any, note: str) -> None:
 
 def _expect_refusal(attempt: Attempt, x: Any, out: Any, why: str) -> None:
     shape, memory = out.shape, out.storage.numpy().tobytes()
-    attempt.expect_error(ok.OpkitError, lambda: attempt.call(x, out=out), why)
+    try:
+        attempt.expect_error(ok.OpkitError, lambda: attempt.call(x, out=out), why)
+    except (ValueError, TypeError, AssertionError) as error:
+        attempt.fail(
+            f"it raised {error!r}, but should refuse with one of opkit's errors, "
+            f"such as ok.ShapeError: {why}"
+        )
     attempt.require(out.shape == shape, f"it refused, but had resized out to {out.shape}.")
     attempt.require(out.storage.numpy().tobytes() == memory, "it refused, but had written to out.")
 
@@ -128,6 +134,9 @@ def _check_call_with_context(attempt: Attempt) -> None:
     def buggy(x: Any, *, out: Any) -> Any:
         raise KeyError("a typo")
 
+    for function in (exp_out, out_of_memory, buggy):
+        function.__qualname__ = function.__name__  # as a message shows it
+
     code, x = ok.ErrorCode, ok.tensor(attempt.rng.normal(size=3), "float32")
     for kernel, length, before, after, note in [
         (exp_out, 3, code.Ok, code.Ok, ""),
@@ -136,7 +145,10 @@ def _check_call_with_context(attempt: Attempt) -> None:
         (exp_out, 3, code.NotFound, code.NotFound, "A success does not clear an earlier failure."),
     ]:
         context, out = _Context(before), _filled((length,), "static")
-        result = attempt.call(context, kernel, x, out)
+        try:
+            result = attempt.call(context, kernel, x, out)
+        except ok.OpkitError as error:
+            attempt.fail(f"it let {type(error).__name__} out. Every ok.OpkitError is a refusal.")
         attempt.require(result is out, "it should return out itself, even after a failure.")
         attempt.expect(context.failure_state, after, "context.failure_state", note=note)
         if (kernel, length) == (exp_out, 3):

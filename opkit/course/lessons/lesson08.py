@@ -124,6 +124,8 @@ def _check_centre(attempt: Attempt) -> None:
 
     for shape in ((4,), (), (0,), (2, 0)):
         attempt.compare(ok.tensor(attempt.rng.normal(size=shape), "float32"))
+    x = ok.tensor([1.0, float("nan"), 3.0])
+    attempt.compare(x, note="One NaN makes the mean NaN, and so every result. np.nansum skips it.")
     attempt.case = "check_op(centre, reference=...)"
     try:
         report = check_op(lambda x: attempt.answer(x), reference, dtypes=["float32", "float64"])

@@ -1,23 +1,18 @@
 """GPU: threads, blocks and strides."""
 
 import math
-from typing import Any
 
 import numpy as np
 
 import opkit as ok
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
-from opkit.course.launches import Launches
-
-
-def _random(attempt: Attempt, *shape: int) -> Any:
-    return ok.tensor(attempt.rng.integers(-99, 100, shape), "float32", device="sim")
+from opkit.course.launches import Launches, whole_numbers
 
 
 def _check_relu(attempt: Attempt) -> None:
     for n in (256, 5, 1, 257, 0, 1025, int(attempt.rng.integers(3000, 4000)) | 1):
-        x, out = _random(attempt, n), ok.empty((n,), device="sim")
+        x, out = whole_numbers(attempt, n), ok.empty((n,), device="sim")
         wanted = np.maximum(x.numpy(), 0)
         launches = Launches(attempt, out, x, out)
         launches.expect(wanted)
@@ -49,7 +44,7 @@ def _check_accumulate(attempt: Attempt) -> None:
     cases = [(64, 2, 32), (5, 1, 32), (100, 1, 32), (100, 2, 32), (0, 2, 32), (9, 1, 1)]
     cases += [(int(attempt.rng.integers(500, 900)), *shape) for shape in [(3, 64), (7, 5)]]
     for n, blocks, threads in cases:
-        x, total = _random(attempt, n), _random(attempt, n)
+        x, total = whole_numbers(attempt, n), whole_numbers(attempt, n)
         wanted = total.numpy() + x.numpy()
         launches = Launches(attempt, total, x, total, blocks, threads)
         shapes = [(math.prod(each.grid), math.prod(each.block)) for each in launches.profiles]
@@ -78,17 +73,18 @@ def accumulate(x: ok.Tensor, total: ok.Tensor, blocks: int, threads: int) -> Non
 
 
 def _check_add(attempt: Attempt) -> None:
+    note = "Each input has its own two strides, and a grid's first number counts along the columns."
     for rows, columns in [(3, 5), (1, 1), (37, 70), (70, 37), (0, 4), (4, 0)]:
-        dense, other = _random(attempt, rows, columns), _random(attempt, rows, columns)
-        turned = _random(attempt, columns, rows).t()
-        gaps = _random(attempt, rows + 1, 2 * columns + 1)[1:, 1::2]
-        row = _random(attempt, columns).expand(rows, columns)
-        column = _random(attempt, rows, 1).expand(rows, columns)
+        dense, other = whole_numbers(attempt, rows, columns), whole_numbers(attempt, rows, columns)
+        turned = whole_numbers(attempt, columns, rows).t()
+        gaps = whole_numbers(attempt, rows + 1, 2 * columns + 1)[1:, 1::2]
+        row = whole_numbers(attempt, columns).expand(rows, columns)
+        column = whole_numbers(attempt, rows, 1).expand(rows, columns)
         for a, b in [(dense, other), (turned, dense), (dense, gaps), (gaps, row), (column, turned)]:
             out = ok.empty((rows, columns), device="sim")
             wanted = a.numpy() + b.numpy()
             launches = Launches(attempt, out, a, b, out)
-            launches.expect(wanted)
+            launches.expect(wanted, note=note)
         launches.require_shared_work(32)
 
 
@@ -119,21 +115,21 @@ def add(a: ok.Tensor, b: ok.Tensor, out: ok.Tensor) -> None:
 
 def _check_flatten(attempt: Attempt) -> None:
     views = [
-        _random(attempt, 2, 3, 4, 5),
-        _random(attempt, 2, 4, 5, 3).permute(0, 3, 1, 2),
-        _random(attempt, 3, 4, 5, 7)[1:, :, 1:4, ::2],
-        _random(attempt, 1, 3, 1, 1).expand(2, 3, 4, 5),
-        _random(attempt, 1, 1, 1, 1),
-        _random(attempt, 2, 0, 3, 4),
+        whole_numbers(attempt, 2, 3, 4, 5),
+        whole_numbers(attempt, 2, 4, 5, 3).permute(0, 3, 1, 2),
+        whole_numbers(attempt, 3, 4, 5, 7)[1:, :, 1:4, ::2],
+        whole_numbers(attempt, 1, 3, 1, 1).expand(2, 3, 4, 5),
+        whole_numbers(attempt, 1, 1, 1, 1),
+        whole_numbers(attempt, 2, 0, 3, 4),
     ]
     for _ in range(3):
-        base = _random(attempt, *attempt.rng.permutation([3, 5, 8, 11]).tolist())
+        base = whole_numbers(attempt, *attempt.rng.permutation([3, 5, 8, 11]).tolist())
         views.append(base[:, 1:].permute(*attempt.rng.permutation(4).tolist()))
     for x in views:
         out = ok.empty((math.prod(x.shape),), device="sim")
         wanted = x.numpy().flatten()
         launches = Launches(attempt, out, x, out)
-        launches.expect(wanted)
+        launches.expect(wanted, note="Take i apart as slot_of does: the last axis, .w, goes first.")
         launches.require_shared_work(32)
 
 

@@ -1,28 +1,22 @@
 """GPU: shared memory, races, coalescing."""
 
-from typing import Any
-
 import numpy as np
 
 import opkit as ok
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
-from opkit.course.launches import Launches
+from opkit.course.launches import Launches, whole_numbers
 
 _NEIGHBOURS = "Threads that are neighbours in threadIdx.x should touch neighbours in memory."
 
 
-def _random(attempt: Attempt, *shape: int) -> Any:
-    """Small whole numbers, so that a sum is the same in any order."""
-    return ok.tensor(attempt.rng.integers(-99, 100, shape), "float32", device="sim")
-
-
 def _check_differences(attempt: Attempt) -> None:
+    note = "A block's first thread needs the last element of the block before, if there is one."
     for n in (64, 5, 1, 256, 257, 0, int(attempt.rng.integers(1100, 1500)) | 1, 4096):
-        x, out = _random(attempt, n), ok.empty((n,), device="sim")
+        x, out = whole_numbers(attempt, n), ok.empty((n,), device="sim")
         wanted = np.diff(x.numpy(), prepend=np.float32(0))
         launches = Launches(attempt, out, x, out)
-        launches.expect(wanted)
+        launches.expect(wanted, note=note)
     remedy = "Read each element once, into shared memory, and take its neighbour from there."
     launches.require_few_sectors("read", 4 * n, remedy)
     launches.require_few_sectors("write", 4 * n, _NEIGHBOURS)
@@ -53,12 +47,13 @@ def differences(x: ok.Tensor, out: ok.Tensor) -> None:
 
 
 def _check_row_sums(attempt: Attempt) -> None:
+    note = "Start each thread's sum at 0, and add every column once, however long the row is."
     odd = int(attempt.rng.integers(1100, 1500)) | 1
     for rows, columns in [(1, 256), (3, 5), (2, 1), (5, 257), (0, 4), (3, 0), (2, odd), (8, 1024)]:
-        x, out = _random(attempt, rows, columns), ok.empty((rows,), device="sim")
+        x, out = whole_numbers(attempt, rows, columns), ok.empty((rows,), device="sim")
         wanted = x.numpy().sum(axis=1)
         launches = Launches(attempt, out, x, out)
-        launches.expect(wanted)
+        launches.expect(wanted, note=note)
     launches.require_few_sectors("read", 4 * rows * columns, _NEIGHBOURS)
     for space in ("global", "shared"):
         for _, line in launches.usages(space, "atomic"):
@@ -100,10 +95,10 @@ def row_sums(x: ok.Tensor, out: ok.Tensor) -> None:
 def _check_rotate(attempt: Attempt) -> None:
     odd = (attempt.rng.integers(33, 90, 2) | 1).tolist()
     for rows, columns in [(32, 32), (2, 3), (1, 1), (70, 33), (5, 40), odd, (0, 4), (64, 96)]:
-        x, out = _random(attempt, rows, columns), ok.empty((columns, rows), device="sim")
+        x, out = whole_numbers(attempt, rows, columns), ok.empty((columns, rows), device="sim")
         wanted = np.rot90(x.numpy())
         launches = Launches(attempt, out, x, out)
-        launches.expect(wanted)
+        launches.expect(wanted, note="The last column of x becomes the first row of out.")
     for access in ("read", "write"):
         launches.require_few_sectors(access, 4 * rows * columns, _NEIGHBOURS)
     launches.require_no_bank_conflicts()

@@ -136,6 +136,7 @@ def _check_join_rule(attempt: Attempt) -> None:
         found = _join(attempt, shapes, axis, dtype)
         wanted = np.concatenate([np.empty(shape, dtype) for shape in shapes], axis)
         attempt.expect(found.dims, wanted.shape, "the shape")
+        attempt.require(found.dtype is not None, "it leaves out the dtype: TensorShape takes both.")
         attempt.expect(found.dtype, wanted.dtype, "the dtype")
     refusals: list[tuple[list[Any], int, str]] = [
         ([(2, 3), (2, 4)], 0, "the lengths on axis 1 differ."),

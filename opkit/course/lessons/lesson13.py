@@ -34,8 +34,13 @@ def _check_reshaped(attempt: Attempt) -> None:
         ((2, 3), (4, 2), "6 elements do not fill 8 places."),
         ((2, 3), (4, -1), "6 elements do not divide into 4 rows."),
         ((0, 6), (0, 2, -1), "beside a length of 0, the -1 could be anything."),
+        ((2, 3), (-1, -1), "with -1 twice, there is more than one answer."),
+        ((2, 3), (6, 1, 0), "the input has no axis 2 for the 0 to copy."),
     ]:
-        attempt.expect_error(ok.ShapeError, partial(attempt.call, lens, wanted), why)
+        try:
+            attempt.expect_error(ok.ShapeError, partial(attempt.call, lens, wanted), why)
+        except (IndexError, ZeroDivisionError) as error:
+            attempt.fail(f"it raised {type(error).__name__}, but should use require: {why}")
 
 
 @exercise(
@@ -47,6 +52,8 @@ def _check_reshaped(attempt: Attempt) -> None:
     ],
 )
 def reshaped(shape: Ints, target: Ints) -> Ints:
+    require(target.count(-1) <= 1, "only one length may be -1.")
+    require(0 not in target[len(shape) :], f"a 0 in {target} is beyond the axes of {shape}.")
     lens = [shape[axis] if n == 0 else n for axis, n in enumerate(target)]
     if -1 in lens:
         rest = math.prod(n for n in lens if n != -1)

@@ -23,7 +23,7 @@ from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.decompositions import decomposed
 from opkit.graph.compiler.fused import Fused, without_device
 from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of
-from opkit.graph.compiler.purity import definition_of, is_pure_op, is_stock, onnx_operators
+from opkit.graph.compiler.purity import definition_of, is_pure, is_pure_op, is_stock, onnx_operators
 from opkit.graph.compiler.rewriting import Rewriter, constant_of, is_a
 from opkit.graph.domains import NUMBER
 from opkit.graph.evaluation import evaluate
@@ -64,6 +64,7 @@ class Lowering(DispatchMode):
         self.onnx_operators: set[tuple[str, int]] = set()
         self._traced: dict[Value, _Traced] = {}  # the new values whose descriptors are known
         self._name, self._start = "", 0  # of the node in hand
+        self._may_hold_tensors = False
         steps = list(post_order(old.pushes[::-1]))  # in run's order, for the same random numbers
         self._strides_matter = any("as_strided" in node.op_name for node in steps)
         with undisturbed(), slow("lowering the graph", len(steps)) as advance:
@@ -96,6 +97,7 @@ class Lowering(DispatchMode):
 
     def _lower(self, node: Node) -> None:
         self._name, self._start = node.name, len(self.graph.nodes)
+        self._may_hold_tensors = node.dialect == ATEN and not is_pure(node)  # a user's composite
         try:
             results = self._results(node)
         except Exception as error:  # if it is the node's own, running the node raises it again
@@ -175,6 +177,8 @@ class Lowering(DispatchMode):
         """A tensor that no call made, such as a shape, becomes a constant."""
         if isinstance(tensor, _Traced):
             return tensor
+        if self._may_hold_tensors:  # a weight may change between calls, or want a gradient
+            raise CannotPlan("it reads a tensor that is not among its inputs")
         if tensor.storage.device is not CPU:
             raise CannotPlan("it infers shapes as it runs")
         if tensor.storage.buffer is None:

@@ -51,7 +51,7 @@ def is_pure(node: Node) -> bool:
 def is_pure_op(op: Operator) -> bool:
     if body := getattr(op, "body", None):  # a fused node
         return all(map(is_pure, body.nodes))
-    if not is_stock(op) or op.declaration is None:
+    if not is_stock(op) or op.declaration is None or op.schema.is_mutable:
         return False
     definition = definition_of(op)
     if isinstance(definition, View) or (isinstance(definition, Pointwise) and definition.c):
