@@ -1,6 +1,7 @@
 """The manual's examples run, and its links and commands are real."""
 
 import doctest
+import json
 import re
 import runpy
 import subprocess
@@ -36,11 +37,40 @@ def test_examples(page, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    text = re.sub(r"```.*?```", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", text, re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def broken_links(text, page):
+    def leads_somewhere(link):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        return target.exists() and (not anchor or anchor in anchors(target))
+
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
+    links = re.findall(r"\]\((?!https?:)([^)]+)", prose)
+    return [link for link in links if not leads_somewhere(link)]
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links(page):
-    prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(encoding="utf-8"), flags=re.DOTALL)
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    assert broken_links(page.read_text(encoding="utf-8"), page) == []
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda file: file.stem)
+def test_a_lesson_links_only_to_what_is_copied_with_it(file):
+    cells = json.loads(file.read_bytes())["cells"]
+    prose = "\n".join("".join(cell["source"]) for cell in cells if cell["cell_type"] == "markdown")
+    assert broken_links(prose, file) == []
+    assert "](../" not in prose
+
+
+def test_a_missing_page_or_heading_is_a_broken_link():
+    text = "[a](docs/cpu.md#threads) [b](docs/cpu.md#strings) [c](docs/cpus.md) [d](#nowhere)"
+    assert broken_links(text, PAGES[0]) == ["docs/cpu.md#strings", "docs/cpus.md", "#nowhere"]
 
 
 def test_the_readme_lists_every_page_and_ci_runs_its_test_command():

@@ -1,6 +1,6 @@
 """How shape rules compare dimensions. On ints these check; on symbols they record conditions."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 from opkit.core.dims import Condition, Dim, Shape, SymDim, Truth, apply, negated, simplified, symbol
@@ -42,6 +42,13 @@ def require_equal(a: Dim, b: Dim, what: str) -> Dim:
     """Require `a == b`, and return the more exact of the two."""
     require(a == b, f"{what} must be equal, found {a} and {b}.")
     return b if isinstance(b, int) else simplified(a)
+
+
+def require_same_shape(found: Sequence[Dim], wanted: Sequence[Dim], message: str) -> None:
+    """Require the same rank, and then each length."""
+    require(len(found) == len(wanted), message)
+    for length, other in zip(found, wanted, strict=True):
+        require(length == other, message)
 
 
 def fresh_dim(why: str = "a length depends on the data.") -> SymDim:

@@ -188,6 +188,11 @@ def product(dims: Shape | list[Dim]) -> Dim:
     return result
 
 
+def replaced(dims: Shape, axis: int, *new: Dim) -> Shape:
+    """`dims` with the entry at `axis` replaced by none, one or several."""
+    return (*dims[:axis], *new, *dims[axis + 1 :])
+
+
 def minimum(a: Dim, b: Dim) -> Dim:
     """`min`, without branching."""
     return min(a, b) if isinstance(a, int) and isinstance(b, int) else apply("min", a, b)

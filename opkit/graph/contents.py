@@ -152,7 +152,7 @@ def shape_of(tensor: Tensor) -> TensorShape:
     found = contents_of(tensor) if is_followed(tensor.shape) else None
     if found and all(element is None for element in found):
         found = None
-    shape = TensorShape(tensor.shape, tensor.dtype, found)
+    shape = TensorShape(tensor.shape, tensor.dtype, contents=found)
     shape.ends = ends_of(tensor)
     return shape
 

@@ -13,9 +13,9 @@ from opkit.graph.ir import Graph
 from opkit.graph.meta_rule import named
 from opkit.graph.nodes import ONNX, Node
 from opkit.graph.report import Report as Report
-from opkit.graph.report import Unknown, requirements, symbols
+from opkit.graph.report import Unknown, requirements
 from opkit.graph.rules import Rule, annotate, check_graph, check_rule, is_ready, shape_erase
-from opkit.graph.shapes import NoShape, TensorShape
+from opkit.graph.shapes import NoShape, TensorShape, symbols
 
 
 def infer(graph: Graph, rule: Rule | None = None) -> Report:

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opkit.core.creation import empty, tensor
-from opkit.core.dims import Dim, SymDim
+from opkit.core.dims import Dim
 from opkit.core.errors import ArgumentError, GraphError, did_you_mean
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import Overloads, resolve
@@ -25,7 +25,7 @@ from opkit.graph.nodes import (
     as_value,
     substituted,
 )
-from opkit.graph.shapes import TensorShape
+from opkit.graph.shapes import TensorShape, symbols
 from opkit.graph.verifier import domain_of
 
 _MOST_LINES = 60
@@ -45,7 +45,7 @@ class Graph:
         _check_name(name)
         declared = TensorShape(dims, dtype)
         if declared.dims is not None and any(dim is None for dim in declared.dims):
-            taken = self.symbols() | _symbols(declared)
+            taken = {*self.symbols(), *symbols(declared)}
             named = [
                 names.unused(names.identifier(f"{name}_{axis}"), taken) if dim is None else dim
                 for axis, dim in enumerate(declared.dims)
@@ -119,7 +119,7 @@ class Graph:
 
     def symbols(self) -> set[str]:
         """The names in the inputs' shapes."""
-        return {name for pull in self.pulls for name in _symbols(pull.attributes["shape"])}
+        return {name for pull in self.pulls for name in symbols(pull.attributes["shape"])}
 
     def __getitem__(self, name: str) -> Value:
         if name not in self.values:
@@ -185,10 +185,6 @@ def _check_functional(schema: Schema) -> None:
         )
     if not schema.returns or any(result.type.leaf.kind != "Tensor" for result in schema.returns):
         raise GraphError(f"the outputs of a node are tensors, but the schema is {schema}")
-
-
-def _symbols(shape: TensorShape) -> set[str]:
-    return {name for dim in shape.dims or () if isinstance(dim, SymDim) for name in dim.symbols}
 
 
 def _line(node: Node) -> str:

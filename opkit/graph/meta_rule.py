@@ -142,7 +142,7 @@ def _tidied(shape: TensorShape) -> TensorShape:
     why = "the expression for a length has grown too long to keep."
     dims = [fresh_dim(why) if _is_long(d) else d for d in map(simplified, shape.dims or ())]
     contents = shape.contents and tuple(None if _is_long(e) else e for e in shape.contents)
-    tidied = TensorShape(dims, shape.dtype, contents)
+    tidied = TensorShape(dims, shape.dtype, contents=contents)
     tidied.ends = None if any(map(_is_long, shape.ends or ())) else shape.ends
     return tidied
 

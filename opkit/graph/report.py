@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from opkit.core.conditions import Ledger, recording, require
-from opkit.core.dims import Condition, SymDim, apply, simplified
+from opkit.core.dims import Condition, apply, simplified
 from opkit.core.errors import GraphError, ShapeError, did_you_mean
-from opkit.graph.shapes import TensorShape
+from opkit.graph.shapes import TensorShape, symbols
 
 _MOST_LISTED = 10
 
@@ -67,12 +67,6 @@ class Report:
 
     def __repr__(self) -> str:
         return self.summary(_MOST_LISTED)
-
-
-def symbols(shape: TensorShape | None) -> list[str]:
-    """The names in its lengths, axis by axis."""
-    dims = shape.dims if shape else None
-    return [name for dim in dims or () if isinstance(dim, SymDim) for name in sorted(dim.symbols)]
 
 
 def requirements(ledger: Ledger, nodes: Iterable[str]) -> list[Requirement]:

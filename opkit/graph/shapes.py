@@ -8,7 +8,7 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from opkit.core import dtypes
 from opkit.core.conditions import known
-from opkit.core.dims import Dim, as_shape, identity
+from opkit.core.dims import Dim, SymDim, as_shape, identity
 from opkit.core.errors import ArgumentError, ShapeError
 
 
@@ -44,6 +44,7 @@ class TensorShape:
         self,
         dims: Sequence[Dim | str | None] | None,
         dtype: object = None,
+        *,
         contents: Contents | None = None,
     ) -> None:
         self.dims = None if dims is None else _as_dims(dims)
@@ -88,6 +89,12 @@ class NoShape(NamedTuple):
     """What a rule may return in place of None, to have its reason in the report."""
 
     why: str
+
+
+def symbols(shape: TensorShape | None) -> list[str]:
+    """The names in its lengths, axis by axis."""
+    dims = shape.dims if shape else None
+    return [name for dim in dims or () if isinstance(dim, SymDim) for name in sorted(dim.symbols)]
 
 
 def _elements_key(elements: Any) -> Hashable:

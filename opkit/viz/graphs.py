@@ -46,6 +46,7 @@ class _Spot:
 def _graph(
     graph: Graph,
     /,
+    *,
     around: str | Node | Value | None = None,
     most: int = 16,
     constants: bool = False,

@@ -111,7 +111,7 @@ def _painter(subject: object, /, *args: Any, **options: Any) -> Picture:
 class _Draw:
     """A picture of a tensor, descriptor, explanation, trace, dispatch table or graph.
 
-    `draw(loss.grad_fn)` gives the backward graph.
+    It also takes a profile, a memory plan, `loss.grad_fn`, or an operator and a call's arguments.
     Teach it another type with `@draw.register`, as with `functools.singledispatch`.
     """
 

@@ -30,7 +30,7 @@ def is_public(path):
     )
 
 
-@pytest.mark.parametrize("number", range(8, 15))
+@pytest.mark.parametrize("number", range(15))
 def test_a_lesson_imports_only_public_names(number):
     ours = [path for path in imported(notebooks.find(str(number))) if path.startswith("opkit")]
     assert ours

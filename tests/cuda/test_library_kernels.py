@@ -11,6 +11,7 @@ from oracle import run_on
 import opkit as ok
 from opkit.core.dtypes import FLOATS, int32
 from opkit.kernels.cuda import programs, walks
+from opkit.kernels.walks import Axis, Walk
 from opkit.testing import assert_close
 
 aten = ok.ops.aten
@@ -159,7 +160,7 @@ def test_copies_and_factories_stay_on_the_device(launches, monkeypatch):
 
 @given(st.integers(1, 2**30), st.integers(0, 2**31 - 1))
 def test_a_multiplication_and_a_shift_divide(length, n):
-    over = walks.Walk(length, (walks.Axis(length, (1,)),), 1, length)
+    over = Walk(length, (Axis(length, (1,)),), 1, length)
     _, _, _, multiplier, shift, _ = np.frombuffer(walks.as_struct(over, int32, 1), "u4").tolist()
     for each in (n, n // length * length, max(n // length * length - 1, 0)):
         assert ((each * multiplier >> 32) + each) % 2**32 >> shift == each // length

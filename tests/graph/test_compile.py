@@ -298,3 +298,13 @@ def test_a_long_run_shows_progress(monkeypatch, capsys):
     graph.compile(g)(feed)
     shown = capsys.readouterr().err
     assert "compiling the graph" in shown and "running the graph, 1 of 1" in shown
+
+
+def test_a_tensor_that_a_users_composite_holds_is_read_in_every_call():
+    weight, feed = ok.tensor([1.0, 2.0]), {"a": np.ones(2, np.float32)}
+    with ok.Library("holding") as lib:
+        kernels.composite(lib, "scaled(Tensor x) -> Tensor")(lambda x: x * (weight + 1))
+        compiled = graph.compile(built(lambda call, a: call(ok.ops.holding.scaled, a), (2,)))
+        assert compiled(feed)[0].tolist() == [2, 3]
+        weight.mul_(10)
+        assert compiled(feed)[0].tolist() == [11, 21]

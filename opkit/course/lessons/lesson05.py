@@ -173,7 +173,7 @@ def _check_mend_join(attempt: Attempt) -> None:
     def on_cpu(parts: list[ok.Tensor]) -> Any:
         attempt.require(
             all(part.device == "cpu" for part in parts),
-            "it reached the CPU kernel. A list with tensors must go on to the keys that they bring.",
+            "it reached the CPU kernel. A list of tensors must go on to the keys they bring.",
         )
         ran.append("CPU")
         return ok.tensor([item for part in parts for item in part.tolist()], "float32")

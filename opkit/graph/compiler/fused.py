@@ -1,7 +1,7 @@
 """The operator of a fused node: a small graph of pointwise calls, which becomes one C++ loop."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
@@ -18,9 +18,6 @@ from opkit.graph.compiler.rewriting import is_a
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import PULL, PUSH, Node, Value, substituted
 from opkit.kernels import libraries
-
-if TYPE_CHECKING:
-    pass
 
 # Who compiles a graph is ready to wait for the compiler, so less work is enough than in one call.
 WORTH_COMPILING = 4096

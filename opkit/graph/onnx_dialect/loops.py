@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opkit.core.conditions import fresh_dim, known, require
+from opkit.core.conditions import fresh_dim, known, require_same_shape
 from opkit.core.devices import META
 from opkit.core.dims import Dim, SymDim, Truth, maximum, select, symbol
 from opkit.core.dtypes import bool_, int64
@@ -96,9 +96,7 @@ def _is_short(call: Loop) -> bool:
 def stacked(rows: Sequence[Tensor], axis: int = 0) -> Any:
     for row in rows:
         problem = f"a scanned value changes from shape {rows[0].shape} to {row.shape}."
-        require(row.ndim == rows[0].ndim, problem)
-        for length, first in zip(row.shape, rows[0].shape, strict=True):
-            require(length == first, problem)
+        require_same_shape(row.shape, rows[0].shape, problem)
     return aten.stack(list(rows), axis)
 
 

@@ -74,7 +74,7 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
     return aten.where(condition, x, y)
 
 
-def dtype_of(code: int) -> dtypes.DType:
+def dtype_of(code: int, attribute: str = "") -> dtypes.DType:
     """The dtype for one of ONNX's numbers for element types."""
     from onnx import TensorProto, helper
 
@@ -83,7 +83,8 @@ def dtype_of(code: int) -> dtypes.DType:
             return dtype
     if code not in TensorProto.DataType.values():
         raise InvalidValueError(f"ONNX has no element type {code}.")
-    raise UnsupportedError(f"opkit has no dtype {TensorProto.DataType.Name(code).lower()}.")
+    asked = f", which {attribute!r} asks for" if attribute else ""
+    raise UnsupportedError(f"opkit has no dtype {TensorProto.DataType.Name(code).lower()}{asked}.")
 
 
 # `saturate` and `round_mode` concern only the 8-bit floats.

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opkit.core.conditions import require, require_equal, wrap_axis
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim
 from opkit.core.dtypes import FLOATS, bool_, float64, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
@@ -11,6 +11,7 @@ from opkit.graph.contents import StandIn, lengths
 from opkit.graph.onnx_dialect.arithmetic import scalar
 from opkit.graph.onnx_dialect.ordering import ascending
 from opkit.graph.onnx_dialect.table import aten, operator
+from opkit.graph.onnx_dialect.windows import expect
 
 _COMBINERS = {"mul": "mul", "max": "maximum", "min": "minimum"}
 
@@ -19,13 +20,6 @@ def counting(length: Dim, axis: int, rank: int, device: str) -> Any:
     """0, 1, 2... along one axis, ready to broadcast along the others."""
     shape = [length if other == axis else 1 for other in range(rank)]
     return aten.reshape(aten.arange(length, dtype=int64, device=device), shape)
-
-
-def _require_shape(tensor: Tensor, shape: Shape, name: str) -> None:
-    problem = f"{name!r} must have shape {shape}, found {tensor.shape}."
-    require(tensor.ndim == len(shape), problem)
-    for found, wanted in zip(tensor.shape, shape, strict=True):
-        require(found == wanted, problem)
 
 
 def _element_places(data: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
@@ -76,14 +70,14 @@ def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Any:
 def scatter_elements(
     data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
 ) -> Any:
-    _require_shape(updates, indices.shape, "updates")
+    expect(updates, indices.shape, "updates")
     return _scattered(data, _element_places(data, indices, axis), updates, reduction)
 
 
 @operator("ScatterND", since=11)
 def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Any:
     places = _tuple_places(data, indices)
-    _require_shape(updates, (*indices.shape[:-1], *data.shape[len(places) :]), "updates")
+    expect(updates, (*indices.shape[:-1], *data.shape[len(places) :]), "updates")
     if not places:
         return _scattered(*_all_of(data, indices), updates, reduction)[0]
     return _scattered(data, places, updates, reduction)
@@ -102,11 +96,11 @@ def tensor_scatter(
     axis = wrap_axis(axis, cache.ndim, "axis")
     require(axis > 0 and update.ndim == cache.ndim, "both tensors need a batch axis before 'axis'.")
     room, length = cache.shape[axis], update.shape[axis]
-    _require_shape(update, (*cache.shape[:axis], length, *cache.shape[axis + 1 :]), "update")
+    expect(update, (*cache.shape[:axis], length, *cache.shape[axis + 1 :]), "update")
     require(length <= room, f"'update' has length {length}, but the cache only {room}.")
     places = [counting(update.shape[a], a, axis + 1, cache.device) for a in range(axis + 1)]
     if starts is not None:
-        _require_shape(starts, cache.shape[:1], "write_indices")
+        expect(starts, cache.shape[:1], "write_indices")
         at = places[axis] + aten.reshape(starts, [cache.shape[0], *[1] * axis])
         if cache.device != "meta" and bool(aten.any(starts < 0)):
             raise InvalidValueError("'write_indices' must not be negative.")
@@ -157,7 +151,7 @@ def _scattered_mean(data: Tensor, places: list[Tensor], updates: Tensor) -> Any:
 def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Any:
     (count,) = lengths(scalar(depth, "depth"), "depth")
     require(count > 0, f"'depth' must be positive, found {count}.")
-    _require_shape(values, (2,), "values")
+    expect(values, (2,), "values")
     axis = wrap_axis(axis, indices.ndim + 1, "axis")
     chosen = aten.unsqueeze(indices.to(int64), axis)
     classes = counting(count, axis, chosen.ndim, chosen.device)

@@ -5,21 +5,14 @@ from typing import Any
 import numpy as np
 
 from opkit.core.conditions import known, require, wrap_axis
-from opkit.core.dtypes import FLOATS, REAL, DType, float32, float64, int32, int64, uint8, widened
+from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uint8, widened
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_dialect.arithmetic import scalar
 from opkit.graph.onnx_dialect.convolutions import conv, with_bias
+from opkit.graph.onnx_dialect.measuring import dtype_of
 from opkit.graph.onnx_dialect.table import aten, operator
 from opkit.graph.onnx_dialect.windows import Ints, holds_nothing, padded, zeros
-
-
-def _dtype(code: int, name: str) -> DType:
-    from onnx import helper
-
-    for dtype in REAL:
-        if helper.np_dtype_to_tensor_dtype(dtype) == code:
-            return dtype
-    raise UnsupportedError(f"opkit has no dtype for ONNX's type {code}, which {name!r} asks for.")
 
 
 def _is_single(parameter: Tensor) -> bool:
@@ -64,10 +57,10 @@ def quantize(
     saturate: int = 1,
 ) -> Any:
     given = uint8 if zero_point is None else zero_point.dtype
-    dtype = _dtype(output_dtype, "output_dtype") if output_dtype else given
+    dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else given
     if dtype.kind not in "iu" or (zero_point is not None and dtype != given):
         raise DTypeError(f"'output_dtype' must be the zero point's {given}, found {dtype}.")
-    working = _dtype(precision, "precision") if precision else scale.dtype
+    working = dtype_of(precision, "precision") if precision else scale.dtype
     working = working if working in FLOATS else float32
     divisor = _spread(scale, x, axis, block_size, "y_scale")
     shift = 0 if zero_point is None else _spread(zero_point, x, axis, block_size, "y_zero_point")
@@ -86,7 +79,7 @@ def dequantize(
     block_size: int = 0,
     output_dtype: int = 0,
 ) -> Any:
-    dtype = _dtype(output_dtype, "output_dtype") if output_dtype else scale.dtype
+    dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else scale.dtype
     factor = _spread(scale, x, axis, block_size, "x_scale")
     shift = 0 if zero_point is None else _spread(zero_point, x, axis, block_size, "x_zero_point")
     if holds_nothing(x.shape, x):
@@ -147,11 +140,6 @@ def quantized_matmul(
     return _saturated(sums.to(float32) * factor, shift, y_zero_point.dtype)
 
 
-def _single(parameter: Any, name: str) -> Any:
-    require(parameter.descriptor.numel == 1, f"{name!r} must be one value, not {parameter.shape}.")
-    return parameter.reshape([])
-
-
 @operator("ConvInteger", since=10)
 def conv_integer(
     x: Any,
@@ -167,7 +155,7 @@ def conv_integer(
     strides: Ints = None,
 ) -> Any:
     x, w = x.to(float64), w.to(float64)
-    x = x if x_zero_point is None else x - _single(x_zero_point, "x_zero_point")
+    x = x if x_zero_point is None else x - scalar(x_zero_point, "x_zero_point")
     w = w if w_zero_point is None else w - _spread(w_zero_point, w, 0, 0, "w_zero_point")
     window: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
     return conv(x, w, auto_pad=auto_pad, group=group, pads=pads, **window).to(int64).to(int32)
@@ -195,6 +183,6 @@ def quantized_conv(
     window: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
     window |= {"auto_pad": auto_pad, "group": group, "pads": pads}
     sums = with_bias(conv_integer(x, w, x_zero_point, w_zero_point, **window), bias)
-    factor = _single(x_scale, "x_scale") * _spread(w_scale, sums, 1, 0, "w_scale")
-    scaled = sums.to(float32) * (factor / _single(y_scale, "y_scale"))
-    return _saturated(scaled, _single(y_zero_point, "y_zero_point"), y_zero_point.dtype)
+    factor = scalar(x_scale, "x_scale") * _spread(w_scale, sums, 1, 0, "w_scale")
+    scaled = sums.to(float32) * (factor / scalar(y_scale, "y_scale"))
+    return _saturated(scaled, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opkit.core.conditions import require, require_equal, wrap_axis
+from opkit.core.conditions import require, require_equal, require_same_shape, wrap_axis
 from opkit.core.devices import META
 from opkit.core.dims import Dim
 from opkit.core.errors import DTypeError, GraphError, InvalidValueError
@@ -73,9 +73,7 @@ def _step(
         if before.dtype != after.dtype:
             raise DTypeError(f"a state changes from {before.dtype} to {after.dtype}.")
         problem = f"a state changes from shape {before.shape} to {after.shape}."
-        require(before.ndim == after.ndim, problem)
-        for a, b in zip(before.shape, after.shape, strict=True):
-            require(a == b, problem)
+        require_same_shape(before.shape, after.shape, problem)
     return results[: len(states)], results[len(states) :]
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from opkit.core.conditions import known, require, require_equal, wrap_axes, wrap_axis
-from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, negated, product, select
+from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, negated, product, replaced, select
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, ends_of, is_followed, partial_elements, unknown_length
 from opkit.graph.onnx_dialect.shaping import given_shape, of_rank, require_list
@@ -20,10 +20,6 @@ _TO_THE_END = (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so whichever wa
 def one_axis(tensor: Tensor, axis: int) -> int:
     require(tensor.ndim > 0, "its input needs an axis, found a 0-dim tensor.")
     return wrap_axis(axis, tensor.ndim, "axis")
-
-
-def replaced(shape: Shape, axis: int, *lens: Dim) -> Shape:
-    return (*shape[:axis], *lens, *shape[axis + 1 :])
 
 
 @operator("Gather")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opkit.core.conditions import known, require
+from opkit.core.conditions import known, require, require_same_shape
 from opkit.core.devices import META
 from opkit.core.dims import Dim, Shape, maximum, minimum, select
 from opkit.core.errors import InvalidValueError
@@ -91,9 +91,7 @@ def expect(tensor: Tensor | None, shape: Sequence[Dim], name: str) -> None:
     """Require a shape of an operand, unless it is left out."""
     if tensor is not None:
         problem = f"{name!r} must have shape {tuple(shape)}, found {tensor.shape}."
-        require(tensor.ndim == len(shape), problem)
-        for length, wanted in zip(tensor.shape, shape, strict=True):
-            require(length == wanted, problem)
+        require_same_shape(tensor.shape, shape, problem)
 
 
 def column(axes: Sequence[Axis], field: str) -> list[Any]:

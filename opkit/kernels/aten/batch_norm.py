@@ -29,9 +29,9 @@ from opkit.kernels.aten.normalization import (
 )
 from opkit.kernels.aten.variance import Moments, moments
 from opkit.kernels.cuda.elementwise import evaluate
-from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.composite import store
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import window
 
 
 def _shapes(

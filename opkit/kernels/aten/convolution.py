@@ -16,8 +16,8 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
 from opkit.kernels.cuda import tiles
-from opkit.kernels.cuda.walks import coordinate, strides_of, walk
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import coordinate, strides_of, walk
 
 OPTIONS = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed,"

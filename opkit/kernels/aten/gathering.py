@@ -16,7 +16,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler
 from opkit.kernels.cuda.programs import blocks_for, launch, stored
 from opkit.kernels.cuda.teams import finds
-from opkit.kernels.cuda.walks import Ints, strides_of, walk
+from opkit.kernels.walks import Ints, strides_of, walk
 
 INDEX_DTYPES = (dtypes.int32, dtypes.int64)
 

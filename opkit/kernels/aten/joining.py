@@ -16,8 +16,8 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.views import unsqueeze
 from opkit.kernels.cuda import elementwise
-from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
+from opkit.kernels.walks import window
 
 
 def _counts(shape: Shape) -> bool:

@@ -19,7 +19,7 @@ from opkit.kernels.aten.gathering import (
     require_inside_on_cuda,
     zeros,
 )
-from opkit.kernels.cuda.walks import coordinate, strides_of
+from opkit.kernels.walks import coordinate, strides_of
 
 
 def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:

@@ -12,7 +12,7 @@ from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler, fit_with, require_broadcasts_to
 from opkit.kernels.cuda import tiles
-from opkit.kernels.cuda.walks import strides_of
+from opkit.kernels.walks import strides_of
 
 
 def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str]) -> Shape:

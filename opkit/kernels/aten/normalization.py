@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opkit.core import dtypes
-from opkit.core.conditions import require, require_equal
+from opkit.core.conditions import require, require_equal, require_same_shape
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
@@ -21,9 +21,9 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reductions import shared
 from opkit.kernels.aten.variance import moments
 from opkit.kernels.cuda.programs import launch
-from opkit.kernels.cuda.teams import form_teams, split
-from opkit.kernels.cuda.walks import strides_of
+from opkit.kernels.cuda.teams import form_teams
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import split, strides_of
 
 
 def norm_dtypes(
@@ -100,9 +100,7 @@ def _layer_shapes(
             continue
         found, verb = (input.lens[-count:], "end in") if name == "input" else (tensor.lens, "have")
         problem = f"'{name}' must {verb} 'normalized_shape' {wanted}, found shape {tensor.lens}."
-        require(len(found) == count, problem)
-        for length, needed in zip(found, wanted, strict=True):
-            require(length == needed, problem)
+        require_same_shape(found, wanted, problem)
     statistics = (*input.lens[:-count], *[1] * count)
     return [input.lens, statistics, statistics]
 

@@ -14,8 +14,8 @@ from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler, fit_with
 from opkit.kernels.cuda import elementwise
-from opkit.kernels.cuda.walks import window
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
+from opkit.kernels.walks import window
 
 
 def pairs_of(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:

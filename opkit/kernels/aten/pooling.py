@@ -14,8 +14,8 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.cuda.programs import blocks_for, launch, wide
-from opkit.kernels.cuda.walks import coordinate, strides_of, walk
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import coordinate, strides_of, walk
 
 _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
 _TAPS = (-4, -3)  # the window's own axes, in what `patches` returns

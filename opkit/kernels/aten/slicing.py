@@ -2,20 +2,15 @@
 
 from typing import Any
 
-from opkit.core.conditions import known, require, wrap_axis
+from opkit.core.conditions import known, require, require_same_shape, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, select
+from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, replaced, select
 from opkit.core.errors import IndexingError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.views import aten_view
 from opkit.kernels.patterns.view import Window
-
-
-def replaced(dims: Shape, axis: int, *new: Dim) -> Shape:
-    """`dims` with the entry at `axis` replaced by none, one or several."""
-    return (*dims[:axis], *new, *dims[axis + 1 :])
 
 
 def need_an_axis(self: TensorDescriptor) -> None:
@@ -146,9 +141,7 @@ def _with_part(self: Tensor, src: Tensor, view_op: Any, *args: Any) -> Any:
     whole = aten.clone(self)
     window = view_op(whole, *args)
     problem = f"'src' must have shape {window.shape}, as the part it replaces; found {src.shape}."
-    require(src.ndim == window.ndim, problem)
-    for length, wanted in zip(src.shape, window.shape, strict=True):
-        require(length == wanted, problem)
+    require_same_shape(src.shape, window.shape, problem)
     aten.copy_(window, src)
     return whole
 

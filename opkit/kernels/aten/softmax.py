@@ -14,9 +14,9 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.cuda.programs import launch, wide
-from opkit.kernels.cuda.teams import form_teams, split
-from opkit.kernels.cuda.walks import strides_of
+from opkit.kernels.cuda.teams import form_teams
 from opkit.kernels.patterns.reduction import folded_axes
+from opkit.kernels.walks import split, strides_of
 
 _ARGUMENTS = "(Tensor self, int dim, bool half_to_float) -> Tensor"
 

@@ -5,12 +5,12 @@ from typing import Any
 
 from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, minimum
+from opkit.core.dims import Dim, Shape, minimum, replaced
 from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.kernels.aten import aten
 from opkit.kernels.aten.gathering import zeros
-from opkit.kernels.aten.slicing import need_an_axis, part, replaced, select_index
+from opkit.kernels.aten.slicing import need_an_axis, part, select_index
 from opkit.kernels.aten.views import aten_view
 from opkit.kernels.patterns.view import Window
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from opkit.core.conditions import known, require
+from opkit.core.conditions import known, require, require_same_shape
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, select
 from opkit.core.dtypes import Array
@@ -54,9 +54,7 @@ def require_images(self: TensorDescriptor, rank: int) -> None:
 def require_shape(found: TensorDescriptor, shape: Shape, name: str) -> None:
     """For a backward operator's arguments that stand for a result of the forward one."""
     problem = f"'{name}' must have the forward result's shape {shape}, found {found.lens}."
-    require(len(found.lens) == len(shape), problem)
-    for length, wanted in zip(found.lens, shape, strict=True):
-        require(length == wanted, problem)
+    require_same_shape(found.lens, shape, problem)
 
 
 def exactly(values: list[Any], count: int, name: str) -> list[Any]:

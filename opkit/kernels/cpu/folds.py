@@ -9,7 +9,7 @@ from opkit.core.dtypes import DType, int64
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.programs import kernel
-from opkit.kernels.cuda.walks import Axis, Ints, Walk
+from opkit.kernels.walks import Axis, Ints, Walk
 
 _LINE_BYTES = 2048  # of a line in the buffer, which holds eight
 _GROUP_LENGTH = 256  # short lines are grouped up to this

@@ -7,7 +7,7 @@ from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.kernels.cpu import runs
 from opkit.kernels.cpu.programs import kernel
-from opkit.kernels.cuda.walks import Axis, Ints, Walk
+from opkit.kernels.walks import Axis, Ints, Walk
 
 _TILE_SIZE = 4096  # elements that stay in the first-level cache from pass to pass
 _MOST_ROWS = 64  # as in normalization.cpp

@@ -8,8 +8,7 @@ from collections.abc import Sequence
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import REAL, DType
-from opkit.kernels.cuda.teams import split
-from opkit.kernels.cuda.walks import Axis, Ints, Walk
+from opkit.kernels.walks import Axis, Ints, Walk, split
 
 RUN_LENGTH = 1024  # the elements that a kernel's buffers hold
 _RUN_CYCLES = 12  # to start and finish a run

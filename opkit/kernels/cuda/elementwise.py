@@ -10,7 +10,8 @@ from opkit.core import dtypes
 from opkit.core.dtypes import Array, DType
 from opkit.core.tensor import Tensor
 from opkit.kernels.cuda.programs import blocks_for, launch, stored
-from opkit.kernels.cuda.walks import Walk, pack_width, strides_of, walk
+from opkit.kernels.cuda.walks import pack_width
+from opkit.kernels.walks import Walk, strides_of, walk
 
 
 class Input(NamedTuple):

@@ -12,7 +12,8 @@ from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import DType, int32, int64
 from opkit.core.tensor import Tensor
-from opkit.kernels.cuda.walks import Walk, as_struct
+from opkit.kernels.cuda.walks import as_struct
+from opkit.kernels.walks import Walk
 
 THREADS = 256  # in a block, unless there is less work than that
 

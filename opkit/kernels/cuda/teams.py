@@ -11,7 +11,8 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import DType, bool_, int64
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels.cuda.programs import THREADS, launch, stored, wide
-from opkit.kernels.cuda.walks import Ints, Walk, pack_width, strides_of, walk
+from opkit.kernels.cuda.walks import pack_width
+from opkit.kernels.walks import Ints, Walk, split, strides_of
 
 _ENOUGH_BLOCKS = 4096  # a few rounds of what a large GPU runs at once
 _LEAST_EACH = 16  # packs for a thread, below which a second launch does not pay
@@ -27,12 +28,6 @@ class Teams(NamedTuple):
     size: int  # threads in a team
     grid: int
     block: tuple[int, int]
-
-
-def split(lens: Ints, axes: Sequence[int], *strides: Ints, folded: bool) -> Walk:
-    """The walk over the folded axes, or over the others."""
-    chosen = [axis for axis in range(len(lens)) if (axis in axes) == folded]
-    return walk(*(tuple([each[axis] for axis in chosen]) for each in (lens, *strides)))
 
 
 def form_teams(rows: Walk, along: Walk, packed: dict[int, Tensor], most: int = THREADS) -> Teams:
