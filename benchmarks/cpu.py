@@ -43,8 +43,8 @@ def time_operators(rounds):
     for shape in (shape for pair in SHAPES.values() for shape in pair):
         print(f"{len(times)} operators at {shape}", file=sys.stderr)
         arrays = operators.operands(shape)
-        for name in times:
-            times[name][shape] = operators.measure(name, arrays, rounds)
+        for name, best in operators.measure(arrays, rounds).items():
+            times[name][shape] = best
     return times
 
 
@@ -172,7 +172,7 @@ def write(sections):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--threads", type=int, default=ok.cpu.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--write", action="store_true", help="update the manual")
     options = parser.parse_args()
     if min(options.threads, options.rounds) < 1:

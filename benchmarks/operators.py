@@ -4,6 +4,8 @@ All three read the same memory and write the same `out`, so none has better page
 as `torch.add(a, b, out=out)`, which is quicker than `torch.ops.aten.add.out`.
 """
 
+import functools
+
 import numpy as np
 import torch
 from timing import best_times
@@ -18,21 +20,13 @@ CALLS = {
     "add a row": ("add.out(a, row)", "add(a, row)", "add(a, row)"),
     "add transposed": ("add.out(a, t)", "add(a, t)", "add(a, t)"),
     "mul": ("mul.out(a, b)", "multiply(a, b)", "mul(a, b)"),
-    "mul by a number": (
-        "mul.out(a, 0.3)",
-        "multiply(a, 0.3)",
-        "mul(a, 0.3)",
-    ),
+    "mul by a number": ("mul.out(a, 0.3)", "multiply(a, 0.3)", "mul(a, 0.3)"),
     "div": ("div.out(a, p)", "divide(a, p)", "div(a, p)"),
     "neg": ("neg.out(a)", "negative(a)", "neg(a)"),
     "abs": ("abs.out(a)", "abs(a)", "abs(a)"),
     "maximum": ("maximum.out(a, b)", "maximum(a, b)", "maximum(a, b)"),
     "relu": ("relu.out(a)", "maximum(a, 0)", "clamp_min(a, 0)"),
-    "clamp": (
-        "clamp.out(a, -1., 1.)",
-        "clip(a, -1, 1)",
-        "clamp(a, -1, 1)",
-    ),
+    "clamp": ("clamp.out(a, -1., 1.)", "clip(a, -1, 1)", "clamp(a, -1, 1)"),
     "gt": ("gt.Tensor_out(a, b)", "greater(a, b)", "gt(a, b)"),
     "where": ("where.self_out(mask, a, b)", None, "where(mask, a, b)"),
     "isinf": ("isinf.out(odd)", "isinf(odd)", "ops.aten.isinf.out(odd)"),
@@ -46,23 +40,16 @@ CALLS = {
     "gelu": ("gelu.out(a)", None, "_C._nn.gelu(a)"),
     "sum": ("sum.IntList_out(a, [0, 1])", "sum(a)", "sum(a, (0, 1))"),
     "mean of rows": ("mean.out(a, [1])", "mean(a, 1)", "mean(a, 1)"),
-    "sum of columns": (
-        "sum.IntList_out(a, [0])",
-        "sum(a, 0)",
-        "sum(a, 0)",
-    ),
+    "sum of columns": ("sum.IntList_out(a, [0])", "sum(a, 0)", "sum(a, 0)"),
     "amax of rows": ("amax.out(a, [1])", "max(a, 1)", "amax(a, 1)"),
-    "argmax of rows": (
-        "argmax.out(a, 1)",
-        "argmax(a, 1)",
-        "argmax(a, 1)",
-    ),
+    "argmax of rows": ("argmax.out(a, 1)", "argmax(a, 1)", "argmax(a, 1)"),
     "softmax": ("_softmax.out(a, 1, False)", None, "_softmax(a, 1, False)"),
     "copy": ("copy_.default(out, a)", "copyto(out, a)", "Tensor.copy_(out, a)"),
     "transpose": ("copy_.default(out, t)", "copyto(out, t)", "Tensor.copy_(out, t)"),
 }
 _MODULES = {"opkit": "ok.ops.aten", "NumPy": "np", "PyTorch": "torch"}
 _WRAPPERS = {"opkit": ok.from_numpy, "NumPy": np.asarray, "PyTorch": torch.from_numpy}
+_memory = functools.cache(np.empty)  # operators whose results are alike share one
 _FOLDED = {"sum": (0, 1), "sum of columns": (0,)}
 
 
@@ -86,10 +73,10 @@ def _call(rival, text, arrays):
     return eval(f"lambda: function({arguments}", names)
 
 
-def _empty_out(name, shape):
+def _out(name, shape):
     axes = _FOLDED.get(name, (1,) if name.endswith("of rows") else ())
     dtype = {"gt": bool, "isinf": bool, "argmax of rows": np.int64}.get(name, np.float32)
-    return np.empty([length for axis, length in enumerate(shape) if axis not in axes], dtype)
+    return _memory(tuple(length for axis, length in enumerate(shape) if axis not in axes), dtype)
 
 
 def _truth(name, arrays, out):
@@ -110,12 +97,18 @@ def _check(name, call, out, truth, shape):
         raise SystemExit(f"opkit got {name} wrong at shape {shape}.")
 
 
-def measure(name, arrays, rounds):
-    """The best time of each library, in seconds. A wrong result of opkit's ends the run."""
-    shape = arrays["a"].shape
-    out = _empty_out(name, shape)
-    texts = zip(_MODULES, CALLS[name], strict=True)
-    calls = {rival: _call(rival, text, arrays | {"out": out}) for rival, text in texts if text}
+def measure(arrays, rounds, names=CALLS):
+    """For each operator, each library's best time in seconds. A wrong result ends the run.
+
+    A round goes through all the operators, so that one busy spell cannot spoil all rounds of one.
+    """
+    shape, calls = arrays["a"].shape, {}
+    outs = {name: _out(name, shape) for name in names}
+    for name, out in outs.items():
+        for rival, text in zip(_MODULES, CALLS[name], strict=True):
+            if text:
+                calls[name, rival] = _call(rival, text, arrays | {"out": out})
     best = best_times(calls, rounds)
-    _check(name, calls["opkit"], out, _truth(name, arrays, out), shape)
-    return best
+    for name, out in outs.items():
+        _check(name, calls[name, "opkit"], out, _truth(name, arrays, out), shape)
+    return {name: {r: best[name, r] for r in _MODULES if (name, r) in best} for name in names}

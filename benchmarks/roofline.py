@@ -51,7 +51,7 @@ def kernels():
     }
 
 
-def draw(path) -> None:
+def draw(path):
     """Measure both roofs and the kernels, and save the picture."""
     before, points = course.measure_roofs(), {}
     with ok.kernel_library("optimized"):

@@ -85,6 +85,19 @@ def test_tiles_cover_transposed_operands_and_short_rows(shape):
     assert_equal(ok.from_numpy(a) * ok.from_numpy(row), a * row)
 
 
+@pytest.mark.parametrize("shape", [(2, 16), (17, 2), (33, 129), (35, 131), (36, 132), (70, 261)])
+def test_transposed_inputs_are_turned_up_to_their_ragged_edges(shape):
+    a, b, c = (Parameter(name, value, (float32,)) for value, name in enumerate("abc"))
+    steps = (Step("a * b - c", (a, b, c), float32, float32),)
+    wide = noise(3, shape[1], shape[0] + 20)[:, :, 3 : shape[0] + 3]
+    arrays = [wide[0].T, wide[1, ::-1].T, wide[2].T, np.empty(shape, float32)]
+    loop = Loop((float32,) * 3, steps, ((3, float32),))
+    launcher = Launcher(loop, shape, [array.strides for array in arrays])
+    launcher(*map(ok.from_numpy, arrays))
+    assert launcher.access == ("Dense", "Dense", "Strided", "Dense")
+    assert_equal(arrays[3], arrays[0] * arrays[1] - arrays[2])
+
+
 @pytest.mark.parametrize("name", ["neg", "isinf"])
 def test_a_result_that_is_streamed_past_the_cache(name):
     x = np.resize(np.array([1, np.inf, -2, 3, -np.inf, 0, 5], np.float32), (3, 2_500_003))

@@ -167,6 +167,14 @@ def test_logarithms_of_whole_powers_are_whole():
         assert getattr(ok.ops.aten, f"log{base}")(x).tolist() == list(range(most + 1))
 
 
+@pytest.mark.parametrize("exponent", [1, 2, 3, 5, 7, 15])
+def test_a_power_that_a_float32_can_hold_is_exact(exponent):
+    bases = np.arange(1, min(int(2 ** (24 / exponent)), 5000), dtype=np.float32) / 4
+    with ok.kernel_library("optimized"):
+        found = ok.from_numpy(bases) ** ok.tensor([exponent] * len(bases), "float32")
+    np.testing.assert_array_equal(found.numpy(), bases.astype(np.float64) ** exponent)
+
+
 @pytest.mark.skipif(
     platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs x86 g++"
 )

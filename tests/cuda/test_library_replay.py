@@ -35,6 +35,7 @@ BORROWED = {
     "fmod.Tensor": ("fmod.Scalar", with_a_number),
     "abs": ("_conj_physical", lambda x: (x,)),
     "fill_.Scalar": ("fill_.Tensor", lambda x, value: (x, ok.tensor(value).to(x.dtype))),
+    "max_pool2d_with_indices": ("max_pool2d", lambda *args: args),
     "mean.dim": ("var.dim", lambda x, dim, *keepdim: (x, dim, True, *keepdim)),
     "_native_batch_norm_legit": (
         "_native_batch_norm_legit_no_training",

@@ -207,6 +207,20 @@ def test_a_large_mean():
     np.testing.assert_allclose(unit, ((exact.T - exact.mean(1)) / exact.std(1)).T, 0, 2e-6)
 
 
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+@pytest.mark.parametrize("length", [384, 385, 1025, 8192, 8193, 9001])
+def test_softmax_on_each_side_of_where_its_method_changes(length, dtype):
+    array = values((3, length), dtype)
+    array[1, -1], array[2, 5] = 90, -np.inf
+    for x in itertools.islice(layouts(array), 4):
+        check_softmax(x, 1)
+    (wanted,) = run("optimized", aten._softmax, x, 1, False)
+    for out in (ok.empty((3, 2 * length), dtype)[:, ::2], x):
+        np.testing.assert_array_equal(
+            run("optimized", aten._softmax, x, 1, False, out=out)[0], wanted
+        )
+
+
 def test_the_smallest_softmax_results():
     """Each is right by its own size, down through the subnormals to 0."""
     array = -np.arange(0, 120, 0.25, np.float32)

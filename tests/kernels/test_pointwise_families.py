@@ -177,7 +177,15 @@ ACTIVATIONS = [
 ]
 
 
+@pytest.fixture
+def without_onednn(torch):
+    """ATen's own kernel is the oracle. On some processors oneDNN's gelu makes NaN of infinity."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
+
+
 @pytest.mark.parametrize(("name", "options"), ACTIVATIONS, ids=str)
+@pytest.mark.usefixtures("without_onednn")
 def test_activations(name, options, torch, library):
     for dtype in among(library, "float32", "float64"):
         # Left of 0, 1 + erf(x) cancels, and so does log near 1: there, errors are absolute.

@@ -11,7 +11,9 @@ from opkit.backends.cpu.codegen import Loop
 
 _LINE = 64  # bytes of a cache line
 _SHORT_ROW = 8  # elements; fewer do not fill a vector
-_CROSSWISE_TILE = (64, 64)  # of an operand that lies the other way; all its lines stay cached
+_CROSSWISE_TILE = (128, 32)  # of an operand that lies the other way; as in walk.cpp
+_MOST_TURNED, _TURNED_SIZE = 2, 4  # how many such inputs walk.cpp transposes, and their elements
+_TENSOR, _NUMBER, _TURNED = range(3)  # `Kind` in walk.cpp
 _STREAM_BYTES = 32 << 20  # with more traffic than a cache holds, caching the result is no use
 _STREAM_ROW = 1024  # elements; a shorter row has too few whole lines
 _NUMBER_CODES = {"f": "d", "i": "q", "b": "?7x"}
@@ -42,7 +44,7 @@ def tiled(axes: list[Axis], elements: int) -> tuple[list[Axis], tuple[int, int]]
     row, *rest = axes
     if not rest:
         rest = [Axis(1, row.steps)]
-    elif row.length < _SHORT_ROW and rest[0].length >= _CROSSWISE_TILE[0]:
+    elif row.length < _SHORT_ROW and rest[0].length >= 8 * _SHORT_ROW:
         return [rest[0], row, *rest[1:]], (512, row.length)
     for operand, step in enumerate(row.steps):
         across = [axis for axis in rest if 0 < abs(axis.steps[operand]) < _LINE <= abs(step)]
@@ -54,11 +56,21 @@ def tiled(axes: list[Axis], elements: int) -> tuple[list[Axis], tuple[int, int]]
     return [row, *rest], (length, max(1, elements // length))
 
 
-def access_of(loop: Loop, row: Axis) -> tuple[str, ...]:
+def turned_inputs(loop: Loop, row: Axis, column: Axis) -> list[int]:
+    """Those whose tiles are transposed in registers first, so that the row can load vectors."""
+    found = [
+        k
+        for k, dtype in enumerate(loop.inputs)
+        if dtype.itemsize == column.steps[k] == _TURNED_SIZE and abs(row.steps[k]) >= _LINE
+    ]
+    return found[:_MOST_TURNED]
+
+
+def access_of(loop: Loop, row: Axis, turned: Collection[int]) -> tuple[str, ...]:
     """How each operand steps along the innermost axis."""
     return tuple(
-        "Dense" if step == dtype.itemsize else "Strided" if step else "Repeated"
-        for step, dtype in zip(row.steps, loop.operands, strict=True)
+        "Dense" if step == dtype.itemsize or k in turned else "Strided" if step else "Repeated"
+        for k, (step, dtype) in enumerate(zip(row.steps, loop.operands, strict=True))
     )
 
 
@@ -96,12 +108,14 @@ class Launcher(NativeCall):
         self._axes, self._tile = tiled(
             axes, int(count * threads.chunk_work(self._work) / self._work) + 1
         )
-        self.access = access_of(loop, self._axes[0])
+        turned = turned_inputs(loop, *self._axes[:2]) if self._tile == _CROSSWISE_TILE else []
+        self.access = access_of(loop, self._axes[0], turned)
         is_dense = self.access[-1] == "Dense" and len(loop.outputs) == 1
         self._streams = is_dense and traffic > _STREAM_BYTES and self._tile[0] >= _STREAM_ROW
-        self._is_number = [place in numbers for place in range(len(sizes))]
-        kinds = zip(loop.operands, self._is_number, strict=True)
-        codes = [_NUMBER_CODES[dtype.kind] if is_number else "q" for dtype, is_number in kinds]
+        kinds = dict.fromkeys(numbers, _NUMBER) | dict.fromkeys(turned, _TURNED)
+        self._kinds = [kinds.get(k, _TENSOR) for k in range(len(sizes))]
+        operands = enumerate(loop.operands)
+        codes = [_NUMBER_CODES[dtype.kind] if k in numbers else "q" for k, dtype in operands]
         super().__init__("".join(codes))
 
     @property
@@ -112,7 +126,7 @@ class Launcher(NativeCall):
     def _job(self) -> Callable[[bytes], object]:
         """The plan is `Walk` in walk.cpp."""
         head = [_row(self.loop, self.access), len(self.access), len(self._axes), self._streams]
-        plan, count = [*head, *self._is_number], 1
+        plan, count = [*head, *self._kinds], 1
         for place, axis in enumerate(self._axes):
             tile = self._tile[place] if place < len(self._tile) else 1
             plan += [axis.length, tile, *axis.steps]

@@ -50,7 +50,7 @@ def set_num_threads(count: int) -> None:
 
 def chunk_work(work: float) -> float:
     """How much a thread should claim at once: enough to be worth the claim, yet few at the end."""
-    return min(max(work / 8, _LEAST_CHUNK), _MOST_CHUNK)
+    return min(max(work / 6, _LEAST_CHUNK), _MOST_CHUNK)
 
 
 def job(task: Any, count: int, work: float, plan: Sequence[int]) -> Callable[[bytes], object]:

@@ -4,18 +4,22 @@ namespace ok {
 
 constexpr int max_rank = 64;  // NumPy's limit
 
+// A number's word is its value, and not an address. A turned input is read by way of `turn`.
+enum class Kind : int64 { tensor, number, turned };
+constexpr int most_turned = 2, turned_length = 128, turned_rows = 32;  // as in loops.py
+
 // Filled by loops.py. An item of the job is a tile: a piece of the two innermost axes.
 struct Walk {
   void (*row)(const int64* address, const int64* step, int64 n);
   int64 operands, rank;  // the rank is 2 or more
   int64 streams;         // whether the last operand is written past the cache
 
-  // What follows in memory. For each operand, whether its word is a number and not an address.
-  const int64* is_number() const { return reinterpret_cast<const int64*>(this + 1); }
+  // What follows in memory. For each operand, its Kind.
+  const Kind* kinds() const { return reinterpret_cast<const Kind*>(this + 1); }
   // For each axis, innermost first: its length, a tile's, and each operand's step in bytes.
   struct Axis { int64 length, tile; const int64* step; };
   Axis axis(int64 k) const {
-    const int64* numbers = is_number() + operands + k * (2 + operands);
+    const int64* numbers = reinterpret_cast<const int64*>(kinds()) + operands + k * (2 + operands);
     return {numbers[0], numbers[1], numbers + 2};
   }
 };
@@ -56,16 +60,54 @@ static void streamed_row(const Walk& walk, const int64* start, const int64* step
 #endif
 }
 
+// A tile of a transposed input, whose columns are `step` bytes apart, becomes dense rows.
+static void turn(int32 (*to)[turned_length], int64 from, int64 step, int64 n, int64 rows) {
+  using Four = int32 __attribute__((vector_size(16), aligned(1)));
+  const auto at = [=](int64 i, int64 j) { return reinterpret_cast<int32*>(from + i * step) + j; };
+  const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
+  const auto high = [](Four a, Four b) { return Four{a[2], b[2], a[3], b[3]}; };
+  if (n < 4 || rows < 4) {
+    for (int64 k = 0; k < n * rows; ++k) to[k % rows][k / rows] = *at(k / rows, k % rows);
+    return;
+  }
+  for (int64 left = 0; left < n; left += 4) {
+    for (int64 top = 0; top < rows; top += 4) {
+      const int64 i = minimum(left, n - 4), j = minimum(top, rows - 4);  // the last ones overlap
+      Four x[4];
+      for (int k = 0; k < 4; ++k) __builtin_memcpy(x + k, at(i + k, j), sizeof(Four));
+      const Four a = low(x[0], x[2]), b = low(x[1], x[3]);
+      const Four c = high(x[0], x[2]), d = high(x[1], x[3]);
+      const Four turned[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+      for (int k = 0; k < 4; ++k) __builtin_memcpy(to[j + k] + i, turned + k, sizeof(Four));
+    }
+  }
+}
+
+static void walk_tile(const Walk& walk, const int64* corner, int64 n, int64 rows) {
+  alignas(64) int32 buffers[most_turned][turned_rows][turned_length];
+  const Walk::Axis inner = walk.axis(0), outer = walk.axis(1);
+  int64 address[walk.operands], down[walk.operands];
+  for (int64 k = 0, used = 0; k < walk.operands; ++k) {
+    address[k] = corner[k], down[k] = outer.step[k];
+    if (walk.kinds()[k] != Kind::turned) continue;
+    turn(buffers[used], corner[k], inner.step[k], n, rows);
+    address[k] = reinterpret_cast<int64>(buffers[used++]), down[k] = sizeof buffers[0][0];
+  }
+  for (int64 j = 0; j < rows; ++j, moved(walk, address, address, 1, down)) {
+    walk.streams ? streamed_row(walk, address, inner.step, n) : walk.row(address, inner.step, n);
+  }
+}
+
 OK_EXPORT void walk_tiles(const int64* plan, const int64* words, Range tiles) {
   const Walk& walk = *reinterpret_cast<const Walk*>(plan);
   const Walk::Axis inner = walk.axis(0), outer = walk.axis(1);
-  int64 index[max_rank], corner[walk.operands], address[walk.operands];
+  int64 index[max_rank], corner[walk.operands];
   const auto move = [&](int64 axis, int64 steps) {
     index[axis] += steps;
     moved(walk, corner, corner, steps, walk.axis(axis).step);
   };
   for (int64 k = 0; k < walk.operands; ++k) {
-    corner[k] = walk.is_number()[k] ? reinterpret_cast<int64>(words + k) : words[k];
+    corner[k] = walk.kinds()[k] == Kind::number ? reinterpret_cast<int64>(words + k) : words[k];
   }
   for (int64 axis = 0, rest = tiles.begin; axis < walk.rank; ++axis) {
     const int64 tile = walk.axis(axis).tile, count = (walk.axis(axis).length + tile - 1) / tile;
@@ -75,10 +117,7 @@ OK_EXPORT void walk_tiles(const int64* plan, const int64* words, Range tiles) {
   }
   for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
     const int64 n = minimum(inner.tile, inner.length - index[0]);
-    for (int64 j = 0, rows = minimum(outer.tile, outer.length - index[1]); j < rows; ++j) {
-      moved(walk, address, corner, j, outer.step);
-      walk.streams ? streamed_row(walk, address, inner.step, n) : walk.row(address, inner.step, n);
-    }
+    walk_tile(walk, corner, n, minimum(outer.tile, outer.length - index[1]));
     move(0, inner.tile);  // and carry, as an odometer does
     for (int64 axis = 0; axis + 1 < walk.rank && index[axis] >= walk.axis(axis).length; ++axis) {
       move(axis, -index[axis]);

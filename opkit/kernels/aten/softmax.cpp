@@ -7,6 +7,8 @@
 #include "cpu/lanes.h"
 
 constexpr int run_length = 1024;  // also the most elements in a tile of short rows
+constexpr int short_row = 384;    // the longest of those
+constexpr int most_kept = 8192;   // weights of one row
 constexpr int exp_block = 32;
 
 template <class T> struct Softmax {
@@ -15,7 +17,7 @@ template <class T> struct Softmax {
   const Axes<2>& across;  // the operands of both are the input and the result
   const Axes<2>& along;
   bool logarithm;
-  alignas(64) T shifted[run_length + exp_block], weights[run_length + exp_block];
+  alignas(64) T shifted[run_length], weights[most_kept];
   alignas(64) T tops[run_length], factors[run_length];
 
   Softmax(Source<T> source, Target<T> target, const Axes<2>& across, const Axes<2>& along,
@@ -31,22 +33,27 @@ template <class T> struct Softmax {
     map_run(out, n, [=](auto value) { return value * factor; }, x);
   }
 
-  // weights = exp(shifted). It runs on past n, so that no element is left to a scalar loop.
-  // Memory would be idle meanwhile, so it fetches n elements of what is read and written next.
-  __attribute__((noinline)) void exponentiate(int64 n, int64 next_read, int64 next_written) {
+  // out = exp(x - top). Memory would be idle meanwhile, so it fetches n elements of what is read
+  // and written next: into the second-level cache, as they would crowd this row out of the first.
+  __attribute__((noinline)) void exponentiate(T* out, int64 n, const T* x, T top, int64 next_read,
+                                              int64 next_written) {
     const int size = source.dtype == dtype_of<T> ? sizeof(T) : 2;
     const char* input = static_cast<const char*>(source.data) + next_read * size;
     const char* result = static_cast<const char*>(target.data) + next_written * size;
-    for (int i = 0; i < exp_block; ++i) shifted[n + i] = 0;
-    for (int64 block = 0; block < n; block += exp_block) {
+    const auto block = [=](T* to, const T* from, int64 at) OK_METHOD {
       for (int line = 0; line < exp_block * sizeof(T); line += 64) {
-        __builtin_prefetch(input + block * size + line);
-        __builtin_prefetch(result + block * size + line, 1);
+        __builtin_prefetch(input + at * size + line, 0, 2);
+        __builtin_prefetch(result + at * size + line, 0, 2);
       }
-      OK_INDEPENDENT for (int i = 0; i < exp_block; ++i) {
-        weights[block + i] = ok::exp_of_negative(shifted[block + i]);
-      }
-    }
+      OK_INDEPENDENT for (int i = 0; i < exp_block; ++i) to[i] = ok::exp_of_negative(from[i] - top);
+    };
+    int64 at = 0;
+    OK_SCALAR_LOOP for (; at + exp_block <= n; at += exp_block) block(out + at, x + at, at);
+    if (at == n) return;
+    T rest[exp_block] = {};  // padded, so that no element is left to a scalar exp
+    map_run(rest, n - at, itself, x + at);
+    block(rest, rest, at);
+    map_run(out + at, n - at, itself, rest);
   }
 
   // From the sums of the weights to what the last pass subtracts, or multiplies by.
@@ -66,7 +73,8 @@ template <class T> struct Softmax {
       const T* x = source.read(at[0] + j * across.step(0), along.step(0), n, weights + j * n);
       subtract(shifted + j * n, n, x, largest(x, n));
     }
-    exponentiate(rows * n, at[0] + rows * across.step(0), at[1]);
+    const int64 next_read = at[0] + rows * across.step(0);
+    exponentiate(weights, rows * n, shifted, 0, next_read, at[1] + rows * across.step(1));
     for (int64 j = 0; j < rows; ++j) factors[j] = T(sum_run(weights + j * n, n, itself).rounded());
     finish_factors(rows);
     for (int64 j = 0; j < rows; ++j) {
@@ -78,12 +86,14 @@ template <class T> struct Softmax {
     }
   }
 
-  // One row, a run at a time. The weights wait in the result, or if they cannot are computed again.
-  void long_row(const int64* at) {
-    const bool keeps = !logarithm && target.is_dense(along.step(1));
+  // One row, a run at a time. Its weights wait in the buffer if they fit, or else in the result.
+  // If neither will do, they are computed again.
+  void long_row(int64 from, int64 to) {
+    T* kept = along.size <= most_kept ? weights : target.place(to, along.step(1), nullptr);
+    if (logarithm) kept = nullptr;
     const auto length = [&](int64 i) { return least(along.size - i, run_length); };
     const auto read = [&](int64 i) {
-      return source.read(at[0] + i * along.step(0), along.step(0), length(i), shifted);
+      return source.read(from + i * along.step(0), along.step(0), length(i), shifted);
     };
     T top = -ok::infinity<T>;
     for (int64 i = 0; i < along.size; i += run_length) {
@@ -92,22 +102,24 @@ template <class T> struct Softmax {
 
     Total<T> total = {};
     for (int64 i = 0; i < along.size; i += run_length) {
-      subtract(shifted, length(i), read(i), top);
-      exponentiate(length(i), at[0] + across.step(0) + i, at[1] + i);
-      total = total + sum_run(weights, length(i), itself);
-      if (keeps) map_run(target.place(at[1] + i, 1, weights), length(i), itself, weights);
+      T* run = kept ? kept + i : weights;
+      const int64 next_written = to + i + (kept && kept != weights ? run_length : 0);
+      exponentiate(run, length(i), read(i), top, from + across.step(0) + i, next_written);
+      total = total + sum_run(run, length(i), itself);
     }
     factors[0] = T(total.rounded());
     finish_factors(1);
 
     for (int64 i = 0; i < along.size; i += run_length) {
-      const int64 n = length(i), to = at[1] + i * along.step(1);
-      T* out = target.place(to, along.step(1), weights);
-      if (!keeps) subtract(shifted, n, read(i), top);
-      if (!keeps && !logarithm) exponentiate(n, at[0] + i + n, to);
-      if (logarithm) subtract(out, n, shifted, factors[0]);
-      else multiply(out, n, keeps ? out : weights, factors[0]);
-      target.write(to, along.step(1), n, out);
+      const int64 n = length(i), place = to + i * along.step(1);
+      T* out = target.place(place, along.step(1), shifted);
+      if (logarithm) {
+        map_run(out, n, [=, log = factors[0]](auto x) { return x - top - log; }, read(i));
+      } else {
+        if (!kept) exponentiate(weights, n, read(i), top, from + i + n, place);
+        multiply(out, n, kept ? kept + i : weights, factors[0]);
+      }
+      target.write(place, along.step(1), n, out);
     }
   }
 
@@ -117,6 +129,7 @@ template <class T> struct Softmax {
     const auto read = [&](int64 i) {
       return source.read(at[0] + i * along.step(0), across.step(0), n, shifted);
     };
+    const auto next_line = [&](int64 i) { return at[0] + (i + 1) * along.step(0); };
     Total<T> totals[run_length];
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = -ok::infinity<T>, totals[j] = {};
     for (int64 i = 0; i < along.size; ++i) {
@@ -126,7 +139,7 @@ template <class T> struct Softmax {
 
     for (int64 i = 0; i < along.size; ++i) {
       map_run(shifted, n, minus, read(i), tops);
-      exponentiate(n, at[0] + (i + 1) * along.step(0), at[1] + i * along.step(1));
+      exponentiate(weights, n, shifted, 0, next_line(i), at[1] + i * along.step(1));
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) totals[j] = totals[j] + Total<T>{weights[j]};
       if (keeps) map_run(target.place(at[1] + i * along.step(1), 1, weights), n, itself, weights);
     }
@@ -137,7 +150,7 @@ template <class T> struct Softmax {
       const int64 to = at[1] + i * along.step(1);
       T* out = target.place(to, across.step(1), weights);
       if (!keeps) map_run(shifted, n, minus, read(i), tops);
-      if (!keeps && !logarithm) exponentiate(n, at[0] + (i + 1) * along.step(0), to);
+      if (!keeps && !logarithm) exponentiate(weights, n, shifted, 0, next_line(i), to);
       if (logarithm) map_run(out, n, minus, shifted, factors);
       else map_run(out, n, times, keeps ? out : weights, factors);
       target.write(to, across.step(1), n, out);
@@ -153,8 +166,14 @@ void softmax(ok::Range tiles, const void* x, void* out, int64 dtype, const int64
   Softmax<T> work({x, Dtype(dtype)}, {out, Dtype(dtype)}, across, along, logarithm);
   for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
     const auto [at, rows] = across.tile(tile, most_rows);
-    if (by_columns) work.columns(at, rows);
-    else if (along.size <= run_length) work.short_rows(at, rows);
-    else work.long_row(at);
+    if (by_columns) {
+      work.columns(at, rows);
+    } else if (along.size <= short_row) {
+      work.short_rows(at, rows);
+    } else {
+      OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) {
+        work.long_row(at[0] + j * across.step(0), at[1] + j * across.step(1));
+      }
+    }
   }
 }

@@ -34,7 +34,7 @@ template <class T, class Of, class Join> struct Chains {
   // Four chains, since each step of one waits for the step before. In a long run each takes a
   // quarter: the processor fetches four streams from memory faster than one.
   OK_METHOD Vector<T> four(int64 begin, int64 end) const {
-    const bool is_long = n * sizeof(T) >= 16384;
+    const bool is_long = n * sizeof(T) >= 65536;
     const int64 gap = is_long ? steps() * width : width, advance = is_long ? width : 4 * width;
     const T* next = x + begin * advance;
     Vector<T> a = of(load(next)), b = of(load(next + gap));

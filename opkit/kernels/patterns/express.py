@@ -60,7 +60,10 @@ def express(op: Operator, shortcut: Shortcut, stack: Stack, any_value: Collectio
 
 
 class _Writer:
-    """Lines of Python, in which `x0`, `x1`, ... are the arguments, and the values they name."""
+    """Lines of Python, in which `x0`, `x1`, ... are the arguments, and the values they name.
+
+    `a0`, `a1`, ... are the addresses of their storages.
+    """
 
     def __init__(self) -> None:
         self.names: dict[str, Any] = {"Tensor": Tensor, "key_of": key_of}
@@ -115,9 +118,11 @@ class _Writer:
         out = f"x{shortcut.out}"
         yield f"storage = {out}.storage"
         yield "if not storage.writable: return None"
-        for x in (f"x{place}" for place in shortcut.read):
-            is_other = f" and {x} is not {out}" if shortcut.in_place else ""
-            yield f"if {x}.storage.meets(storage){is_other}: return None"
+        yield f"start = a{shortcut.out} = storage.host_address"
+        for i in shortcut.read:  # `Storage.meets`, written out: a call would cost a tenth of all
+            is_other = f" and x{i} is not {out}" if shortcut.in_place else ""
+            yield f"a{i} = x{i}.storage.host_address"
+            yield f"if -storage.nbytes < start - a{i} < x{i}.storage.nbytes{is_other}: return None"
         yield from self.attempt(self.filling(shortcut, stack))
         yield "storage.version += 1"
         yield f"return {out}"
@@ -127,7 +132,7 @@ class _Writer:
         if not isinstance(fill, NativeCall):
             return f"{self.name(fill)}({', '.join(f'x{place}' for place in places)})"
         words = [
-            f"x{i}.storage.host_address + x{i}.offset * {stack[i].dtype.itemsize}"
+            f"a{i} + x{i}.offset * {stack[i].dtype.itemsize}"
             if isinstance(stack[i], Tensor)
             else f"x{i}"
             for i in places

@@ -102,9 +102,46 @@ template <class T> OK_INLINE T atanh(T x) {
   return copysign(log1p_as<T>(2 * size / (1 - size)) / 2, x);
 }
 
-// exp(y log x), for x >= 0. An error in the product grows by as much as the product is large,
-// which is why the logarithm needs its extra bits.
+// pow is exp(y log x). An error in the product grows by as much as the product is large, so the
+// logarithm needs extra bits. With fma, a float can keep them in a second float, since
+// fma(a, b, -a * b) is just what a product has lost. A vector holds twice as many as of doubles.
+struct Floats { float high, low; };
+
+constexpr double ln2 = 0.6931471805599453;
+constexpr double log2_term(int k) { return log_term(k) / ln2; }
+constexpr double exp2_term(int k) { return k == 0 ? 1 : exp2_term(k - 1) * ln2 / k; }
+constexpr Floats in_floats(double x) { return {float(x), float(x - float(x))}; }
+
+// Only the series' terms in s and s^3 are large enough to need both floats.
+OK_INLINE Floats long_log2(float x) {
+  constexpr Floats a = in_floats(log2_term(0)), b = in_floats(log2_term(1));
+  const auto [n, f] = split(x);
+  const float divisor = 2 + f, inverse = 1 / divisor, s = f * inverse;
+  const float s_low = fma(-s, (2 - divisor) + f, fma(-s, divisor, f)) * inverse;
+  const float square = s * s, cube = square * s;
+  const float cube_low = fma(fma(s, s, -square), s, fma(square, s, -cube));
+  const float first = s * a.high, sum = fma(cube, b.high, first);
+  float low = fma(s, a.high, -first) + fma(cube, b.high, first - sum);
+  low = fma(cube, fma(square, series<log2_term, 2, 5>(square), b.low), low);
+  low = fma(s_low, fma(square, a.high, a.high), fma(s, a.low, fma(cube_low, b.high, low)));
+  const float high = with_log_limits(x, n) + sum;
+  return {high, ((n - high) + sum) + low};
+}
+
+// 2^(y log). The error before the last rounding is under half a step, so 3^2 is exactly 9.
+OK_INLINE float exp2_of_product(float y, Floats log) {
+  constexpr Floats a = in_floats(exp2_term(1));
+  const auto [whole, n] = nearest_whole(within(y * log.high, -160.0f, 160.0f), 1.0f);
+  const float rough = fma(y, log.high, -n), r = fma(y, log.low, rough);
+  const float r_low = fma(y, log.low, rough - r), sum = fma(r, a.high, 1.0f);
+  const float low = fma(r_low, a.high, fma(r, a.high, 1 - sum));
+  const float found = sum + fma(r, fma(r, series<exp2_term, 2, 8>(r), a.low), low);
+  return n == 160 ? infinity<float> : n == -160 ? 0 : scaled(found, whole);
+}
+
+// For x >= 0.
 template <class T> OK_INLINE T positive_power(T x, T y) {
+  if constexpr (has_fma && sizeof(T) == sizeof(float)) return exp2_of_product(y, long_log2(x));
   Pair log = long_log(x);
   log.high = with_log_limits(double(x), log.high);
   const Pair product = log * Pair{y, 0};
