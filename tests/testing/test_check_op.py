@@ -345,3 +345,10 @@ def test_guarded_memory_fills_this_threads_tensors_and_watches_their_margins():
         guarded_memory(),
     ):
         np.lib.stride_tricks.as_strided(ok.empty(2).numpy(), (3,))[2] = 0
+
+
+def test_a_kernel_that_does_not_compile_is_reported_with_the_compilers_words():
+    with ok.Library("typo") as lib:
+        kernels.pointwise(lib, "f(Tensor x) -> Tensor", kernels.INT_TO_FLOAT, np.tanh, "tnah(x)")
+        with pytest.raises(CheckError, match=r"error: .*tnah"):
+            check_op(ok.ops.typo.f, dtypes=["float32"])

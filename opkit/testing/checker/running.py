@@ -160,6 +160,8 @@ def _is_misuse(error: OpkitError, raised_in: dict[str, Any]) -> bool:
 
 
 def described(error: Exception | None) -> str:
-    """Its type and first line."""
+    """Its type and first line. What a compiler says comes after that, and is wanted too."""
+    if isinstance(error, CompileError):
+        return f"CompileError: {error}"
     line = next(iter(str(error).splitlines()), "")
     return f"{type(error).__name__}: {line[:200]}".removesuffix(": ")
