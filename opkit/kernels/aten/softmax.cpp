@@ -3,6 +3,9 @@
 // Each row takes three passes: find the largest element, add up exp(x - largest), and divide. With
 // the largest at 0, exp cannot overflow. A NaN needs no care: it reaches every result by the sum.
 // Only the first pass waits for memory, and exp is most of the work.
+//
+// The logarithm is log1p of the sum less 1. The largest weight is exactly 1, and is left out of the
+// sum, or it would round the others away and a log probability near 0 would have no digits.
 
 #include "cpu/lanes.h"
 
@@ -10,6 +13,13 @@ constexpr int run_length = 1024;  // also the most elements in a tile of short r
 constexpr int short_row = 384;    // the longest of those
 constexpr int most_kept = 8192;   // weights of one row
 constexpr int exp_block = 32;
+
+constexpr auto no_top = [](auto weight) { return weight == 1 ? decltype(weight){} : weight; };
+// NaN counts too, so that every row has at least one.
+constexpr auto count_tops = [](auto weight) {
+  const decltype(weight) zero = {};
+  return weight < 1 ? zero : zero + 1;
+};
 
 template <class T> struct Softmax {
   Source<T> source;
@@ -56,10 +66,20 @@ template <class T> struct Softmax {
     map_run(out + at, n - at, itself, rest);
   }
 
+  // The sum of a run of weights. If `owes_one`, it takes off the row's 1 as soon as it can.
+  OK_INLINE Total<T> sum_weights(const T* run, int64 n, bool& owes_one) {
+    const Total<T> all = sum_run(run, n, itself);
+    if (!owes_one || !(all.value >= 1)) return all;
+    if (all.value >= 2) return owes_one = false, all + Total<T>{-1};  // little cancels
+    const Total<T> others = sum_run(run, n, no_top);
+    owes_one = others.value == all.value;
+    return others;
+  }
+
   // From the sums of the weights to what the last pass subtracts, or multiplies by.
   __attribute__((noinline)) void finish_factors(int64 n) {
     if (logarithm) {
-      OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = ok::log(factors[j]);
+      OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = ok::log1p(factors[j]);
     } else {
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = 1 / factors[j];
     }
@@ -75,7 +95,14 @@ template <class T> struct Softmax {
     }
     const int64 next_read = at[0] + rows * across.step(0);
     exponentiate(weights, rows * n, shifted, 0, next_read, at[1] + rows * across.step(1));
-    for (int64 j = 0; j < rows; ++j) factors[j] = T(sum_run(weights + j * n, n, itself).rounded());
+    if (logarithm && sum_run(weights, rows * n, count_tops).value == rows) {  // one in each row
+      for (int64 j = 0; j < rows; ++j) factors[j] = T(sum_run(weights + j * n, n, no_top).rounded());
+    } else {
+      for (int64 j = 0; j < rows; ++j) {
+        bool owes_one = logarithm;
+        factors[j] = T(sum_weights(weights + j * n, n, owes_one).rounded());
+      }
+    }
     finish_factors(rows);
     for (int64 j = 0; j < rows; ++j) {
       const int64 to = at[1] + j * across.step(1);
@@ -101,11 +128,12 @@ template <class T> struct Softmax {
     }
 
     Total<T> total = {};
+    bool owes_one = logarithm;
     for (int64 i = 0; i < along.size; i += run_length) {
       T* run = kept ? kept + i : weights;
       const int64 next_written = to + i + (kept && kept != weights ? run_length : 0);
       exponentiate(run, length(i), read(i), top, from + across.step(0) + i, next_written);
-      total = total + sum_run(run, length(i), itself);
+      total = total + sum_weights(run, length(i), owes_one);
     }
     factors[0] = T(total.rounded());
     finish_factors(1);
@@ -137,9 +165,17 @@ template <class T> struct Softmax {
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = ok::maximum(tops[j], x[j]);
     }
 
+    T* owed = factors;  // 1, until the row's first weight of 1 has been left out
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) owed[j] = 1;
     for (int64 i = 0; i < along.size; ++i) {
       map_run(shifted, n, minus, read(i), tops);
       exponentiate(weights, n, shifted, 0, next_line(i), at[1] + i * along.step(1));
+      if (logarithm) {
+        OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
+          const T due = owed[j], paid = weights[j] == 1 ? due : 0;
+          weights[j] -= paid, owed[j] = due - paid;
+        }
+      }
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) totals[j] = totals[j] + Total<T>{weights[j]};
       if (keeps) map_run(target.place(at[1] + i * along.step(1), 1, weights), n, itself, weights);
     }

@@ -6,15 +6,17 @@
 #include "team.cuh"
 
 struct Weights {
-  struct Partial { Wide top, sum; };  // the sum of exp(x - top), where top is the largest x
+  // `top` is the largest x, and `others` the sum of exp(x - top) over the rest. Top's own weight is
+  // 1, which would round the others away: a log probability near 0 would have no digits.
+  struct Partial { Wide top, others; };
 
   // Until a finite x turns up, top is -inf, and -inf - -inf would be NaN.
   OK_INLINE Wide weight(Wide x, Wide top) {
     return ok::exp(x - (top == -ok::infinity<Wide> ? Wide(0) : top));
   }
   OK_INLINE Partial join(Partial a, Partial b) {
-    const Wide top = ok::maximum(a.top, b.top);
-    return {top, a.sum * weight(a.top, top) + b.sum * weight(b.top, top)};
+    const Partial high = a.top < b.top ? b : a, low = a.top < b.top ? a : b;
+    return {high.top, high.others + (low.others + 1) * weight(low.top, high.top)};
   }
 };
 
@@ -27,17 +29,14 @@ extern "C" __global__ void softmax(const T* input, T* out, ok::Walk<2> rows, ok:
 
   Weights::Partial mine = {-ok::infinity<Wide>, 0};
   const auto take = [&](const auto pack, ok::Numbers<2>) {
-    Wide top = mine.top;
 #pragma unroll
-    for (int k = 0; k < pack.size; ++k) top = ok::maximum(top, ok::widen(pack[k]));
-    mine = {top, mine.sum * Weights::weight(mine.top, top)};  // a new top shrinks the sum so far
-#pragma unroll
-    for (int k = 0; k < pack.size; ++k) mine.sum += Weights::weight(ok::widen(pack[k]), top);
+    for (int k = 0; k < pack.size; ++k) mine = Weights::join(mine, {ok::widen(pack[k]), 0});
   };
   if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), take);
   const Weights::Partial all = team.join<Weights>(mine);
 
-  const Wide scale = logarithm ? ok::log(all.sum) : 1 / all.sum;
+  const Wide others = all.others + (all.top - all.top);  // NaN if top is infinite, as its weight is
+  const Wide scale = logarithm ? ok::log1p(others) : 1 / (1 + others);
   const auto give = [&](auto pack, const ok::Numbers<2> at) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) {

@@ -77,4 +77,8 @@ def softmax(self: Array, dim: int) -> Any:
 )
 def log_softmax(self: Array, dim: int) -> Any:
     shifted = _shifted(self, dim)
-    return shifted - np.log(_total(np.exp(shifted), dim))
+    # The largest weight is 1, and adding it would round the others away: log(1 + 1e-9) would be 0.
+    is_top = shifted == 0
+    ties = np.count_nonzero(is_top, dim, keepdims=True) - 1
+    others = (np.exp(shifted) - is_top).sum(dim, float64, keepdims=True) + ties
+    return shifted - np.log1p(others).astype(self.dtype)
