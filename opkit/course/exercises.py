@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from opkit.backends.cpu.checked import checked_kernels
 from opkit.core.errors import ArgumentError, InvalidValueError, did_you_mean
 from opkit.course import lessons
 from opkit.course.checking import Attempt, Wrong
@@ -16,6 +17,7 @@ from opkit.course.excerpts import Excerpt, pasteable, source
 
 SOLVED, WRONG, UNSOLVED = "solved", "not right yet", "not solved yet"
 _MARKS = {SOLVED: "[x]", WRONG: "[?]", UNSOLVED: "[ ]"}
+_LOOP_SECONDS = 2.0  # the checks are small, so C++ that takes longer is in an endless loop
 
 _Solution = TypeVar("_Solution", bound=Callable[..., Any])
 
@@ -143,7 +145,8 @@ def _run(task: Exercise, attempt: Attempt) -> tuple[str, str]:
     try:
         if attempt.answer is ...:
             raise NotImplementedError
-        task.check(attempt)
+        with checked_kernels(timeout=_LOOP_SECONDS):
+            task.check(attempt)
     except Wrong as wrong:
         problem = str(wrong)
     except (Exception, SystemExit) as error:

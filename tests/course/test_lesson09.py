@@ -16,12 +16,12 @@ def bound(terms=2, itemsize=4, result=1, join=max):
     return least_time
 
 
-def summing(first="rows.begin", kind="float", lanes=8, end="n", clear=True):
+def summing(first="rows.begin", kind="float", lanes=8, end="n", step="++i", clear=True):
     source = f"""void mine(ok::Range rows, const float* x, float* sums, ok::int64 n) {{
         {kind} kept[{lanes}] = {{}};
         for (ok::int64 r = {first}; r < rows.end; ++r) {{
             {f"{kind} p[{lanes}] = {{}};" if clear else "auto* p = kept;"}
-            for (ok::int64 i = 0; i < {end}; ++i) p[i % {lanes}] += x[r * n + i];
+            for (ok::int64 i = 0; i < {end}; {step}) p[i % {lanes}] += x[r * n + i];
             {kind} total = 0;
             for (int lane = 0; lane < {lanes}; ++lane) total += p[lane];
             sums[r] = total;
@@ -78,7 +78,9 @@ WRONG = [
     ("row_sums", summing(kind="double"), "float partial sum i % 8"),
     ("row_sums", summing(first="0"), "belong to other threads"),
     ("row_sums", summing(end="n / 8 * 8"), "whether or not 8 divides n"),
-    ("row_sums", summing(end="(n + 7) / 8 * 8"), "add each element once"),
+    ("row_sums", summing(end="(n + 7) / 8 * 8"), "out-of-bounds at line 5"),
+    ("row_sums", summing(step="++r"), "out-of-bounds at line 5"),
+    ("row_sums", summing(step="i *= 2"), "timeout at line 5"),
     ("row_sums", summing(clear=False), "Start each row from 0"),
     ("row_sums", summing(end="length"), "length"),
     ("row_sums", lambda: "void row_sums() {}", "return an ok.cpu.Kernel"),
@@ -103,6 +105,7 @@ def test_another_right_answer_is_accepted(name, answer):
     assert verdict, verdict
 
 
+@pytest.mark.filterwarnings("ignore:the compiler warns")
 @pytest.mark.parametrize(("name", "answer", "complaint"), WRONG)
 def test_a_plausible_wrong_answer_is_rejected(name, answer, complaint):
     verdict = course.Lesson(9).check(answer, name)

@@ -1,19 +1,26 @@
 """Compiled libraries on disk. The folder is disposable: anything in it can be built again."""
 
 import atexit
+import codecs
 import contextlib
 import ctypes
 import functools
 import hashlib
 import os
+import re
 import shutil
 import tempfile
 import uuid
 from pathlib import Path
+from typing import NamedTuple
 
 from opkit.backends.cpu import codegen, toolchain
-from opkit.backends.cpu.toolchain import Compiler
+from opkit.backends.cpu.toolchain import Built, Compiler
 from opkit.core.errors import CompileError
+
+_READS_FILES = re.compile(r"#\s*(include|import|embed)|__has_include")
+# The preprocessor's mark for entering a file. A system header's has a 3 after the 1.
+_ENTERED_FILE = re.compile(rb'^# \d+ "(.*)" 1\r?$', re.MULTILINE)
 
 
 def folder() -> Path:
@@ -45,10 +52,46 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:24]
 
 
-def load(source: str, compiler: Compiler) -> ctypes.CDLL:
-    """The library for `source`, compiled now unless the cache has it."""
+class Library(ctypes.CDLL):
+    """A loaded library, and what the compiler said when it built it."""
+
+    def __init__(self, file: Path) -> None:
+        super().__init__(str(file))
+        self.path, log = str(file), file.with_suffix(".log")
+        self.warnings = log.read_text("utf-8", "replace") if log.exists() else ""
+
+
+class Includes(NamedTuple):
+    """What the compiler reads for a source, besides the source."""
+
+    key: str = ""  # a digest of the preprocessed text
+    files: tuple[tuple[Path, bytes], ...] = ()  # those that are not the system's, as they were
+
+    @property
+    def is_current(self) -> bool:
+        try:
+            return all(path.read_bytes() == data for path, data in self.files)
+        except OSError:
+            return False
+
+
+def includes(source: str, compiler: Compiler) -> Includes:
+    """Asks the preprocessor, if the source has any directive that reads a file."""
+    if not _READS_FILES.search(source):
+        return Includes()
+    text = compiler.with_flags("-E").compile(source).output
+    names = {os.fsdecode(codecs.escape_decode(name)[0]) for name in _ENTERED_FILE.findall(text)}
+    paths = [path for path in map(Path, sorted(names)) if path.is_absolute()]
+    return Includes(digest(text), tuple((path, path.read_bytes()) for path in paths))
+
+
+def load(source: str, compiler: Compiler, included: str = "", file: str = "kernel.cpp") -> Library:
+    """The library for `source`, compiled now unless the cache has it.
+
+    `included` is the key of its `includes`, and `file` the name under which it is compiled.
+    """
     try:
-        parts = (source, compiler.identity, *toolchain.FLAGS, toolchain.processor())
+        parts = (source + included, compiler.identity, *compiler.flags, toolchain.processor())
     except OSError as error:
         raise CompileError(f"{compiler.name} cannot be found: {error.strerror}") from None
     key = digest("\0".join(parts).encode())
@@ -56,19 +99,22 @@ def load(source: str, compiler: Compiler) -> ctypes.CDLL:
         for path in (folder() / key).glob("*.so"):
             # A file is named by its contents, because loading a damaged one can kill the process.
             if path.stem == digest(path.read_bytes()):
-                return ctypes.CDLL(str(path))
-    binary = compiler.compile(source)
+                return Library(path)
+    built = compiler.compile(source, file)
     with contextlib.suppress(OSError):
-        return _store(folder() / key, binary)
+        return _store(folder() / key, built)
     try:  # the cache is read-only, full, or mounted without the right to execute
-        return _store(private_folder() / key, binary)
+        return _store(private_folder() / key, built)
     except OSError as error:
         raise CompileError(f"what {compiler.name} built cannot be loaded: {error}") from None
 
 
-def _store(entry: Path, binary: bytes) -> ctypes.CDLL:
-    write(file := entry / f"{digest(binary)}.so", binary)
-    return ctypes.CDLL(str(file))
+def _store(entry: Path, built: Built) -> Library:
+    file = entry / f"{digest(built.output)}.so"
+    if built.warnings:
+        write(file.with_suffix(".log"), built.warnings.encode())
+    write(file, built.output)
+    return Library(file)
 
 
 def write(file: Path, data: bytes) -> None:
@@ -82,17 +128,23 @@ def write(file: Path, data: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
-def compiled(source: str) -> ctypes.CDLL:
+def compiled(source: str) -> Library:
     """`load`, with the compiler that works."""
+    return load(source, required_compiler())
+
+
+def required_compiler() -> Compiler:
+    """`working_compiler`, for a caller that cannot do without."""
     compiler = working_compiler()
     if isinstance(compiler, str):
         raise CompileError(f"there is no C++ compiler: {compiler}")
-    return load(source, compiler)
+    return compiler
 
 
 def runtime_source() -> str:
     """What every kernel needs, so it is also what a compiler is tried on."""
-    return codegen.headers() + codegen.own_file("pool.cpp") + codegen.own_file("walk.cpp")
+    files = ("signals.cpp", "pool.cpp", "walk.cpp")
+    return codegen.headers() + "".join(map(codegen.own_file, files))
 
 
 @functools.cache

@@ -1,32 +1,27 @@
 """A C++ function that the thread pool calls on ranges of items: the twin of a CUDA kernel."""
 
 import array
-import ctypes
 import functools
-import re
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, SupportsIndex
 
 import numpy as np
 
-from opkit.backends.cpu import cache, codegen, threads
+from opkit.backends.cpu import checked, threads
 from opkit.backends.cpu.calls import NativeCall
-from opkit.backends.parameters import (
-    Parameter,
-    as_number,
-    check_pointer,
-    check_source,
-    parameter_count,
-    parameter_names,
-    read_parameters,
-)
+from opkit.backends.cpu.program import Program, compile_kernel
+from opkit.backends.cuda.faults import KernelFault
+from opkit.backends.parameters import Parameter, as_number, check_pointer, check_source
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import int64
-from opkit.core.errors import ArgumentError, CompileError, InvalidValueError, OpkitError
+from opkit.core.errors import ArgumentError, InvalidValueError, OpkitError
 from opkit.core.tensor import Tensor
 
-_SIGNATURE_BYTES = 4 + 128 * 20  # `Signature` in kernel.h
-_AFTER = "opkit_entry.h"  # what the compiler calls kernel.h
+_AFTER_A_CRASH = (
+    "To find the line, launch it inside `with ok.cpu.checked():`. "
+    "If it wrote out of bounds, restart Python first."
+)
 
 
 class Kernel:
@@ -34,12 +29,16 @@ class Kernel:
 
     It is called on several threads, each time with other items. It may use the prelude's maths
     (`ok::exp`), but no library. It gets only a tensor's address, so tensors must be contiguous,
-    unless `strided` says that it applies strides itself. Nothing checks where it reads and writes.
+    unless `strided` says that it applies strides itself. Its addresses are checked only
+    inside `ok.cpu.checked()`.
     """
+
+    _is_users = True  # its compiler's warnings are shown, and its loops are never assumed to end
 
     def __init__(self, source: str, name: str, *, strided: bool = False) -> None:
         self.source, self.name = check_source(source, name)
         self.strided = strided
+        self._program: Program | None = None
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
@@ -56,7 +55,15 @@ class Kernel:
 
     def fit(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
         """`launch` with descriptors in place of tensors. The function it returns takes those."""
-        return functools.partial(_checked, Launch(self, count, arguments, cost))
+        return functools.partial(_call, Launch(self, count, arguments, cost))
+
+    def _compiled(self) -> Program:
+        program = compile_kernel(self.source, self.name, self._is_users)
+        if program is not self._program and program.library.warnings:
+            words = f"the compiler warns about {self.name}:\n{program.library.warnings.rstrip()}"
+            warnings.warn(words, RuntimeWarning, stacklevel=1)
+        self._program = program
+        return program
 
 
 class Launch(NativeCall):
@@ -72,28 +79,30 @@ class Launch(NativeCall):
         self.descriptors = [each for each in arguments if isinstance(each, TensorDescriptor)]
         self._work = cost * sum(int(each.numel) * each.dtype.itemsize for each in self.descriptors)
         super().__init__("q" * len(self.descriptors))
-        self._tuples: list[array.array[int]] = []  # the plan points at these
+        self.tuples: dict[Parameter, array.array[int]] = {}  # the plan points at these
 
     @functools.cached_property
-    def parameters(self) -> list[Parameter]:
-        return _compiled(self.kernel.source, self.kernel.name)[1]
+    def program(self) -> Program:
+        return self.kernel._compiled()
 
     def _job(self) -> Callable[[bytes], object]:
-        task, _ = _compiled(self.kernel.source, self.kernel.name)
+        task = self.program.library.opkit_task
         try:
-            return threads.job(task, self.count, self._work, self._plan())
+            return threads.job(task, self.count, self._work, self.plan)
         except OpkitError as error:
             raise error.within(self.kernel.name) from None
 
-    def _plan(self) -> list[int]:
+    @functools.cached_property
+    def plan(self) -> list[int]:
         """The pairs that `argument` in kernel.h reads."""
-        if len(self.arguments) != len(self.parameters):
+        parameters = self.program.parameters
+        if len(self.arguments) != len(parameters):
             raise ArgumentError(
-                f"expected {len(self.parameters)} arguments after the count, found "
-                f"{len(self.arguments)}.\nIt takes ({', '.join(map(str, self.parameters))})."
+                f"expected {len(parameters)} arguments after the count, found "
+                f"{len(self.arguments)}.\nIt takes ({', '.join(map(str, parameters))})."
             )
         plan, words = [], iter(range(len(self.descriptors)))
-        for parameter, value in zip(self.parameters, self.arguments, strict=True):
+        for parameter, value in zip(parameters, self.arguments, strict=True):
             if parameter.is_pointer and isinstance(value, TensorDescriptor):
                 check_pointer(parameter, value, self.kernel.strided)
                 plan += [next(words), 0]
@@ -115,11 +124,11 @@ class Launch(NativeCall):
                 "Check the order of the arguments. `fit` takes a tensor's descriptor."
             )
         item = parameter._replace(kind=int64.kind, size=int64.itemsize)
-        self._tuples.append(ints := array.array("q", [int(as_number(item, n)) for n in value]))
+        ints = self.tuples[parameter] = array.array("q", [int(as_number(item, n)) for n in value])
         return ints.buffer_info()[0]
 
 
-def _checked(launch: Launch, *tensors: Tensor) -> None:
+def _call(launch: Launch, *tensors: Tensor) -> None:
     launch.prepare()  # its checks come first
     found = [each.descriptor if isinstance(each, Tensor) else type(each) for each in tensors]
     if found != launch.descriptors:
@@ -127,33 +136,18 @@ def _checked(launch: Launch, *tensors: Tensor) -> None:
             f"{launch.kernel.name} was fitted to {launch.descriptors},\nfound {found}.\n"
             "Pass a tensor for each descriptor, in the same order."
         )
-    pairs = zip(launch.parameters, launch.arguments, strict=True)
+    pairs = zip(launch.program.parameters, launch.arguments, strict=True)
     pointers = [parameter for parameter, value in pairs if isinstance(value, TensorDescriptor)]
-    for parameter, tensor in zip(pointers, tensors, strict=True):
+    operands = list(zip(pointers, tensors, strict=True))
+    for parameter, tensor in operands:
         if not (parameter.is_const or tensor.storage.writable):
             raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
-    launch(*tensors)
-
-
-@functools.cache
-def _compiled(source: str, name: str) -> tuple[Any, list[Parameter]]:
-    text = (
-        f'{codegen.headers()}\n#line 1 "kernel.cpp"\n{source}\n\n'
-        f'#line 1 "{_AFTER}"\n#define OK_KERNEL {name}\n{codegen.own_file("kernel.h")}'
-    )
     try:
-        library = cache.compiled(text)
-    except CompileError as error:
-        if f"\n{_AFTER}" not in str(error):
-            raise error.within(name) from None
-        raise CompileError(
-            f"the source has no one function `void {name}(ok::Range items, ...)`.\n"
-            "Give a template all its arguments, as in 'scale<float>', and close every brace."
-        ) from None
-    library.opkit_signature.restype = ctypes.c_void_p
-    signature = ctypes.string_at(library.opkit_signature(), _SIGNATURE_BYTES)
-    bare = re.sub(r".*::", "", name.partition("<")[0]).strip()
-    declared = re.search(rf"\bvoid\s+{bare}\s*\(([^{{;]*)\)\s*\{{", source)
-    count = parameter_count(signature)
-    names = parameter_names(declared[1].partition(",")[2] if declared else "", count)
-    return library.opkit_task, read_parameters(signature, names)
+        if checked.local.timeout is None:
+            launch(*tensors)
+        else:
+            checked.run(launch.program, launch.count, launch.plan, operands, launch.tuples)
+    except KernelFault as fault:
+        if checked.local.timeout is None:
+            fault.args = (f"{fault}\n{_AFTER_A_CRASH}",)
+        raise fault.within(launch.kernel.name) from None

@@ -4,15 +4,6 @@
 
 namespace ok {
 
-// Python's portable threads and locks, none of which needs the GIL. So no C library is linked.
-struct System {
-  unsigned long (*start_thread)(void (*)(void*), void*);
-  void* (*new_lock)();
-  int (*acquire)(void* lock, int wait);
-  void (*release)(void* lock);
-  int (*yield)();
-};
-
 // Alone on its cache line, or a write to a neighbour would take the line from those who watch it.
 struct alignas(64) Shared {
   int64 value;
@@ -24,7 +15,6 @@ struct alignas(64) Shared {
 constexpr int max_threads = 256;
 constexpr int watch_rounds = 600;
 
-static System os;
 static int64 thread_limit = 1;
 static int64 started = 1;  // thread 0 is whoever calls
 static Shared busy;        // whether a job has the pool
@@ -32,7 +22,9 @@ static Shared ticket;      // which job is open, and for how many threads: seria
 static Shared inside;      // workers that may be touching the open job
 static struct alignas(64) { const Job* job; const int64* words; int64 serial; } open;
 static Shared claimed[max_threads];  // how far each thread's share of the items has been taken
-static struct { Shared asleep; void* bell; } workers[max_threads];
+static Shared crash;                 // the signal with which a worker left the open job
+static struct { Shared asleep; void* bell; unsigned long thread; } workers[max_threads];
+static bool is_watched;  // whether the main thread's watchdog has been started
 
 static void perform(const Job& job, const int64* words, Range items) {
   job.task(reinterpret_cast<const int64*>(&job + 1), words, items);
@@ -64,24 +56,28 @@ template <class Test> static bool soon(Test is_ready) {
     __asm__ volatile("isb");
 #endif
   }
-  os.yield();
+  yield();
   return false;
 }
 
 static void serve(void* number) {
   const int64 self = reinterpret_cast<int64>(number);
   int64 served = 0, seen = 0;
+  SignalStack stack;
+  stack.use();
   const auto is_wanted = [&] { return (seen = ticket.get()) != served && self < (seen & 0xffff); };
   for (int idle = 0;; ++idle) {
     if (soon(is_wanted)) {
       inside.add(1);
-      if (ticket.get() == seen) work(self, seen & 0xffff);  // else it closed before we were counted
+      const bool is_open = ticket.get() == seen;  // it may have closed before we were counted
+      const int reason = is_open ? guarded(nullptr, [&] { work(self, seen & 0xffff); }) : 0;
+      if (reason > 0) crash.swap(reason);
       inside.add(-1);
       served = seen, idle = 0;
     } else if (idle >= watch_rounds) {
       workers[self].asleep.swap(1);
       // Whoever else clears the flag rings the bell, and every ring must be heard.
-      if (!is_wanted() || !workers[self].asleep.swap(0)) os.acquire(workers[self].bell, 1);
+      if (!is_wanted() || !workers[self].asleep.swap(0)) python.acquire(workers[self].bell, 1);
       idle = 0;
     }
   }
@@ -91,39 +87,72 @@ static void serve(void* number) {
 static int64 start_workers(int64 wanted) {
   for (; started < wanted; ++started) {
     auto& worker = workers[started];
-    worker = {{0}, os.new_lock()};
-    if (!worker.bell || !os.acquire(worker.bell, 0)) break;
-    if (os.start_thread(serve, reinterpret_cast<void*>(started)) == -1ul) break;
+    worker = {{0}, python.new_lock(), 0};
+    if (!worker.bell || !python.acquire(worker.bell, 0)) break;
+    worker.thread = python.start_thread(serve, reinterpret_cast<void*>(started));
+    if (worker.thread == -1ul) break;
   }
   return minimum(started, wanted);
 }
 
-OK_EXPORT void run(const Job* job, const int64* words) {
-  if (job->count == 0) return;
+static void stop_workers() {
+  ticket.swap(0);
+  __atomic_store_n(&is_stopping, true, __ATOMIC_SEQ_CST);
+  while (!soon([] { return inside.get() == 0; })) {
+    for (int64 k = 1; k < started; ++k) nudge(workers[k].thread);
+  }
+  __atomic_store_n(&is_stopping, false, __ATOMIC_SEQ_CST);
+}
+
+// Returns 0, or what a thread left the job with.
+static int share(const Job* job, const int64* words, void* thread_state) {
   const int64 wanted = minimum(job->most_threads, __atomic_load_n(&thread_limit, __ATOMIC_RELAXED));
-  // A second caller works alone: the cores are taken already.
-  if (wanted < 2 || busy.swap(1)) return perform(*job, words, {0, job->count});
+  if (wanted < 2 || busy.swap(1)) {  // a second caller works alone: the cores are taken already
+    return guarded(thread_state, [&] { perform(*job, words, {0, job->count}); });
+  }
   const int64 threads = start_workers(wanted);
   open = {job, words, open.serial + 1};
   for (int64 k = 0; k < threads; ++k) claimed[k].value = share_start(*job, k, threads);
   ticket.swap(open.serial << 16 | threads);
   for (int64 k = 1; k < threads; ++k) {
-    if (workers[k].asleep.get() && workers[k].asleep.swap(0)) os.release(workers[k].bell);
+    if (workers[k].asleep.get() && workers[k].asleep.swap(0)) python.release(workers[k].bell);
   }
-  work(0, threads);
-  ticket.swap(0);
-  while (!soon([] { return inside.get() == 0; })) {}
+  const int own = guarded(thread_state, [&] {
+    work(0, threads);
+    ticket.swap(0);
+    while (!soon([] { return inside.get() == 0; })) {}
+  });
+  if (own) stop_workers();
+  const int others = crash.get() ? crash.swap(0) : 0;
   busy.swap(0);
+  return own ? own : others;
+}
+
+// Called with the GIL. If the job does not finish, it returns with a Python exception set.
+OK_EXPORT void run(const Job* job, const int64* words) {
+  if (job->count == 0) return;
+  static int64 main_jobs;
+  const bool is_main = python.this_thread() == python.main_thread;
+  const int64 outer = main_job;  // a signal handler may launch a kernel in the middle of another
+  if (is_main && !is_watched) is_watched = true, watch_main_thread();
+  if (is_main) __atomic_store_n(&main_job, ++main_jobs, __ATOMIC_RELAXED);
+  void* thread_state = python.release_gil();
+  const int reason = share(job, words, thread_state);
+  if (is_main) __atomic_store_n(&main_job, outer, __ATOMIC_RELAXED);
+  python.take_gil(thread_state);
+  if (reason > 0) python.set_error(python.kernel_fault, describe_crash(reason));
 }
 
 OK_EXPORT void set_limit(int threads) {
   __atomic_store_n(&thread_limit, minimum(threads, max_threads), __ATOMIC_RELAXED);
 }
 
-// Also called after a fork: the child has this memory, but none of the workers.
-OK_EXPORT void reset(const System* system) {
-  os = *system, started = 1;
-  busy.value = ticket.value = inside.value = 0;
+// Also called after a fork: the child has this memory, but none of the other threads.
+OK_EXPORT void reset(const Python* functions) {
+  if (!python.start_thread) handle_signals();
+  python = *functions, started = 1;
+  busy.value = ticket.value = inside.value = crash.value = main_job = 0;
+  is_watched = is_stopping = false;
 }
 
 }  // namespace ok

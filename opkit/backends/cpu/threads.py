@@ -9,12 +9,19 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from opkit.backends.cpu.cores import usable_cores
+from opkit.backends.cuda.faults import KernelFault
 from opkit.core.errors import ArgumentError, InvalidValueError
 
 MOST_THREADS = 256  # as in pool.cpp
 # Work is counted in bytes that a copy would move in the same time.
 _WORK_PER_THREAD = 96 << 10  # with less, handing it over costs more than it saves
 _LEAST_CHUNK, _MOST_CHUNK = 48 << 10, 1 << 20
+
+_PYTHON_FUNCTIONS = (
+    *("PyThread_start_new_thread", "PyThread_get_thread_ident"),
+    *("PyThread_allocate_lock", "PyThread_acquire_lock", "PyThread_release_lock"),
+    *("PyEval_SaveThread", "PyEval_RestoreThread", "PyErr_CheckSignals", "PyErr_SetString"),
+)
 
 _chosen: int | None = None
 _pool: ctypes.CDLL | None = None
@@ -54,7 +61,7 @@ def chunk_work(work: float) -> float:
 
 
 def job(task: Any, count: int, work: float, plan: Sequence[int]) -> Callable[[bytes], object]:
-    """A function of the words that runs `task` over `count` items. ctypes lets go of the GIL."""
+    """A function of the words that runs `task` over `count` items. It releases the GIL."""
     chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
     most_threads = min(count, int(work // _WORK_PER_THREAD))
     fields = array.array("q", [address(task), count, chunk, most_threads, *plan])
@@ -62,16 +69,17 @@ def job(task: Any, count: int, work: float, plan: Sequence[int]) -> Callable[[by
 
 
 def runtime() -> ctypes.CDLL:
-    """pool.cpp and walk.cpp, of which a process loads one copy."""
+    """signals.cpp, pool.cpp and walk.cpp, of which a process loads one copy."""
     global _pool
     if _pool is None:
         from opkit.backends.cpu import cache
 
-        library = cache.compiled(cache.runtime_source())
+        # As a PyDLL, so that an exception which `run` sets is raised.
+        library = ctypes.PyDLL(cache.compiled(cache.runtime_source()).path)
         with _loading:
             if _pool is None:
                 library.run.restype = None
-                library.reset(_system())
+                library.reset(_python())
                 library.set_limit(get_num_threads())
                 _pool = library
     return _pool
@@ -82,21 +90,18 @@ def address(function: Any) -> int:
     return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
-def _system() -> bytes:
-    """`System` in pool.cpp."""
-    names = ("start_new_thread", "allocate_lock", "acquire_lock", "release_lock")
-    functions = [getattr(ctypes.pythonapi, f"PyThread_{name}") for name in names]
-    is_windows = os.name == "nt"
-    system = ctypes.CDLL("kernel32" if is_windows else None)
-    functions.append(system.SwitchToThread if is_windows else system.sched_yield)
-    return array.array("q", map(address, functions)).tobytes()
+def _python() -> bytes:
+    """`Python` in signals.cpp."""
+    functions = [address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS]
+    main = threading.main_thread().ident or 0
+    return array.array("Q", [*functions, id(KernelFault), main]).tobytes()
 
 
 def _after_fork() -> None:
     global _loading
     _loading = threading.Lock()
     if _pool is not None:
-        _pool.reset(_system())
+        _pool.reset(_python())
 
 
 if hasattr(os, "register_at_fork"):

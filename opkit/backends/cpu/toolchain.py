@@ -35,13 +35,31 @@ FLAGS = (
     *(() if sys.platform in ("darwin", "win32") else ("-nostdlib",)),
     "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native",
 )
+# For a user's own kernel. C++ lets a compiler assume that every loop ends, and so delete one that
+# does not. Warnings are for likely mistakes, and not for style.
+USER_FLAGS = (
+    *(flag for flag in FLAGS if flag != "-w"),
+    "-fno-finite-loops",
+    *("-Wall", "-Wno-unused", "-Wunused-value", "-Wno-sign-compare", "-Wno-unknown-pragmas"),
+    *("-Wno-bitwise-conditional-parentheses", "-Wno-bitwise-instead-of-logical"),
+    *("-Wno-bitwise-op-parentheses", "-Wno-logical-op-parentheses", "-Wno-missing-braces"),
+    *("-Wno-vla-extension", "-Wno-psabi", "-Wno-unknown-warning-option"),
+)
 _TIMEOUT_SECONDS = 300
 _MOST_LINES = 4
+
+
+class Built(NamedTuple):
+    """What a compiler wrote: a shared library, unless its flags ask for something else."""
+
+    output: bytes
+    warnings: str
 
 
 class Compiler(NamedTuple):
     name: str
     command: tuple[str, ...]
+    flags: tuple[str, ...] = FLAGS
 
     @property
     def identity(self) -> str:
@@ -49,25 +67,30 @@ class Compiler(NamedTuple):
         status = Path(shutil.which(self.command[0]) or self.command[0]).stat()
         return f"{self.command} {status.st_size} {status.st_mtime_ns}"
 
-    def compile(self, source: str) -> bytes:
-        """A shared library."""
+    def compile(self, source: str, file: str = "kernel.cpp") -> Built:
+        """`file` is the name that the source gets, whose suffix gives its language."""
         try:
             with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
-                Path(folder, "kernel.cpp").write_text(source, encoding="utf-8")
-                done = self._run(folder)
+                Path(folder, file).write_text(source, encoding="utf-8")
+                done = self._run(folder, file)
+                log = done.stderr.decode(errors="replace")
                 if done.returncode == 0:
-                    return Path(folder, "kernel.so").read_bytes()
+                    return Built(Path(folder, "kernel.so").read_bytes(), log)
         except (OSError, subprocess.TimeoutExpired) as error:
             raise CompileError(f"{self.name} did not run: {error}") from None
-        log = done.stderr.decode(errors="replace").splitlines()
-        first = next((i for i, line in enumerate(log) if "error" in line), 0)
+        lines = log.splitlines()
+        first = next((i for i, line in enumerate(lines) if "error:" in line), 0)
         headline = f"{self.name} failed with status {done.returncode}."
-        raise CompileError("\n".join([headline, *log[first : first + _MOST_LINES]]))
+        raise CompileError("\n".join([headline, *lines[first : first + _MOST_LINES]]))
 
-    def _run(self, folder: str) -> "subprocess.CompletedProcess[bytes]":
+    def with_flags(self, *flags: str) -> "Compiler":
+        """The same compiler, with these flags after its own."""
+        return self._replace(flags=(*self.flags, *flags))
+
+    def _run(self, folder: str, file: str) -> "subprocess.CompletedProcess[bytes]":
         # zig would otherwise need a writable home for caches of its own.
         env = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
-        command = [*self.command, *FLAGS, "kernel.cpp", "-o", "kernel.so"]
+        command = [*self.command, *self.flags, file, "-o", "kernel.so"]
         with (
             subprocess.Popen(
                 command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE

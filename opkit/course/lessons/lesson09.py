@@ -52,10 +52,8 @@ def _in_lanes(x: Any, lanes: int) -> Any:
 
 
 def _sums(driver: ok.cpu.Kernel, x: Any, begin: int, end: int) -> Any:
-    """With room after both arrays, so that a small overrun shows instead of doing harm."""
-    padded = ok.tensor(np.append(x, np.full(4096, np.nan)), "float32")
-    sums = ok.tensor(np.full(4096, _UNTOUCHED), "float32")
-    driver.launch(1, padded, sums, x.shape[1], begin, end)
+    sums = ok.tensor(np.full(len(x), _UNTOUCHED), "float32")
+    driver.launch(1, ok.tensor(x), sums, x.shape[1], begin, end)
     return sums.numpy()
 
 

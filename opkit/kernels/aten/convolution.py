@@ -11,7 +11,7 @@ from opkit.core.dims import Dim, Shape, select
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.kernels import DtypeRule, general, same
+from opkit.kernels import DtypeRule, general, interruptible, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
@@ -94,12 +94,14 @@ def _spread_length(slide: Slide, length: Dim, extra: Dim) -> Dim:
 def _gathered(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
     filters = weight.reshape(groups, len(weight) // groups, -1)
     columns = patches(images, along, lens).reshape(len(images), groups, filters.shape[2], -1)
-    return (filters @ columns).reshape(len(images), -1, *lens)
+    return interruptible.matmul(filters, columns).reshape(len(images), -1, *lens)
 
 
 def _spread(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
     filters = weight.reshape(groups, len(weight) // groups, -1)
-    columns = filters.mT @ images.reshape(len(images), groups, filters.shape[1], -1)
+    columns = interruptible.matmul(
+        filters.mT, images.reshape(len(images), groups, filters.shape[1], -1)
+    )
     parts = columns.reshape(len(images), -1, *weight.shape[2:], *images.shape[2:])
     return add_patches(parts, along, lens)
 

@@ -14,7 +14,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.tensor import Tensor
-from opkit.kernels import general, reduction, same
+from opkit.kernels import general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reductions import spread
 from opkit.kernels.cuda.teams import fold, folding
@@ -84,8 +84,9 @@ def _pair_on_cuda(largest: bool, self: Tensor, dim: int, out: tuple[Tensor, Tens
 
 
 for _name, _fold, _find, _second_out in (
-    ("max", np.max, np.argmax, "max_values"),  # PyTorch's name, though it holds the indices
-    ("min", np.min, np.argmin, "min_indices"),
+    # "max_values" is PyTorch's name, though it holds the indices.
+    ("max", partial(interruptible.reduce, np.maximum), np.argmax, "max_values"),
+    ("min", partial(interruptible.reduce, np.minimum), np.argmin, "min_indices"),
 ):
     _largest = _name == "max"
     reduction(

@@ -8,7 +8,7 @@ from opkit.core.dims import Shape, product
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, widened
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
-from opkit.kernels import general, same
+from opkit.kernels import general, interruptible, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler, fit_with, require_broadcasts_to
 from opkit.kernels.cuda import tiles
@@ -53,7 +53,7 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
         },
         cuda=lambda self, mat2, out: _on_cuda(out, self, mat2),
         optimized=_fit,
-    )(lambda self, mat2: self @ mat2)
+    )(lambda self, mat2: interruptible.matmul(self, mat2))
 
 
 def _addmm_shape(self: TensorDescriptor, mat1: TensorDescriptor, mat2: TensorDescriptor) -> Shape:
@@ -97,7 +97,7 @@ def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: 
     optimized=_fit_addmm,
 )
 def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Any:
-    result = (mat1 @ mat2) * filler(alpha, self.dtype, "alpha")
+    result = interruptible.matmul(mat1, mat2) * filler(alpha, self.dtype, "alpha")
     # With beta 0, `self` is not read at all: a NaN in it must not reach the result.
     return result if beta == 0 else result + self * filler(beta, self.dtype, "beta")
 

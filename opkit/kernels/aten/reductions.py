@@ -12,7 +12,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, product
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int64, uint8
 from opkit.core.tensor import Tensor
-from opkit.kernels import TO_BOOL, DtypeRule, general, reduction, same
+from opkit.kernels import TO_BOOL, DtypeRule, general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.cuda.teams import fold, folding
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
@@ -24,7 +24,7 @@ def _accumulator(array: Array) -> DType:
 
 
 def _sum(array: Array, axes: tuple[int, ...]) -> Any:
-    return np.sum(array, axes, dtype=_accumulator(array))
+    return interruptible.reduce(np.add, array, axes, _accumulator(array))
 
 
 def _mean(array: Array, axes: tuple[int, ...]) -> Any:
@@ -32,7 +32,7 @@ def _mean(array: Array, axes: tuple[int, ...]) -> Any:
 
 
 def _prod(array: Array, axes: tuple[int, ...]) -> Any:
-    return np.prod(array, axes, dtype=array.dtype)
+    return interruptible.reduce(np.multiply, array, axes, array.dtype)
 
 
 def _fit(
@@ -105,7 +105,9 @@ def _any_shape(self: TensorDescriptor, dim: Any = None, keepdim: bool = False) -
 
 
 def _any(self: Array, result: Any, dim: Any = None) -> Any:
-    return np.any(self, _any_axes(dim, self.ndim)).reshape(result.lens)
+    return interruptible.reduce(np.logical_or, self, _any_axes(dim, self.ndim), bool_).reshape(
+        result.lens
+    )
 
 
 def _fit_any(self: TensorDescriptor, out: TensorDescriptor, dim: Any = None) -> Any:

@@ -9,6 +9,7 @@ from opkit.backends.cpu.codegen import Loop, Parameter, Step
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.tensor import Tensor
+from opkit.kernels import interruptible
 from opkit.kernels.cpu import moving
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cpu.regions import Launch, Region, Steps
@@ -58,7 +59,7 @@ def multiply(steps: Steps, left: Region, right: Region, out: Region) -> None:
 
     @np.errstate(all="ignore")  # overflow is a result, not a warning
     def launch(a: Tensor, b: Tensor, c: Tensor) -> None:
-        np.matmul(first(a), second(b), result(c))
+        interruptible.matmul(first(a), second(b), result(c))
 
     return steps.add(launch, *regions)
 

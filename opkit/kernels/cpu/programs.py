@@ -18,6 +18,8 @@ _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 class _BuiltIn(Kernel):
     """A pattern passes the tensors that it fitted the kernel to, so no call checks them again."""
 
+    _is_users = False
+
     def fit(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
         return Launch(self, count, arguments, cost)
 
