@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from opkit.viz import style
 from opkit.viz.picture import Picture
+from opkit.viz.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,14 +16,20 @@ if TYPE_CHECKING:
 Point: TypeAlias = tuple[float, float]
 
 _MARGIN = 10
-_MOST_LINES = 10  # of a paragraph
+_MOST_LINES, _MOST_COLUMNS = 10, 160  # of one text
 _LEFT_OF_ANCHOR = {"left": 0.0, "center": 0.5, "right": 1.0}
 
 
 def text_size(text: str, size: float = style.FONT_SIZE) -> Point:
     """The width and height of a text, in points."""
-    lines = text.split("\n")
+    lines = _lines(text)
     return max(map(_columns, lines)) * size * style.CHARACTER, len(lines) * size * style.LINE
+
+
+def _lines(text: str) -> list[str]:
+    """As they are drawn. A longer text would shrink the rest of the picture to nothing."""
+    lines = [shorten(line, _MOST_COLUMNS) for line in text.expandtabs(4).split("\n")]
+    return lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES - 1], "…"]
 
 
 def _columns(line: str) -> int:
@@ -31,7 +38,7 @@ def _columns(line: str) -> int:
 
 def shorten(text: str, most: int) -> str:
     """One line of at most `most` characters."""
-    text = " ".join(text.splitlines())
+    text = printable(" ".join(text.splitlines()))
     return text if len(text) <= most else text[: most - 1] + "…"
 
 
@@ -101,7 +108,7 @@ class Canvas:
         left = x - width * _LEFT_OF_ANCHOR[align]
         self._corners += [(left, y - height / 2), (left + width, y + height / 2)]
         look = {"fontsize": size, "color": colour, "weight": "bold" if bold else "normal"}
-        for number, line in enumerate(text.split("\n")):
+        for number, line in enumerate(_lines(text)):
             baseline = y - height / 2 + size * (number * style.LINE + 1.03)
             self._texts += [{"x": x, "y": baseline, "s": line, "ha": align} | look] * bool(line)
 
@@ -116,9 +123,7 @@ class Canvas:
     ) -> None:
         """Small text under everything so far, wrapped, and cut short if it is very long."""
         parts = text[: columns * _MOST_LINES].splitlines()
-        lines = [line for part in parts for line in textwrap.wrap(part, columns)]
-        if len(lines) > _MOST_LINES:
-            lines[_MOST_LINES - 1 :] = ["…"]
+        lines = [line for part in parts for line in textwrap.wrap(printable(part), columns)]
         wrapped = "\n".join(lines)
         middle = self.bottom + gap + text_size(wrapped, 8)[1] / 2
         self.text(0, middle, wrapped, size=8, colour=colour, bold=bold)

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.viz import style
+from opkit.viz.text import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,7 +34,7 @@ class Picture:
     """
 
     def __init__(self, text: str, paint: Callable[["Figure"], object]) -> None:
-        self.text = text
+        self.text = printable(text)
         self._paint = paint
 
     @cached_property
@@ -75,13 +76,13 @@ class Picture:
         import matplotlib.style
         from matplotlib.figure import Figure
 
-        from opkit.viz.ticks import make_ticks_plain
+        from opkit.viz.labels import make_labels_plain
 
         with _painting, matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Glyph .* missing")  # the text form has it
             figure = Figure(figsize=(6.4, 3.6), layout="constrained")
             self._paint(figure)
-            make_ticks_plain(figure)
+            make_labels_plain(figure)
             yield figure
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
