@@ -9,6 +9,7 @@ import pytest
 
 import opkit as ok
 from opkit import graph, viz
+from opkit.viz.canvas import Canvas
 
 WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -124,3 +125,99 @@ def test_a_refused_setting_moves_nothing(settings, complaint):
 def test_what_cannot_be_explored_is_refused(arguments, options, complaint):
     with pytest.raises(ok.OpkitError, match=complaint):
         viz.explore(*arguments, **options)
+
+
+def launch():
+    source = """__global__ void f(float* y) {
+        for (int i = 0; i < gridDim.x; ++i) y[blockIdx.x * blockDim.x + threadIdx.x] = i;
+    }"""
+    return viz.explore(ok.cuda.Kernel(source, "f"), 1, 4, ok.empty(40, device="sim"))
+
+
+def chain():
+    g = graph.Graph()
+    x = g.call(ok.ops.aten.mm, g.pull("x", "float32", (2, 3)), g.pull("w", "float32", (4, 2)))
+    g.push("y", g.call(ok.ops.aten.exp, x))
+    return viz.explore(g)
+
+
+@pytest.mark.parametrize(
+    ("make", "moves"),
+    [
+        (
+            lambda: viz.explore(ok.TensorDescriptor("int8", (1, 3, 2, 2))),
+            [
+                {"layout": "NHWC", "shape": (1, 8, 2, 2), "index": (0, 7, 1, 1)},
+                {"strides": (-70, 500, 1, 1)},
+                {"layout": "NCHW", "shape": (1, 1, 1, 1)},
+            ],
+        ),
+        (launch, [{"grid": "8", "block": "8"}, {"grid": "1", "block": "1"}]),
+        (chain, [{"shape": "2, 4", "step": 5}, {"shape": "2, 5"}]),
+    ],
+)
+def test_no_message_lets_the_browser_see_a_value_outside_its_range(make, moves):
+    """The parts of a message take effect in an order that depends on Python's hash seed."""
+    explorer, states, sent = make(), {}, []
+    sliders = [each for each in inside(explorer.widget) if isinstance(each, widgets.IntSlider)]
+    for slider in sliders:
+        states[slider] = slider.get_state(["min", "value", "max"])
+        slider._send = lambda message, buffers, to=slider: sent.append((to, message["state"]))
+    for move in moves:
+        explorer.set(**move)
+    assert any("max" in message for _, message in sent)
+    for slider, message in sent:
+        old, new = states[slider], states[slider] | message
+        low, value, high = ((old[key], new[key]) for key in ("min", "value", "max"))
+        assert max(low) <= min(value) and max(value) <= min(high)
+        states[slider] = new
+    assert all(states[each]["value"] == each.value for each in sliders)
+
+
+@pytest.mark.parametrize(
+    ("make", "name", "trait", "value", "stage"),
+    [
+        (lambda: viz.explore(matrix()), "strides", "value", 9, "_paint"),
+        (lambda: viz.explore("int8", "float16"), "b_kind", "index", 2, "draw"),
+        (lambda: viz.explore(ok.ops.aten.exp, matrix()), "kernels", "value", False, "draw"),
+        (chain, "shape", "value", "2, 4", "changed"),
+    ],
+)
+def test_stop_puts_the_control_back_and_says_so(make, name, trait, value, stage, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def on_screen():
+        return [
+            each.value
+            for key in explorer.settings
+            for each in control(explorer, key)
+            if hasattr(each, "value")
+        ]
+
+    explorer = make()
+    moved = next(each for each in control(explorer, name) if getattr(each, trait) != value)
+    before = explorer.settings, on_screen(), image(explorer), repr(explorer)
+    with monkeypatch.context() as patch:
+        patch.setattr(Canvas if stage == "_paint" else type(explorer._scene), stage, interrupt)
+        moved.set_state({trait: value})  # as a message from the browser does
+    assert (explorer.settings, on_screen(), image(explorer), repr(explorer)) == before
+    (note,) = control(explorer, "note")
+    assert note.value.startswith("Stopped.")
+    moved.set_state({trait: value})
+    assert explorer.settings != before[0] and not note.value
+
+
+def test_an_error_puts_the_control_back_and_is_named(monkeypatch):
+    def fail(_):
+        raise MemoryError("<no room>")
+
+    explorer = viz.explore(matrix())
+    (offset,), (note,) = control(explorer, "offset"), control(explorer, "note")
+    monkeypatch.setattr(type(explorer._scene), "draw", fail)
+    with pytest.raises(MemoryError):
+        offset.value = 3
+    assert offset.value == 0 and note.value.startswith("MemoryError: &lt;no room&gt;.")
+    with pytest.raises(MemoryError):
+        explorer.set(offset=2)
+    assert offset.value == explorer.settings["offset"] == 0

@@ -8,6 +8,7 @@ from typing import Any
 
 from opkit.core.errors import ArgumentError, InvalidValueError, did_you_mean
 from opkit.viz.canvas import shorten
+from opkit.viz.text import printable
 
 _LONGEST_TEXT = 1000
 
@@ -97,7 +98,7 @@ class Text(Control):
 
 def typed(lengths: Iterable[object]) -> str:
     """As one would type them."""
-    return ", ".join(map(str, lengths))
+    return printable(", ".join(map(str, lengths)))
 
 
 def numbers_in(control: Control, known: Iterable[Any] | None = None) -> tuple[Any, ...]:
@@ -109,7 +110,7 @@ def numbers_in(control: Control, known: Iterable[Any] | None = None) -> tuple[An
         raise InvalidValueError(f"{control.label}: that is over {_LONGEST_TEXT:,} characters.")
     if text[:1] + text[-1:] in ("()", "[]") and not re.search(r"[()]", text[1:-1]):
         text = text[1:-1]
-    by_text = {str(length): length for length in known or ()}
+    by_text = {typed([length]): length for length in known or ()}
     found: list[Any] = []
     for word in _words(text):
         if re.fullmatch(r"[-+]?[0-9]{1,19}", word):

@@ -3,13 +3,16 @@
 import copy
 import threading
 from collections.abc import Mapping
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from opkit.core.errors import ArgumentError, OpkitError, did_you_mean
 from opkit.viz import style
-from opkit.viz.canvas import Canvas
+from opkit.viz.canvas import Canvas, shorten
 from opkit.viz.explorers.controls import Control
 from opkit.viz.picture import Picture
+
+if TYPE_CHECKING:
+    from opkit.viz.explorers.panel import Panel
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
@@ -39,8 +42,8 @@ class Explorer:
     def __init__(self, scene: Scene) -> None:
         self._scene = scene
         self._picture: Picture | None = None
-        self._panel: Any = None
-        self._lock = threading.RLock()  # JupyterLab moves controls from a thread of its own
+        self._panel: Panel | None = None
+        self._lock = threading.RLock()  # JupyterLab may move controls from a thread of its own
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -50,9 +53,14 @@ class Explorer:
     def set(self, **settings: Any) -> Self:
         """Move controls, as the mouse would. If one cannot take its value, none of them moves."""
         with self._lock:
-            self._scene, self._picture = _moved(self._scene, settings), None
-            if self._panel is not None:
-                self._panel.show(self._scene.controls, self.picture)
+            scene, before = _moved(self._scene, settings), (self._scene, self._picture)
+            try:
+                self._scene, self._picture = scene, None
+                self._show()
+            except BaseException:  # Stop included: it may come while the picture is painted
+                self._scene, self._picture = before
+                self._show()
+                raise
         return self
 
     @property
@@ -77,10 +85,25 @@ class Explorer:
             return self._panel.box
 
     def _move(self, name: str, value: Any) -> None:
+        """A control has moved on screen. If the picture cannot follow, the control goes back."""
         try:
             self.set(**{name: value})
-        except OpkitError:  # the browser had not yet heard of a new range, so tell it again
-            self.set()
+        except KeyboardInterrupt:
+            self._put_back(name, "Stopped")
+        except OpkitError as error:  # the browser had not yet heard of a new range
+            self._put_back(name, str(error))
+        except Exception as error:
+            self._put_back(name, f"{type(error).__name__}: {error}")
+            raise  # Jupyter shows the traceback in its log, and not under the cell
+
+    def _put_back(self, name: str, why: str) -> None:
+        label = self._scene.controls[name].label
+        self._show(f'{shorten(why, 200).rstrip(".")}. The control "{label}" is back where it was.')
+
+    def _show(self, note: str = "") -> None:
+        with self._lock:
+            if self._panel is not None:
+                self._panel.show(self._scene.controls, self.picture, note)
 
     def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
         # A front end takes the first that it can show: the widget, the image, or the text.

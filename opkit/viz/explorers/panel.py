@@ -4,15 +4,17 @@ Labels are escaped HTML, since a widget's own description would read $...$ as ma
 """
 
 import html
+import threading
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack
 from typing import Any, NamedTuple, TypeAlias
 
 import ipywidgets as widgets
 from ipywidgets import Layout
 
+from opkit.viz import style
 from opkit.viz.explorers.controls import Choice, Control, Slider, Sliders, Switches
 from opkit.viz.picture import Picture, screen_width
+from opkit.viz.text import printable
 
 Traits: TypeAlias = dict[str, Any]
 
@@ -34,26 +36,32 @@ class Panel:
     def __init__(
         self, controls: Mapping[str, Control], picture: Picture, move: Callable[[str, Any], None]
     ) -> None:
-        self._controls, self._move, self._is_showing = controls, move, False
+        self._controls, self._move = controls, move
+        self._showing: int | None = None  # the thread that is in `show`
         self._parts = {name: _part(control) for name, control in controls.items()}
         layout = Layout(max_width="100%", height="auto", flex="none", margin="8px 0 0 0")
         self._image = widgets.Image(format="png", layout=layout)
-        self.box = widgets.VBox([*self._rows(), self._image]).add_class("opkit-explorer")
+        self._note = widgets.HTML(style={"text_color": style.ORANGE}).add_class("opkit-note")
+        self.box = widgets.VBox([*self._rows(), self._note, self._image])
+        self.box.add_class("opkit-explorer")
         self.show(controls, picture)
         for name, part in self._parts.items():
             for each in part.inputs:
                 each.observe(lambda _, name=name: self._moved(name), "value")
 
-    def show(self, controls: Mapping[str, Control], picture: Picture) -> None:
+    def show(self, controls: Mapping[str, Control], picture: Picture, note: str = "") -> None:
         """Bring every widget up to date, without taking that for the learner's doing."""
-        self._controls, self._is_showing = controls, True
+        png = picture.png  # first, since painting is slow and may fail
         try:
+            self._controls, self._showing = controls, threading.get_ident()
             for name, control in controls.items():
                 for widget, traits in zip(self._parts[name].inputs, _traits(control), strict=True):
                     _update(widget, traits | {"disabled": not control.enabled})
         finally:
-            self._is_showing = False
-        _update(self._image, {"value": picture.png, "width": str(screen_width(picture.png))})
+            self._showing = None
+        _update(self._image, {"value": png, "width": str(screen_width(png))})
+        self._note.value = html.escape(note)
+        self._note.layout.display = None if note else "none"
 
     def _rows(self) -> Iterator[Any]:
         rows: list[tuple[Any, list[Any]]] = []
@@ -68,11 +76,14 @@ class Panel:
             yield widgets.HBox([label, flowing], layout=Layout(flex="none"))
 
     def _moved(self, name: str) -> None:
-        if self._is_showing:
+        if self._showing == threading.get_ident():
             return
-        control, values = self._controls[name], [each.value for each in self._parts[name].inputs]
+        control, inputs = self._controls[name], self._parts[name].inputs
+        values = [each.value for each in inputs]
         if isinstance(control, Switches):
             self._move(name, dict(zip(control.options, values, strict=True)))
+        elif isinstance(control, Choice):
+            self._move(name, control.options[inputs[0].index])
         else:
             self._move(name, values if isinstance(control, Sliders) else values[0])
 
@@ -129,16 +140,21 @@ def _traits(control: Control) -> list[Traits]:
     if isinstance(control, Switches):
         return [{"value": name in value} for name in control.options]
     if isinstance(control, Choice):
-        return [{"options": tuple(control.options), "value": value}]
-    return [{"value": value}]
+        labels = tuple(map(printable, control.options))
+        return [{"options": labels, "index": control.options.index(value)}]
+    return [{"value": printable(value)}]
 
 
 def _update(widget: Any, traits: Traits) -> None:
-    """In one message, so that the browser never sees a value outside its range."""
-    with ExitStack() as stack:
-        stack.enter_context(widget.hold_sync())
-        if "min" in traits:  # each end is checked against the other, so they change together
-            stack.enter_context(widget.hold_trait_notifications())
+    """A slider's range is widened, then its value is set, and then the range is narrowed.
+
+    The browser applies the parts of one message in any order. If a value is outside the range at
+    any moment, it clamps the value, and sends that back as though the learner had chosen it.
+    """
+    if "min" in traits:
+        widget.min, widget.max = min(widget.min, traits["min"]), max(widget.max, traits["max"])
+        widget.value = traits["value"]
+    with widget.hold_sync():
         for name, value in traits.items():
             if getattr(widget, name) != value:
                 setattr(widget, name, value)
