@@ -5,6 +5,7 @@ import importlib.util
 import os
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from opkit.core.errors import InvalidValueError, UnsupportedError
@@ -66,10 +67,11 @@ def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
     command += jupyter_options
     # Kernels must find this opkit: from a bare checkout, and before any other Python's kernel.
     env = {"JUPYTER_PREFER_ENV_PATH": "1"} | os.environ
+    _activate(env)
     checkout = Path(__file__).resolve().parents[2]
     if (checkout / "notebooks").is_dir():
         _prepend(env, "PYTHONPATH", checkout)
-    # It adds stills.py to the server's extensions, where an option would replace the user's own.
+    # It adds stills.py and terminals.py to the extensions. An option would replace the user's.
     _prepend(env, "JUPYTER_CONFIG_PATH", Path(__file__).resolve().with_name("jupyter"))
     os.chdir(folder)
     if os.name == "posix":
@@ -77,5 +79,19 @@ def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
     return subprocess.call(command, env=env)
 
 
+def _activate(env: dict[str, str]) -> None:
+    """Do as `activate` does, so that `!opkit`, `!python` and `!pip` are this environment's."""
+    env.setdefault("PATH", os.defpath)
+    _prepend(env, "PATH", Path(sysconfig.get_path("scripts")))
+    _prepend(env, "PATH", Path(sys.executable).parent)
+    if sys.prefix != sys.base_prefix:
+        env["VIRTUAL_ENV"] = sys.prefix
+    else:  # `pip install --user` puts the command here
+        env["PATH"] += os.pathsep + sysconfig.get_path(
+            "scripts", sysconfig.get_preferred_scheme("user")
+        )
+
+
 def _prepend(env: dict[str, str], name: str, folder: Path) -> None:
-    env[name] = os.pathsep.join(filter(None, (str(folder), env.get(name))))
+    others = [each for each in env.get(name, "").split(os.pathsep) if each not in ("", str(folder))]
+    env[name] = os.pathsep.join([str(folder), *others])

@@ -50,6 +50,8 @@ def lab(page, tmp_path_factory):
     env |= {"IPYTHONDIR": str(home / "ipython"), "JUPYTERLAB_WORKSPACES_DIR": str(home / "spaces")}
     env |= {"JUPYTERLAB_SETTINGS_DIR": str(home / "settings")}
     inherited = {name: text for name, text in os.environ.items() if not name.startswith("JUPYTER")}
+    # No environment is activated. Under this seed, a slider's message has `value` before `max`.
+    env |= {"PATH": os.defpath, "SHELL": "/bin/sh", "PYTHONHASHSEED": "0", "OPKIT_PROGRESS": "1"}
     notices = home / "settings/@jupyterlab/apputils-extension/notification.jupyterlab-settings"
     notices.parent.mkdir(parents=True)
     notices.write_text('{"fetchNews": "false"}')  # or a question pops up over the notebook

@@ -2,11 +2,14 @@
 
 import base64
 import http.client
+import sys
+from pathlib import Path
 from urllib.parse import urlsplit
 
 import nbformat
 import pytest
 
+from opkit import __version__
 from opkit.cli.lab import TOUR
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
@@ -99,6 +102,59 @@ def changes(cell, action):
     action()
     after = shown(cell, other_than=before)
     assert after[1].startswith(b"\x89PNG") and after[1] != before[1]
+
+
+def start(page, source):
+    """Add a cell at the end and run it, without waiting for it."""
+    cell = {"cell_type": "code", "source": source}
+    page.evaluate(f"cell => {{ {NOTEBOOK}.content.model.sharedModel.addCell(cell); }}", cell)
+    located = go_to(page, source)
+    page.evaluate("() => { window.jupyterapp.commands.execute('notebook:run-cell'); }")
+    return located
+
+
+def ended(page):
+    """The outputs of the last cell, once it has ended."""
+    page.wait_for_function(
+        f"""() => {{
+            const cell = [...{NOTEBOOK}.content.model.cells].at(-1);
+            return cell.executionCount && cell.executionState === 'idle';
+        }}""",
+        polling=100,
+    )
+    return code_cells(page)[-1]["outputs"]
+
+
+def stop(page):
+    page.locator(".jp-NotebookPanel [data-command='notebook:interrupt-kernel']").first.click()
+
+
+def wait_until(page, condition):
+    """It is for a state of the kernel's, which cannot answer while it is busy."""
+    for _ in range(2400):
+        if condition():
+            return
+        page.wait_for_timeout(100)
+    pytest.fail("it never happened")
+
+
+def type_in(box, text):
+    box.click()
+    box.press("ControlOrMeta+a")
+    box.press_sequentially(text)
+    box.press("Enter")
+
+
+def settle(page):
+    """Let the kernel answer the browser, and the browser send back whatever it will."""
+    for _ in range(2):
+        python(page, "None")
+        page.evaluate("() => new Promise(requestAnimationFrame)")
+
+
+def readouts(cell, name):
+    texts = cell.locator(f".opkit-{name} .widget-readout").all_inner_texts()
+    return tuple(int(text.replace("\N{MINUS SIGN}", "-")) for text in texts)
 
 
 def saved(page, lab):
@@ -202,22 +258,139 @@ def test_threads_follow_a_button(tour):
 @pytest.mark.parametrize(("typed", "said"), [("7, 2", "float32[7, 2]"), ("7; 2", "whole numbers")])
 def test_shapes_follow_what_is_typed(tour, typed, said):
     cell = go_to(tour, "shapes = ")
-    box = cell.locator(".opkit-shape input")
-
-    def enter():
-        box.click()
-        box.press("ControlOrMeta+a")
-        box.press_sequentially(typed)
-        box.press("Enter")
-
-    changes(cell, enter)
+    changes(cell, lambda: type_in(cell.locator(".opkit-shape input"), typed))
     assert python(tour, f"{said!r} in repr(shapes)") == "True"
     assert cell.locator(".opkit-input option").text_content() == "<b>$x$</b>"
+
+
+def test_strides_follow_a_layout_past_the_ends_of_their_sliders(tour):
+    cell = start(tour, "wide = viz.explore(ok.TensorDescriptor('int8', (1, 3, 2, 2)))\nwide")
+    layout, channels = cell.locator(".opkit-layout select"), cell.locator(".opkit-shape").nth(1)
+    changes(cell, lambda: layout.select_option("NHWC"))
+    changes(cell, lambda: channels.get_by_role("slider").press("End"))
+    settle(tour)
+    assert (layout.input_value(), readouts(cell, "strides")) == ("NHWC", (32, 1, 16, 8))
+    for move, name, strides in [
+        ("strides=(-70, 1, 500, 2), index=(0, 7, 1, 1)", "any strides", (-70, 1, 500, 2)),
+        ("layout='NCHW', shape=(1, 2, 1, 2)", "NCHW", (4, 2, 2, 1)),  # the ranges shrink
+    ]:
+        python(tour, f"wide.set({move}) and None")
+        settle(tour)
+        assert (layout.input_value(), readouts(cell, "strides")) == (name, strides)
+        assert python(tour, "wide.settings['strides']") == str(strides)
+        assert python(tour, "wide.settings['index']") == str(readouts(cell, "index"))
+
+
+# It leaves a file as it sends each launch to the simulator, and never ends in a block of over 4.
+ENDLESS_CUDA = """import pathlib
+from opkit.backends.cuda.simulator.process import WorkerProcess
+if not hasattr(WorkerProcess, "plain_ask"):
+    WorkerProcess.plain_ask = plain_ask = WorkerProcess.ask
+    WorkerProcess.ask = lambda *args: pathlib.Path("begun").touch() or plain_ask(*args)
+source = "__global__ void f(float* y) { y[threadIdx.x] = 0; while (blockDim.x > 4); }"
+spin = ok.cuda.Kernel(source, "f")
+y = ok.tensor([0.0] * 8, device="sim")
+"""
+
+
+def stop_once_begun(page, lab, action):
+    begun = lab.folder / "begun"
+    begun.unlink(missing_ok=True)
+    action()
+    wait_until(page, begun.exists)
+    page.wait_for_timeout(300)  # so that Stop usually finds it in native code; any time must do
+    stop(page)
+
+
+def test_stop_during_an_explorers_launch_puts_the_control_back(tour, lab):
+    cell = start(tour, f"{ENDLESS_CUDA}spun = viz.explore(spin, 1, 4, y, timeout=900)\nspun")
+    box, note = cell.locator(".opkit-block input"), cell.locator(".opkit-note")
+    box.wait_for()
+    before = shown(cell)[1]
+    stop_once_begun(tour, lab, lambda: type_in(box, "8"))
+    note.get_by_text("Stopped").wait_for()
+    assert (box.input_value(), shown(cell)[1]) == ("4", before)
+    changes(cell, lambda: type_in(box, "2"))
+    note.wait_for(state="hidden")
+    assert python(tour, "'2 of 2 threads' in repr(spun)") == "True"
+
+
+@pytest.mark.parametrize(
+    ("endless", "after", "answer"),
+    [
+        pytest.param(
+            f"{ENDLESS_CUDA}spin.launch(1, 8, y, timeout=900)",
+            "spin.launch(1, 4, y) or y.sum().item()",
+            "0.0",
+            id="cuda",
+        ),
+    ],
+)
+def test_stop_ends_an_endless_kernel_and_the_next_cell_works(tour, lab, endless, after, answer):
+    stop_once_begun(tour, lab, lambda: start(tour, endless))
+    assert ended(tour)[-1]["ename"] == "KeyboardInterrupt"
+    start(tour, after)
+    assert ended(tour)[-1]["data"]["text/plain"] == answer
+
+
+SLOW = """import pathlib, threading, time
+from opkit.core import progress
+progress.PATIENCE = 0.1
+def step():
+    with progress.slow("<b>waiting</b>", 4) as advance:
+        advance()
+        while not pathlib.Path("enough").exists():
+            advance(0), time.sleep(0.02)
+"""
+
+
+@pytest.mark.parametrize("ending", ["success", "thread", "stop"])
+def test_a_slow_step_shows_a_bar_and_leaves_nothing(tour, lab, ending):
+    enough = lab.folder / "enough"
+    enough.unlink(missing_ok=True)
+    call = "t = threading.Thread(target=step); t.start(); t.join()"
+    cell = start(tour, f"# {ending}\n{SLOW}{call if ending == 'thread' else 'step()'}")
+    bar = cell.locator("progress")
+    assert (bar.get_attribute("value"), bar.get_attribute("max")) == ("1", "4")
+    assert "opkit: <b>waiting</b>, 1 of 4" in cell.locator(".jp-OutputArea").inner_text()
+    assert saved(tour, lab).cells[-1].outputs == []
+    stop(tour) if ending == "stop" else enough.touch()
+    ended(tour)
+    bar.wait_for(state="detached")
+    left = [output.get("ename") for output in saved(tour, lab).cells[-1].outputs]
+    assert left == ["KeyboardInterrupt"] * (ending == "stop")
+    assert cell.locator(".jp-OutputArea-child").count() == len(left)
+
+
+COMMANDS = "opkit --version; command -v python; command -v pip"
+
+
+def assert_from_this_environment(text):
+    folder = Path(sys.executable).parent
+    assert text.splitlines() == [f"opkit {__version__}", f"{folder}/python", f"{folder}/pip"]
+
+
+def test_a_cell_finds_this_environments_commands(tour):
+    start(tour, f"!{COMMANDS}")
+    assert_from_this_environment("".join(output["text"] for output in ended(tour)))
+
+
+def test_a_terminal_finds_this_environments_commands(tour, lab):
+    tour.evaluate(
+        """async line => {
+            const terminal = await window.jupyterapp.serviceManager.terminals.startNew();
+            terminal.send({type: 'stdin', content: [line]});
+        }""",
+        f"({COMMANDS}) > partial 2>&1; mv partial found\r",
+    )
+    wait_until(tour, (lab.folder / "found").exists)
+    assert_from_this_environment((lab.folder / "found").read_text())
 
 
 def test_what_the_learner_saves_holds_stills_and_no_widget(tour, lab):
     notebook = saved(tour, lab)
     cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
     outputs = [cell.outputs[0] for cell in cells if "viz.explore(" in cell.source]
-    assert [set(output.data) for output in outputs] == [{"image/png", "text/plain"}] * 5
+    assert len(outputs) >= 5
+    assert all(set(output.data) == {"image/png", "text/plain"} for output in outputs)
     assert "widgets" not in notebook.metadata
