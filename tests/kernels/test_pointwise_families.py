@@ -12,7 +12,7 @@ import opkit as ok
 from opkit.core import dtypes
 from opkit.core.dtypes import FLOATS, INTEGERS, REAL
 from opkit.kernels import generated_source
-from opkit.kernels.aten.transcendental import erf
+from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.patterns.pointwise import Pointwise
 from opkit.testing import assert_close, assert_equal, expect_failure
 

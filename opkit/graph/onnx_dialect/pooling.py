@@ -24,7 +24,7 @@ from opkit.graph.onnx_dialect.windows import (
     unfolded,
     zeros,
 )
-from opkit.kernels.aten.windows import Slide
+from opkit.kernels.aten.conv.windows import Slide
 
 
 def _check_images(x: Tensor) -> None:

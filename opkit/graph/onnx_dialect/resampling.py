@@ -20,7 +20,7 @@ from opkit.graph.onnx_dialect.windows import (
     one_of,
     zeros,
 )
-from opkit.kernels.aten.grid_sampler import along_axis
+from opkit.kernels.aten.resize.grid_sampler import along_axis
 
 Neighbour = tuple[Any, Any, Any]  # a safe index, whether it lies outside, and its weight
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from opkit.backends.cpu.loops import Axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.kernels.aten.windows import Slide
+from opkit.kernels.aten.conv.windows import Slide
 from opkit.kernels.cpu import moving, products
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cpu.regions import Launch, Region, Steps

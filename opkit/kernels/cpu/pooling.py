@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from opkit.kernels.aten.windows import Slide
+from opkit.kernels.aten.conv.windows import Slide
 from opkit.kernels.cpu.programs import kernel
 from opkit.kernels.cpu.reducing import fit_total
 from opkit.kernels.cpu.regions import Launch

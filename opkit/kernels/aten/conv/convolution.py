@@ -1,0 +1,221 @@
+"""Convolution in 1 to 3 dimensions: every window becomes a column, and BLAS does the rest."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import known, require, require_equal
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape, select
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.kernels import DtypeRule, general, interruptible, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copy.copies import fit_with
+from opkit.kernels.aten.conv.windows import Slide, add_patches, patches, per_axis, slides
+from opkit.kernels.cuda import tiles
+from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import coordinate, strides_of, walk
+
+OPTIONS = (
+    "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed,"
+    " SymInt[] output_padding, SymInt groups"
+)
+_MOST_COLUMN_ELEMENTS = 1 << 22
+
+
+def _dtype(dilation: list[Dim], transposed: bool) -> DtypeRule:
+    """PyTorch has other kernels for dilated and transposed calls, and those take other dtypes."""
+    is_plain = not transposed and not any(known(gap > 1) for gap in dilation)
+    return same(NUMBERS if is_plain else (int64, *FLOATS))
+
+
+def output_shape(
+    input: TensorDescriptor,
+    weight: TensorDescriptor,
+    bias: TensorDescriptor | None,
+    stride: list[Dim],
+    padding: list[Dim],
+    dilation: list[Dim],
+    transposed: bool,
+    output_padding: list[Dim],
+    groups: Dim,
+) -> Shape:
+    both = f"'input' {input.lens} and 'weight' {weight.lens}"
+    require(len(input.lens) == len(weight.lens), f"{both} must have the same rank.")
+    require(3 <= len(input.lens) <= 5, f"{both} need N, C and 1 to 3 more axes.")
+    channels = _channels(input.lens, weight.lens, transposed, groups)
+    if bias is not None:
+        require(len(bias.lens) == 1, f"'bias' must have one axis, found shape {bias.lens}.")
+        require_equal(bias.lens[0], channels, "the length of 'bias' and the output channels")
+    along = slides(weight.lens[2:], stride, padding, dilation)
+    for slide, length in zip(along, input.lens[2:], strict=True):
+        require(slide.size > 0, f"'weight' {weight.lens} has an empty window.")
+        is_empty_anyway = (input.lens[0] == 0) | (input.lens[1] == 0)
+        require((length > 0) | is_empty_anyway, f"'input' {input.lens} has an empty spatial axis.")
+    extras = per_axis(output_padding, len(along), "output_padding", 0)
+    channels = select(weight.lens[1] == 0, 0, channels)  # as in PyTorch: none in, none out
+    if transposed:
+        return (input.lens[0], channels, *map(_spread_length, along, input.lens[2:], extras))
+    return (input.lens[0], channels, *map(Slide.fitting, along, input.lens[2:]))
+
+
+def _channels(input: Shape, weight: Shape, transposed: bool, groups: Dim) -> Dim:
+    if known(groups < 1):
+        raise InvalidValueError(f"'groups' must be 1 or more, found {groups}.")
+    require(
+        (weight[0] >= groups) & (weight[0] % groups == 0),
+        f"axis 0 of 'weight' {weight} must split into {groups} equal groups.",
+    )
+    takes, gives = weight[1] * groups, weight[0]
+    if transposed:
+        takes, gives = gives, takes
+    require(
+        input[1] == takes,
+        f"'input' {input} has {input[1]} channels, but 'weight' {weight} with groups={groups} "
+        f"takes {takes}.",
+    )
+    return gives
+
+
+def _spread_length(slide: Slide, length: Dim, extra: Dim) -> Dim:
+    """Several lengths convolve to `length`; `extra` says which of them to go back to."""
+    require(
+        (extra < slide.stride) | (extra < slide.dilation),
+        f"'output_padding' must be less than the stride or the dilation, found {extra}.",
+    )
+    spread: Dim = (length - 1) * slide.stride - 2 * slide.padding + slide.span + extra
+    require(spread > 0, f"padding {slide.padding} leaves an output of length {spread}.")
+    return spread
+
+
+def _gathered(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
+    filters = weight.reshape(groups, len(weight) // groups, -1)
+    columns = patches(images, along, lens).reshape(len(images), groups, filters.shape[2], -1)
+    return interruptible.matmul(filters, columns).reshape(len(images), -1, *lens)
+
+
+def _spread(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
+    filters = weight.reshape(groups, len(weight) // groups, -1)
+    columns = interruptible.matmul(
+        filters.mT, images.reshape(len(images), groups, filters.shape[1], -1)
+    )
+    parts = columns.reshape(len(images), -1, *weight.shape[2:], *images.shape[2:])
+    return add_patches(parts, along, lens)
+
+
+def batches(images: Array, others: Array, weight: Array, groups: int) -> list[slice]:
+    """Columns repeat the input, so a large batch goes in parts."""
+    columns = weight[0].size * groups * max(images[0, 0].size, others[0, 0].size)
+    step = max(_MOST_COLUMN_ELEMENTS // max(columns, weight.size), 1)
+    return [slice(first, first + step) for first in range(0, len(images), step)]
+
+
+def convolved(
+    images: Array, weight: Array, along: list[Slide], transposed: bool, groups: int, lens: Any
+) -> Array:
+    """The convolution without its bias. `lens` is the result's shape."""
+    out = np.zeros(lens, images.dtype)
+    if images.size and out.size:
+        convolve = _spread if transposed else _gathered
+        for part in batches(images, out, weight, groups):
+            out[part] = convolve(images[part], weight, along, groups, lens[2:])
+    return out
+
+
+def _gradient(
+    place: int,
+    grad: Tensor,
+    input: Tensor,
+    weight: Tensor,
+    stride: list[Dim],
+    padding: list[Dim],
+    dilation: list[Dim],
+    transposed: bool,
+    output_padding: list[Dim],
+    groups: Dim,
+) -> Any:
+    options = stride, padding, dilation, transposed, output_padding, groups
+    mask = [each == place for each in range(3)]
+    return aten.convolution_backward(grad, input, weight, None, *options, mask)[place]
+
+
+def _on_cuda(
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+    out: Any,
+) -> None:
+    """See convolution.cu. A transposed weight has its channels the other way round."""
+    along, rank = slides(weight.shape[2:], stride, padding, dilation), input.ndim - 1
+    x, w, o = strides_of(input), strides_of(weight), strides_of(out)
+    b = 0 if bias is None else strides_of(bias)[0]
+    takes, gives, sign = input.shape[1] // groups, out.shape[1] // groups, -1 if transposed else 1
+    w_gives, w_takes = (w[1], w[0]) if transposed else w[:2]
+    in_window = [coordinate(a, rank, sign * s.dilation) for a, s in enumerate(along, 1)]
+    in_image = [coordinate(a, rank, 1 if transposed else s.stride) for a, s in enumerate(along, 1)]
+    taps = walk(
+        (takes, *weight.shape[2:]), (w_takes, *w[2:]), coordinate(0, rank, x[1]), *in_window
+    )
+    images = coordinate(0, rank, x[0])
+    pixels = walk((out.shape[0], *out.shape[2:]), (o[0], *o[2:]), images, *in_image)
+    per_group = gives * o[1], weight.shape[0] // groups * w[0], gives * b, takes * x[1]
+    shift, step = tuple(-sign * s.padding for s in along), tuple(s.stride for s in along)
+    values = out, input, weight, bias, taps, pixels, gives, per_group, (o[1], w_gives, b, 0)
+    geometry = input.shape[2:], x[2:], shift, step
+    settings = {"spatial": len(along), "transposed": transposed}
+    size = groups, gives, pixels.size
+    tiles.multiply("convolution", *size, out.dtype, *values, *geometry, **settings)
+
+
+def _fit(
+    input: Any,
+    weight: Any,
+    bias: Any,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+    out: Any,
+) -> Any:
+    if transposed or out.dtype not in FLOATS:  # BLAS has no integers
+        return None
+    tensors = [each for each in (input, weight, bias, out) if each is not None]
+    along = slides(weight.lens[2:], stride, padding, dilation)
+    return fit_with("convolving.fit", tensors, along, groups)
+
+
+@general(
+    library,
+    f"convolution(Tensor input, Tensor weight, Tensor? bias, {OPTIONS}) -> Tensor",
+    _dtype,
+    output_shape,
+    order=lambda input, weight: image_order(input, weight),
+    grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
+    cuda=_on_cuda,
+    optimized=_fit,
+)
+def convolution(
+    input: Array,
+    weight: Array,
+    bias: Array | None,
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    transposed: bool,
+    groups: int,
+    result: Any,
+) -> Array:
+    along = slides(weight.shape[2:], stride, padding, dilation)
+    out = convolved(input, weight, along, transposed, groups, result.lens)
+    if bias is not None and out.size:
+        out += bias.reshape(len(bias), *[1] * len(along))
+    return out

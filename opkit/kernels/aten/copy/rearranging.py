@@ -1,0 +1,156 @@
+"""Copies that reverse, rotate, repeat or blank elements, by their places alone."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import known, require, wrap_axes, wrap_axis
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array
+from opkit.core.errors import AllocationError, InvalidValueError, ShapeError
+from opkit.core.tensor import Tensor
+from opkit.kernels import general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copy.copies import fit_with
+from opkit.kernels.aten.indexing.gathering import INDEX_DTYPES
+from opkit.kernels.aten.views.slicing import need_an_axis
+from opkit.kernels.patterns.ordering import Order, image_order, requested_order
+
+
+def _flipped_shape(self: TensorDescriptor, dims: list[int]) -> Shape:
+    wrap_axes(dims, len(self.lens), "dims")
+    return self.lens
+
+
+@general(
+    library,
+    "flip(Tensor self, int[] dims) -> Tensor",
+    same(),
+    _flipped_shape,
+    order=lambda self: requested_order(self, "preserve"),
+    widens=False,
+    grad={"self": lambda grad, dims: aten.flip(grad, dims)},
+    optimized=lambda self, dims, out: fit_with("copying.flip", self, dims, out),
+)
+def flip(self: Array, dims: list[int]) -> Array:
+    return np.flip(self, tuple(dims)) if self.ndim else self
+
+
+def _rolled_shape(self: TensorDescriptor, shifts: list[Dim], dims: list[int]) -> Shape:
+    require(
+        len(shifts) == max(len(dims), 1),
+        f"'shifts' needs one number for each of 'dims', or a single one with no 'dims'; "
+        f"found {shifts} and {dims}.",
+    )
+    if not known(self.numel == 0):  # PyTorch takes any axes then
+        for dim in dims:
+            need_an_axis(self)
+            wrap_axis(dim, len(self.lens), "dims")
+    return self.lens
+
+
+def _rolled_order(self: TensorDescriptor, dims: list[int]) -> Order:
+    return image_order(self) if dims else ()
+
+
+@general(
+    library,
+    "roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor",
+    same(),
+    _rolled_shape,
+    order=_rolled_order,
+    widens=False,
+    grad={"self": lambda grad, shifts, dims: aten.roll(grad, [-n for n in shifts], dims)},
+    optimized=lambda self, shifts, dims, out: fit_with("copying.roll", self, shifts, dims, out),
+)
+def roll(self: Array, shifts: list[int], dims: list[int]) -> Array:
+    """With no `dims`, all the elements rotate as one row."""
+    if not self.size:
+        return self
+    rolled = self if dims else self.ravel()
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        rolled = np.roll(rolled, int(shift) % rolled.shape[dim], dim)
+    return rolled.reshape(self.shape)
+
+
+def _lower_shape(self: TensorDescriptor) -> Shape:
+    require(len(self.lens) >= 2, f"'self' must have at least 2 axes, found shape {self.lens}.")
+    return self.lens
+
+
+@general(
+    library,
+    "tril(Tensor self, SymInt diagonal=0) -> Tensor",
+    same(),
+    _lower_shape,
+    in_place=True,
+    widens=False,
+    grad={"self": lambda grad, diagonal: aten.tril(grad, diagonal)},
+)
+def tril(self: Array, diagonal: int) -> Array:
+    if not self.size:
+        return self
+    rows, columns = np.indices(self.shape[-2:], sparse=True)
+    # Not a product with the mask: NaN times 0 is NaN.
+    return np.where(columns - rows <= int(diagonal), self, np.zeros((), self.dtype))
+
+
+def _tiles(shape: Shape, repeats: list[Dim]) -> list[tuple[Dim, Dim]]:
+    """For each axis of the result, how many tiles it has, and the length of one."""
+    return list(zip(repeats, (1,) * (len(repeats) - len(shape)) + shape, strict=True))
+
+
+def _repeated_shape(self: TensorDescriptor, repeats: list[Dim]) -> Shape:
+    require(
+        len(repeats) >= len(self.lens),
+        f"'repeats' needs a count for each axis of {self.lens}, found {repeats}.",
+    )
+    for count in repeats:
+        require(count >= 0, f"'repeats' must not be negative, found {repeats}.")
+    return tuple(count * length for count, length in _tiles(self.lens, repeats))
+
+
+def _repeated_gradient(grad: Tensor, self_shape: Shape, repeats: list[Dim]) -> Any:
+    apart = aten.reshape(grad, [dim for pair in _tiles(self_shape, repeats) for dim in pair])
+    return aten.reshape(aten.sum(apart, list(range(0, apart.ndim, 2))), self_shape)
+
+
+@general(
+    library,
+    "repeat(Tensor self, SymInt[] repeats) -> Tensor",
+    same(),
+    _repeated_shape,
+    widens=False,
+    grad={"self": _repeated_gradient},
+    optimized=lambda self, repeats, out: fit_with("copying.repeat", self, repeats, out),
+)
+def repeat(self: Array, repeats: list[int], result: Any) -> Array:
+    return np.tile(self, repeats) if result.numel else np.empty(result.lens, self.dtype)
+
+
+def _interleaved_shape(repeats: TensorDescriptor, output_size: Dim | None) -> tuple[Dim | None]:
+    require(len(repeats.lens) == 1, f"'repeats' must have one axis, found shape {repeats.lens}.")
+    return (0 if known(repeats.numel == 0) else output_size,)
+
+
+@general(
+    library,
+    "repeat_interleave.Tensor(Tensor repeats, *, SymInt? output_size=None) -> Tensor",
+    same(INDEX_DTYPES),
+    _interleaved_shape,
+    out="Tensor_out",
+    grad={},
+)
+def repeat_interleave(repeats: Array, output_size: int | None) -> Array:
+    """Each number `i`, `repeats[i]` times. `output_size` tells the length without the data."""
+    if (repeats < 0).any():
+        raise InvalidValueError(f"'repeats' must not be negative, found {repeats.min()}.")
+    if repeats.sum(dtype=np.float64) >= 2**59:  # summed in floats, which cannot wrap around
+        raise AllocationError("'repeats' adds up to more elements than any memory holds.")
+    total = int(repeats.sum())
+    if repeats.size and output_size not in (None, total):
+        raise ShapeError(
+            f"'output_size' must be {total}, the sum of 'repeats'; found {output_size}."
+        )
+    return np.repeat(np.arange(len(repeats)), repeats)

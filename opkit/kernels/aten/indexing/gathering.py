@@ -1,0 +1,201 @@
+"""Reading and writing along one axis, at the places that a tensor of integers names."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.conditions import known, require, wrap_axis
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array
+from opkit.core.errors import IndexingError
+from opkit.core.tensor import Tensor
+from opkit.kernels import DtypeRule, general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copy.copies import filler
+from opkit.kernels.cuda.programs import blocks_for, launch, stored
+from opkit.kernels.cuda.teams import finds
+from opkit.kernels.walks import Ints, strides_of, walk
+
+INDEX_DTYPES = (dtypes.int32, dtypes.int64)
+
+
+def require_inside(
+    index: Array, length: int, name: str, axis: int, from_the_end: bool = False
+) -> None:
+    """Check every index before any is used. NumPy would count a negative one from the end."""
+    lowest = -length if from_the_end else 0
+    if index.size and not lowest <= int(index.min()) <= int(index.max()) < length:
+        place = np.argwhere((index < lowest) | (index >= length))[0].tolist()
+        allowed = f"Indices run from {lowest} to {length - 1}." if length else "It has no elements."
+        raise IndexingError(
+            f"'{name}' holds {index[tuple(place)]}{f' at {place}' if place else ''}, which is "
+            f"outside axis {axis}, of length {length}.\n{allowed}"
+        )
+
+
+def zeros(shape: Shape, like: Tensor) -> Any:
+    """Where the gradient of an operator that picks elements starts from."""
+    return aten.zeros(shape, dtype=like.dtype, device=like.device)
+
+
+def _dtypes(index: TensorDescriptor) -> DtypeRule:
+    """As in PyTorch, an index with no elements may have any dtype and any shape."""
+    return same(fixed={"index": dtypes.REAL if known(index.numel == 0) else INDEX_DTYPES})
+
+
+def _require_within(
+    index: TensorDescriptor, other: TensorDescriptor, name: str, free: int | None = None
+) -> None:
+    """`index` may be shorter than `other` on any axis, and longer only on the `free` one."""
+    is_empty = index.numel == 0
+    lens, limits = index.lens or (1,), other.lens or (1,)
+    both = f"'index' has shape {index.lens} and '{name}' {other.lens}"
+    require(is_empty | (len(lens) == len(limits)), f"{both}, but their ranks must be equal.")
+    for axis, (length, limit) in enumerate(zip(lens, limits, strict=False)):
+        if axis != free:
+            problem = f"{both}, but 'index' must not be the longer on axis {axis}."
+            require(is_empty | (length <= limit), problem)
+
+
+def _coordinates(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array, ...]:
+    """Where each element of `index` points: at its own place, but at its value on axis `dim`."""
+    shape, index = shape or (1,), np.atleast_1d(index)
+    axis = dim % len(shape)
+    require_inside(index, shape[axis], "index", axis)
+    coordinates: list[Array] = list(np.indices(index.shape, sparse=True))
+    coordinates[axis] = index
+    return tuple(coordinates)
+
+
+def _positions(shape: tuple[int, ...], dim: int, index: Array) -> Array:
+    """The same as one row of flat positions, which fixes the order of the writes."""
+    return np.ravel(np.ravel_multi_index(_coordinates(shape, dim, index), shape or (1,)))
+
+
+def _gather_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
+    _require_within(index, self, "self", free=wrap_axis(dim, len(self.lens)))
+    return index.lens
+
+
+def _gather_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Any:
+    return aten.scatter_add(zeros(self_shape, grad), dim, index, grad)
+
+
+def require_inside_on_cuda(index: Tensor, length: Any, name: str, axis: int) -> None:
+    """The device looks. Only if it finds a bad index do they come to the host, for the message."""
+    if index.descriptor.numel and finds("AnyOutside", index, index.dtype, length):
+        require_inside(index.numpy(), length, name, axis)
+
+
+def pick(
+    out: Tensor, index: Tensor, steps: Ints, source: Tensor, strides: Ints, stride: Any
+) -> None:
+    """Launch gathering.cu. Over `out`, the index has `steps` and the source `strides`."""
+    over = walk(out.shape, strides_of(out), steps, strides)
+    values, (grid, block) = (out, index, source, over, stride), blocks_for(over.size)
+    types = {"T": stored(out.dtype), "Position": index.dtype}
+    launch("gathering.cu", "gather", grid, block, *values, **types)
+
+
+def _gather_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
+    if not index.descriptor.numel:
+        return
+    strides, axis = list(strides_of(self) or (0,)), dim % max(self.ndim, 1)
+    require_inside_on_cuda(index, (self.shape or (1,))[axis], "index", axis)
+    stride, strides[axis] = strides[axis], 0
+    pick(out, index, strides_of(index), self, tuple(strides[: out.ndim]), stride)
+
+
+@general(
+    library,
+    "gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
+    _dtypes,
+    _gather_shape,
+    widens=False,
+    grad={"self": _gather_gradient},
+    cuda=_gather_on_cuda,
+)
+def gather(self: Array, dim: int, index: Array) -> Array:
+    if not index.size:
+        return np.empty(index.shape, self.dtype)
+    return np.atleast_1d(self)[_coordinates(self.shape, dim, index)].reshape(index.shape)
+
+
+def _scatter_shape(
+    self: TensorDescriptor, dim: int, index: TensorDescriptor, src: TensorDescriptor | None = None
+) -> Shape:
+    _require_within(index, self, "self", free=wrap_axis(dim, len(self.lens)))
+    if src is not None:
+        _require_within(index, src, "src")
+    return self.lens
+
+
+def _used(src: Array, index: Array) -> Array:
+    """The corner of `src` that `index` covers, in order."""
+    return np.atleast_1d(src)[tuple(map(slice, index.shape or (1,)))].ravel()
+
+
+def _src_gradient(grad: Tensor, dim: int, index: Tensor, src_shape: Shape) -> Any:
+    if known(index.descriptor.numel == 0):
+        return None
+    used = aten.reshape(aten.gather(grad, dim, index), index.shape or (1,))
+    pad: list[Dim] = []
+    for length, full in zip(used.shape, src_shape or (1,), strict=True):
+        pad = [0, full - length, *pad]
+    return aten.reshape(aten.constant_pad_nd(used, pad), src_shape)
+
+
+def _overwritten(grad: Tensor, dim: int, index: Tensor) -> Any:
+    return aten.scatter.value(grad, dim, index, 0)
+
+
+@general(
+    library,
+    "scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+    _dtypes,
+    _scatter_shape,
+    out="src_out",
+    in_place=True,
+    widens=False,
+    grad={"self": _overwritten, "src": _src_gradient},
+)
+def scatter(self: Array, dim: int, index: Array, src: Array) -> Array:
+    """Where an index repeats, the last one wins."""
+    flat = self.flatten()
+    if index.size:
+        flat[_positions(self.shape, dim, index)] = _used(src, index)
+    return flat.reshape(self.shape)
+
+
+@general(
+    library,
+    "scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor",
+    _dtypes,
+    _scatter_shape,
+    out="value_out",
+    in_place=True,
+    widens=False,
+    grad={"self": _overwritten},
+)
+def scatter_value(self: Array, dim: int, index: Array, value: Any) -> Array:
+    flat = self.flatten()
+    if index.size:
+        flat[_positions(self.shape, dim, index)] = filler(value, self.dtype, "value")
+    return flat.reshape(self.shape)
+
+
+@general(
+    library,
+    "scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
+    _dtypes,
+    _scatter_shape,
+    in_place=True,
+    grad={"self": lambda grad: grad, "src": _src_gradient},
+)
+def scatter_add(self: Array, dim: int, index: Array, src: Array) -> Array:
+    flat = self.flatten()
+    if index.size:  # not `flat[positions] += ...`, which adds a repeated position only once
+        np.add.at(flat, _positions(self.shape, dim, index), _used(src, index))
+    return flat.reshape(self.shape)

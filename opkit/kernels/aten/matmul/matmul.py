@@ -1,0 +1,131 @@
+"""Matrix products. NumPy hands the floating ones to its BLAS."""
+
+from typing import Any
+
+from opkit.core.conditions import broadcast, require, require_equal
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape, product
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, widened
+from opkit.core.errors import OpkitError
+from opkit.core.tensor import Tensor
+from opkit.kernels import general, interruptible, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copy.copies import filler, fit_with, require_broadcasts_to
+from opkit.kernels.cuda import tiles
+from opkit.kernels.walks import strides_of
+
+
+def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str]) -> Shape:
+    for name, shape in zip(names, (left, right), strict=True):
+        require(len(shape) == rank, f"'{name}' must have {rank} axes, found shape {shape}.")
+    both = f"'{names[0]}' {left} and '{names[1]}' {right}"
+    require_equal(left[-1], right[-2], f"the inner lengths of {both}")
+    batch = [require_equal(left[0], right[0], f"the batch lengths of {both}")] if rank == 3 else []
+    return (*batch, left[-2], right[-1])
+
+
+def _flipped(matrices: Tensor) -> Any:
+    return aten.transpose(matrices, -1, -2)
+
+
+def _on_cuda(
+    out: Tensor, left: Tensor, right: Tensor, addend: Any = None, alpha: Any = 1, beta: Any = 0
+) -> None:
+    batch, rows, columns = map(int, (1, *out.shape)[-3:])
+    strides = [(0, 0, 0) if x is None else strides_of(x, 3) for x in (left, right, addend)]
+    values = out, left, right, addend, *strides, rows, left.shape[-1], columns, alpha, beta
+    tiles.multiply("matmul", batch, rows, columns, out.dtype, *values)
+
+
+def _fit(self: Any, mat2: Any, out: Any) -> Any:
+    return fit_with("products.fit", self, mat2, out) if out.dtype in FLOATS else None
+
+
+for _name, _rank in (("mm", 2), ("bmm", 3)):
+    general(
+        library,
+        f"{_name}(Tensor self, Tensor mat2) -> Tensor",
+        same(NUMBERS),
+        lambda self, mat2, rank=_rank: _product_shape(self.lens, mat2.lens, rank, ("self", "mat2")),
+        grad={
+            "self": lambda grad, mat2: grad @ _flipped(mat2),
+            "mat2": lambda grad, self: _flipped(self) @ grad,
+        },
+        cuda=lambda self, mat2, out: _on_cuda(out, self, mat2),
+        optimized=_fit,
+    )(lambda self, mat2: interruptible.matmul(self, mat2))
+
+
+def _addmm_shape(self: TensorDescriptor, mat1: TensorDescriptor, mat2: TensorDescriptor) -> Shape:
+    shape = _product_shape(mat1.lens, mat2.lens, 2, ("mat1", "mat2"))
+    require_broadcasts_to(self.lens, shape, "self")
+    return shape
+
+
+def _scaled(tensor: Tensor, factor: float) -> Any:
+    return tensor if factor == 1 else tensor * factor
+
+
+def _addmm_on_cuda(
+    self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, out: Tensor
+) -> None:
+    dtype = widened(out.dtype)
+    factors = filler(alpha, dtype, "alpha").item(), filler(beta, dtype, "beta").item()
+    _on_cuda(out, mat1, mat2, None if beta == 0 else self, *factors)
+
+
+def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: Any) -> Any:
+    if out.dtype not in FLOATS:
+        return None
+    dtype = widened(out.dtype)
+    factors = filler(alpha, dtype, "alpha"), None if beta == 0 else filler(beta, dtype, "beta")
+    return fit_with("products.fit", self, mat1, mat2, out, alpha=factors[0], beta=factors[1])
+
+
+@general(
+    library,
+    "addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
+    same(NUMBERS),
+    _addmm_shape,
+    in_place=True,
+    grad={
+        "self": lambda grad, beta: _scaled(grad, beta),
+        "mat1": lambda grad, mat2, alpha: _scaled(grad @ _flipped(mat2), alpha),
+        "mat2": lambda grad, mat1, alpha: _scaled(_flipped(mat1) @ grad, alpha),
+    },
+    cuda=_addmm_on_cuda,
+    optimized=_fit_addmm,
+)
+def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Any:
+    result = interruptible.matmul(mat1, mat2) * filler(alpha, self.dtype, "alpha")
+    # With beta 0, `self` is not read at all: a NaN in it must not reach the result.
+    return result if beta == 0 else result + self * filler(beta, self.dtype, "beta")
+
+
+def matmul(self: Tensor, other: Tensor) -> Any:
+    """NumPy's `@`, as `mm` or `bmm` between views."""
+    try:
+        require(self.ndim > 0 and other.ndim > 0, "both operands need an axis; use mul for 0-dim.")
+        left = self if self.ndim > 1 else aten.unsqueeze(self, 0)
+        right = other if other.ndim > 1 else aten.unsqueeze(other, 1)
+        what = f"the inner lengths of 'self' {self.shape} and 'other' {other.shape}"
+        require_equal(left.shape[-1], right.shape[-2], what)
+        batch = broadcast(left.shape[:-2], right.shape[:-2])
+    except OpkitError as error:
+        raise error.within("aten::matmul") from None
+    if self.ndim == other.ndim == 2:
+        return aten.mm(self, other)
+    if right.ndim == 2:  # one tall product is faster than many small ones
+        result = aten.mm(aten.reshape(left, [product(left.shape[:-1]), left.shape[-1]]), right)
+    else:
+        result = aten.bmm(_stacked(left, batch), _stacked(right, batch))
+    rows, columns = self.shape[-2:-1], other.shape[-1:] if other.ndim > 1 else ()
+    return aten.view(result, (*batch, *rows, *columns))
+
+
+def _stacked(matrices: Tensor, batch: Shape) -> Any:
+    size = matrices.shape[-2:]
+    return aten.reshape(aten.expand(matrices, (*batch, *size)), (product(batch), *size))
+
+
+library.op("matmul(Tensor self, Tensor other) -> Tensor", matmul)

@@ -1,0 +1,253 @@
+"""Batch normalisation: one mean and one variance for each channel.
+
+Training takes them from the batch, and returns that mean and rstd. Inference takes the running
+statistics, and returns two empty tensors in their place.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import require, require_equal
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import Array, DType, widened
+from opkit.core.errors import InvalidValueError, OpkitError
+from opkit.core.keys import KeySet
+from opkit.core.tensor import Tensor, new_tensor
+from opkit.dispatch.binding import Stack
+from opkit.dispatch.operator import Operator
+from opkit.dispatch.table import EXPLICIT
+from opkit.kernels import general
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.normalization.normalization import (
+    norm_dtypes,
+    scale_and_shift,
+    standardized,
+    through_standardizing,
+    wide,
+)
+from opkit.kernels.aten.reduce.variance import Moments, moments
+from opkit.kernels.cuda.elementwise import evaluate
+from opkit.kernels.patterns.composite import store
+from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import window
+
+
+def _shapes(
+    input: TensorDescriptor,
+    weight: TensorDescriptor | None,
+    bias: TensorDescriptor | None,
+    running_mean: TensorDescriptor | None = None,
+    running_var: TensorDescriptor | None = None,
+    training: bool = False,
+) -> list[Shape]:
+    require(len(input.lens) >= 2, f"'input' needs the axes N and C, found shape {input.lens}.")
+    names = ("weight", "bias", "running_mean", "running_var")
+    for name, tensor in zip(names, (weight, bias, running_mean, running_var), strict=True):
+        if tensor is not None:
+            what = f"the length of '{name}' and the channels of 'input' {input.lens}"
+            require_equal(tensor.numel, input.lens[1], what)
+            if training and name.startswith("running"):
+                require(len(tensor.lens) == 1, f"'{name}' must have 1 axis, found {tensor.lens}.")
+    if training:
+        require(input.numel != 0, f"'input' {input.lens} is empty, so it has no statistics.")
+    elif running_mean is None:
+        raise InvalidValueError("'training' must be True where there are no running statistics.")
+    statistics = (input.lens[1] if training else 0,)
+    return [input.lens, statistics, statistics]
+
+
+def _other_axes(input: Array | Tensor) -> tuple[int, ...]:
+    return (0, *range(2, input.ndim))
+
+
+def _channels(input: Array | Tensor) -> Any:
+    """The shape in which one value for each channel broadcasts against the input."""
+    return (input.shape[1], *[1] * (input.ndim - 2))
+
+
+def _input_gradient(
+    grad: Any,
+    input: Tensor,
+    weight: Tensor | None,
+    eps: float,
+    running_var: Any = None,
+    training: bool = False,
+) -> Any:
+    scaled = wide(grad[0]) if weight is None else wide(grad[0]) * weight.reshape(_channels(input))
+    if not training:
+        return scaled * aten.rsqrt(wide(running_var) + eps).reshape(_channels(input))
+    axes = _other_axes(input)
+    return through_standardizing(scaled, *standardized(input, axes, eps), axes)
+
+
+def _weight_gradient(
+    grad: Any,
+    input: Tensor,
+    weight_shape: Shape,
+    eps: float,
+    running_mean: Any = None,
+    running_var: Any = None,
+    training: bool = False,
+) -> Any:
+    if training:
+        unit = standardized(input, _other_axes(input), eps)[0]
+    else:
+        mean, variance = (wide(x).reshape(_channels(input)) for x in (running_mean, running_var))
+        unit = (input - mean) * aten.rsqrt(variance + eps)
+    return aten.sum(grad[0] * unit, _other_axes(input)).reshape(weight_shape)
+
+
+def _bias_gradient(grad: Any, bias_shape: Shape) -> Any:
+    return aten.sum(wide(grad[0]), _other_axes(grad[0])).reshape(bias_shape)
+
+
+def _define(schema: str, out: str | None, shape: Any = _shapes, **kernels: Any) -> Any:
+    return general(
+        library,
+        schema,
+        norm_dtypes,
+        shape,
+        order=lambda input: image_order(input),
+        out=out,
+        grad={"input": _input_gradient, "weight": _weight_gradient, "bias": _bias_gradient},
+        constant_results=(1, 2, 3, 4),
+        **kernels,
+    )
+
+
+_NAME = "_native_batch_norm_legit"
+_INPUTS = "Tensor input, Tensor? weight, Tensor? bias"
+_RUNNING = "Tensor running_mean, Tensor running_var"
+_OPTIONS = "bool training, float momentum, float eps"
+_RESULTS = "Tensor, Tensor, Tensor"
+
+
+def _outs(a: str, b: str, c: str) -> str:
+    """The end of an `out=` schema, with these alias marks."""
+    arguments = f"Tensor({a}!) out, Tensor({b}!) save_mean, Tensor({c}!) save_invstd"
+    return f"*, {arguments}) -> (Tensor({a}!), Tensor({b}!), Tensor({c}!))"
+
+
+def inference(
+    input: Array, weight: Any, bias: Any, running_mean: Array, running_var: Array, eps: float
+) -> tuple[Array, Array, Array]:
+    # Folded into one scale and one shift for each channel, so the large array is read only twice.
+    channels = _channels(input)
+    scale = 1 / np.sqrt(running_var.reshape(channels) + eps)
+    scale = scale if weight is None else scale * weight.reshape(channels)
+    out = input * scale
+    out += (0 if bias is None else bias.reshape(channels)) - running_mean.reshape(channels) * scale
+    return out, np.empty(0), np.empty(0)
+
+
+def _fit_inference(
+    input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, out: Any
+) -> Any:
+    from opkit.kernels.cpu.channels import fit_batch_norm
+
+    return fit_batch_norm(input, weight, bias, running_mean, running_var, eps, out[0])
+
+
+def _inference_on_cuda(
+    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, out: Any
+) -> None:
+    """The same two steps, as pointwise kernels."""
+    dtype, device = widened(input.dtype), input.storage.device
+
+    def per_channel(expression: str, **inputs: Any) -> Tensor:
+        found = new_tensor(TensorDescriptor(dtype, (input.shape[1],)), device)
+        evaluate(found, expression, dtype, **{n: _flat(x, dtype) for n, x in inputs.items()})
+        return found
+
+    gain, offset = 1 if weight is None else weight, 0 if bias is None else bias
+    scale = per_channel("1 / ok::sqrt(var + eps) * gain", var=running_var, eps=eps, gain=gain)
+    shift = per_channel("offset - mean * scale", offset=offset, mean=running_mean, scale=scale)
+    scale, shift = (window(x, _channels(input), [1] * (input.ndim - 1)) for x in (scale, shift))
+    evaluate(out[0], "x * scale + shift", dtype, x=input, scale=scale, shift=shift)
+
+
+def _flat(value: Any, dtype: DType) -> Any:
+    if not isinstance(value, Tensor):
+        return np.array(value, dtype)
+    return value if value.ndim == 1 else aten.reshape(aten.detach(value), [value.descriptor.numel])
+
+
+def _train(batch: Moments, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
+    mean, variance, out, _ = batch
+    # With nothing at all to divide by, PyTorch makes a constant channel 0, and not NaN.
+    rstd = np.where((variance == 0) & (eps == 0), 0, 1 / np.sqrt(variance + eps))
+    out *= rstd.astype(out.dtype)
+    return scale_and_shift(out, weight, bias, _channels(out)), mean.ravel(), rstd.ravel()
+
+
+def no_stats(input: Array, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
+    return _train(moments(input, _other_axes(input)), weight, bias, eps)
+
+
+def functional(
+    input: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array,
+    running_var: Array,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> tuple[Array, ...]:
+    if not training:
+        results = inference(input, weight, bias, running_mean, running_var, eps)
+        return *results, running_mean, running_var
+    batch = moments(input, _other_axes(input))
+    # The batch is divided by its own variance, but the running one estimates that of all data.
+    new_mean = (1 - momentum) * running_mean + momentum * batch.mean.ravel()
+    new_var = (1 - momentum) * running_var + momentum * batch.corrected(1).ravel()
+    return *_train(batch, weight, bias, eps), new_mean, new_var
+
+
+_define(
+    f"{_NAME}_no_training({_INPUTS}, {_RUNNING}, float momentum, float eps) -> ({_RESULTS})",
+    "out",
+    cuda=_inference_on_cuda,
+    optimized=_fit_inference,
+)(inference)
+_define(
+    f"{_NAME}.no_stats({_INPUTS}, {_OPTIONS}) -> ({_RESULTS})",
+    f"{_NAME}.no_stats_out({_INPUTS}, {_OPTIONS}, {_outs('a', 'b', 'c')}",
+)(no_stats)
+_define(
+    f"{_NAME}_functional({_INPUTS}, {_RUNNING}, {_OPTIONS})"
+    f" -> ({_RESULTS}, Tensor running_mean_out, Tensor running_var_out)",
+    None,
+    lambda input, weight, bias, running_mean, running_var, training: [
+        *_shapes(input, weight, bias, running_mean, running_var, training),
+        running_mean.lens,
+        running_var.lens,
+    ],
+)(functional)
+
+
+def updating(op: Operator, keys: KeySet, stack: Stack) -> Any:
+    """The functional form, and then one store, so that a refusal changes no tensor."""
+    input, weight, bias, running_mean, running_var, training, momentum, eps, *outs = stack
+    # Autograd saves copies, since the originals are about to change, and does not see that change.
+    before = aten.clone(running_mean), aten.clone(running_var)
+    targets = {"running_mean": aten.detach(running_mean), "running_var": aten.detach(running_var)}
+    targets |= zip(("out", "save_mean", "save_invstd"), outs, strict=False)
+    try:
+        found = aten._native_batch_norm_legit_functional(
+            input, weight, bias, *before, training, momentum, eps
+        )
+        after = found[3:] if training else (None, None)
+        store([*after, *found[: len(outs)]], targets)
+    except OpkitError as error:
+        raise error.within(op.name) from None
+    return tuple(outs or found[:3])
+
+
+_UPDATING = f"{_INPUTS}, Tensor(a!) running_mean, Tensor(b!) running_var, {_OPTIONS}"
+library.define(f"{_NAME}({_UPDATING}) -> ({_RESULTS})")
+library.impl(_NAME, updating, boxed=True)
+library.define(f"{_NAME}.out({_UPDATING}, {_outs('d', 'e', 'f')}")
+library.impl(f"{_NAME}.out", updating, EXPLICIT, boxed=True)

@@ -1,0 +1,250 @@
+"""Layer and group normalisation, and what they share with batch normalisation.
+
+Each computes `(input - mean) * rstd * weight + bias`, where `rstd = 1 / sqrt(variance + eps)`.
+They differ in the axes over which they take the statistics.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.conditions import require, require_equal, require_same_shape
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import FLOATS, Array
+from opkit.core.errors import DTypeError, InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.kernels import DtypeRule, general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.reduce.reductions import shared
+from opkit.kernels.aten.reduce.variance import moments
+from opkit.kernels.cuda.programs import launch
+from opkit.kernels.cuda.teams import form_teams
+from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import split, strides_of
+
+
+def norm_dtypes(
+    input: TensorDescriptor,
+    weight: TensorDescriptor | None,
+    bias: TensorDescriptor | None,
+    running_mean: TensorDescriptor | None = None,
+    running_var: TensorDescriptor | None = None,
+) -> DtypeRule:
+    """The parameters of a 16-bit input may all be float32, and then so are its statistics."""
+    names = ("weight", "bias", "running_mean", "running_var")
+    allowed = tuple(dict.fromkeys((input.dtype, dtypes.widened(input.dtype))))
+    like = "input"
+    for name, parameter in zip(names, (weight, bias, running_mean, running_var), strict=True):
+        if parameter is None or input.dtype not in FLOATS:
+            continue
+        if parameter.dtype not in allowed:
+            raise DTypeError(
+                f"'{name}' must be {dtypes.names(allowed)}, to go with '{like}'; found "
+                f"{parameter.dtype}.\nConvert with .to(dtype)."
+            )
+        allowed, like = (parameter.dtype,), name
+    return same(FLOATS, operands=("input",), results=(None, *allowed[:1] * 4))
+
+
+def scale_and_shift(array: Array, weight: Array | None, bias: Array | None, shape: Any) -> Array:
+    """In place. The parameters are read in `shape`."""
+    if weight is not None:
+        array *= weight.reshape(shape)
+    if bias is not None:
+        array += bias.reshape(shape)
+    return array
+
+
+def _standardize(array: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
+    mean, variance, centred, size = moments(array, axes)
+    rstd = 1 / np.sqrt(variance + eps)
+    centred *= rstd.astype(array.dtype)
+    return centred, mean if size else np.zeros_like(mean), rstd  # PyTorch's mean of nothing
+
+
+def wide(tensor: Tensor) -> Any:
+    """A gradient's sums and differences need float32 as much as the kernel's do."""
+    return tensor.to(dtypes.widened(tensor.dtype))
+
+
+def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
+    """The input at mean 0 and variance 1, and rstd.
+
+    They are computed again from the input: saved statistics would be constants to a second
+    derivative, and might have been rounded to 16 bits.
+    """
+    input = wide(input)
+    centred = input - aten.mean(input, axes, True)
+    rstd = aten.rsqrt(aten.mean(centred * centred, axes, True) + eps)
+    return centred * rstd, rstd
+
+
+def through_standardizing(grad: Tensor, unit: Tensor, rstd: Tensor, axes: Sequence[int]) -> Any:
+    """No change of the input can shift or stretch `unit`, so those parts of `grad` drop out."""
+    return rstd * (grad - aten.mean(grad, axes, True) - unit * aten.mean(grad * unit, axes, True))
+
+
+def _layer_shapes(
+    input: TensorDescriptor,
+    normalized_shape: list[Dim],
+    weight: TensorDescriptor | None,
+    bias: TensorDescriptor | None,
+) -> list[Shape]:
+    wanted, count = tuple(normalized_shape), len(normalized_shape)
+    require(count > 0, "'normalized_shape' needs at least one length.")
+    for name, tensor in (("input", input), ("weight", weight), ("bias", bias)):
+        if tensor is None:
+            continue
+        found, verb = (input.lens[-count:], "end in") if name == "input" else (tensor.lens, "have")
+        problem = f"'{name}' must {verb} 'normalized_shape' {wanted}, found shape {tensor.lens}."
+        require_same_shape(found, wanted, problem)
+    statistics = (*input.lens[:-count], *[1] * count)
+    return [input.lens, statistics, statistics]
+
+
+def _last_axes(normalized_shape: Sequence[Dim]) -> tuple[int, ...]:
+    return tuple(range(-len(normalized_shape), 0))
+
+
+def _layer_input_gradient(
+    grad: Any, input: Tensor, normalized_shape: list[Dim], weight: Tensor | None, eps: float
+) -> Any:
+    axes, scaled = _last_axes(normalized_shape), wide(grad[0])
+    scaled = scaled if weight is None else scaled * weight
+    return through_standardizing(scaled, *standardized(input, axes, eps), axes)
+
+
+def _fit_layer_norm(
+    input: TensorDescriptor, weight: Any, bias: Any, normalized_shape: Any, eps: float, out: Any
+) -> Any:
+    from opkit.kernels.cpu.normalizing import fit_layer_norm
+
+    return fit_layer_norm(input, len(normalized_shape), (weight, bias), eps, out)
+
+
+def _layer_norm_on_cuda(
+    input: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, out: Any
+) -> None:
+    (output, mean, rstd), rank = out, input.ndim
+    layout = input.shape, range(rank - len(normalized_shape), rank)
+    operands = {k: x for k, x in enumerate((input, output, weight, bias)) if x is not None}
+    strides = [strides_of(operands[k], rank) if k in operands else (0,) * rank for k in range(4)]
+    rows = split(*layout, *strides[:2], strides_of(mean), folded=False)
+    along = split(*layout, *strides, folded=True)
+    teams = form_teams(rows, along, operands)
+    values = input, weight, bias, output, mean, rstd, rows, along, teams.along_x, eps
+    types = {"T": input.dtype, "Wide": dtypes.widened(input.dtype), "Parameter": mean.dtype}
+    size = teams.grid, teams.block
+    launch("normalization.cu", "layer_norm", *size, *values, width=teams.width, **types)
+
+
+@general(
+    library,
+    "native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias,"
+    " float eps) -> (Tensor, Tensor, Tensor)",
+    norm_dtypes,
+    _layer_shapes,
+    constant_results=(1, 2),
+    grad={
+        "input": _layer_input_gradient,
+        # Autograd sums these two over the leading axes, as it does for any broadcast.
+        "weight": lambda grad, input, normalized_shape, eps: (
+            grad[0] * standardized(input, _last_axes(normalized_shape), eps)[0]
+        ),
+        "bias": lambda grad: wide(grad[0]),
+    },
+    cuda=_layer_norm_on_cuda,
+    optimized=_fit_layer_norm,
+)
+def layer_norm(
+    input: Array, normalized_shape: list[int], weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
+    axes = _last_axes(normalized_shape)
+    unit, mean, rstd = _standardize(input, axes, eps)
+    return scale_and_shift(unit, weight, bias, input.shape[axes[0] :]), mean, rstd
+
+
+def _group_shapes(
+    input: TensorDescriptor,
+    weight: TensorDescriptor | None,
+    bias: TensorDescriptor | None,
+    N: Dim,
+    C: Dim,
+    HxW: Dim,
+    group: int,
+) -> list[Shape]:
+    if group <= 0:
+        raise InvalidValueError(f"'group' must be at least 1, found {group}.")
+    require((N >= 0) & (C >= 0) & (HxW >= 0), f"'N', 'C' and 'HxW' are lengths, not {N, C, HxW}.")
+    require(C % group == 0, f"the {C} channels in 'C' do not divide into {group} groups.")
+    require_equal(input.numel, N * C * HxW, f"the elements of 'input' {input.lens} and N * C * HxW")
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if tensor is not None:
+            problem = f"'{name}' must have shape ({C},), one for each channel; found {tensor.lens}."
+            require(len(tensor.lens) == 1 and tensor.lens[0] == C, problem)
+    return [input.lens, (N, group), (N, group)]
+
+
+def _group_input_gradient(
+    grad: Any, input: Tensor, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
+) -> Any:
+    """Alone among the norms, PyTorch's group norm lets gradients in through its statistics."""
+    of_output, of_mean, of_rstd = (None if each is None else wide(each) for each in grad)
+    shape = (N, group, C // group * HxW)
+    unit, rstd = standardized(input.reshape(shape), [2], eps)
+    parts = []
+    if of_output is not None:
+        scaled = of_output if weight is None else of_output.reshape(N, C, HxW) * weight[:, None]
+        parts.append(through_standardizing(scaled.reshape(shape), unit, rstd, [2]))
+    if of_mean is not None:
+        parts.append(shared(of_mean, shape, [2]))
+    if of_rstd is not None:
+        parts.append(shared(of_rstd, shape, [2]) * -(rstd * rstd) * unit)
+    return sum(parts[1:], parts[0]).reshape(input.shape)
+
+
+def _group_bias_gradient(grad: Any, N: Dim, C: Dim, HxW: Dim) -> Any:
+    return None if grad[0] is None else aten.sum(wide(grad[0]).reshape(N, C, HxW), [0, 2])
+
+
+def _group_weight_gradient(
+    grad: Any, input: Tensor, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
+) -> Any:
+    if grad[0] is None:
+        return None
+    unit = standardized(input.reshape(N, group, C // group * HxW), [2], eps)[0]
+    return aten.sum(grad[0].reshape(N, C, HxW) * unit.reshape(N, C, HxW), [0, 2])
+
+
+def _fit_group_norm(
+    input: Any, weight: Any, bias: Any, N: int, C: int, group: int, eps: float, out: Any
+) -> Any:
+    from opkit.kernels.cpu.normalizing import fit_group_norm
+
+    is_image = input.lens[:2] == (N, C)  # any other shape is cut up anew, and may need a copy
+    return fit_group_norm(input, group, (weight, bias), eps, out) if is_image else None
+
+
+@general(
+    library,
+    "native_group_norm(Tensor input, Tensor? weight, Tensor? bias, SymInt N, SymInt C, SymInt HxW,"
+    " int group, float eps) -> (Tensor, Tensor, Tensor)",
+    norm_dtypes,
+    _group_shapes,
+    order=lambda input: image_order(input),
+    grad={
+        "input": _group_input_gradient,
+        "weight": _group_weight_gradient,
+        "bias": _group_bias_gradient,
+    },
+    optimized=_fit_group_norm,
+)
+def group_norm(
+    input: Array, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float
+) -> tuple[Array, Array, Array]:
+    unit, mean, rstd = _standardize(input.reshape(N, group, C // group, HxW), (2, 3), eps)
+    output = scale_and_shift(unit, weight, bias, (group, C // group, 1))
+    return output.reshape(input.shape), mean.reshape(N, group), rstd.reshape(N, group)

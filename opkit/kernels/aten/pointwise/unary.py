@@ -1,0 +1,151 @@
+"""Pointwise operators of one tensor.
+
+NumPy's float32 exp, log and tanh miss the last bit or two, and differently on each processor.
+So the portable kernels work in float64, and the result is rounded when it is stored.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.dtypes import INTEGERS, NUMBERS, Array, bool_, float64, int8
+from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.pointwise.arithmetic import flat_gradient
+
+pointwise(
+    library,
+    "exp(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=lambda x: np.exp(x.astype(float64)),
+    c="ok::exp(self)",
+    grad={"self": lambda grad, result: grad * result},
+)
+pointwise(
+    library,
+    "log(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=lambda x: np.log(x, dtype=float64),
+    c="ok::log(self)",
+    grad={"self": lambda grad, self: grad / self},
+)
+pointwise(
+    library,
+    "sqrt(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.sqrt,
+    c="ok::sqrt(self)",
+    grad={"self": lambda grad, result: grad / (2 * result)},
+)
+pointwise(
+    library,
+    "rsqrt(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=lambda x: 1 / np.sqrt(x),
+    c="1 / ok::sqrt(self)",
+    grad={"self": lambda grad, result: -0.5 * grad * result**3},
+)
+pointwise(
+    library,
+    "reciprocal(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=np.reciprocal,
+    c="1 / self",
+    grad={"self": lambda grad, result: -grad * (result * result)},
+)
+
+
+def sigmoid(x: Array) -> Any:
+    """1 / (1 + exp(-x)). As it stands, that would overflow where the result is subnormal."""
+    small = np.exp(-np.abs(x), dtype=float64)
+    return np.where(x < 0, small, 1) / (1 + small)
+
+
+pointwise(
+    library,
+    "sigmoid(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=sigmoid,
+    c="ok::sigmoid(self)",
+    grad={"self": lambda grad, result: grad * (1 - result) * result},
+)
+pointwise(
+    library,
+    "tanh(Tensor self) -> Tensor",
+    INT_TO_FLOAT,
+    numpy=lambda x: np.tanh(x, dtype=float64),
+    c="ok::tanh(self)",
+    grad={"self": lambda grad, result: grad * (1 - result * result)},
+)
+pointwise(
+    library,
+    "neg(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=np.negative,
+    c="-self",
+    out_dtype="exact",
+    grad={"self": lambda grad: -grad},
+)
+pointwise(
+    library,
+    "abs(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=np.abs,
+    c="ok::abs(self)",
+    out_dtype="exact",
+    grad={"self": lambda grad, self: grad * aten.sign(self)},
+)
+pointwise(
+    library,
+    "sign(Tensor self) -> Tensor",
+    same(),
+    numpy=lambda x: np.subtract(x > 0, x < 0, dtype=int8),  # 0 for NaN, unlike np.sign
+    c="T((self > 0) - (self < 0))",
+    out_dtype="exact",
+    grad={"self": flat_gradient},
+)
+pointwise(
+    library,
+    "_conj_physical(Tensor self) -> Tensor",
+    same(),
+    numpy=lambda x: x,  # a real number is its own conjugate
+    c="self",
+    out_dtype="exact",
+    in_place=False,
+    grad={"self": lambda grad: grad},
+)
+pointwise(
+    library,
+    "relu(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=lambda x: np.where(x < 0, 0, x),
+    c="self < 0 ? T(0) : self",  # not `self > 0 ? self : 0`, which would turn NaN into 0
+    out_dtype="exact",
+    grad={"self": lambda grad, result: aten.where.self(result <= 0, 0, grad)},
+)
+pointwise(
+    library,
+    "bitwise_not(Tensor self) -> Tensor",
+    same((bool_, *INTEGERS)),
+    numpy=np.invert,
+    c="self ^ T(-1)",  # not `~self`, which is nonzero for both bools
+    out_dtype="exact",
+)
+pointwise(
+    library,
+    "isinf(Tensor self) -> Tensor",
+    TO_BOOL,
+    numpy=np.isinf,
+    c="ok::isinf(self)",
+    out_dtype="exact",
+    in_place=False,
+)
+pointwise(
+    library,
+    "isnan(Tensor self) -> Tensor",
+    TO_BOOL,
+    numpy=np.isnan,
+    c="self != self",
+    out_dtype="exact",
+    in_place=False,
+)

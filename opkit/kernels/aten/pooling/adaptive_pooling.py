@@ -1,0 +1,71 @@
+"""Adaptive pooling: the caller gives the size of the result, and the windows follow from it."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.conditions import require
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import FLOATS, Array
+from opkit.kernels import general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copy.copies import fit_with
+from opkit.kernels.aten.pooling.pooling import launch_pooling
+from opkit.kernels.aten.resize.resampling import Taps, covering, resampled, returned
+from opkit.kernels.aten.conv.windows import exactly, require_shape
+from opkit.kernels.patterns.ordering import image_order
+
+
+def _means(length: int, count: int) -> Taps:
+    """Cut the axis into equal parts and round each outwards, so that neighbours may overlap."""
+    cuts = np.arange(count) * length
+    starts, ends = cuts // count, -(-(cuts + length) // count)
+    taps = covering(starts, ends - starts)
+    return taps._replace(weights=1 / (ends - starts)[taps.targets])
+
+
+def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
+    require(len(self.lens) in (3, 4), f"'self' must be C, H, W or N, C, H, W; found {self.lens}.")
+    for length in self.lens[-2:]:
+        require(length > 0, f"'self' {self.lens} has an empty spatial axis.")
+    for length in exactly(output_size, 2, "output_size"):
+        require(length >= 0, f"'output_size' must not be negative, found {output_size}.")
+    return (*self.lens[:-2], *output_size)
+
+
+@general(
+    library,
+    "_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor",
+    same(FLOATS),
+    _shape,
+    order=lambda self: image_order(self),
+    grad={"self": lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)},
+    cuda=lambda self, out: launch_pooling("adaptive_avg_pool", self, (out,), out.shape[-2:]),
+    optimized=lambda self, out: fit_with("pooling.fit_adaptive", self, out),
+)
+def adaptive_avg_pool2d(self: Array, output_size: list[int]) -> Array:
+    return resampled(self, list(map(_means, self.shape[-2:], output_size)), output_size)
+
+
+def _backward_shape(grad_output: TensorDescriptor, self: TensorDescriptor) -> Shape:
+    require_shape(grad_output, _shape(self, [1, 1, *grad_output.lens][-2:]), "grad_output")
+    return self.lens
+
+
+@general(
+    library,
+    "_adaptive_avg_pool2d_backward(Tensor grad_output, Tensor self) -> Tensor",
+    same(FLOATS),
+    _backward_shape,
+    order=lambda self: image_order(self),
+    grad={
+        "grad_output": lambda grad, grad_output_shape: aten._adaptive_avg_pool2d(
+            grad, grad_output_shape[-2:]
+        ),
+        "self": lambda: None,
+    },
+)
+def adaptive_avg_pool2d_backward(grad_output: Array, result: Any) -> Array:
+    taps = list(map(_means, result.lens[-2:], grad_output.shape[-2:]))
+    return returned(grad_output, taps, result.lens)

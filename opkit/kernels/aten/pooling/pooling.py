@@ -1,0 +1,263 @@
+"""Pooling over the last two axes. The backward operators are in `pooling_backward`."""
+
+from typing import Any
+
+import numpy as np
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor, new_tensor
+from opkit.kernels import general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.copy.copies import fit_with
+from opkit.kernels.aten.conv.windows import Slide, patches, per_axis, require_images, slides
+from opkit.kernels.cuda.programs import blocks_for, launch, wide
+from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.walks import coordinate, strides_of, walk
+
+_WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
+_TAPS = (-4, -3)  # the window's own axes, in what `patches` returns
+
+
+def pool_slides(
+    size: list[int], stride: list[int], padding: list[int], dilation: Any
+) -> list[Slide]:
+    along = slides(per_axis(size, 2, "kernel_size", 1), stride or size, padding, dilation)
+    if any(slide.padding > slide.size // 2 for slide in along):
+        raise InvalidValueError(
+            f"'padding' may be half of 'kernel_size' {size} at most, found {padding}."
+        )
+    return along
+
+
+def pooled(
+    self: TensorDescriptor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    dilation: Any = (1,),
+) -> Shape:
+    along = pool_slides(kernel_size, stride, padding, dilation)
+    require_images(self, 2)
+    counts = (slide.fitting(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
+    return (*self.lens[:-2], *counts)
+
+
+def launch_pooling(name: str, self: Tensor, outs: tuple[Tensor, ...], *options: Any) -> None:
+    """Run a kernel of pooling.cu. They all start with the same parameters."""
+    strides, rank = strides_of(self), self.ndim
+    places = (*strides[:-2], 0, 0), coordinate(-2, rank), coordinate(-1, rank)
+    over = walk(outs[0].shape, strides_of(outs[0]), *places)
+    values = self, *outs, over, self.shape[-2:], strides[-2:], *options
+    launch("pooling.cu", name, *blocks_for(over.size), *values, T=self.dtype, Wide=wide(self.dtype))
+
+
+def _lowest(dtype: Any) -> Any:
+    return -np.inf if dtype in FLOATS else np.iinfo(dtype).min
+
+
+def _max_on_cuda(
+    self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Any
+) -> None:
+    pairs = zip(*pool_slides(kernel_size, stride, padding, dilation), strict=True)
+    launch_pooling("max_pool", self, out, *pairs, _lowest(self.dtype))
+
+
+def _fit_max(
+    self: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Any
+) -> Any:
+    outs = out if isinstance(out, tuple) else (out, None)
+    along = pool_slides(kernel_size, stride, padding, dilation)
+    return fit_with("pooling.fit_max", self, *outs, along)
+
+
+def _max_gradient(
+    grad: tuple[Tensor, None],
+    result: tuple[Tensor, Tensor],
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+) -> Any:
+    options = kernel_size, stride, padding, dilation, ceil_mode
+    return aten.max_pool2d_with_indices_backward(grad[0], self, *options, result[1])
+
+
+@general(
+    library,
+    f"max_pool2d_with_indices({_WINDOW}, int[2] dilation=1, bool ceil_mode=False)"
+    " -> (Tensor, Tensor)",
+    same(NUMBERS, results=(None, int64)),
+    lambda self, kernel_size, stride, padding, ceil_mode, dilation: (
+        [pooled(self, kernel_size, stride, padding, ceil_mode, dilation)] * 2
+    ),
+    order=lambda self: image_order(self),
+    out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
+    " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
+    grad={"self": _max_gradient},
+    cuda=_max_on_cuda,
+    optimized=_fit_max,
+)
+def max_pool2d_with_indices(
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    result: Any,
+) -> tuple[Array, Array]:
+    along, counts = pool_slides(kernel_size, stride, padding, dilation), result.lens[-2:]
+    values = np.ascontiguousarray(patches(self, along, counts, _lowest(self.dtype)))
+    best = values.max(_TAPS)
+    # An index counts within one image plane. Padding gets one past the end, so that it never wins.
+    end = self.shape[-2] * self.shape[-1]
+    plane = np.arange(end, dtype=np.min_scalar_type(end)).reshape(self.shape[-2:])
+    places = patches(plane, along, counts, end)
+    first = np.where(values == np.expand_dims(best, _TAPS), places, end).min(_TAPS)
+    if np.isnan(best).any():  # of equal values PyTorch keeps the first, but of NaNs the last
+        first = np.where(np.isnan(best), np.where(np.isnan(values), places, 0).max(_TAPS), first)
+    return best, np.minimum(first, end - 1)
+
+
+def _values_on_cuda(
+    self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Tensor
+) -> None:
+    indices = new_tensor(
+        TensorDescriptor(int64, out.shape, strides=out.strides), out.storage.device
+    )
+    _max_on_cuda(self, kernel_size, stride, padding, dilation, (out, indices))
+
+
+def _values_gradient(
+    grad: Tensor,
+    self: Tensor,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    dilation: Any,
+    ceil_mode: bool,
+) -> Any:
+    """The indices are found again, so that a call with no gradient need not pay for them."""
+    options = kernel_size, stride, padding, dilation, ceil_mode
+    indices = aten.max_pool2d_with_indices(self, *options)[1]
+    return aten.max_pool2d_with_indices_backward(grad, self, *options, indices)
+
+
+@general(
+    library,
+    f"max_pool2d({_WINDOW}, int[2] dilation=1, bool ceil_mode=False) -> Tensor",
+    same(NUMBERS),
+    pooled,
+    order=lambda self: image_order(self),
+    out=None,
+    grad={"self": _values_gradient},
+    cuda=_values_on_cuda,
+    optimized=_fit_max,
+)
+def max_pool2d(
+    self: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
+) -> Any:
+    along = pool_slides(kernel_size, stride, padding, dilation)
+    return patches(self, along, result.lens[-2:], _lowest(self.dtype)).max(_TAPS)
+
+
+def _divisors(slide: Slide, length: int, count: int, count_include_pad: bool) -> Array:
+    """How many places each window averages over. What hangs over the padding never counts."""
+    margin = slide.padding if count_include_pad else 0
+    starts = np.arange(count) * slide.stride - slide.padding
+    return np.minimum(starts + slide.size, length + margin) - np.maximum(starts, -margin)  # type: ignore[no-any-return]
+
+
+def divided(
+    sums: Array, along: list[Slide], lens: Any, count_include_pad: bool, override: int | None
+) -> Any:
+    """Each window's value over its divisor, in an image of `lens`. Integers round towards 0."""
+    sides = map(_divisors, along, lens[-2:], sums.shape[-2:], [count_include_pad] * 2)
+    divisor = np.asarray(override or np.outer(*sides), sums.dtype)
+    return sums / divisor if sums.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
+
+
+def averaged(
+    self: TensorDescriptor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    divisor_override: int | None,
+) -> Shape:
+    if divisor_override == 0:
+        raise InvalidValueError("'divisor_override' must not be 0.")
+    return pooled(self, kernel_size, stride, padding, ceil_mode)
+
+
+def _average_gradient(
+    grad: Tensor,
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Any:
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return aten.avg_pool2d_backward(grad, self, *options)
+
+
+def _average_on_cuda(
+    self: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    count_include_pad: bool,
+    divisor_override: int | None,
+    out: Tensor,
+) -> None:
+    size, step, pads, _ = zip(*pool_slides(kernel_size, stride, padding, [1]), strict=True)
+    margin = pads if count_include_pad else (0, 0)
+    launch_pooling("avg_pool", self, (out,), size, step, pads, margin, divisor_override or 0)
+
+
+def _fit_average(
+    self: Any,
+    kernel_size: Any,
+    stride: Any,
+    padding: Any,
+    count_include_pad: bool,
+    divisor_override: int | None,
+    out: Any,
+) -> Any:
+    along = pool_slides(kernel_size, stride, padding, [1])
+    return fit_with(
+        "pooling.fit_average", self, out, along, count_include_pad, divisor_override or 0
+    )
+
+
+@general(
+    library,
+    f"avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True,"
+    " int? divisor_override=None) -> Tensor",
+    same((int64, *FLOATS)),
+    averaged,
+    order=lambda self: image_order(self),
+    grad={"self": _average_gradient},
+    cuda=_average_on_cuda,
+    optimized=_fit_average,
+)
+def avg_pool2d(
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    count_include_pad: bool,
+    divisor_override: int | None,
+    result: Any,
+) -> Any:
+    along, counts = pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
+    sums = patches(self, along, counts).sum(_TAPS)
+    return divided(sums, along, self.shape, count_include_pad, divisor_override)

@@ -1,0 +1,118 @@
+"""Variance."""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
+from opkit.core.dtypes import FLOATS, Array, float64
+from opkit.core.tensor import Tensor
+from opkit.kernels import general, same
+from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.reduce.reductions import folded_count, shared, spread
+from opkit.kernels.cuda.teams import fold
+from opkit.kernels.patterns.numbers import number_array
+from opkit.kernels.patterns.reduction import folded_axes, folded_shape
+
+
+class Moments(NamedTuple):
+    """The statistics are float64, and keep the folded axes."""
+
+    mean: Array
+    variance: Array  # of the population: divided by `size`
+    centred: Array  # a new array: the input less its mean
+    size: int
+
+    def corrected(self, correction: Any) -> Any:
+        """The variance when divided by `size - correction`; a sample's has a correction of 1."""
+        return self.variance * self.size / np.fmax(self.size - np.float64(correction), 0)
+
+
+def moments(array: Array, axes: tuple[int, ...]) -> Moments:
+    """In two passes. The one-pass E[x²] - E[x]² loses every digit when the mean is large."""
+    size = math.prod(array.shape[axis] for axis in axes)
+    mean = np.sum(array, axes, float64, keepdims=True) / size
+    centred = array - mean.astype(array.dtype)
+    variance = np.sum(centred * centred, axes, float64, keepdims=True) / size
+    return Moments(mean, variance, centred, size)
+
+
+def _shape(self: TensorDescriptor, dim: list[int] | None, keepdim: bool) -> Shape:
+    return folded_shape(self.lens, folded_axes(dim, len(self.lens)), keepdim)
+
+
+def _variance_gradient(grad: Tensor, self: Tensor, dim: list[int] | None, correction: Any) -> Any:
+    # As a tensor, since a symbolic count cannot lose a fraction.
+    count = aten.full([], folded_count(self.shape, dim), dtype=float64, device=grad.device)
+    freedom = aten.relu(count - (1 if correction is None else correction))
+    centred = self - aten.mean(self, dim, True)
+    return spread(grad, self.shape, dim) * centred * (2 / freedom)
+
+
+def _both_gradients(grad: Any, self: Tensor, dim: list[int] | None, correction: Any) -> Any:
+    of_variance, of_mean = grad
+    if of_variance is None:
+        return shared(of_mean, self.shape, dim)
+    total = _variance_gradient(of_variance, self, dim, correction)
+    return total if of_mean is None else total + shared(of_mean, self.shape, dim)
+
+
+def _fit(self: TensorDescriptor, dim: list[int] | None, correction: Any, out: Any) -> Any:
+    from opkit.kernels.cpu.reducing import fit_variance
+
+    outs = out if isinstance(out, tuple) else [out]
+    option = 1 if correction is None else number_array(correction).item()
+    return fit_variance(self, folded_axes(dim, len(self.lens)), option, *outs)
+
+
+def _on_cuda(self: Tensor, dim: list[int] | None, correction: Any, out: Any) -> None:
+    outs = out if isinstance(out, tuple) else [out]
+    option = 1 if correction is None else number_array(correction).item()
+    fold("variance.cu", "Variance", self, folded_axes(dim, self.ndim), outs, self.dtype, option)
+
+
+_ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
+
+
+@general(
+    library,
+    f"var_mean.correction({_ARGUMENTS}) -> (Tensor, Tensor)",
+    same(FLOATS),
+    lambda self, dim, keepdim: [_shape(self, dim, keepdim)] * 2,
+    out="correction_out",
+    grad={"self": _both_gradients},
+    cuda=_on_cuda,
+    optimized=_fit,
+)
+def var_mean(self: Array, dim: list[int] | None, correction: Any, result: Any) -> tuple[Any, Any]:
+    found = moments(self.astype(float64, copy=False), folded_axes(dim, self.ndim))
+    variance = found.corrected(1 if correction is None else number_array(correction))
+    return variance.reshape(result.lens), found.mean.reshape(result.lens)
+
+
+general(
+    library,
+    f"var.correction({_ARGUMENTS}) -> Tensor",
+    same(FLOATS),
+    _shape,
+    out="correction_out",
+    out_dtype="castable",
+    grad={"self": _variance_gradient},
+    cuda=_on_cuda,
+    optimized=_fit,
+)(lambda self, dim, correction, result: var_mean(self, dim, correction, result)[0])
+
+general(
+    library,
+    "var.dim(Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False) -> Tensor",
+    same(FLOATS),
+    _shape,
+    out_dtype="castable",
+    grad={
+        "self": lambda grad, self, dim, unbiased: _variance_gradient(grad, self, dim, int(unbiased))
+    },
+    cuda=lambda self, dim, unbiased, out: _on_cuda(self, dim, unbiased, out),
+    optimized=lambda self, dim, unbiased, out: _fit(self, dim, unbiased, out),
+)(lambda self, dim, unbiased, result: var_mean(self, dim, unbiased, result)[0])
