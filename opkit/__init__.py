@@ -35,6 +35,7 @@ from opkit.core.keys import KeySet
 from opkit.core.promotion import result_type
 from opkit.core.tensor import Tensor
 from opkit.dispatch import registry as _registry
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.explain import explain
 from opkit.dispatch.library import Library
 from opkit.dispatch.local import exclude_keys, include_keys
@@ -81,6 +82,7 @@ __all__ = [
     "RegistrationError",
     "SchemaError",
     "ShapeError",
+    "Tag",
     "Tensor",
     "TensorDescriptor",
     "UndecidedError",

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any, NoReturn
 
-from opkit.core import dtypes, layouts, overlap
+from opkit.core import dtypes, layouts
 from opkit.core.conditions import known
 from opkit.core.dims import Dim, Shape, as_shape, identity, product, typical
 from opkit.core.dtypes import DType
@@ -141,7 +141,7 @@ class TensorDescriptor:
             length if isinstance(length, int) else 1 if stride else 2
             for length, stride in zip(plain.lens, strides, strict=True)
         ]
-        return overlap.overlaps_itself(lens, strides)
+        return layouts.overlaps_itself(lens, strides)
 
     @cached_property
     def dim_order(self) -> tuple[int, ...]:

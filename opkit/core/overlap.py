@@ -1,32 +1,40 @@
-"""Whether two indices of one strided tensor reach the same element."""
+"""Whether two tensors share memory, as PyTorch's `MemOverlapStatus` tells it."""
 
-from collections.abc import Sequence
-from math import gcd, prod
+import enum
+
+import numpy as np
+
+from opkit.core.tensor import Tensor, strided_array
 
 
-def overlaps_itself(lens: Sequence[int], strides: Sequence[int]) -> bool:
-    """Exactly. Comparing counts is not enough: lens (3, 3) with strides (2, 2) span 9 elements.
+class Overlap(enum.Enum):
+    NO = enum.auto()
+    FULL = enum.auto()  # element for element, so whoever reads one may overwrite it
+    PARTIAL = enum.auto()  # their spans meet, though their elements may be interleaved
 
-    Two indices collide when their difference, weighted by the strides, sums to 0. The search
-    takes the largest stride first, and keeps only the sums that the other axes can still undo.
-    """
-    if 0 in lens:
+
+def overlap(a: Tensor, b: Tensor) -> Overlap:
+    """Judged by the first and last byte of each, which is quick."""
+    if not a.storage.may_overlap(b.storage):
+        return Overlap.NO
+    if a.storage is b.storage and a.offset == b.offset and a.descriptor == b.descriptor:
+        return Overlap.FULL
+    (a_start, a_end), (b_start, b_end) = _span(a), _span(b)
+    return Overlap.PARTIAL if a_start < b_end and b_start < a_end else Overlap.NO
+
+
+def share_an_element(a: Tensor, b: Tensor) -> bool:
+    """The exact answer, which tells `x[::2]` and `x[1::2]` apart. It needs tensors with data."""
+    if overlap(a, b) is Overlap.NO:
         return False
-    axes = sorted((abs(s), n - 1) for n, s in zip(lens, strides, strict=True) if n > 1)
-    if axes and axes[0][0] == 0:
-        return True
-    reach = sum(stride * most for stride, most in axes)
-    if prod(lens) > reach // (gcd(*(stride for stride, _ in axes)) or 1) + 1:
-        return True  # more indices than places, which spares a long search
-    sums: set[int] = set()
-    for stride, most in reversed(axes):
-        reach -= stride * most
-        further = {steps * stride for steps in range(1, min(most, reach // stride) + 1)}
-        for total in sums:
-            if total % stride == 0 and total <= most * stride:
-                return True
-            low = max(-most, -((reach + total) // stride))
-            high = min(most, (reach - total) // stride)
-            further.update(abs(total + steps * stride) for steps in range(low, high + 1))
-        sums = further
-    return False
+    start = min(a.storage.address, b.storage.address)
+    end = max(x.storage.address + int(x.storage.nbytes) for x in (a, b))
+    memory = np.empty(end - start, np.uint8)  # only its addresses are looked at
+    arrays = (strided_array(memory[x.storage.address - start :], x.descriptor, x.offset) for x in (a, b))
+    return bool(np.shares_memory(*arrays))
+
+
+def _span(tensor: Tensor) -> tuple[int, int]:
+    first = int(tensor.offset + tensor.descriptor.lowest_offset)
+    start = tensor.storage.address + first * tensor.dtype.itemsize
+    return start, start + int(tensor.descriptor.nbytes)

@@ -21,17 +21,12 @@ class Storage:
         self.writable = writable
         self.version = 0
 
-    @property
-    def address(self) -> int:
-        """Of the first byte on a GPU, whose memory may be borrowed and start anywhere; else 0."""
-        return int(self.buffer.data.ptr) if self.device.name == "cuda" else 0
-
     @cached_property
-    def host_address(self) -> int:
-        """Of the first byte, for compiled CPU kernels."""
-        if not isinstance(self.buffer, np.ndarray):
-            raise DeviceError(f"a CPU kernel cannot reach a tensor on {self.device.name!r}.")
-        return address_of(self.buffer)
+    def address(self) -> int:
+        """Of the first byte, on the CPU or a GPU. Other devices' memory has none, and gives 0."""
+        if isinstance(self.buffer, np.ndarray):
+            return address_of(self.buffer)
+        return int(self.buffer.data.ptr) if self.device.name == "cuda" else 0
 
     def numpy(self, dtype: object = uint8) -> Array:
         """All of it as a flat array, in memory order."""
@@ -50,23 +45,14 @@ class Storage:
         if self.device.memory is not None and self.nbytes:
             self.device.memory.write(buffer, self.numpy())
         self.buffer, self.nbytes = buffer, nbytes
-        vars(self).pop("host_address", None)
-
-    def meets(self, other: "Storage") -> bool:
-        """`may_overlap` for two in the host's memory, and quicker."""
-        gap: Any = other.host_address - self.host_address
-        return gap < self.nbytes if gap >= 0 else -gap < other.nbytes  # type: ignore[no-any-return]
+        vars(self).pop("address", None)
 
     def may_overlap(self, other: "Storage") -> bool:
         """Whether the two can share bytes. Two storages do when they borrow from one array."""
-        mine, theirs = self.buffer, other.buffer
-        if isinstance(mine, np.ndarray) and isinstance(theirs, np.ndarray):
-            return bool(np.may_share_memory(mine, theirs))
-        if self.device is other.device and (start := self.address):
-            return bool(
-                start < other.address + other.nbytes and other.address < start + self.nbytes
-            )
-        return self is other
+        start, other_start = self.address, other.address
+        if not (start and other_start):
+            return self is other
+        return -other.nbytes < other_start - start < self.nbytes  # type: ignore[return-value]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.device, self.buffer, self.nbytes)

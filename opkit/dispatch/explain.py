@@ -1,12 +1,14 @@
 """Why a call goes where it goes, worked out with the call path's own functions."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
+from opkit.backends.launch import Launch, Schedule
 from opkit.core.errors import OpkitError
 from opkit.core.keys import AUTOCAST_KEYS, BACKEND_KEYS, KeySet
 from opkit.dispatch.binding import Stack, tensors_in
-from opkit.dispatch.definition import Caster, Reasons
+from opkit.dispatch.definition import Explainer, Reasons
 from opkit.dispatch.fallbacks import missing_meta_kernel
 from opkit.dispatch.local import local
 from opkit.dispatch.lookup import resolve
@@ -16,6 +18,15 @@ from opkit.dispatch.tracing import FLAGS, arguments_text
 
 # Where a path ends. A BackendSelect kernel does go on, but only a definition's can be asked where.
 _LAST_KEYS = ("Undefined", *BACKEND_KEYS, "BackendSelect")
+_MOST_LAUNCHES_SHOWN = 6
+
+
+@runtime_checkable
+class Caster(Protocol):
+    """Its kernels change the arguments' dtypes before they pass a call on, as autocast's do."""
+
+    def preview(self, kernel: Callable[..., object], op: Operator, stack: Stack) -> Stack:
+        """The stack that `kernel` would pass on. Only its tensors' descriptors are valid."""
 
 
 @dataclass
@@ -30,6 +41,7 @@ class Explanation:
     library: str | None = None
     library_why: str | None = None
     dtype_why: str | None = None
+    schedule: Schedule | None = None  # the launches that the kernel would run
     error: str | None = None  # what the call would raise, as far as the table and the rules tell
 
     @property
@@ -37,15 +49,23 @@ class Explanation:
         """The entry that the call lands on first."""
         return self.path[0]
 
+    @property
+    def launches(self) -> list[Launch]:
+        """What the kernel would launch, in order. Print one to see its buffers and parameters."""
+        return list(self.schedule.launches) if self.schedule else []
+
     def to_dict(self) -> dict[str, Any]:
         """As plain data."""
-        return vars(self) | {
+        fields = {name: value for name, value in vars(self).items() if name != "schedule"}
+        return fields | {
+            "launches": list(map(repr, self.launches)),
             "brought": {name: list(keys) for name, keys in self.brought.items()},
             "masked": dict(self.masked),
             "path": [entry.to_dict() for entry in self.path],
         }
 
     def __repr__(self) -> str:
+        more = len(self.launches) - _MOST_LAUNCHES_SHOWN
         sections = {
             "keys": [f"{name} brings {keys}" for name, keys in self.brought.items()],
             "masked": [f"{key}: {why}" for key, why in self.masked.items()],
@@ -53,6 +73,8 @@ class Explanation:
             "then": _steps(self.path[1:]),
             "library": [f"{self.library}: {self.library_why}"] if self.library else [],
             "dtype": [self.dtype_why] if self.dtype_why else [],
+            "launches": [launch.name for launch in self.launches[:_MOST_LAUNCHES_SHOWN]]
+            + [f"... and {more:,} more"] * (more > 0),
             "refused": self.error.splitlines() if self.error else [],
         }
         lines = [f"{self.op}({self.call})"]
@@ -134,13 +156,15 @@ def _follow(op: Operator, stack: Stack, keys: KeySet, explanation: Explanation) 
             dtype_steps += [reasons.dtype] if reasons.dtype and dtypes_known else []
             explanation.dtype_why = "; ".join(dtype_steps) or None
             explanation.library, explanation.library_why = reasons.library, reasons.library_why
+            explanation.schedule = reasons.schedule
             return
 
 
 def _ask(op: Operator, entry: Entry, stack: Stack) -> Reasons:
-    owner: object = getattr(entry.kernel and entry.kernel.function, "__self__", None)
-    definition = op.definition
-    is_its_own = owner is definition or entry.kernel is definition_fallbacks.get(entry.key)
-    if definition is None or not is_its_own:
-        return Reasons()
-    return definition.explain(entry.key, stack)
+    """A kernel that overrides a derived one has no reasons to give."""
+    is_fallback = entry.kernel is definition_fallbacks.get(entry.key)  # the definition chose it
+    for kernel in op.kernels if is_fallback else filter(None, [entry.kernel]):
+        owner = getattr(kernel.function, "__self__", None)
+        if kernel.is_own and isinstance(owner, Explainer):
+            return owner.explain(entry.key, stack)
+    return Reasons()

@@ -18,8 +18,8 @@ from opkit.core.keys import AUTOGRAD_KEYS, KEY_BITS
 from opkit.dispatch import registry, sites
 from opkit.dispatch.annotations import infer_schema, signature_of
 from opkit.dispatch.binding import Binder
-from opkit.dispatch.definition import Definition
-from opkit.dispatch.operator import Declaration, Operator
+from opkit.dispatch.definition import Definition, Tag
+from opkit.dispatch.operator import BoxedKernel, Declaration, Operator
 from opkit.dispatch.parser import parse_name, parse_schema
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.table import ALIAS_KEYS, IMPLICIT, Kernel, fallthrough
@@ -55,6 +55,8 @@ class Library:
     twice. Libraries with different names live side by side.
     """
 
+    _is_builtin = False
+
     def __init__(self, namespace: str, name: str | None = None) -> None:
         if not (isinstance(namespace, str) and namespace.isascii() and namespace.isidentifier()):
             raise InvalidValueError(f"a namespace is an identifier like 'demo', not {namespace!r}.")
@@ -85,9 +87,14 @@ class Library:
         A plain kernel is called with every argument of the schema, defaults filled in. A boxed
         one is called as `kernel(op, keys, stack)`. Both return what the operator returns.
         """
+        return self._impl(name, kernel, IMPLICIT if key is None else key, boxed, self._is_builtin)
+
+    def _impl(
+        self, name: str, kernel: Callable[..., Any], key: str, boxed: bool, is_own: bool
+    ) -> Registration:
         full_name = self._qualified(parse_name(name))
         try:
-            record = _kernel(kernel, IMPLICIT if key is None else key, boxed, ALIAS_KEYS)
+            record = replace(_kernel(kernel, key, boxed, ALIAS_KEYS), is_own=is_own)
         except OpkitError as error:
             raise error.within(full_name) from None
         with self._changing():
@@ -172,8 +179,13 @@ class Library:
     ) -> Operator:
         binder = Binder(replace(schema, name=self._qualified(schema.name)), numbers_as_tensors)
         site = definition.site if definition else sites.caller(__package__)
+        tags = definition.tags if definition else frozenset()
+        if self._is_builtin and not tags & {Tag.nondeterministic_seeded, Tag.uninitialized}:
+            tags |= {Tag.pure}  # opkit can vouch for its own code, and for no one else's
+        if schema.is_mutable:
+            tags -= {Tag.pure}
         with self._changing():
-            op, undo = registry.define(Declaration(binder, site, definition))
+            op, undo = registry.define(Declaration(binder, site, definition, tags))
             self._keep(op.name, undo)
         return op
 
@@ -202,6 +214,8 @@ class Library:
 class BuiltinLibrary(Library):
     """opkit's own registrations. It has no name to be opened again by, so nothing erases them."""
 
+    _is_builtin = True
+
     def _open(self) -> None:
         _builtin.append(self)
 
@@ -218,6 +232,11 @@ def derive(
         for listener in listeners:
             listener(library, op)
     return op
+
+
+def impl_derived(library: Library, op: Operator, kernel: BoxedKernel, key: str = IMPLICIT) -> None:
+    """For the patterns and autograd: register a boxed kernel that comes from a definition."""
+    library._impl(op.name, kernel, key, True, is_own=True)
 
 
 def attach(library: Library, what: str, add: Callable[[], registry.Undo]) -> Registration:

@@ -42,9 +42,6 @@ class Overloads:
         for op in registry.overloads.get(self.__name__, ()):  # the usual case, kept short
             binder = op.binder
             if binder.could_take(len(args), kwargs):
-                express = op.routes.express
-                if express and (result := express(args, kwargs)) is not None:
-                    return result
                 try:
                     stack = binder.bind(args, kwargs)
                 except ArgumentError:

@@ -9,14 +9,13 @@ from opkit.core.keys import BACKEND_BITS, BACKEND_KEYS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch import tracing
 from opkit.dispatch.binding import Binder, Stack, boxed, tensors_in
-from opkit.dispatch.definition import Definition
+from opkit.dispatch.definition import Definition, Tag
 from opkit.dispatch.local import local
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.sites import Site
 from opkit.dispatch.table import AMBIGUOUS, Entry, Kernel, Table
 
 BoxedKernel: TypeAlias = Callable[["Operator", KeySet, Stack], Any]
-Express: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], Any]  # None if it does not apply
 Route: TypeAlias = tuple[BoxedKernel, KeySet]
 
 # By key, for the operators that are derived from a definition. A library's fallback outranks these.
@@ -29,6 +28,7 @@ class Declaration(NamedTuple):
     binder: Binder
     site: Site
     definition: Definition | None
+    tags: frozenset[Tag]
 
 
 def winner(table: Table, keys: KeySet) -> Entry:
@@ -46,7 +46,6 @@ class _Routes:
         self.table = table
         self.schema = declaration.binder.schema if declaration else None
         self.known: dict[int, Route] = {}
-        self.express: Express | None = None  # see kernels/patterns/express.py
 
     def add(self, bits: int) -> Route:
         if not isinstance(bits, int):
@@ -79,9 +78,6 @@ class Operator:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call this overload, with the arguments of its schema."""
-        express = self.routes.express
-        if express and (result := express(args, kwargs)) is not None:
-            return result
         binder = self.binder
         return self.dispatch(binder, binder.bind(args, kwargs))
 
@@ -130,6 +126,12 @@ class Operator:
         """What its kernels were derived from, if it was defined through `opkit.kernels`."""
         declaration = self.declaration
         return declaration.definition if declaration else None
+
+    @property
+    def tags(self) -> frozenset[Tag]:
+        """Facts that its schema does not tell, such as `Tag.pointwise`."""
+        declaration = self.declaration
+        return declaration.tags if declaration else frozenset()
 
     def table(self) -> Table:
         """Which kernel serves each key, and by which rule."""

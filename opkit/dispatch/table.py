@@ -31,6 +31,7 @@ class Kernel:
     boxed: bool
     site: Site
     signature: Signature | None = None  # of a plain kernel, where Python can tell it
+    is_own: bool = False  # whether it is one of opkit's, or was derived from a definition
 
     @property
     def name(self) -> str:

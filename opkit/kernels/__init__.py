@@ -10,9 +10,9 @@ from opkit.core.dtypes import FLOATS, INTEGERS, NUMBERS
 from opkit.kernels.patterns.composite import composite
 from opkit.kernels.patterns.dtype_rules import INT_TO_FLOAT, PROMOTE, TO_BOOL, DtypeRule, same
 from opkit.kernels.patterns.general import general
+from opkit.kernels.patterns.outputs import resize_out
 from opkit.kernels.patterns.pointwise import generated_source, pointwise
 from opkit.kernels.patterns.reduction import reduction
-from opkit.kernels.patterns.resizing import resize_out
 from opkit.kernels.patterns.view import view
 
 __all__ = [

@@ -10,7 +10,8 @@ from opkit.core.tensor import Tensor, host_array, set_descriptor
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.nested import on_tensors
 from opkit.dispatch.operator import Operator
-from opkit.kernels.patterns.outputs import common_device, write
+from opkit.kernels.patterns.outputs import common_device
+from opkit.kernels.transfers import write
 
 _CPU = KeySet.of("CPU")
 

@@ -5,10 +5,12 @@ import threading
 import warnings
 from collections.abc import Iterator
 
+from opkit.backends.cpu import cache
 from opkit.core.blocks import block
 from opkit.core.errors import InvalidValueError
 
-LIBRARIES = ("portable", "optimized", "auto")
+PORTABLE, OPTIMIZED, CUDA, CPU_FALLBACK = "portable", "optimized", "CUDA", "CPU fallback"
+LIBRARIES = (PORTABLE, OPTIMIZED, "auto")  # what a user can ask for
 WORTH_COMPILING = 1 << 15  # elements; smaller calls never wait for a compiler
 
 
@@ -43,21 +45,19 @@ def current_library() -> str:
 def choose(numel: int) -> tuple[str, str]:
     """The library for an operator that has both kernels, and the reason."""
     asked = local.library
-    if asked == "portable":
-        return "portable", "chosen with ok.kernel_library"
+    if asked == PORTABLE:
+        return PORTABLE, "chosen with ok.kernel_library"
     if asked == "auto" and numel < WORTH_COMPILING:
-        return "portable", "too few elements to be worth waiting for a compiler"
+        return PORTABLE, "too few elements to be worth waiting for a compiler"
     if reason := _why_no_compiler():
-        return "portable", reason
+        return PORTABLE, reason
     if asked == "auto":
-        return "optimized", "enough elements for compiled code to pay"
-    return "optimized", "chosen with ok.kernel_library"
+        return OPTIMIZED, "enough elements for compiled code to pay"
+    return OPTIMIZED, "chosen with ok.kernel_library"
 
 
 @functools.cache
 def _why_no_compiler() -> str | None:
-    from opkit.backends.cpu import cache
-
     found = cache.working_compiler()
     if not isinstance(found, str):
         return None

@@ -143,7 +143,7 @@ def required_compiler() -> Compiler:
 
 def runtime_source() -> str:
     """What every kernel needs, so it is also what a compiler is tried on."""
-    files = ("signals.cpp", "pool.cpp", "walk.cpp")
+    files = ("signals.cpp", "pool.cpp", "loop.cpp")
     return codegen.headers() + "".join(map(codegen.own_file, files))
 
 

@@ -122,9 +122,9 @@ def _build(program: Program) -> tuple[cache.Library, Instrumented]:
 def run(
     program: Program,
     count: int,
-    plan: Sequence[int],
-    operands: Sequence[tuple[Parameter, Tensor]],
+    fields: Sequence[int],
     tuples: Mapping[Parameter, "array.array[int]"],
+    operands: Sequence[tuple[Parameter, Tensor]],
 ) -> None:
     """Launch it on a few ranges of the items in turn, the last first."""
     library, build = _build(program)
@@ -136,11 +136,11 @@ def run(
     for parameter, ints in tuples.items():
         start, length = ints.buffer_info()
         arguments.append(_Argument(parameter.name, start, 8, start, 8 * length))
-    fields = ((each.start, each.size, ~k, each.shadow) for k, each in enumerate(arguments))
-    regions = array.array("q", itertools.chain.from_iterable(fields))
+    records = ((each.start, each.size, ~k, each.shadow) for k, each in enumerate(arguments))
+    regions = array.array("q", itertools.chain.from_iterable(records))
     ticks = int(min(local.timeout or 0, 1e6) * _CLOCK_TICKS)
     cuts = sorted({0, min(count, 1), count // 3, count * 3 // 4, count})
-    job = threads.job(library.opkit_checked_task, 1, 0, plan)
+    job = threads.job(library.opkit_checked_task, 1, 0, fields)
     with _running:
         state = _State.from_address(library.opkit_state())
         for number, items in enumerate(reversed(list(itertools.pairwise(cuts))), 1):
@@ -149,13 +149,13 @@ def run(
                 state, regions.buffer_info()[0], len(arguments), *items, *settings, 0, 0
             )
             try:
-                job(words)
+                job((), words)
             except KernelFault as crash:
                 raise _fault(program.source, build, state, arguments, crash) from None
 
 
 def _tensor(parameter: Parameter, tensor: Tensor, shadow: np.ndarray | None) -> _Argument:
-    itemsize, base = tensor.dtype.itemsize, tensor.storage.host_address
+    itemsize, base = tensor.dtype.itemsize, tensor.storage.address
     pointer = base + int(tensor.offset) * itemsize
     start = pointer + int(tensor.descriptor.lowest_offset) * itemsize
     marks = 0 if shadow is None else shadow.ctypes.data + start - base

@@ -23,7 +23,7 @@ struct State {
   int64 fault, region, address, is_write, region_start, region_size;
 };
 
-constexpr int most_variables = 1 << 16, padding = 32;  // padding is as in instrument.py
+constexpr int most_variables = 1 << 16, padding = 32;  // in bytes, after each local variable
 constexpr int64 most_stack = 4 << 20, turns_per_look = 1 << 14, turns_to_find_the_loop = 1 << 20;
 
 static State state;
@@ -139,11 +139,11 @@ extern "C" void opkit_declare_globals();  // instrument.py writes it
 
 OK_EXPORT State* opkit_state() { return &state; }
 
-OK_EXPORT void opkit_checked_task(const int64* plan, const int64* words, Range) {
+OK_EXPORT void opkit_checked_task(const int64* fields, const int64* words, Range) {
   variable_count = depth = turns = outermost.turns = 0;
   stack_top = frame(), deadline = clock() + state.clock_ticks;
   opkit_declare_globals();
-  opkit_task(plan, words, state.items);
+  opkit_task(fields, words, state.items);
 }
 
 }  // namespace ok::check

@@ -6,10 +6,13 @@ Clang made the IR with no optimisation, so each access in the source is still on
 import re
 from typing import NamedTuple
 
+from opkit.backends import sources
+from opkit.backends.cpu import codegen
 from opkit.backends.cpu.program import ENTRY_FILE, PRELUDE_FILE, SOURCE_FILE
 from opkit.backends.cuda.simulator import ir
 
-_PADDING = 32  # bytes after a local variable, so that running off its end hits no other
+# After a local variable, so that running off its end hits no other.
+_PADDING = sources.constant(codegen.FOLDER / "checks.h", "padding")
 _FUNCTION = re.compile(r"^(define [^\n]*!dbg (!\d+) \{\n)(.*?)^\}", re.MULTILINE | re.DOTALL)
 _INSTRUCTION = re.compile(rf"\s+(?:({ir.LOCAL}) = )?(?:tail )?(\w+) ?(.*?)(, !\w.*)?")
 _GLOBAL = re.compile(r"^(@\S+) = (?!external|appending)(.*?)\b(global|constant) (.*)", re.MULTILINE)

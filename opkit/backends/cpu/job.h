@@ -18,11 +18,11 @@ namespace ok {
 
 struct Range { int64 begin, end; };
 
-// `plan` is what Python worked out once from the descriptors. `words` is what changes from call
-// to call: the tensors' addresses, and numbers.
-using Task = void (*)(const int64* plan, const int64* words, Range items);
+// `fields` are the launch's parameters, which Python worked out once from the descriptors. `words`
+// is what changes from call to call: for each slot of the schedule, an address or a number.
+using Task = void (*)(const int64* fields, const int64* words, Range items);
 
-// Filled by threads.py. The plan follows it in memory.
+// Filled by threads.py. The fields follow it in memory.
 struct Job {
   Task task;
   int64 count;

@@ -27,20 +27,21 @@ template <class... Types> constexpr Signature describe(void (*)(Range, Types...)
   return {sizeof...(Types), {of<Types>...}};
 }
 
-// The plan has a pair for each parameter: which of the call's words it is, or -1 and its value.
+// A parameter has a pair of fields: a buffer's slot and its offset in bytes, or -1 and a value.
 template <class Type> OK_INLINE Type argument(const int64* pair, const int64* words) {
+  const int64 word = pair[0] < 0 ? pair[1] : words[pair[0]] + pair[1];
   Type value;
-  __builtin_memcpy(&value, pair[0] < 0 ? pair + 1 : words + pair[0], sizeof value);
+  __builtin_memcpy(&value, &word, sizeof value);
   return value;
 }
 
 template <class... Types>
-OK_INLINE void call(void (*kernel)(Range, Types...), const int64* plan, const int64* words,
+OK_INLINE void call(void (*kernel)(Range, Types...), const int64* fields, const int64* words,
                     Range items) {
   struct Call {  // braces evaluate from left to right, as the parentheses of a call need not
     Call(decltype(kernel) function, Range items, Types... values) { function(items, values...); }
   };
-  Call{kernel, items, argument<Types>((plan += 2) - 2, words)...};
+  Call{kernel, items, argument<Types>((fields += 2) - 2, words)...};
 }
 
 }  // namespace ok::entry
@@ -49,6 +50,6 @@ OK_EXPORT const void* opkit_signature() {
   static constexpr auto signature = ok::entry::describe(OK_KERNEL);
   return &signature;
 }
-OK_EXPORT void opkit_task(const ok::int64* plan, const ok::int64* words, ok::Range items) {
-  ok::entry::call(OK_KERNEL, plan, words, items);
+OK_EXPORT void opkit_task(const ok::int64* fields, const ok::int64* words, ok::Range items) {
+  ok::entry::call(OK_KERNEL, fields, words, items);
 }

@@ -4,18 +4,20 @@ import array
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any, SupportsIndex
+from dataclasses import dataclass
+from typing import SupportsIndex
 
 import numpy as np
 
 from opkit.backends.cpu import checked, threads
-from opkit.backends.cpu.calls import NativeCall
 from opkit.backends.cpu.program import Program, compile_kernel
 from opkit.backends.cuda.faults import KernelFault
+from opkit.backends.launch import Buffer, Launch, Runner, Schedule
 from opkit.backends.parameters import Parameter, as_number, check_pointer, check_source
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
 from opkit.core.dtypes import int64
-from opkit.core.errors import ArgumentError, InvalidValueError, OpkitError
+from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
 from opkit.core.tensor import Tensor
 
 _AFTER_A_CRASH = (
@@ -29,8 +31,8 @@ class Kernel:
 
     It is called on several threads, each time with other items. It may use the prelude's maths
     (`ok::exp`), but no library. It gets only a tensor's address, so tensors must be contiguous,
-    unless `strided` says that it applies strides itself. Its addresses are checked only
-    inside `ok.cpu.checked()`.
+    unless `strided` says that it applies strides itself. Its addresses are checked only inside
+    `ok.cpu.checked()`.
     """
 
     _is_users = True  # its compiler's warnings are shown, and its loops are never assumed to end
@@ -43,7 +45,7 @@ class Kernel:
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
 
-    def launch(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> None:
+    def launch(self, count: SupportsIndex, *arguments: object, cost: float = 1.0) -> None:
         """Run it on `count` items. A tuple of ints arrives as `const ok::int64*`.
 
         `cost` is its work for each byte of its tensors, where a copy's is 1. That decides how many
@@ -53,9 +55,16 @@ class Kernel:
         tensors = [each for each in arguments if isinstance(each, Tensor)]
         self.fit(count, *described, cost=cost)(*tensors)
 
-    def fit(self, count: SupportsIndex, *arguments: Any, cost: float = 1.0) -> Callable[..., None]:
+    def fit(
+        self, count: SupportsIndex, *arguments: object, cost: float = 1.0
+    ) -> Callable[..., None]:
         """`launch` with descriptors in place of tensors. The function it returns takes those."""
-        return functools.partial(_call, Launch(self, count, arguments, cost))
+        if not isinstance(count, int | np.integer) or not 0 <= count < 2**62:
+            found = "a tensor" if isinstance(count, Tensor | TensorDescriptor) else repr(count)
+            raise ArgumentError(f"{self.name}: 'count' must be an int, 0 or more; found {found}.")
+        if not isinstance(cost, int | float) or not 0 < cost < 2**32:
+            raise InvalidValueError(f"{self.name}: 'cost' must be above 0, found {cost!r}.")
+        return _UserLaunch(self, int(count), arguments, cost)
 
     def _compiled(self) -> Program:
         program = compile_kernel(self.source, self.name, self._is_users)
@@ -66,88 +75,125 @@ class Kernel:
         return program
 
 
-class Launch(NativeCall):
-    """A kernel with all of its arguments but the tensors."""
+class BuiltinKernel(Kernel):
+    """One of opkit's own."""
 
-    def __init__(self, kernel: Kernel, count: Any, arguments: Sequence[Any], cost: float) -> None:
-        if not isinstance(count, int | np.integer) or not 0 <= count < 2**62:
-            found = "a tensor" if isinstance(count, Tensor | TensorDescriptor) else repr(count)
-            raise ArgumentError(f"{kernel.name}: 'count' must be an int, 0 or more; found {found}.")
-        if not isinstance(cost, int | float) or not 0 < cost < 2**32:
-            raise InvalidValueError(f"{kernel.name}: 'cost' must be above 0, found {cost!r}.")
-        self.kernel, self.count, self.arguments = kernel, int(count), arguments
-        self.descriptors = [each for each in arguments if isinstance(each, TensorDescriptor)]
-        self._work = cost * sum(int(each.numel) * each.dtype.itemsize for each in self.descriptors)
-        super().__init__("q" * len(self.descriptors))
-        self.tuples: dict[Parameter, array.array[int]] = {}  # the plan points at these
+    _is_users = False
 
-    @functools.cached_property
-    def program(self) -> Program:
-        return self.kernel._compiled()
 
-    def _job(self) -> Callable[[bytes], object]:
-        task = self.program.library.opkit_task
+@dataclass(frozen=True, repr=False)
+class CpuLaunch(Launch):
+    """A `Kernel` on `count` items. `cost` is as in `Kernel.launch`."""
+
+    kernel: Kernel
+    count: int
+    cost: float = 1.0
+
+    def load(self, slots: Sequence[Buffer]) -> Runner:
+        program = self.kernel._compiled()
+        fields, tuples = self.packed(program)
+        work = self.cost * sum(each.numel * each.dtype.itemsize for each in self.buffers)
+        return threads.job(program.library.opkit_task, self.count, work, fields, keeps=tuples)
+
+    def packed(self, program: Program) -> "tuple[list[int], dict[Parameter, array.array[int]]]":
+        """The pairs that `argument` in kernel.h reads, and the tuples that they point at."""
+        fields, tuples = [], {}
         try:
-            return threads.job(task, self.count, self._work, self.plan)
+            _check_count(program.parameters, self.arguments)
+            for parameter, value in zip(program.parameters, self.arguments, strict=True):
+                if not parameter.is_pointer:
+                    fields += [-1, _number_bits(parameter, value)]
+                elif isinstance(value, Buffer):
+                    check_pointer(parameter, value.descriptor, self.kernel.strided)
+                    fields += [value.slot, value.offset * value.dtype.itemsize]
+                elif value is None:
+                    fields += [-1, 0]
+                else:
+                    tuples[parameter] = _ints(parameter, value)
+                    fields += [-1, tuples[parameter].buffer_info()[0]]
         except OpkitError as error:
-            raise error.within(self.kernel.name) from None
+            raise error.within(self.name) from None
+        return fields, tuples
+
+    def _size(self) -> str:
+        return f"[{self.count} item{'s' * (self.count != 1)}]"
+
+
+def _check_count(parameters: Sequence[Parameter], arguments: Sequence[object]) -> None:
+    if len(arguments) != len(parameters):
+        raise ArgumentError(
+            f"expected {len(parameters)} arguments after the count, found {len(arguments)}.\n"
+            f"It takes ({', '.join(map(str, parameters))})."
+        )
+
+
+def _number_bits(parameter: Parameter, value: object) -> int:
+    if parameter.kind == "s" or parameter.size > 8:
+        raise ArgumentError(f"'{parameter}' must be a number or a pointer.")
+    number = as_number(parameter, value.descriptor if isinstance(value, Buffer) else value)
+    return int.from_bytes(number.tobytes(), "little", signed=True)
+
+
+def _ints(parameter: Parameter, value: object) -> "array.array[int]":
+    takes_ints = parameter.is_const and (parameter.kind, parameter.size) in (("i", 8), ("v", 1))
+    if not (takes_ints and isinstance(value, tuple | list)):
+        raise ArgumentError(
+            f"'{parameter}' needs a tensor, found {type(value).__name__}.\n"
+            "Check the order of the arguments. `fit` takes a tensor's descriptor."
+        )
+    item = parameter._replace(kind=int64.kind, size=int64.itemsize)
+    return array.array("q", [int(as_number(item, number)) for number in value])
+
+
+class _UserLaunch:
+    """What `Kernel.fit` returns: a schedule of one launch, which checks the tensors that it gets."""
+
+    def __init__(
+        self, kernel: Kernel, count: int, arguments: Sequence[object], cost: float
+    ) -> None:
+        self.__name__ = kernel.name
+        self._descriptors = [each for each in arguments if isinstance(each, TensorDescriptor)]
+        self._schedule = Schedule(CPU)
+        values = [
+            self._schedule.operand(each) if isinstance(each, TensorDescriptor) else each
+            for each in arguments
+        ]
+        self._launch = CpuLaunch(kernel.name, tuple(values), kernel, count, cost)
+        self._schedule.add(self._launch)
 
     @functools.cached_property
-    def plan(self) -> list[int]:
-        """The pairs that `argument` in kernel.h reads."""
-        parameters = self.program.parameters
-        if len(self.arguments) != len(parameters):
-            raise ArgumentError(
-                f"expected {len(parameters)} arguments after the count, found "
-                f"{len(self.arguments)}.\nIt takes ({', '.join(map(str, parameters))})."
-            )
-        plan, words = [], iter(range(len(self.descriptors)))
-        for parameter, value in zip(parameters, self.arguments, strict=True):
-            if parameter.is_pointer and isinstance(value, TensorDescriptor):
-                check_pointer(parameter, value, self.kernel.strided)
-                plan += [next(words), 0]
+    def _pointers(self) -> list[Parameter]:
+        """The parameter that each tensor is passed to."""
+        program = self._launch.kernel._compiled()
+        self._launch.packed(program)  # for its checks
+        pairs = zip(program.parameters, self._launch.arguments, strict=True)
+        return [parameter for parameter, value in pairs if isinstance(value, Buffer)]
+
+    def __call__(self, *tensors: Tensor) -> None:
+        launch, operands = self._launch, self._checked(tensors)
+        try:
+            if checked.local.timeout is None:
+                self._schedule.run([*tensors])
             else:
-                plan += [-1, self._constant(parameter, value)]
-        return plan
+                program = launch.kernel._compiled()
+                checked.run(program, launch.count, *launch.packed(program), operands)
+        except KernelFault as fault:
+            if checked.local.timeout is None:
+                fault.args = (f"{fault}\n{_AFTER_A_CRASH}",)
+            raise fault.within(launch.name) from None
 
-    def _constant(self, parameter: Parameter, value: Any) -> int:
-        if not parameter.is_pointer:
-            if parameter.kind == "s" or parameter.size > 8:
-                raise ArgumentError(f"'{parameter}' must be a number or a pointer.")
-            return int.from_bytes(as_number(parameter, value).tobytes(), "little", signed=True)
-        if value is None:
-            return 0
-        takes_ints = parameter.is_const and (parameter.kind, parameter.size) in (("i", 8), ("v", 1))
-        if not (takes_ints and isinstance(value, tuple | list)):
+    def _checked(self, tensors: Sequence[Tensor]) -> list[tuple[Parameter, Tensor]]:
+        pointers = self._pointers
+        found = [each.descriptor if isinstance(each, Tensor) else type(each) for each in tensors]
+        if found != self._descriptors:
             raise ArgumentError(
-                f"'{parameter}' needs a tensor, found {type(value).__name__}.\n"
-                "Check the order of the arguments. `fit` takes a tensor's descriptor."
+                f"{self.__name__} was fitted to {self._descriptors},\nfound {found}.\n"
+                "Pass a tensor for each descriptor, in the same order."
             )
-        item = parameter._replace(kind=int64.kind, size=int64.itemsize)
-        ints = self.tuples[parameter] = array.array("q", [int(as_number(item, n)) for n in value])
-        return ints.buffer_info()[0]
-
-
-def _call(launch: Launch, *tensors: Tensor) -> None:
-    launch.prepare()  # its checks come first
-    found = [each.descriptor if isinstance(each, Tensor) else type(each) for each in tensors]
-    if found != launch.descriptors:
-        raise ArgumentError(
-            f"{launch.kernel.name} was fitted to {launch.descriptors},\nfound {found}.\n"
-            "Pass a tensor for each descriptor, in the same order."
-        )
-    pairs = zip(launch.program.parameters, launch.arguments, strict=True)
-    pointers = [parameter for parameter, value in pairs if isinstance(value, TensorDescriptor)]
-    operands = list(zip(pointers, tensors, strict=True))
-    for parameter, tensor in operands:
-        if not (parameter.is_const or tensor.storage.writable):
-            raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
-    try:
-        if checked.local.timeout is None:
-            launch(*tensors)
-        else:
-            checked.run(launch.program, launch.count, launch.plan, operands, launch.tuples)
-    except KernelFault as fault:
-        if checked.local.timeout is None:
-            fault.args = (f"{fault}\n{_AFTER_A_CRASH}",)
-        raise fault.within(launch.kernel.name) from None
+        operands = list(zip(pointers, tensors, strict=True))
+        for parameter, tensor in operands:
+            if tensor.storage.device is not CPU:
+                raise DeviceError(f"a CPU kernel cannot reach a tensor on {tensor.device!r}.")
+            if not (parameter.is_const or tensor.storage.writable):
+                raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
+        return operands

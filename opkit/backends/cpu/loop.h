@@ -1,4 +1,4 @@
-// What a generated row is written with. walk.cpp calls it for each row of the operands.
+// What a generated row is written with. loop.cpp calls it for each row of the operands.
 
 #define OK_INLINED __attribute__((always_inline))  // for a lambda
 

@@ -1,77 +1,64 @@
-"""Fitting a generated loop to its operands' strides, and launching it."""
+"""Launching a generated loop: its axes are cut into tiles, which loop.cpp hands to its row."""
 
 import functools
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
+from opkit.backends import sources
 from opkit.backends.cpu import cache, codegen, threads
-from opkit.backends.cpu.calls import NativeCall
-from opkit.backends.cpu.codegen import Loop
+from opkit.backends.iterator import Axis, coalesce
+from opkit.backends.launch import Buffer, Launch, Runner
+from opkit.backends.loop_ir import Loop
 
+_CPP = codegen.FOLDER / "loop.cpp"
+_KINDS = sources.enumerators(_CPP, "Kind")
+_MOST_TRANSPOSED = sources.constant(_CPP, "most_transposed")
+_TRANSPOSED_TILE = sources.constant(_CPP, "tile_length"), sources.constant(_CPP, "tile_rows")
+_TRANSPOSED_SIZE = 4  # bytes of an element that loop.cpp can transpose
 _LINE = 64  # bytes of a cache line
 _SHORT_ROW = 8  # elements; fewer do not fill a vector
-_CROSSWISE_TILE = (128, 32)  # of an operand that lies the other way; as in walk.cpp
-_MOST_TURNED, _TURNED_SIZE = 2, 4  # how many such inputs walk.cpp transposes, and their elements
-_TENSOR, _NUMBER, _TURNED = range(3)  # `Kind` in walk.cpp
 _STREAM_BYTES = 32 << 20  # with more traffic than a cache holds, caching the result is no use
 _STREAM_ROW = 1024  # elements; a shorter row has too few whole lines
-_NUMBER_CODES = {"f": "d", "i": "q", "b": "?7x"}
 
 
-class Axis(NamedTuple):
-    length: int
-    steps: tuple[int, ...]  # in bytes, one for each operand
+class Tiling(NamedTuple):
+    """How a loop goes through its operands. The axes' strides are in bytes."""
+
+    axes: list[Axis]  # two or more, innermost first
+    tile: tuple[int, int]  # how much of the first two an item of the job covers
+    transposed: list[int]  # the inputs whose tiles are transposed in registers, to load as vectors
+    access: tuple[str, ...]  # how each operand steps along the innermost axis
+    streams: bool  # whether the result is written past the cache
+    work: float
 
 
-def merged_axes(shape: Sequence[int], strides: Sequence[Sequence[int]]) -> list[Axis]:
-    """The axes in the last operand's memory order, innermost first, joined wherever all allow.
+@dataclass(frozen=True, repr=False)
+class LoopLaunch(Launch):
+    """Its arguments are the loop's inputs, which broadcast, and then its outputs."""
 
-    Dense operands of any rank become one long row, which is what vectorises well.
-    """
-    axes = [Axis(n, tuple(s[axis] for s in strides)) for axis, n in enumerate(shape) if n != 1]
-    merged: list[Axis] = []
-    for axis in sorted(axes, key=lambda axis: abs(axis.steps[-1])):
-        if merged and axis.steps == tuple(step * merged[-1].length for step in merged[-1].steps):
-            merged[-1] = Axis(merged[-1].length * axis.length, merged[-1].steps)
-        else:
-            merged.append(axis)
-    return merged
+    loop: Loop
 
+    @property
+    def source(self) -> str:
+        """The generated part of the C++."""
+        return codegen.generate(self.loop, tiling(self.loop, self.buffers).access)
 
-def tiled(axes: list[Axis], elements: int) -> tuple[list[Axis], tuple[int, int]]:
-    """Two axes or more, and the size of a tile of the first two, with about `elements` in it."""
-    row, *rest = axes
-    if not rest:
-        rest = [Axis(1, row.steps)]
-    elif row.length < _SHORT_ROW and rest[0].length >= 8 * _SHORT_ROW:
-        return [rest[0], row, *rest[1:]], (512, row.length)
-    for operand, step in enumerate(row.steps):
-        across = [axis for axis in rest if 0 < abs(axis.steps[operand]) < _LINE <= abs(step)]
-        if across:  # transposed: row by row, each line that is loaded would give one element
-            rest.insert(0, rest.pop(rest.index(across[0])))
-            return [row, *rest], _CROSSWISE_TILE
-    pieces = max(1, -(-row.length // elements))
-    length = max(1, min(row.length, -(-row.length // (pieces * _LINE)) * _LINE))
-    return [row, *rest], (length, max(1, elements // length))
-
-
-def turned_inputs(loop: Loop, row: Axis, column: Axis) -> list[int]:
-    """Those whose tiles are transposed in registers first, so that the row can load vectors."""
-    found = [
-        k
-        for k, dtype in enumerate(loop.inputs)
-        if dtype.itemsize == column.steps[k] == _TURNED_SIZE and abs(row.steps[k]) >= _LINE
-    ]
-    return found[:_MOST_TURNED]
-
-
-def access_of(loop: Loop, row: Axis, turned: Collection[int]) -> tuple[str, ...]:
-    """How each operand steps along the innermost axis."""
-    return tuple(
-        "Dense" if step == dtype.itemsize or k in turned else "Strided" if step else "Repeated"
-        for k, (step, dtype) in enumerate(zip(row.steps, loop.operands, strict=True))
-    )
+    def load(self, slots: Sequence[Buffer]) -> Runner:
+        """The job's parameters are `Loop` in loop.cpp."""
+        found = tiling(self.loop, self.buffers)
+        fields = [_row(self.loop, found.access), len(found.access), len(found.axes), found.streams]
+        for place, buffer in enumerate(self.buffers):
+            kind = "number" if buffer.home == "number" else "tensor"
+            kind = "transposed" if place in found.transposed else kind
+            fields += [_KINDS.index(kind), buffer.slot, buffer.offset * buffer.dtype.itemsize]
+        count = 1
+        for place, axis in enumerate(found.axes):
+            tile = found.tile[place] if place < len(found.tile) else 1
+            fields += [axis.length, tile, *axis.strides]
+            count *= -(-axis.length // tile)
+        return threads.job(threads.runtime().run_tiles, count, found.work, fields)
 
 
 @functools.cache
@@ -82,53 +69,52 @@ def _row(loop: Loop, access: tuple[str, ...]) -> int:
     return threads.address(cache.compiled(source).row)
 
 
-class Launcher(NativeCall):
-    """A loop fitted to one shape and set of byte strides. Only the addresses change per call.
+def tiling(loop: Loop, operands: Sequence[Buffer]) -> Tiling:
+    """Everything about a launch that follows from its operands' lengths and strides."""
+    lens, sizes = operands[-1].lens, tuple(dtype.itemsize for dtype in loop.operands)
+    strides = [
+        [stride * size for stride in operand.broadcast_strides(len(lens))]
+        for operand, size in zip(operands, sizes, strict=True)
+    ]
+    axes = list(coalesce(lens, *strides, leader=-1).axes) or [Axis(math.prod(lens), sizes)]
+    count = max(1, math.prod(lens))
+    traffic = sum(
+        size * math.prod(axis.length for axis in axes if axis.strides[k])
+        for k, size in enumerate(sizes)
+    )
+    work = max(traffic, count * 8) * (1 + 2 * codegen.maths_calls(loop))
+    axes, tile = _tiled(axes, int(count * threads.chunk_work(work) / work) + 1)
+    transposed = _transposed_inputs(loop, *axes[:2]) if tile == _TRANSPOSED_TILE else []
+    access = tuple(
+        "Dense" if step == size or k in transposed else "Strided" if step else "Repeated"
+        for k, (step, size) in enumerate(zip(axes[0].strides, sizes, strict=True))
+    )
+    is_dense = access[-1] == "Dense" and len(loop.outputs) == 1
+    streams = is_dense and traffic > _STREAM_BYTES and tile[0] >= _STREAM_ROW
+    return Tiling(axes, tile, transposed, access, streams, work)
 
-    It is called with a tensor for each operand, or a Python number at the places in `numbers`.
-    """
 
-    def __init__(
-        self,
-        loop: Loop,
-        shape: Sequence[int],
-        strides: Sequence[Sequence[int]],
-        numbers: Collection[int] = (),
-    ) -> None:
-        sizes = tuple(dtype.itemsize for dtype in loop.operands)
-        count = math.prod(shape)
-        axes = merged_axes(shape, strides) if count > 1 else [Axis(count, sizes)]
-        count = max(1, count)
-        traffic = sum(
-            size * math.prod(axis.length for axis in axes if axis.steps[k])
-            for k, size in enumerate(sizes)
-        )
-        self.loop = loop
-        self._work = max(traffic, count * 8) * (1 + 2 * codegen.maths_calls(loop))
-        self._axes, self._tile = tiled(
-            axes, int(count * threads.chunk_work(self._work) / self._work) + 1
-        )
-        turned = turned_inputs(loop, *self._axes[:2]) if self._tile == _CROSSWISE_TILE else []
-        self.access = access_of(loop, self._axes[0], turned)
-        is_dense = self.access[-1] == "Dense" and len(loop.outputs) == 1
-        self._streams = is_dense and traffic > _STREAM_BYTES and self._tile[0] >= _STREAM_ROW
-        kinds = dict.fromkeys(numbers, _NUMBER) | dict.fromkeys(turned, _TURNED)
-        self._kinds = [kinds.get(k, _TENSOR) for k in range(len(sizes))]
-        operands = enumerate(loop.operands)
-        codes = [_NUMBER_CODES[dtype.kind] if k in numbers else "q" for k, dtype in operands]
-        super().__init__("".join(codes))
+def _tiled(axes: list[Axis], elements: int) -> tuple[list[Axis], tuple[int, int]]:
+    """Two axes or more, and the size of a tile of the first two, with about `elements` in it."""
+    row, *rest = axes
+    if not rest:
+        rest = [Axis(1, row.strides)]
+    elif row.length < _SHORT_ROW and rest[0].length >= 8 * _SHORT_ROW:
+        return [rest[0], row, *rest[1:]], (512, row.length)
+    for operand, step in enumerate(row.strides):
+        across = [axis for axis in rest if 0 < abs(axis.strides[operand]) < _LINE <= abs(step)]
+        if across:  # transposed: row by row, each line that is loaded would give one element
+            rest.insert(0, rest.pop(rest.index(across[0])))
+            return [row, *rest], _TRANSPOSED_TILE
+    pieces = max(1, -(-row.length // elements))
+    length = max(1, min(row.length, -(-row.length // (pieces * _LINE)) * _LINE))
+    return [row, *rest], (length, max(1, elements // length))
 
-    @property
-    def source(self) -> str:
-        """The generated part of the C++."""
-        return codegen.generate(self.loop, self.access)
 
-    def _job(self) -> Callable[[bytes], object]:
-        """The plan is `Walk` in walk.cpp."""
-        head = [_row(self.loop, self.access), len(self.access), len(self._axes), self._streams]
-        plan, count = [*head, *self._kinds], 1
-        for place, axis in enumerate(self._axes):
-            tile = self._tile[place] if place < len(self._tile) else 1
-            plan += [axis.length, tile, *axis.steps]
-            count *= -(-axis.length // tile)
-        return threads.job(threads.runtime().walk_tiles, count, self._work, plan)
+def _transposed_inputs(loop: Loop, row: Axis, column: Axis) -> list[int]:
+    found = [
+        k
+        for k, dtype in enumerate(loop.inputs)
+        if dtype.itemsize == column.strides[k] == _TRANSPOSED_SIZE and abs(row.strides[k]) >= _LINE
+    ]
+    return found[:_MOST_TRANSPOSED]

@@ -3,16 +3,19 @@
 import array
 import ctypes
 import functools
+import math
 import os
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 
-from opkit.backends.cpu.cores import usable_cores
+from opkit.backends import sources
+from opkit.backends.cpu import cache, codegen
 from opkit.backends.cuda.faults import KernelFault
+from opkit.backends.launch import Runner
 from opkit.core.errors import ArgumentError, InvalidValueError
 
-MOST_THREADS = 256  # as in pool.cpp
+MOST_THREADS = sources.constant(codegen.FOLDER / "pool.cpp", "max_threads")
 # Work is counted in bytes that a copy would move in the same time.
 _WORK_PER_THREAD = 96 << 10  # with less, handing it over costs more than it saves
 _LEAST_CHUNK, _MOST_CHUNK = 48 << 10, 1 << 20
@@ -42,6 +45,35 @@ def get_num_threads() -> int:
     return _chosen
 
 
+def usable_cores(root: Path = Path("/")) -> int:
+    """The cores that it may run on, or fewer if a container rations its time on them."""
+    has_affinity = hasattr(os, "sched_getaffinity")
+    allowed = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In cores, from the process's control group and each one above it."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # Version 2 names no controller. In a container the path may be one that only the host has.
+        top, group = root / "sys/fs/cgroup" / ("cpu" if controllers else ""), Path(path.strip("/"))
+        for folder in (group, *group.parents):
+            names = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
+            quota, _, period = " ".join(_read(top / folder / name) for name in names).partition(" ")
+            if quota.isdecimal() and period.isdecimal() and int(period):
+                yield int(quota) / int(period)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text().strip()
+    except (OSError, ValueError):
+        return ""
+
+
 def set_num_threads(count: int) -> None:
     """Set it for the whole process. NumPy's BLAS keeps its own threads and their count."""
     global _chosen
@@ -60,20 +92,21 @@ def chunk_work(work: float) -> float:
     return min(max(work / 6, _LEAST_CHUNK), _MOST_CHUNK)
 
 
-def job(task: Any, count: int, work: float, plan: Sequence[int]) -> Callable[[bytes], object]:
-    """A function of the words that runs `task` over `count` items. It releases the GIL."""
+def job(
+    task: object, count: int, work: float, fields: Sequence[int], keeps: object = None
+) -> Runner:
+    """What runs `task` over `count` items, without the GIL. It `keeps` what `fields` point at."""
     chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
     most_threads = min(count, int(work // _WORK_PER_THREAD))
-    fields = array.array("q", [address(task), count, chunk, most_threads, *plan])
-    return functools.partial(runtime().run, fields.tobytes())
+    record = array.array("q", [address(task), count, chunk, most_threads, *fields]).tobytes()
+    run = runtime().run
+    return lambda _, words, kept=keeps: run(record, words)
 
 
 def runtime() -> ctypes.CDLL:
-    """signals.cpp, pool.cpp and walk.cpp, of which a process loads one copy."""
+    """signals.cpp, pool.cpp and loop.cpp, of which a process loads one copy."""
     global _pool
     if _pool is None:
-        from opkit.backends.cpu import cache
-
         # As a PyDLL, so that an exception which `run` sets is raised.
         library = ctypes.PyDLL(cache.compiled(cache.runtime_source()).path)
         with _loading:
@@ -85,9 +118,9 @@ def runtime() -> ctypes.CDLL:
     return _pool
 
 
-def address(function: Any) -> int:
+def address(function: object) -> int:
     """Of a compiled function."""
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0  # type: ignore[arg-type]
 
 
 def _python() -> bytes:

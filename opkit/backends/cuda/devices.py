@@ -39,3 +39,8 @@ class DriverMemory:
 
 CUDA_DEVICES = {name: Device(name, "CUDA", DriverMemory(name)) for name in _DRIVERS}
 DEVICES.update(CUDA_DEVICES)
+
+
+def has_driver(device: Device) -> bool:
+    """Whether it runs CUDA source. A device that a user adds may have the CUDA key and not."""
+    return CUDA_DEVICES.get(device.name) is device

@@ -3,33 +3,32 @@
 It needs no rules, Meta kernel or gradient of its own, and it runs wherever they do.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack, tensors_in
-from opkit.dispatch.definition import Reasons
-from opkit.dispatch.library import Library, derive
+from opkit.dispatch.definition import Reasons, Tag
+from opkit.dispatch.library import Library, derive, impl_derived
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import EXPLICIT
-from opkit.kernels.patterns.definition import Definition
+from opkit.kernels.patterns.definition import Definition, Plan
 from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device
 from opkit.kernels.patterns.overloads import out_schema
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
 
-class Composite(Definition):
+class Composite(Definition[Plan]):
     returns_lists = True
 
-    def __init__(self, schema: str, body: Callable[..., Any], out_dtype: OutDtype) -> None:
-        super().__init__(schema, grad=None)
+    def __init__(self, schema: str, body: Callable[..., Any], out_dtype: OutDtype, tags: Iterable[Tag]) -> None:
+        super().__init__(schema, None, tags)
         self.body = self.by_name(body, "body")
         self.out_dtype = out_dtype
-        self.definition = self
 
     def functional(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
         try:
@@ -62,12 +61,9 @@ def store(results: Any, outs: Mapping[str, Any], policy: OutDtype = "exact") -> 
     pairs = {n: value for n, value in zip(targets, values, strict=True) if value is not None}
     targets = {name: targets[name] for name in pairs}
     sources = [("the result", value) for value in pairs.values()]
-    device = common_device([*sources, *targets.items()], ["the result", *targets])
-    to = Destination(tuple(value.descriptor for value in pairs.values()))
-    to.use(targets, policy, in_place=False)
-    if device is not None:
-        for target, value in zip(to.tensors(device), pairs.values(), strict=True):
-            ops.aten.copy_(target, value)
+    common_device([*sources, *targets.items()], ["the result", *targets])
+    to = Destination(targets, [value.descriptor for value in pairs.values()], policy)
+    to.store([*pairs.values()], ops.aten.copy_)  # through the dispatcher, as its body's calls went
 
 
 def _one_by_one(outs: Mapping[str, Any]) -> dict[str, Tensor]:
@@ -79,7 +75,7 @@ def _one_by_one(outs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def composite(
-    library: Library, schema: str, *, out: str | None = "out", out_dtype: OutDtype = "exact"
+    library: Library, schema: str, *, out: str | None = "out", out_dtype: OutDtype = "exact", tags: Iterable[Tag] = ()
 ) -> Callable[[Body], Body]:
     """Decorate a function over operators to define an operator. It names the arguments it wants.
 
@@ -87,13 +83,13 @@ def composite(
     """
 
     def define(body: Body) -> Body:
-        definition = Composite(schema, body, out_dtype)
+        definition = Composite(schema, body, out_dtype, tags)
         with library.all_or_nothing():
             op = derive(library, definition.schema, definition)
-            library.impl(op.name, definition.functional, boxed=True)
+            impl_derived(library, op, definition.functional)
             if out is not None:
                 op = derive(library, out_schema(definition.schema, out), definition)
-                library.impl(op.name, definition.into_out, EXPLICIT, boxed=True)
+                impl_derived(library, op, definition.into_out, EXPLICIT)
         return body
 
     return define

@@ -1,37 +1,74 @@
-"""What every pattern shares: a plan for each call, made from descriptors alone and remembered."""
+"""What every pattern shares: a plan for each call, made from descriptors alone, and the cache."""
 
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+import inspect
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, TypeAlias, TypeVar, cast
 
+from opkit.core.cache import BoundedCache
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import DType
-from opkit.core.errors import SchemaError
+from opkit.core.errors import SchemaError, did_you_mean
 from opkit.core.tensor import Tensor
-from opkit.dispatch import sites
+from opkit.dispatch import registry, sites
 from opkit.dispatch.binding import Stack
+from opkit.dispatch.definition import Tag
+from opkit.dispatch.operator import Operator
 from opkit.dispatch.parser import parse_schema
-from opkit.kernels.patterns.by_name import ByName
 
-Gradients: TypeAlias = Mapping[str, Callable[..., Any]]
+Gradients: TypeAlias = Mapping[str, Callable[..., object]]
+Entry = TypeVar("Entry")
+Result = TypeVar("Result", covariant=True)
 
-_MOST_PLANS = 512  # for each definition
+# The one cache below the dispatcher. It holds what descriptors and options decide about a call:
+# a `Plan` for the rules, and a `Specialization` for the launches. Only the addresses are left.
+cache: BoundedCache[Any] = BoundedCache(8192)
 
 
-@dataclass
+def remember(key: Hashable, entry: Entry) -> Entry:
+    """Put an entry into the cache, unless the call has symbols, whose conditions must be recorded."""
+    if _is_concrete(key):
+        if not cache:  # or it would keep a closed library's definitions alive
+            registry.on_next_removal.append(cache.clear)
+        cache.add(key, entry)
+    return entry
+
+
+@dataclass(frozen=True)
 class Plan:
     """All that the rules decide about a call."""
 
     results: tuple[TensorDescriptor, ...]
     common: DType  # the dtype that the operands are promoted to
     why: str
-    notes: dict[Any, Any] = field(default_factory=dict)  # what the pattern wants to remember
     open_axes: tuple[int, ...] = ()  # of the result: their lengths depend on data, and stand at 0
     masked: tuple[int, ...] = ()  # results that the call does not want: empty here, None to callers
 
 
-class Definition:
-    """An operator's functional schema, its rules and its gradients.
+PlanType = TypeVar("PlanType", bound=Plan)
+
+
+class ByName(Generic[Result]):
+    """A rule, a kernel or a gradient, which is called with just the values that it names."""
+
+    def __init__(self, function: Callable[..., Result], names: Sequence[str], role: str) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        wanted = [p for p in parameters if p.name in names or p.default is p.empty]
+        for parameter in wanted:
+            if parameter.name not in names:
+                raise SchemaError(
+                    f"the {role} asks for {parameter.name!r}, but may ask only for "
+                    f"{', '.join(names)}.{did_you_mean(parameter.name, names)}"
+                )
+        self.function = function
+        self.places = {parameter.name: list(names).index(parameter.name) for parameter in wanted}
+
+    def __call__(self, values: Sequence[object]) -> Result:
+        return self.function(**{name: values[place] for name, place in self.places.items()})
+
+
+class Definition(Generic[PlanType]):
+    """An operator's functional schema, its rules, its gradients and its tags.
 
     `grad` maps each differentiable argument to a function written over operators. It may ask for
     `grad`, `result`, any argument, or an argument's shape as `<name>_shape`; autograd keeps just
@@ -43,7 +80,7 @@ class Definition:
     constant_results: tuple[int, ...] = ()  # floating, but with no gradient, as a norm's statistics
     any_value: Collection[int] = ()  # places of numbers of which only the type matters to a plan
 
-    def __init__(self, schema: str, grad: Gradients | None) -> None:
+    def __init__(self, schema: str, grad: Gradients | None, tags: Iterable[Tag] = ()) -> None:
         self.site = sites.caller(__package__)
         self.schema = parse_schema(schema)
         self.names = [argument.name for argument in self.schema.arguments]
@@ -54,29 +91,24 @@ class Definition:
                 "Tensors and writes to no argument.\nThe others are derived from it."
             )
         self.gradients = None if grad is None else self._gradients(grad)
-        self._plans: dict[Hashable, Plan] = {}
+        self.tags = frozenset(tags)
+        if not all(isinstance(tag, Tag) for tag in self.tags):
+            raise SchemaError(f"{self.schema.full_name}: 'tags' holds members of ok.Tag alone.")
 
-    def rule(self, values: list[Any]) -> Plan:
+    def rule(self, values: Stack) -> PlanType:
         """Apply the dtype and shape rules. Tensors come as descriptors."""
         raise NotImplementedError
 
-    def plan(self, args: Stack) -> Plan:
-        """The plan for a call. One with symbols is made afresh, to record its conditions."""
-        key = call_key(args, self.any_value)
-        plan = self._plans.get(key)
-        if plan is None:
-            plan = self.rule(described(args))
-            if _is_concrete(key):
-                if len(self._plans) >= _MOST_PLANS:
-                    self._plans.clear()
-                self._plans[key] = plan
-        return plan
+    def plan(self, args: Stack) -> PlanType:
+        """The plan for a call. This alone is the Meta kernel."""
+        key = self, call_key(args, self.any_value)
+        return cast(PlanType, cache.get(key)) or remember(key, self.rule(described(args)))
 
-    def by_name(self, function: Callable[..., Any], role: str, *extras: str) -> ByName:
+    def by_name(self, function: Callable[..., Result], role: str, *extras: str) -> ByName[Result]:
         """`function` over this operator's arguments, followed by `extras`."""
         return ByName(function, [*self.names, *extras], f"{role} of {self.schema.full_name}")
 
-    def _gradients(self, grad: Gradients) -> dict[int, ByName]:
+    def _gradients(self, grad: Gradients) -> dict[int, ByName[object]]:
         if unknown := set(grad) - set(self.names):
             raise SchemaError(
                 f"{self.schema.full_name} has no argument {min(unknown)!r} for `grad`."
@@ -87,9 +119,15 @@ class Definition:
         return {self.names.index(n): self.by_name(f, "gradient", *extras) for n, f in grad.items()}
 
 
+def definition_of(op: Operator) -> Definition[Plan] | None:
+    """The definition that an operator's kernels were derived from, if they were."""
+    definition = op.definition
+    return definition if isinstance(definition, Definition) else None
+
+
 def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
     """Everything about the arguments that a plan can depend on."""
-    parts: list[Any] = []
+    parts: list[Hashable] = []
     for value in args:
         kind = type(value)
         if kind is Tensor:
@@ -103,27 +141,26 @@ def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
     return tuple(parts)
 
 
-def key_of(value: Any) -> Hashable:
+def key_of(value: object) -> Hashable:
     """What stands for an argument in a cache."""
     if isinstance(value, Tensor):
         return value.descriptor.key
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return tuple([key_of(item) for item in value])
     if isinstance(value, dict):
         return key_of([[*pair] for pair in value.items()])
-    kind: Any = type(value)
-    if kind is float:
-        return kind, value.hex()  # 0.0 equals -0.0, and NaN not itself
-    return kind, value  # with the type, since 1, 1.0 and True are equal
+    if type(value) is float:
+        return float, value.hex()  # 0.0 equals -0.0, and NaN not itself
+    return type(value), value  # with the type, since 1, 1.0 and True are equal
 
 
-def _is_concrete(key: Any) -> bool:
+def _is_concrete(key: object) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_concrete, key))
     return not hasattr(key, "free_symbols") and not hasattr(key, "symbols")
 
 
-def described(values: Sequence[Any]) -> list[Any]:
+def described(values: Sequence[object]) -> Stack:
     """With descriptors in place of the tensors."""
     return [
         v.descriptor if isinstance(v, Tensor) else described(v) if isinstance(v, list) else v

@@ -1,38 +1,49 @@
 """The general pattern: any operator that has a shape rule and a NumPy kernel."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, META, Device
 from opkit.core.dims import Shape
-from opkit.core.errors import AllocationError, ShapeError
+from opkit.core.dtypes import Array
+from opkit.core.errors import AllocationError, ArgumentError, OpkitError, ShapeError
 from opkit.core.layouts import dense_strides
-from opkit.core.tensor import Tensor, host_array
+from opkit.core.tensor import MOST_AXES, Tensor, host_array, new_tensor
 from opkit.dispatch.binding import Stack, tensors_in
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.library import Library
-from opkit.dispatch.tracing import note_library
-from opkit.kernels.patterns import handwritten
-from opkit.kernels.patterns.by_name import ByName
-from opkit.kernels.patterns.definition import Gradients, Plan
+from opkit.dispatch.nested import located
+from opkit.kernels import libraries, transfers
+from opkit.kernels.libraries import CUDA, OPTIMIZED, PORTABLE
+from opkit.kernels.patterns.computation import Computation
+from opkit.kernels.patterns.definition import ByName, Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
-from opkit.kernels.patterns.ordering import Order, is_laid_out_as
-from opkit.kernels.patterns.outputs import Destination, OutDtype
-from opkit.kernels.patterns.overloads import Computation, register
-from opkit.kernels.patterns.shortcuts import Fitted
+from opkit.kernels.patterns.ordering import Order
+from opkit.kernels.patterns.outputs import OutDtype
+from opkit.kernels.patterns.overloads import register
 
-Kernel = TypeVar("Kernel", bound=Callable[..., Any])
-OUTS = ("out", "strided_out")
+Kernel = TypeVar("Kernel", bound=Callable[..., object])
+
+_EXTRAS = ("out", "strided_out", "schedule")  # what a fast kernel may ask for, besides arguments
+_MOST_ELEMENTS = 1 << 40  # no memory holds more, and planning their launches could take long
+_BY_WAY_OF_THE_HOST = "data goes from one device to another by way of the host"
+_NOT_THESE = "the optimized kernel does not take these arguments"
 
 
-class General(Computation):
-    cuda: ByName | None = None
-    optimized: ByName | None = None
+@dataclass(frozen=True)
+class GeneralPlan(Plan):
+    order: Order = ()  # of the results' axes
 
+
+class General(Computation[GeneralPlan]):
     def __init__(
         self,
         schema: str,
@@ -41,15 +52,16 @@ class General(Computation):
         kernel: Callable[..., Any],
         order: Callable[..., Order] | None,
         grad: Gradients | None,
+        tags: Iterable[Tag] = (),
     ) -> None:
-        super().__init__(schema, grad)
+        super().__init__(schema, grad, tags)
         self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
         self.shape = self.by_name(shape, "shape rule")
         self.order = order and self.by_name(order, "order rule")
-        self.kernel = self.by_name(kernel, "kernel", "result")
+        self.kernels = {PORTABLE: self.by_name(kernel, "kernel", "result")}  # by library
         self.widens = True
 
-    def rule(self, values: list[Any]) -> Plan:
+    def rule(self, values: Stack) -> GeneralPlan:
         found = self.shape(values)
         shapes = [found] if len(self.schema.returns) == 1 else list(found)
         masked = tuple(place for place, shape in enumerate(shapes) if shape is None)
@@ -63,95 +75,165 @@ class General(Computation):
             _dense(rule.result(place, common), tuple(shape), order)
             for place, shape in enumerate(shapes)
         )
-        return Plan(results, common, why, {"order": order}, open_axes, masked=masked)
+        return GeneralPlan(results, common, why, open_axes, masked, order)
 
-    def settle(self, plan: Plan, args: Stack, device: Device) -> Plan:
-        """Only the kernel can tell, so it runs now. With no data, each gets a new symbol."""
-        first, *rest = plan.results
-        try:
-            arrays = None if device is META else self._compute(plan, args)
-        except MemoryError:
-            raise AllocationError("there is too little memory for the result.") from None
-        lens = list(first.lens)
-        for axis in plan.open_axes:
-            lens[axis] = fresh_dim() if arrays is None else arrays[0].shape[axis]
-        results = (_dense(first.dtype, tuple(lens), plan.notes["order"]), *rest)
-        return Plan(results, plan.common, plan.why, {"arrays": arrays})
+    def cpu_library(self, plan: GeneralPlan, args: Stack) -> tuple[str, str]:
+        if not self.has_optimized:
+            return super().cpu_library(plan, args)
+        if plan.open_axes:
+            raise Declined("the result's shape depends on data")
+        read = tensors_in([args[place] for place in self.operand_places(OPTIMIZED, plan, args)])
+        if any(each.storage.device is not CPU for each in read):
+            raise Declined(_BY_WAY_OF_THE_HOST)
+        if any(each.ndim > MOST_AXES for each in read):  # the portable kernel words the error
+            raise Declined(f"an input has over {MOST_AXES} axes")
+        sizes = [int(each.numel) for each in (*plan.results, *(x.descriptor for x in read))]
+        library, why = libraries.choose(max(sizes))
+        if library == OPTIMIZED and not 0 < min(sizes[0], *sizes[len(plan.results) :], 1):
+            raise Declined(f"{_NOT_THESE}: a tensor has no elements")
+        if library == OPTIMIZED and sizes[0] > _MOST_ELEMENTS:
+            raise Declined(f"{_NOT_THESE}: no memory holds the result")
+        return library, why
 
-    def library(self, plan: Plan, args: Stack) -> tuple[str, str]:
-        if self.optimized is None:
-            return super().library(plan, args)
-        return handwritten.library(self.optimized, plan, args)
+    def operand_places(self, library: str, plan: GeneralPlan, args: Stack) -> list[int]:
+        asked = [place for place in self.kernels[library].places.values() if place < len(args)]
+        return [place for place in asked if any(located(args[place]))]
 
-    def fitted(self, plan: Plan, args: Stack, outs: Sequence[TensorDescriptor]) -> Fitted | None:
-        if self.optimized is None or self.library(plan, args)[0] != "optimized":
-            return None
-        return handwritten.fitted(self.optimized, plan, args, outs)
+    def takes_out(self, library: str, out: TensorDescriptor, result: TensorDescriptor) -> bool:
+        takes_strides = "strided_out" in self.kernels[library].places
+        return library == PORTABLE or (takes_strides and out.dtype == result.dtype)
+
+    def works_in_place(self, library: str) -> bool:
+        # NumPy's result may be a view of an input, which storing another result would overwrite.
+        return library == PORTABLE and len(self.schema.returns) == 1
+
+    def add_launches(
+        self, library: str, schedule: Schedule, plan: GeneralPlan, args: Stack, outs: list[Buffer]
+    ) -> None:
+        kernel = self.kernels[library]
+        if library == PORTABLE:
+            run = partial(self.run_portable, plan)
+            return _call_with_tensors(schedule, "NumPy", run, [args, outs])
+        if library == CUDA:
+            args = _replaced(args, partial(self._on_device, schedule, plan))
+        out = outs[0] if len(outs) == 1 else tuple(outs)
+        values = [*args, out, out, schedule]
+        if len(values) - 1 in kernel.places.values():
+            kernel(values)  # it asks for the schedule, and adds its own launches
+        elif library == CUDA:
+            _call_with_tensors(schedule, _name_of(kernel.function), kernel, [values[:-1]])
+        else:
+            _add_fitted(schedule, kernel, values)
+
+    def _on_device(self, schedule: Schedule, plan: Plan, buffer: Buffer) -> Buffer:
+        """A 0-dim CPU tensor is uploaded first. A copy reads any other by way of the host."""
+        if buffer.home == "device":
+            return buffer
+        if buffer.ndim or (self.crosses_devices and plan.results[0].numel == 1):
+            raise Declined(_BY_WAY_OF_THE_HOST)
+        twin = schedule.scratch(buffer.dtype, ())
+        schedule.call("upload", lambda x, out: transfers.write(out, x.numpy()), buffer, twin)
+        return twin
 
     @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
-    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
-        if self.optimized and device is CPU and self.library(plan, args)[0] == "optimized":
-            note_library("optimized")
-            return handwritten.run(self.optimized, plan, args, to)
-        note_library("portable")
-        arrays = plan.notes.get("arrays") or self._compute(plan, args)
+    def run_portable(self, plan: GeneralPlan, args: Stack, outs: Sequence[Tensor]) -> None:
+        """Call the NumPy kernel, and store what it returns."""
+        arrays = self._arrays(plan, args)
         shapes, wanted = [array.shape for array in arrays], [r.lens for r in plan.results]
         if shapes != wanted:
             raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
-        if len(to.outs) > 1:  # one may be a view of an input that storing another overwrites
-            arrays = [array.copy() for array in arrays]
-        return to.store(arrays, device)
-
-    def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
-        for tensor in self._read_by_cuda(args) if self.crosses_devices else ():
-            is_number = tensor.storage.device is CPU and not tensor.ndim
-            if tensor.storage.device is not device and not (
-                is_number and plan.results[0].numel != 1
-            ):
-                return "data goes from one device to another by way of the host"
-        return super().why_not_cuda(plan, args, device)
+        for out, array, result in zip(outs, arrays, plan.results, strict=True):
+            # A value is rounded to the result's dtype, and only then to that of `out`.
+            transfers.write(out, dtypes.cast(dtypes.cast(array, result.dtype), out.dtype))
 
     @np.errstate(all="ignore")
-    def run_cuda(
-        self, plan: Plan, args: Stack, to: Destination, device: Device
-    ) -> Sequence[Tensor]:
-        from opkit.kernels.patterns import on_device
+    def compute_open(self, plan: GeneralPlan, args: Stack, device: Device) -> list[Tensor]:
+        """With no data, each open axis gets a new symbol."""
+        first, *rest = plan.results
+        arrays = [] if device is META else self._arrays(plan, args)
+        lens = list(first.lens)
+        for axis in plan.open_axes:
+            lens[axis] = arrays[0].shape[axis] if arrays else fresh_dim()
+        descriptors = _dense(first.dtype, tuple(lens), plan.order), *rest
+        shapes, wanted = [array.shape for array in arrays], [each.lens for each in descriptors]
+        if arrays and shapes != wanted:
+            raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
+        results = [new_tensor(descriptor, device) for descriptor in descriptors]
+        for result, array in zip(results, arrays, strict=False):
+            transfers.write(result, dtypes.cast(array, result.dtype))
+        return results
 
-        cuda, read = self.cuda, self._read_by_cuda(args)
-        assert cuda is not None
-        wanted = cuda.places.values()
-        values = [on_device.placed(v, device) if i in wanted else v for i, v in enumerate(args)]
-
-        def kernel(outs: Sequence[Tensor]) -> None:
-            cuda([*values, *[outs[0] if len(outs) == 1 else tuple(outs)] * 2])
-
-        def can_write(out: Tensor, result: TensorDescriptor) -> bool:
-            fits = "strided_out" in cuda.places or is_laid_out_as(out.descriptor, result)
-            is_apart = not any(on_device.may_meet(out, tensor) for tensor in read)
-            return fits and is_apart and out.dtype == result.dtype
-
-        return on_device.deliver(to, device, kernel, can_write)
-
-    def _read_by_cuda(self, args: Stack) -> list[Tensor]:
-        places = self.cuda.places.values() if self.cuda else ()
-        return tensors_in([value for place, value in enumerate(args) if place in places])
-
-    @np.errstate(all="ignore")
-    def _compute(self, plan: Plan, args: Stack) -> list[dtypes.Array]:
-        values = [
-            self._array(v) if i in self.kernel.places.values() else v for i, v in enumerate(args)
-        ]
-        found = self.kernel([*values, plan.results[0]])
+    def _arrays(self, plan: Plan, args: Stack) -> list[Array]:
+        kernel = self.kernels[PORTABLE]
+        asked = kernel.places.values()
+        try:
+            values = [self.array(v) if place in asked else v for place, v in enumerate(args)]
+            found = kernel([*values, plan.results[0]])
+        except ValueError as error:  # past 2**63 bytes, NumPy raises this and not MemoryError
+            is_memory = str(error).startswith(("array is too big", "Maximum allowed"))
+            if isinstance(error, OpkitError) or not is_memory:
+                raise
+            raise AllocationError("there is too little memory for the call.") from None
         arrays = [found] if len(plan.results) == 1 else found
         return [np.asarray(() if i in plan.masked else array) for i, array in enumerate(arrays)]
 
-    def _array(self, value: Any) -> Any:
+    def array(self, value: object) -> object:
+        """An argument as the NumPy kernel gets it."""
         if isinstance(value, list):
-            return [self._array(item) for item in value]
+            return [self.array(item) for item in value]
         if not isinstance(value, Tensor):
             return value
         array = host_array(value) if value.storage.device is CPU else value.numpy()
         return dtypes.cast(array, dtypes.widened(array.dtype)) if self.widens else array
+
+
+def _replaced(value: Any, replace: Callable[[Buffer], object]) -> Any:
+    """The same lists, tuples and dicts, with `replace` applied to each buffer in them.
+
+    A tensor among them is one that the kernel does not read. It goes, or the cache would keep it.
+    """
+    if isinstance(value, Buffer):
+        return replace(value)
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, list | tuple):
+        return type(value)([_replaced(item, replace) for item in value])
+    if isinstance(value, dict):
+        return {key: _replaced(item, replace) for key, item in value.items()}
+    return value
+
+
+def _buffers_in(value: object) -> list[Buffer]:
+    found: list[Buffer] = []
+    _replaced(value, found.append)
+    return found
+
+
+def _call_with_tensors(
+    schedule: Schedule, name: str, function: Callable[..., object], arguments: list[object]
+) -> None:
+    """Add a launch of `function(*arguments)`, with each buffer replaced by the call's tensor."""
+    arguments = _replaced(arguments, lambda buffer: buffer)
+
+    def run(*tensors: Tensor) -> None:
+        given = iter(tensors)
+        function(*_replaced(arguments, lambda _: next(given)))
+
+    schedule.call(name, run, *_buffers_in(arguments))
+
+
+def _add_fitted(schedule: Schedule, fit: ByName[object], values: list[object]) -> None:
+    """A user's `optimized` gets descriptors, and returns a function of the tensors or None."""
+    fill = fit(_replaced(values, lambda buffer: buffer.descriptor))
+    if fill is None:
+        raise Declined(_NOT_THESE)
+    if not callable(fill):
+        raise ArgumentError(f"'optimized' must return a function or None, found {fill!r}.")
+    schedule.call(_name_of(fill), fill, *_buffers_in([values[p] for p in fit.places.values()]))
+
+
+def _name_of(function: object) -> str:
+    return str(getattr(function, "__name__", type(function).__name__))
 
 
 def _dense(dtype: dtypes.DType, shape: Shape, order: Order) -> TensorDescriptor:
@@ -173,7 +255,8 @@ def general(
     widens: bool = True,
     crosses_devices: bool = False,
     constant_results: tuple[int, ...] = (),
-    optimized: Callable[..., Callable[..., object] | None] | None = None,
+    tags: Iterable[Tag] = (),
+    optimized: Callable[..., object] | None = None,
     cuda: Callable[..., object] | None = None,
 ) -> Callable[[Kernel], Kernel]:
     """Decorate a NumPy kernel to define an operator.
@@ -194,18 +277,22 @@ def general(
     result or a tuple of them, to fill. For both, `out` is dense in the rule's order and overlaps no
     input; by asking for `strided_out` instead, they take any strides. They must refuse before
     they write.
+
+    opkit's own fast kernels ask for `schedule` as well. They then get a `Buffer` for each tensor,
+    and add their launches to the schedule, or raise `Declined`.
     """
 
     def define(kernel: Kernel) -> Kernel:
-        definition = General(schema, dtype, shape, kernel, order, grad)
+        definition = General(schema, dtype, shape, kernel, order, grad, tags)
         definition.out_dtype = out_dtype
         definition.widens = widens
         definition.crosses_devices = crosses_devices
         definition.constant_results = constant_results
         if optimized is not None:
-            definition.optimized = definition.by_name(optimized, "optimized kernel", *OUTS)
+            definition.kernels[OPTIMIZED] = definition.by_name(optimized, "optimized kernel", *_EXTRAS)
+            definition.has_optimized = True
         if cuda is not None:
-            definition.cuda = definition.by_name(cuda, "CUDA kernel", *OUTS)
+            definition.kernels[CUDA] = definition.by_name(cuda, "CUDA kernel", *_EXTRAS)
             definition.has_cuda = True
         register(library, definition, out, in_place)
         return kernel

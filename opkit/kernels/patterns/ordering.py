@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import TypeAlias
 
+from opkit.backends.launch import Buffer
 from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape, product, typical
@@ -94,7 +95,7 @@ def is_in_format(descriptor: TensorDescriptor, memory_format: str) -> bool:
     )
 
 
-def is_laid_out_as(descriptor: TensorDescriptor, other: TensorDescriptor) -> bool:
+def is_laid_out_as(descriptor: TensorDescriptor | Buffer, other: TensorDescriptor) -> bool:
     """Whether two of one shape have the same strides. Those of length-1 axes do not count."""
     triples = zip(descriptor.strides, other.strides, other.lens, strict=True)
     return all(found == wanted or length == 1 for found, wanted, length in triples)

@@ -1,18 +1,24 @@
 """The `out=` contract. All checks come before any change, so a refusal leaves `out` alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Literal, TypeAlias
 
-import numpy as np
-
-from opkit.backends.cuda.devices import CUDA_DEVICES
+from opkit.backends.launch import Operand
 from opkit.core import dtypes, dynamism
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU, Device
-from opkit.core.dtypes import Array
-from opkit.core.errors import DeviceError, DTypeError, InvalidValueError, ShapeError
+from opkit.core.devices import CPU, META, Device
+from opkit.core.dims import Dim
+from opkit.core.errors import (
+    ArgumentError,
+    DeviceError,
+    DTypeError,
+    InvalidValueError,
+    ShapeError,
+)
+from opkit.core.overlap import Overlap, overlap, share_an_element
 from opkit.core.promotion import can_cast
-from opkit.core.tensor import Tensor, host_array, new_tensor, set_descriptor, strided_array
+from opkit.core.tensor import MOST_AXES, Tensor, set_descriptor
+from opkit.kernels import transfers
 
 # exact: `out` has the result's dtype. castable: or any of the same or a higher category.
 # accumulator: its dtype is passed on as the `dtype` argument. A tuple: any of those dtypes.
@@ -20,18 +26,17 @@ OutDtype: TypeAlias = Literal["exact", "castable", "accumulator"] | tuple[dtypes
 
 
 class Destination:
-    """Where a call's results go: into new tensors, or into the caller's, which are checked here."""
+    """The caller's tensors for a call's results. Making it checks that they can take them."""
 
-    __slots__ = ("descriptors", "outs", "results")
-
-    def __init__(self, results: tuple[TensorDescriptor, ...]) -> None:
-        self.results = self.descriptors = results
-        self.outs: Sequence[Tensor] = ()
-
-    def use(self, outs: dict[str, Tensor], policy: OutDtype, in_place: bool) -> None:
-        """Send the results to `outs`, if they can take them."""
+    def __init__(
+        self,
+        outs: dict[str, Tensor],
+        results: Sequence[TensorDescriptor],
+        policy: OutDtype,
+        in_place: bool = False,
+    ) -> None:
         descriptors = []
-        for (name, out), result in zip(outs.items(), self.results, strict=True):
+        for (name, out), result in zip(outs.items(), results, strict=True):
             _check_dtype(name, out, result, policy, in_place)
             _check_writable(name, out)
             if in_place and not dynamism.require_same_shape(out, result):
@@ -47,52 +52,53 @@ class Destination:
     @property
     def resizes(self) -> bool:
         """Whether one of the caller's tensors has yet to get its shape."""
-        return any(a.descriptor is not b for a, b in zip(self.outs, self.descriptors, strict=False))
+        return any(a.descriptor is not b for a, b in zip(self.outs, self.descriptors, strict=True))
 
-    def tensors(self, device: Device) -> Sequence[Tensor]:
-        """Allocate or resize. Kernels call this last, when nothing can fail any more."""
-        if not self.outs:
-            return [new_tensor(result, device) for result in self.results]
+    def tensors(self) -> Sequence[Tensor]:
+        """Resize them. This comes last, when nothing can fail any more."""
         for out, descriptor in zip(self.outs, self.descriptors, strict=True):
             if out.descriptor is not descriptor:
                 set_descriptor(out, descriptor)
         return self.outs
 
-    def store(self, arrays: Sequence[Array], device: Device) -> Sequence[Tensor]:
-        """Fill the tensors. A value is rounded to the result's dtype, and only then to `out`'s."""
-        converted = [
-            dtypes.cast(dtypes.cast(array, result.dtype), stored.dtype)
-            for array, result, stored in zip(arrays, self.results, self.descriptors, strict=True)
-        ]
-        tensors = self.tensors(device)
-        for tensor, array in zip(tensors, converted, strict=True):
-            write(tensor, array)
-        return tensors
+    def store(self, results: Sequence[Tensor], copy: Callable[[Tensor, Tensor], object] = transfers.copy_into) -> None:
+        """Resize the caller's tensors, and copy the finished results into them."""
+        for out, result in zip(self.tensors(), results, strict=True):
+            copy(out, result)
 
 
-def has_driver(device: Device) -> bool:
-    """Whether it runs CUDA source. A device that a user adds may have the CUDA key and not."""
-    return CUDA_DEVICES.get(device.name) is device
+def can_write(outs: Sequence[Tensor], inputs: Sequence[Operand], in_place: bool) -> bool:
+    """Whether a kernel can write straight into `outs`, without spoiling what it has yet to read."""
+    for place, out in enumerate(outs):
+        if not out.storage.writable:
+            return False
+        for other in inputs:
+            if isinstance(other, Tensor) and out.storage.may_overlap(other.storage):
+                found = overlap(out, other)
+                if found is Overlap.PARTIAL or (found is Overlap.FULL and not in_place):
+                    return False
+        if place and any(overlap(out, other) is not Overlap.NO for other in outs[:place]):
+            return False
+    return True
 
 
-def write(tensor: Tensor, array: Array) -> None:
-    """Set a tensor's elements from the host, on any device."""
-    storage = tensor.storage
-    if storage.device is CPU:
-        _assign(host_array(tensor), array)
-    elif has_driver(storage.device) and not tensor.descriptor.overlaps_itself:
-        from opkit.kernels.cuda.transfers import upload
+def resize_out(out: Tensor, shape: Sequence[Dim]) -> None:
+    """Give `out` this shape if its dynamism allows, or else raise and leave it as it was.
 
-        upload(tensor, array)
-    elif storage.device.memory is not None:
-        staged = storage.numpy()
-        _assign(strided_array(staged, tensor.descriptor, tensor.offset), array)
-        storage.device.memory.write(storage.buffer, staged)
-
-
-def _assign(target: Array, source: Array) -> None:
-    # NumPy's own guard misses overlap in one dimension: a[::2] = a[:4] reads what it just wrote.
-    target[...] = source.copy() if np.may_share_memory(target, source) else source
+    An `out` that has the shape keeps its strides and values. Otherwise its values mean nothing
+    and its memory may move, so call `out.numpy()` afterwards. Only the shape is checked.
+    """
+    if not isinstance(out, Tensor):
+        raise ArgumentError(f"'out' must be a Tensor, found {type(out).__name__}.")
+    wanted = TensorDescriptor(out.dtype, shape)
+    if out.storage.device is not META and (wanted.is_symbolic or len(wanted.lens) > MOST_AXES):
+        raise ShapeError(
+            f"a tensor with data has {MOST_AXES} axes at most, and none symbolic; found shape "
+            f"{wanted.lens}.\nUse device='meta'."
+        )
+    descriptor = dynamism.resized(out, wanted, "out")
+    if descriptor is not out.descriptor:
+        set_descriptor(out, descriptor)
 
 
 def _check_dtype(
@@ -137,13 +143,7 @@ def _check_apart(outs: dict[str, Tensor]) -> None:
 def _may_meet(a: Tensor, b: Tensor) -> bool:
     if (a.dynamism, b.dynamism) != ("static", "static"):
         return True  # a resize could move one onto the other
-    if a.storage.device is CPU:
-        return bool(np.shares_memory(host_array(a), host_array(b)))
-    if a.storage is not b.storage or a.storage.device.memory is None:
-        return True
-    stand_in = np.empty(int(a.storage.nbytes), np.uint8)  # only its addresses are looked at
-    first, second = (strided_array(stand_in, x.descriptor, x.offset) for x in (a, b))
-    return bool(np.shares_memory(first, second))
+    return a.storage.device is META or share_an_element(a, b)
 
 
 def common_device(tensors: Sequence[tuple[str, Tensor]], written: Sequence[str]) -> Device | None:

@@ -1,40 +1,64 @@
 """The pointwise pattern: one expression for each element, in NumPy and optionally in C."""
 
+import contextvars
 import inspect
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
+from opkit.backends.cpu.loops import LoopLaunch
+from opkit.backends.launch import Buffer, Declined, Operand, Schedule
+from opkit.backends.loop_ir import Parameter, Step, single_step
 from opkit.core import dtypes
 from opkit.core.conditions import broadcast
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU, Device
+from opkit.core.devices import CPU
 from opkit.core.dims import SymDim
-from opkit.core.dtypes import DType
-from opkit.core.errors import SchemaError, UnsupportedError, ZeroDivisorError
+from opkit.core.dtypes import Array, DType
+from opkit.core.errors import SchemaError, ShapeError, UnsupportedError, ZeroDivisorError
 from opkit.core.layouts import dense_strides
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.library import Library
 from opkit.dispatch.lookup import resolve
 from opkit.dispatch.operator import Operator
-from opkit.dispatch.tracing import note_library
-from opkit.kernels import libraries
-from opkit.kernels.patterns import compiled, portable
-from opkit.kernels.patterns.by_name import ByName
-from opkit.kernels.patterns.definition import Gradients, Plan
+from opkit.kernels import elementwise, libraries
+from opkit.kernels.cuda.reduce import search
+from opkit.kernels.libraries import CUDA, PORTABLE
+from opkit.kernels.numbers import converted, number_array
+from opkit.kernels.patterns.computation import Computation
+from opkit.kernels.patterns.definition import ByName, Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
 from opkit.kernels.patterns.ordering import pointwise_order
-from opkit.kernels.patterns.outputs import Destination, OutDtype
-from opkit.kernels.patterns.overloads import Computation, register
-from opkit.kernels.patterns.shortcuts import Fitted
+from opkit.kernels.patterns.outputs import OutDtype
+from opkit.kernels.patterns.overloads import register
 
 Expression: TypeAlias = str | Callable[..., str | None] | None
+Casts: TypeAlias = tuple[DType, ...]
+
+# Overflow and NaN are results here, as in PyTorch, and not warnings. Running in a copy of this
+# context is np.errstate(all="ignore"), at a tenth of the cost.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
-class Pointwise(Computation):
+@dataclass(frozen=True)
+class PointwisePlan(Plan):
+    # For each argument, the dtypes that it passes through on its way into the expression. An option
+    # such as a rounding mode has none. The others are the operands.
+    casts: tuple[Casts, ...] = ()
+    step: Step | None = None  # the C expression, if the operator has one for this call
+
+    @property
+    def operand_places(self) -> list[int]:
+        return [place for place, casts in enumerate(self.casts) if casts]
+
+
+class Pointwise(Computation[PointwisePlan]):
     divisor: int | None = None  # the place of an argument that may hold no integer 0
     rounded: Sequence[str] = ()
     wide_numbers = False
@@ -44,19 +68,20 @@ class Pointwise(Computation):
         self,
         schema: str,
         dtype: DtypeRule | Callable[..., DtypeRule],
-        numpy: Callable[..., Any],
+        numpy: Callable[..., object],
         c: Expression,
         check: Callable[..., None] | None,
         grad: Gradients | None,
     ) -> None:
-        super().__init__(schema, grad)
+        # A C expression can do nothing but compute, whoever wrote it.
+        super().__init__(schema, grad, {Tag.pointwise, Tag.pure} if c else {Tag.pointwise})
         if len(self.schema.returns) != 1:
             raise SchemaError(f"{self.schema.full_name}: a pointwise operator returns one Tensor.")
         self.dtype = self.by_name(dtype if callable(dtype) else lambda: dtype, "dtype rule")
         self.numpy = numpy
         self._tells_result = inspect.isfunction(numpy) and "result" in _keyword_only(numpy)
         self.c = self.by_name(c, "C expression", "result") if callable(c) else c
-        self.has_cuda = c is not None
+        self.has_optimized = self.has_cuda = c is not None
         self.check = check and self.by_name(check, "check", "result")
         rules = [rule for rule in (self.dtype, self.c, self.check) if isinstance(rule, ByName)]
         asked = {name for rule in rules for name in rule.places}
@@ -67,7 +92,7 @@ class Pointwise(Computation):
             if argument.name not in asked or argument.type.kind == "Tensor"
         }
 
-    def rule(self, values: list[Any]) -> Plan:
+    def rule(self, values: Stack) -> PointwisePlan:
         rule = self.dtype(values)
         common, why = rule.common(self.schema, values)
         tensors = [value for value in values if isinstance(value, TensorDescriptor)]
@@ -83,12 +108,14 @@ class Pointwise(Computation):
         casts = [self._casts(*pair, rule, common) for pair in zip(self.names, values, strict=True)]
         # One fixed expression has no way to see an option, or that an argument is absent.
         c = self.c([*values, result]) if callable(self.c) else self.c if all(casts) else None
-        return Plan((result,), common, why, {"casts": casts, "c": c})
+        operands = [(name, each) for name, each in zip(self.names, casts, strict=True) if each]
+        parameters = tuple(Parameter(name, k, each) for k, (name, each) in enumerate(operands))
+        step = None if c is None else Step(c, parameters, dtypes.widened(common), result.dtype)
+        return PointwisePlan((result,), common, why, casts=tuple(casts), step=step)
 
-    def _casts(self, name: str, value: Any, rule: DtypeRule, common: DType) -> tuple[DType, ...]:
-        """The dtypes that an argument passes through on its way into the expression."""
+    def _casts(self, name: str, value: object, rule: DtypeRule, common: DType) -> Casts:
         if not isinstance(value, TensorDescriptor | int | float | SymDim):
-            return ()  # an option, such as a rounding mode
+            return ()
         if name in rule.fixed:
             return (dtypes.widened(rule.fixed[name][0]),)
         compute, operands = dtypes.widened(common), rule.operand_names(self.schema)
@@ -99,90 +126,97 @@ class Pointwise(Computation):
             return (compute,)
         return (common, compute)  # rounded first, or half(0.1) == 0.1 would be false
 
-    def library(self, plan: Plan, args: Stack) -> tuple[str, str]:
-        if plan.notes["c"] is None:
-            return super().library(plan, args)
-        return libraries.choose(plan.results[0].numel)  # type: ignore[arg-type]
+    def cpu_library(self, plan: PointwisePlan, args: Stack) -> tuple[str, str]:
+        if plan.step is None:
+            return super().cpu_library(plan, args)
+        return libraries.choose(int(plan.results[0].numel))
 
-    @np.errstate(all="ignore")  # overflow and NaN are results here, as in PyTorch, not warnings
-    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
-        if self._divides_integers(plan):
-            self._check_divisor(plan, args)
-        library = self.library(plan, args)[0]
-        note_library(library)
-        if library == "optimized":
-            return compiled.run(self.names, plan, args, to)
-        array = np.asarray(self._numpy(plan)(*map(portable.operand, args, plan.notes["casts"])))
-        if array.shape != plan.results[0].lens:
-            array = portable.stretched(array, plan.results[0])
-        return to.store([array], device)
+    def operand_places(self, library: str, plan: PointwisePlan, args: Stack) -> list[int]:
+        for value in args:
+            if isinstance(value, SymDim):
+                number_array(value)  # which refuses it
+        return plan.operand_places
 
-    def _numpy(self, plan: Plan) -> Callable[..., Any]:
-        return partial(self.numpy, result=plan.results[0]) if self._tells_result else self.numpy
+    def add_launches(
+        self, library: str, schedule: Schedule, plan: PointwisePlan, args: Stack, outs: list[Buffer]
+    ) -> None:
+        inputs, (out,) = [args[place] for place in plan.operand_places], outs
+        if library == CUDA and plan.step is None:
+            raise Declined("the operator has no C expression for this call")
+        if self.divides_integers(plan) and out.numel:
+            self._check_divisor(schedule, plan, args)
+        if library == PORTABLE:
+            schedule.call("NumPy", self._portable(plan, args, out), *inputs, out)
+        elif plan.step is not None:
+            loop = single_step(plan.step, [each.dtype for each in inputs], out.dtype)
+            elementwise.run_loop(schedule, loop, *inputs, out)
 
-    def fitted(self, plan: Plan, args: Stack, outs: Sequence[TensorDescriptor]) -> Fitted | None:
-        if self._divides_integers(plan) or not plan.results[0].numel:
-            return None
-        if self.library(plan, args)[0] == "optimized":
-            return compiled.fitted(self.names, plan, args, outs[0])
-        is_exact = outs[0].dtype == plan.results[0].dtype
-        return portable.fitted(self._numpy(plan), plan, args) if is_exact else None
+    def _portable(self, plan: PointwisePlan, args: Stack, out: Buffer) -> Callable[..., None]:
+        """The function of the operands and `out` that evaluates the NumPy expression."""
+        (result,), casts = plan.results, plan.casts
+        numpy = partial(self.numpy, result=result) if self._tells_result else self.numpy
+        pairs = list(zip(args, casts, strict=True))
+        # For a small tensor the expression is the least of the cost, so all else is settled here.
+        is_plain = all(each and each == (x.dtype,) and x.home != "number" for x, each in pairs)
+        rounds_as_numpy = out.dtype == result.dtype and out.dtype in (dtypes.float32, dtypes.float64)
 
-    def why_not_cuda(self, plan: Plan, args: Stack, device: Device) -> str | None:
-        if plan.notes["c"] is None:
-            return "the operator has no C expression for this call"
-        return super().why_not_cuda(plan, args, device)
+        def evaluate(*operands: Tensor) -> None:
+            *arrays, target = map(host_array, operands) if is_plain else operands
+            if not is_plain:
+                given, target = iter(arrays), host_array(operands[-1])
+                arrays = [converted(next(given), each) if each else x for x, each in pairs]
+            found = np.asarray(numpy(*arrays))
+            if found.shape != out.lens:
+                found = _stretched(found, out.lens)
+            if not rounds_as_numpy:
+                found = dtypes.cast(dtypes.cast(found, result.dtype), out.dtype)
+            target[...] = found
 
-    @np.errstate(all="ignore")
-    def run_cuda(
-        self, plan: Plan, args: Stack, to: Destination, device: Device
-    ) -> Sequence[Tensor]:
-        from opkit.kernels.patterns import on_device
+        return lambda *operands: _QUIET.copy().run(evaluate, *operands)
 
-        if self._divides_integers(plan):
-            self._check_divisor(plan, args)
-        # Numbers and 0-dim CPU tensors are converted here, and go to the kernel by value.
-        pairs = zip(args, plan.notes["casts"], strict=True)
-        inputs = [
-            a if _is_on_device(a) else portable.operand(a, casts) for a, casts in pairs if casts
-        ]
-        return on_device.run_pointwise(compiled.step_of(self.names, plan), inputs, to, device)
-
-    def _divides_integers(self, plan: Plan) -> bool:
+    def divides_integers(self, plan: Plan) -> bool:
+        """Whether a 0 among the divisor's elements must be refused."""
         return self.divisor is not None and plan.common not in dtypes.FLOATS
 
-    def _check_divisor(self, plan: Plan, args: Stack) -> None:
-        """A pass of its own, since a loop that stopped at the 0 would leave `out` half written."""
-        place: Any = self.divisor
-        if plan.results[0].numel and _holds_zero(args[place], plan.notes["casts"][place]):
+    def _check_divisor(self, schedule: Schedule, plan: PointwisePlan, args: Stack) -> None:
+        """A launch of its own, since a loop that stopped at the 0 would leave `out` half written."""
+        assert self.divisor is not None
+        name, divisor, casts = (each[self.divisor] for each in (self.names, args, plan.casts))
+
+        def refuse() -> None:
             raise ZeroDivisorError(
-                f"'{self.names[place]}' holds a 0 as {plan.common}, and integers cannot be divided "
-                "by 0."
+                f"'{name}' holds a 0 as {plan.common}, and integers cannot be divided by 0."
             )
 
+        def check(value: Operand) -> None:
+            if not converted(value, casts).all():
+                refuse()
 
-def _keyword_only(function: Callable[..., Any]) -> Sequence[str]:
+        if schedule.device is CPU or divisor.home != "device":
+            schedule.call("check the divisor", check, divisor)
+        else:
+            found = search(schedule, "AnyZero", divisor, casts[-1])
+            schedule.call("check the divisor", lambda flag: flag and refuse(), found)
+
+
+def _keyword_only(function: Callable[..., object]) -> Sequence[str]:
     code = function.__code__
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
-def _is_on_device(value: Any) -> bool:
-    return isinstance(value, Tensor) and value.storage.device is not CPU
-
-
-def _holds_zero(value: Any, casts: tuple[DType, ...]) -> bool:
-    if _is_on_device(value):
-        from opkit.kernels.cuda.teams import finds
-
-        return finds("AnyZero", value, casts[-1])
-    return not portable.operand(value, casts).all()
+def _stretched(array: Array, lens: tuple[int, ...]) -> Array:
+    """An expression need not use every operand, so it may give less than the result's shape."""
+    try:
+        return np.broadcast_to(array, lens)
+    except ValueError:
+        raise ShapeError(f"its kernel gave shape {array.shape}, not {lens}.") from None
 
 
 def pointwise(
     library: Library,
     schema: str,
     dtype: DtypeRule | Callable[..., DtypeRule],
-    numpy: Callable[..., Any],
+    numpy: Callable[..., object],
     c: Expression = None,
     *,
     grad: Gradients | None = None,
@@ -223,13 +257,15 @@ def pointwise(
     return register(library, definition, out, in_place, numbers_as_tensors=is_binary)
 
 
-def generated_source(op: Any, /, *args: Any, **kwargs: Any) -> str:
+def generated_source(op: object, /, *args: object, **kwargs: object) -> str:
     """The C++ that the optimized library generates for a functional call. Nothing is compiled."""
     operator, stack = resolve(op, args, kwargs)
-    definition = getattr(operator.definition, "definition", None)
-    if isinstance(definition, Pointwise):
-        stack = stack[: len(definition.names)]
-        plan = definition.plan(stack)
-        if plan.notes["c"] is not None:
-            return compiled.launcher(definition.names, plan, stack, plan.results[0]).source
-    raise UnsupportedError(f"{operator.name} has no C expression to generate a kernel from.")
+    definition = operator.definition
+    plan = definition.plan(stack[: len(definition.names)]) if isinstance(definition, Pointwise) else None
+    if plan is None or plan.step is None:
+        raise UnsupportedError(f"{operator.name} has no C expression to generate a kernel from.")
+    schedule = Schedule(CPU)
+    inputs = [schedule.operand(stack[place]) for place in plan.operand_places]
+    out = schedule.operand(plan.results[0])
+    loop = single_step(plan.step, [each.dtype for each in inputs], out.dtype)
+    return LoopLaunch(loop.name, (*inputs, out), loop).source

@@ -1,7 +1,7 @@
 """The view pattern: a new descriptor and offset over the same storage. No data moves."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from inspect import Parameter, Signature
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,8 +13,8 @@ from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
-from opkit.dispatch.definition import Reasons
-from opkit.dispatch.library import Library, derive
+from opkit.dispatch.definition import Reasons, Tag
+from opkit.dispatch.library import Library, derive, impl_derived
 from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Argument, Schema, Type
@@ -36,28 +36,35 @@ class Window(NamedTuple):
 Rule = TypeVar("Rule", bound=Callable[..., Any])
 
 
-class View(Definition):
+@dataclass(frozen=True)
+class ViewPlan(Plan):
+    shifts: tuple[Dim, ...] = ()  # of each result's offset
+
+
+class View(Definition[ViewPlan]):
     returns_lists = True
 
     def __init__(self, schema: str, window: Callable[..., Any], grad: Gradients | None) -> None:
-        super().__init__(schema, grad)
+        super().__init__(schema, grad, {Tag.view, Tag.pure})
         self.window = self.by_name(window, "view rule", "offset")
-        self.definition = self  # it has one overload, so it is its own
         self.is_list = self.schema.returns[0].type.kind == "List"
         if "offset" not in self.window.places:  # it follows the arguments
             self.any_value = {len(self.names)}
+        # Only a rule that is given the offset can reach outside its input's elements.
+        reads_storage = "offset" in self.window.places and "offset" not in self.names
+        self.tags |= {Tag.reads_storage if reads_storage else Tag.data_movement}
 
-    def rule(self, values: list[Any]) -> Plan:
+    def rule(self, values: Stack) -> ViewPlan:
         found, dtype = self.window(values), values[0].dtype
         windows = [Window(*each) for each in (found if self.is_list else [found])]
         results = tuple(TensorDescriptor(dtype, w.lens, strides=w.strides) for w in windows)
-        return Plan(results, dtype, f"a view keeps {dtype}", {"shifts": [w.shift for w in windows]})
+        return ViewPlan(results, dtype, f"a view keeps {dtype}", shifts=tuple(w.shift for w in windows))
 
     def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Tensor | list[Tensor]:
         base, views = stack[0], []
         try:
             plan = self.plan([*stack, base.offset])
-            for descriptor, shift in zip(plan.results, plan.notes["shifts"], strict=True):
+            for descriptor, shift in zip(plan.results, plan.shifts, strict=True):
                 views.append(Tensor(descriptor, base.storage, base.offset + shift, "static"))
                 _check_bounds(views[-1])
         except OpkitError as error:
@@ -112,8 +119,9 @@ def _define_copy(library: Library, op: Operator) -> None:
     wanted = [Parameter(argument.name, Parameter.KEYWORD_ONLY) for argument in schema.arguments]
     body.__signature__ = Signature(wanted)  # type: ignore[attr-defined]
     out = f"{schema.overload_name}_out" if schema.overload_name else "out"
+    tags = op.tags - {Tag.view}
     is_list = schema.returns[0].type.kind == "List"  # one `out` may overlap the next one's view
-    composite(library, str(schema), out=out if is_list else None)(body)
+    composite(library, str(schema), out=out if is_list else None, tags=tags)(body)
     if not is_list:
         _define_direct_out(library, op, schema, out)
 
@@ -131,7 +139,7 @@ def _define_direct_out(library: Library, view_op: Operator, schema: Schema, name
 
     functional: Any = find_op(f"{library.namespace}::{schema.full_name.rpartition('::')[2]}")
     op = derive(library, out_schema(schema, name), functional.definition)
-    library.impl(op.name, into_out, EXPLICIT, boxed=True)
+    impl_derived(library, op, into_out, EXPLICIT)
 
 
 def view(
@@ -148,7 +156,7 @@ def view(
         definition = View(schema, window, grad)
         with library.all_or_nothing():
             op = derive(library, definition.schema, definition)
-            library.impl(op.name, definition.any_device, EXPLICIT, boxed=True)
+            impl_derived(library, op, definition.any_device, EXPLICIT)
             if copy:
                 _define_copy(library, op)
         return window

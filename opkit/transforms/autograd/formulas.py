@@ -14,7 +14,7 @@ from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import Path, mapped, on_tensors, part_at
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.tracing import summary
-from opkit.kernels.patterns.by_name import ByName
+from opkit.kernels.patterns.definition import ByName
 from opkit.transforms.autograd.engine import fitted
 from opkit.transforms.autograd.grad_mode import recording
 from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to, untracked

@@ -8,13 +8,12 @@ from opkit.core.keys import AUTOGRAD_KEYS, KeySet, bits_below
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.fallbacks import builtin
-from opkit.dispatch.library import Library, listeners
+from opkit.dispatch.library import Library, impl_derived, listeners
 from opkit.dispatch.lookup import find_op
 from opkit.dispatch.nested import located, on_tensors
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Schema
-from opkit.kernels.patterns.by_name import ByName
-from opkit.kernels.patterns.definition import Gradients
+from opkit.kernels.patterns.definition import ByName, Gradients, definition_of
 from opkit.transforms.autograd.aliasing import (
     Roles,
     in_place_or_view,
@@ -116,7 +115,7 @@ def register_gradient(library: Library, name: str, grad: Gradients) -> None:
     # Not on the Autograd alias: a catch-all kernel outranks that, and the formulas would be unused.
     with library.all_or_nothing():
         for key in AUTOGRAD_KEYS:
-            library.impl(op.name, Autograd(formulas, schema).kernel, key, boxed=True)
+            impl_derived(library, op, Autograd(formulas, schema).kernel, key)
 
 
 def _named(library: Library, name: str) -> Operator:
@@ -133,15 +132,16 @@ def _named(library: Library, name: str) -> Operator:
 
 def _add_kernels(library: Library, op: Operator) -> None:
     """Serve an overload that has just been derived from a definition."""
-    formulas = getattr(getattr(op.definition, "definition", None), "gradients", None)
+    definition = definition_of(op)
+    formulas = definition.gradients if definition else None
     roles = roles_of(op.binder)
     if roles.tensors:
         autograd = Autograd(formulas)
         autograd.roles = roles
-        library.impl(op.name, autograd.kernel, "Autograd", boxed=True)
+        impl_derived(library, op, autograd.kernel, "Autograd")
     # A view through which no gradient flows, which is what detach is, has no tie to its base.
     if roles.written or (roles.viewed is not None and formulas != {}):
-        library.impl(op.name, in_place_or_view, "ADInplaceOrView", boxed=True)
+        impl_derived(library, op, in_place_or_view, "ADInplaceOrView")
 
 
 listeners.append(_add_kernels)

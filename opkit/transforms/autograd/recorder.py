@@ -11,6 +11,7 @@ from opkit.dispatch.local import exclude_keys
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import located, on_tensors
 from opkit.dispatch.operator import Operator
+from opkit.kernels.patterns.definition import definition_of
 from opkit.transforms.autograd.aliasing import (
     Roles,
     is_view_of,
@@ -61,7 +62,8 @@ def record(
     result = pass_on(op, keys, stack, roles)
     result = _own_results(result, [tensor for _, tensor in tensors], written.values(), parent)
     node.save_result(stack[0] if written else result)
-    constants = getattr(getattr(op.definition, "definition", None), "constant_results", ())
+    definition = definition_of(op)
+    constants = definition.constant_results if definition else ()
     _link(node, list(written.values()), result, parent, constants)
     return result
 

@@ -14,7 +14,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import library
 from opkit.kernels.cuda import elementwise
-from opkit.kernels.patterns.numbers import number_array, require_fits
+from opkit.kernels.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
 LIKE_SELF = same(operands=("self",))

@@ -15,7 +15,7 @@ from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.cuda.programs import launch, wide
 from opkit.kernels.cuda.teams import form_teams
-from opkit.kernels.patterns.reduction import folded_axes
+from opkit.kernels.patterns.reduction import reduced_axes
 from opkit.kernels.walks import split, strides_of
 
 _ARGUMENTS = "(Tensor self, int dim, bool half_to_float) -> Tensor"
@@ -40,11 +40,11 @@ def _total(array: Array, dim: int) -> Any:
 def _fit(logarithm: bool, self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
     from opkit.kernels.cpu.normalizing import fit_softmax
 
-    return fit_softmax(logarithm, self, folded_axes(dim, len(self.lens)), out)
+    return fit_softmax(logarithm, self, reduced_axes(dim, len(self.lens)), out)
 
 
 def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
-    layout = self.shape, folded_axes(dim, self.ndim), strides_of(self), strides_of(out)
+    layout = self.shape, reduced_axes(dim, self.ndim), strides_of(self), strides_of(out)
     rows, along = split(*layout, folded=False), split(*layout, folded=True)
     teams = form_teams(rows, along, {0: self, 1: out})
     values = self, out, rows, along, teams.along_x

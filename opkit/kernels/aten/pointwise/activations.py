@@ -14,7 +14,7 @@ from opkit.kernels import INT_TO_FLOAT, composite, pointwise, require, same, wra
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.aten.pointwise.unary import sigmoid
-from opkit.kernels.patterns.numbers import require_fits, round_step, round_step_in_c
+from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
 
 
 def _check_factors(result: TensorDescriptor, **factors: Any) -> None:

@@ -10,7 +10,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, known, pointwise, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.patterns.numbers import require_fits
+from opkit.kernels.numbers import require_fits
 
 
 # Of 0 and -0 these keep the first. Which one np.maximum keeps depends on the processor.

@@ -12,7 +12,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.pointwise.arithmetic import binary
 from opkit.kernels.aten.copy.copies import LIKE_SELF
 from opkit.kernels.cuda import elementwise
-from opkit.kernels.patterns.numbers import require_fits
+from opkit.kernels.numbers import require_fits
 from opkit.kernels.patterns.ordering import requested_order
 
 binary("eq", TO_BOOL, np.equal, "self == other", grad={})

@@ -18,7 +18,7 @@ from opkit.kernels import general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reduce.reductions import spread
 from opkit.kernels.cuda.teams import fold, folding
-from opkit.kernels.patterns.reduction import folded_axes, folded_shape
+from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 
 _VALUES_AND_INDICES = "(Tensor values, Tensor indices)"
 _WRITTEN = "(Tensor(a!) values, Tensor(b!) indices)"
@@ -49,8 +49,8 @@ def _index(find: Callable[..., Any], array: Array, axes: tuple[int, ...]) -> Any
 
 
 def _pair_shapes(self: TensorDescriptor, dim: int, keepdim: bool) -> list[Shape]:
-    axes = folded_axes(dim, len(self.lens))
-    return [folded_shape(self.lens, axes, keepdim, needs_elements=True)] * 2
+    axes = reduced_axes(dim, len(self.lens))
+    return [reduced_shape(self.lens, axes, keepdim, needs_elements=True)] * 2
 
 
 def _pair(find: Callable[..., Any], self: Array, dim: int, result: Any) -> tuple[Array, Array]:
@@ -75,11 +75,11 @@ def _fit_index(largest: bool, self: TensorDescriptor, axes: Any, out: Any, dtype
 
 
 def _fit_pair(largest: bool, self: TensorDescriptor, dim: int, out: Any) -> Any:
-    return _fit(largest, self, folded_axes(dim, len(self.lens)), *out)
+    return _fit(largest, self, reduced_axes(dim, len(self.lens)), *out)
 
 
 def _pair_on_cuda(largest: bool, self: Tensor, dim: int, out: tuple[Tensor, Tensor]) -> None:
-    axes = folded_axes(dim, self.ndim)
+    axes = reduced_axes(dim, self.ndim)
     fold("extremes.cu", "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest)
 
 

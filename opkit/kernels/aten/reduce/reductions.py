@@ -15,7 +15,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import TO_BOOL, DtypeRule, general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.cuda.teams import fold, folding
-from opkit.kernels.patterns.reduction import folded_axes, folded_shape
+from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 
 
 def _accumulator(array: Array) -> DType:
@@ -43,20 +43,20 @@ def _fit(
     return fit_total(name, self, axes, out)
 
 
-def folded_count(shape: Shape, dim: list[int] | None) -> Dim:
+def reduced_count(shape: Shape, dim: list[int] | None) -> Dim:
     """How many elements go into each result."""
-    return product([shape[axis] for axis in folded_axes(dim, len(shape))])
+    return product([shape[axis] for axis in reduced_axes(dim, len(shape))])
 
 
 def spread(grad: Tensor, self_shape: Shape, dim: list[int] | int | None = None) -> Any:
     """Give each input element the value of the result that it went into."""
-    kept = folded_shape(self_shape, folded_axes(dim, len(self_shape)), keepdim=True)
+    kept = reduced_shape(self_shape, reduced_axes(dim, len(self_shape)), keepdim=True)
     return aten.expand(aten.reshape(grad, kept), self_shape)
 
 
 def shared(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Any:
     """The gradient of a mean."""
-    return spread(grad, self_shape, dim) / folded_count(self_shape, dim)
+    return spread(grad, self_shape, dim) / reduced_count(self_shape, dim)
 
 
 def _times_the_others(grad: Tensor, self: Tensor, dim: int | None = None) -> Any:
@@ -97,11 +97,11 @@ for _name, _arguments, _out, _rule, _numpy, _operation, _gradient in (
 
 
 def _any_axes(dim: list[int] | int | None, rank: int) -> tuple[int, ...]:
-    return () if dim == [] else folded_axes(dim, rank)  # here the empty list means none, not all
+    return () if dim == [] else reduced_axes(dim, rank)  # here the empty list means none, not all
 
 
 def _any_shape(self: TensorDescriptor, dim: Any = None, keepdim: bool = False) -> Shape:
-    return folded_shape(self.lens, _any_axes(dim, len(self.lens)), keepdim)
+    return reduced_shape(self.lens, _any_axes(dim, len(self.lens)), keepdim)
 
 
 def _any(self: Array, result: Any, dim: Any = None) -> Any:
@@ -146,7 +146,7 @@ def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
 def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
     from opkit.kernels.cpu.reducing import fit_cumsum
 
-    return fit_cumsum(self, folded_axes(dim, len(self.lens)), out)
+    return fit_cumsum(self, reduced_axes(dim, len(self.lens)), out)
 
 
 @general(

@@ -11,10 +11,10 @@ from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.reduce.reductions import folded_count, shared, spread
+from opkit.kernels.aten.reduce.reductions import reduced_count, shared, spread
 from opkit.kernels.cuda.teams import fold
-from opkit.kernels.patterns.numbers import number_array
-from opkit.kernels.patterns.reduction import folded_axes, folded_shape
+from opkit.kernels.numbers import number_array
+from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 
 
 class Moments(NamedTuple):
@@ -40,12 +40,12 @@ def moments(array: Array, axes: tuple[int, ...]) -> Moments:
 
 
 def _shape(self: TensorDescriptor, dim: list[int] | None, keepdim: bool) -> Shape:
-    return folded_shape(self.lens, folded_axes(dim, len(self.lens)), keepdim)
+    return reduced_shape(self.lens, reduced_axes(dim, len(self.lens)), keepdim)
 
 
 def _variance_gradient(grad: Tensor, self: Tensor, dim: list[int] | None, correction: Any) -> Any:
     # As a tensor, since a symbolic count cannot lose a fraction.
-    count = aten.full([], folded_count(self.shape, dim), dtype=float64, device=grad.device)
+    count = aten.full([], reduced_count(self.shape, dim), dtype=float64, device=grad.device)
     freedom = aten.relu(count - (1 if correction is None else correction))
     centred = self - aten.mean(self, dim, True)
     return spread(grad, self.shape, dim) * centred * (2 / freedom)
@@ -64,13 +64,13 @@ def _fit(self: TensorDescriptor, dim: list[int] | None, correction: Any, out: An
 
     outs = out if isinstance(out, tuple) else [out]
     option = 1 if correction is None else number_array(correction).item()
-    return fit_variance(self, folded_axes(dim, len(self.lens)), option, *outs)
+    return fit_variance(self, reduced_axes(dim, len(self.lens)), option, *outs)
 
 
 def _on_cuda(self: Tensor, dim: list[int] | None, correction: Any, out: Any) -> None:
     outs = out if isinstance(out, tuple) else [out]
     option = 1 if correction is None else number_array(correction).item()
-    fold("variance.cu", "Variance", self, folded_axes(dim, self.ndim), outs, self.dtype, option)
+    fold("variance.cu", "Variance", self, reduced_axes(dim, self.ndim), outs, self.dtype, option)
 
 
 _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
@@ -87,7 +87,7 @@ _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool ke
     optimized=_fit,
 )
 def var_mean(self: Array, dim: list[int] | None, correction: Any, result: Any) -> tuple[Any, Any]:
-    found = moments(self.astype(float64, copy=False), folded_axes(dim, self.ndim))
+    found = moments(self.astype(float64, copy=False), reduced_axes(dim, self.ndim))
     variance = found.corrected(1 if correction is None else number_array(correction))
     return variance.reshape(result.lens), found.mean.reshape(result.lens)
 

@@ -1,67 +1,68 @@
-// The walk over strided operands. A generated loop supplies `row`: the innermost axis.
+// Running a generated loop over strided operands. The generated part is `row`: the innermost axis.
 
 namespace ok {
 
 constexpr int max_rank = 64;  // NumPy's limit
 
-// A number's word is its value, and not an address. A turned input is read by way of `turn`.
-enum class Kind : int64 { tensor, number, turned };
-constexpr int most_turned = 2, turned_length = 128, turned_rows = 32;  // as in loops.py
+// A number's word is its value, and not an address. A transposed input is read through a buffer.
+enum class Kind : int64 { tensor, number, transposed };
+constexpr int most_transposed = 2, tile_length = 128, tile_rows = 32;
 
 // Filled by loops.py. An item of the job is a tile: a piece of the two innermost axes.
-struct Walk {
+struct Loop {
   void (*row)(const int64* address, const int64* step, int64 n);
   int64 operands, rank;  // the rank is 2 or more
   int64 streams;         // whether the last operand is written past the cache
 
-  // What follows in memory. For each operand, its Kind.
-  const Kind* kinds() const { return reinterpret_cast<const Kind*>(this + 1); }
+  // What follows in memory. For each operand: its kind, its slot and its offset in bytes.
+  struct Operand { Kind kind; int64 slot, offset; };
+  const Operand& operand(int64 k) const { return reinterpret_cast<const Operand*>(this + 1)[k]; }
   // For each axis, innermost first: its length, a tile's, and each operand's step in bytes.
   struct Axis { int64 length, tile; const int64* step; };
   Axis axis(int64 k) const {
-    const int64* numbers = reinterpret_cast<const int64*>(kinds()) + operands + k * (2 + operands);
+    const int64* numbers = reinterpret_cast<const int64*>(&operand(operands)) + k * (2 + operands);
     return {numbers[0], numbers[1], numbers + 2};
   }
 };
 
 // to = from + times * step, for each operand. There are too few for vectors to pay.
-OK_INLINE void moved(const Walk& walk, int64* to, const int64* from, int64 times,
+OK_INLINE void moved(const Loop& loop, int64* to, const int64* from, int64 times,
                      const int64* step) {
 #if defined(__clang__)
 #pragma clang loop vectorize(disable) unroll(disable)
 #endif
-  for (int64 k = 0; k < walk.operands; ++k) to[k] = from[k] + times * step[k];
+  for (int64 k = 0; k < loop.operands; ++k) to[k] = from[k] + times * step[k];
 }
 
 // An ordinary store first reads its cache line from memory, only to overwrite it. A streaming store
 // does not, but needs whole lines: so results gather in a small block, and go out from there.
-static void streamed_row(const Walk& walk, const int64* start, const int64* step, int64 n) {
+static void streamed_row(const Loop& loop, const int64* start, const int64* step, int64 n) {
 #if defined(__x86_64__) && defined(__clang__)
   using Line = char __attribute__((vector_size(64), aligned(64)));
   constexpr int lines = 8;
   Line block[lines];
-  int64 address[walk.operands];
-  const int64 last = walk.operands - 1, log_size = __builtin_ctzll(step[last]);
+  int64 address[loop.operands];
+  const int64 last = loop.operands - 1, log_size = __builtin_ctzll(step[last]);
   for (int64 done = 0, count; done < n; done += count) {
-    moved(walk, address, start, done, step);
+    moved(loop, address, start, done, step);
     const int64 target = address[last], to_boundary = -target & 63;
     const int64 wanted = (to_boundary ? to_boundary : sizeof block) >> log_size;
     count = minimum(wanted, n - done);
     const bool is_whole = !to_boundary && count == wanted;
     if (is_whole) address[last] = reinterpret_cast<int64>(block);
-    walk.row(address, step, count);
+    loop.row(address, step, count);
     for (int k = 0; is_whole && k < lines; ++k) {
       __builtin_nontemporal_store(block[k], reinterpret_cast<Line*>(target) + k);
     }
   }
   __builtin_ia32_sfence();  // or another thread could read the memory before they arrive
 #else
-  walk.row(start, step, n);
+  loop.row(start, step, n);
 #endif
 }
 
 // A tile of a transposed input, whose columns are `step` bytes apart, becomes dense rows.
-static void turn(int32 (*to)[turned_length], int64 from, int64 step, int64 n, int64 rows) {
+static void transpose(int32 (*to)[tile_length], int64 from, int64 step, int64 n, int64 rows) {
   using Four = int32 __attribute__((vector_size(16), aligned(1)));
   const auto at = [=](int64 i, int64 j) { return reinterpret_cast<int32*>(from + i * step) + j; };
   const auto low = [](Four a, Four b) { return Four{a[0], b[0], a[1], b[1]}; };
@@ -77,51 +78,52 @@ static void turn(int32 (*to)[turned_length], int64 from, int64 step, int64 n, in
       for (int k = 0; k < 4; ++k) __builtin_memcpy(x + k, at(i + k, j), sizeof(Four));
       const Four a = low(x[0], x[2]), b = low(x[1], x[3]);
       const Four c = high(x[0], x[2]), d = high(x[1], x[3]);
-      const Four turned[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
-      for (int k = 0; k < 4; ++k) __builtin_memcpy(to[j + k] + i, turned + k, sizeof(Four));
+      const Four swapped[4] = {low(a, b), high(a, b), low(c, d), high(c, d)};
+      for (int k = 0; k < 4; ++k) __builtin_memcpy(to[j + k] + i, swapped + k, sizeof(Four));
     }
   }
 }
 
-static void walk_tile(const Walk& walk, const int64* corner, int64 n, int64 rows) {
-  alignas(64) int32 buffers[most_turned][turned_rows][turned_length];
-  const Walk::Axis inner = walk.axis(0), outer = walk.axis(1);
-  int64 address[walk.operands], down[walk.operands];
-  for (int64 k = 0, used = 0; k < walk.operands; ++k) {
+static void run_tile(const Loop& loop, const int64* corner, int64 n, int64 rows) {
+  alignas(64) int32 buffers[most_transposed][tile_rows][tile_length];
+  const Loop::Axis inner = loop.axis(0), outer = loop.axis(1);
+  int64 address[loop.operands], down[loop.operands];
+  for (int64 k = 0, used = 0; k < loop.operands; ++k) {
     address[k] = corner[k], down[k] = outer.step[k];
-    if (walk.kinds()[k] != Kind::turned) continue;
-    turn(buffers[used], corner[k], inner.step[k], n, rows);
+    if (loop.operand(k).kind != Kind::transposed) continue;
+    transpose(buffers[used], corner[k], inner.step[k], n, rows);
     address[k] = reinterpret_cast<int64>(buffers[used++]), down[k] = sizeof buffers[0][0];
   }
-  for (int64 j = 0; j < rows; ++j, moved(walk, address, address, 1, down)) {
-    walk.streams ? streamed_row(walk, address, inner.step, n) : walk.row(address, inner.step, n);
+  for (int64 j = 0; j < rows; ++j, moved(loop, address, address, 1, down)) {
+    loop.streams ? streamed_row(loop, address, inner.step, n) : loop.row(address, inner.step, n);
   }
 }
 
-OK_EXPORT void walk_tiles(const int64* plan, const int64* words, Range tiles) {
-  const Walk& walk = *reinterpret_cast<const Walk*>(plan);
-  const Walk::Axis inner = walk.axis(0), outer = walk.axis(1);
-  int64 index[max_rank], corner[walk.operands];
+OK_EXPORT void run_tiles(const int64* fields, const int64* words, Range tiles) {
+  const Loop& loop = *reinterpret_cast<const Loop*>(fields);
+  const Loop::Axis inner = loop.axis(0), outer = loop.axis(1);
+  int64 index[max_rank], corner[loop.operands];
   const auto move = [&](int64 axis, int64 steps) {
     index[axis] += steps;
-    moved(walk, corner, corner, steps, walk.axis(axis).step);
+    moved(loop, corner, corner, steps, loop.axis(axis).step);
   };
-  for (int64 k = 0; k < walk.operands; ++k) {
-    corner[k] = walk.kinds()[k] == Kind::number ? reinterpret_cast<int64>(words + k) : words[k];
+  for (int64 k = 0; k < loop.operands; ++k) {
+    const auto [kind, slot, offset] = loop.operand(k);
+    corner[k] = kind == Kind::number ? reinterpret_cast<int64>(words + slot) : words[slot] + offset;
   }
-  for (int64 axis = 0, rest = tiles.begin; axis < walk.rank; ++axis) {
-    const int64 tile = walk.axis(axis).tile, count = (walk.axis(axis).length + tile - 1) / tile;
+  for (int64 axis = 0, rest = tiles.begin; axis < loop.rank; ++axis) {
+    const int64 tile = loop.axis(axis).tile, count = (loop.axis(axis).length + tile - 1) / tile;
     index[axis] = 0;
     move(axis, rest % count * tile);
     rest /= count;
   }
   for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
     const int64 n = minimum(inner.tile, inner.length - index[0]);
-    walk_tile(walk, corner, n, minimum(outer.tile, outer.length - index[1]));
-    move(0, inner.tile);  // and carry, as an odometer does
-    for (int64 axis = 0; axis + 1 < walk.rank && index[axis] >= walk.axis(axis).length; ++axis) {
+    run_tile(loop, corner, n, minimum(outer.tile, outer.length - index[1]));
+    move(0, inner.tile);  // and carry into the outer axes
+    for (int64 axis = 0; axis + 1 < loop.rank && index[axis] >= loop.axis(axis).length; ++axis) {
       move(axis, -index[axis]);
-      move(axis + 1, walk.axis(axis + 1).tile);
+      move(axis + 1, loop.axis(axis + 1).tile);
     }
   }
 }

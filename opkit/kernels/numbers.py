@@ -1,14 +1,17 @@
 """Python numbers among a call's arguments, and rounding to a dtype inside a kernel."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import ml_dtypes
 import numpy as np
 
+from opkit.backends.launch import Operand
 from opkit.core import dtypes
 from opkit.core.dims import SymDim
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import InvalidValueError, ShapeError
+from opkit.core.tensor import Tensor, host_array
 
 
 def number_array(number: Any) -> Array:
@@ -41,3 +44,12 @@ def round_step_in_c(expression: str, dtype: DType) -> str:
     """`round_step` as a C expression."""
     is_narrow = dtypes.widened(dtype) != dtype
     return f"ok::to<T>(ok::to<ok::{dtype.name}>({expression}))" if is_narrow else f"({expression})"
+
+
+def converted(operand: Operand, casts: Sequence[DType]) -> Array:
+    """A number or a CPU tensor as an array that has been through each of `casts` in turn."""
+    array = host_array(operand) if isinstance(operand, Tensor) else number_array(operand)
+    for dtype in casts:
+        if array.dtype is not dtype:
+            array = dtypes.cast(array, dtype)
+    return array
