@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from opkit.core import dims
 from opkit.core.conditions import wrap_axis
-from opkit.core.dims import SymDim
+from opkit.core.dims import Condition, SymDim
 from opkit.core.dtypes import FLOATS, bool_
 from opkit.core.errors import UndecidedError, UnsupportedError
 from opkit.core.tensor import Tensor
@@ -33,8 +33,8 @@ class _Unknown(NamedTuple):
 def _number(tensor: Tensor, name: str) -> Any:
     (element,) = contents_of(tensor, name)
     kind = float if tensor.dtype in FLOATS else bool if tensor.dtype == bool_ else int
-    if isinstance(element, SymDim) and kind is int:
-        return element
+    if isinstance(element, SymDim) and kind is not float:
+        return element if kind is int else element != 0
     return kind(element) if isinstance(element, int | float) else _Unknown(name, kind(1))
 
 
@@ -47,6 +47,11 @@ _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "sym_max": dims.maximum,
     "sym_sum": sum,
     **{f"sym_{n}": getattr(operator, n) for n in ("add", "sub", "mul", "floordiv", "mod", "neg")},
+    **{f"sym_{n}": getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_not": dims.negated,
+    "sym_ite": dims.select,
 }
 _PLAIN: dict[str, Callable[..., Any]] = {
     "sym_min": min,
@@ -55,8 +60,8 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "sym_int": int,
     "sym_round": round,
     **{f"sym_{n}": getattr(math, n) for n in ("ceil", "floor", "trunc", "sqrt")},
-    **{f"sym_{n}": getattr(operator, n) for n in ("truediv", "pow", "eq", "ne", "lt", "le")},
-    **{f"sym_{n}": getattr(operator, n) for n in ("gt", "ge")},
+    **{f"sym_{n}": getattr(operator, n) for n in ("truediv", "pow")},
+    "sym_abs": abs,
 }
 NUMBER_OPS = {*_SYMBOLIC, *_PLAIN}
 
@@ -102,23 +107,40 @@ def _usable(op: Operator, argument: Argument, value: Any) -> Any:
     """An unknown operand changes no shape, so any of its type will do. An unknown size does."""
     is_operand = argument.type.leaf.kind in ("Tensor", "Scalar") and "arange" not in op.name
 
-    def stand_in(unknown: _Unknown) -> Any:
+    def stand_in(unknown: _Unknown | Condition) -> Any:
         if not is_operand:
-            raise UndecidedError(not_known(unknown.name))
-        return unknown.example
+            raise UndecidedError(not_known(getattr(unknown, "name", argument.name)))
+        return _example(unknown)
 
-    return substituted(value, _Unknown, stand_in)
+    return substituted(value, _Unknown | Condition, stand_in)
+
+
+def _example(number: Any) -> Any:
+    """A plain number of the same type."""
+    if isinstance(number, _Unknown):
+        return number.example
+    return True if isinstance(number, Condition) else 1 if isinstance(number, SymDim) else number
+
+
+def _keeps_symbols(name: str, numbers: list[Any]) -> bool:
+    if name not in _SYMBOLIC or any(isinstance(n, float | _Unknown) for n in numbers):
+        return False
+    are_truths = [isinstance(n, bool | Condition) for n in numbers]
+    if name in ("sym_and", "sym_or", "sym_not"):
+        return all(are_truths)
+    return name == "sym_item" or not any(are_truths[name == "sym_ite" :])
 
 
 def _arithmetic(name: str, args: Any, device: str) -> Tensor:
     numbers = [n for arg in args for n in (arg if isinstance(arg, list) else [arg])]
     if all(isinstance(n, int | float) for n in numbers):
         result = (_PLAIN.get(name) or _SYMBOLIC[name])(*args)
-    elif name in _SYMBOLIC and not any(isinstance(n, float | _Unknown) for n in numbers):
+    elif _keeps_symbols(name, numbers):
         result = _SYMBOLIC[name](*args)
     else:  # only its type can be had
-        examples = substituted(args, SymDim | _Unknown, lambda n: getattr(n, "example", 1))
+        examples = substituted(args, SymDim | Condition | _Unknown, _example)
         result = _Unknown(name, (_PLAIN.get(name) or _SYMBOLIC[name])(*examples))
-    example = result.example if isinstance(result, _Unknown) else result
-    dtype = {bool: "bool", float: "float64"}.get(type(example), "int64")
+    dtype = {bool: "bool", float: "float64"}.get(type(_example(result)), "int64")
+    if isinstance(result, Condition):
+        result = dims.select(result, 1, 0)
     return tensor_of([None if isinstance(result, _Unknown) else result], (), dtype, device)

@@ -35,6 +35,9 @@ class NamedShape(TensorShape):
     def _key(self) -> object:
         return self.domain, super()._key()
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return in_domain, (TensorShape(self.dims, self.dtype), self.domain)
+
     def __repr__(self) -> str:
         named = (f"{axis}={dim}" for axis, dim in zip(self.axes, self.dims or (), strict=False))
         return f"{self.dtype} {self.domain}[{', '.join(named)}]"

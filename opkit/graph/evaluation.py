@@ -8,7 +8,7 @@ from opkit.core.devices import META
 from opkit.core.errors import GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
-from opkit.graph import aten_dialect, onnx_dialect
+from opkit.graph import aten_dialect, checks, onnx_dialect
 from opkit.graph.following import following
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, Node, Value, substituted
 from opkit.graph.subgraphs import with_bodies
@@ -18,6 +18,8 @@ from opkit.graph.verifier import canonical_function, require_well_formed
 def function_of(node: Node) -> Callable[..., Any]:
     """The function over operators that a node stands for."""
     require_well_formed(node)
+    if checks.is_check(node):
+        return checks.function_of(node)
     if node.dialect == ATEN:
         return aten_dialect.function_of(node)
     if node.dialect == ONNX:

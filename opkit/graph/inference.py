@@ -1,21 +1,28 @@
 """Inferring a whole graph: the nodes in turn, each building on the conditions of those before."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any
 
-from opkit.core.dims import SymDim, simplified
+from opkit.core.conditions import require
+from opkit.core.dims import SymDim, simplified, symbol
+from opkit.core.dtypes import FLOATS
 from opkit.core.errors import IndexingError, ShapeError, UnsupportedError
 from opkit.core.ledger import Ledger, current, recording
 from opkit.graph import explaining, rankless
+from opkit.graph.assumptions import AssumingDim, Assumption, pass_on
 from opkit.graph.builtin_rules import builtin_rule
+from opkit.graph.checks import is_check
+from opkit.graph.declarations import disagreements
 from opkit.graph.evaluation import function_of
 from opkit.graph.ir import Graph
 from opkit.graph.meta_rule import named
-from opkit.graph.nodes import ONNX, Node
+from opkit.graph.nodes import ONNX, Node, Value
 from opkit.graph.report import Report as Report
-from opkit.graph.report import Unknown, requirements
+from opkit.graph.report import Requirement, Unknown, requirements
 from opkit.graph.rules import Rule, annotate, check_graph, check_rule, is_ready, shape_erase
 from opkit.graph.shapes import NoShape, TensorShape, symbols
+from opkit.graph.sizes import holds_at, names_in
 
 
 def infer(graph: Graph, rule: Rule | None = None) -> Report:
@@ -38,15 +45,27 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
             error.args = ("\n".join([str(error), *explaining.clash(walk.node, imposed)]),)
             raise
         _simplify_again(graph)
-    values = {name: value.shape for name, value in graph.values.items()}
-    conditions = requirements(ledger, walk.imposers)
-    return Report(values, conditions, walk.unknowns(), walk.by_symbol, walk.by_value)
+        assumptions = _attach_assumptions(graph)
+        values = {name: value.shape for name, value in graph.values.items()}
+        differing = list(disagreements(graph._signature.declared, values, ledger))
+    return Report(
+        values,
+        requirements(ledger, walk.imposers) + walk.unsolved,
+        walk.unknowns(),
+        walk.by_symbol,
+        walk.by_value,
+        assumptions,
+        _open_checks(graph),
+        _shaping_defaults(graph),
+        differing,
+    )
 
 
 def infer_body(graph: Graph, given: Mapping[Node, TensorShape]) -> list[Unknown]:
     """Infer a subgraph from the shapes of its inputs. Returns where its outputs' were lost."""
     walk = _Walk(graph, builtin_rule())
     walk.all_nodes(given)
+    pass_on(each for v in graph.values.values() if v.shape for each in v.shape._assumes)
     causes = (walk.by_value.get(push.inputs[0].name) for push in graph.pushes)
     return [cause for cause in causes if cause is not None]
 
@@ -58,6 +77,7 @@ class _Walk:
         self.graph, self.rule = graph, rule
         self.node: Node  # the one being inferred
         self.imposers: list[str] = []
+        self.unsolved: list[Requirement] = []  # guards that are beyond the algebra of lengths
         self.by_value: dict[str, Unknown] = {}
         self.by_symbol: dict[str, Unknown] = {}
         self.losses: list[tuple[Unknown, str | None]] = []  # each with its fresh symbol, if any
@@ -73,6 +93,8 @@ class _Walk:
             elif node in live:
                 count = len(ledger.conditions)
                 self._visit(node, ledger)
+                if not node.inputs:
+                    self._require_guards(node)
                 self.imposers += [node.name] * (len(ledger.conditions) - count)
         # A dead node does not run, so what it needs is neither reported nor built upon.
         aside = None
@@ -112,6 +134,16 @@ class _Walk:
                 self.by_symbol[name] = self.data.cause(node, reason)
                 self.losses.append((self.by_symbol[name], name))
 
+    def _require_guards(self, pull: Node) -> None:
+        for holds, sources, blamed in self.graph._signature.guards:
+            if blamed == pull.name:
+                lengths = {name: _length(self.graph, *source) for name, source in sources.items()}
+                is_sized = all(length is not None for length in lengths.values())
+                if (truth := holds_at(holds, lengths) if is_sized else None) is None:
+                    self.unsolved.append(Requirement(holds, pull.name))
+                else:
+                    require(truth, f"input {pull.name!r}: the program was exported for {holds}.")
+
     def _missing_rule(self, node: Node) -> str | None:
         if not self.rule.recognize(node.dialect):
             return f"no rule recognizes the dialect {node.dialect!r} of {node.op_name}."
@@ -142,6 +174,10 @@ class _Walk:
         return list(dict.fromkeys(loss for loss, name in self.losses if not name or name in left))
 
 
+def _length(graph: Graph, name: str, axis: int | None) -> Any:
+    return None if axis is None else graph[name].node.attributes["shape"].dims[axis]
+
+
 def _lack(shape: TensorShape | None) -> str | None:
     if shape is None or shape.dims is None:
         return "its rank"
@@ -149,8 +185,8 @@ def _lack(shape: TensorShape | None) -> str | None:
 
 
 def _live(graph: Graph) -> set[Node]:
-    """The nodes that feed an output. While a graph has none, all count."""
-    live = set(graph.pushes or graph.nodes) | set(graph.pulls)
+    """The nodes that feed an output or a check. While a graph has no output, all count."""
+    live = {*(graph.pushes or graph.nodes), *graph.pulls, *filter(is_check, graph.nodes)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(value.node for value in node.inputs)
@@ -172,3 +208,63 @@ def _simplify_again(graph: Graph) -> None:
                 ]
                 done[id(shape)] = shape, shape.with_dims(dims)
             value.shape = done[id(shape)][1]
+
+
+def _attach_assumptions(graph: Graph) -> dict[Assumption, str]:
+    """Give each shape all that it rests on. Returns the assumptions, each with its first node."""
+    why = "as the program was exported for."
+    guards = tuple(Assumption(guard.holds, why) for guard in graph._signature.guards)
+    made: dict[Assumption, str] = {}
+    resting: dict[Value, tuple[Assumption, ...]] = {}
+    for node in graph.nodes:
+        for value, shape in ((v, v.shape) for v in node.outputs if v.shape is not None):
+            own = [each for each in shape._assumes if each in made or _is_open(each)]
+            made |= {each: node.name for each in own if each not in made}
+            inherited = (each for source in node.inputs for each in resting.get(source, guards))
+            assumes = resting[value] = tuple(dict.fromkeys([*inherited, *own])) or guards
+            if assumes or shape._assumes:
+                value.shape = _assuming(shape, assumes)
+    return made
+
+
+def _is_open(assumption: Assumption) -> bool:
+    """Whether the conditions leave room for a size that breaks it."""
+    lengths = {name: symbol(name) for name in names_in(assumption.holds)}
+    return holds_at(assumption.holds, lengths) is not True
+
+
+def _assuming(shape: TensorShape, assumes: tuple[Assumption, ...]) -> TensorShape:
+    other = copy.copy(shape)  # nodes that are alike share one shape
+    other._assumes = assumes
+    other.dims = shape.dims and tuple(
+        AssumingDim(dim, assumes) if isinstance(dim, SymDim) else dim for dim in shape.dims
+    )
+    return other
+
+
+def _open_checks(graph: Graph) -> list[tuple[str, str]]:
+    """What only a run can check. The checks that sizes settle have become conditions."""
+    strides = graph._signature.strides.items()
+    found = [(name, f"its strides must be {wanted}.") for name, wanted in strides]
+    for node in filter(is_check, graph.nodes):
+        if (shape := node.outputs[0].shape) is None or shape.contents is None:
+            found.append((node.name, node.attributes["message"]))
+    return found
+
+
+def _shaping_defaults(graph: Graph) -> list[str]:
+    """The defaults whose lengths may vary, or whose elements inference may have followed."""
+    read = {value for node in graph.nodes if _reads_floats(node) for value in node.inputs}
+    found = []
+    for name, declared in graph._signature.defaults.items():
+        if (shape := graph[name].shape) is not None:
+            is_read = shape.dtype not in FLOATS or graph[name] in read
+            if shape != declared or (is_read and shape.contents is not None):
+                found.append(name)
+    return found
+
+
+def _reads_floats(node: Node) -> bool:
+    """Whether floats among its operands may decide a length, here or further on."""
+    is_followed = any(value.shape and value.shape.contents for value in node.outputs)
+    return is_followed or node.op_name in ("Resize", "Upsample", "Range", "OneHot", "If", "Loop")

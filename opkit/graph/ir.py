@@ -13,7 +13,7 @@ from opkit.dispatch.lookup import Overloads, resolve
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Schema
 from opkit.graph import names
-from opkit.graph.constants import Constant
+from opkit.graph.constants import Constant, constant_of
 from opkit.graph.nodes import (
     ATEN,
     CANONICAL,
@@ -26,6 +26,7 @@ from opkit.graph.nodes import (
     substituted,
 )
 from opkit.graph.shapes import TensorShape, symbols
+from opkit.graph.signature import Signature
 from opkit.graph.verifier import domain_of
 
 _MOST_LINES = 60
@@ -39,6 +40,7 @@ class Graph:
         self.pulls: list[Node] = []
         self.pushes: list[Node] = []
         self.values: dict[str, Value] = {}  # a push only passes a value on, so it adds none
+        self._signature = Signature()
 
     def pull(self, name: str, dtype: object, dims: Sequence[Dim | str | None] | None) -> Node:
         """An input. A length may be a name; one that is None is named after the input and axis."""
@@ -66,8 +68,7 @@ class Graph:
     def constant(self, data: Any, name: str | None = None) -> Node:
         """A copy of a tensor, or of anything that `ok.tensor` takes."""
         if not isinstance(data, Constant):
-            copy = tensor(data.detach() if isinstance(data, Tensor) else data)
-            data = Constant(TensorShape(copy.shape, copy.dtype), lambda: copy)
+            data = constant_of(tensor(data.detach() if isinstance(data, Tensor) else data))
         outputs = [self._unused("constant") if name is None else name]
         return self.add(CANONICAL, CONSTANT, attributes={"value": data}, outputs=outputs)
 

@@ -10,6 +10,7 @@ from opkit.core.dims import SymDim, complexity, identity, simplified
 from opkit.core.errors import DeviceError, DTypeError, UndecidedError, UnsupportedError
 from opkit.core.ledger import Ledger, local
 from opkit.core.tensor import Tensor
+from opkit.graph.assumptions import collecting
 from opkit.graph.constants import Constant
 from opkit.graph.contents import StandIn, constant_shape, is_complete, shape_of
 from opkit.graph.evaluation import evaluate
@@ -134,8 +135,12 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
             tensor = made[shape.key] = StandIn(dims, shape.dtype, contents, shape.ends)
         return tensor
 
-    results = evaluate(node, stand_in, "meta")
-    return [_tidied(shape_of(each)) if isinstance(each, Tensor) else each for each in results]
+    with collecting() as assumed:
+        results = evaluate(node, stand_in, "meta")
+    shapes = [_tidied(shape_of(each)) if isinstance(each, Tensor) else each for each in results]
+    for shape in shapes if assumed else ():
+        shape._assumes = tuple(assumed)
+    return shapes
 
 
 def _tidied(shape: TensorShape) -> TensorShape:

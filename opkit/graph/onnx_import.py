@@ -1,8 +1,8 @@
-"""From an ONNX model to a graph. Stored shapes are ignored, but for those of the inputs."""
+"""From an ONNX model to a graph. Of the stored shapes, only the inputs' are built upon."""
 
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from onnx import checker, defs, helper, numpy_helper
 
 from opkit.core import dtypes
 from opkit.core.creation import tensor
-from opkit.core.errors import ArgumentError, GraphError, OpkitError, did_you_mean
+from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError, did_you_mean
 from opkit.core.tensor import Tensor
 from opkit.graph import names
 from opkit.graph.constants import Constant
@@ -20,12 +20,16 @@ from opkit.graph.ir import Graph
 from opkit.graph.nodes import ONNX
 from opkit.graph.onnx_dialect import OnnxOp
 from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema
-from opkit.graph.onnx_dialect.table import FUNCTIONS, CustomOp
+from opkit.graph.onnx_dialect.table import FUNCTIONS, NEWEST_OPSET, CustomOp, standard_form
 from opkit.graph.onnx_functions import specialised
 from opkit.graph.onnx_order import captured_names, free_names, in_running_order, node_name
 from opkit.graph.shapes import TensorShape
+from opkit.graph.signature import Declared, Fixed, Signature
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
+_NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
+_NEWEST_OPSETS[""] = min(_NEWEST_OPSETS[""], NEWEST_OPSET)
+_DEFAULTS_SINCE = 4  # the IR version. Before it, every weight had to be listed as an input
 _MOST_SHARED = 16  # elements of a constant
 _MOST_NESTED = 32  # calls within calls; each takes some of Python's stack
 _CONSTANT_ATTRIBUTES = {
@@ -52,28 +56,78 @@ class Importer:
 
     def _use_opsets(self, entries: Iterable[onnx.OperatorSetIdProto]) -> None:
         self.opsets = self.opsets | {_domain(entry.domain): entry.version for entry in entries}
+        _check_versions(self.model.ir_version, self.opsets)
         self.context = checker.C.CheckerContext()
         self.context.ir_version = self.model.ir_version or onnx.IR_VERSION
         self.context.opset_imports = self.opsets
 
     def graph(self, input_shapes: Mapping[str, Sequence[Any]]) -> Graph:
         """The main graph, with `input_shapes` in place of the declared ones."""
-        inputs = [info.name for info in _true_inputs(self.model.graph)]
+        proto = self.model.graph
+        inputs = [info.name for info in _true_inputs(proto, input_shapes)]
         for name in input_shapes:
             if name not in inputs:
                 hint = did_you_mean(name, inputs)
                 raise ArgumentError(f"the model has no input {name!r}; it has {inputs}.{hint}")
-        return self._graph(self.model.graph, input_shapes, None)
+        graph = self._graph(proto, input_shapes, None)
+        graph._signature = self._signature(graph, input_shapes)
+        return graph
+
+    def _signature(self, graph: Graph, shapes: Mapping[str, Sequence[Any]]) -> Signature:
+        """An initializer that is listed as an input is that input's default."""
+        proto = self.model.graph
+        weights = {each.name for each in proto.initializer if each.data_type in _DTYPES}
+        listed = [info for info in proto.input if info.name in weights and info.name not in shapes]
+        declared = self._declared(graph, shapes)
+        if self.model.ir_version in range(1, _DEFAULTS_SINCE):
+            why = (
+                f"it is an initializer, and before IR version {_DEFAULTS_SINCE} those are "
+                "constants, as in ONNX Runtime.\n"
+                "To make it an input, name it in from_onnx's input_shapes."
+            )
+            return Signature(fixed={info.name: Fixed(why) for info in listed}, declared=declared)
+        defaults = {}
+        for info in listed:
+            dims, default = _declared_dims(info), graph[info.name].node.attributes["value"]
+            defaults[info.name] = TensorShape(dims and self._renamed(dims), default.shape.dtype)
+        return Signature(defaults=defaults, declared=declared)
+
+    def _declared(self, graph: Graph, shapes: Mapping[str, Sequence[Any]]) -> dict[str, Declared]:
+        """What is stored for the outputs and inner values, as far as it holds at `shapes`."""
+        proto, are_stale = self.model.graph, False
+        meanings: dict[int | str | None, int | str | None] = {}
+        for info in (info for info in proto.input if info.name in shapes):
+            before, now = _declared_dims(info), graph[info.name].node.attributes["shape"].dims
+            are_stale |= before is None or now is None or len(before) != len(now)
+            for old, new in zip(before or (), now or (), strict=False):
+                length = new if isinstance(new, int) else str(new)
+                are_stale |= isinstance(old, int) and old != length
+                meanings |= {old: length} if isinstance(old, str) else {}
+        declared = {}
+        for info in (*proto.value_info, *proto.output):
+            dims = None if are_stale else _declared_dims(info)
+            own = zip(dims or (), self._renamed(dims or []), strict=True)
+            lengths = tuple(meanings.get(theirs, ours) for theirs, ours in own)
+            said = Declared(
+                _DTYPES.get(info.type.tensor_type.elem_type), None if dims is None else lengths
+            )
+            if said != Declared(None, None):
+                declared[info.name] = said
+        return declared
+
+    def _renamed(self, dims: Sequence[int | str | None]) -> list[int | str | None]:
+        """With our names for the inputs' lengths. Any other name stays as it is."""
+        return [self.symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
 
     def _graph(
         self, proto: onnx.GraphProto, shapes: Mapping[str, Any], captured: Sequence[str] | None
     ) -> Graph:
         _check_names(proto)
         graph = Graph()
-        self._add_inputs(graph, _true_inputs(proto), shapes, captured is not None)
+        self._add_inputs(graph, _true_inputs(proto, shapes), shapes, captured is not None)
         for name in captured or ():
             graph.pull(name, None, None).attributes["captured"] = True
-        for initializer in proto.initializer:
+        for initializer in (each for each in proto.initializer if each.name not in shapes):
             self._add_constant(graph, initializer, initializer.name)
         for sparse in proto.sparse_initializer:
             graph.add(ONNX, "a sparse tensor", outputs=[sparse.values.name])
@@ -146,10 +200,12 @@ class Importer:
         domain = _domain(node.domain)
         name, opset = ".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0)
         op: OnnxOp | CustomOp = OnnxOp(name, opset)
-        if name not in FUNCTIONS and not defs.has(name, opset):
+        if not defs.has(name, opset):
             op = CustomOp(name, opset, tuple(i for i, each in enumerate(node.output) if not each))
         schema = None if name in FUNCTIONS else defining_schema(name, opset)
-        is_known = op.name in FUNCTIONS or schema is not None
+        is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or schema is not None)
+        if (standard := standard_form(op)) is not None:
+            self._check(node, standard)
         # The checker refuses a deprecated function, such as GroupNormalization 18. Runtimes do not.
         if (is_known and not (schema and schema.deprecated)) or op.name == "Constant":
             self._check(node)
@@ -202,7 +258,7 @@ class Importer:
                 return True
         return False
 
-    def _check(self, node: onnx.NodeProto) -> None:
+    def _check(self, node: onnx.NodeProto, standard: OnnxOp | None = None) -> None:
         """Have ONNX check the counts of inputs and the attributes, so that no function need."""
         if any(attribute.t.data_location == attribute.t.EXTERNAL for attribute in node.attribute):
             return  # the checker would look for the file in the working directory
@@ -211,8 +267,14 @@ class Importer:
             node.ClearField("domain")  # the checker does not know the default one by its long name
             for attribute in (each for each in node.attribute if each.HasField("g")):
                 attribute.g.CopyFrom(onnx.GraphProto(name="g"))  # its nodes are checked when read
+        context = self.context
+        if standard is not None:
+            node, context = copy.deepcopy(node), checker.C.CheckerContext()
+            node.op_type, context.opset_imports = standard.name, {"": standard.opset}
+            context.ir_version = self.context.ir_version
+            del node.output[1:]
         try:
-            checker.check_node(node, self.context)
+            checker.check_node(node, context)
         except checker.ValidationError as error:
             raise GraphError(str(error).partition("\n")[0]) from None
 
@@ -260,10 +322,29 @@ def _check_names(graph: onnx.GraphProto) -> None:
         raise GraphError(f"the model is damaged: the name {damaged[0]!r} is not UTF-8.")
 
 
-def _true_inputs(graph: onnx.GraphProto) -> list[onnx.ValueInfoProto]:
-    """Old models must list their weights as inputs too."""
+def _true_inputs(graph: onnx.GraphProto, shapes: Container[str]) -> list[onnx.ValueInfoProto]:
+    """Those with no initializer, and those that the caller gave shapes for."""
     weights = {initializer.name for initializer in graph.initializer}
-    return [info for info in graph.input if info.name not in weights]
+    return [info for info in graph.input if info.name not in weights or info.name in shapes]
+
+
+def is_length_name(label: object) -> bool:
+    """Exporters write "None", "?" and the like for any length, and do not mean them to be equal."""
+    return isinstance(label, str) and label.strip(" ?*_-").lower() not in ("", "1", "none", "null")
+
+
+def _check_versions(ir_version: int, opsets: Mapping[str, int]) -> None:
+    """A newer version may give a new meaning to anything."""
+    if ir_version > onnx.IR_VERSION:
+        raise UnsupportedError(
+            f"the model has IR version {ir_version}, but the newest known is {onnx.IR_VERSION}."
+        )
+    for domain, version in opsets.items():
+        if version > (newest := _NEWEST_OPSETS.get(domain, version)):
+            raise UnsupportedError(
+                f"the model uses opset {version} of {domain or 'ai.onnx'}, but the newest known is "
+                f"{newest}.\nExport it for an older opset."
+            )
 
 
 def _declared_dims(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
@@ -272,7 +353,7 @@ def _declared_dims(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
     return [
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (None if dim.dim_param in ("", "?", "-1") else dim.dim_param)
+        else (dim.dim_param if is_length_name(dim.dim_param) else None)
         for dim in info.type.tensor_type.shape.dim
     ]
 

@@ -11,12 +11,13 @@ from opkit.graph.compiler import folding, fusion, memory, pruning
 from opkit.graph.compiler.layout import Layout
 from opkit.graph.compiler.lowering import Lowering
 from opkit.graph.compiler.memory import MemoryPlan
-from opkit.graph.compiler.rewriting import copied
+from opkit.graph.compiler.rewriting import copied, overriding
 from opkit.graph.inference import infer
+from opkit.graph.inputs import checked_inputs
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node
 from opkit.graph.rules import check_graph
-from opkit.graph.running import check_runnable, checked_inputs
+from opkit.graph.running import check_runnable
 
 __all__ = [
     "MemoryPlan",
@@ -35,6 +36,10 @@ def lower(graph: Graph, input_shapes: Mapping[str, Sequence[int]] | None = None)
     A node that needs elements which only a run can know stays as it is.
     """
     check_runnable(graph)
+    if isinstance(input_shapes, Mapping) and (
+        fed := input_shapes.keys() & graph._signature.defaults
+    ):
+        graph = overriding(graph, fed)
     return Lowering(graph, _descriptors(graph, input_shapes)).graph
 
 

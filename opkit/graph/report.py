@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 from opkit.core.conditions import Ledger, recording, require
 from opkit.core.dims import Condition, apply, simplified
 from opkit.core.errors import GraphError, ShapeError, did_you_mean
+from opkit.graph.assumptions import Assumption
+from opkit.graph.declarations import Disagreement
 from opkit.graph.shapes import TensorShape, symbols
 
 _MOST_LISTED = 10
@@ -35,6 +37,10 @@ class Report:
     unknowns: list[Unknown] = field(default_factory=list)
     _by_symbol: dict[str, Unknown] = field(default_factory=dict)  # where each fresh one arose
     _by_value: dict[str, Unknown] = field(default_factory=dict)  # where each lack began
+    _assumptions: dict[Assumption, str] = field(default_factory=dict)  # and the node that makes it
+    _checks: list[tuple[str, str]] = field(default_factory=list)  # a node, and what a run needs
+    _defaults: list[str] = field(default_factory=list)  # whose overriding could change a shape
+    _disagreements: list[Disagreement] = field(default_factory=list)
 
     def why(self, name: str) -> list[Unknown]:
         """Where what is unknown about a value was first lost. Empty if all of it is known."""
@@ -46,10 +52,17 @@ class Report:
     def to_dict(self) -> dict[str, Any]:
         """As plain data."""
         nothing = TensorShape(None)
+        remarks: dict[str, list[Any]] = {
+            "assumptions": [{"node": n, **each._asdict()} for each, n in self._assumptions.items()],
+            "checks": [{"node": node, "needs": needs} for node, needs in self._checks],
+            "defaults": list(self._defaults),
+            "disagreements": [each._asdict() for each in self._disagreements],
+        }
         return {
             "values": {name: (shape or nothing).to_dict() for name, shape in self.values.items()},
             "conditions": [condition._asdict() for condition in self.conditions],
             "unknowns": [unknown._asdict() for unknown in self.unknowns],
+            **{key: rows for key, rows in remarks.items() if rows},
         }
 
     def summary(self, most: int | None = None) -> str:
@@ -59,6 +72,13 @@ class Report:
         for rows in (
             [f"node {node!r} needs {holds}" for holds, node in self.conditions],
             [f"node {node!r} is unknown: {why}" for node, why in self.unknowns],
+            [f"node {n!r} assumes {holds}, {why}" for (holds, why), n in self._assumptions.items()],
+            [f"node {node!r} checks each run: {needs}" for node, needs in self._checks],
+            [f"the shapes assume that input {name!r} keeps its default" for name in self._defaults],
+            [
+                f"a disagreement: the model declares {name!r} as {said}, but computes {found}"
+                for name, said, found in self._disagreements
+            ],
         ):
             lines += rows[:most]
             if most is not None and len(rows) > most:

@@ -10,6 +10,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import known
 from opkit.core.dims import Dim, SymDim, as_shape, identity
 from opkit.core.errors import ArgumentError, ShapeError
+from opkit.graph.assumptions import Assumption
 
 
 @dataclass(frozen=True, eq=False)
@@ -39,6 +40,7 @@ class TensorShape:
 
     domain: ClassVar[str] = "tensor"
     ends: tuple[Dim, Dim] | None = None  # of a range: its least and greatest element, if it has any
+    _assumes: tuple[Assumption, ...] = ()  # at sizes that break one, the lengths are others
 
     def __init__(
         self,

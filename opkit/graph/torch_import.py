@@ -3,17 +3,27 @@
 import operator
 import warnings
 from collections.abc import Container
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opkit.core.creation import from_dlpack
 from opkit.core.errors import ArgumentError, OpkitError, UnsupportedError
 from opkit.dispatch.lookup import find_op
 from opkit.graph import names
 from opkit.graph.aten_dialect import NUMBER_OPS
+from opkit.graph.checks import ASSERT, ASSERT_EQUAL, ASSERT_SHAPE, add_check
 from opkit.graph.ir import Graph
-from opkit.graph.nodes import ATEN, as_value
+from opkit.graph.nodes import ATEN, Value, as_value
+from opkit.graph.signature import Fixed, Signature
+from opkit.graph.torch_guards import Size, guards_of
+
+if TYPE_CHECKING:
+    from torch import SymInt, fx
 
 _NUMBER_NAMES = {"_local_scalar_dense": "sym_item", "item": "sym_item"}
+_CHECKS = (
+    *("_assert_scalar", "_assert_async", "_assert_tensor_metadata"),
+    *("sym_constrain_range", "sym_constrain_range_for_size"),
+)
 
 
 def from_torch(program: Any) -> Graph:
@@ -26,7 +36,7 @@ def from_torch(program: Any) -> Graph:
             f"expected a torch.export.ExportedProgram, found {type(program).__name__}.\n"
             "Make one with torch.export.export(model, example_inputs)."
         )
-    return _Importer(_decomposed(program)).graph
+    return _Importer(program).graph
 
 
 def _decomposed(program: Any) -> Any:
@@ -67,16 +77,18 @@ def _number_op(target: Any) -> str | None:
     name = getattr(target, "__name__", "").partition(".")[0]
     if hasattr(target, "_schema") and not name.startswith("sym_"):
         return _NUMBER_NAMES.get(name)
-    name = f"sym_{name.removeprefix('_').removeprefix('sym_')}"
+    name = f"sym_{name.strip('_').removeprefix('sym_')}"
     return name if name in NUMBER_OPS else None
 
 
 class _Importer:
-    def __init__(self, program: Any) -> None:
-        self.program = program
+    def __init__(self, exported: Any) -> None:
+        self.program = program = _decomposed(exported)
         self.graph = Graph()
         self.values: dict[Any, Any] = {}  # for each of PyTorch's nodes, a value or a tuple of them
         self.symbols: dict[str, str] = {}
+        self.sizes: list[Size] = []
+        self.fixed: dict[str, Fixed] = {}
         specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
         needed = _needed(program.graph)
         for node in program.graph.nodes:
@@ -85,10 +97,15 @@ class _Importer:
                     self.values[node] = self._input(node, specs.get(node.name))
                 elif node.op == "output":
                     self._outputs(node.args[0])
+                elif _check_name(node):
+                    self._check(node)
                 elif node in needed:
                     self.values[node] = self._call(node)
             except OpkitError as error:
                 raise error.within(f"node {node.name!r}") from None
+        self._check_repeated_examples(exported.example_inputs)
+        guards = guards_of([exported, program], self.sizes)
+        self.graph._signature = Signature(guards, fixed=self.fixed)
 
     def _input(self, node: Any, spec: Any) -> Any:
         example = node.meta.get("val")
@@ -98,18 +115,28 @@ class _Importer:
                 raise UnsupportedError(f"opkit cannot hold a {spec.kind.name.lower()} input.")
             return as_value(self.graph.constant(from_dlpack(stored.detach().cpu()), node.name))
         if type(example).__name__ == "SymInt":
+            self.sizes.append(Size(self._new_name(node.name), node.name, None, example.node.expr))
             given = self.graph.pull(node.name, "int64", ())
             return as_value(self.graph.add(ATEN, "sym_item", [given]))
         if not hasattr(example, "shape"):  # a Python value, which export has fixed
+            self.fixed[node.name] = Fixed(f"export has fixed it at {example!r}.", example)
             return example
-        dims = [self._dim(dim, f"{node.name}_{axis}") for axis, dim in enumerate(example.shape)]
+        dims = [self._dim(dim, node.name, axis) for axis, dim in enumerate(example.shape)]
         return as_value(self.graph.pull(node.name, str(example.dtype), dims))
 
-    def _dim(self, dim: Any, name: str) -> int | str:
-        text = str(dim)
-        return (
-            int(text) if text.isdecimal() else self.symbols.setdefault(text, names.identifier(name))
-        )
+    def _dim(self, dim: "int | SymInt", pull: str, axis: int) -> int | str:
+        """Lengths that export holds equal share a name."""
+        expr = dim if isinstance(dim, int) else dim.node.expr
+        if str(expr).isdecimal():
+            self.sizes.append(Size(str(expr), pull, axis, None))
+            return int(expr)
+        name = self.symbols.get(str(expr)) or self._new_name(f"{pull}_{axis}")
+        self.symbols[str(expr)] = name
+        self.sizes.append(Size(name, pull, axis, expr))
+        return name
+
+    def _new_name(self, wanted: str) -> str:
+        return names.unused(names.identifier(wanted), {size.name for size in self.sizes})
 
     def _call(self, node: Any) -> Any:
         args, kwargs = self._argument(node.args), self._argument(node.kwargs)
@@ -121,6 +148,48 @@ class _Importer:
         outputs = [f"{node.name}.{n}" for n in range(len(results))] if is_many else [node.name]
         added = self.graph.add(ATEN, op, args, attributes=kwargs, outputs=outputs, name=node.name)
         return added.outputs if is_many else as_value(added)
+
+    def _check(self, node: "fx.Node") -> None:
+        (subject, *rest), kwargs = self._argument(node.args), self._argument(node.kwargs)
+        if not isinstance(subject, Value):  # a plain number, which export has checked
+            return
+        if _check_name(node) == "_assert_tensor_metadata":
+            shape = rest[0] if rest else kwargs["size"]
+            message = f"the program asserts that {subject.name!r} has shape {shape}."
+            add_check(self.graph, ASSERT_SHAPE, [subject], message, shape=shape)
+        elif "sym_constrain_range" in _name(node.target):
+            least = 0 if _check_name(node) == "sym_constrain_range_for_size" else None
+            for op, word, limit in (
+                ("ge", "least", kwargs.get("min", least)),
+                ("le", "most", kwargs.get("max")),
+            ):
+                if limit is not None:
+                    holds = as_value(self.graph.add(ATEN, f"sym_{op}", [subject, limit]))
+                    message = f"the program asserts that {subject.name!r} is at {word} {limit}."
+                    add_check(self.graph, ASSERT, [holds], message)
+        else:
+            said = f", or the program fails with {rest[0]!r}" if rest else ""
+            add_check(self.graph, ASSERT, [subject], f"{subject.name!r} must be true{said}.")
+
+    def _check_repeated_examples(self, examples: object) -> None:
+        """Given one tensor as the example for two inputs, export reads one of them for both."""
+        from torch.utils import _pytree as pytree
+
+        specs = self.program.graph_signature.input_specs
+        inputs = [spec.arg.name for spec in specs if spec.kind.name == "USER_INPUT"]
+        pulls = {pull.name for pull in self.graph.pulls}
+        used = {value.name for node in self.graph.nodes for value in node.inputs}
+        alike: dict[int, list[str]] = {}
+        for name, example in zip(inputs, pytree.tree_leaves(examples), strict=False):
+            if name in pulls and hasattr(example, "shape"):
+                alike.setdefault(id(example), []).append(name)
+        for group in alike.values():
+            read = next((name for name in group if name in used), None)
+            for name in (name for name in group if read and name not in used):
+                message = f"{name!r} must equal {read!r}, as export had one example for both."
+                add_check(
+                    self.graph, ASSERT_EQUAL, [self.graph[name], self.graph[str(read)]], message
+                )
 
     def _argument(self, value: Any) -> Any:
         import torch
@@ -140,7 +209,8 @@ class _Importer:
             if spec.kind.name != "USER_OUTPUT":
                 raise UnsupportedError(
                     f"the program changes {spec.target!r}, but a graph's values never change.\n"
-                    "Call model.eval() before exporting, and leave the inputs as they are."
+                    "Call model.eval() before exporting. Pass any other state as an input, and "
+                    "return its new value."
                 )
             if result is not None:
                 value = (
@@ -149,11 +219,20 @@ class _Importer:
                 self.graph.push(as_value(value).name, value)
 
 
+def _check_name(node: "fx.Node") -> str | None:
+    """Its operator, if it is a check. Dtypes cannot change, so most checks of metadata are none."""
+    name = _name(node.target).removeprefix("aten::").partition(".")[0]
+    if node.op != "call_function" or name not in _CHECKS:
+        return None
+    size = node.args[1] if node.args[1:] else node.kwargs.get("size")
+    return None if name == "_assert_tensor_metadata" and size is None else name
+
+
 def _needed(graph: Any) -> set[Any]:
-    """The nodes that feed an output. The others are checks of what export assumed."""
+    """The nodes that feed an output, or a check of what export assumed."""
     needed = set()
     for node in reversed(graph.nodes):
-        if node.op == "output" or node in needed:
+        if node.op == "output" or node in needed or _check_name(node):
             needed.update(node.all_input_nodes)
     return needed
 

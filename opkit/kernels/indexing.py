@@ -21,6 +21,15 @@ _MASKS = (dtypes.bool_, dtypes.uint8)
 _KINDS = "an index is made of ints, slices, None, `...`, masks, and tensors or lists of integers"
 
 
+class TracedTensor(Tensor):
+    """A tensor that a tracer follows. As a 0-dim index, it gets to make the `select` itself."""
+
+    __slots__ = ()
+
+    def select_from(self, x: Tensor, axis: int) -> Tensor:
+        return aten.select(x, axis, int(self))  # type: ignore[no-any-return]
+
+
 def get_item(x: Tensor, index: Any) -> Any:
     """A view, or a copy if the index holds a mask, a tensor, an array or a list."""
     view, indices = _apply_views(x, index)
@@ -63,6 +72,8 @@ def _apply_views(x: Tensor, index: Any) -> tuple[Any, list[Tensor | None]]:
         elif isinstance(part, slice):
             bounds = map(_number, (part.start, part.stop, 1 if part.step is None else part.step))
             view, axis = aten.slice(view, axis, *bounds), axis + 1
+        elif isinstance(part, TracedTensor) and _is_number(part):
+            view = part.select_from(view, axis)
         elif isinstance(part, Tensor):
             if part.ndim == 0:  # True or False: the mask of a new axis of length 1
                 view, part = aten.unsqueeze(view, axis), aten.unsqueeze(part, 0)
@@ -92,7 +103,7 @@ def _checked(part: Any) -> Any:
     if isinstance(part, Tensor):
         if part.dtype in dtypes.FLOATS:
             raise IndexingError(f"{_KINDS}; found a tensor of {part.dtype}.")
-        return _number(part)
+        return part if isinstance(part, TracedTensor) else _number(part)
     if isinstance(part, int | np.integer | SymDim | slice) or part is None or part is ...:
         return part
     raise IndexingError(f"{_KINDS}; found {type(part).__name__}.")
@@ -115,10 +126,15 @@ def _as_tensor(part: Any) -> Tensor:
     return creation.tensor(array.astype(np.int64))
 
 
-def _number(part: Any) -> Any:
+def _is_number(part: object) -> bool:
     """A 0-dim tensor of integers counts as its number."""
-    is_single = isinstance(part, Tensor) and part.ndim == 0
-    return int(part) if is_single and part.dtype not in (*_MASKS, *dtypes.FLOATS) else part
+    return (
+        isinstance(part, Tensor) and not part.ndim and part.dtype not in (*_MASKS, *dtypes.FLOATS)
+    )
+
+
+def _number(part: Any) -> Any:
+    return int(part) if _is_number(part) else part
 
 
 def _axes_named(part: Any) -> int:

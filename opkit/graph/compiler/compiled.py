@@ -11,10 +11,11 @@ from opkit.core.tensor import Tensor
 from opkit.graph.compiler.caller import needs_dispatcher
 from opkit.graph.compiler.folding import Folds
 from opkit.graph.compiler.program import Program
-from opkit.graph.compiler.rewriting import copied
+from opkit.graph.compiler.rewriting import copied, overriding
+from opkit.graph.inputs import checked_inputs
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node
-from opkit.graph.running import blaming, check_runnable, checked_inputs, run_nodes
+from opkit.graph.running import blaming, check_runnable, run_nodes
 from opkit.kernels.libraries import current_library
 
 _MOST_PROGRAMS = 16
@@ -28,11 +29,14 @@ class Compiled:
         self._graph = copied(graph)
         self._folds = Folds(self._graph)
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # the latest used is last
+        self._overriding: dict[frozenset[str], Compiled] = {}  # by the defaults that are fed
         self._lock = threading.RLock()
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Tensor]:
         """The outputs, in order. They share memory with nothing, so the next call spares them."""
         given = checked_inputs(self._graph, inputs)
+        if len(given) > len(self._graph.pulls):
+            return self._taking(inputs)(inputs)
         if needs_dispatcher([*given.values()]):
             return run_nodes(self._graph, given, CPU.name)
         given = _on_cpu(given)
@@ -40,7 +44,17 @@ class Compiled:
 
     def program(self, inputs: Mapping[str, Any]) -> Program:
         """The program that a call with these inputs runs. Nothing is run."""
-        return self._program(_on_cpu(checked_inputs(self._graph, inputs)))
+        given = checked_inputs(self._graph, inputs)
+        if len(given) > len(self._graph.pulls):
+            return self._taking(inputs).program(inputs)
+        return self._program(_on_cpu(given))
+
+    def _taking(self, inputs: Mapping[str, Any]) -> "Compiled":
+        """Programs fold the defaults, so those that are overridden call for other programs."""
+        names = frozenset(inputs.keys() & self._graph._signature.defaults.keys())
+        if names not in self._overriding:
+            self._overriding[names] = Compiled(overriding(self._graph, names))
+        return self._overriding[names]
 
     def _program(self, given: Mapping[Node, Tensor]) -> Program:
         key = current_library(), *[tensor.descriptor.key for tensor in given.values()]

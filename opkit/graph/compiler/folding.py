@@ -14,7 +14,8 @@ from opkit.dispatch.operator import Operator
 from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.fused import Fused
 from opkit.graph.compiler.purity import is_pure
-from opkit.graph.compiler.rewriting import Rewriter, constant_of, is_a
+from opkit.graph.compiler.rewriting import Rewriter, has_default, is_a
+from opkit.graph.constants import constant_of
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import CONSTANT, PULL, PUSH, Node, Value, substituted
@@ -64,12 +65,15 @@ def fold(graph: Graph, folds: Folds, advance: Callable[[], None]) -> Graph:
     known: dict[Value, Tensor] = {}  # folded, and still to be read
     recipes: dict[Value, bytes] = {}
 
+    def is_constant(node: Node) -> bool:
+        return is_a(node, CONSTANT) and not has_default(node, graph)
+
     def place(value: Value) -> None:
         if value not in rewriter.new:
             rewriter.replace_by_constant(value, constant_of(known[value]))
 
     for node in graph.nodes:
-        is_ready = all(value in known or is_a(value.node, CONSTANT) for value in node.inputs)
+        is_ready = all(value in known or is_constant(value.node) for value in node.inputs)
         is_call = not is_a(node, PULL, PUSH, CONSTANT)
         results = _results(node, known, recipes, folds) if is_ready and is_call else None
         if results is None:

@@ -18,17 +18,19 @@ from opkit.dispatch.binding import tensors_in
 from opkit.dispatch.local import exclude_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph.capturing import without_defaults
+from opkit.graph.checks import running_order
 from opkit.graph.compiler import keeping
 from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.decompositions import decomposed
 from opkit.graph.compiler.fused import Fused, without_device
 from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of
 from opkit.graph.compiler.purity import definition_of, is_pure, is_pure_op, is_stock, onnx_operators
-from opkit.graph.compiler.rewriting import Rewriter, constant_of, is_a
+from opkit.graph.compiler.rewriting import Rewriter, is_a
+from opkit.graph.constants import constant_of
 from opkit.graph.domains import NUMBER
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
-from opkit.graph.nodes import ATEN, CONSTANT, PULL, PUSH, Node, Value, post_order, substituted
+from opkit.graph.nodes import ATEN, CONSTANT, PULL, PUSH, Node, Value, substituted
 from opkit.graph.onnx_dialect.registered import registered
 from opkit.graph.shapes import TensorShape
 from opkit.kernels.patterns.composite import Composite
@@ -59,13 +61,14 @@ class Lowering(DispatchMode):
     def __init__(self, old: Graph, inputs: Mapping[Node, TensorDescriptor]) -> None:
         self.rewriter = Rewriter(old)
         self.graph = self.rewriter.graph
+        self.graph._signature = old._signature.without_defaults()
         self.kept: dict[str, str] = {}
         self.operators: set[Operator] = set()  # all on whose registrations the result depends
         self.onnx_operators: set[tuple[str, int]] = set()
         self._traced: dict[Value, _Traced] = {}  # the new values whose descriptors are known
         self._name, self._start = "", 0  # of the node in hand
         self._may_hold_tensors = False
-        steps = list(post_order(old.pushes[::-1]))  # in run's order, for the same random numbers
+        steps = running_order(old)  # for the same random numbers as under run
         self._strides_matter = any("as_strided" in node.op_name for node in steps)
         with undisturbed(), slow("lowering the graph", len(steps)) as advance:
             for pull in old.pulls:

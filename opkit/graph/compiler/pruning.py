@@ -8,8 +8,9 @@ import numpy as np
 
 from opkit.core.dims import SymDim, identity
 from opkit.core.errors import OpkitError
+from opkit.graph.checks import is_check
 from opkit.graph.compiler.purity import is_pure
-from opkit.graph.compiler.rewriting import Rewriter, copied, is_a
+from opkit.graph.compiler.rewriting import Rewriter, copied, has_default, is_a
 from opkit.graph.constants import Constant
 from opkit.graph.contents import is_followed
 from opkit.graph.ir import Graph
@@ -17,8 +18,9 @@ from opkit.graph.nodes import PULL, PUSH, Node, post_order
 
 
 def prune(graph: Graph, also: Sequence[Node] = ()) -> Graph:
-    """Only the inputs, and what feeds an output or one of `also`."""
-    live = set(post_order([*graph.pulls, *graph.pushes, *also]))
+    """Only the inputs, and what feeds an output, a check or one of `also`."""
+    kept = [node for node in graph.nodes if is_check(node) or has_default(node, graph)]
+    live = set(post_order([*graph.pulls, *graph.pushes, *kept, *also]))
     return copied(graph, [node for node in graph.nodes if node in live])
 
 
@@ -30,7 +32,8 @@ def merge(graph: Graph) -> Graph:
     rewriter = Rewriter(graph)
     seen: dict[Hashable, Node] = {}
     for node in graph.nodes:
-        key = None if is_a(node, PULL, PUSH) or not is_pure(node) else _key(node, rewriter)
+        is_end = is_a(node, PULL, PUSH) or has_default(node, graph)
+        key = None if is_end or not is_pure(node) else _key(node, rewriter)
         if key in seen:
             rewriter.new.update(zip(node.outputs, seen[key].outputs, strict=True))
             continue

@@ -10,6 +10,7 @@ from typing import Any
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import ALIAS_KEYS
 from opkit.graph.aten_dialect import NUMBER_OPS
+from opkit.graph.checks import is_check
 from opkit.graph.compiler.rewriting import is_a, subgraphs_of
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, PULL, PUSH, Node
 from opkit.graph.onnx_dialect.bodies import LocalFunction
@@ -41,6 +42,8 @@ def definition_of(op: object) -> Any:
 
 def is_pure(node: Node) -> bool:
     """Whether the same inputs always give the same outputs, and nothing else happens."""
+    if is_check(node):
+        return True  # it passes or fails alike each time
     if node.dialect == ATEN:
         return is_pure_op(node.op) if isinstance(node.op, Operator) else node.op in NUMBER_OPS
     if node.dialect == ONNX:

@@ -1,15 +1,14 @@
 """What all passes share: a new graph, built node by node from an old one that stays as it is."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
-from opkit.core.tensor import Tensor
 from opkit.graph.constants import Constant
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import CANONICAL, CONSTANT, PULL, PUSH, Node, Value, substituted
 from opkit.graph.rules import check_graph
-from opkit.graph.shapes import TensorShape
 
 FORWARD = "Forward"  # loco's identity
 
@@ -23,17 +22,13 @@ def subgraphs_of(node: Node) -> list[Graph]:
     return [each for each in node.attributes.values() if isinstance(each, Graph)]
 
 
-def constant_of(tensor: Tensor) -> Constant:
-    """It shares the tensor's memory and keeps its strides."""
-    return Constant(TensorShape(tensor.shape, tensor.dtype), lambda: tensor)
-
-
 class Rewriter:
     """`new[v]` is the value of `graph` that stands for the old graph's `v`. Names are kept."""
 
     def __init__(self, old: Graph) -> None:
         check_graph(old)
         self.old, self.graph = old, Graph()
+        self.graph._signature = old._signature
         self.new: dict[Value, Value] = {}
         self._numbers: Counter[str] = Counter()
 
@@ -99,4 +94,23 @@ def copied(graph: Graph, nodes: Iterable[Node] | None = None) -> Graph:
     rewriter = Rewriter(graph)
     for node in graph.nodes if nodes is None else nodes:
         rewriter.copy(node)
+    return rewriter.graph
+
+
+def has_default(node: Node, graph: Graph) -> bool:
+    """Whether it is a constant that a run may override, so that no pass may build on it."""
+    return node.name in graph._signature.defaults and is_a(node, CONSTANT)
+
+
+def overriding(graph: Graph, names: Collection[str]) -> Graph:
+    """A copy in which these inputs with defaults are plain inputs, and the others constants."""
+    rewriter, defaults = Rewriter(graph), graph._signature.defaults
+    for node in graph.nodes:
+        if node.name in names and has_default(node, graph):
+            shape = {"shape": defaults[node.name]}
+            pull = rewriter.replace(node.outputs, CANONICAL, PULL, [], shape, node.name)
+            rewriter.graph.pulls.append(pull)
+        else:
+            rewriter.copy(node)
+    rewriter.graph._signature = replace(graph._signature, defaults={})
     return rewriter.graph

@@ -12,6 +12,7 @@ from opkit.core.conditions import fresh_dim, require, wrap_axes
 from opkit.core.dims import Dim
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.graph.assumptions import assume
 from opkit.graph.contents import numbers, unknown_length
 from opkit.graph.onnx_dialect.interpolating import Method, Stretch, interpolated
 from opkit.graph.onnx_dialect.shaping import given_shape
@@ -32,7 +33,18 @@ def _scaled(length: Dim, scale: float | None) -> Dim:
     fraction = _as_fraction(scale)
     if fraction is None:
         return fresh_dim(f"the length {length} times {scale:.8g} is rounded in float32.")
+    assume(
+        length <= _longest(fraction, scale), f"as float32 rounds a longer length times {scale:.8g}."
+    )
     return length * fraction.numerator // fraction.denominator
+
+
+def _longest(fraction: Fraction, scale: float) -> int:
+    """The length up to which the fraction is sure to give what float32 does."""
+    if fraction == scale and fraction.numerator <= 16:
+        lowest_bit = fraction.numerator & -fraction.numerator  # a factor of 2 takes no digit
+        return 2**24 // (fraction.numerator // lowest_bit)
+    return int(_LONGEST / max(scale, 1))
 
 
 @functools.lru_cache(maxsize=256)
@@ -41,9 +53,9 @@ def _as_fraction(scale: float) -> Fraction | None:
     fraction = Fraction(scale).limit_denominator(1024)
     if scale > _LONGEST:
         return None
-    if fraction == scale and fraction.numerator <= 16:  # no product is rounded at all
+    if fraction == scale and fraction.numerator <= 16:  # no product is rounded up to `_longest`
         return fraction
-    lens = np.arange(int(_LONGEST / max(scale, 1)) + 1)
+    lens = np.arange(_longest(fraction, scale) + 1)
     rounded = (lens.astype(np.float32) * np.float32(scale)).astype(np.int64)
     is_same = np.array_equal(rounded, lens * fraction.numerator // fraction.denominator)
     return fraction if is_same else None

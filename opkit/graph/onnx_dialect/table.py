@@ -31,6 +31,7 @@ from opkit.graph.onnx_dialect.registered import registered
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 aten = ops.aten
+NEWEST_OPSET = 29  # that the functions have been held to
 FUNCTIONS: dict[str, dict[int, Callable[..., Any]]] = {}  # by name, then by the first opset
 
 
@@ -47,6 +48,19 @@ class CustomOp(NamedTuple):
     name: str
     opset: int
     omitted: tuple[int, ...] = ()  # the places of the outputs that the node leaves out
+
+
+# ONNX Runtime has these in ONNX's own domain at every opset, and its optimizer writes them.
+_RUNTIME_OPERATORS = {
+    "LayerNormalization": OnnxOp("LayerNormalization", 17),
+    "SimplifiedLayerNormalization": OnnxOp("RMSNormalization", 23),
+    "ThresholdedRelu": OnnxOp("ThresholdedRelu", 10),
+}
+
+
+def standard_form(op: OnnxOp | CustomOp) -> OnnxOp | None:
+    """For an operator that the runtime has and the model's opset lacks, ONNX's of that meaning."""
+    return _RUNTIME_OPERATORS.get(op.name) if isinstance(op, CustomOp) else None
 
 
 def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
@@ -70,12 +84,13 @@ def function_of(node: Node) -> Callable[..., Any]:
         raise UnsupportedError(f"opkit cannot represent {node.op}.")
     if theirs := registered(node.op.name, node.op.opset):
         return lambda *inputs, device, **options: theirs.call(node, inputs, options, device)
-    function, attributes = _lookup(node.op)
+    op = standard_form(node.op) or node.op
+    function, attributes = _lookup(op)
     if unknown := node.attributes.keys() - (attributes - {"outputs", "device"}):
         raise UnsupportedError(f"opkit's {node.op.name} has no attribute {min(unknown)!r}.")
 
     def checked(*inputs: Tensor | None, device: str, **options: Any) -> list[Any]:
-        _check_dtypes(node.op, inputs)
+        _check_dtypes(op, inputs)
         extras = {"outputs": len(node.outputs), "device": device}
         found = function(*inputs, **options, **{k: extras[k] for k in attributes & extras.keys()})
         results = list(found) if isinstance(found, list | tuple) else [found]
@@ -89,6 +104,8 @@ def function_of(node: Node) -> Callable[..., Any]:
 @functools.cache
 def _lookup(op: OnnxOp | CustomOp) -> tuple[Callable[..., Any], set[str]]:
     versions = FUNCTIONS.get(op.name, {})
+    if versions and isinstance(op, CustomOp):
+        raise UnsupportedError(f"ONNX has no operator {op.name} in opset {op.opset}.")
     since = max((first for first in versions if first <= op.opset), default=None)
     if since is None and (schema := defining_schema(op.name, op.opset)):
         return from_body(op.name, op.opset), {*schema.attributes, "outputs", "device"}

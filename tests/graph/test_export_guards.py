@@ -1,0 +1,167 @@
+"""A graph from torch.export takes the inputs that the exported program takes, and no others."""
+
+import io
+import itertools
+import math
+import pickle
+import warnings
+from functools import partial
+
+import numpy as np
+import pytest
+
+import opkit as ok
+from opkit import graph
+from opkit.graph import passes
+
+
+def export(torch, function, examples, dynamic, **options):
+    class Wrapper(torch.nn.Module):
+        def forward(self, *xs):
+            return function(*xs)
+
+    with warnings.catch_warnings(action="ignore"):
+        shapes = dynamic and {"xs": tuple(dynamic)}
+        return torch.export.export(Wrapper(), examples, dynamic_shapes=shapes, **options)
+
+
+def ramps(torch, *lengths):
+    return tuple(torch.arange(length) + 1.0 for length in lengths)
+
+
+def hold_to_the_program(torch, program, sizes):
+    """Returns, for each set of lengths, whether the program takes it."""
+    module, g = program.module(), graph.from_torch(program)
+    rewritten = passes.remove_dead_nodes(passes.merge_repeated_nodes(passes.fold_constants(g)))
+    runs = [partial(graph.run, g), graph.compile(pickle.loads(pickle.dumps(rewritten)))]
+    taken = {}
+    for lengths in sizes:
+        inputs = ramps(torch, *lengths)
+        feed = {f"xs_{place}": x for place, x in enumerate(inputs)}
+        try:
+            wanted = module(*inputs)
+        except (AssertionError, RuntimeError):
+            wanted = None
+        taken[lengths] = wanted is not None
+        for run in runs:
+            if wanted is None:
+                with pytest.raises(ValueError, match=r"exported for|must be true|asserts"):
+                    run(feed)
+            else:
+                np.testing.assert_array_equal(run(feed)[0].numpy(), wanted.numpy())
+    assert set(taken.values()) == {True, False}
+    return g, taken
+
+
+def hold_the_report_too(torch, program, sizes):
+    g, taken = hold_to_the_program(torch, program, sizes)
+    conditions = graph.infer(g).conditions
+    for lengths, is_taken in taken.items():
+        named = {f"xs_{place}_0": length for place, length in enumerate(lengths)}
+        assert all(graph.at(conditions, **named)) == is_taken
+    return g
+
+
+def test_a_branch_on_a_length_is_a_condition(torch):
+    dynamic = [{0: torch.export.Dim.DYNAMIC}]
+    program = export(
+        torch, lambda x: x * 2 if x.shape[0] > 4 else x + 100, ramps(torch, 8), dynamic
+    )
+    g = hold_the_report_too(torch, program, [(n,) for n in range(7)])
+    report = graph.infer(g)
+    assert report.conditions == [("xs_0_0 >= 5", "xs_0")]
+    assert graph.at(graph.shape_get(g.pushes[0]), xs_0_0=5) == (5,)
+    with pytest.raises(ok.ShapeError, match="needs xs_0_0 >= 5"):
+        graph.at(graph.shape_get(g.pushes[0]), xs_0_0=3)
+    with pytest.raises(ok.ShapeError, match="exported for xs_0_0 >= 5, but xs_0_0 is 3"):
+        passes.lower(g, {"xs_0": (3,)})
+
+
+@pytest.mark.parametrize("how", ["saved", "strict", "deferred"])
+def test_guards_that_no_range_expresses(torch, how):
+    def function(x, y):
+        n, m = x.shape[0], y.shape[0]
+        return x * 2 if n % 2 == 0 and n > m and m != 4 else y
+
+    options = {
+        "strict": how == "strict",
+        "prefer_deferred_runtime_asserts_over_guards": how == "deferred",
+    }
+    program = export(
+        torch, function, ramps(torch, 8, 3), [{0: torch.export.Dim.DYNAMIC}] * 2, **options
+    )
+    if how == "saved":
+        torch.export.save(program, file := io.BytesIO())
+        program = torch.export.load(io.BytesIO(file.getvalue()))
+    hold_the_report_too(torch, program, itertools.product((2, 5, 6), (1, 3, 4, 7)))
+
+
+def test_guards_through_floats_and_bits(torch):
+    def function(x):
+        n = x.shape[0]
+        return x * 2 if n**0.5 > 1.5 and math.ceil(n / 3) % 2 and n & (n - 1) == 0 else x
+
+    program = export(torch, function, ramps(torch, 8), [{0: torch.export.Dim.DYNAMIC}])
+    hold_the_report_too(torch, program, [(n,) for n in (2, 3, 4, 7, 8, 16, 32)])
+
+
+def test_derived_lengths_and_their_bounds(torch):
+    d = torch.export.Dim("d", max=5)
+    program = export(torch, lambda x, y: x.sum() + y, ramps(torch, 8, 5), [{0: 2 * d}, {0: d + 1}])
+    sizes = [(2, 2), (4, 3), (5, 3), (6, 3), (10, 6), (12, 7)]
+    hold_the_report_too(torch, program, sizes)
+
+
+def test_assertions_about_data_are_checked_in_each_run(torch):
+    def function(x):
+        torch._check(x[x > 3].shape[0] >= 2)
+        torch.sym_constrain_range(x.sum().int().item(), max=30)
+        torch._assert_async((x != 7).all(), "no sevens")
+        return x + 1
+
+    program = export(torch, function, ramps(torch, 6), [{0: torch.export.Dim.DYNAMIC}])
+    g, _ = hold_to_the_program(torch, program, [(n,) for n in range(3, 10)])
+    assert "no sevens" in str(graph.infer(g).to_dict()["checks"])
+
+
+def test_python_inputs_are_fixed_or_guarded(torch):
+    def function(x, n, negate, scale):
+        return -x * n * scale if negate and n > 3 else x
+
+    dynamic = [None, torch.export.Dim.DYNAMIC, None, None]
+    g = graph.from_torch(export(torch, function, (torch.ones(1), 5, True, 0.5), dynamic))
+    assert graph.at(graph.infer(g).conditions[0], xs_1=3) is False
+    feed = {"xs_0": [1.0], "xs_1": 4}
+    for run in (partial(graph.run, g), graph.compile(g), partial(graph.run, passes.lower(g))):
+        assert run(feed)[0].tolist() == run(feed | {"xs_2": True, "xs_3": 0.5})[0].tolist() == [-2]
+        with pytest.raises(ok.ShapeError, match="exported for xs_1 >= 4"):
+            run(feed | {"xs_1": 3})
+        with pytest.raises(ok.ArgumentError, match="'xs_2' cannot be changed: export has fixed it"):
+            run(feed | {"xs_2": False})
+
+
+def test_guards_find_inputs_inside_containers_and_keywords(torch):
+    class Model(torch.nn.Module):
+        def forward(self, batch, *, mask):
+            ids = batch["ids"][1]
+            return ids * 2 if ids.shape[0] % 3 == 0 and mask.shape[0] != 4 else ids
+
+    dynamic = {0: torch.export.Dim.DYNAMIC}
+    shapes = {"batch": {"ids": [None, dynamic]}, "mask": dynamic}
+    examples = ({"ids": list(ramps(torch, 2, 6))},), {"mask": torch.ones(5)}
+    g = graph.from_torch(torch.export.export(Model(), *examples, dynamic_shapes=shapes))
+    found = [holds for holds, _ in graph.infer(g).conditions]
+    assert found == ["batch_ids_1_0 % 3 == 0", "mask_0 != 4"]
+
+
+def test_one_example_for_two_inputs_makes_them_one(torch):
+    same = torch.ones(1)
+    g = graph.from_torch(export(torch, lambda a, b: a - 2 * b, (same, same), None))
+    assert graph.run(g, {"xs_0": [3.0], "xs_1": [3.0]})[0].tolist() == [-3]
+    with pytest.raises(ok.InvalidValueError, match="one example for both"):
+        graph.run(g, {"xs_0": [1.0], "xs_1": [3.0]})
+
+
+def test_a_change_to_an_input_is_refused(torch):
+    with pytest.raises(ok.UnsupportedError, match="the program changes 'xs_0'"):
+        graph.from_torch(export(torch, lambda x: x.add_(1) * 2, ramps(torch, 2), None))
