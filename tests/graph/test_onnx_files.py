@@ -1,11 +1,13 @@
-"""ONNX's text formats, external weights, and the copy that holds the shapes."""
+"""ONNX's formats, files that are no model, and the copy that holds the shapes."""
 
+import os
+import tracemalloc
 import warnings
 
 import numpy as np
 import onnx
 import pytest
-from onnx import numpy_helper
+from onnx import numpy_helper, serialization
 from onnx_models import parse, run_in_runtime
 
 import opkit as ok
@@ -13,6 +15,21 @@ from opkit import graph
 from opkit.cli import main
 
 DOUBLED = "g (float[n, 2] x) => (float[9, 9] y) { a = Exp(x) y = Concat<axis = 0>(a, a) }"
+TEXT = f'<ir_version: 9, opset_import: ["": 13]>\n{DOUBLED}\n'
+FORMATS = ["protobuf", "onnxtxt", "textproto", "json"]
+
+
+def write(source, target, *words):
+    return main(["shapes", str(source), "--write", str(target), *words])
+
+
+def in_format(model, form):
+    return serialization.registry.get(form).serialize_proto(model)
+
+
+def loaded(file, form):
+    with warnings.catch_warnings(action="ignore"):
+        return onnx.load(file, form)
 
 
 def stored(model):
@@ -46,11 +63,18 @@ def test_text_formats_whatever_the_name(tmp_path, form, is_named_so):
     ("name", "data", "message"),
     [
         ("m.onnxtxt", b"<ir_version: 9> g (float[2] x) => (y) { y = Exp(x }", "does not parse"),
-        ("m.onnxtxt", b"g (" + b"seq(" * 100_000, "not an ONNX model"),
+        ("m.onnxtxt", b"g (" + b"seq(" * 100_000, "nest more than 200"),
+        ("m.onnxtxt", b"g (" + b"seq( # )\n" * 100_000, "nest more than 200"),
+        ("m.txt", b"<ir_version: 99999999999999999999> g () => () {}", "does not parse"),
+        ("m.txt", b'{"graph": {"nodes": []}}', 'no field named "nodes"'),
+        ("m.txt", b"g (float[2] x) => (y) { y = Exp(x) }", "opset_import"),
+        ("m.txt", TEXT.encode("utf-16"), "UTF-16. Save it as UTF-8"),
+        ("m.txt", TEXT.encode("utf-32"), "UTF-32"),
+        ("m.txt", ("# café\n" + TEXT).encode("latin-1"), "UTF-8"),
         ("m.onnx", b'\x10\0\0\0\0\0\0\0{"w":{}}', "safetensors"),
         ("m.onnx", b"<!DOCTYPE html>", "web page"),
     ],
-    ids=["typo", "nesting", "safetensors", "html"],
+    ids=lambda value: value if isinstance(value, str) else "data",
 )
 def test_other_files_get_their_cause(tmp_path, name, data, message):
     (tmp_path / name).write_bytes(data)
@@ -117,3 +141,134 @@ def test_a_failed_write_leaves_the_old_file(tmp_path, monkeypatch):
     monkeypatch.setattr("os.fsync", full)
     assert main(["shapes", str(file), "--write", str(file)]) == 1
     assert list(tmp_path.iterdir()) == [file] and file.read_bytes() == before
+
+
+@pytest.mark.parametrize("form", FORMATS[1:])
+def test_text_as_windows_saves_it(tmp_path, form):
+    text = in_format(parse(DOUBLED), form).decode().replace("\n", "\r\n")
+    (tmp_path / "m.txt").write_bytes(text.encode("utf-8-sig"))
+    assert str(graph.infer(graph.from_onnx(tmp_path / "m.txt")).values["y"]) == "float32[2*n, 2]"
+
+
+@pytest.mark.parametrize("form", FORMATS)
+def test_brackets_and_hashes_in_strings_are_only_text(tmp_path, form):
+    model, file = parse(DOUBLED), tmp_path / "m.txt"
+    model.doc_string = '\\"# ' + "(" * 300
+    file.write_bytes(in_format(model, form))
+    assert write(file, file) == 0
+    assert loaded(file, form).doc_string == model.doc_string
+
+
+@pytest.mark.parametrize(
+    ("start", "size", "message"),
+    [
+        (b"\x08\x01", 3 << 30, "at most 2 GB"),
+        (b'\x10\0\0\0\0\0\0\0{"w":{}}', 3 << 30, "safetensors"),
+        (b"PK\x03\x04", 1 << 30, "zip"),
+        (np.ones(4, "f").tobytes(), 1 << 30, "damaged"),
+    ],
+    ids=["large", "safetensors", "zip", "floats"],
+)
+def test_a_large_file_of_weights_is_refused_unread(tmp_path, start, size, message):
+    file = tmp_path / "m.onnx"
+    file.write_bytes(start)
+    os.truncate(file, size)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ok.GraphError, match=message):
+            graph.from_onnx(file)
+        assert tracemalloc.get_traced_memory()[1] < 50e6
+    finally:
+        tracemalloc.stop()
+        file.unlink()
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize(("name", "target"), [("m.txt", "m.txt"), ("m.onnx", "m.onnx"), ("m", "b")])
+def test_the_format_is_kept(tmp_path, form, name, target):
+    model = parse("g (float[n] x) => (y) { a = Add(x, w) y = Neg(a) }")
+    model.graph.initializer.append(numpy_helper.from_array(np.array([1 / 3], "f"), "w"))
+    (tmp_path / name).write_bytes(in_format(model, form))
+    status = write(tmp_path / name, tmp_path / target)
+    copy = loaded(tmp_path / target, form)
+    assert status == 0 and stored(copy) == {"x": ["n"], "a": ["n"], "y": ["n"]}
+    assert numpy_helper.to_array(copy.graph.initializer[0]) == np.float32(1 / 3)
+
+
+@pytest.mark.parametrize("form", ["onnxtxt", "textproto"])
+def test_comments_are_never_written_over(tmp_path, form, capsys):
+    file, link = tmp_path / "m.txt", tmp_path / "link.onnx"
+    file.write_bytes(before := b"# mine\n" + in_format(parse(DOUBLED), form))
+    link.symlink_to(file)
+    assert [write(file, file), write(file, link), write(link, file)] == [1, 1, 1]
+    assert "comments would be lost" in capsys.readouterr().err
+    assert write(file, tmp_path / "copy.onnx") == 0 and file.read_bytes() == before
+    assert stored(onnx.load(tmp_path / "copy.onnx"))["a"] == ["n", 2]
+
+
+@pytest.mark.parametrize("form", FORMATS)
+@pytest.mark.parametrize("part", ["doc", "metadata", "denotation", "unknown", "default"])
+def test_a_copy_holds_everything_or_is_refused(tmp_path, form, part, capsys):
+    model = parse(DOUBLED + '<domain: "my", opset_import: ["": 13]> f (x) => (y) { y = Exp(x) }')
+    match part:
+        case "doc":
+            model.graph.node[0].doc_string = "mine"
+        case "metadata":
+            model.graph.node[0].metadata_props.add(key="source", value="net.py:7")
+        case "denotation":
+            model.graph.output[0].type.tensor_type.shape.dim[0].denotation = "DATA_BATCH"
+        case "unknown":
+            model.graph.MergeFromString(b"\xf8\x07\x01")
+        case "default":
+            model.functions[0].attribute_proto.append(onnx.helper.make_attribute("a", 2))
+    source, target = tmp_path / "m.onnx", tmp_path / f"copy.{form}"
+    onnx.save(model, source)
+    if write(source, target) == 1:
+        assert form == "onnxtxt" or (part == "unknown" and form != "protobuf")
+        assert "cannot hold" in capsys.readouterr().err and not target.exists()
+        return
+    copy = loaded(target, form)
+    copy.graph.ClearField("value_info")
+    for each in (model, copy):
+        for dim in each.graph.output[0].type.tensor_type.shape.dim:
+            dim.ClearField("value")
+    assert copy == model
+
+
+@pytest.mark.parametrize("words", [[], ["--input", "x=5,2"]])
+def test_what_the_model_says_of_a_length_that_data_decides_stays(tmp_path, words):
+    text = "g (float[n, 2] x) => (int64[2, found] y) { a = NonZero(x) y = Neg(a) }"
+    onnx.save(parse(text), file := tmp_path / "m.onnx")
+    assert write(file, file, *words) == 0
+    assert stored(onnx.load(file))["a"] == stored(onnx.load(file))["y"] == [2, "found"]
+
+
+def test_other_input_sizes_leave_no_stale_length(tmp_path):
+    text = """g (float[n, 2] x) => (float[n, 2] y, seq(float[n, 2]) s) {
+        y = my.Op(x) s = SequenceConstruct(x) }"""
+    onnx.save(parse(text), file := tmp_path / "m.onnx")
+    assert write(file, file, "--input", "x=5,3") == 0
+    y, s = onnx.load(file).graph.output
+    for kind in (y.type, s.type.sequence_type.elem_type):
+        assert [dim.WhichOneof("value") for dim in kind.tensor_type.shape.dim] == [None, None]
+
+
+def test_a_link_and_the_permissions_stay(tmp_path):
+    file, link = tmp_path / "m.onnx", tmp_path / "link.onnx"
+    onnx.save(parse(DOUBLED), file)
+    link.symlink_to(file)
+    file.chmod(0o400)
+    assert write(link, link) == 1 and "a" not in stored(onnx.load(file))
+    file.chmod(0o600)
+    assert write(link, link) == 0 and "a" in stored(onnx.load(file))
+    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+
+
+def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
+    def stop(descriptor):
+        raise KeyboardInterrupt
+
+    (file := tmp_path / "m.txt").write_text(TEXT)
+    monkeypatch.setattr("os.fsync", stop)
+    assert write(file, file) == 130
+    assert list(tmp_path.iterdir()) == [file] and file.read_text() == TEXT
