@@ -3,11 +3,25 @@
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
-from opkit.core.dims import Condition, Dim, Shape, SymDim, Truth, apply, negated, simplified, symbol
+from opkit.core.dims import (
+    Condition,
+    Dim,
+    Shape,
+    SymDim,
+    Truth,
+    apply,
+    identity,
+    is_too_long,
+    negated,
+    simplified,
+    symbol,
+)
 from opkit.core.errors import IndexingError, ShapeError
 from opkit.core.ledger import Ledger as Ledger
 from opkit.core.ledger import current, local
 from opkit.core.ledger import recording as recording
+
+TOO_LONG = "the expression for a length has grown too long to keep."
 
 
 def known(condition: Truth) -> bool:
@@ -74,8 +88,15 @@ def broadcast(*shapes: Shape) -> Shape:
                     f"lengths {a} and {b}.\nCounted from the end, lengths must be equal or 1.",
                 )
             # Not max(a, b): 0 with 1 gives 0.
-            result[axis] = (b if a == 1 else a) if are_ints else apply("stretch", a, b)
+            result[axis] = (b if a == 1 else a) if are_ints else _stretched(a, b)
     return tuple(result)
+
+
+def _stretched(a: Dim, b: Dim) -> Dim:
+    """One call may broadcast any number of shapes, so this does not wait for the node's end."""
+    length: Dim = apply("stretch", a, b)
+    is_new = identity(length) not in (identity(a), identity(b))
+    return fresh_dim(TOO_LONG) if is_new and is_too_long(length) else length
 
 
 def wrap_axis(axis: int, rank: int, name: str = "dim") -> int:

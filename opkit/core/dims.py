@@ -13,6 +13,8 @@ from typing import Any, TypeAlias
 from opkit.core.errors import ArgumentError, UndecidedError
 from opkit.core.ledger import current
 
+_MOST_PARTS = 250
+
 
 @functools.cache
 def _symbolic() -> Any:
@@ -180,12 +182,22 @@ def complexity(dim: Dim) -> int:
     return 1 if isinstance(dim, int) else _symbolic().size(dim.expr)
 
 
+def is_too_long(dim: Dim) -> bool:
+    """Whether inference puts a fresh symbol in its place. Some graphs double one at every node."""
+    return complexity(dim) > _MOST_PARTS
+
+
 def product(dims: Shape | list[Dim]) -> Dim:
     """All the dimensions multiplied; 1 for none."""
     result: Dim = 1
     for dim in dims:
         result = result * dim
     return result
+
+
+def total(dims: Shape | list[Dim]) -> Dim:
+    """All the dimensions added. Unlike `sum`, it takes linear time on symbols."""
+    return sum(dims) if all(isinstance(dim, int) for dim in dims) else apply("sum", *dims)
 
 
 def replaced(dims: Shape, axis: int, *new: Dim) -> Shape:

@@ -18,6 +18,7 @@ class Ledger:
     def __init__(self, taken: Iterable[str] = (), parent: "Ledger | None" = None) -> None:
         self.parent = parent
         self.conditions: list[Any] = []
+        self._marks: list[int] = []  # how long the facts' trail was before each condition
         self.answers: dict[Any, Any] = {}  # for callers; emptied whenever more becomes known
         self.lasting: dict[Any, Any] = {}  # for callers too, and never emptied
         if parent is None:
@@ -41,6 +42,7 @@ class Ledger:
         from opkit.core import symbolic
 
         self.conditions.append(condition)
+        self._marks.append(len(self.facts.trail))
         symbolic.learning.assume(self.facts, condition.expr)
         self.answers.clear()
 
@@ -59,11 +61,9 @@ class Ledger:
     def keep_first(self, count: int) -> None:
         """Forget the later conditions, and all that they have taught."""
         if len(self.conditions) > count:
-            kept, self.conditions = self.conditions[:count], []
-            del self.facts
+            self.facts.undo(self._marks[count])
+            self.conditions, self._marks = self.conditions[:count], self._marks[:count]
             self.answers.clear()
-            for condition in kept:
-                self.add(condition)
 
 
 class _Local(threading.local):

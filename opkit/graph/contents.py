@@ -25,6 +25,7 @@ from opkit.graph.shapes import Contents, Element, Ratio, TensorShape
 Ends: TypeAlias = tuple[Dim, Dim] | None
 
 _MOST_ELEMENTS = 64  # enough for any shape, list of axes or pads
+_MOST_AXES = 64  # as in NumPy. A Gather can double their number
 
 
 class StandIn(Tensor):
@@ -61,7 +62,7 @@ def ends_of(tensor: Any) -> Ends:
 
 def is_followed(dims: Sequence[Any] | None) -> bool:
     """Whether inference keeps track of the elements of a tensor of this shape."""
-    if dims is None or not all(isinstance(dim, int) for dim in dims):
+    if dims is None or len(dims) > _MOST_AXES or not all(isinstance(dim, int) for dim in dims):
         return False
     return bool(math.prod(dims) <= _MOST_ELEMENTS)
 
@@ -149,6 +150,8 @@ def _floating(element: Element, dtype: dtypes.DType) -> Element:
 
 def shape_of(tensor: Tensor) -> TensorShape:
     """All that can be known about a tensor."""
+    if tensor.ndim > _MOST_AXES:
+        raise UndecidedError(f"it has {tensor.ndim} axes, and inference stops at {_MOST_AXES}.")
     found = contents_of(tensor) if is_followed(tensor.shape) else None
     if found and all(element is None for element in found):
         found = None

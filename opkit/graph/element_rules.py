@@ -12,6 +12,7 @@ from typing import Any
 from opkit.core import dtypes
 from opkit.core.conditions import known, require
 from opkit.core.dims import Dim, SymDim, apply, maximum, minimum, select
+from opkit.core.errors import UndecidedError
 from opkit.graph.shapes import Element, Ratio
 
 _LONGEST = 2**20  # floats are followed where they are exact for all named lengths up to this
@@ -99,6 +100,13 @@ NAMES = {*_ON_INTEGERS, *_COMPARISONS, "div", "where"}
 
 def applied(name: str, operands: list[Any], dtype: dtypes.DType) -> Element:
     """One element of the result of the aten operator `name`, which has that dtype."""
+    try:
+        return _applied(name, operands, dtype)
+    except UndecidedError:  # the expression is too large to work out
+        return None
+
+
+def _applied(name: str, operands: list[Any], dtype: dtypes.DType) -> Element:
     if name == "where":
         return _chosen(*operands, dtype)  # type: ignore[call-arg]
     if any(operand is None for operand in operands):

@@ -5,7 +5,7 @@ lengths clash, and the result shows which length went where.
 """
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from opkit.core.conditions import Ledger, fresh_dim, known, recording, require
@@ -24,6 +24,7 @@ Axis: TypeAlias = tuple[Value, int]
 Imposed: TypeAlias = Sequence[tuple[Condition, str]]
 
 _MOST_LINES = 3
+_MOST_PROBED = 8  # inputs of one node
 
 
 class _Trial(NamedTuple):
@@ -42,16 +43,24 @@ def _trials(node: Node) -> Iterator[_Trial]:
     given: dict[Value, Any] = {value: value.shape for value in node.inputs}
     if any(s is None or s.dims is None or s.dtype is None for s in given.values()):
         return
+    # Of many inputs, those of one shape share their probes. Many shapes would take too long.
+    twins = {
+        value: shape.key if len(given) > _MOST_PROBED else value for value, shape in given.items()
+    }
+    if len(set(twins.values())) > _MOST_PROBED:
+        return
     for keeps_operands, keeps_ones in ((True, False), (False, False), (True, True)):
         probes: dict[SymDim, Axis] = {}
-        inputs = dict(given)
+        probed: dict[Hashable, TensorShape] = {}
         with recording(Ledger(parent=current())) as ledger:
             for value, shape in given.items():
-                if keeps_operands and shape.contents is not None and shape.dtype.kind == "i":
+                is_operand = shape.contents is not None and shape.dtype.kind == "i"
+                if twins[value] in probed or (keeps_operands and is_operand):
                     continue
                 dims = [1 if keeps_ones and known(n == 1) else fresh_dim() for n in shape.dims]
                 probes |= {n: (value, i) for i, n in enumerate(dims) if isinstance(n, SymDim)}
-                inputs[value] = TensorShape(dims, shape.dtype)
+                probed[twins[value]] = TensorShape(dims, shape.dtype)
+            inputs = {value: probed.get(twins[value], shape) for value, shape in given.items()}
             try:
                 shapes = on_shapes(node, inputs)
             except OpkitError:
@@ -141,8 +150,10 @@ def _bound_by(length: Dim | None, imposed: Imposed) -> str:
 
 def clash(node: Node, imposed: Imposed) -> list[str]:
     """For an error: a line for each input that is at fault, on where its lengths came from."""
-    axes, lines = _clashing(node), []
+    axes, lines = _clashing(node), list[str]()
     for value in dict.fromkeys(node.inputs):
+        if len(lines) == _MOST_LINES:
+            break
         parts = [
             f"the {_length(axis)} on axis {axis[1]} {_origin(axis)}"
             + _bound_by(_length(axis), imposed)
@@ -157,7 +168,7 @@ def clash(node: Node, imposed: Imposed) -> list[str]:
             lines.append(f"{value.name!r} holds {elements}, from {_maker(value)}.")
         elif not axes:
             lines.append(f"{value.name!r} is {shape}, from {_maker(value)}.")
-    return lines[:_MOST_LINES]
+    return lines
 
 
 def _maker(value: Value) -> str:

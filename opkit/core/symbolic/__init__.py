@@ -5,6 +5,7 @@ taught, which `learning` adds to. From the facts, `ranges` bounds an expression,
 `claims` build expressions and conditions in their simplest form.
 """
 
+import itertools
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
@@ -32,6 +33,7 @@ __all__ = [
     "typical",
 ]
 
+_MOST_PAIRS = 4
 _TYPICAL_LENGTH = 5040  # large and divisible by much, so that typical lengths stay distinct from 1
 
 
@@ -42,9 +44,10 @@ def _divided(facts: Facts, a: Expr, b: Expr) -> Expr:
 
 
 def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Any:
-    """Whether two lengths do. What has been broadcast before is compared part by part."""
-    left, right = (each.args if isinstance(each, t.Stretch) else [each] for each in (a, b))
-    pairs = [(x, y) for x in left for y in right if x not in right and y not in left]
+    """Whether two lengths do. What has been broadcast before is compared part by part, if few."""
+    left, right = ({*each.args} if isinstance(each, t.Stretch) else {each} for each in (a, b))
+    left, right = left - right, right - left
+    pairs = itertools.product(left, right) if len(left) * len(right) <= _MOST_PAIRS else [(a, b)]
     gaps = [(t.minus(x, y), t.minus(x, 1), t.minus(y, 1)) for x, y in pairs]
     fits = [claims.joined(facts, t.Or, *(claims.zero(facts, gap) for gap in g)) for g in gaps]
     return claims.joined(facts, t.And, *fits)
@@ -73,12 +76,22 @@ def _gap(facts: Facts, a: Expr, b: Expr, margin: int = 0) -> Expr:
     return algebra.simplified(facts, t.minus(t.minus(a, b), margin))
 
 
+def _exceeds(facts: Facts, a: Expr, b: Expr, margin: int) -> Claim | bool:
+    """`a >= b + margin`. The ranges answer most, such as whether a length is negative."""
+    (low, high), (least, most) = bounds(facts, a), bounds(facts, b)
+    if low >= most + margin or high < least + margin:
+        return bool(low >= most + margin)
+    claim: Claim | bool = claims.nonnegative(facts, _gap(facts, a, b, margin))
+    return claim
+
+
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "simplify": lambda facts, a: a,
     "solve": learning.solved,
     "total": _total,
     "within": _is_within,
     "+": lambda facts, a, b: t.plus(a, b),
+    "sum": lambda facts, *parts: t.summed(*parts),
     "-": lambda facts, a, b: t.minus(a, b),
     "*": lambda facts, a, b: t.times(a, b),
     "//": _divided,
@@ -90,10 +103,10 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "broadcasts": _broadcasts,
     "==": lambda facts, a, b: claims.zero(facts, _gap(facts, a, b)),
     "!=": lambda facts, a, b: claims.negated(facts, claims.zero(facts, _gap(facts, a, b))),
-    ">=": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, a, b)),
-    "<=": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, b, a)),
-    ">": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, a, b, 1)),
-    "<": lambda facts, a, b: claims.nonnegative(facts, _gap(facts, b, a, 1)),
+    ">=": lambda facts, a, b: _exceeds(facts, a, b, 0),
+    "<=": lambda facts, a, b: _exceeds(facts, b, a, 0),
+    ">": lambda facts, a, b: _exceeds(facts, a, b, 1),
+    "<": lambda facts, a, b: _exceeds(facts, b, a, 1),
     "and": lambda facts, a, b: claims.joined(facts, t.And, a, b),
     "or": lambda facts, a, b: claims.joined(facts, t.Or, a, b),
     "not": claims.negated,

@@ -17,8 +17,10 @@ from opkit.core.symbolic.text import to_python
 @remembered
 def simplified(facts: Facts, expr: Expr) -> Expr:
     """The expression or claim built again, now that these facts are known."""
-    while expr.is_Symbol and facts.replacement(expr) is not None:
-        expr = facts.replacement(expr)
+    if facts.is_free(expr):
+        return expr
+    if expr.is_Symbol and facts.replacement(expr) is not None:
+        expr = _replacement(facts, expr)
     if expr.is_Integer:
         return expr
     if facts.holds(expr):
@@ -35,6 +37,22 @@ def simplified(facts: Facts, expr: Expr) -> Expr:
         return expr
     low, high = bounds(facts, expr)
     return t.number(low) if low == high else expr
+
+
+def _replacement(facts: Facts, symbol: Expr) -> Expr:
+    """What it equals, in symbols that are not replaced in turn. Each chain is walked only once."""
+    stack, seen = [symbol], {symbol}
+    while stack:
+        value = facts.replacement(stack[-1])
+        replaced = [each for each in t.symbols(value) if facts.replacement(each) is not None]
+        if (unseen := next((each for each in replaced if each not in seen), None)) is not None:
+            stack.append(unseen)
+            seen.add(unseen)
+            continue
+        if replaced:
+            facts.restate("equal", stack[-1], simplified(facts, value))
+        stack.pop()
+    return facts.replacement(symbol)
 
 
 def _polynomial(facts: Facts, expr: Expr) -> Expr:
@@ -132,7 +150,7 @@ def extreme(facts: Facts, kind: type, *parts: Expr) -> Expr:
 def stretch(facts: Facts, *parts: Expr) -> Expr:
     kept = [part for part in _flat(t.Stretch, parts) if part != 1]
     for part in reversed(kept):  # numbers first
-        if claims.zero(facts, t.minus(part, 1)) is False:
+        if not facts.is_free(part) and claims.zero(facts, t.minus(part, 1)) is False:
             return part
     return t.Stretch(*kept) if len(kept) > 1 else kept[0] if kept else ONE
 
@@ -142,7 +160,7 @@ def select(facts: Facts, condition: Any, a: Expr, b: Expr) -> Expr:
     """Each branch is simplified by what is known where it is taken."""
     if isinstance(condition, bool):
         return simplified(facts, a if condition else b)
-    if t.size(condition) > t.LARGEST_TO_SPLIT:
+    if max(map(t.size, (condition, a, b))) > t.LARGEST_TO_SPLIT:
         a, b = simplified(facts, a), simplified(facts, b)
         return a if a == b and _is_total(a) else t.Select(condition, a, b)
     opposite = claims.negated(facts, condition)

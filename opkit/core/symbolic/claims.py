@@ -11,6 +11,7 @@ from opkit.core.symbolic.text import to_python
 
 _MOST_COMPARED = 8  # parts of an `and` or an `or` that are checked against each other
 _LARGEST_COMPARED = 30
+_MOST_OPENED = 4  # lengths of a broadcast, for a claim about it to become one about each
 
 
 def _by_branch(facts: Facts, expr: Expr, claim: Any) -> Any:
@@ -54,10 +55,14 @@ def nonnegative(facts: Facts, expr: Expr) -> Any:
     return t.NonNegative(expr)
 
 
+def _is_short_stretch(expr: Expr) -> bool:
+    return isinstance(expr, t.Stretch) and len(expr.args) <= _MOST_OPENED
+
+
 def _factors(facts: Facts, core: Expr) -> list[Expr]:
     """Lengths such that it is 0 just where one of them is, or none."""
     is_product = core.is_Mul or core.is_Pow
-    found = core.args if isinstance(core, t.Stretch) else t.powers(core) if is_product else ()
+    found = core.args if _is_short_stretch(core) else t.powers(core) if is_product else ()
     return list(found) if all(bounds(facts, part)[0] >= 0 for part in found) else []
 
 
@@ -80,7 +85,7 @@ def zero(facts: Facts, expr: Expr) -> Any:
         return joined(facts, t.And, *sides)
     if (found := _by_branch(facts, expr, zero)) is not None:
         return found
-    if isinstance(core, t.Stretch) and offset in (0, -1):
+    if _is_short_stretch(core) and offset in (0, -1):
         cases = [zero(facts, t.plus(part, offset)) for part in core.args]
         return joined(facts, t.And if offset else t.Or, *cases)
     shared = t.common_factor(expr)

@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any, TypeAlias, TypeVar
 
-from opkit.core.symbolic.terms import Expr
+from opkit.core.symbolic.terms import Expr, NonZero, symbols
 
 Range: TypeAlias = tuple[Any, Any]  # both ends included: ints, or infinite
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,7 +19,11 @@ class Facts:
     def __init__(self, inputs: Mapping[str, int], parent: "Facts | None" = None) -> None:
         self.inputs = inputs  # the place of each input's symbol; any other depends on data
         self.depth = 0  # how many suppositions deep it is
-        self.known: MutableMapping[Any, Any] = {} if parent is None else ChainMap({}, parent.known)
+        self._own: dict[tuple[str, Expr], Any] = {}
+        self.known: MutableMapping[Any, Any] = self._own
+        if parent is not None:
+            self.known = ChainMap(self._own, parent.known)
+        self.trail: list[tuple[tuple[str, Expr], Any]] = []  # each key stored, and its old value
         self.remembered: dict[Any, Any] = {}
 
     def range(self, core: Expr) -> Range | None:
@@ -32,13 +36,35 @@ class Facts:
     def holds(self, claim: Expr) -> bool:
         return ("holds", claim) in self.known
 
+    def is_free(self, expr: Expr) -> bool:
+        """Whether it is a symbol that may still have any value. A wide broadcast has many."""
+        return bool(expr.is_Symbol) and ("bound", expr) not in self.known
+
     def remember(self, question: Any, answer: Any) -> None:
         if len(self.remembered) >= _MOST_REMEMBERED:
             self.remembered.clear()
         self.remembered[question] = answer
 
     def learn(self, kind: str, subject: Expr, value: Any = True) -> None:
-        self.known[kind, subject] = value
+        self.restate(kind, subject, value)
+        if kind != "holds" or isinstance(subject, NonZero):
+            for symbol in symbols(subject):
+                self.restate("bound", symbol, True)
+        self.remembered.clear()
+
+    def restate(self, kind: str, subject: Expr, value: Any) -> None:
+        """Store what follows from the facts already, so that no answer changes."""
+        self.trail.append(((kind, subject), self._own.get((kind, subject))))
+        self._own[kind, subject] = value
+
+    def undo(self, length: int) -> None:
+        """Go back to when the trail was that long."""
+        while len(self.trail) > length:
+            key, before = self.trail.pop()
+            if before is None:
+                del self._own[key]
+            else:
+                self._own[key] = before
         self.remembered.clear()
 
 

@@ -12,6 +12,7 @@ ANYTHING: Range = (-INF, INF)
 
 _MOST_CASES = 4  # atoms to split into cases, each of which doubles the work
 _LARGEST_TO_SHIFT = 40
+_HIGHEST_TO_SHIFT = 7  # factors in a term, each of which doubles the terms
 
 
 @remembered
@@ -102,7 +103,12 @@ def _opening_an_atom(facts: Facts, expr: Expr) -> Range:
     atoms = [monomial for monomial in t.terms(expr) if isinstance(monomial, t.Atom)]
     if not atoms or len(atoms) > 2 * _MOST_CASES or _cases(expr) > _MOST_CASES:
         return ANYTHING
-    atom = max(atoms, key=t.size)
+    if len(atoms) == 2 and all(isinstance(atom, t.Min | t.Max) for atom in atoms):
+        return overlap(*(_opened(facts, expr, atom) for atom in atoms))  # each may give one end
+    return _opened(facts, expr, max(atoms, key=t.size))
+
+
+def _opened(facts: Facts, expr: Expr, atom: Expr) -> Range:
     factor = t.terms(expr)[atom]
     rest = t.plus(expr, atom, -factor)
     if not isinstance(atom, t.FloorDiv):
@@ -119,9 +125,8 @@ def _opening_an_atom(facts: Facts, expr: Expr) -> Range:
 
 def _shifted(facts: Facts, expr: Expr) -> Range:
     """`2*N*N - N` is positive from N = 1 on, as writing N + 1 for N shows."""
-    if t.size(expr) > _LARGEST_TO_SHIFT or all(
-        sum(t.powers(monomial).values()) < 2 for monomial in t.terms(expr)
-    ):
+    degree = max(sum(t.powers(monomial).values()) for monomial in t.terms(expr))
+    if t.size(expr) > _LARGEST_TO_SHIFT or not 2 <= degree <= _HIGHEST_TO_SHIFT:
         return ANYTHING
     total = t.ZERO
     for monomial, factor in t.terms(expr).items():

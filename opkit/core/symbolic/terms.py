@@ -7,20 +7,31 @@ its `Piecewise` rewrites what surrounds it, and its `Min` takes a millisecond to
 import functools
 import math
 import operator
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 import sympy
 
+from opkit.core.errors import UndecidedError
+
 Expr: TypeAlias = Any  # sympy has no type annotations
 
 cached = functools.lru_cache(maxsize=1 << 15)
 LARGEST_TO_SPLIT = 40  # into cases. Beyond it that costs much time, and seldom simplifies
+_MOST_PRODUCTS = 500  # of terms, when two sums are multiplied out
+_MOST_FACTORS = 1000  # in one term, and bits in its coefficient
+_WIDEST_NUMBER = 128  # bits. Each one beyond these counts as a part of the expression
 ZERO, ONE = sympy.S.Zero, sympy.S.One
+_compare = cached(sympy.Basic.compare)
+_in_order = functools.cmp_to_key(_compare)
 
 
 class Atom(sympy.Expr):  # type: ignore[misc]
     is_commutative = True
+
+    # Equal atoms are mostly one object, so comparing them need not look inside.
+    __new__ = staticmethod(cached(sympy.Expr.__new__))
 
 
 class FloorDiv(Atom):
@@ -84,7 +95,23 @@ def terms(expr: Expr) -> Mapping[Expr, int]:
 
 
 def polynomial(coefficients: Mapping[Expr, int]) -> Expr:
-    return sympy.Add(*(monomial * factor for monomial, factor in coefficients.items() if factor))
+    """The sum that sympy would build, which would take it several times as long."""
+    parts = [_term(factor, monomial) for monomial, factor in coefficients.items() if factor]
+    return _sum(*sorted(parts, key=_in_order))
+
+
+@cached
+def _sum(*parts: Expr) -> Expr:
+    return sympy.Add(*parts, evaluate=False)
+
+
+@cached
+def _term(factor: int, monomial: Expr) -> Expr:
+    if max(factor.bit_length(), sum(powers(monomial).values())) > _MOST_FACTORS:
+        raise UndecidedError(f"a term of a length has more than {_MOST_FACTORS} factors or bits.")
+    if monomial is ONE or factor == 1:
+        return number(factor) if monomial is ONE else monomial
+    return sympy.Mul(number(factor), *sympy.Mul.make_args(monomial), evaluate=False)
 
 
 @cached
@@ -102,6 +129,14 @@ def plus(a: Expr, b: Expr, times_b: int = 1) -> Expr:
     return polynomial(total)
 
 
+def summed(*parts: Expr) -> Expr:
+    """In one step, since adding them one by one would copy all the terms each time."""
+    total: Counter[Expr] = Counter()
+    for part in parts:
+        total.update(terms(part))
+    return polynomial(total)
+
+
 def minus(a: Expr, b: Expr) -> Expr:
     return plus(a, b, -1)
 
@@ -109,11 +144,19 @@ def minus(a: Expr, b: Expr) -> Expr:
 @cached
 def times(a: Expr, b: Expr) -> Expr:
     total: dict[Expr, int] = {}
-    for left, i in terms(number(a)).items():
-        for right, j in terms(number(b)).items():
-            monomial = left * right
+    lefts, rights = terms(number(a)), terms(number(b))
+    if min(len(lefts), len(rights)) > 1 and len(lefts) * len(rights) > _MOST_PRODUCTS:
+        raise UndecidedError(f"a product of lengths has more than {_MOST_PRODUCTS} terms.")
+    for left, i in lefts.items():
+        for right, j in rights.items():
+            monomial = _product(left, right)
             total[monomial] = total.get(monomial, 0) + i * j
     return polynomial(total)
+
+
+@cached
+def _product(a: Expr, b: Expr) -> Expr:
+    return b if a is ONE else a if b is ONE else a * b
 
 
 @cached
@@ -125,6 +168,8 @@ def common_factor(*exprs: Expr) -> Expr:
 
 
 def without_factor(expr: Expr, factor: Expr) -> Expr:
+    if factor is ONE:
+        return expr
     return polynomial({monomial / factor: n for monomial, n in terms(expr).items()})
 
 
@@ -140,18 +185,24 @@ class Affine(NamedTuple):
 def affine(expr: Expr) -> Affine:
     rest = dict(terms(expr))
     offset = rest.pop(ONE, 0)
-    leading = min(rest, key=functools.cmp_to_key(sympy.Basic.compare))
+    leading = min(rest, key=_in_order)
     scale = math.gcd(*rest.values()) * (1 if rest[leading] > 0 else -1)
     return Affine(scale, polynomial({m: n // scale for m, n in rest.items()}), offset)
 
 
 @cached
 def as_extreme(expr: Expr) -> tuple[type, tuple[Expr, ...]] | None:
-    """`N - min(N, 1)` is the Max of 0 and N - 1. None unless just one term is a Min or a Max."""
+    """`N - min(N, 1)` is the Max of 0 and N - 1.
+
+    None unless one term is a Min or a Max that contains all the other terms that are.
+    """
     found = [monomial for monomial in terms(expr) if isinstance(monomial, Min | Max)]
-    if len(found) != 1 or size(expr) > LARGEST_TO_SPLIT:
+    if not found or size(expr) > LARGEST_TO_SPLIT:
         return None
-    (atom,), factor = found, terms(expr)[found[0]]
+    atom = max(found, key=size)
+    if not all(map(atom.has, found)):
+        return None
+    factor = terms(expr)[atom]
     kind = Min if isinstance(atom, Min) == (factor > 0) else Max
     return kind, tuple(plus(plus(expr, atom, -factor), part, factor) for part in atom.args)
 
@@ -164,6 +215,10 @@ def symbols(expr: Expr) -> frozenset[Expr]:
 @cached
 def size(expr: Expr) -> int:
     """How many parts it has when written out."""
+    if expr.is_Integer:
+        return max(int(expr.p.bit_length()) - _WIDEST_NUMBER, 1)
+    if expr.is_Pow:
+        return 1 + size(expr.base) * int(expr.exp)
     twice = expr.args[:-1] if isinstance(expr, Stretch) else ()
     return 1 + sum(map(size, (*expr.args, *twice)))
 

@@ -6,14 +6,27 @@ import operator as python
 from collections.abc import Sequence
 from typing import Any
 
-from opkit.core.conditions import known, require, require_equal, wrap_axes, wrap_axis
-from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, negated, product, replaced, select
+from opkit.core.conditions import fresh_dim, known, require, require_equal, wrap_axes, wrap_axis
+from opkit.core.dims import (
+    Dim,
+    Shape,
+    Truth,
+    maximum,
+    minimum,
+    negated,
+    product,
+    replaced,
+    select,
+    total,
+)
+from opkit.core.errors import ShapeError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, ends_of, is_followed, partial_elements, unknown_length
 from opkit.graph.onnx_dialect.shaping import given_shape, of_rank, require_list
 from opkit.graph.onnx_dialect.table import aten, operator
 
 _BEYOND = 2**62  # exporters write "to the end" as a number near the limits of int64
+_MOST_CHOICES = 8  # inputs of a Concat among which an expression chooses a length
 _TO_THE_END = (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so whichever way the step goes
 
 
@@ -139,25 +152,55 @@ def split_by_input(
 def concat(*inputs: Tensor, axis: int) -> Any:
     """ONNX Runtime lets a tensor's other lengths differ where it adds no element to the result."""
     shapes = [tensor.shape for tensor in inputs]
-    require(len(set(map(len, shapes))) == 1, f"shapes {shapes} must all have the same rank.")
+    for shape in shapes:
+        if len(shape) != len(shapes[0]):
+            raise ShapeError(f"shapes {shapes[0]} and {shape} must have the same rank.")
     axis = one_axis(inputs[0], axis)
     if not _agree(shapes, axis):
-        all_empty = functools.reduce(python.and_, (x.descriptor.numel == 0 for x in inputs))
-        all_empty &= product(replaced(shapes[0], axis)) == 0  # and so is the result
-        counted = [shape for shape in shapes if not known(shape[axis] == 0)]
-        for a, b in itertools.pairwise(counted):
-            _require_joinable(a, b, axis, all_empty | (a[axis] == 0) | (b[axis] == 0))
+        _require_all_joinable(shapes, axis)
     if _agree(shapes, axis):
         return aten.cat(list(inputs), axis)
-    lens = shapes[0]
-    for tensor in reversed(inputs):  # the first that is not empty decides
-        holds_any = tensor.descriptor.numel != 0
-        lens = tuple(select(holds_any, *pair) for pair in zip(tensor.shape, lens, strict=True))
-    lens = replaced(lens, axis, sum(shape[axis] for shape in shapes))
+    lens = replaced(_first_filled(shapes, axis), axis, total([shape[axis] for shape in shapes]))
     filled = [tensor for tensor in inputs if not known(tensor.descriptor.numel == 0)]
     if filled and all(known(tensor.descriptor.numel > 0) for tensor in filled):
         return aten.reshape(aten.cat(filled, axis), lens)
     return aten.empty(lens, dtype=inputs[0].dtype, device=inputs[0].device)
+
+
+def _require_all_joinable(shapes: list[Shape], axis: int) -> None:
+    """Each condition is on two inputs, so that the work is linear in their number."""
+    counted = [shape for shape in shapes if not known(shape[axis] == 0)]
+    anchor = next((shape for shape in counted if known(shape[axis] > 0)), None)
+    pairs = [(anchor, shape) for shape in counted] if anchor else itertools.pairwise(counted)
+    may_be_empty = not any(known(product(shape) != 0) for shape in shapes)
+    for a, b in pairs:
+        is_excused = (a[axis] == 0) | (b[axis] == 0)
+        if may_be_empty and len(a) > 2:  # with one other axis, empty inputs agree on it anyway
+            is_excused |= _are_empty(a, b, replaced(shapes[0], axis))  # the last is the result
+        _require_joinable(a, b, axis, is_excused)
+
+
+def _are_empty(*shapes: Shape) -> Truth:
+    return functools.reduce(python.and_, (product(shape) == 0 for shape in shapes))
+
+
+def _first_filled(shapes: list[Shape], axis: int) -> Shape:
+    """The lengths beside `axis` of the first shape that has elements, or else of the very first."""
+    # If one that has length on the axis is empty, so are all that may join it.
+    last = next((i for i, shape in enumerate(shapes) if known(shape[axis] > 0)), len(shapes))
+    choices = shapes[: last + 1]
+    lens = list(shapes[0])
+    for other in (other for other in range(len(lens)) if other != axis):
+        if all(known(shape[other] == lens[other]) for shape in choices):
+            continue
+        if len(choices) > _MOST_CHOICES:
+            lens[other] = fresh_dim(
+                "a length is that of the first of many inputs to have elements."
+            )
+            continue
+        for shape in reversed(choices):
+            lens[other] = select(product(shape) != 0, shape[other], lens[other])
+    return tuple(lens)
 
 
 def _agree(shapes: list[Shape], axis: int) -> bool:

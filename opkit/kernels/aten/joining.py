@@ -7,7 +7,7 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.conditions import known, require, require_equal, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim, Shape, total
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
@@ -36,11 +36,10 @@ def _cat_shape(tensors: list[TensorDescriptor], dim: int) -> Shape:
     for shape in rest:
         require(len(shape) == len(first), f"shapes {first} and {shape} must have the same rank.")
         for other, length in enumerate(shape):
-            if other == axis:
-                joined[axis] = joined[axis] + length
-            else:
+            if other != axis:
                 what = f"to join {first} and {shape} on axis {axis}, their lengths on axis {other}"
                 joined[other] = require_equal(joined[other], length, what)
+    joined[axis] = total([shape[axis] for shape in (first, *rest)])
     return tuple(joined)
 
 
