@@ -291,6 +291,11 @@ source = "__global__ void f(float* y) { y[threadIdx.x] = 0; while (blockDim.x > 
 spin = ok.cuda.Kernel(source, "f")
 y = ok.tensor([0.0] * 8, device="sim")
 """
+ENDLESS_CPP = """import pathlib
+begin, one = pathlib.Path("begun").touch, ok.tensor([0.0])
+source = "void f(ok::Range, float* y, int forever) { while (forever) {} *y += 1; }"
+loop = ok.cpu.Kernel(source, "f")
+"""
 
 
 def stop_once_begun(page, lab, action):
@@ -323,6 +328,19 @@ def test_stop_during_an_explorers_launch_puts_the_control_back(tour, lab):
             "spin.launch(1, 4, y) or y.sum().item()",
             "0.0",
             id="cuda",
+        ),
+        pytest.param(
+            f"{ENDLESS_CPP}loop.launch(1, one, 0); begin(); loop.launch(1, one, 1)",
+            "loop.launch(1, one, 0) or one.item()",
+            "2.0",
+            id="c++",
+        ),
+        pytest.param(
+            "ones = ok.tensor([1.0]).expand(10**12); ones[:10**6].sum()\n"
+            "open('begun', 'w').close(); ones.sum()",
+            "ones[:10**6].sum().item()",
+            "1000000.0",
+            id="sum",
         ),
     ],
 )
