@@ -4,15 +4,15 @@ import base64
 import inspect
 import io
 import os
-import threading
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, singledispatch
+from functools import singledispatch
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.core.locks import awaited_lock, cached_property
 from opkit.viz import style
 from opkit.viz.text import printable
 
@@ -23,7 +23,7 @@ _DPI = 160
 _SCREEN_DPI = 96  # the size it is shown at, so that it stays sharp on a dense screen
 _MOST_PIXELS = 4000  # along one side
 _FORMATS = (".png", ".svg", ".pdf", ".txt")
-_painting = threading.RLock()  # matplotlib's style is global, and explorers paint from a thread
+_painting = awaited_lock()  # matplotlib's style is global, and explorers paint from a thread
 
 
 class Picture:

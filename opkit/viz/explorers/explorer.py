@@ -1,11 +1,11 @@
 """An explorer: controls, and a picture that follows them."""
 
 import copy
-import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 from opkit.core.errors import ArgumentError, OpkitError, did_you_mean
+from opkit.core.locks import new_lock
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten
 from opkit.viz.explorers.controls import Control
@@ -43,7 +43,7 @@ class Explorer:
         self._scene = scene
         self._picture: Picture | None = None
         self._panel: Panel | None = None
-        self._lock = threading.RLock()  # JupyterLab may move controls from a thread of its own
+        self._lock = new_lock()  # JupyterLab may move controls from a thread of its own
 
     @property
     def settings(self) -> dict[str, Any]:
