@@ -27,6 +27,7 @@ from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.checks import ASSERT_EQUAL, ASSERT_SHAPE, add_check
 from opkit.graph.compiler.caller import undisturbed
+from opkit.graph.compiler.purity import is_random
 from opkit.graph.inference import infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, Node, Value, as_value, post_order, substituted
@@ -34,6 +35,7 @@ from opkit.graph.rules import shape_erase
 from opkit.graph.shapes import TensorShape
 from opkit.graph.signature import Signature
 from opkit.graph.watching import descriptor_of, is_watched, plain, unwatch, watch
+from opkit.kernels.generator import generator
 from opkit.transforms.modes import DispatchMode
 
 _SHOWN = 8  # elements of a tensor, in a check's message
@@ -58,12 +60,14 @@ class Capture(DispatchMode):
         self.is_busy = False
         self._seen: dict[int, _Seen] = {}
         self._views: dict[Storage, list[_Seen]] = defaultdict(list)
+        self._by_window: dict[Hashable, dict[Value, None]] = defaultdict(dict)
         self._writes: Counter[Storage] = Counter()
         self._foreign: set[Storage] = set()  # what neither a call nor an input brought
         self._shared: dict[Storage, list[Tensor]] = {}  # what Python holds an array of
         self._pinned: set[Value] = set()
         self._shapes_read: dict[Value, Shape] = {}
         self._strides_read: set[Value] = set()
+        self._generator = generator()
         self._index: Value | None = None  # of the `select` in hand
 
     def add_input(self, name: str, example: Tensor) -> Tensor:
@@ -96,6 +100,8 @@ class Capture(DispatchMode):
             )
             if "as_strided" in op.name:
                 self._strides_read.add(arguments[0])
+            if is_random(recorded):
+                self._keep_in_order(node, tensors[0])
             if op.schema.is_mutable:
                 self._written(result, recorded, node, args, kwargs)
                 return result
@@ -104,6 +110,16 @@ class Capture(DispatchMode):
             for tensor, value in zip(tensors, node.outputs, strict=True):
                 self._remember(tensor, value)
             return result
+
+    def _keep_in_order(self, draw: Node, result: Tensor) -> None:
+        """Checks run in order, needed or not. So after one seed, a run draws what a call does."""
+        if generator() is not self._generator:
+            raise GraphError(
+                "cannot capture a function that calls ok.manual_seed: a graph keeps no state.\n"
+                "Set the seed before each run instead."
+            )
+        message = f"the random numbers {draw.name!r} must have shape {result.shape}."
+        add_check(self.graph, ASSERT_SHAPE, draw.outputs[:1], message, shape=result.shape)
 
     def _written(
         self,
@@ -125,6 +141,7 @@ class Capture(DispatchMode):
         storage = tensor.storage
         seen = self._seen[id(tensor)] = _Seen(tensor, value, self._writes[storage])
         self._views[storage].append(seen)
+        self._by_window[self._window(tensor)][value] = None
         if storage in self._foreign or storage in self._shared:
             seen.digest = _digest(tensor)
         if storage not in self._foreign or self._writes[storage]:
@@ -147,15 +164,18 @@ class Capture(DispatchMode):
 
     def _twin(self, tensor: Tensor) -> Value:
         """The value of a second handle on a view, such as autograd saves and `copy.copy` makes."""
-        writes, window = self._writes[tensor.storage], _window(tensor)
-        views = self._views[tensor.storage]
-        alike = [s.value for s in views if s.writes == writes and _window(s.tensor) == window]
-        if not alike:
+        if not (alike := list(self._by_window.get(self._window(tensor), ()))):
             raise _changed("in place through another view of it")
         for other in alike[1:]:  # as x[i] and x[0] are, while i is 0
             message = f"{other.name!r} must equal {alike[0].name!r}, as it did at capture."
             add_check(self.graph, ASSERT_EQUAL, [other, alike[0]], message)
+        self._by_window[self._window(tensor)] = {alike[0]: None}
         return alike[0]
+
+    def _window(self, tensor: Tensor) -> Hashable:
+        """Which elements of which storage it shows, and since which write."""
+        storage = tensor.storage
+        return storage, self._writes[storage], descriptor_of(tensor).key, tensor.offset
 
     def read(self, tensor: Tensor, how: str, shares: bool = False) -> Tensor:
         with self._busy():
@@ -237,10 +257,16 @@ class Capture(DispatchMode):
         for views in self._views.values():
             for seen in views:
                 unwatch(seen.tensor)
-        written = [weakref.ref(_owner(each)) for each in self._foreign if self._writes[each]]
-        for table in (self._seen, self._views, self._writes, self._foreign, self._shared):
+        written = [weakref.ref(_owner(each)) for each in self._foreign if self._has_changed(each)]
+        for table in (self._seen, self._views, self._by_window, self._writes, self._shared):
             table.clear()
+        self._foreign.clear()
         return written
+
+    def _has_changed(self, storage: Storage) -> bool:
+        """A write need not show in a schema: batch norm's to its running mean does not."""
+        first = self._views[storage][:1]
+        return self._writes[storage] > 0 or any(s.digest != _digest(s.tensor) for s in first)
 
 
 def without_defaults(op: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:
@@ -251,10 +277,6 @@ def without_defaults(op: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:
 
 def _on_meta(tensor: Tensor) -> Tensor:
     return empty(tensor.shape, tensor.dtype, "meta")
-
-
-def _window(tensor: Tensor) -> Hashable:
-    return descriptor_of(tensor).key, tensor.offset
 
 
 def _digest(tensor: Tensor) -> bytes | None:

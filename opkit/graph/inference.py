@@ -175,7 +175,8 @@ class _Walk:
 
 
 def _length(graph: Graph, name: str, axis: int | None) -> Any:
-    return None if axis is None else graph[name].node.attributes["shape"].dims[axis]
+    dims = graph[name].node.attributes["shape"].dims or ()
+    return dims[axis] if axis is not None and axis < len(dims) else None
 
 
 def _lack(shape: TensorShape | None) -> str | None:

@@ -156,3 +156,6 @@ class _WatchedTensor(TracedTensor):
     @property
     def dtype(self) -> DType:
         return descriptor_of(self).dtype
+
+
+_WatchedTensor.__name__ = "Tensor"  # as error messages call it

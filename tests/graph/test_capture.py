@@ -242,3 +242,19 @@ def test_the_examples_are_left_alone_and_share_nothing():
     g = graph.capture(lambda a, b: kept.append(a.add_(1)) or a - b, {"a": same, "b": same})
     assert (same.tolist(), type(kept[0]), (kept[0] + 1).tolist()) == ([1], ok.Tensor, [3])
     assert graph.run(g, {"a": [5.0], "b": [3.0]})[0].tolist() == [3]
+
+
+def test_after_one_seed_a_run_draws_what_a_call_draws():
+    def noisy(x):
+        first, _, last = (ok.ops.aten.rand([3]) for _ in range(3))
+        return last - first * x
+
+    x = ok.tensor(EXAMPLE)
+    g = graph.capture(noisy, {"x": x})
+    ok.manual_seed(1)
+    wanted = [noisy(x).tolist() for _ in range(2)]
+    for run in (partial(graph.run, g), graph.compile(g)):
+        ok.manual_seed(1)
+        assert [run({"x": x})[0].tolist() for _ in range(2)] == wanted
+    with pytest.raises(ok.GraphError, match="manual_seed"):
+        graph.capture(lambda x: ok.manual_seed(0) or noisy(x), {"x": x})

@@ -64,6 +64,12 @@ def is_pure_op(op: Operator) -> bool:
     return file.parent == _ATEN_FOLDER and is_repeatable
 
 
+def is_random(op: Operator) -> bool:
+    """Whether it is one of opkit's own that draw from the generator."""
+    declared = definition_of(op) or op.declaration
+    return declared is not None and Path(declared.site.file) == _ATEN_FOLDER / _ATEN_RANDOM
+
+
 def _is_pure_onnx(op: object) -> bool:
     if not isinstance(op, OnnxOp):
         return isinstance(op, LocalFunction)
