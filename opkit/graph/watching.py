@@ -41,7 +41,7 @@ def watch(tensor: Tensor, watcher: Watcher) -> None:
 
 def unwatch(tensor: Tensor) -> None:
     if type(tensor) is _WatchedTensor:
-        tensor.__class__ = Tensor
+        tensor.__class__ = Tensor  # type: ignore[assignment]
     tensor.storage.__class__ = Storage
     vars(tensor.storage).pop("watcher", None)
 

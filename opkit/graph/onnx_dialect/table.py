@@ -120,7 +120,7 @@ def _lookup(op: OnnxOp | CustomOp) -> tuple[Callable[..., Any], set[str]]:
 
 
 @functools.cache
-def _formal_inputs(op: OnnxOp) -> list[tuple[str, str, set[str]]]:
+def _formal_inputs(op: OnnxOp | CustomOp) -> list[tuple[str, str, set[str]]]:
     """Each input's name, type variable (none where dtypes may differ) and allowed types."""
     from onnx import defs
 
@@ -137,7 +137,7 @@ def types_of(formal: Any, schema: Any) -> set[str]:
     return set(allowed.get(formal.type_str, [formal.type_str]))
 
 
-def _check_dtypes(op: OnnxOp, inputs: Sequence[Tensor | None]) -> None:
+def _check_dtypes(op: OnnxOp | CustomOp, inputs: Sequence[Tensor | None]) -> None:
     """ONNX never promotes, where the aten operators behind it would."""
     formals = _formal_inputs(op)
     chosen: dict[str, Any] = {}
