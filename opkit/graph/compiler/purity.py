@@ -10,6 +10,7 @@ from typing import Any
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import ALIAS_KEYS
 from opkit.graph.aten_dialect import NUMBER_OPS
+from opkit.graph.checks import is_check
 from opkit.graph.compiler.rewriting import is_a, subgraphs_of
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, PULL, PUSH, Node
 from opkit.graph.onnx_dialect.bodies import LocalFunction
@@ -41,6 +42,8 @@ def definition_of(op: object) -> Any:
 
 def is_pure(node: Node) -> bool:
     """Whether the same inputs always give the same outputs, and nothing else happens."""
+    if is_check(node):
+        return True  # it passes or fails alike each time
     if node.dialect == ATEN:
         return is_pure_op(node.op) if isinstance(node.op, Operator) else node.op in NUMBER_OPS
     if node.dialect == ONNX:
@@ -59,6 +62,12 @@ def is_pure_op(op: Operator) -> bool:
     file = Path((definition or op.declaration).site.file)
     is_repeatable = file.name != _ATEN_RANDOM and not op.name.startswith("aten::empty")
     return file.parent == _ATEN_FOLDER and is_repeatable
+
+
+def is_random(op: Operator) -> bool:
+    """Whether it is one of opkit's own that draw from the generator."""
+    declared = definition_of(op) or op.declaration
+    return declared is not None and Path(declared.site.file) == _ATEN_FOLDER / _ATEN_RANDOM
 
 
 def _is_pure_onnx(op: object) -> bool:
