@@ -12,7 +12,7 @@ from opkit.backends.cuda.profile import Profile, Usage
 from opkit.core.errors import CompileError
 from opkit.core.tensor import Tensor
 from opkit.course.checking import Attempt
-from opkit.kernels.cuda import programs
+from opkit.kernels.cuda import launch
 
 _SECTOR_BYTES = 32
 _SECONDS_A_BLOCK = 2.0  # so that an endless loop is reported soon
@@ -45,7 +45,7 @@ class Launches:
 
     def _launch(self, kernel: Kernel, *arguments: Any, **options: Any) -> None:
         self._attempt.require(
-            kernel not in programs.kernels.values(),
+            kernel not in launch.kernels.values(),
             "it calls an operator that runs one of opkit's kernels. Do all the work in your own.",
         )
         options.pop("device", None)

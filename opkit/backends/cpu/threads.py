@@ -2,7 +2,6 @@
 
 import array
 import ctypes
-import functools
 import math
 import os
 import threading

@@ -10,8 +10,8 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.operator import Operator
 from opkit.graph.compiler.placeholders import results_of
 from opkit.graph.compiler.purity import definition_of
-from opkit.kernels.patterns import compiled
 from opkit.kernels.numbers import number_array
+from opkit.kernels.patterns import compiled
 from opkit.kernels.patterns.ordering import broadcast_strides
 from opkit.kernels.patterns.pointwise import Pointwise
 

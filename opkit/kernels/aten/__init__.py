@@ -1,4 +1,4 @@
-"""The aten operators, one family a file. Importing this package registers them all."""
+"""The aten operators, one family a folder. Importing this package registers them all."""
 
 import importlib
 import pkgutil
@@ -9,5 +9,5 @@ from opkit.dispatch.lookup import ops
 library = BuiltinLibrary("aten")
 aten = ops.aten  # for gradients and composites, which are written over other operators
 
-for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
+    importlib.import_module(_module.name)

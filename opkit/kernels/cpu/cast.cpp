@@ -1,7 +1,7 @@
 // Converting a dense tensor to another dtype. The target is chosen at run time, so that ten
 // kernels serve all the pairs.
 
-using ok::int64;
+#include "cpu/hints.h"
 
 template <class To, class From> OK_INLINE To converted(From x) {
   // A float reaches a small integer through a larger one, so that it wraps, as in NumPy.
@@ -24,20 +24,19 @@ OK_INLINE void convert(ok::Range range, const From* __restrict x, void* target) 
   }
 }
 
-// `target` counts in the order of `_TARGETS` in cpu/moving.py.
 template <class From, bool from_bool>
 void cast(ok::Range range, const void* source, void* out, int target) {
   const From* x = static_cast<const From*>(source);
-  switch (target) {
-    case 0: return convert<bool, from_bool>(range, x, out);
-    case 1: return convert<ok::uint8, from_bool>(range, x, out);
-    case 2: return convert<ok::int8, from_bool>(range, x, out);
-    case 3: return convert<ok::int16, from_bool>(range, x, out);
-    case 4: return convert<ok::int32, from_bool>(range, x, out);
-    case 5: return convert<int64, from_bool>(range, x, out);
-    case 6: return convert<ok::float16, from_bool>(range, x, out);
-    case 7: return convert<ok::bfloat16, from_bool>(range, x, out);
-    case 8: return convert<ok::float32, from_bool>(range, x, out);
-    case 9: return convert<ok::float64, from_bool>(range, x, out);
+  switch (Dtype(target)) {
+    case Dtype::boolean: return convert<bool, from_bool>(range, x, out);
+    case Dtype::uint8: return convert<ok::uint8, from_bool>(range, x, out);
+    case Dtype::int8: return convert<ok::int8, from_bool>(range, x, out);
+    case Dtype::int16: return convert<ok::int16, from_bool>(range, x, out);
+    case Dtype::int32: return convert<ok::int32, from_bool>(range, x, out);
+    case Dtype::int64: return convert<int64, from_bool>(range, x, out);
+    case Dtype::float16: return convert<ok::float16, from_bool>(range, x, out);
+    case Dtype::bfloat16: return convert<ok::bfloat16, from_bool>(range, x, out);
+    case Dtype::float32: return convert<ok::float32, from_bool>(range, x, out);
+    case Dtype::float64: return convert<ok::float64, from_bool>(range, x, out);
   }
 }

@@ -5,7 +5,7 @@
 // transposed, and is small enough that each cache line is used up before it is evicted.
 
 #include "cpu/vectors.h"
-#include "cpu/odometer.h"
+#include "cpu/iterator.h"
 #include "cpu/transpose.h"
 
 struct Side { int64 length, from, to; };  // of a tile, with the source's and target's strides
@@ -75,11 +75,11 @@ template <class T> OK_INLINE void copy_tile(const T* x, T* out, Side rows, Side 
 // `axes` counts the tiles: across, down, and then along the other axes. `tile` has the sides of a
 // whole one, and `plane` the lengths that cut the last ones short.
 template <class T>
-void copy(ok::Range tiles, const void* source, void* target, int64 from, int64 to,
-          const int64* axes, int64 rank, const int64* tile, const int64* plane) {
-  const T* x = static_cast<const T*>(source) + from;
-  T* out = static_cast<T*>(target) + to;
-  Odometer at(axes, rank, tiles.begin);
+void copy(ok::Range tiles, const void* source, void* target, const int64* axes, int64 rank,
+          const int64* tile, const int64* plane) {
+  const T* x = static_cast<const T*>(source);
+  T* out = static_cast<T*>(target);
+  Iterator at(axes, rank, tiles.begin);
   for (int64 left = tiles.end - tiles.begin; left > 0; --left, at.advance()) {
     const Side columns{least(tile[0], plane[0] - at.index[0] * tile[0]), tile[1], tile[2]};
     const Side rows{least(tile[3], plane[1] - at.index[1] * tile[3]), tile[4], tile[5]};

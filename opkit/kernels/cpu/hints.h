@@ -2,6 +2,9 @@
 
 using ok::int64, ok::uint64;
 
+// For a kernel that is told a dtype when it runs.
+enum class Dtype { boolean, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64 };
+
 #define OK_METHOD __attribute__((always_inline))  // OK_INLINE, for a method or a lambda
 #define OK_APART static __attribute__((noinline))  // compiled once, however many places call it
 

@@ -9,14 +9,14 @@
 
 // Joins the halves of a vector until one element is left.
 template <class T, int count, class Join>
-OK_INLINE T fold_lanes(Vector<T, count> vector, Join join) {
+OK_INLINE T reduce_lanes(Vector<T, count> vector, Join join) {
   if constexpr (count == 2) {
     const Vector<T, 2> swapped = {vector[1], vector[0]};
     return join(vector, swapped)[0];
   } else {
     struct Halves { Vector<T, count / 2> low, high; };
     const auto [low, high] = ok::bit_cast<Halves>(vector);
-    return fold_lanes<T, count / 2>(join(low, high), join);
+    return reduce_lanes<T, count / 2>(join(low, high), join);
   }
 }
 
@@ -63,12 +63,12 @@ template <class T, class Of, class Join> struct Chains {
       for (int k = 0; k < width; ++k) lane[k] = k;
       all = join(all, lane < repeated(T(i + width - n)) ? nothing : of(load(x + n - width)));
     }
-    return fold_lanes<T, width>(all, join);
+    return reduce_lanes<T, width>(all, join);
   }
 };
 
 template <class T, class Of, class Join>
-OK_INLINE T fold_run(const T* x, int64 n, T neutral, Of of, Join join) {
+OK_INLINE T reduce_run(const T* x, int64 n, T neutral, Of of, Join join) {
   return Chains<T, Of, Join>{x, n, neutral, of, join}.from(0);
 }
 
@@ -133,7 +133,7 @@ template <class T, class Of> OK_INLINE Total<T> sum_run(const T* x, int64 n, Of 
   Total<T> total = {};
   int64 step = 0;
   OK_SCALAR_LOOP for (; is_float<T> && step + 16 < chains.steps(); step += 16) {
-    total = total + Total<T>{fold_lanes<T, lanes<T>>(chains.four(step, step + 16), plus)};
+    total = total + Total<T>{reduce_lanes<T, lanes<T>>(chains.four(step, step + 16), plus)};
   }
   return total + Total<T>{chains.from(step)};
 }

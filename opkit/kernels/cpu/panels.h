@@ -3,6 +3,8 @@
 
 #include "cpu/vectors.h"
 
+constexpr int panel_bytes = 64;  // in a row of a whole panel: two vectors
+
 template <class T> struct Matrix { T* data; int64 row, column; };  // with its strides
 
 // Rows x Vectors sums stay in registers, so that 6 + 2 loads feed 12 multiply-adds.

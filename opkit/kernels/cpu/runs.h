@@ -6,7 +6,9 @@
 
 #include "cpu/hints.h"
 
-// Some of the axes of a few tensors, as runs.py packs them. The innermost axis is the first.
+constexpr int run_length = 1024;  // the most elements in a run
+
+// Some of the axes of a few tensors, as rows.py packs them. The innermost axis is the first.
 template <int operands> struct Axes {
   int64 size, rank;
   struct { int64 length, step[operands]; } axis[64];
@@ -39,9 +41,6 @@ template <int operands> struct Axes {
   int64 step(int operand) const { return axis[0].step[operand]; }
   static const Axes& at(const int64* packed) { return *reinterpret_cast<const Axes*>(packed); }
 };
-
-// In the order of opkit's `dtypes.REAL`.
-enum class Dtype { boolean, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64 };
 
 template <class T> constexpr bool is_float = T(0.5) != 0;
 template <class T> constexpr Dtype dtype_of =

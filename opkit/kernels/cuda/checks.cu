@@ -15,4 +15,4 @@ struct AnyOutside : Search {
   OK_INLINE int of(Wide index, Index, double length) { return index < 0 || index >= Wide(length); }
 };
 
-#include "fold.cuh"
+#include "reduce.cuh"

@@ -3,7 +3,7 @@
 // Settings: width, the elements in a pack, which is 1 unless every operand is dense or repeated
 // along the innermost axis, and aligned; packs_each, the packs that a thread takes.
 
-#include "walk.cuh"
+#include "iterator.cuh"
 
 namespace ok {
 
@@ -12,7 +12,7 @@ template <class T> struct Same {
   OK_METHOD T operator[](int) const { return value; }
 };
 
-// The three kinds of input. `k` is the operand's number in the walk, where the output is 0.
+// The three kinds of input. `k` is the operand's number in the iterator, where the output is 0.
 template <class T, int k> struct Stepping {
   const T* data;
   template <int n, class At> OK_METHOD Pack<T, n> read(const At& at) const {
@@ -37,11 +37,11 @@ OK_INLINE Pack<Out, n> apply(Function function, Packs... packs) {
 }
 
 template <int operands, class Function, class Out, class... Inputs>
-OK_INLINE void map(const Walk<operands>& walk, Function function, Out* out, Inputs... inputs) {
+OK_INLINE void map(const Iterator<operands>& iterator, Function function, Out* out, Inputs... inputs) {
   const Index share = blockDim.x * packs_each * width, first = blockIdx.x * share;
-  if (first + share > walk.count) {  // the last block takes what is left, one element at a time
-    for (Index i = first + threadIdx.x; i < walk.count; i += blockDim.x) {
-      const auto at = walk.at(i);
+  if (first + share > iterator.count) {  // the last block takes what is left, one element at a time
+    for (Index i = first + threadIdx.x; i < iterator.count; i += blockDim.x) {
+      const auto at = iterator.at(i);
       out[at[0]] = function(inputs.template read<1>(at)[0]...);
     }
     return;
@@ -52,7 +52,7 @@ OK_INLINE void map(const Walk<operands>& walk, Function function, Out* out, Inpu
   Index places[packs_each];
 #pragma unroll
   for (int j = 0; j < packs_each; ++j) {
-    const auto at = walk.at(first + (j * blockDim.x + threadIdx.x) * width);
+    const auto at = iterator.at(first + (j * blockDim.x + threadIdx.x) * width);
     places[j] = at[0];
     results[j] = apply<Out, width>(function, inputs.template read<width>(at)...);
   }

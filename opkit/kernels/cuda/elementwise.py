@@ -1,115 +1,102 @@
-"""A C expression in the loop of elementwise.cuh: every pointwise kernel, and copies and fills."""
+"""A loop in the frame of elementwise.cuh: every pointwise kernel, and copies and fills."""
 
 import functools
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from opkit.backends.cpu import codegen
-from opkit.backends.cpu.codegen import Parameter, Step, c_type
+from opkit.backends import sources
+from opkit.backends.iterator import TensorIterator, coalesce
+from opkit.backends.launch import Buffer, Schedule
+from opkit.backends.loop_ir import Loop, c_type, cast, statements, step_function, stored
 from opkit.core import dtypes
-from opkit.core.dtypes import Array, DType
-from opkit.core.tensor import Tensor
-from opkit.kernels.cuda.programs import blocks_for, launch, stored
-from opkit.kernels.cuda.walks import pack_width
-from opkit.kernels.walks import Walk, strides_of, walk
+from opkit.core.dtypes import DType
+from opkit.kernels.cuda.launch import SHARED, blocks_for, launch, pack_width
+
+_TRANSPOSE = SHARED / "transpose.cu"
+_SIDE = sources.constant(_TRANSPOSE, "side")
 
 
-class Input(NamedTuple):
-    """How the loop reads one: "Stepping", "Repeated" or "Number", as in elementwise.cuh."""
-
-    access: str
-    dtype: DType
-
-
-def run(step: Step, inputs: Sequence[Tensor | Array], out: Tensor) -> None:
-    """Fill `out`, which may have any strides. Tensors broadcast to it; a 0-dim array is a number.
-
-    A number has been through its casts already. A tensor is `out` itself or lies apart from it.
-    """
-    tensors = [out, *(each for each in inputs if isinstance(each, Tensor))]
-    over = walk(out.shape, *(strides_of(tensor, out.ndim) for tensor in tensors))
+def run_loop(schedule: Schedule, loop: Loop, *operands: Buffer) -> None:
+    """The loop has one output, which may have any strides."""
+    *inputs, out = operands
+    tensors = [out, *(each for each in inputs if each.home == "device")]
+    over = coalesce(out.lens, *(each.broadcast_strides(out.ndim) for each in tensors))
     steps = over.axes[0].strides if over.axes else (1,) * len(tensors)
-    width = pack_width(over, {k: tensor for k, tensor in enumerate(tensors) if steps[k]})
-    accesses = iter("Stepping" if stride or width == 1 else "Repeated" for stride in steps[1:])
-    kinds = tuple(
-        Input(next(accesses) if isinstance(x, Tensor) else "Number", x.dtype) for x in inputs
-    )
-    values = [each if isinstance(each, Tensor) else each.item() for each in inputs]
+    width = pack_width(over, {k: each for k, each in enumerate(tensors) if steps[k]})
+    stepping = iter("Stepping" if stride or width == 1 else "Repeated" for stride in steps[1:])
+    access = tuple(next(stepping) if each.home == "device" else "Number" for each in inputs)
+    casts = {k: _host_casts(loop, k) for k, how in enumerate(access) if how == "Number"}
+    types = (casts[k][-1] if k in casts else dtype for k, dtype in enumerate(loop.inputs))
+    source = generate(loop._replace(inputs=tuple(types)), access)
     packs_each = 2 if width > 1 else 4  # enough bytes in flight to keep the memory busy
-    grid, block = blocks_for(over.size, width * packs_each)
-    source = generate(step, kinds, out.dtype)
-    launch(source, "pointwise", grid, block, out, *values, over, width=width, packs_each=packs_each)
+    launch(
+        schedule,
+        *(source, "pointwise", *blocks_for(over.size, width * packs_each)),
+        *(out, *inputs, over),
+        casts={1 + k: each for k, each in casts.items()},
+        width=width,
+        packs_each=packs_each,
+    )
+
+
+def _host_casts(loop: Loop, place: int) -> tuple[DType, ...]:
+    """The host converts a number, so that x * 2 and x * 2.5 share one kernel."""
+    uses = {p.casts for step in loop.steps for p in step.parameters if p.value == place}
+    casts = uses.pop() if len(uses) == 1 else (loop.inputs[place],)
+    return (*casts, dtypes.widened(casts[-1]))  # a 16-bit float is passed as a float
 
 
 @functools.cache
-def generate(step: Step, inputs: tuple[Input, ...], out: DType) -> str:
-    """The source, less its settings."""
-    parameters, readers, items, operands = [], [], [], 1
-    for place, (access, dtype) in enumerate(inputs):
-        item = c_type(dtype if access == "Number" else stored(dtype))
-        items.append(f"{item} v{place}")
-        if access == "Number":
+def generate(loop: Loop, access: tuple[str, ...]) -> str:
+    """The source, less its settings. `access` is "Stepping", "Repeated" or "Number" per input."""
+    parameters, readers, elements, operands = [], [], [], 1
+    for place, (how, dtype) in enumerate(zip(access, loop.inputs, strict=True)):
+        item = c_type(dtype if how == "Number" else stored(dtype))
+        elements.append(f"{item} x{place}")
+        if how == "Number":
             parameters.append(f"{item} a{place}")
             readers.append(f"ok::Number<{item}>{{a{place}}}")
         else:
             parameters.append(f"const {item}* a{place}")
-            readers.append(f"ok::{access}<{item}, {operands}>{{a{place}}}")
+            readers.append(f"ok::{how}<{item}, {operands}>{{a{place}}}")
             operands += 1
-    arguments = [_argument(parameter, inputs[parameter.value]) for parameter in step.parameters]
-    result = _cast(f"step0({', '.join(arguments)})", step.result, out, stored(out))
-    signature = ", ".join(
-        [f"{c_type(stored(out))}* out", *parameters, f"ok::Walk<{operands}> walk"]
+    ((value, out),) = loop.outputs
+    body = statements(loop, [f"x{place}" for place in range(len(access))])
+    signature = [f"{c_type(stored(out))}* out", *parameters, f"ok::Iterator<{operands}> iterator"]
+    return "\n".join(
+        [
+            '#include "elementwise.cuh"\n',
+            *(step_function(number, step) for number, step in enumerate(loop.steps)),
+            f'extern "C" __global__ void pointwise({", ".join(signature)}) {{',
+            f"  const auto element = []({', '.join(elements)}) {{",
+            *(f"    {line}" for line in body),
+            f"    return {cast(f'v{value}', out, stored(out))};",
+            "  };",
+            f"  ok::map({', '.join(['iterator', 'element', 'out', *readers])});\n}}\n",
+        ]
     )
-    return (
-        f'#include "elementwise.cuh"\n\n{codegen.step_function(0, step)}\n'
-        f'extern "C" __global__ void pointwise({signature}) {{\n'
-        f"  const auto element = []({', '.join(items)}) {{\n    return {result};\n  }};\n"
-        f"  ok::map({', '.join(['walk', 'element', 'out', *readers])});\n}}\n"
-    )
 
 
-def _argument(parameter: Parameter, input: Input) -> str:
-    name = f"v{parameter.value}"
-    return name if input.access == "Number" else _cast(name, input.dtype, *parameter.casts)
-
-
-def _cast(text: str, *chain: DType) -> str:
-    for place, dtype in enumerate(chain):
-        if place == 0 or dtype != chain[place - 1]:
-            text = f"ok::to<{c_type(dtype)}>({text})"
-    return text
-
-
-def evaluate(out: Tensor, expression: str, dtype: DType, **inputs: Any) -> None:
-    """`out` = the expression over the named inputs, which it sees as `dtype`."""
-    parameters = tuple(Parameter(name, place, (dtype,)) for place, name in enumerate(inputs))
-    run(Step(expression, parameters, dtype, dtype), list(inputs.values()), out)
-
-
-def fill(out: Tensor, number: Array) -> None:
-    """Set every element to a 0-dim array's number."""
-    number = dtypes.cast(dtypes.cast(number, out.dtype), dtypes.widened(out.dtype))
-    evaluate(out, "x", number.dtype, x=number)
-
-
-def copy(out: Tensor, source: Tensor) -> None:
-    """Between any strides and dtypes on one device. `source` broadcasts, and lies apart."""
-    over = walk(out.shape, strides_of(out), strides_of(source, out.ndim))
+def copy(schedule: Schedule, source: Buffer, target: Buffer) -> None:
+    """Between any strides and dtypes. `source` broadcasts."""
+    over = coalesce(target.lens, target.strides, source.broadcast_strides(target.ndim))
     dense = [a for a, axis in enumerate(over.axes) if axis.strides[1] == 1 and axis.length >= 16]
     if dense and dense[0] and over.axes[0].strides[0] == 1 and over.axes[0].length >= 16:
-        _transpose(out, source, over, dense[0])
+        _transpose(schedule, source, target, over, dense[0])
     else:
-        evaluate(out, "x", out.dtype, x=source)
+        run_loop(schedule, Loop((source.dtype,), (), ((0, target.dtype),)), source, target)
 
 
-def _transpose(out: Tensor, source: Tensor, over: Walk, dense_in_source: int) -> None:
+def _transpose(
+    schedule: Schedule, source: Buffer, target: Buffer, over: TensorIterator, dense_in_source: int
+) -> None:
     down, across = over.axes[0], over.axes[dense_in_source]
     rest = [axis for a, axis in enumerate(over.axes) if a not in (0, dense_in_source)]
-    planes = walk(
-        tuple(a.length for a in rest), *(tuple(a.strides[k] for a in rest) for k in (0, 1))
+    planes = coalesce([a.length for a in rest], *([a.strides[k] for a in rest] for k in (0, 1)))
+    grid = planes.size * -(-down.length // _SIDE) * -(-across.length // _SIDE)
+    launch(
+        schedule,
+        *(_TRANSPOSE, "transpose", grid, (_SIDE, 8), target, source, planes),
+        *(down.length, across.length, down.strides[1], across.strides[0]),
+        In=stored(source.dtype),
+        Common=dtypes.bool_ if source.dtype == dtypes.bool_ else target.dtype,
+        Out=stored(target.dtype),
     )
-    grid = planes.size * -(-down.length // 32) * -(-across.length // 32)
-    shape = down.length, across.length, down.strides[1], across.strides[0]
-    common = dtypes.bool_ if source.dtype == dtypes.bool_ else out.dtype
-    types = {"In": stored(source.dtype), "Common": common, "Out": stored(out.dtype)}
-    launch("transpose.cu", "transpose", grid, (32, 8), out, source, planes, *shape, **types)

@@ -6,7 +6,7 @@
 //
 // Settings: Wide, the type of the sums; rows_each and columns_each, how many a thread has.
 
-#include "walk.cuh"
+#include "iterator.cuh"
 
 namespace ok {
 

@@ -3,12 +3,12 @@
 //
 // Settings: In and Out, as stored; Common, the dtype in between. A block is 32 by 8 threads.
 
-#include "walk.cuh"
+#include "iterator.cuh"
 
 constexpr int side = 32;
 
-// The source is dense along a row, and the target along a column. The walk is over the other axes.
-extern "C" __global__ void transpose(Out* target, const In* source, ok::Walk<2> planes, Index rows,
+// The source is dense along a row, and the target along a column. `planes` has the other axes.
+extern "C" __global__ void transpose(Out* target, const In* source, ok::Iterator<2> planes, Index rows,
                                      Index columns, Index row_stride, Index column_stride) {
   // With one more in each row, the elements of a column lie in different banks.
   __shared__ In tile[side][side + 1];

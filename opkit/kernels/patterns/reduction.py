@@ -29,7 +29,7 @@ def reduced_shape(
 ) -> Shape:
     """What is left of `shape`. With `needs_elements`, none of `axes` may be empty."""
     for axis in axes if needs_elements else ():
-        require(shape[axis] != 0, f"axis {axis} of 'self' {shape} has nothing to fold.")
+        require(shape[axis] != 0, f"axis {axis} of 'self' {shape} has nothing to reduce.")
     return tuple(
         1 if axis in axes else length
         for axis, length in enumerate(shape)

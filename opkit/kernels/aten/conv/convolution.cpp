@@ -2,12 +2,12 @@
 // whole matrix for BLAS, which copies it once more, would be much of the work.
 // So the windows are unfolded one panel at a time, and never leave the near caches.
 
-#include "cpu/odometer.h"
+#include "cpu/iterator.h"
 #include "cpu/panels.h"
 #include "cpu/transpose.h"
 
 constexpr int most_taps = 1152, most_filters = 128;
-template <class T> constexpr int panel_width = 64 / sizeof(T);
+template <class T> constexpr int panel_width = panel_bytes / sizeof(T);
 
 // Eight columns of a panel: `panel[k][j] = x[taps[k] + pixels[j]]`.
 template <class T>
@@ -64,12 +64,12 @@ void few_filters(ok::Range items, const T* x, const T* weight, const T* bias, T*
   constexpr int width = panel_width<T>;
   const Sizes n = *reinterpret_cast<const Sizes*>(sizes);
   alignas(64) T panel[most_taps * width], sums[most_filters * width];
-  Odometer item(item_axes, 3, items.begin);
+  Iterator item(item_axes, 3, items.begin);
   for (int64 left = items.end - items.begin; left > 0; --left, item.advance()) {
     const int64 group = item.index[group_axis], first = item.index[1 - group_axis] * width;
     const int64 columns = least<int64>(n.pixels - first, width);
     int64 pixels[width];
-    Odometer pixel(pixel_axes, rank, first);  // past the last pixel, it starts again at the first
+    Iterator pixel(pixel_axes, rank, first);  // past the last pixel, it starts again at the first
     OK_SCALAR_LOOP for (int j = 0; j < width; ++j, pixel.advance())
       pixels[j] = pixel.from;
     OK_SCALAR_LOOP for (int j = 0; j < width; j += 8)

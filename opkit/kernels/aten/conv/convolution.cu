@@ -13,7 +13,7 @@ using Channel = ok::Numbers<4>;  // strides in the output, the weight, the bias 
 // result. The operands of `taps` are the weight, the input, and a coordinate for each spatial axis;
 // those of `pixels` are the output, the input and the same coordinates. `bias` may be null.
 extern "C" __global__ void convolution(T* out, const T* input, const T* weight, const T* bias,
-                                       ok::Walk<2 + spatial> taps, ok::Walk<2 + spatial> pixels,
+                                       ok::Iterator<2 + spatial> taps, ok::Iterator<2 + spatial> pixels,
                                        Index channels, Channel per_group, Channel per_channel,
                                        PerAxis lens, PerAxis strides, PerAxis shift, PerAxis step) {
   const ok::Tile tile = ok::find_tile(channels, taps.count, pixels.count);

@@ -1,10 +1,16 @@
 """Convolution in 1 to 3 dimensions: every window becomes a column, and BLAS does the rest."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    coalesce,
+    coordinate,
+)
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, select
@@ -13,11 +19,10 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, interruptible, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import fit_with
+from opkit.kernels.aten.conv import cpu
 from opkit.kernels.aten.conv.windows import Slide, add_patches, patches, per_axis, slides
-from opkit.kernels.cuda import tiles
+from opkit.kernels.cuda.launch import launch_tiles
 from opkit.kernels.patterns.ordering import image_order
-from opkit.kernels.walks import coordinate, strides_of, walk
 
 OPTIONS = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed,"
@@ -143,54 +148,55 @@ def _gradient(
 
 
 def _on_cuda(
-    input: Any,
-    weight: Any,
-    bias: Any,
+    schedule: Schedule,
+    input: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
     transposed: bool,
     groups: int,
-    out: Any,
+    out: Buffer,
 ) -> None:
     """See convolution.cu. A transposed weight has its channels the other way round."""
-    along, rank = slides(weight.shape[2:], stride, padding, dilation), input.ndim - 1
-    x, w, o = strides_of(input), strides_of(weight), strides_of(out)
-    b = 0 if bias is None else strides_of(bias)[0]
-    takes, gives, sign = input.shape[1] // groups, out.shape[1] // groups, -1 if transposed else 1
+    along, rank = slides(weight.lens[2:], stride, padding, dilation), input.ndim - 1
+    x, w, o = input.broadcast_strides(), weight.broadcast_strides(), out.broadcast_strides()
+    b = 0 if bias is None else bias.broadcast_strides()[0]
+    takes, gives, sign = input.lens[1] // groups, out.lens[1] // groups, -1 if transposed else 1
     w_gives, w_takes = (w[1], w[0]) if transposed else w[:2]
     in_window = [coordinate(a, rank, sign * s.dilation) for a, s in enumerate(along, 1)]
     in_image = [coordinate(a, rank, 1 if transposed else s.stride) for a, s in enumerate(along, 1)]
-    taps = walk(
-        (takes, *weight.shape[2:]), (w_takes, *w[2:]), coordinate(0, rank, x[1]), *in_window
+    taps = coalesce(
+        (takes, *weight.lens[2:]), (w_takes, *w[2:]), coordinate(0, rank, x[1]), *in_window
     )
     images = coordinate(0, rank, x[0])
-    pixels = walk((out.shape[0], *out.shape[2:]), (o[0], *o[2:]), images, *in_image)
-    per_group = gives * o[1], weight.shape[0] // groups * w[0], gives * b, takes * x[1]
+    pixels = coalesce((out.lens[0], *out.lens[2:]), (o[0], *o[2:]), images, *in_image)
+    per_group = gives * o[1], weight.lens[0] // groups * w[0], gives * b, takes * x[1]
     shift, step = tuple(-sign * s.padding for s in along), tuple(s.stride for s in along)
     values = out, input, weight, bias, taps, pixels, gives, per_group, (o[1], w_gives, b, 0)
-    geometry = input.shape[2:], x[2:], shift, step
+    geometry = input.lens[2:], x[2:], shift, step
     settings = {"spatial": len(along), "transposed": transposed}
     size = groups, gives, pixels.size
-    tiles.multiply("convolution", *size, out.dtype, *values, *geometry, **settings)
+    launch_tiles(schedule, Path(__file__).with_suffix(".cu"), size, out.dtype, *values, *geometry, **settings)
 
 
-def _fit(
-    input: Any,
-    weight: Any,
-    bias: Any,
+def _on_cpu(
+    schedule: Schedule,
+    input: Buffer,
+    weight: Buffer,
+    bias: Buffer | None,
     stride: list[int],
     padding: list[int],
     dilation: list[int],
     transposed: bool,
     groups: int,
-    out: Any,
-) -> Any:
-    if transposed or out.dtype not in FLOATS:  # BLAS has no integers
-        return None
-    tensors = [each for each in (input, weight, bias, out) if each is not None]
+    out: Buffer,
+) -> None:
+    if transposed:
+        raise Declined("the optimized kernel does not take a transposed convolution")
     along = slides(weight.lens[2:], stride, padding, dilation)
-    return fit_with("convolving.fit", tensors, along, groups)
+    cpu.convolve(schedule, input, weight, bias, out, along, groups)
 
 
 @general(
@@ -201,7 +207,7 @@ def _fit(
     order=lambda input, weight: image_order(input, weight),
     grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
     cuda=_on_cuda,
-    optimized=_fit,
+    optimized=_on_cpu,
 )
 def convolution(
     input: Array,

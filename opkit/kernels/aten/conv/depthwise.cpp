@@ -2,7 +2,7 @@
 // matrix product, so the windows are summed where they lie, in an input that is padded already.
 
 #include "cpu/vectors.h"
-#include "cpu/odometer.h"
+#include "cpu/iterator.h"
 
 template <class T> struct Taps {
   const int64* offsets;  // from a window's first element, in the input
@@ -54,7 +54,7 @@ void depthwise(ok::Range tiles, const T* x, const T* weight, const T* bias, T* o
                int64 channels) {
   const Taps<T> taps{offsets, count, channels, weight, bias};
   const Tile tile{sides[0], sides[1], sides[2], sides[3]};
-  Odometer at(axes, rank, tiles.begin);
+  Iterator at(axes, rank, tiles.begin);
   for (int64 left = tiles.end - tiles.begin; left > 0; --left, at.advance()) {
     const T* from = x + at.from;
     T* to = out + at.to;

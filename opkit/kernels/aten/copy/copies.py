@@ -1,35 +1,22 @@
 """Copies: to new memory, another dtype or another device, or into an existing tensor."""
 
-import importlib
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import Array, DType
-from opkit.core.tensor import Tensor
-from opkit.kernels import general, same
+from opkit.dispatch.definition import Tag
+from opkit.kernels import elementwise, general, same
 from opkit.kernels.aten import library
-from opkit.kernels.cuda import elementwise
 from opkit.kernels.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
 LIKE_SELF = same(operands=("self",))
-_MOST_ELEMENTS = 1 << 40
-
-
-def fit_with(name: str, *arguments: Any, **options: Any) -> Any:
-    """Call a function of `kernels.cpu`, whose modules load only when they are first needed.
-
-    A call that no memory could hold is declined, so that it is refused as a portable one is.
-    """
-    if any(isinstance(x, TensorDescriptor) and x.numel > _MOST_ELEMENTS for x in arguments):
-        return None
-    module, _, function = f"opkit.kernels.cpu.{name}".rpartition(".")
-    return getattr(importlib.import_module(module), function)(*arguments, **options)
 
 
 def own_shape(self: TensorDescriptor) -> Shape:
@@ -65,24 +52,21 @@ def filled(value: Any, result: Any, name: str) -> Array:
     return np.broadcast_to(_fill_number(value, result, name), result.lens)
 
 
-def _clone_on_cuda(self: Tensor, strided_out: Tensor) -> None:
-    elementwise.copy(strided_out, self)
+def add_fill(schedule: Schedule, out: Buffer, value: Any, name: str) -> None:
+    """`filled`, as launches."""
+    elementwise.fill(schedule, _fill_number(value, out, name), out)
 
 
-def _fit_clone(self: Any, strided_out: Any) -> Any:
-    return fit_with("copying.copy", self, strided_out)
+def _specialize_clone(schedule: Schedule, self: Buffer, strided_out: Buffer) -> None:
+    elementwise.copy(schedule, self, strided_out)
 
 
-def fit_fill(out: Any, value: Any, name: str) -> Any:
-    """`filled`, in the optimized library."""
-    with np.errstate(all="ignore"):
-        number = dtypes.cast(_fill_number(value, out, name), out.dtype)
-    return fit_with("copying.fill", number, out)
+def _specialize_copy(schedule: Schedule, src: Buffer, strided_out: Buffer) -> None:
+    elementwise.copy(schedule, src, strided_out)
 
 
-def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
-    """`filled`, on the device."""
-    elementwise.fill(out, _fill_number(value, out.descriptor, name))
+def _specialize_fill(schedule: Schedule, value: Any, strided_out: Buffer) -> None:
+    add_fill(schedule, strided_out, value, "value")
 
 
 @general(
@@ -98,8 +82,8 @@ def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
     widens=False,
     crosses_devices=True,
     grad={"self": lambda grad: grad},  # autograd restores the dtype and the device by itself
-    cuda=_clone_on_cuda,
-    optimized=_fit_clone,
+    cuda=_specialize_clone,
+    optimized=_specialize_clone,
 )
 @general(
     library,
@@ -109,8 +93,9 @@ def fill_on_cuda(out: Tensor, value: Any, name: str) -> None:
     order=_order,
     widens=False,
     grad={"self": lambda grad: grad},
-    cuda=_clone_on_cuda,
-    optimized=_fit_clone,
+    cuda=_specialize_clone,
+    optimized=_specialize_clone,
+    tags=[Tag.data_movement],
 )
 def clone(self: Array) -> Array:
     return self  # storing a kernel's result is the copy
@@ -131,8 +116,8 @@ def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
     widens=False,
     crosses_devices=True,
     grad={"self": lambda: None, "src": lambda grad: grad},
-    cuda=lambda src, strided_out: elementwise.copy(strided_out, src),
-    optimized=lambda src, strided_out: _fit_clone(src, strided_out),
+    cuda=_specialize_copy,
+    optimized=_specialize_copy,
 )
 def copy(src: Array, result: Any) -> Array:
     return np.broadcast_to(src, result.lens)
@@ -147,8 +132,8 @@ def copy(src: Array, result: Any) -> Array:
     out="Scalar_out",
     in_place=True,
     grad={"self": lambda: None},
-    cuda=lambda value, strided_out: fill_on_cuda(strided_out, value, "value"),
-    optimized=lambda value, strided_out: fit_fill(strided_out, value, "value"),
+    cuda=_specialize_fill,
+    optimized=_specialize_fill,
 )
 def fill(value: Any, result: Any) -> Array:
     return filled(value, result, "value")

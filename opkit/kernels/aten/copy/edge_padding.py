@@ -15,9 +15,9 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.conv.windows import exactly, require_images, require_shape
 from opkit.kernels.aten.copy.padding import pairs_of
 from opkit.kernels.aten.resize.resampling import copying, returned
-from opkit.kernels.aten.conv.windows import exactly, require_images, require_shape
 from opkit.kernels.patterns.ordering import image_order
 
 Fold = Callable[[Array, int], Array]  # brings places that lie outside an axis back into it

@@ -4,20 +4,22 @@ from typing import Any
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import known, require, require_equal, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
 from opkit.core.dims import Dim, Shape, total
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.kernels import PROMOTE, general
+from opkit.dispatch.definition import Tag
+from opkit.kernels import PROMOTE, elementwise, general
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import fit_with
 from opkit.kernels.aten.views.views import unsqueeze
-from opkit.kernels.cuda import elementwise
 from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
-from opkit.kernels.walks import window
+
+_FEW_PARTS, _LEAST_PART = 16, 1024  # the second counts elements
 
 
 def _counts(shape: Shape) -> bool:
@@ -59,15 +61,17 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[An
     return parts
 
 
-def _cat_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
-    out, start = strided_out, 0
-    for part in (each for each in tensors if _counts(each.shape)):
-        elementwise.copy(window(out, part.shape, out.strides, start * out.strides[dim]), part)
-        start += int(part.shape[dim])
-
-
-def _fit(tensors: list[Any], dim: int, strided_out: Any) -> Any:
-    return fit_with("copying.join", tensors, dim, strided_out)
+def _specialize(schedule: Schedule, tensors: list[Buffer], dim: int, strided_out: Buffer) -> None:
+    """A copy for each part. It is `stack` if the result has one more axis than they have."""
+    if schedule.device is CPU and len(tensors) > max(_FEW_PARTS, strided_out.numel // _LEAST_PART):
+        raise Declined("each part would be a launch, and there are many tiny ones")
+    axis, start = dim % strided_out.ndim, 0
+    for part in (each for each in tensors if each.numel):
+        if part.ndim < strided_out.ndim:
+            lens, strides = part.lens, part.strides
+            part = part.view((*lens[:axis], 1, *lens[axis:]), (*strides[:axis], 0, *strides[axis:]))
+        elementwise.copy(schedule, part, strided_out.narrow(axis, start, part.lens[axis]))
+        start += part.lens[axis]
 
 
 @general(
@@ -79,8 +83,9 @@ def _fit(tensors: list[Any], dim: int, strided_out: Any) -> Any:
     out_dtype="castable",
     widens=False,
     grad={"tensors": _cat_gradient},
-    cuda=_cat_on_cuda,
-    optimized=_fit,
+    cuda=_specialize,
+    optimized=_specialize,
+    tags=[Tag.data_movement],
 )
 def cat(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     parts = [dtypes.cast(array, result.dtype) for array in tensors if _counts(array.shape)]
@@ -113,13 +118,6 @@ def _stack_order(tensors: list[TensorDescriptor], dim: int) -> Order:
     return tuple(order)
 
 
-def _stack_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None:
-    strides = list(strided_out.strides)
-    step = strides.pop(dim)
-    for place, part in enumerate(tensors):
-        elementwise.copy(window(strided_out, part.shape, strides, place * step), part)
-
-
 @general(
     library,
     "stack(Tensor[] tensors, int dim=0) -> Tensor",
@@ -129,8 +127,9 @@ def _stack_on_cuda(tensors: list[Tensor], dim: int, strided_out: Tensor) -> None
     out_dtype="castable",
     widens=False,
     grad={"tensors": lambda grad, dim: aten.unbind(grad, dim)},
-    cuda=_stack_on_cuda,
-    optimized=_fit,
+    cuda=_specialize,
+    optimized=_specialize,
+    tags=[Tag.data_movement],
 )
 def stack(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     return np.stack([dtypes.cast(array, result.dtype) for array in tensors], dim)

@@ -4,18 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, minimum
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
-from opkit.core.tensor import Tensor
-from opkit.kernels import general, same
+from opkit.kernels import elementwise, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import filler, fit_with
-from opkit.kernels.cuda import elementwise
+from opkit.kernels.aten.copy.copies import filler
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
-from opkit.kernels.walks import window
 
 
 def pairs_of(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:
@@ -40,27 +38,19 @@ def _order(self: TensorDescriptor, pad: list[Dim]) -> Order:
     return requested_order(self, "preserve") if only_cuts else image_order(self)
 
 
-def _on_cuda(self: Tensor, pad: list[int], value: Any, strided_out: Tensor) -> None:
-    if any(width > 0 for width in pad):
-        elementwise.fill(strided_out, filler(value, self.dtype, "value"))
-    pairs = pairs_of(pad, self.ndim)
-    kept = [n + min(a, 0) + min(b, 0) for n, (a, b) in zip(self.shape, pairs, strict=True)]
-
-    def part(x: Tensor, sign: int) -> Tensor:
-        steps = zip(pairs, x.strides, strict=True)
-        return window(x, kept, x.strides, sum(max(sign * a, 0) * s for (a, _), s in steps))
-
-    elementwise.copy(part(strided_out, 1), part(self, -1))
-
-
 def _value(pad: list[int], value: Any, dtype: Any) -> Array:
     only_cuts = all(width <= 0 for width in pad)  # then `value` need not fit the dtype
     return filler(0 if only_cuts else value, dtype, "value")
 
 
-def _fit(self: Any, pad: list[int], value: Any, out: Any) -> Any:
-    pairs = pairs_of(pad, len(self.lens))
-    return fit_with("copying.pad", self, pairs, _value(pad, value, out.dtype), out)
+def _specialize(
+    schedule: Schedule, self: Buffer, pad: list[int], value: Any, strided_out: Buffer
+) -> None:
+    kept, pairs = self, pairs_of(pad, self.ndim)
+    for axis, (before, after) in enumerate(pairs):
+        kept = kept.narrow(axis, max(-before, 0), self.lens[axis] + min(before, 0) + min(after, 0))
+    befores = tuple(max(before, 0) for before, _ in pairs)
+    elementwise.pad(schedule, kept, strided_out, befores, _value(pad, value, self.dtype))
 
 
 @general(
@@ -71,8 +61,8 @@ def _fit(self: Any, pad: list[int], value: Any, out: Any) -> Any:
     order=_order,
     widens=False,
     grad={"self": lambda grad, pad: aten.constant_pad_nd(grad, [-width for width in pad])},
-    cuda=_on_cuda,
-    optimized=_fit,
+    cuda=_specialize,
+    optimized=_specialize,
 )
 def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Array:
     out = np.full(result.lens, _value(pad, value, result.dtype))

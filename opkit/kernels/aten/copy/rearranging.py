@@ -1,18 +1,20 @@
 """Copies that reverse, rotate, repeat or blank elements, by their places alone."""
 
+import itertools
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import known, require, wrap_axes, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
-from opkit.kernels import general, same
+from opkit.dispatch.definition import Tag
+from opkit.kernels import elementwise, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import fit_with
 from opkit.kernels.aten.indexing.gathering import INDEX_DTYPES
 from opkit.kernels.aten.views.slicing import need_an_axis
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
@@ -23,6 +25,15 @@ def _flipped_shape(self: TensorDescriptor, dims: list[int]) -> Shape:
     return self.lens
 
 
+def _flip_on_cpu(schedule: Schedule, self: Buffer, dims: list[int], out: Buffer) -> None:
+    source = self
+    for axis in dims if self.lens else ():
+        strides = list(source.strides)
+        strides[axis] *= -1
+        source = source.view(self.lens, strides, (self.lens[axis] - 1) * source.strides[axis])
+    elementwise.copy(schedule, source, out)
+
+
 @general(
     library,
     "flip(Tensor self, int[] dims) -> Tensor",
@@ -31,7 +42,8 @@ def _flipped_shape(self: TensorDescriptor, dims: list[int]) -> Shape:
     order=lambda self: requested_order(self, "preserve"),
     widens=False,
     grad={"self": lambda grad, dims: aten.flip(grad, dims)},
-    optimized=lambda self, dims, out: fit_with("copying.flip", self, dims, out),
+    optimized=_flip_on_cpu,
+    tags=[Tag.data_movement],
 )
 def flip(self: Array, dims: list[int]) -> Array:
     return np.flip(self, tuple(dims)) if self.ndim else self
@@ -54,6 +66,29 @@ def _rolled_order(self: TensorDescriptor, dims: list[int]) -> Order:
     return image_order(self) if dims else ()
 
 
+def _roll_on_cpu(
+    schedule: Schedule, self: Buffer, shifts: list[int], dims: list[int], out: Buffer
+) -> None:
+    """A rolled axis is two blocks that change places."""
+    source, target = self, out
+    if not dims:
+        source, dims = elementwise.flattened(schedule, self, self.ndim), [0]
+        target = out.view([out.numel], [1])
+    totals: dict[int, int] = {}
+    for shift, dim in zip(shifts, dims, strict=True):
+        axis = dim % source.ndim
+        totals[axis] = (totals.get(axis, 0) + shift) % source.lens[axis]
+    if len(totals) > 4:
+        raise Declined("each rolled axis doubles the launches, and there are over four")
+    for wraps in itertools.product((False, True), repeat=len(totals)):
+        block, place = source, target
+        for (axis, shift), wrapped in zip(totals.items(), wraps, strict=True):
+            rest = source.lens[axis] - shift
+            start, to, length = (rest, 0, shift) if wrapped else (0, shift, rest)
+            block, place = block.narrow(axis, start, length), place.narrow(axis, to, length)
+        elementwise.copy(schedule, block, place)
+
+
 @general(
     library,
     "roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor",
@@ -62,7 +97,8 @@ def _rolled_order(self: TensorDescriptor, dims: list[int]) -> Order:
     order=_rolled_order,
     widens=False,
     grad={"self": lambda grad, shifts, dims: aten.roll(grad, [-n for n in shifts], dims)},
-    optimized=lambda self, shifts, dims, out: fit_with("copying.roll", self, shifts, dims, out),
+    optimized=_roll_on_cpu,
+    tags=[Tag.data_movement],
 )
 def roll(self: Array, shifts: list[int], dims: list[int]) -> Array:
     """With no `dims`, all the elements rotate as one row."""
@@ -116,6 +152,14 @@ def _repeated_gradient(grad: Tensor, self_shape: Shape, repeats: list[Dim]) -> A
     return aten.reshape(aten.sum(apart, list(range(0, apart.ndim, 2))), self_shape)
 
 
+def _repeat_on_cpu(schedule: Schedule, self: Buffer, repeats: list[int], out: Buffer) -> None:
+    """Split each axis of the result into tiles and their elements: the input broadcasts to that."""
+    source = self.expand((1,) * (len(repeats) - self.ndim) + self.lens)
+    for axis in reversed(range(len(repeats))):
+        source, out = source.unflatten(axis, 1), out.unflatten(axis, repeats[axis])
+    elementwise.copy(schedule, source, out)
+
+
 @general(
     library,
     "repeat(Tensor self, SymInt[] repeats) -> Tensor",
@@ -123,7 +167,8 @@ def _repeated_gradient(grad: Tensor, self_shape: Shape, repeats: list[Dim]) -> A
     _repeated_shape,
     widens=False,
     grad={"self": _repeated_gradient},
-    optimized=lambda self, repeats, out: fit_with("copying.repeat", self, repeats, out),
+    optimized=_repeat_on_cpu,
+    tags=[Tag.data_movement],
 )
 def repeat(self: Array, repeats: list[int], result: Any) -> Array:
     return np.tile(self, repeats) if result.numel else np.empty(result.lens, self.dtype)

@@ -2,7 +2,7 @@
 //
 // Settings: T, as stored; Wide, int64 or double.
 
-#include "walk.cuh"
+#include "iterator.cuh"
 
 extern "C" __global__ void arange(T* out, Index count, Wide start, Wide step) {
   const Index i = ok::thread_number();

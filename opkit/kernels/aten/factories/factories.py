@@ -1,28 +1,29 @@
 """Operators that make a tensor out of nothing. BackendSelect routes them by their `device`."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import Device
 from opkit.core.dims import Dim, Shape, SymDim
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, float64, int64
 from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.layouts import dense_strides, format_order
-from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
+from opkit.dispatch.definition import Tag
 from opkit.kernels import PROMOTE, DtypeRule, general
 from opkit.kernels.aten import library
-from opkit.kernels.aten.copy.copies import LIKE_SELF, fill_on_cuda, filled, fit_fill, own_shape
-from opkit.kernels.cuda.programs import blocks_for, launch
+from opkit.kernels.aten.copy.copies import LIKE_SELF, add_fill, filled, own_shape
+from opkit.kernels.cuda.launch import blocks_for, launch
+from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.definition import Plan
 from opkit.kernels.patterns.ordering import requested_order
-from opkit.kernels.patterns.outputs import Destination
-from opkit.kernels.patterns.overloads import Computation, register
+from opkit.kernels.patterns.overloads import register
 
 _OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
 _FORMAT = "MemoryFormat? memory_format=None"
@@ -48,16 +49,16 @@ def _factory(
     return general(library, schema, dtype, shape, out=out, out_dtype="accumulator", **kernels)
 
 
-def _full_on_cuda(strided_out: Tensor, fill_value: Any = 0) -> None:
-    fill_on_cuda(strided_out, fill_value, "fill_value")
+def _specialize_full(schedule: Schedule, strided_out: Buffer, fill_value: Any = 0) -> None:
+    add_fill(schedule, strided_out, fill_value, "fill_value")
 
 
-def _fit_full(out: Any, fill_value: Any = 0) -> Any:
-    return fit_fill(out, fill_value, "fill_value")
+def _specialize_ones(schedule: Schedule, strided_out: Buffer) -> None:
+    _specialize_full(schedule, strided_out, 1)
 
 
-@_factory("full", "SymInt[] size, Scalar fill_value", _full_on_cuda, optimized=_fit_full)
-@_factory("zeros", "SymInt[] size", _full_on_cuda, optimized=_fit_full)
+@_factory("full", "SymInt[] size, Scalar fill_value", _specialize_full, optimized=_specialize_full)
+@_factory("zeros", "SymInt[] size", _specialize_full, optimized=_specialize_full)
 def full(result: Any, fill_value: Any = 0) -> Array:
     return filled(fill_value, result, "fill_value")
 
@@ -65,9 +66,7 @@ def full(result: Any, fill_value: Any = 0) -> Array:
 @_factory(
     "ones",
     "SymInt[] size",
-    lambda strided_out: _full_on_cuda(strided_out, 1),
-    optimized=lambda out: _fit_full(out, 1),
-)
+    _specialize_ones, optimized=_specialize_ones)
 def ones(result: Any) -> Array:
     return filled(1, result, "value")
 
@@ -75,7 +74,7 @@ def ones(result: Any) -> Array:
 @_factory(
     "scalar_tensor",
     "Scalar s",
-    lambda s, out: fill_on_cuda(out, s, "s"),
+    lambda schedule, s, out: add_fill(schedule, out, s, "s"),
     dtype=DtypeRule(operands=()),
     shape=lambda: (),
 )
@@ -95,36 +94,41 @@ def scalar_tensor(s: Any, result: Any) -> Array:
     out_dtype="accumulator",
     crosses_devices=True,
     grad={},
-    cuda=_full_on_cuda,
-    optimized=_fit_full,
+    cuda=_specialize_full,
+    optimized=_specialize_full,
 )
 def full_like(fill_value: Any, result: Any) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
-class _Empty(Computation):
-    """It has no NumPy kernel, since storing an array would touch every page of the new memory."""
+class _Empty(Computation[Plan]):
+    """It launches nothing, since storing an array would touch every page of the new memory."""
 
     out_dtype = "accumulator"
     has_cuda = True
 
-    def rule(self, values: list[Any]) -> Plan:
+    def rule(self, values: Stack) -> Plan:
         size, memory_format = tuple(values[0]), values[-1] or "contiguous"
         dtype, why = PROMOTE.common(self.schema, values)
         strides = dense_strides(size, format_order(memory_format, len(size)))
         return Plan((TensorDescriptor(dtype, size, strides=strides),), dtype, why)
 
-    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
-        if to.outs and args[-1] is not None:
-            raise InvalidValueError("'memory_format' must be None when 'out' is given.")
-        return to.tensors(device)
+    def operand_places(self, library: str, plan: Plan, args: Stack) -> list[int]:
+        return []
 
-    run_cuda = run
+    def add_launches(
+        self, library: str, schedule: Schedule, plan: Plan, args: Stack, outs: list[Buffer]
+    ) -> None:
+        pass
+
+    def check_out(self, args: Stack) -> None:
+        if args[-1] is not None:
+            raise InvalidValueError("'memory_format' must be None when 'out' is given.")
 
 
 register(
     library,
-    _Empty(f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor", None),
+    _Empty(f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor", None, [Tag.uninitialized]),
     out=f"empty.out(SymInt[] size, *, {_FORMAT}, Tensor(a!) out) -> Tensor(a!)",
     in_place=False,
 )
@@ -150,22 +154,12 @@ def _range_rule(*operands: str) -> DtypeRule:
     return DtypeRule(NUMBERS, lifts_to=int64, operands=operands)
 
 
-def _arange_on_cuda(out: Tensor, start: Any = 0, step: Any = 1) -> None:
+def _arange_on_cuda(schedule: Schedule, out: Buffer, start: Any = 0, step: Any = 1) -> None:
     if out.dtype not in FLOATS:
         start, step = int(start), int(step)
     wide = float64 if isinstance(start + step, float) else int64
-    count = int(out.shape[0])
-    launch(
-        "factories.cu",
-        "arange",
-        *blocks_for(count),
-        out,
-        count,
-        start,
-        step,
-        T=out.dtype,
-        Wide=wide,
-    )
+    file, (grid, block) = Path(__file__).with_suffix(".cu"), blocks_for(out.numel)
+    launch(schedule, file, "arange", grid, block, out, out.numel, start, step, T=out.dtype, Wide=wide)
 
 
 @_factory(

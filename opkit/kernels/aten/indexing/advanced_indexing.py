@@ -8,12 +8,12 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU, Device
 from opkit.core.dims import Shape
 from opkit.core.dtypes import Array
+from opkit.core.overlap import Overlap, overlap
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
-from opkit.dispatch.tracing import note_library
+from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copy.copies import filler, require_broadcasts_to
@@ -25,10 +25,8 @@ from opkit.kernels.aten.indexing.subscripts import (
     indexed_shape,
     numpy_subscript,
 )
-from opkit.kernels.patterns.definition import Plan
-from opkit.kernels.patterns.general import General
+from opkit.kernels.patterns.general import General, GeneralPlan
 from opkit.kernels.patterns.ordering import requested_order
-from opkit.kernels.patterns.outputs import Destination
 from opkit.kernels.patterns.overloads import register
 
 _FIXED = {"indices": (*INDEX_DTYPES, *MASK_DTYPES)}
@@ -47,6 +45,7 @@ def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None
     out="Tensor_out",
     widens=False,
     grad={"self": _index_gradient},
+    tags=[Tag.data_movement, Tag.dynamic_output_shape],
 )
 def index(self: Array, indices: list[Array | None]) -> Any:
     return self[numpy_subscript(self.shape, indices)]
@@ -111,12 +110,11 @@ class _IndexPut(General):
     """In place it touches only what it selects: one row of a cache must not cost a copy of all."""
 
     @np.errstate(all="ignore")
-    def run(self, plan: Plan, args: Stack, to: Destination, device: Device) -> Sequence[Tensor]:
-        if not (device is CPU and to.outs and to.outs[0] is args[0]):
-            return super().run(plan, args, to, device)
-        note_library("portable")
-        put(*map(self._array, args))
-        return to.outs
+    def run_portable(self, plan: GeneralPlan, args: Stack, outs: Sequence[Tensor]) -> None:
+        if overlap(outs[0], args[0]) is Overlap.FULL:
+            put(*map(self.array, args))
+        else:
+            super().run_portable(plan, args, outs)
 
 
 _definition = _IndexPut(

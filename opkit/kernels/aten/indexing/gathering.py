@@ -1,9 +1,16 @@
 """Reading and writing along one axis, at the places that a tensor of integers names."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    Ints,
+    coalesce,
+)
+from opkit.backends.launch import Buffer, Schedule
+from opkit.backends.loop_ir import stored
 from opkit.core import dtypes
 from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
@@ -11,12 +18,12 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array
 from opkit.core.errors import IndexingError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copy.copies import filler
-from opkit.kernels.cuda.programs import blocks_for, launch, stored
-from opkit.kernels.cuda.teams import finds
-from opkit.kernels.walks import Ints, strides_of, walk
+from opkit.kernels.cuda.launch import blocks_for, launch
+from opkit.kernels.cuda.reduce import search
 
 INDEX_DTYPES = (dtypes.int32, dtypes.int64)
 
@@ -83,29 +90,38 @@ def _gather_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -
     return aten.scatter_add(zeros(self_shape, grad), dim, index, grad)
 
 
-def require_inside_on_cuda(index: Tensor, length: Any, name: str, axis: int) -> None:
+def check_on_cuda(schedule: Schedule, index: Buffer, length: int, name: str, axis: int) -> None:
     """The device looks. Only if it finds a bad index do they come to the host, for the message."""
-    if index.descriptor.numel and finds("AnyOutside", index, index.dtype, length):
-        require_inside(index.numpy(), length, name, axis)
+
+    def check(found: Tensor, index: Tensor) -> None:
+        if found:
+            require_inside(index.numpy(), length, name, axis)
+
+    if index.numel:
+        found = search(schedule, "AnyOutside", index, index.dtype, length)
+        schedule.call("check the indices", check, found, index)
 
 
-def pick(
-    out: Tensor, index: Tensor, steps: Ints, source: Tensor, strides: Ints, stride: Any
+def launch_gather(
+    schedule: Schedule, out: Buffer, index: Buffer, steps: Ints, source: Buffer, axis: int
 ) -> None:
-    """Launch gathering.cu. Over `out`, the index has `steps` and the source `strides`."""
-    over = walk(out.shape, strides_of(out), steps, strides)
-    values, (grid, block) = (out, index, source, over, stride), blocks_for(over.size)
-    types = {"T": stored(out.dtype), "Position": index.dtype}
-    launch("gathering.cu", "gather", grid, block, *values, **types)
-
-
-def _gather_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
-    if not index.descriptor.numel:
-        return
-    strides, axis = list(strides_of(self) or (0,)), dim % max(self.ndim, 1)
-    require_inside_on_cuda(index, (self.shape or (1,))[axis], "index", axis)
+    """Over `out`, the index has the strides `steps`, and `source` its own on all axes but `axis`."""
+    strides = list(source.broadcast_strides() or (0,))
     stride, strides[axis] = strides[axis], 0
-    pick(out, index, strides_of(index), self, tuple(strides[: out.ndim]), stride)
+    over = coalesce(out.lens, out.strides, steps, strides[: out.ndim])
+    launch(
+        *(schedule, Path(__file__).with_suffix(".cu"), "gather", *blocks_for(over.size)),
+        *(out, index, source, over, stride),
+        T=stored(out.dtype),
+        Position=index.dtype,
+    )
+
+
+def _gather_on_cuda(schedule: Schedule, self: Buffer, dim: int, index: Buffer, out: Buffer) -> None:
+    if index.numel:
+        axis = dim % max(self.ndim, 1)
+        check_on_cuda(schedule, index, (self.lens or (1,))[axis], "index", axis)
+        launch_gather(schedule, out, index, index.strides, self, axis)
 
 
 @general(
@@ -116,6 +132,7 @@ def _gather_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
     widens=False,
     grad={"self": _gather_gradient},
     cuda=_gather_on_cuda,
+    tags=[Tag.data_movement],
 )
 def gather(self: Array, dim: int, index: Array) -> Array:
     if not index.size:

@@ -1,25 +1,31 @@
 """Picking whole slices by their numbers: `index_select`, and `embedding`, which picks rows."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    coordinate,
+)
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array, int64
 from opkit.core.tensor import Tensor, host_array
-from opkit.kernels import general, same
+from opkit.dispatch.definition import Tag
+from opkit.kernels import elementwise, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import fit_with
 from opkit.kernels.aten.indexing.gathering import (
     INDEX_DTYPES,
-    pick,
+    check_on_cuda,
+    launch_gather,
     require_inside,
-    require_inside_on_cuda,
     zeros,
 )
-from opkit.kernels.walks import coordinate, strides_of
+from opkit.kernels.cpu import launch as cpu
+from opkit.kernels.cpu.copy import OF_SIZE
 
 
 def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
@@ -38,30 +44,41 @@ def _selected_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor)
     return aten.index_put(zeros(self_shape, grad), indices, grad, True)
 
 
-def _select_on_cuda(self: Tensor, dim: int, index: Tensor, out: Tensor) -> None:
-    strides, axis = list(strides_of(self) or (0,)), dim % max(self.ndim, 1)
-    require_inside_on_cuda(index, (self.shape or (1,))[axis], "index", axis)
-    stride, strides[axis] = strides[axis], 0
-    steps = coordinate(axis, out.ndim, strides_of(index, 1)[0])
-    pick(out, index, steps, self, tuple(strides[: out.ndim]), stride)
+def _select_on_cuda(schedule: Schedule, self: Buffer, dim: int, index: Buffer, out: Buffer) -> None:
+    axis = dim % max(self.ndim, 1)
+    check_on_cuda(schedule, index, (self.lens or (1,))[axis], "index", axis)
+    steps = coordinate(axis, out.ndim, index.broadcast_strides(1)[0])
+    launch_gather(schedule, out, index, steps, self, axis)
 
 
-def _fit(table: Any, axis: int, index: Any, out: Any, name: str) -> Any:
-    launch = fit_with("copying.take", table, axis, index, out)
+def _take_on_cpu(
+    schedule: Schedule, source: Buffer, axis: int, index: Buffer, out: Buffer, name: str
+) -> None:
+    """Check the indices, and copy a slice of `source` for each."""
+    table = source.flatten(axis, 1, source.ndim - axis - 1) if source.lens else None
+    if table is None:  # a copy of it all might cost far more than the slices
+        raise Declined("the optimized kernel needs the axes on each side of 'dim' to be dense")
+    outer, length, inner = table.lens
     unsigned, half = np.dtype(f"u{index.dtype.itemsize}"), 1 << 8 * index.dtype.itemsize - 1
 
-    def checked(table: Tensor, index: Tensor, out: Tensor) -> None:
-        places, length = host_array(index), int(table.shape[axis])
+    def check(index: Tensor) -> None:
         # Read as unsigned, a negative index is too large, so one pass finds both kinds.
-        if np.maximum.reduce(places.view(unsigned), None) >= min(length, half):
-            require_inside(places, length, name, axis)
-        launch(table, index, out)
+        if np.maximum.reduce(host_array(index).view(unsigned), None) >= min(length, half):
+            require_inside(host_array(index), length, name, axis)
 
-    return checked if launch else None
+    schedule.call("check the indices", check, index)
+    if index.dtype != int64:
+        narrow, index = index, schedule.scratch(int64, index.lens)
+        elementwise.copy(schedule, narrow, index)
+    index = elementwise.flattened(schedule, index, index.ndim)
+    kernel = cpu.kernel(Path(__file__).with_suffix(".cpp"), "take", OF_SIZE[out.dtype.itemsize])
+    read = table.view(out.lens, (0,) * out.ndim)  # as much as is written, for the count of threads
+    settings = index.numel, inner, (*table.strides, *index.strides)
+    cpu.launch(schedule, kernel, outer * index.numel, read, index, out, *settings, cost=2)
 
 
-def _fit_select(self: Any, dim: int, index: Any, out: Any) -> Any:
-    return _fit(self, dim % max(len(self.lens), 1), index, out, "index")
+def _select_on_cpu(schedule: Schedule, self: Buffer, dim: int, index: Buffer, out: Buffer) -> None:
+    _take_on_cpu(schedule, self, dim % max(self.ndim, 1), index, out, "index")
 
 
 @general(
@@ -72,7 +89,8 @@ def _fit_select(self: Any, dim: int, index: Any, out: Any) -> Any:
     widens=False,
     grad={"self": _selected_gradient},
     cuda=_select_on_cuda,
-    optimized=_fit_select,
+    optimized=_select_on_cpu,
+    tags=[Tag.data_movement],
 )
 def index_select(self: Array, dim: int, index: Array, result: Any) -> Array:
     self = np.atleast_1d(self)
@@ -98,10 +116,19 @@ def _embedding_gradient(
     return aten.index_put(zeros(weight_shape, grad), [indices], grad, True)
 
 
-def _embed_on_cuda(weight: Tensor, indices: Tensor, out: Tensor) -> None:
-    require_inside_on_cuda(indices, weight.shape[0], "indices", 0)
-    row, column = strides_of(weight)
-    pick(out, indices, (*strides_of(indices), 0), weight, coordinate(-1, out.ndim, column), row)
+def _embed_on_cuda(schedule: Schedule, weight: Buffer, indices: Buffer, out: Buffer) -> None:
+    """It is `gather` on a view of the table that repeats it for each axis of the indices."""
+    check_on_cuda(schedule, indices, weight.lens[0], "indices", 0)
+    (count, width), (row, column) = weight.lens, weight.strides
+    if not indices.ndim:
+        indices, out = indices.view((1,), (0,)), out.view((1, width), (0, *out.strides))
+    repeats = (1,) * (indices.ndim - 1)
+    table = weight.view((count, *repeats, width), (row, *repeats, column))
+    launch_gather(schedule, out, indices, (*indices.strides, 0), table, 0)
+
+
+def _embed_on_cpu(schedule: Schedule, weight: Buffer, indices: Buffer, out: Buffer) -> None:
+    _take_on_cpu(schedule, weight, 0, indices, out, "indices")
 
 
 @general(
@@ -113,7 +140,7 @@ def _embed_on_cuda(weight: Tensor, indices: Tensor, out: Tensor) -> None:
     widens=False,
     grad={"weight": _embedding_gradient},
     cuda=_embed_on_cuda,
-    optimized=lambda weight, indices, out: _fit(weight, 0, indices, out, "indices"),
+    optimized=_embed_on_cpu,
 )
 def embedding(weight: Array, indices: Array) -> Array:
     """The other arguments change only the gradient."""

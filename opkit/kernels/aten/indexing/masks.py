@@ -1,4 +1,4 @@
-"""Operators that walk a mask in order. Only the data can tell how many elements it picks."""
+"""Operators that go through a mask in order. Only the data can tell how many elements it picks."""
 
 from typing import Any
 
@@ -10,6 +10,7 @@ from opkit.core.dims import Shape, product
 from opkit.core.dtypes import Array, bool_, int64
 from opkit.core.errors import ShapeError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.indexing.gathering import zeros
@@ -24,6 +25,7 @@ _MASKED = same(fixed={"mask": (bool_,)})
     lambda self: (None, len(self.lens)),
     order=lambda: (1, 0),  # as in PyTorch: each coordinate's column is contiguous
     grad={},
+    tags=[Tag.dynamic_output_shape],
 )
 def nonzero(self: Array) -> Array:
     return np.argwhere(self)
@@ -49,6 +51,7 @@ def _selected_gradient(grad: Tensor, self_shape: Shape, mask: Tensor) -> Any:
     _selected_shape,
     widens=False,
     grad={"self": _selected_gradient},
+    tags=[Tag.dynamic_output_shape],
 )
 def masked_select(self: Array, mask: Array) -> Any:
     self, mask = np.broadcast_arrays(self, mask)

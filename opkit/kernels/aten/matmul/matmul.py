@@ -1,18 +1,21 @@
 """Matrix products. NumPy hands the floating ones to its BLAS."""
 
+from pathlib import Path
 from typing import Any
 
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import broadcast, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
 from opkit.core.dims import Shape, product
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, widened
+from opkit.core.dtypes import NUMBERS, Array, widened
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, interruptible, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import filler, fit_with, require_broadcasts_to
-from opkit.kernels.cuda import tiles
-from opkit.kernels.walks import strides_of
+from opkit.kernels.aten.copy.copies import filler, require_broadcasts_to
+from opkit.kernels.aten.matmul import cpu
+from opkit.kernels.cuda.launch import launch_tiles
 
 
 def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str]) -> Shape:
@@ -28,17 +31,27 @@ def _flipped(matrices: Tensor) -> Any:
     return aten.transpose(matrices, -1, -2)
 
 
-def _on_cuda(
-    out: Tensor, left: Tensor, right: Tensor, addend: Any = None, alpha: Any = 1, beta: Any = 0
+def _add_product(
+    schedule: Schedule,
+    left: Buffer,
+    right: Buffer,
+    out: Buffer,
+    addend: Buffer | None = None,
+    alpha: float = 1,
+    beta: float = 0,
 ) -> None:
-    batch, rows, columns = map(int, (1, *out.shape)[-3:])
-    strides = [(0, 0, 0) if x is None else strides_of(x, 3) for x in (left, right, addend)]
-    values = out, left, right, addend, *strides, rows, left.shape[-1], columns, alpha, beta
-    tiles.multiply("matmul", batch, rows, columns, out.dtype, *values)
+    """The launches of `out = alpha * left @ right + beta * addend`."""
+    if schedule.device is CPU:
+        return cpu.product(schedule, left, right, out, addend, alpha, beta)
+    batch, rows, columns = (1, *out.lens)[-3:]
+    strides = [x.broadcast_strides(3) if x else (0, 0, 0) for x in (left, right, addend)]
+    values = out, left, right, addend, *strides, rows, left.lens[-1], columns, alpha, beta
+    file = Path(__file__).with_suffix(".cu")
+    return launch_tiles(schedule, file, (batch, rows, columns), out.dtype, *values)
 
 
-def _fit(self: Any, mat2: Any, out: Any) -> Any:
-    return fit_with("products.fit", self, mat2, out) if out.dtype in FLOATS else None
+def _specialize(schedule: Schedule, self: Buffer, mat2: Buffer, out: Buffer) -> None:
+    _add_product(schedule, self, mat2, out)
 
 
 for _name, _rank in (("mm", 2), ("bmm", 3)):
@@ -51,8 +64,8 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
             "self": lambda grad, mat2: grad @ _flipped(mat2),
             "mat2": lambda grad, self: _flipped(self) @ grad,
         },
-        cuda=lambda self, mat2, out: _on_cuda(out, self, mat2),
-        optimized=_fit,
+        cuda=_specialize,
+        optimized=_specialize,
     )(lambda self, mat2: interruptible.matmul(self, mat2))
 
 
@@ -66,20 +79,18 @@ def _scaled(tensor: Tensor, factor: float) -> Any:
     return tensor if factor == 1 else tensor * factor
 
 
-def _addmm_on_cuda(
-    self: Tensor, mat1: Tensor, mat2: Tensor, beta: float, alpha: float, out: Tensor
+def _specialize_addmm(
+    schedule: Schedule,
+    self: Buffer,
+    mat1: Buffer,
+    mat2: Buffer,
+    beta: float,
+    alpha: float,
+    out: Buffer,
 ) -> None:
     dtype = widened(out.dtype)
     factors = filler(alpha, dtype, "alpha").item(), filler(beta, dtype, "beta").item()
-    _on_cuda(out, mat1, mat2, None if beta == 0 else self, *factors)
-
-
-def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: Any) -> Any:
-    if out.dtype not in FLOATS:
-        return None
-    dtype = widened(out.dtype)
-    factors = filler(alpha, dtype, "alpha"), None if beta == 0 else filler(beta, dtype, "beta")
-    return fit_with("products.fit", self, mat1, mat2, out, alpha=factors[0], beta=factors[1])
+    _add_product(schedule, mat1, mat2, out, None if beta == 0 else self, *factors)
 
 
 @general(
@@ -93,8 +104,8 @@ def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: 
         "mat1": lambda grad, mat2, alpha: _scaled(grad @ _flipped(mat2), alpha),
         "mat2": lambda grad, mat1, alpha: _scaled(_flipped(mat1) @ grad, alpha),
     },
-    cuda=_addmm_on_cuda,
-    optimized=_fit_addmm,
+    cuda=_specialize_addmm,
+    optimized=_specialize_addmm,
 )
 def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Any:
     result = interruptible.matmul(mat1, mat2) * filler(alpha, self.dtype, "alpha")

@@ -8,17 +8,21 @@ from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    coordinate,
+)
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
-from opkit.core.dtypes import Array, DType, widened
+from opkit.core.dtypes import Array, widened
 from opkit.core.errors import InvalidValueError, OpkitError
 from opkit.core.keys import KeySet
-from opkit.core.tensor import Tensor, new_tensor
+from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import EXPLICIT
-from opkit.kernels import general
+from opkit.kernels import elementwise, general
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.normalization.normalization import (
     norm_dtypes,
@@ -28,10 +32,8 @@ from opkit.kernels.aten.normalization.normalization import (
     wide,
 )
 from opkit.kernels.aten.reduce.variance import Moments, moments
-from opkit.kernels.cuda.elementwise import evaluate
 from opkit.kernels.patterns.composite import store
 from opkit.kernels.patterns.ordering import image_order
-from opkit.kernels.walks import window
 
 
 def _shapes(
@@ -142,36 +144,33 @@ def inference(
     return out, np.empty(0), np.empty(0)
 
 
-def _fit_inference(
-    input: Any, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, out: Any
-) -> Any:
-    from opkit.kernels.cpu.channels import fit_batch_norm
-
-    return fit_batch_norm(input, weight, bias, running_mean, running_var, eps, out[0])
-
-
-def _inference_on_cuda(
-    input: Tensor, weight: Any, bias: Any, running_mean: Any, running_var: Any, eps: float, out: Any
+def _specialize_inference(
+    schedule: Schedule,
+    input: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    running_mean: Buffer,
+    running_var: Buffer,
+    eps: float,
+    out: tuple[Buffer, Buffer, Buffer],
 ) -> None:
-    """The same two steps, as pointwise kernels."""
-    dtype, device = widened(input.dtype), input.storage.device
+    """The same two steps as generated loops, on the CPU or on CUDA."""
+    dtype = widened(input.dtype)
 
-    def per_channel(expression: str, **inputs: Any) -> Tensor:
-        found = new_tensor(TensorDescriptor(dtype, (input.shape[1],)), device)
-        evaluate(found, expression, dtype, **{n: _flat(x, dtype) for n, x in inputs.items()})
+    def per_channel(expression: str, **inputs: Buffer | float) -> Buffer:
+        vectors = {
+            name: elementwise.flattened(schedule, x, x.ndim) if isinstance(x, Buffer) else x
+            for name, x in inputs.items()
+        }
+        found = schedule.scratch(dtype, (input.lens[1],))
+        elementwise.evaluate(schedule, found, expression, dtype, **vectors)
         return found
 
-    gain, offset = 1 if weight is None else weight, 0 if bias is None else bias
-    scale = per_channel("1 / ok::sqrt(var + eps) * gain", var=running_var, eps=eps, gain=gain)
-    shift = per_channel("offset - mean * scale", offset=offset, mean=running_mean, scale=scale)
-    scale, shift = (window(x, _channels(input), [1] * (input.ndim - 1)) for x in (scale, shift))
-    evaluate(out[0], "x * scale + shift", dtype, x=input, scale=scale, shift=shift)
-
-
-def _flat(value: Any, dtype: DType) -> Any:
-    if not isinstance(value, Tensor):
-        return np.array(value, dtype)
-    return value if value.ndim == 1 else aten.reshape(aten.detach(value), [value.descriptor.numel])
+    scale = per_channel("1 / ok::sqrt(var + eps) * gain", var=running_var, eps=eps, gain=weight or 1)
+    shift = per_channel("bias - mean * scale", bias=bias or 0, mean=running_mean, scale=scale)
+    scale, shift = (x.view(input.lens, coordinate(1, input.ndim)) for x in (scale, shift))
+    terms = {"x": input, "scale": scale, "shift": shift}
+    elementwise.evaluate(schedule, out[0], "x * scale + shift", dtype, **terms)
 
 
 def _train(batch: Moments, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
@@ -209,8 +208,8 @@ def functional(
 _define(
     f"{_NAME}_no_training({_INPUTS}, {_RUNNING}, float momentum, float eps) -> ({_RESULTS})",
     "out",
-    cuda=_inference_on_cuda,
-    optimized=_fit_inference,
+    cuda=_specialize_inference,
+    optimized=_specialize_inference,
 )(inference)
 _define(
     f"{_NAME}.no_stats({_INPUTS}, {_OPTIONS}) -> ({_RESULTS})",

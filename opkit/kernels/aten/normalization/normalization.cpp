@@ -9,7 +9,6 @@
 
 #include "cpu/lanes.h"
 
-constexpr int run_length = 1024;
 constexpr int most_rows = 64;
 enum Operand { input, output, weights, biases, statistics };
 

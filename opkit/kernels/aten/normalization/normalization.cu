@@ -1,33 +1,33 @@
-// Layer normalisation in one kernel. A team reads its row for the statistics, and reads it again,
+// Layer normalisation in one kernel. A block reads each row for the statistics, and reads it again,
 // from the cache by then, to write the result.
 //
 // Settings: T, as stored; Wide, the type to compute in; Parameter, the type of the weight, the
 // bias and the statistics.
 
-#include "team.cuh"
-#include "variance.cuh"
+#include "reduce_config.cuh"
+#include "welford.cuh"
 
 // Operands: of `rows`, the input, the output and the statistics; of `along`, the input, the
 // output, the weight and the bias. Those two may be null.
 extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
                                       const Parameter* bias, T* out, Parameter* means,
-                                      Parameter* rstds, ok::Walk<3> rows, ok::Walk<4> along,
+                                      Parameter* rstds, ok::Iterator<3> rows, ok::Iterator<4> along,
                                       bool along_x, Wide eps) {
-  const ok::Team team = {along_x};
-  const bool has_row = team.row() < rows.count;
-  const auto row = rows.at(has_row ? team.row() : 0);
+  const ok::ReduceConfig config = {along_x};
+  const bool has_row = config.row() < rows.count;
+  const auto row = rows.at(has_row ? config.row() : 0);
 
   Moments::Partial mine = Moments::start();
   const auto take = [&](const auto pack, ok::Numbers<4>) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) mine = Moments::join(mine, Moments::of(ok::widen(pack[k])));
   };
-  if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), take);
-  const Moments::Partial all = team.join<Moments>(mine);
+  if (has_row) ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), take);
+  const Moments::Partial all = config.join<Moments>(mine);
   if (!has_row) return;
 
   const Wide rstd = 1 / ok::sqrt(all.squares / all.count + eps);
-  if (team.member() == 0) {
+  if (config.thread_in_row() == 0) {
     means[row[2]] = ok::to<Parameter>(all.mean);
     rstds[row[2]] = ok::to<Parameter>(rstd);
   }
@@ -45,5 +45,5 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
     }
     ok::store(out + row[1] + at[1], pack);
   };
-  ok::visit_share(input + row[0], along, team.member(), team.size(), give);
+  ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), give);
 }

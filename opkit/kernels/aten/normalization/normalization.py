@@ -5,10 +5,18 @@ They differ in the axes over which they take the statistics.
 """
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends import sources
+from opkit.backends.iterator import (
+    Ints,
+    coalesce_axes,
+    linear_index,
+)
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import require, require_equal, require_same_shape
 from opkit.core.descriptor import TensorDescriptor
@@ -20,10 +28,15 @@ from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.reduce.reductions import shared
 from opkit.kernels.aten.reduce.variance import moments
-from opkit.kernels.cuda.programs import launch
-from opkit.kernels.cuda.teams import form_teams
+from opkit.kernels.cpu import launch as cpu
+from opkit.kernels.cpu import rows
+from opkit.kernels.cuda import launch as cuda
+from opkit.kernels.cuda.reduce import configure
 from opkit.kernels.patterns.ordering import image_order
-from opkit.kernels.walks import split, strides_of
+
+_CPP, _CU = Path(__file__).with_suffix(".cpp"), Path(__file__).with_suffix(".cu")
+_MOST_ROWS = sources.constant(_CPP, "most_rows")
+_TILE_SIZE = 4096  # elements that stay in the first-level cache from pass to pass
 
 
 def norm_dtypes(
@@ -117,28 +130,69 @@ def _layer_input_gradient(
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
 
-def _fit_layer_norm(
-    input: TensorDescriptor, weight: Any, bias: Any, normalized_shape: Any, eps: float, out: Any
-) -> Any:
-    from opkit.kernels.cpu.normalizing import fit_layer_norm
+def _normalize_on_cpu(
+    schedule: Schedule,
+    operands: tuple[Buffer, Buffer | None, Buffer | None, Buffer, Buffer, Buffer],
+    lens: Ints,
+    rank: int,
+    strides: Sequence[Ints],
+    eps: float,
+) -> None:
+    """The first `rank` axes of `lens` tell the rows apart.
 
-    return fit_layer_norm(input, len(normalized_shape), (weight, bias), eps, out)
+    `operands` are the input, weight, bias and three results. `strides` are those of the input,
+    output, weight and bias, when seen in the shape `lens`.
+    """
+    source, mean = operands[0], operands[4]
+    across = rows.iterator(lens, range(rank), *strides, linear_index(lens, range(rank)))
+    along = rows.iterator(lens, range(rank, len(lens)), *strides)
+    count, width = rows.tiles(across, min(max(_TILE_SIZE // along.axes[0].length, 1), _MOST_ROWS))
+    kernel = cpu.kernel(_CPP, "normalize", dtypes.widened(source.dtype))
+    codes = rows.code(source.dtype), rows.code(mean.dtype)
+    settings = *codes, rows.packed(across), rows.packed(along), width, float(eps)
+    cpu.launch(schedule, kernel, count, *operands, *settings, cost=2)
+
+
+def _layer_norm_on_cpu(
+    schedule: Schedule,
+    input: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    normalized_shape: list[int],
+    eps: float,
+    out: tuple[Buffer, Buffer, Buffer],
+) -> None:
+    count = len(normalized_shape)
+    rank = input.ndim - count
+    shared = [(0,) * rank + (p.strides if p else (0,) * count) for p in (weight, bias)]
+    strides = input.strides, out[0].strides, *shared
+    _normalize_on_cpu(schedule, (input, weight, bias, *out), input.lens, rank, strides, eps)
 
 
 def _layer_norm_on_cuda(
-    input: Tensor, normalized_shape: list[int], weight: Any, bias: Any, eps: float, out: Any
+    schedule: Schedule,
+    input: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    normalized_shape: list[int],
+    eps: float,
+    out: tuple[Buffer, Buffer, Buffer],
 ) -> None:
     (output, mean, rstd), rank = out, input.ndim
-    layout = input.shape, range(rank - len(normalized_shape), rank)
-    operands = {k: x for k, x in enumerate((input, output, weight, bias)) if x is not None}
-    strides = [strides_of(operands[k], rank) if k in operands else (0,) * rank for k in range(4)]
-    rows = split(*layout, *strides[:2], strides_of(mean), folded=False)
-    along = split(*layout, *strides, folded=True)
-    teams = form_teams(rows, along, operands)
-    values = input, weight, bias, output, mean, rstd, rows, along, teams.along_x, eps
-    types = {"T": input.dtype, "Wide": dtypes.widened(input.dtype), "Parameter": mean.dtype}
-    size = teams.grid, teams.block
-    launch("normalization.cu", "layer_norm", *size, *values, width=teams.width, **types)
+    first = rank - len(normalized_shape)
+    operands = input, output, weight, bias
+    strides = [x.broadcast_strides(rank) if x else (0,) * rank for x in operands]
+    across = coalesce_axes(input.lens, range(first), *strides[:2], mean.strides)
+    along = coalesce_axes(input.lens, range(first, rank), *strides)
+    config = configure(across, along, {k: x for k, x in enumerate(operands) if x})
+    cuda.launch(
+        *(schedule, _CU, "layer_norm", config.grid, config.block),
+        *(input, weight, bias, output, mean, rstd, across, along, config.along_x, eps),
+        T=input.dtype,
+        Wide=dtypes.widened(input.dtype),
+        Parameter=mean.dtype,
+        width=config.width,
+    )
 
 
 @general(
@@ -157,7 +211,7 @@ def _layer_norm_on_cuda(
         "bias": lambda grad: wide(grad[0]),
     },
     cuda=_layer_norm_on_cuda,
-    optimized=_fit_layer_norm,
+    optimized=_layer_norm_on_cpu,
 )
 def layer_norm(
     input: Array, normalized_shape: list[int], weight: Array | None, bias: Array | None, eps: float
@@ -219,13 +273,25 @@ def _group_weight_gradient(
     return aten.sum(grad[0].reshape(N, C, HxW) * unit.reshape(N, C, HxW), [0, 2])
 
 
-def _fit_group_norm(
-    input: Any, weight: Any, bias: Any, N: int, C: int, group: int, eps: float, out: Any
-) -> Any:
-    from opkit.kernels.cpu.normalizing import fit_group_norm
-
-    is_image = input.lens[:2] == (N, C)  # any other shape is cut up anew, and may need a copy
-    return fit_group_norm(input, group, (weight, bias), eps, out) if is_image else None
+def _group_norm_on_cpu(
+    schedule: Schedule,
+    input: Buffer,
+    weight: Buffer | None,
+    bias: Buffer | None,
+    N: int,
+    C: int,
+    group: int,
+    eps: float,
+    out: tuple[Buffer, Buffer, Buffer],
+) -> None:
+    """The channels, which are axis 1, become two axes: the groups, and the channels in one."""
+    if input.lens[:2] != (N, C):
+        raise Declined("the optimized kernel takes only an input whose first lengths are N and C")
+    source, output = input.unflatten(1, group), out[0].unflatten(1, group)
+    steps = [p.strides[0] if p else 0 for p in (weight, bias)]
+    shared = [(0, step * C // group, step, *[0] * (input.ndim - 2)) for step in steps]
+    strides = source.strides, output.strides, *shared
+    _normalize_on_cpu(schedule, (input, weight, bias, *out), source.lens, 2, strides, eps)
 
 
 @general(
@@ -240,7 +306,7 @@ def _fit_group_norm(
         "weight": _group_weight_gradient,
         "bias": _group_bias_gradient,
     },
-    optimized=_fit_group_norm,
+    optimized=_group_norm_on_cpu,
 )
 def group_norm(
     input: Array, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float

@@ -9,7 +9,6 @@
 
 #include "cpu/lanes.h"
 
-constexpr int run_length = 1024;  // also the most elements in a tile of short rows
 constexpr int short_row = 384;    // the longest of those
 constexpr int most_kept = 8192;   // weights of one row
 constexpr int exp_block = 32;
@@ -34,7 +33,7 @@ template <class T> struct Softmax {
           bool logarithm)
       : source(source), target(target), across(across), along(along), logarithm(logarithm) {}
 
-  static T largest(const T* x, int64 n) { return fold_run(x, n, -ok::infinity<T>, itself, larger); }
+  static T largest(const T* x, int64 n) { return reduce_run(x, n, -ok::infinity<T>, itself, larger); }
 
   static void subtract(T* out, int64 n, const T* x, T amount) {
     map_run(out, n, [=](auto value) { return value - amount; }, x);

@@ -1,9 +1,9 @@
-// Softmax and its logarithm in one kernel. A team reads its row for the largest value and the sum
+// Softmax and its logarithm in one kernel. A block reads each row for the largest value and the sum
 // together, and reads it again, from the cache by then, to write the result.
 //
 // Settings: T, as stored; Wide, the type to compute in; logarithm.
 
-#include "team.cuh"
+#include "reduce_config.cuh"
 
 struct Weights {
   // `top` is the largest x, and `others` the sum of exp(x - top) over the rest. Top's own weight is
@@ -20,20 +20,20 @@ struct Weights {
   }
 };
 
-// The operands of both walks are the input and the output.
-extern "C" __global__ void softmax(const T* input, T* out, ok::Walk<2> rows, ok::Walk<2> along,
+// The operands of both iterators are the input and the output.
+extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows, ok::Iterator<2> along,
                                    bool along_x) {
-  const ok::Team team = {along_x};
-  const bool has_row = team.row() < rows.count;
-  const auto row = rows.at(has_row ? team.row() : 0);
+  const ok::ReduceConfig config = {along_x};
+  const bool has_row = config.row() < rows.count;
+  const auto row = rows.at(has_row ? config.row() : 0);
 
   Weights::Partial mine = {-ok::infinity<Wide>, 0};
   const auto take = [&](const auto pack, ok::Numbers<2>) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) mine = Weights::join(mine, {ok::widen(pack[k]), 0});
   };
-  if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), take);
-  const Weights::Partial all = team.join<Weights>(mine);
+  if (has_row) ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), take);
+  const Weights::Partial all = config.join<Weights>(mine);
 
   const Wide others = all.others + (all.top - all.top);  // NaN if top is infinite, as its weight is
   const Wide scale = logarithm ? ok::log1p(others) : 1 / (1 + others);
@@ -45,5 +45,5 @@ extern "C" __global__ void softmax(const T* input, T* out, ok::Walk<2> rows, ok:
     }
     ok::store(out + row[1] + at[1], pack);
   };
-  if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), give);
+  if (has_row) ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), give);
 }

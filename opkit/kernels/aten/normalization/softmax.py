@@ -1,23 +1,33 @@
 """Softmax and its logarithm."""
 
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    Axis,
+    TensorIterator,
+    coalesce_axes,
+    other_axes,
+)
+from opkit.backends.launch import Buffer, Schedule
+from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.errors import UnsupportedError
-from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.cuda.programs import launch, wide
-from opkit.kernels.cuda.teams import form_teams
+from opkit.kernels.cpu import launch as cpu
+from opkit.kernels.cpu import rows
+from opkit.kernels.cuda import launch as cuda
+from opkit.kernels.cuda.reduce import configure
 from opkit.kernels.patterns.reduction import reduced_axes
-from opkit.kernels.walks import split, strides_of
 
+_CPP, _CU = Path(__file__).with_suffix(".cpp"), Path(__file__).with_suffix(".cu")
 _ARGUMENTS = "(Tensor self, int dim, bool half_to_float) -> Tensor"
 
 
@@ -37,19 +47,37 @@ def _total(array: Array, dim: int) -> Any:
     return array.sum(dim, float64, keepdims=True).astype(array.dtype)
 
 
-def _fit(logarithm: bool, self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
-    from opkit.kernels.cpu.normalizing import fit_softmax
+def _cycles(over: TensorIterator) -> float:
+    """For reading and for writing an element, if vectors follow this iterator."""
+    length, strides = over.axes[0]
+    return sum(rows.cycles(Axis(length, (step,))) for step in strides)
 
-    return fit_softmax(logarithm, self, reduced_axes(dim, len(self.lens)), out)
+
+def _on_cpu(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: Buffer) -> None:
+    across, along = rows.across_and_along(self, reduced_axes(dim, self.ndim), out)
+    by_columns = _cycles(across) < _cycles(along)
+    # Wide tiles of columns read memory best, but one tile would keep only one thread busy.
+    columns = min(max(across.size // 4, 128), rows.RUN_LENGTH // 2)
+    most = columns if by_columns else max(rows.RUN_LENGTH // along.size, 1)
+    count, width = rows.tiles(across, most)
+    kernel = cpu.kernel(_CPP, "softmax", dtypes.widened(self.dtype))
+    settings = rows.code(self.dtype), rows.packed(across), rows.packed(along), width
+    cpu.launch(schedule, kernel, count, self, out, *settings, by_columns, logarithm, cost=4)
 
 
-def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
-    layout = self.shape, reduced_axes(dim, self.ndim), strides_of(self), strides_of(out)
-    rows, along = split(*layout, folded=False), split(*layout, folded=True)
-    teams = form_teams(rows, along, {0: self, 1: out})
-    values = self, out, rows, along, teams.along_x
-    settings = {"T": self.dtype, "Wide": wide(self.dtype), "logarithm": logarithm}
-    launch("softmax.cu", "softmax", teams.grid, teams.block, *values, width=teams.width, **settings)
+def _on_cuda(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: Buffer) -> None:
+    axes = reduced_axes(dim, self.ndim)
+    across = coalesce_axes(self.lens, other_axes(axes, self.ndim), self.strides, out.strides)
+    along = coalesce_axes(self.lens, axes, self.strides, out.strides)
+    config = configure(across, along, {0: self, 1: out})
+    cuda.launch(
+        *(schedule, _CU, "softmax", config.grid, config.block),
+        *(self, out, across, along, config.along_x),
+        T=self.dtype,
+        Wide=cuda.accumulator(self.dtype),
+        width=config.width,
+        logarithm=logarithm,
+    )
 
 
 @general(
@@ -59,7 +87,7 @@ def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
     _shape,
     grad={"self": lambda grad, result, dim: result * (grad - aten.sum(grad * result, [dim], True))},
     cuda=partial(_on_cuda, False),
-    optimized=partial(_fit, False),
+    optimized=partial(_on_cpu, False),
 )
 def softmax(self: Array, dim: int) -> Any:
     weights = np.exp(_shifted(self, dim))
@@ -73,7 +101,7 @@ def softmax(self: Array, dim: int) -> Any:
     _shape,
     grad={"self": lambda grad, result, dim: grad - aten.exp(result) * aten.sum(grad, [dim], True)},
     cuda=partial(_on_cuda, True),
-    optimized=partial(_fit, True),
+    optimized=partial(_on_cpu, True),
 )
 def log_softmax(self: Array, dim: int) -> Any:
     shifted = _shifted(self, dim)

@@ -11,8 +11,8 @@ from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, pointwise
 from opkit.kernels.aten import aten, library
-from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.numbers import require_fits
+from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.outputs import OutDtype
 
 # PyTorch generates Scalar_out for the four basic operations, and what it generates never casts.

@@ -7,11 +7,10 @@ import numpy as np
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import INTEGERS, Array, bool_, uint8
-from opkit.kernels import TO_BOOL, DtypeRule, general, pointwise, require
+from opkit.kernels import TO_BOOL, DtypeRule, elementwise, general, pointwise, require
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.pointwise.arithmetic import binary
 from opkit.kernels.aten.copy.copies import LIKE_SELF
-from opkit.kernels.cuda import elementwise
+from opkit.kernels.aten.pointwise.arithmetic import binary
 from opkit.kernels.numbers import require_fits
 from opkit.kernels.patterns.ordering import requested_order
 
@@ -95,7 +94,7 @@ def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
     widens=False,
     crosses_devices=True,
     grad={"self": lambda: None, "value": lambda grad: grad.sum()},
-    cuda=lambda value, strided_out: elementwise.copy(strided_out, value),
+    cuda=lambda schedule, value, strided_out: elementwise.copy(schedule, value, strided_out),
 )
 def fill(value: Array, result: Any) -> Array:
     return np.broadcast_to(value, result.lens)

@@ -12,8 +12,8 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, known, pointwise
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.pointwise.arithmetic import flat_gradient
-from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.numbers import require_fits
+from opkit.kernels.patterns.definition import Gradients
 
 
 def _power(base: Array, exponent: Array) -> Any:

@@ -10,8 +10,8 @@ from opkit.core.errors import InvalidValueError
 from opkit.kernels import INT_TO_FLOAT, DtypeRule, known, pointwise, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.pointwise.arithmetic import QUOTIENT, binary, flat_gradient
-from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.numbers import round_step, round_step_in_c
+from opkit.kernels.patterns.definition import Gradients
 
 _PROMOTE_NUMBERS = DtypeRule(NUMBERS)
 

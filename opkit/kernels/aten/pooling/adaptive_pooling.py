@@ -4,16 +4,17 @@ from typing import Any
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import fit_with
+from opkit.kernels.aten.conv.windows import exactly, require_shape
+from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.pooling.pooling import launch_pooling
 from opkit.kernels.aten.resize.resampling import Taps, covering, resampled, returned
-from opkit.kernels.aten.conv.windows import exactly, require_shape
 from opkit.kernels.patterns.ordering import image_order
 
 
@@ -34,6 +35,10 @@ def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
     return (*self.lens[:-2], *output_size)
 
 
+def _on_cuda(schedule: Schedule, self: Buffer, out: Buffer) -> None:
+    launch_pooling(schedule, "adaptive_avg_pool", self, (out,), out.lens[-2:])
+
+
 @general(
     library,
     "_adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor",
@@ -41,8 +46,8 @@ def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
     _shape,
     order=lambda self: image_order(self),
     grad={"self": lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)},
-    cuda=lambda self, out: launch_pooling("adaptive_avg_pool", self, (out,), out.shape[-2:]),
-    optimized=lambda self, out: fit_with("pooling.fit_adaptive", self, out),
+    cuda=_on_cuda,
+    optimized=cpu.adaptive_avg_pool,
 )
 def adaptive_avg_pool2d(self: Array, output_size: list[int]) -> Array:
     return resampled(self, list(map(_means, self.shape[-2:], output_size)), output_size)

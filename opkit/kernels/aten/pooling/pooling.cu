@@ -1,18 +1,18 @@
 // Pooling: a thread for each element of the result, in the order of the result's memory.
 //
 // Settings: T, as stored; Wide, the type to compute in.
-// The walk's operands are the outputs, the input's plane, and the result's y and x: a coordinate
+// The iterator's operands are the outputs, the input's plane, and the result's y and x: a coordinate
 // is an offset too, with a stride of 1 on its own axis and 0 on the others.
 
-#include "walk.cuh"
+#include "iterator.cuh"
 
 using Pair = ok::Numbers<2>;  // y, then x
 
-extern "C" __global__ void max_pool(const T* input, T* out, long long* indices, ok::Walk<4> walk,
+extern "C" __global__ void max_pool(const T* input, T* out, long long* indices, ok::Iterator<4> iterator,
                                     Pair lens, Pair strides, Pair size, Pair step, Pair padding,
                                     Pair dilation, Wide lowest) {
-  if (ok::thread_number() >= walk.count) return;
-  const auto at = walk.at(ok::thread_number());
+  if (ok::thread_number() >= iterator.count) return;
+  const auto at = iterator.at(ok::thread_number());
   Wide best = lowest;
   long long place = -1;
   for (Index i = 0, y = at[2] * step[0] - padding[0]; i < size[0]; ++i, y += dilation[0]) {
@@ -48,11 +48,11 @@ OK_INLINE Wide window_sum(const T* plane, Pair strides, Range ys, Range xs) {
 }
 
 // `margin` is how much of the padding counts towards the divisor, unless one is given.
-extern "C" __global__ void avg_pool(const T* input, T* out, ok::Walk<4> walk, Pair lens,
+extern "C" __global__ void avg_pool(const T* input, T* out, ok::Iterator<4> iterator, Pair lens,
                                     Pair strides, Pair size, Pair step, Pair padding, Pair margin,
                                     long long divisor) {
-  if (ok::thread_number() >= walk.count) return;
-  const auto at = walk.at(ok::thread_number());
+  if (ok::thread_number() >= iterator.count) return;
+  const auto at = iterator.at(ok::thread_number());
   const Index top = at[2] * step[0] - padding[0], left = at[3] * step[1] - padding[1];
   const Range ys = clipped({top, top + size[0]}, lens[0], margin[0]);
   const Range xs = clipped({left, left + size[1]}, lens[1], margin[1]);
@@ -67,10 +67,10 @@ OK_INLINE Range part(long long k, Index parts, Index length) {
   return {Index(k * length / parts), Index(((k + 1) * length + parts - 1) / parts)};
 }
 
-extern "C" __global__ void adaptive_avg_pool(const T* input, T* out, ok::Walk<4> walk, Pair lens,
+extern "C" __global__ void adaptive_avg_pool(const T* input, T* out, ok::Iterator<4> iterator, Pair lens,
                                              Pair strides, Pair parts) {
-  if (ok::thread_number() >= walk.count) return;
-  const auto at = walk.at(ok::thread_number());
+  if (ok::thread_number() >= iterator.count) return;
+  const auto at = iterator.at(ok::thread_number());
   const Range ys = part(at[2], parts[0], lens[0]), xs = part(at[3], parts[1], lens[1]);
   out[at[0]] = ok::to<T>(window_sum(input + at[1], strides, ys, xs) / Wide(area(ys, xs)));
 }

@@ -1,21 +1,27 @@
 """Pooling over the last two axes. The backward operators are in `pooling_backward`."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    coalesce,
+    coordinate,
+)
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
 from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
 from opkit.core.errors import InvalidValueError
-from opkit.core.tensor import Tensor, new_tensor
+from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import fit_with
 from opkit.kernels.aten.conv.windows import Slide, patches, per_axis, require_images, slides
-from opkit.kernels.cuda.programs import blocks_for, launch, wide
+from opkit.kernels.aten.pooling import cpu
+from opkit.kernels.cuda.launch import accumulator, blocks_for, launch
 from opkit.kernels.patterns.ordering import image_order
-from opkit.kernels.walks import coordinate, strides_of, walk
 
 _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
 _TAPS = (-4, -3)  # the window's own axes, in what `patches` returns
@@ -46,32 +52,41 @@ def pooled(
     return (*self.lens[:-2], *counts)
 
 
-def launch_pooling(name: str, self: Tensor, outs: tuple[Tensor, ...], *options: Any) -> None:
-    """Run a kernel of pooling.cu. They all start with the same parameters."""
-    strides, rank = strides_of(self), self.ndim
+def launch_pooling(
+    schedule: Schedule, name: str, self: Buffer, outs: tuple[Buffer, ...], *options: object
+) -> None:
+    """Add a launch of a kernel of pooling.cu. They all start with the same parameters."""
+    strides, rank = self.broadcast_strides(), self.ndim
     places = (*strides[:-2], 0, 0), coordinate(-2, rank), coordinate(-1, rank)
-    over = walk(outs[0].shape, strides_of(outs[0]), *places)
-    values = self, *outs, over, self.shape[-2:], strides[-2:], *options
-    launch("pooling.cu", name, *blocks_for(over.size), *values, T=self.dtype, Wide=wide(self.dtype))
+    over = coalesce(outs[0].lens, outs[0].strides, *places)
+    launch(
+        *(schedule, Path(__file__).with_suffix(".cu"), name, *blocks_for(over.size)),
+        *(self, *outs, over, self.lens[-2:], strides[-2:], *options),
+        T=self.dtype,
+        Wide=accumulator(self.dtype),
+    )
 
 
 def _lowest(dtype: Any) -> Any:
     return -np.inf if dtype in FLOATS else np.iinfo(dtype).min
 
 
-def _max_on_cuda(
-    self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Any
+def _specialize_max(
+    schedule: Schedule,
+    self: Buffer,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    out: Buffer | tuple[Buffer, Buffer],
 ) -> None:
-    pairs = zip(*pool_slides(kernel_size, stride, padding, dilation), strict=True)
-    launch_pooling("max_pool", self, out, *pairs, _lowest(self.dtype))
-
-
-def _fit_max(
-    self: Any, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Any
-) -> Any:
-    outs = out if isinstance(out, tuple) else (out, None)
+    values, indices = (out, None) if isinstance(out, Buffer) else out
     along = pool_slides(kernel_size, stride, padding, dilation)
-    return fit_with("pooling.fit_max", self, *outs, along)
+    if schedule.device is CPU:
+        return cpu.max_pool(schedule, self, values, indices, along)
+    outs = values, indices or schedule.scratch(int64, values.lens, values.order)
+    pairs = zip(*along, strict=True)
+    return launch_pooling(schedule, "max_pool", self, outs, *pairs, _lowest(self.dtype))
 
 
 def _max_gradient(
@@ -100,8 +115,8 @@ def _max_gradient(
     out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
     " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
     grad={"self": _max_gradient},
-    cuda=_max_on_cuda,
-    optimized=_fit_max,
+    cuda=_specialize_max,
+    optimized=_specialize_max,
 )
 def max_pool2d_with_indices(
     self: Array,
@@ -122,15 +137,6 @@ def max_pool2d_with_indices(
     if np.isnan(best).any():  # of equal values PyTorch keeps the first, but of NaNs the last
         first = np.where(np.isnan(best), np.where(np.isnan(values), places, 0).max(_TAPS), first)
     return best, np.minimum(first, end - 1)
-
-
-def _values_on_cuda(
-    self: Tensor, kernel_size: Any, stride: Any, padding: Any, dilation: Any, out: Tensor
-) -> None:
-    indices = new_tensor(
-        TensorDescriptor(int64, out.shape, strides=out.strides), out.storage.device
-    )
-    _max_on_cuda(self, kernel_size, stride, padding, dilation, (out, indices))
 
 
 def _values_gradient(
@@ -156,8 +162,8 @@ def _values_gradient(
     order=lambda self: image_order(self),
     out=None,
     grad={"self": _values_gradient},
-    cuda=_values_on_cuda,
-    optimized=_fit_max,
+    cuda=_specialize_max,
+    optimized=_specialize_max,
 )
 def max_pool2d(
     self: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
@@ -209,33 +215,22 @@ def _average_gradient(
     return aten.avg_pool2d_backward(grad, self, *options)
 
 
-def _average_on_cuda(
-    self: Tensor,
+def _specialize_average(
+    schedule: Schedule,
+    self: Buffer,
     kernel_size: list[int],
     stride: list[int],
     padding: list[int],
     count_include_pad: bool,
     divisor_override: int | None,
-    out: Tensor,
+    out: Buffer,
 ) -> None:
-    size, step, pads, _ = zip(*pool_slides(kernel_size, stride, padding, [1]), strict=True)
+    along, divisor = pool_slides(kernel_size, stride, padding, [1]), divisor_override or 0
+    if schedule.device is CPU:
+        return cpu.avg_pool(schedule, self, out, along, count_include_pad, divisor)
+    size, step, pads, _ = zip(*along, strict=True)
     margin = pads if count_include_pad else (0, 0)
-    launch_pooling("avg_pool", self, (out,), size, step, pads, margin, divisor_override or 0)
-
-
-def _fit_average(
-    self: Any,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    count_include_pad: bool,
-    divisor_override: int | None,
-    out: Any,
-) -> Any:
-    along = pool_slides(kernel_size, stride, padding, [1])
-    return fit_with(
-        "pooling.fit_average", self, out, along, count_include_pad, divisor_override or 0
-    )
+    return launch_pooling(schedule, "avg_pool", self, (out,), size, step, pads, margin, divisor)
 
 
 @general(
@@ -246,8 +241,8 @@ def _fit_average(
     averaged,
     order=lambda self: image_order(self),
     grad={"self": _average_gradient},
-    cuda=_average_on_cuda,
-    optimized=_fit_average,
+    cuda=_specialize_average,
+    optimized=_specialize_average,
 )
 def avg_pool2d(
     self: Array,

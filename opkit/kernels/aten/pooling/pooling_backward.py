@@ -12,8 +12,8 @@ from opkit.core.errors import IndexingError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.pooling.pooling import averaged, divided, pool_slides, pooled
 from opkit.kernels.aten.conv.windows import add_patches, require_shape
+from opkit.kernels.aten.pooling.pooling import averaged, divided, pool_slides, pooled
 from opkit.kernels.patterns.ordering import image_order
 
 _WINDOW = "Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding"

@@ -12,6 +12,7 @@ from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, REAL, Array, bool_
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.generator import generator
@@ -27,6 +28,7 @@ def _sampler(name: str) -> Callable[[Any], Any]:
         lambda size: size,
         out=f"{name}.out(SymInt[] size, *, Tensor(a!) out) -> Tensor(a!)",
         out_dtype="accumulator",
+        tags=[Tag.nondeterministic_seeded],
     )
 
 
@@ -73,6 +75,7 @@ def _dropout_gradient(grad: Any, result1: Tensor, p: float, train: bool | None) 
     _dropout_shapes,
     order=lambda input: requested_order(input, "preserve"),
     grad={"input": _dropout_gradient},
+    tags=[Tag.nondeterministic_seeded],
 )
 def dropout(input: Array, p: float, train: bool | None) -> tuple[Any, Any]:
     """Returns the output, and the mask of what was kept."""

@@ -1,10 +1,10 @@
-// The largest and smallest elements, and where they are, as operations for fold.h.
+// The largest and smallest elements, and where they are, as operations for reduce.h.
 //
 // There is only a maximum. Flipping a float's sign, or all the bits of an integer, reverses the
 // order, so a minimum is the maximum of flipped elements, flipped back. Flipping the top bit alone
 // likewise lets uint8 stand in for int8. What is flipped is a run-time value.
 
-#include "cpu/fold.h"
+#include "aten/reduce/reduce.h"
 
 // The integer of T's size, and the largest type of T's kind.
 template <class T> struct Kin { using Bits = T; using Widest = int64; };
@@ -37,7 +37,7 @@ template <class T> struct Largest : Basic<T> {
   }
   T start() const { return lowest(); }
   T join(T a, T b) const { return ok::maximum(a, b); }
-  T of_run(const T* x, int64 n) const { return fold_run(x, n, lowest(), keys(), larger_or_nan); }
+  T of_run(const T* x, int64 n) const { return reduce_run(x, n, lowest(), keys(), larger_or_nan); }
 
   void add_run(T& best, const T* x, int64 n, int64, int64) const {
     best = join(best, of_run(x, n));
@@ -46,7 +46,7 @@ template <class T> struct Largest : Basic<T> {
   template <int lines> void add_lines(T* best, const T* x, int64 gap, int64 n, int64, int64) const {
     const auto of = keys();
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-      best[j] = larger_or_nan(best[j], fold_column<lines>(x + j, gap, of, larger_or_nan));
+      best[j] = larger_or_nan(best[j], reduce_column<lines>(x + j, gap, of, larger_or_nan));
     }
   }
 
@@ -96,12 +96,12 @@ template <class T> struct LargestAndWhere : Largest<T> {
         leaders = most > tops ? number : leaders;
         tops = larger(tops, most);
       }
-      top = fold_lanes<T, width>(tops, larger);
+      top = reduce_lanes<T, width>(tops, larger);
       if constexpr (is_float<T>) top = true_bytes(nans) ? ok::nan<T> : top;
       if (beats<decltype(best.value)>(best.value, top)) return;
       if (top == top) {
         const Vector<Bits> candidates = tops == top ? leaders : number - 1;
-        begin = start_of(fold_lanes<Bits, width>(candidates, smaller)), n = block;
+        begin = start_of(reduce_lanes<Bits, width>(candidates, smaller)), n = block;
       }
     }
     const int64 i = begin + find(x + begin, n, key(top));

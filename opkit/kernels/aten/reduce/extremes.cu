@@ -1,4 +1,4 @@
-// The largest and smallest elements, and where they are, as operations for fold.cuh.
+// The largest and smallest elements, and where they are, as operations for reduce.cuh.
 //
 // Settings: largest.
 
@@ -31,4 +31,4 @@ struct IndexAlone : ValueAndIndex {
   OK_INLINE Index first(Partial best, long long, double) { return best.position; }
 };
 
-#include "fold.cuh"
+#include "reduce.cuh"

@@ -5,21 +5,29 @@ NaN beats every number, in a minimum too, and among equals the first one wins.
 
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    Ints,
+)
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.aten.reduce.reductions import spread
-from opkit.kernels.cuda.teams import fold, folding
+from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 
+_CU = Path(__file__).with_suffix(".cu")
 _VALUES_AND_INDICES = "(Tensor values, Tensor indices)"
 _WRITTEN = "(Tensor(a!) values, Tensor(b!) indices)"
 
@@ -60,30 +68,38 @@ def _pair(find: Callable[..., Any], self: Array, dim: int, result: Any) -> tuple
     return values.reshape(result.lens), indices.reshape(result.lens)
 
 
-def _fit(largest: bool, self: TensorDescriptor, axes: Any, values: Any, indices: Any) -> Any:
-    from opkit.kernels.cpu.reducing import fit_extreme
-
-    return fit_extreme(largest, self, axes, values, indices)
-
-
-def _fit_value(largest: bool, self: TensorDescriptor, axes: Any, out: Any, dtype: DType) -> Any:
-    return _fit(largest, self, axes, out, None)
+def _value_on_cpu(
+    largest: bool, schedule: Schedule, self: Buffer, axes: Ints, out: Buffer, dtype: DType
+) -> None:
+    cpu.extreme(schedule, largest, self, axes, out)
 
 
-def _fit_index(largest: bool, self: TensorDescriptor, axes: Any, out: Any, dtype: DType) -> Any:
-    return _fit(largest, self, axes, None, out)
+def _index_on_cpu(
+    largest: bool, schedule: Schedule, self: Buffer, axes: Ints, out: Buffer, dtype: DType
+) -> None:
+    cpu.extreme(schedule, largest, self, axes, None, out)
 
 
-def _fit_pair(largest: bool, self: TensorDescriptor, dim: int, out: Any) -> Any:
-    return _fit(largest, self, reduced_axes(dim, len(self.lens)), *out)
+def _pair_on_cpu(
+    largest: bool, schedule: Schedule, self: Buffer, dim: int, out: tuple[Buffer, Buffer]
+) -> None:
+    cpu.extreme(schedule, largest, self, reduced_axes(dim, self.ndim), *out)
 
 
-def _pair_on_cuda(largest: bool, self: Tensor, dim: int, out: tuple[Tensor, Tensor]) -> None:
+def _on_cuda(
+    op: str, largest: bool, schedule: Schedule, self: Buffer, axes: Ints, out: Buffer, dtype: DType
+) -> None:
+    reduce(schedule, _CU, op, self, axes, [out], dtype, counts=op != "Value", largest=largest)
+
+
+def _pair_on_cuda(
+    largest: bool, schedule: Schedule, self: Buffer, dim: int, out: tuple[Buffer, Buffer]
+) -> None:
     axes = reduced_axes(dim, self.ndim)
-    fold("extremes.cu", "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest)
+    reduce(schedule, _CU, "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest)
 
 
-for _name, _fold, _find, _second_out in (
+for _name, _reduce, _find, _second_out in (
     # "max_values" is PyTorch's name, though it holds the indices.
     ("max", partial(interruptible.reduce, np.maximum), np.argmax, "max_values"),
     ("min", partial(interruptible.reduce, np.minimum), np.argmin, "min_indices"),
@@ -93,23 +109,23 @@ for _name, _fold, _find, _second_out in (
         library,
         f"a{_name}(Tensor self, int[1] dim=[], bool keepdim=False) -> Tensor",
         same(),
-        _fold,
+        _reduce,
         needs_elements=True,
         grad={"self": _among_ties},
-        cuda=folding("extremes.cu", "Value", largest=_largest),
-        optimized=partial(_fit_value, _largest),
+        cuda=partial(_on_cuda, "Value", _largest),
+        optimized=partial(_value_on_cpu, _largest),
     )
     reduction(
         library,
         f"{_name}(Tensor self) -> Tensor",
         same(),
-        _fold,
+        _reduce,
         needs_elements=True,
         out="unary_out",
         out_dtype="castable",
         grad={"self": _among_all_ties},
-        cuda=folding("extremes.cu", "Value", largest=_largest),
-        optimized=partial(_fit_value, _largest),
+        cuda=partial(_on_cuda, "Value", _largest),
+        optimized=partial(_value_on_cpu, _largest),
     )
     reduction(
         library,
@@ -118,8 +134,8 @@ for _name, _fold, _find, _second_out in (
         partial(_index, _find),
         needs_elements=True,
         grad={},
-        cuda=folding("extremes.cu", "IndexAlone", counts=True, largest=_largest),
-        optimized=partial(_fit_index, _largest),
+        cuda=partial(_on_cuda, "IndexAlone", _largest),
+        optimized=partial(_index_on_cpu, _largest),
     )
     general(
         library,
@@ -130,7 +146,8 @@ for _name, _fold, _find, _second_out in (
         f" Tensor(a!) {_name}, Tensor(b!) {_second_out}) -> {_WRITTEN}",
         grad={"self": _to_the_chosen},
         cuda=partial(_pair_on_cuda, _largest),
-        optimized=partial(_fit_pair, _largest),
+        optimized=partial(_pair_on_cpu, _largest),
+        tags=[Tag.reduction],
     )(partial(_pair, _find))
 
 

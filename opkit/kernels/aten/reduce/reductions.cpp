@@ -1,6 +1,6 @@
-// Sums, means, products and `any`, as operations for fold.h.
+// Sums, means, products and `any`, as operations for reduce.h.
 
-#include "cpu/fold.h"
+#include "aten/reduce/reduce.h"
 
 template <class T> struct Sum : Basic<T> {
   using Partial = Total<T>;
@@ -17,7 +17,7 @@ template <class T> struct Sum : Basic<T> {
   template <int lines>
   void add_lines(Partial* totals, const T* x, int64 gap, int64 n, int64, int64) const {
     OK_VECTOR_LOOP_BY_8 for (int64 j = 0; j < n; ++j) {
-      totals[j] = totals[j] + Partial{fold_column<lines>(x + j, gap, itself, plus)};
+      totals[j] = totals[j] + Partial{reduce_column<lines>(x + j, gap, itself, plus)};
     }
   }
 
@@ -36,13 +36,13 @@ template <class T> struct Product : Basic<T> {
   T join(T a, T b) const { return a * b; }
 
   void add_run(T& product, const T* x, int64 n, int64, int64) const {
-    product *= fold_run(x, n, T(1), itself, times);
+    product *= reduce_run(x, n, T(1), itself, times);
   }
 
   template <int lines>
   void add_lines(T* products, const T* x, int64 gap, int64 n, int64, int64) const {
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-      products[j] *= fold_column<lines>(x + j, gap, itself, times);
+      products[j] *= reduce_column<lines>(x + j, gap, itself, times);
     }
   }
 
@@ -71,12 +71,12 @@ template <class T> struct Any : Basic<T> {
   bool is_settled(T bits) const { return bits & mask; }
 
   void add_run(T& bits, const T* x, int64 n, int64, int64) const {
-    bits |= fold_run(x, n, T(0), itself, either);
+    bits |= reduce_run(x, n, T(0), itself, either);
   }
 
   template <int lines> void add_lines(T* bits, const T* x, int64 gap, int64 n, int64, int64) const {
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-      bits[j] |= fold_column<lines>(x + j, gap, itself, either);
+      bits[j] |= reduce_column<lines>(x + j, gap, itself, either);
     }
   }
 

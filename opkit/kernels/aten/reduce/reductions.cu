@@ -1,4 +1,4 @@
-// Sums, means, products and `any`, as operations for fold.cuh.
+// Sums, means, products and `any`, as operations for reduce.cuh.
 
 struct Sum {
   using Partial = Wide;
@@ -26,4 +26,4 @@ struct Any {
   OK_INLINE bool first(int found, long long, double) { return found; }
 };
 
-#include "fold.cuh"
+#include "reduce.cuh"

@@ -2,20 +2,29 @@
 
 import math
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import (
+    Ints,
+)
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, product
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int64, uint8
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import TO_BOOL, DtypeRule, general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.cuda.teams import fold, folding
+from opkit.kernels.aten.reduce import cpu
+from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
+
+_CU = Path(__file__).with_suffix(".cu")
 
 
 def _accumulator(array: Array) -> DType:
@@ -35,12 +44,16 @@ def _prod(array: Array, axes: tuple[int, ...]) -> Any:
     return interruptible.reduce(np.multiply, array, axes, array.dtype)
 
 
-def _fit(
-    name: str, self: TensorDescriptor, axes: tuple[int, ...], out: TensorDescriptor, dtype: DType
-) -> Any:
-    from opkit.kernels.cpu.reducing import fit_total
+def _on_cpu(
+    name: str, schedule: Schedule, self: Buffer, axes: Ints, out: Buffer, dtype: DType
+) -> None:
+    cpu.total(schedule, name, self, axes, out)
 
-    return fit_total(name, self, axes, out)
+
+def _on_cuda(
+    name: str, schedule: Schedule, self: Buffer, axes: Ints, out: Buffer, dtype: DType
+) -> None:
+    reduce(schedule, _CU, name, self, axes, [out], dtype)
 
 
 def reduced_count(shape: Shape, dim: list[int] | None) -> Dim:
@@ -91,8 +104,8 @@ for _name, _arguments, _out, _rule, _numpy, _operation, _gradient in (
         out=_out,
         out_dtype="exact" if _name in ("sum", "prod") else "accumulator",  # as in PyTorch
         grad={"self": _gradient},
-        cuda=folding("reductions.cu", _operation),
-        optimized=partial(_fit, _operation),
+        cuda=partial(_on_cuda, _operation),
+        optimized=partial(_on_cpu, _operation),
     )
 
 
@@ -110,14 +123,12 @@ def _any(self: Array, result: Any, dim: Any = None) -> Any:
     )
 
 
-def _fit_any(self: TensorDescriptor, out: TensorDescriptor, dim: Any = None) -> Any:
-    from opkit.kernels.cpu.reducing import fit_any
-
-    return fit_any(self, _any_axes(dim, len(self.lens)), out)
+def _any_on_cpu(schedule: Schedule, self: Buffer, out: Buffer, dim: Any = None) -> None:
+    cpu.any_nonzero(schedule, self, _any_axes(dim, self.ndim), out)
 
 
-def _any_on_cuda(self: Tensor, out: Tensor, dim: Any = None) -> None:
-    fold("reductions.cu", "Any", self, _any_axes(dim, self.ndim), [out], bool_)
+def _any_on_cuda(schedule: Schedule, self: Buffer, out: Buffer, dim: Any = None) -> None:
+    reduce(schedule, _CU, "Any", self, _any_axes(dim, self.ndim), [out], bool_)
 
 
 for _schema, _out in (
@@ -134,7 +145,8 @@ for _schema, _out in (
         out_dtype=(bool_, uint8),
         grad={},
         cuda=_any_on_cuda,
-        optimized=_fit_any,
+        optimized=_any_on_cpu,
+        tags=[Tag.reduction],
     )(_any)
 
 
@@ -143,10 +155,8 @@ def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
     return self.lens
 
 
-def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
-    from opkit.kernels.cpu.reducing import fit_cumsum
-
-    return fit_cumsum(self, reduced_axes(dim, len(self.lens)), out)
+def _cumsum_on_cpu(schedule: Schedule, self: Buffer, dim: int, out: Buffer) -> None:
+    cpu.cumsum(schedule, self, reduced_axes(dim, self.ndim), out)
 
 
 @general(
@@ -158,7 +168,7 @@ def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
     in_place=True,
     widens=False,
     grad={"self": lambda grad, dim: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim])},
-    optimized=_fit_cumsum,
+    optimized=_cumsum_on_cpu,
 )
 def cumsum(self: Array, dim: int, result: Any) -> Any:
     array = np.atleast_1d(dtypes.cast(self, result.dtype))

@@ -1,10 +1,10 @@
-// The variance, and the mean with it, as an operation for fold.h. All of it is in float64.
+// The variance, and the mean with it, as an operation for reduce.h. All of it is in float64.
 //
 // The one-pass E[x^2] - E[x]^2 loses every digit when the mean is large. Two passes do not, but
 // would read memory twice. So each run gets two passes while it is in the cache, and Chan's rule
 // joins the runs.
 
-#include "cpu/fold.h"
+#include "aten/reduce/reduce.h"
 
 struct Variance : Basic<double> {
   struct Partial { double count, sum, squares; };  // the squares of the distances from their mean
@@ -33,8 +33,8 @@ struct Variance : Basic<double> {
   template <int lines>
   void add_lines(Partial* all, const double* x, int64 gap, int64 n, int64, int64) const {
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-      const double sum = fold_column<lines>(x + j, gap, itself, plus);
-      const double squares = fold_column<lines>(x + j, gap, squares_about(sum / lines), plus);
+      const double sum = reduce_column<lines>(x + j, gap, itself, plus);
+      const double squares = reduce_column<lines>(x + j, gap, squares_about(sum / lines), plus);
       all[j] = join(all[j], {lines, sum, squares});
     }
   }

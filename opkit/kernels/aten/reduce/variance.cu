@@ -1,6 +1,6 @@
-// The variance, and the mean with it, as an operation for fold.cuh.
+// The variance, and the mean with it, as an operation for reduce.cuh.
 
-#include "variance.cuh"
+#include "welford.cuh"
 
 struct Variance : Moments {
   OK_INLINE double first(Partial all, long long count, double correction) {
@@ -9,4 +9,4 @@ struct Variance : Moments {
   OK_INLINE Wide second(Partial all) { return all.count == 0 ? ok::nan<Wide> : all.mean; }
 };
 
-#include "fold.cuh"
+#include "reduce.cuh"

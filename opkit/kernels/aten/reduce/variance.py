@@ -1,24 +1,29 @@
 """Variance."""
 
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
 from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.aten.reduce.reductions import reduced_count, shared, spread
-from opkit.kernels.cuda.teams import fold
+from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.numbers import number_array
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 
 
 class Moments(NamedTuple):
-    """The statistics are float64, and keep the folded axes."""
+    """The statistics are float64, and keep the reduced axes."""
 
     mean: Array
     variance: Array  # of the population: divided by `size`
@@ -59,18 +64,21 @@ def _both_gradients(grad: Any, self: Tensor, dim: list[int] | None, correction: 
     return total if of_mean is None else total + shared(of_mean, self.shape, dim)
 
 
-def _fit(self: TensorDescriptor, dim: list[int] | None, correction: Any, out: Any) -> Any:
-    from opkit.kernels.cpu.reducing import fit_variance
-
-    outs = out if isinstance(out, tuple) else [out]
-    option = 1 if correction is None else number_array(correction).item()
-    return fit_variance(self, reduced_axes(dim, len(self.lens)), option, *outs)
-
-
-def _on_cuda(self: Tensor, dim: list[int] | None, correction: Any, out: Any) -> None:
-    outs = out if isinstance(out, tuple) else [out]
-    option = 1 if correction is None else number_array(correction).item()
-    fold("variance.cu", "Variance", self, reduced_axes(dim, self.ndim), outs, self.dtype, option)
+def _specialize(
+    schedule: Schedule,
+    self: Buffer,
+    dim: list[int] | None,
+    out: Buffer | tuple[Buffer, Buffer],
+    correction: float | None = None,
+    unbiased: bool = True,
+) -> None:
+    outs, axes = [out] if isinstance(out, Buffer) else out, reduced_axes(dim, self.ndim)
+    option = int(unbiased) if correction is None else number_array(correction).item()
+    if schedule.device is CPU:
+        cpu.variance(schedule, self, axes, option, *outs)
+    else:
+        file = Path(__file__).with_suffix(".cu")
+        reduce(schedule, file, "Variance", self, axes, outs, self.dtype, option)
 
 
 _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool keepdim=False"
@@ -83,8 +91,9 @@ _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool ke
     lambda self, dim, keepdim: [_shape(self, dim, keepdim)] * 2,
     out="correction_out",
     grad={"self": _both_gradients},
-    cuda=_on_cuda,
-    optimized=_fit,
+    cuda=_specialize,
+    optimized=_specialize,
+    tags=[Tag.reduction],
 )
 def var_mean(self: Array, dim: list[int] | None, correction: Any, result: Any) -> tuple[Any, Any]:
     found = moments(self.astype(float64, copy=False), reduced_axes(dim, self.ndim))
@@ -100,8 +109,9 @@ general(
     out="correction_out",
     out_dtype="castable",
     grad={"self": _variance_gradient},
-    cuda=_on_cuda,
-    optimized=_fit,
+    cuda=_specialize,
+    optimized=_specialize,
+    tags=[Tag.reduction],
 )(lambda self, dim, correction, result: var_mean(self, dim, correction, result)[0])
 
 general(
@@ -113,6 +123,7 @@ general(
     grad={
         "self": lambda grad, self, dim, unbiased: _variance_gradient(grad, self, dim, int(unbiased))
     },
-    cuda=lambda self, dim, unbiased, out: _on_cuda(self, dim, unbiased, out),
-    optimized=lambda self, dim, unbiased, out: _fit(self, dim, unbiased, out),
+    cuda=_specialize,
+    optimized=_specialize,
+    tags=[Tag.reduction],
 )(lambda self, dim, unbiased, result: var_mean(self, dim, unbiased, result)[0])

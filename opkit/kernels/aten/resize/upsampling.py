@@ -15,9 +15,15 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.resize.interpolation import Resize, antialiased, in_fixed_point, linear, nearest
-from opkit.kernels.aten.resize.resampling import Taps, resampled, returned
 from opkit.kernels.aten.conv.windows import exactly, require_shape
+from opkit.kernels.aten.resize.interpolation import (
+    Resize,
+    antialiased,
+    in_fixed_point,
+    linear,
+    nearest,
+)
+from opkit.kernels.aten.resize.resampling import Taps, resampled, returned
 from opkit.kernels.patterns.ordering import image_order
 
 Interpolation = Callable[[Resize, Any], Taps]

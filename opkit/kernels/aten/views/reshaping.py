@@ -8,6 +8,7 @@ from opkit.core.dims import Dim, Shape, product
 from opkit.core.errors import InvalidValueError, OpkitError, ShapeError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, view
 from opkit.kernels.aten import aten, library
 from opkit.kernels.patterns.ordering import is_in_format
@@ -84,7 +85,7 @@ def reshape(self: Tensor, shape: Any) -> Any:
     return aten.view(self, lens)
 
 
-@composite(library, "view_copy(Tensor self, SymInt[] size) -> Tensor")
+@composite(library, "view_copy(Tensor self, SymInt[] size) -> Tensor", tags=[Tag.data_movement])
 def view_copy(self: Tensor, size: list[Dim]) -> Any:
     """Not derived from `view`: as in PyTorch, it copies anyway, so it takes any strides."""
     shape = resolved_shape(self.descriptor, size)

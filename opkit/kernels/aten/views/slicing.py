@@ -7,6 +7,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, Truth, maximum, minimum, replaced, select
 from opkit.core.errors import IndexingError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.views.views import aten_view
@@ -146,7 +147,7 @@ def _with_part(self: Tensor, src: Tensor, view_op: Any, *args: Any) -> Any:
     return whole
 
 
-@composite(library, "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor")
+@composite(library, "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor", tags=[Tag.data_movement])
 def select_scatter(self: Tensor, src: Tensor, dim: int, index: Dim) -> Any:
     return _with_part(self, src, aten.select, dim, index)
 
@@ -155,6 +156,7 @@ def select_scatter(self: Tensor, src: Tensor, dim: int, index: Dim) -> Any:
     library,
     "slice_scatter(Tensor self, Tensor src, int dim=0, SymInt? start=None, SymInt? end=None,"
     " SymInt step=1) -> Tensor",
+    tags=[Tag.data_movement],
 )
 def slice_scatter(
     self: Tensor, src: Tensor, dim: int, start: Dim | None, end: Dim | None, step: Dim

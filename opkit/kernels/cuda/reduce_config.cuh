@@ -1,9 +1,9 @@
-// A team: the threads of a block that work on one row of a reduction, a softmax or a norm.
+// Which threads of a block work on which row of a reduction, a softmax or a norm.
 //
-// Settings: width, the elements in a pack. teams.py chooses the block, which is 32 to 256 threads,
+// Settings: width, the elements in a pack. reduce.py chooses the block, which is 32 to 256 threads,
 // with powers of two for sides.
 
-#include "walk.cuh"
+#include "iterator.cuh"
 
 namespace ok {
 
@@ -17,24 +17,24 @@ template <class T> OK_INLINE T shuffle_xor(T value, int distance) {
   return both.whole;
 }
 
-struct Team {
-  // Threads that are neighbours in x should read neighbours in memory. So a team lies along x if
-  // its row is dense. If it is the rows that lie side by side, the teams do too.
+struct ReduceConfig {
+  // Threads that are neighbours in x should read neighbours in memory. So a row's threads lie along
+  // x if the row is dense, and along y if it is the rows that lie side by side.
   bool along_x;
 
-  OK_METHOD int size() const { return along_x ? blockDim.x : blockDim.y; }
-  OK_METHOD int member() const { return along_x ? threadIdx.x : threadIdx.y; }
+  OK_METHOD int threads_per_row() const { return along_x ? blockDim.x : blockDim.y; }
+  OK_METHOD int thread_in_row() const { return along_x ? threadIdx.x : threadIdx.y; }
   OK_METHOD Index row() const {
     const Index block = blockIdx.x;
     return along_x ? block * blockDim.y + threadIdx.y : block * blockDim.x + threadIdx.x;
   }
 
-  // Every member gets the join of all members' values. All threads of the block must call it.
+  // Each thread of a row gets the join of all their values. The whole block must call it.
   template <class Op, class Partial> OK_METHOD Partial join(Partial mine) const {
     __shared__ Partial slots[256];
     const int thread = threadIdx.y * blockDim.x + threadIdx.x;
     int distance = along_x ? 1 : blockDim.x;
-    const int end = distance * size();
+    const int end = distance * threads_per_row();
     // Within a warp, partners swap registers. Both join in one order, so both round alike.
     for (; distance < end && distance < 32; distance *= 2) {
       const Partial theirs = shuffle_xor(mine, distance);
@@ -57,7 +57,7 @@ struct Team {
 
 // Call visit(pack, offsets) on one thread's share of a row: every `threads`-th pack.
 template <class T, int operands, class Visit>
-OK_INLINE void visit_share(const T* row, const Walk<operands>& along, Index thread, Index threads,
+OK_INLINE void visit_share(const T* row, const Iterator<operands>& along, Index thread, Index threads,
                            Visit visit) {
   // A load takes hundreds of cycles. Only with several in flight is the memory kept busy.
   constexpr int batch = width > 1 ? 4 : 8;

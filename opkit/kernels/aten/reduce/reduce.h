@@ -1,4 +1,4 @@
-// Reductions along any axes. folds.py chooses the direction and the sizes.
+// Reductions along any axes. cpu.py chooses the direction and the sizes.
 //
 // A row is the elements that go into one result. Vectors must follow memory, so there are two ways:
 //
@@ -21,16 +21,17 @@
 constexpr int lines_at_once = 8;  // so that the partials are loaded and stored that much less often
 constexpr int most_columns = 1024;
 constexpr int buffer_bytes = 16384;
+constexpr int most_partial_words = 3;  // scratch memory has room for so many int64s a Partial
 
 // `of(x[0])`, `of(x[gap])`, ... joined in pairs, then in pairs of pairs.
 template <int lines, class T, class Of, class Join>
-OK_INLINE T fold_column(const T* x, int64 gap, Of of, Join join) {
+OK_INLINE T reduce_column(const T* x, int64 gap, Of of, Join join) {
   constexpr int half = lines / 2;
   if constexpr (lines == 1) {
     return of(*x);
   } else {
-    const T upper = fold_column<half>(x, gap, of, join);
-    return join(upper, fold_column<half>(x + half * gap, gap, of, join));
+    const T upper = reduce_column<half>(x, gap, of, join);
+    return join(upper, reduce_column<half>(x + half * gap, gap, of, join));
   }
 }
 
@@ -47,9 +48,10 @@ template <class Type> struct Basic {
 
 // The two operands of `along` are the input and the position in the row; those of `across` are the
 // input and the results.
-template <class Op> struct Folder {
+template <class Op> struct Reducer {
   using T = typename Op::T;
   using Partial = typename Op::Partial;
+  static_assert(sizeof(Partial) <= most_partial_words * sizeof(int64));
 
   Op op;
   Source<T, Op::reads_integers> source;
@@ -59,7 +61,7 @@ template <class Op> struct Folder {
   alignas(64) T buffer[buffer_bytes / sizeof(T)];
 
   // Written out, so that the arrays are not filled with zeros.
-  Folder(Op op, decltype(source) source, const Axes<2>& along, int64 gap)
+  Reducer(Op op, decltype(source) source, const Axes<2>& along, int64 gap)
       : op(op), source(source), along(along), gap(gap) {}
 
   void clear(int64 width) {
@@ -126,8 +128,8 @@ template <class Op> struct Folder {
   }
 };
 
-struct FoldPlan {
-  int64 start, out_start; // where the walks begin
+struct ReducePlan {
+  int64 start, out_start; // where the iterators begin
   int64 dtype, out_dtype;
   int64 width;            // rows in a tile
   int64 group;            // 0 to go by rows
@@ -139,13 +141,13 @@ struct FoldPlan {
 // second launch, in which an item is a tile, `joins` them in order. The cuts depend on the shape
 // alone, so the bits do not depend on the threads.
 template <class Op>
-void fold(ok::Range items, const void* x, void* first, void* second, void* scratch,
+void reduce(ok::Range items, const void* x, void* first, void* second, void* scratch,
           const int64* settings, const int64* across_axes, const int64* along_axes, double option,
           bool joins) {
-  const auto& plan = *reinterpret_cast<const FoldPlan*>(settings);
+  const auto& plan = *reinterpret_cast<const ReducePlan*>(settings);
   const auto &across = Axes<2>::at(across_axes), &along = Axes<2>::at(along_axes);
   const Op op(plan.bits, option);
-  Folder<Op> folder(op, {x, Dtype(plan.dtype)}, along, across.step(0));
+  Reducer<Op> reducer(op, {x, Dtype(plan.dtype)}, along, across.step(0));
   const int64 parts = joins ? 1 : plan.parts;
 
   for (int64 item = items.begin; item < items.end; ++item) {
@@ -154,10 +156,10 @@ void fold(ok::Range items, const void* x, void* first, void* second, void* scrat
     const auto saved = [&](int64 part) {
       return static_cast<typename Op::Partial*>(scratch) + (tile * plan.parts + part) * plan.width;
     };
-    auto* partials = folder.partials;
+    auto* partials = reducer.partials;
 
     if (joins) {
-      folder.clear(width);
+      reducer.clear(width);
       OK_SCALAR_LOOP for (int64 k = 0; k < plan.parts; ++k) {
         const auto* other = saved(k);
         OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) {
@@ -166,8 +168,8 @@ void fold(ok::Range items, const void* x, void* first, void* second, void* scrat
       }
     } else {
       const int64 begin = part * plan.part_size, end = least(begin + plan.part_size, along.size);
-      if (plan.group) folder.by_columns(plan.start + at[0], width, begin, end, plan.group);
-      else folder.by_rows(plan.start + at[0], width, begin, end);
+      if (plan.group) reducer.by_columns(plan.start + at[0], width, begin, end, plan.group);
+      else reducer.by_rows(plan.start + at[0], width, begin, end);
     }
 
     if (parts > 1) {
@@ -177,13 +179,13 @@ void fold(ok::Range items, const void* x, void* first, void* second, void* scrat
     const Dtype dtype = Dtype(plan.out_dtype);
     const int64 to = plan.out_start + at[1];
     if (first) {
-      folder.finish(Target<typename Op::Result>{first, dtype}, to, across.step(1), width,
+      reducer.finish(Target<typename Op::Result>{first, dtype}, to, across.step(1), width,
                     [&](auto partial) { return op.first(partial, along.size); });
     }
     if constexpr (Op::has_second) {
       if (!second) continue;
       const Target<typename Op::Second> target = {second, Op::has_position ? Dtype::int64 : dtype};
-      folder.finish(target, to, across.step(1), width,
+      reducer.finish(target, to, across.step(1), width,
                     [&](auto partial) { return op.second(partial, along.size); });
     }
   }

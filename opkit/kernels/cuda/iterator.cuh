@@ -1,4 +1,4 @@
-// From a thread's number to its elements. A kernel gets bare pointers, so strides come in a Walk.
+// From a thread's number to its elements. A kernel gets bare pointers, so strides come in an Iterator.
 //
 // Settings: Index is int, or int64 where an offset or a count needs it; most_axes.
 
@@ -19,8 +19,8 @@ struct Divisor {
   }
 };
 
-// A shape, and each operand's strides over it. Filled by walks.py.
-template <int operands> struct Walk {
+// A shape, and each operand's strides over it. Filled by launch.py.
+template <int operands> struct Iterator {
   Index count, rank;
   struct Axis { Divisor length; Index strides[operands]; } axes[most_axes];  // innermost first
 

@@ -1,0 +1,1 @@
+"""Operators that copy elements to other places: casts, joins, padding and rearrangements."""

@@ -1,0 +1,1 @@
+"""Softmax, and layer, group and batch normalization."""

@@ -1,0 +1,1 @@
+"""Operators that compute each element from the inputs' elements at the same index."""

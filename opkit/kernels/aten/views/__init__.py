@@ -1,0 +1,1 @@
+"""Operators that give another view of the same storage."""

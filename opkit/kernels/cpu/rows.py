@@ -1,0 +1,58 @@
+"""The Python side of runs.h: iterators over rows, and the axis that vectors follow.
+
+A row is the elements that go into one result, or share their statistics. `along` iterates through a
+row, and `across` from row to row. The first operand of both is the input.
+"""
+
+from collections.abc import Sequence
+
+from opkit.backends import sources
+from opkit.backends.iterator import Axis, Ints, TensorIterator, coalesce_axes, flat, other_axes
+from opkit.backends.launch import Buffer
+from opkit.core.dtypes import DType
+from opkit.kernels.cpu.launch import KERNELS
+
+RUN_LENGTH = sources.constant(KERNELS / "cpu/runs.h", "run_length")
+_DTYPES = sources.enumerators(KERNELS / "cpu/hints.h", "Dtype")
+_RUN_CYCLES = 12  # to start and finish a run
+
+
+def code(dtype: DType) -> int:
+    """Its value in the C++ enum `Dtype`."""
+    return _DTYPES.index("boolean" if dtype.kind == "b" else dtype.name)
+
+
+def iterator(lens: Ints, axes: Sequence[int], *strides: Ints) -> TensorIterator:
+    """The axis that is cheapest to follow goes innermost. With none, it has one of length 1."""
+    found = coalesce_axes(lens, axes, *strides)
+    every = list(found.axes) or [Axis(1, (1,) * len(strides))]
+    every.insert(0, every.pop(every.index(min(every, key=cycles))))
+    return found._replace(axes=tuple(every))
+
+
+def cycles(axis: Axis) -> float:
+    """A rough cost for each element, if vectors follow `axis`."""
+    step = axis.strides[0]
+    # Other steps are gathered one by one, and the longer they are the less of a cache line is used.
+    return _RUN_CYCLES / axis.length + (0 if step == 1 else 1 + min(abs(step) / 16, 3))
+
+
+def packed(over: TensorIterator) -> Ints:
+    """The fields of `Axes`."""
+    return (over.size, len(over.axes), *flat(over.axes))
+
+
+def tiles(across: TensorIterator, most: int) -> tuple[int, int]:
+    """How many tiles the rows make, and the rows in each: `most` or fewer, shared out evenly."""
+    length = across.axes[0].length
+    each = -(-length // most)
+    width = min(-(-length // (each * 16)) * 16, most, length)  # whole cache lines, if it can be
+    return across.size // length * -(-length // width), width
+
+
+def across_and_along(
+    source: Buffer, axes: Sequence[int], out: Buffer
+) -> tuple[TensorIterator, TensorIterator]:
+    """The two iterators of a kernel that writes a result for each element."""
+    kept, strides = other_axes(axes, source.ndim), (source.strides, out.strides)
+    return iterator(source.lens, kept, *strides), iterator(source.lens, axes, *strides)
