@@ -9,10 +9,13 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from opkit.core import dtypes
 from opkit.core.conditions import known, require
-from opkit.core.dims import Dim, SymDim, apply, maximum, minimum, select
+from opkit.core.dims import Dim, SymDim, apply, is_too_long, maximum, minimum, select
 from opkit.core.errors import UndecidedError
+from opkit.graph.assumptions import assume
 from opkit.graph.shapes import Element, Ratio
 
 _LONGEST = 2**20  # floats are followed where they are exact for all named lengths up to this
@@ -32,8 +35,27 @@ def converted(element: Any, dtype: dtypes.DType) -> Element:
     if isinstance(element, float):
         return None
     whole = _truncated(element.top, element.bottom) if isinstance(element, Ratio) else element
-    fits = dtype.itemsize >= 4 or known((whole >= 0) & (whole <= 127))
-    return whole if fits else None
+    if dtype.itemsize < 4:
+        return whole if known((whole >= 0) & (whole <= 127)) else None
+    return whole if _assume_no_overflow(whole, dtype) else None
+
+
+def _assume_no_overflow(whole: Dim, dtype: dtypes.DType) -> bool:
+    """False if it overflows at every size, or is too long to keep anyway."""
+    if is_too_long(whole):
+        return False
+    limits = np.iinfo(dtype)
+    # Every product of lengths overflows int64 at some size. Only those that can do so soon count.
+    if dtype == dtypes.int64 and apply("within", whole, int(limits.max), _LONGEST):
+        return True
+    return _assume_between(whole, int(limits.min), int(limits.max), f"as {dtype} overflows beyond.")
+
+
+def _assume_between(value: Dim, least: int, most: int, why: str) -> bool:
+    fits = (value >= least) & (value <= most)
+    if fits is not False:
+        assume(fits, why)
+    return fits is not False
 
 
 def _fits(ratio: Ratio, dtype: dtypes.DType) -> bool:
@@ -42,7 +64,9 @@ def _fits(ratio: Ratio, dtype: dtypes.DType) -> bool:
     while ratio.is_exact and isinstance(top, SymDim) and known(top % 2 == 0):
         top = top // 2
     digits = {dtypes.float32: 24, dtypes.float64: 53}.get(dtype, 0)
-    return bool(apply("within", top, 2**digits, _LONGEST))
+    if not apply("within", top, 2**digits, _LONGEST):
+        return False
+    return _assume_between(top, -(2**digits), 2**digits, f"as {dtype} rounds a larger number.")
 
 
 def _flag(condition: Any) -> Dim:

@@ -12,13 +12,12 @@ from opkit.core.dims import SymDim
 from opkit.core.errors import GraphError
 from opkit.graph import onnx_external, onnx_files
 from opkit.graph.onnx_files import inside
+from opkit.graph.onnx_import import is_length_name
 from opkit.graph.shapes import TensorShape, symbols
 
 Shapes: TypeAlias = Mapping[str, TensorShape | None]
 Info: TypeAlias = onnx.ValueInfoProto
 Dimension: TypeAlias = onnx.TensorShapeProto.Dimension
-
-_UNNAMED = ("", "?", "-1")
 
 
 def write_shapes(source: Path, shapes: Shapes, target: Path, resized: Collection[str]) -> None:
@@ -88,7 +87,7 @@ class _Labels:
         dims = getattr(shapes.get(info.name), "dims", None) or ()
         for ours, theirs in zip(dims, info.type.tensor_type.shape.dim, strict=False):
             name = theirs.dim_param
-            if not isinstance(ours, SymDim) or name in _UNNAMED:
+            if not isinstance(ours, SymDim) or not is_length_name(name):
                 continue
             if is_input or (self.depends_on_data(ours) and name not in self._taken):
                 self._theirs.setdefault(str(ours), name)
@@ -116,7 +115,7 @@ def _store(shape: TensorShape, info: Info, labels: _Labels) -> None:
     for axis, length in enumerate(shape.dims):
         dim = stored.shape.dim[axis] if axis < len(stored.shape.dim) else stored.shape.dim.add()
         is_stated = (
-            dim.dim_value >= 0 if dim.HasField("dim_value") else dim.dim_param not in _UNNAMED
+            dim.dim_value >= 0 if dim.HasField("dim_value") else is_length_name(dim.dim_param)
         )
         if isinstance(length, int):
             dim.dim_value = length

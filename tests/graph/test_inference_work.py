@@ -4,7 +4,7 @@ import itertools
 import sys
 
 import pytest
-from onnx_models import check_named, parse
+from onnx_models import check_named, parse, random_feed, runtime_session
 from sympy.core.cache import clear_cache
 
 import opkit as ok
@@ -147,3 +147,30 @@ def test_huge_constants_are_never_made():
 def test_a_mismatch_among_many_inputs_is_explained(op):
     with pytest.raises(ok.ShapeError, match="the 3 on axis 0 comes from axis 0 of input 'z'"):
         infer(wide(op, "2, 4", 60, extra="3, 4"))
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "float[A, 2] a, float[B, 1] b, float[C, 3] c",
+        "float[A, D] a, float[B, 1] b, float[C, D] c",
+        "float[A, D] a, float[B, E] b, float[C, D] c",
+        "float[A, 1, D] a, float[B, 2, D] b, float[A, C, E] c",
+    ],
+)
+def test_a_concat_of_several_has_the_runtimes_shape_where_it_is_allowed(onnxruntime, inputs):
+    model = parse(f"g ({inputs}) => (y) {{ y = Concat <axis=1> (a, b, c) }}")
+    g, session = graph.from_onnx(model), runtime_session(onnxruntime, model)
+    report, names = graph.infer(g), sorted(g.symbols())
+    for row in itertools.product(range(3), repeat=len(names)):
+        sizes = dict(zip(names, row, strict=True))
+        feed = random_feed(model, sizes)
+        try:
+            (result,) = session.run(None, feed)
+        except Exception as error:
+            assert "ONNXRuntimeError" in str(error)
+            continue
+        if result.size == sum(each.size for each in feed.values()):  # else part is uninitialised
+            assert all(graph.at(report.conditions, **sizes)), sizes
+            assert graph.at(report.values["y"], **sizes) == result.shape, sizes
+            assert graph.run(g, feed)[0].shape == result.shape

@@ -77,7 +77,7 @@ def _bases(expr: Expr) -> list[Expr]:
 
 def _is_exact(facts: Facts, expr: Expr) -> bool:
     """Whether it is a division by a number that is known to leave no remainder."""
-    if not (facts.known and isinstance(expr, t.FloorDiv) and expr.args[1].is_Integer):
+    if facts.is_empty or not (isinstance(expr, t.FloorDiv) and expr.args[1].is_Integer):
         return False
     return bounds(facts, t.plus(expr.args[0], expr, -expr.args[1].p)) == (0, 0)
 

@@ -1,8 +1,7 @@
 """What is known about the symbols so far, and the answers that have been worked out from it."""
 
 import functools
-from collections import ChainMap
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
 from opkit.core.symbolic.terms import Expr, NonZero, symbols
@@ -20,25 +19,35 @@ class Facts:
         self.inputs = inputs  # the place of each input's symbol; any other depends on data
         self.depth = 0  # how many suppositions deep it is
         self._own: dict[tuple[str, Expr], Any] = {}
-        self.known: MutableMapping[Any, Any] = self._own
-        if parent is not None:
-            self.known = ChainMap(self._own, parent.known)
+        self._layers: list[dict[tuple[str, Expr], Any]] = [self._own]
+        self._layers += parent._layers if parent else []
         self.trail: list[tuple[tuple[str, Expr], Any]] = []  # each key stored, and its old value
         self.remembered: dict[Any, Any] = {}
 
+    @property
+    def is_empty(self) -> bool:
+        return not any(self._layers)
+
+    def _known(self, *key: Any) -> Any:
+        for layer in self._layers:
+            if layer and (value := layer.get(key)) is not None:
+                return value
+        return None
+
     def range(self, core: Expr) -> Range | None:
-        return self.known.get(("range", core))
+        found: Range | None = self._known("range", core)
+        return found
 
     def replacement(self, symbol: Expr) -> Expr:
         """What a symbol was found to equal, or None."""
-        return self.known.get(("equal", symbol))
+        return self._known("equal", symbol)
 
     def holds(self, claim: Expr) -> bool:
-        return ("holds", claim) in self.known
+        return self._known("holds", claim) is not None
 
     def is_free(self, expr: Expr) -> bool:
         """Whether it is a symbol that may still have any value. A wide broadcast has many."""
-        return bool(expr.is_Symbol) and ("bound", expr) not in self.known
+        return bool(expr.is_Symbol) and self._known("bound", expr) is None
 
     def remember(self, question: Any, answer: Any) -> None:
         if len(self.remembered) >= _MOST_REMEMBERED:
