@@ -40,6 +40,8 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
         try:
             walk.all_nodes({})
         except (ShapeError, IndexingError) as error:
+            if not walk.node.inputs:  # a guard on an input, which says all there is to say
+                raise
             imposed = list(zip(ledger.conditions, walk.imposers, strict=False))
             ledger.keep_first(len(imposed))
             error.args = ("\n".join([str(error), *explaining.clash(walk.node, imposed)]),)
