@@ -153,7 +153,7 @@ class Capture(DispatchMode):
             self._remember(tensor, self._twin(tensor))
         elif id(tensor) not in self._seen:
             self._foreign.add(tensor.storage)
-            self._remember(tensor, as_value(self.graph.constant(plain(tensor))))
+            self._remember(tensor, self._constant(tensor))
             return self._seen[id(tensor)].value
         seen = self._seen[id(tensor)]
         if seen.writes != self._writes[tensor.storage]:
@@ -161,6 +161,10 @@ class Capture(DispatchMode):
         if seen.digest is not None and seen.digest != _digest(tensor):
             raise _changed("outside an operator call, as through an array that shares its memory")
         return seen.value
+
+    def _constant(self, tensor: Tensor) -> Value:
+        """Copied as an array, which takes no call that this mode would record."""
+        return as_value(self.graph.constant(plain(tensor).numpy()))
 
     def _twin(self, tensor: Tensor) -> Value:
         """The value of a second handle on a view, such as autograd saves and `copy.copy` makes."""
@@ -195,7 +199,7 @@ class Capture(DispatchMode):
         self._pinned.add(value)
         now = found.tolist() if found.descriptor.numel <= _SHOWN else "what the examples gave"
         message = f"the captured function read {value.name!r} {how}, so it must be {now}."
-        add_check(self.graph, ASSERT_EQUAL, [value, as_value(self.graph.constant(found))], message)
+        add_check(self.graph, ASSERT_EQUAL, [value, self._constant(tensor)], message)
 
     def read_shape(self, tensor: Tensor) -> None:
         if seen := self._seen.get(id(tensor)):

@@ -175,6 +175,7 @@ def test_a_0_dim_index_is_an_input_like_any_other():
 
 def test_a_check_asks_for_no_more_than_was_read():
     g = graph.capture(lambda x: x * x[0].item() if x[1] else x, {"x": ok.tensor([2.0, 1.0, 0.0])})
+    assert len(passes.remove_dead_nodes(g).nodes) == len(g.nodes)
     assert graph.run(g, {"x": [2.0, 5.0, 7.0]})[0].tolist() == [4, 10, 14]
 
 
