@@ -155,14 +155,21 @@ class Operator:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of whatever holds an operator, such as a graph, holds the same operator."""
-        from opkit.dispatch.lookup import find_op  # it imports this module
-
-        return find_op, (self.schema.full_name,)
+        return _unpickled, (self.schema.full_name,)
 
     def __repr__(self) -> str:
         declaration = self.declaration
         shown = declaration.binder.schema if declaration else f"{self.name}, not defined"
         return f"<operator {shown}>"
+
+
+def _unpickled(name: str) -> Operator:
+    from opkit.dispatch.lookup import find_op  # it imports this module
+
+    if (found := find_op(name)) is None:
+        problem = f"the pickle holds the operator {name}. Define that before loading it."
+        raise RegistrationError(problem, ErrorCode.OperatorMissing)
+    return found
 
 
 def _undefined(name: str) -> RegistrationError:

@@ -102,3 +102,10 @@ def test_a_long_chain_does_not_exhaust_the_stack():
     g.push("y", value)
     for other in (copy.deepcopy(g), pickle.loads(pickle.dumps(g))):
         assert graph.run(other, {"x": 3})[0].item() == 3
+
+
+def test_an_operator_that_is_not_defined_is_named():
+    with ok.Library("demo") as lib:
+        saved = pickle.dumps(lib.op("double(Tensor x) -> Tensor", lambda x: x * 2))
+    with pytest.raises(ok.RegistrationError, match="holds the operator demo::double"):
+        pickle.loads(saved)

@@ -12,6 +12,7 @@ from opkit.graph.nodes import Node, Value, post_order, substituted
 from opkit.graph.report import Report
 from opkit.graph.rules import Answer, Rule
 from opkit.graph.shapes import TensorShape
+from opkit.graph.signature import Signature
 
 MOST_NODES = 5000
 
@@ -37,6 +38,8 @@ def copied(graph: Graph, most: int | None = None, seen: dict[int, Graph] | None 
         other.pulls += [twin] * (node in pulls)
         other.pushes += [twin] * (node in pushes)
     other.values = {name: values[value] for name, value in graph.values.items() if value in values}
+    if len(other.pulls) == len(graph.pulls):  # what a file declares is for its own input shapes
+        other._signature = Signature(graph._signature.guards)
     return other
 
 
