@@ -32,6 +32,9 @@ class TensorIterator(NamedTuple):
         )
         return max(self.size, *spans)
 
+    def __repr__(self) -> str:
+        return f"iterator{[axis.length for axis in self.axes]}"
+
 
 def coalesce(lens: Sequence[int], *strides: Sequence[int], leader: int = 0) -> TensorIterator:
     """The iterator over operands of one shape, in the memory order of the operand `leader`."""

@@ -4,10 +4,8 @@ Once an operator knows its operands' descriptors, it is specialized: it lists th
 in a `Schedule`, with their buffers and integer parameters. The schedule holds no memory, so it can
 be printed, kept for the next call, or made part of a compiled graph's.
 
-    schedule on cpu
-      0: float32[2, 3]     an operand
-      1: float32[2, 3]     an operand
-      loop[ok::exp(self)](%0, %1)
+    %0 = float32[256, 256], %1 = float32[256, 256]
+    loop[ok::exp(self)](%0, %1)
 """
 
 import ctypes
@@ -253,7 +251,7 @@ class Schedule:
         self.launches += [launch.moved(lambda b: _within(b, homes)) for launch in other.launches]
 
     def run(self, operands: list[Operand]) -> None:
-        """Run every launch. All are compiled before the first starts, so a failure writes nothing."""
+        """Run every launch. All are compiled first, so a compile error leaves `out` alone."""
         loaded = self._loaded or self._load()
         if loaded.own:
             device = self.device

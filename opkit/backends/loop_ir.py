@@ -87,8 +87,9 @@ def step_function(number: int, step: Step, first_parameter: str = "") -> str:
         safe = {name: f"{other}_" for name, other in safe.items()}
     parameters = [f"{c_type(p.casts[-1])} {safe.get(p.name, p.name)}" for p in step.parameters]
     expression = _UNQUALIFIED_NAME.sub(lambda name: safe.get(name[0], name[0]), step.expression)
+    signature = ", ".join(filter(None, [first_parameter, *parameters]))
     return (
-        f"OK_INLINE auto step{number}({', '.join(filter(None, [first_parameter, *parameters]))}) {{\n"
+        f"OK_INLINE auto step{number}({signature}) {{\n"
         f"  using T = {c_type(step.compute)};\n"
         f"  return {expression};\n}}\n"
     )

@@ -38,5 +38,7 @@ def constant(file: Path, name: str) -> int:
 
 def enumerators(file: Path, name: str) -> list[str]:
     """The names in an `enum`, in the order of their values."""
-    (names,) = re.findall(rf"^enum (?:class )?{name}\b[^{{]*\{{([^}}]*)\}}", read(file), re.MULTILINE)
+    (names,) = re.findall(
+        rf"^enum (?:class )?{name}\b[^{{]*\{{([^}}]*)\}}", read(file), re.MULTILINE
+    )
     return re.findall(r"\w+", names)

@@ -23,11 +23,11 @@ from opkit.core.errors import ArgumentError, GraphError, OpkitError
 from opkit.core.storage import Storage, allocate
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.checks import ASSERT_EQUAL, ASSERT_SHAPE, add_check
 from opkit.graph.compiler.caller import undisturbed
-from opkit.graph.compiler.purity import is_random
 from opkit.graph.inference import infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, Node, Value, as_value, post_order, substituted
@@ -100,7 +100,7 @@ class Capture(DispatchMode):
             )
             if "as_strided" in op.name:
                 self._strides_read.add(arguments[0])
-            if is_random(recorded):
+            if Tag.nondeterministic_seeded in recorded.tags:
                 self._keep_in_order(node, tensors[0])
             if op.schema.is_mutable:
                 self._written(result, recorded, node, args, kwargs)

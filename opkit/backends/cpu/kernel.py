@@ -146,7 +146,7 @@ def _ints(parameter: Parameter, value: object) -> "array.array[int]":
 
 
 class _UserLaunch:
-    """What `Kernel.fit` returns: a schedule of one launch, which checks the tensors that it gets."""
+    """What `Kernel.fit` returns: a schedule of one launch, and checks of the tensors it gets."""
 
     def __init__(
         self, kernel: Kernel, count: int, arguments: Sequence[object], cost: float

@@ -1,34 +1,51 @@
 """The operator of a fused node: a small graph of pointwise calls, which becomes one C++ loop."""
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
+from opkit.backends.launch import Buffer, Operand, Schedule
+from opkit.backends.loop_ir import Loop, Parameter, Step
+from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.schema import Schema
 from opkit.graph.compiler.caller import needs_dispatcher
-from opkit.graph.compiler.loops import Fit, fit_loop
-from opkit.graph.compiler.placeholders import placeholder, results_of
-from opkit.graph.compiler.purity import is_stock
+from opkit.graph.compiler.placeholders import placeholder, results_of, specialized
+from opkit.graph.compiler.purity import is_pure, is_stock, stock_definition
 from opkit.graph.compiler.rewriting import is_a
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import PULL, PUSH, Node, Value, substituted
-from opkit.kernels import libraries
+from opkit.kernels import elementwise, libraries
+from opkit.kernels.numbers import number_array
+from opkit.kernels.patterns.definition import cache, remember
+from opkit.kernels.patterns.pointwise import Pointwise
+
+Visit: TypeAlias = Callable[[Operator, Sequence[Any], dict[str, Any]], list[Tensor]]
 
 # Who compiles a graph is ready to wait for the compiler, so less work is enough than in one call.
 WORTH_COMPILING = 4096
-_MOST_FITS = 32
 _SCHEMA = parse_schema("graph::fused(Tensor[] inputs) -> Tensor[]")
+_COPIES = ("aten::clone", "aten::_to_copy")  # they are no pointwise operators, but can be steps
 
 
 def is_compiled(numel: int) -> bool:
     """Whether tensors of this size call for the optimized library."""
     is_large = numel >= WORTH_COMPILING
     return numel > 0 and libraries.choose(libraries.WORTH_COMPILING * is_large)[0] == "optimized"
+
+
+class _Call(NamedTuple):
+    """One call of a fused node's body, on fake tensors."""
+
+    op: Operator
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Tensor
 
 
 class Fused(Operator):
@@ -39,48 +56,136 @@ class Fused(Operator):
         self.calls = [node for node in body.nodes if not is_a(node, PULL, PUSH)]
         names = [node.op_name.partition("::")[2].partition(".")[0] for node in self.calls]
         super().__init__(f"fused[{', '.join(names)}]")
-        self._fits: dict[Hashable, Fit | None] = {}
 
     @property
     def schema(self) -> Schema:
         return _SCHEMA
 
+    @property
+    def tags(self) -> frozenset[Tag]:
+        return frozenset({Tag.pointwise, *[Tag.pure] * all(map(is_pure, self.body.nodes))})
+
     def __call__(self, /, *inputs: Any, **_: Any) -> list[Tensor]:
         is_plain = all(each.storage.device is CPU for each in inputs)
-        if is_plain and not needs_dispatcher(inputs) and all(is_stock(n.op) for n in self.calls):
-            fit = self.fit([each.descriptor for each in inputs])
-            if fit and is_compiled(int(fit.results[0].numel)):
-                results = [new_tensor(result, CPU) for result in fit.results]
-                fit.launcher(*inputs, *fit.numbers, *results)
-                return results
-        return self.walk(inputs, lambda op, args, kwargs: tensors_in(op(*args, **kwargs)))
+        if not is_plain or needs_dispatcher(inputs) or not all(is_stock(n.op) for n in self.calls):
+            return self.interpret(inputs, lambda op, args, kwargs: tensors_in(op(*args, **kwargs)))
+        key = self, libraries.current_library(), *[each.descriptor.key for each in inputs]
+        schedule, descriptors = cache.get(key) or remember(key, self._specialize_eagerly(inputs))
+        results = [new_tensor(descriptor, CPU) for descriptor in descriptors]
+        schedule.run([*inputs, *results])
+        return results
 
-    def walk(self, inputs: Sequence[Tensor], call: Callable[..., list[Tensor]]) -> list[Tensor]:
-        """The body's outputs, where `call(op, args, kwargs)` gives each node's."""
+    def _specialize_eagerly(
+        self, inputs: Sequence[Tensor]
+    ) -> tuple[Schedule, list[TensorDescriptor]]:
+        results = [each.descriptor for each in self.results_of(inputs)]
+        return self.specialize(inputs, as_loop=is_compiled(int(results[0].numel))), results
+
+    def interpret(self, inputs: Sequence[Tensor], visit: Visit) -> list[Tensor]:
+        """The body's outputs, where `visit(op, args, kwargs)` gives each node's."""
         tensors = {p.outputs[0]: each for p, each in zip(self.body.pulls, inputs, strict=True)}
         for node in self.calls:
             args, kwargs = substituted((node.arguments, node.attributes), Value, tensors.get)
-            (tensors[node.outputs[0]],) = call(node.op, args, kwargs)
+            (tensors[node.outputs[0]],) = visit(node.op, args, kwargs)
         return [tensors[push.inputs[0]] for push in self.body.pushes]
 
     def results_of(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Placeholders, with the strides that the calls one by one would give."""
-        return self.walk(inputs, results_of)
+        """Fake tensors, with the strides that the calls one by one would give."""
+        return self.interpret(inputs, results_of)
 
-    def fit(self, inputs: Sequence[TensorDescriptor]) -> Fit | None:
-        """Nothing is compiled until the loop runs."""
-        key = *[each.key for each in inputs], *[node.op.declaration for node in self.calls]
-        fits = self._fits
-        if key not in fits:
-            fits = self._fits = {} if len(fits) >= _MOST_FITS else fits
-            fits[key] = fit_loop(self.walk, [placeholder(each) for each in inputs])
-        return fits[key]
+    def specialize(self, inputs: Sequence[Tensor], as_loop: bool) -> Schedule:
+        """Its operands are the inputs and then the outputs. Without `as_loop`, nothing is fused."""
+        calls: list[_Call] = []
+
+        def visit(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+            calls.append(_Call(op, args, kwargs, results_of(op, args, kwargs)[0]))
+            return [calls[-1].result]
+
+        inputs = [placeholder(each.descriptor) for each in inputs]
+        outputs, schedule = self.interpret(inputs, visit), Schedule(CPU)
+        buffers = {id(each): schedule.operand(each) for each in (*inputs, *outputs)}
+        if not (as_loop and _add_loop(schedule, calls, inputs, outputs, buffers)):
+            _add_one_by_one(schedule, calls, buffers)
+        return schedule
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Fused, (self.body,)
 
     def __repr__(self) -> str:
         return f"<operator {self.name}>"
+
+
+def _add_loop(
+    schedule: Schedule,
+    calls: list[_Call],
+    inputs: list[Tensor],
+    outputs: list[Tensor],
+    buffers: dict[int, Buffer],
+) -> bool:
+    """Add one loop for all the calls. False, with nothing added, if they cannot be one."""
+    found = [step for call in calls if (step := step_of(call.op, call.args, call.kwargs))]
+    if len(found) < len(calls) or any(output.shape != outputs[0].shape for output in outputs):
+        return False
+    # Numbers are operands and not literals, so that x * 2 and x * 3 share one compiled loop.
+    numbers = {_identity(x): x for _, given in found for x in given if not isinstance(x, Tensor)}
+    read = [buffers[id(each)] for each in inputs]
+    read += [schedule.constant(number_array(number)) for number in numbers.values()]
+    order = [*map(id, inputs), *numbers, *(id(call.result) for call in calls)]
+    values = {identity: number for number, identity in enumerate(order)}
+
+    def numbered(step: Step, operands: list[Operand]) -> Step:
+        pairs = zip(step.parameters, operands, strict=True)
+        return step._replace(
+            parameters=tuple(p._replace(value=values[_identity(x)]) for p, x in pairs)
+        )
+
+    stored = tuple((values[id(output)], output.dtype) for output in outputs)
+    loop = Loop(tuple(x.dtype for x in read), tuple(numbered(*each) for each in found), stored)
+    elementwise.run_loop(schedule, loop, *read, *(buffers[id(output)] for output in outputs))
+    return True
+
+
+def _identity(operand: Operand) -> Hashable:
+    return id(operand) if isinstance(operand, Tensor) else repr(operand)
+
+
+def _add_one_by_one(schedule: Schedule, calls: list[_Call], buffers: dict[int, Buffer]) -> None:
+    """The values between the calls are scratch memory."""
+    for op, args, kwargs, result in calls:
+        if id(result) not in buffers:
+            lens = tuple(map(int, result.shape))
+            buffers[id(result)] = schedule.scratch(result.dtype, lens, result.descriptor.dim_order)
+        own, operands = specialized(op, args, kwargs)
+        given = [
+            buffers[id(x)] if isinstance(x, Tensor) else schedule.constant(number_array(x))
+            for x in (*operands, result)
+        ]
+        schedule.extend(own, given)
+
+
+def step_of(
+    op: object, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Step, list[Operand]] | None:
+    """A call as a step of a loop, with the tensor or number behind each parameter, if it is one."""
+    if not isinstance(op, Operator) or op.schema.is_mutable:
+        return None
+    definition, stack = stock_definition(op), op.binder.bind(args, kwargs)
+    if definition is not None and op.name in _COPIES:
+        return _copy_step(stack[0], definition.plan(stack).results[0].dtype)
+    if not isinstance(definition, Pointwise):
+        return None
+    plan = definition.plan(stack)
+    if plan.step is None or definition.divides_integers(plan):  # a loop cannot raise an error
+        return None
+    return plan.step, [stack[place] for place in plan.operand_places]
+
+
+def _copy_step(source: Tensor, dtype: dtypes.DType) -> tuple[Step, list[Operand]] | None:
+    # C++ leaves floats that an integer cannot hold undefined, and would round a float64 twice.
+    narrows = source.dtype == dtypes.float32 and dtype in dtypes.FLOATS
+    if not (narrows or dtype in (source.dtype, dtypes.float32, dtypes.float64)):
+        return None
+    return Step("self", (Parameter("self", 0, (source.dtype,)),), source.dtype, dtype), [source]
 
 
 def without_device(op: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:

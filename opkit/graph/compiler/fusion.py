@@ -10,8 +10,7 @@ from contextlib import suppress
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
-from opkit.graph.compiler.fused import fused_from
-from opkit.graph.compiler.loops import step_of
+from opkit.graph.compiler.fused import fused_from, step_of
 from opkit.graph.compiler.placeholders import placeholder
 from opkit.graph.compiler.rewriting import Rewriter
 from opkit.graph.domains import NUMBER

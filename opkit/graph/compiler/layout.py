@@ -1,29 +1,34 @@
-"""Where each value of a lowered graph lies: in which storage, at what offset, with what strides."""
+"""A lowered graph as one schedule: where each value lies, and the launches of each node."""
 
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
+from opkit.backends.cpu.loops import LoopLaunch
+from opkit.backends.launch import Buffer, Launch, Operand, Schedule
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import CPU
+from opkit.core.dtypes import DType
 from opkit.core.errors import OpkitError
+from opkit.core.storage import Storage
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fused import Fused, fused_from, is_compiled
-from opkit.graph.compiler.fusion import is_fusable
-from opkit.graph.compiler.loops import Fit
-from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of
+from opkit.graph.compiler.fused import Fused, is_compiled
+from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of, specialized
 from opkit.graph.compiler.rewriting import FORWARD, is_a
 from opkit.graph.domains import NUMBER
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, CONSTANT, PULL, PUSH, Node, Value, substituted
+from opkit.kernels.libraries import OPTIMIZED, PORTABLE, current_library, kernel_library
+from opkit.kernels.numbers import number_array
 
 
 class Layout:
-    """`tensors` has a placeholder for each value of known shape, and a constant's own tensor.
+    """`tensors` has a fake tensor for each value of known shape, and a constant's own tensor.
 
     `steps` are the nodes that compute, in order. A view is none: it only names part of a storage.
-    `kept` are those of them that run through the dispatcher and allocate their own results.
-    `loops` has the generated loop of each step that has one, with the values that it reads.
+    `fallbacks` are those of them that run through the dispatcher and allocate their own results.
+    The others have `launches`, the same that an eager call has, on the slots of `schedule`.
 
     One large step makes all of them optimized: between large steps, NumPy's code has left the
     caches, and a small portable call costs as much as a large loop.
@@ -33,8 +38,7 @@ class Layout:
         self.graph = graph
         self.tensors: dict[Value, Tensor] = {}
         self.steps: list[Node] = []
-        self.kept: set[Node] = set()
-        self.loops: dict[Node, tuple[Fit, list[Value]]] = {}
+        self.fallbacks: set[Node] = set()
         for node in graph.nodes:
             if is_a(node, PULL):
                 self.tensors[node.outputs[0]] = placeholder(inputs[node.name])
@@ -42,21 +46,35 @@ class Layout:
                 self.tensors[node.outputs[0]] = node.attributes["value"].tensor
             elif not is_a(node, PUSH):
                 self._add(node)
-        planned = [node for node in self.steps if node not in self.kept]
-        touched = (self.tensors[v] for node in planned for v in (*node.inputs, *node.outputs))
-        self.is_optimized = is_compiled(max((int(t.descriptor.numel) for t in touched), default=0))
-        for node in planned if self.is_optimized else ():
-            self._fit_loop(node)
+
+        self.schedule = Schedule(CPU)
+        self._slots: dict[tuple[Storage, DType], tuple[Buffer, int]] = {}
+        self.buffers = {value: self._buffer(tensor) for value, tensor in self.tensors.items()}
+        self.launches: dict[Node, list[Launch]] = {}
+        self.scratch: dict[Node, list[int]] = {}  # the slots that only this step uses
+        planned = [node for node in self.steps if node not in self.fallbacks]
+        touched = (self.buffers[v] for node in planned for v in (*node.inputs, *node.outputs))
+        self.is_optimized = is_compiled(max((buffer.numel for buffer in touched), default=0))
+        with kernel_library(OPTIMIZED if self.is_optimized else current_library()):
+            for node in planned:
+                self._add_launches(node)
+
+    def loop_of(self, node: Node) -> LoopLaunch | None:
+        """The generated loop of a pointwise step, if that is all there is to it."""
+        launches = self.launches.get(node, [])
+        if len(launches) == 1 and Tag.pointwise in node.op.tags:
+            return launches[0] if isinstance(launches[0], LoopLaunch) else None
+        return None
 
     def _add(self, node: Node) -> None:
         results = self._results(node)
         if results is None:
             self.steps.append(node)
-            self.kept.add(node)
+            self.fallbacks.add(node)
             for value in node.outputs:
-                if value.shape is not None:
-                    dims: Any = value.shape.dims
-                    self.tensors[value] = placeholder(TensorDescriptor(value.shape.dtype, dims))
+                if (shape := value.shape) is not None:
+                    descriptor = TensorDescriptor(shape.dtype, shape.dims)  # type: ignore[arg-type]
+                    self.tensors[value] = placeholder(descriptor)
             return
         self.tensors.update(zip(node.outputs, results, strict=True))
         if all(results[0].storage is not self.tensors[value].storage for value in node.inputs):
@@ -76,11 +94,32 @@ class Layout:
             return results if len(results) == len(node.outputs) else None
         return None
 
-    def _fit_loop(self, node: Node) -> None:
-        """A pointwise node on its own is a loop of one step."""
-        is_fused = isinstance(node.op, Fused)
-        is_copy = node.op_name in ("aten::clone", "aten::_to_copy")  # their own kernels use tiles
-        if is_fused or (not is_copy and is_fusable(node)):
-            op, inputs = (node.op, node.inputs) if is_fused else fused_from([node], node.outputs)
-            if fit := op.fit([self.tensors[value].descriptor for value in inputs]):
-                self.loops[node] = fit, list(inputs)
+    def _buffer(self, operand: Operand) -> Buffer:
+        """The first tensor over a storage gets a slot, and later ones are views of that."""
+        if not isinstance(operand, Tensor):
+            return self.schedule.constant(number_array(operand))
+        key, offset = (operand.storage, operand.dtype), int(operand.offset)
+        if key not in self._slots:
+            is_fake = operand.storage.buffer is None
+            add = self.schedule.operand if is_fake else self.schedule.constant
+            self._slots[key] = add(operand), offset
+        whole, start = self._slots[key]
+        return whole.view([*map(int, operand.shape)], [*map(int, operand.strides)], offset - start)
+
+    def _add_launches(self, node: Node) -> None:
+        args, kwargs = substituted((node.arguments, node.attributes), Value, self.tensors.get)
+        if isinstance(node.op, Fused):
+            own, operands = node.op.specialize(args, as_loop=self.is_optimized), list(args)
+        else:
+            try:
+                own, operands = specialized(node.op, args, kwargs)
+            except OpkitError:  # the portable kernel raises it when the step runs, as under `run`
+                with kernel_library(PORTABLE):
+                    own, operands = specialized(node.op, args, kwargs)
+        schedule = self.schedule
+        given = [*map(self._buffer, operands), *(self.buffers[value] for value in node.outputs)]
+        launches, slots = len(schedule.launches), len(schedule.slots)
+        schedule.extend(own, given)
+        self.launches[node] = schedule.launches[launches:]
+        added = range(slots, len(schedule.slots))
+        self.scratch[node] = [slot for slot in added if slot in schedule.scratch_slots]

@@ -15,6 +15,7 @@ from opkit.core.keys import KeySet
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.local import exclude_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph.capturing import without_defaults
@@ -24,7 +25,13 @@ from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.decompositions import decomposed
 from opkit.graph.compiler.fused import Fused, without_device
 from opkit.graph.compiler.placeholders import CannotPlan, placeholder, results_of
-from opkit.graph.compiler.purity import definition_of, is_pure, is_pure_op, is_stock, onnx_operators
+from opkit.graph.compiler.purity import (
+    is_pure,
+    is_pure_op,
+    is_stock,
+    onnx_operators,
+    stock_definition,
+)
 from opkit.graph.compiler.rewriting import Rewriter, is_a
 from opkit.graph.constants import constant_of
 from opkit.graph.domains import NUMBER
@@ -38,6 +45,10 @@ from opkit.transforms.modes import DispatchMode
 
 _MOST_CALLS = 2000  # for one node: a longer loop is not unrolled
 _ON_CPU = KeySet.of("CPU")
+
+
+def _reads_storage(op: object) -> bool:
+    return isinstance(op, Operator) and Tag.reads_storage in op.tags
 
 
 class _Traced(Tensor):
@@ -69,7 +80,7 @@ class Lowering(DispatchMode):
         self._name, self._start = "", 0  # of the node in hand
         self._may_hold_tensors = False
         steps = running_order(old)  # for the same random numbers as under run
-        self._strides_matter = any("as_strided" in node.op_name for node in steps)
+        self._strides_matter = any(_reads_storage(node.op) for node in steps)
         with undisturbed(), slow("lowering the graph", len(steps)) as advance:
             for pull in old.pulls:
                 self._pull(pull, inputs[pull])
@@ -139,7 +150,7 @@ class Lowering(DispatchMode):
         self.operators.add(op)
         if len(self.graph.nodes) - self._start > _MOST_CALLS:
             raise CannotPlan(f"it makes over {_MOST_CALLS:,} calls")
-        definition, stack = definition_of(op), [*args, *kwargs.values()]
+        definition, stack = stock_definition(op), [*args, *kwargs.values()]
         if is_stock(op) and not op.schema.is_mutable:
             if definition is None or isinstance(definition, Composite):
                 with self:
@@ -160,7 +171,7 @@ class Lowering(DispatchMode):
         try:
             results = results_of(op, args, kwargs)
         except CannotPlan:
-            if not is_constant or "as_strided" in op.name:
+            if not is_constant or _reads_storage(op):
                 raise
             real = substituted((args, kwargs), _Traced, self.computed)  # nonzero of a constant
             return list(map(self._operand, tensors_in(op(*real[0], **real[1]))))

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opkit.core.storage import Storage
+from opkit.backends.launch import Buffer
 from opkit.graph.compiler.layout import Layout
-from opkit.graph.nodes import Node, Value
+from opkit.graph.nodes import Node
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 _MOST_LINES = 20
@@ -70,71 +70,68 @@ class _Life:
     nbytes: int
     first: int
     last: int
-    values: list[Value] = field(default_factory=list)
+    names: list[str] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
 
 
-def plan(layout: Layout) -> tuple[MemoryPlan, dict[Storage, int]]:
-    """The plan, and the offset of each storage that it holds."""
+def plan(layout: Layout) -> tuple[MemoryPlan, dict[int, int]]:
+    """The plan, and the offset of each slot of the layout's schedule that it holds."""
     lives = _lives(layout)
     offsets = _greedy_by_size(lives)
     change = np.zeros(len(layout.steps) + 1, np.int64)
     blocks, homes = [], {}
     for life, offset in zip(lives, offsets, strict=True):
-        names = tuple(value.name for value in life.values)
-        blocks.append(Block(names, offset, life.nbytes, life.first, life.last))
-        homes.update({layout.tensors[value].storage: offset for value in life.values})
+        blocks.append(Block(tuple(life.names), offset, life.nbytes, life.first, life.last))
+        homes.update(dict.fromkeys(life.slots, offset))
         change[[life.first, life.last + 1]] += life.nbytes, -life.nbytes
     steps = tuple(node.op_name for node in layout.steps)
     return MemoryPlan(tuple(blocks), steps, tuple(np.cumsum(change)[:-1].tolist())), homes
 
 
 def _lives(layout: Layout) -> list[_Life]:
-    """A view shares its storage, so reading the view keeps the storage alive.
+    """A view shares its slot, so reading the view keeps the slot alive. Scratch lives for a step.
 
     Left out is what the caller or a kernel that we cannot see into might hold on to.
     """
-    tensors = layout.tensors
-    last = {
-        tensors[value].storage: step
-        for step, node in enumerate(layout.steps)
-        for value in node.inputs
-        if value in tensors
-    }
-    exposed = [value for node in (*layout.graph.pushes, *layout.kept) for value in node.inputs]
-    escaping = {tensors[value].storage for value in exposed if value in tensors}
-    lives: dict[Storage, _Life] = {}
+    last = {b.slot: step for step, node in enumerate(layout.steps) for b in _read(node, layout)}
+    escaping = {b.slot for n in (*layout.graph.pushes, *layout.fallbacks) for b in _read(n, layout)}
+    lives: dict[int, _Life] = {}
     for step, node in enumerate(layout.steps):
-        spare = _overwritable(node, layout, [s for s in _read(node, layout) if last[s] == step])
-        for value in () if node in layout.kept else node.outputs:
-            tensor = tensors[value]
-            if tensor.storage in escaping or not tensor.storage.nbytes:
+        if node in layout.fallbacks:
+            continue
+        spare = [b for b in _overwritable(node, layout) if last[b.slot] == step and b.slot in lives]
+        made = [(value.name, layout.buffers[value]) for value in node.outputs]
+        name = f"scratch of {node.outputs[0].name}"
+        made += [(name, layout.schedule.slots[slot]) for slot in layout.scratch[node]]
+        for name, buffer in made:
+            if buffer.slot in escaping or not buffer.numel:
                 continue
-            size = -(-int(tensor.storage.nbytes) // ALIGNMENT) * ALIGNMENT
-            old = next((s for s in spare if s in lives and spare[s] == tensor.descriptor.key), None)
-            life = _Life(size, step, step) if old is None else lives[old]
-            spare.pop(old, None)  # type: ignore[arg-type]
-            life.last = last.get(tensor.storage, step)
-            life.values.append(value)
-            lives[tensor.storage] = life
+            life = _Life(
+                -(-buffer.numel * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT, step, step
+            )
+            if old := next((b for b in spare if b._replace(slot=buffer.slot) == buffer), None):
+                spare.remove(old)
+                life = lives[old.slot]
+            life.last = last.get(buffer.slot, step)
+            life.names.append(name)
+            life.slots.append(buffer.slot)
+            lives[buffer.slot] = life
     return list(dict.fromkeys(lives.values()))
 
 
-def _read(node: Node, layout: Layout) -> list[Storage]:
-    return [layout.tensors[value].storage for value in node.inputs if value in layout.tensors]
+def _read(node: Node, layout: Layout) -> list[Buffer]:
+    return [layout.buffers[value] for value in node.inputs if value in layout.buffers]
 
 
-def _overwritable(node: Node, layout: Layout, dying: list[Storage]) -> dict[Storage, object]:
+def _overwritable(node: Node, layout: Layout) -> list[Buffer]:
     """A loop reads an element before it writes it, so a result may replace an input just like it.
 
-    Gives the descriptor through which each such storage is read, whole and in no other way.
+    Gives each input that is the whole of its slot, where the slot is read in no other way.
     """
-    found: dict[Storage, object] = {}
-    for storage in dying if node in layout.loops else ():
-        views = [t for value in node.inputs if (t := layout.tensors[value]).storage is storage]
-        ways = {(view.descriptor.key, view.offset) for view in views}
-        if len(ways) == 1 and views[0].descriptor.nbytes == storage.nbytes:
-            found[storage] = views[0].descriptor.key
-    return found
+    read = list(dict.fromkeys(_read(node, layout))) if layout.loop_of(node) else []
+    slots = [buffer.slot for buffer in read]
+    wholes = layout.schedule.slots
+    return [b for b in read if slots.count(b.slot) == 1 and b.numel == wholes[b.slot].numel]
 
 
 def _greedy_by_size(lives: list[_Life]) -> list[int]:

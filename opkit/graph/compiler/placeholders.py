@@ -6,15 +6,17 @@ Calls on them tell the strides of every result, and which results are views of w
 from collections.abc import Sequence
 from typing import Any
 
+from opkit.backends.launch import Operand, Schedule
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.keys import KeySet
 from opkit.core.storage import Storage
 from opkit.core.tensor import MOST_AXES, Tensor
 from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.purity import definition_of
-from opkit.kernels.patterns.overloads import Computation
+from opkit.graph.compiler.purity import stock_definition
+from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.view import View
 
 _MOST_BYTES = 1 << 40
@@ -33,14 +35,14 @@ def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     """Placeholders for the results of a call."""
     if hasattr(op, "body"):  # a fused node
         return op.results_of(args)  # type: ignore[attr-defined, no-any-return]
-    definition = definition_of(op)
+    definition = stock_definition(op)
     if not isinstance(definition, View | Computation):
         raise CannotPlan(f"{op.name} runs a kernel that was not derived from a definition")
     if op.schema.is_mutable:
         raise CannotPlan(f"{op.name} writes to an argument")
     stack = op.binder.bind(args, kwargs)
     if isinstance(definition, View):
-        if "offset" in definition.window.places and "offset" not in definition.names:
+        if Tag.reads_storage in op.tags:
             raise CannotPlan(f"{op.name} reads its input's whole storage")
         return tensors_in(definition.any_device(op, KeySet.of("CPU"), stack))
     if kwargs.get("pin_memory") or str(kwargs.get("device") or CPU.name) != CPU.name:
@@ -54,3 +56,14 @@ def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
         if result.is_symbolic or len(result.lens) > MOST_AXES or int(result.nbytes) >= _MOST_BYTES:
             raise CannotPlan(f"no memory holds a result of shape {result.lens}")
     return [placeholder(result) for result in plan.results]
+
+
+def specialized(
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+) -> tuple[Schedule, list[Operand]]:
+    """The schedule that an eager call would run, and its operands apart from the results."""
+    definition, stack = stock_definition(op), op.binder.bind(args, kwargs)
+    assert isinstance(definition, Computation)
+    call = definition.specialization(stack, CPU)
+    assert call.schedule is not None
+    return call.schedule, call.inputs(stack)

@@ -3,6 +3,8 @@
 from collections import Counter
 from collections.abc import Mapping
 
+from opkit.backends.cpu.loops import LoopLaunch
+from opkit.backends.launch import Launch
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.errors import OpkitError
@@ -11,7 +13,7 @@ from opkit.core.tensor import Tensor
 from opkit.graph.compiler import memory
 from opkit.graph.compiler.caller import undisturbed
 from opkit.graph.compiler.folding import Folds, fold
-from opkit.graph.compiler.frames import Frame, Unforeseen
+from opkit.graph.compiler.frames import Frame, Step, Unforeseen, load_steps
 from opkit.graph.compiler.fused import WORTH_COMPILING
 from opkit.graph.compiler.fusion import fuse
 from opkit.graph.compiler.layout import Layout
@@ -54,12 +56,15 @@ class Program:
                 self._after("fuse_pointwise", fuse(self.graph))
             self._layout = Layout(self.graph, self._inputs)
             self.plan, self._offsets = memory.plan(self._layout)
-        firsts = [node.outputs[0].name for node in self._layout.steps if node in self._layout.kept]
+        firsts = [
+            node.outputs[0].name for node in self._layout.steps if node in self._layout.fallbacks
+        ]
         self.kept = {name: lowering.kept.get(name, "an input has no shape") for name in firsts}
         constants = (node for node in self.graph.nodes if is_a(node, CONSTANT))
         self._constants = {node.attributes["value"].tensor.storage for node in constants}
         self._registrations = [(op, op.declaration, [*op.kernels]) for op in lowering.operators]
         self._onnx_operators = lowering.onnx_operators
+        self._steps: list[Step] | None = None  # nothing is compiled until the first run
         self._idle: list[Frame] = []
         self._given_up: str | None = None
 
@@ -70,8 +75,17 @@ class Program:
     @property
     def source(self) -> str:
         """The generated C++ of each distinct loop."""
-        loops = {fit.launcher.source: node for node, (fit, _) in self._layout.loops.items()}
+        loops = {loop.source: node for node, loop in self._loops().items()}
         return "\n".join(f"// {node.op_name}\n{source}" for source, node in loops.items())
+
+    @property
+    def launches(self) -> list[Launch]:
+        """All that a call launches, in order, apart from what the nodes in `kept` do."""
+        return list(self._layout.schedule.launches)
+
+    def _loops(self) -> dict[Node, LoopLaunch]:
+        layout = self._layout
+        return {node: loop for node in layout.launches if (loop := layout.loop_of(node))}
 
     def _is_current(self) -> bool:
         """Whether no operator in it has been redefined or given another kernel since."""
@@ -89,30 +103,33 @@ class Program:
         return run_nodes(self._source, given, CPU.name)
 
     def _run_in_frame(self, given: Mapping[Node, Tensor]) -> list[Tensor]:
+        if self._steps is None:
+            with slow("compiling the kernels"):
+                self._steps = load_steps(self._layout, self._offsets)
         try:
             frame = self._idle.pop()
         except IndexError:
             frame = Frame(self._layout, self._offsets, self.plan.nbytes)
-        step = -1
+        step = None
         try:
             for pull, tensor in zip(self.graph.pulls, given.values(), strict=True):
                 frame.put(pull.outputs[0], tensor)
-            with slow("running the graph", len(frame.actions)) as advance:
-                for step, action in enumerate(frame.actions):  # noqa: B007 - for the error
-                    action()
+            with slow("running the graph", len(self._steps)) as advance:
+                for step in self._steps:
+                    frame.run(step)
                     advance()
-            results = [frame.output(push.inputs[0]) for push in self.graph.pushes]
+            results = [frame.get(push.inputs[0]) for push in self.graph.pushes]
         except OpkitError as error:
-            raise self._blamed(self._layout.steps[step], error) if step >= 0 else error from None
+            raise self._blamed(step.node, error) if step else error from None
         finally:
-            frame.live.clear()
+            frame.clear()
             self._idle.append(frame)
         inputs = {tensor.storage for tensor in given.values()}
         return unshared(results, inputs | self._constants.intersection(r.storage for r in results))
 
     def _blamed(self, step: Node, error: OpkitError) -> OpkitError:
         """In the words of `run`: the node of the user's graph, and then the operator."""
-        if step in self._layout.kept:
+        if step in self._layout.fallbacks:
             return step.blame(error)
         if not str(error).startswith(f"{step.op_name}: "):
             error.within(step.op_name)
@@ -125,10 +142,10 @@ class Program:
         if self._given_up:
             return f"{lines[0]}\n  runs node by node, since {self._given_up}"
         lines += [f"  {name:<22}{_counted(count, 'node'):>12}" for name, count in self._counts]
-        layout = self._layout
+        layout, loops = self._layout, len(self._loops())
         kinds = (
-            f"{_counted(len(layout.loops), 'generated loop')}, "
-            f"{_counted(len(layout.steps) - len(layout.loops) - len(self.kept), 'bound kernel')}, "
+            f"{_counted(loops, 'generated loop')}, "
+            f"{_counted(len(layout.steps) - loops - len(self.kept), 'bound kernel')}, "
             f"{len(self.kept):,} through the dispatcher"
         )
         lines += [f"  {_counted(len(layout.steps), 'step')}: {kinds}", f"  {self.plan.summary()}"]

@@ -7,6 +7,7 @@ from opkit.core.conditions import require
 from opkit.core.dims import Shape
 from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.arithmetic import scalar
 from opkit.graph.onnx_dialect.measuring import dtype_of
@@ -14,8 +15,10 @@ from opkit.graph.onnx_dialect.table import aten, operator
 
 _FLOAT, _INT32 = 1, 6  # ONNX's numbers for them
 
+_RANDOM = (Tag.nondeterministic_seeded,)
 
-@operator("RandomNormal")
+
+@operator("RandomNormal", tags=_RANDOM)
 def random_normal(
     *,
     shape: Shape,
@@ -28,7 +31,7 @@ def random_normal(
     return aten.randn(shape, dtype=dtype_of(dtype), device=device) * scale + mean
 
 
-@operator("RandomUniform")
+@operator("RandomUniform", tags=_RANDOM)
 def random_uniform(
     *,
     shape: Shape,
@@ -41,7 +44,7 @@ def random_uniform(
     return aten.rand(shape, dtype=dtype_of(dtype), device=device) * (high - low) + low
 
 
-@operator("RandomNormalLike")
+@operator("RandomNormalLike", tags=_RANDOM)
 def random_normal_like(
     x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
 ) -> Any:
@@ -49,7 +52,7 @@ def random_normal_like(
     return aten.randn(x.shape, dtype=kind, device=x.device) * scale + mean
 
 
-@operator("RandomUniformLike")
+@operator("RandomUniformLike", tags=_RANDOM)
 def random_uniform_like(
     x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0.0
 ) -> Any:
@@ -57,13 +60,13 @@ def random_uniform_like(
     return aten.rand(x.shape, dtype=kind, device=x.device) * (high - low) + low
 
 
-@operator("Bernoulli", since=15)
+@operator("Bernoulli", since=15, tags=_RANDOM)
 def bernoulli(p: Tensor, *, dtype: int = 0, seed: float = 0.0) -> Any:
     draws = aten.rand(p.shape, dtype=dtypes.float64, device=p.device)
     return (draws < p).to(dtype_of(dtype) if dtype else p.dtype)
 
 
-@operator("Multinomial", since=7)
+@operator("Multinomial", since=7, tags=_RANDOM)
 def multinomial(x: Tensor, *, dtype: int = _INT32, sample_size: int = 1, seed: float = 0.0) -> Any:
     """`x` holds log-probabilities. With Gumbel noise on each, the largest is a fair draw."""
     require(x.ndim == 2, f"'input' must be a matrix, found shape {x.shape}.")
@@ -79,17 +82,17 @@ def _mask(data: Tensor, value: int, dtype: object) -> Any:
 
 
 # Before opset 12, ONNX leaves the mask undefined outside training. ONNX Runtime gives zeros.
-@operator("Dropout", since=7)
+@operator("Dropout", since=7, tags=_RANDOM)
 def dropout(data: Tensor, *, ratio: float = 0.5) -> Any:
     return data, _mask(data, 0, data.dtype)
 
 
-@operator("Dropout", since=10)
+@operator("Dropout", since=10, tags=_RANDOM)
 def dropout_with_bool_mask(data: Tensor, *, ratio: float = 0.5) -> Any:
     return data, _mask(data, 0, "bool")
 
 
-@operator("Dropout", since=12)
+@operator("Dropout", since=12, tags=_RANDOM)
 def dropout_by_inputs(
     data: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int = 0
 ) -> Any:

@@ -18,11 +18,12 @@ How to write one (the readers are in `opkit.graph.contents`):
 
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from opkit.core.errors import DTypeError, GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import ops
 from opkit.graph.nodes import Node
 from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema, from_body
@@ -33,6 +34,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 aten = ops.aten
 NEWEST_OPSET = 29  # that the functions have been held to
 FUNCTIONS: dict[str, dict[int, Callable[..., Any]]] = {}  # by name, then by the first opset
+TAGS: dict[str, frozenset[Tag]] = {}  # by name
 
 
 class OnnxOp(NamedTuple):
@@ -63,7 +65,7 @@ def standard_form(op: OnnxOp | CustomOp) -> OnnxOp | None:
     return _RUNTIME_OPERATORS.get(op.name) if isinstance(op, CustomOp) else None
 
 
-def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
+def operator(name: str, since: int = 1, tags: Iterable[Tag] = ()) -> Callable[[Function], Function]:
     """Decorate a function that takes the inputs in order and the attributes by keyword.
 
     It returns all the outputs that it can give; a node takes as many as it has.
@@ -71,6 +73,7 @@ def operator(name: str, since: int = 1) -> Callable[[Function], Function]:
 
     def register(function: Function) -> Function:
         FUNCTIONS.setdefault(name, {})[since] = function
+        TAGS[name] = TAGS.get(name, frozenset()).union(tags)
         return function
 
     return register

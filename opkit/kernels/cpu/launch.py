@@ -17,7 +17,9 @@ KERNELS = Path(__file__).parents[1]  # an `#include` is relative to this folder
 def kernel(file: Path, name: str, *template: object) -> BuiltinKernel:
     """The function `name` of `file`, with its template arguments."""
     arguments = f"<{', '.join(map(_argument, template))}>" if template else ""
-    return BuiltinKernel(sources.with_includes(sources.read(file), KERNELS), name + arguments, strided=True)
+    return BuiltinKernel(
+        sources.with_includes(sources.read(file), KERNELS), name + arguments, strided=True
+    )
 
 
 def _argument(value: object) -> str:

@@ -53,16 +53,19 @@ class CudaLaunch(Launch):
     kernel: Kernel
     grid: Size
     block: Size
+    index: DType  # the type in which the kernel counts
+    most_axes: int  # that its iterators have room for
     casts: Mapping[int, tuple[DType, ...]]
 
     def load(self, slots: Sequence[Buffer]) -> Runner:
-        places = [place for place, each in enumerate(self.arguments) if isinstance(each, Buffer)]
-        pick = picker(self.buffers, slots)
+        arguments = [_argument(value, self.index, self.most_axes) for value in self.arguments]
+        buffers = {place: each for place, each in enumerate(arguments) if isinstance(each, Buffer)}
+        pick = picker([*buffers.values()], slots)
 
         @np.errstate(all="ignore")
         def run(operands: Sequence[Operand], _: Words) -> None:
-            values = list(self.arguments)
-            for place, operand in zip(places, pick(operands), strict=True):
+            values = list(arguments)
+            for place, operand in zip(buffers, pick(operands), strict=True):
                 casts = self.casts.get(place)
                 values[place] = converted(operand, casts).item() if casts else operand
             self.kernel.launch(self.grid, self.block, *values, timeout=_SECONDS_A_BLOCK)
@@ -98,8 +101,7 @@ def launch(
     key = (source, name, *settings.items())
     if (kernel := kernels.get(key)) is None:
         kernel = kernels[key] = Kernel(_whole_source(source, settings), name, strided=True)
-    arguments = tuple(_argument(value, index, most_axes) for value in values)
-    schedule.add(CudaLaunch(name, arguments, kernel, grid, block, casts or {}))
+    schedule.add(CudaLaunch(name, values, kernel, grid, block, index, most_axes, casts or {}))
     return index
 
 

@@ -25,7 +25,9 @@ Body = TypeVar("Body", bound=Callable[..., Any])
 class Composite(Definition[Plan]):
     returns_lists = True
 
-    def __init__(self, schema: str, body: Callable[..., Any], out_dtype: OutDtype, tags: Iterable[Tag]) -> None:
+    def __init__(
+        self, schema: str, body: Callable[..., Any], out_dtype: OutDtype, tags: Iterable[Tag]
+    ) -> None:
         super().__init__(schema, None, tags)
         self.body = self.by_name(body, "body")
         self.out_dtype = out_dtype
@@ -75,7 +77,12 @@ def _one_by_one(outs: Mapping[str, Any]) -> dict[str, Tensor]:
 
 
 def composite(
-    library: Library, schema: str, *, out: str | None = "out", out_dtype: OutDtype = "exact", tags: Iterable[Tag] = ()
+    library: Library,
+    schema: str,
+    *,
+    out: str | None = "out",
+    out_dtype: OutDtype = "exact",
+    tags: Iterable[Tag] = (),
 ) -> Callable[[Body], Body]:
     """Decorate a function over operators to define an operator. It names the arguments it wants.
 

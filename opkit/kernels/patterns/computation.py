@@ -145,7 +145,9 @@ class Computation(Definition[PlanType]):
         for place in places:
             value = args[place]
             is_number = isinstance(value, int | float)
-            values[place] = schedule.operand(value) if is_number else on_tensors(schedule.operand, value)
+            values[place] = (
+                schedule.operand(value) if is_number else on_tensors(schedule.operand, value)
+            )
         buffers = [schedule.operand(out) for out in outs]
         for place, (buffer, result) in enumerate(zip(buffers, plan.results, strict=True)):
             if is_laid_out_as(buffer, result):  # then only the strides of length-1 axes can differ

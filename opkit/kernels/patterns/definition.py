@@ -26,7 +26,7 @@ cache: BoundedCache[Any] = BoundedCache(8192)
 
 
 def remember(key: Hashable, entry: Entry) -> Entry:
-    """Put an entry into the cache, unless the call has symbols, whose conditions must be recorded."""
+    """Put an entry into the cache, unless its call has symbols and must record conditions."""
     if _is_concrete(key):
         if not cache:  # or it would keep a closed library's definitions alive
             registry.on_next_removal.append(cache.clear)

@@ -89,7 +89,7 @@ class General(Computation[GeneralPlan]):
             raise Declined(f"an input has over {MOST_AXES} axes")
         sizes = [int(each.numel) for each in (*plan.results, *(x.descriptor for x in read))]
         library, why = libraries.choose(max(sizes))
-        if library == OPTIMIZED and not 0 < min(sizes[0], *sizes[len(plan.results) :], 1):
+        if library == OPTIMIZED and 0 in (sizes[0], *sizes[len(plan.results) :]):
             raise Declined(f"{_NOT_THESE}: a tensor has no elements")
         if library == OPTIMIZED and sizes[0] > _MOST_ELEMENTS:
             raise Declined(f"{_NOT_THESE}: no memory holds the result")
@@ -112,8 +112,8 @@ class General(Computation[GeneralPlan]):
     ) -> None:
         kernel = self.kernels[library]
         if library == PORTABLE:
-            run = partial(self.run_portable, plan)
-            return _call_with_tensors(schedule, "NumPy", run, [args, outs])
+            _call_with_tensors(schedule, "NumPy", partial(self.run_portable, plan), [args, outs])
+            return
         if library == CUDA:
             args = _replaced(args, partial(self._on_device, schedule, plan))
         out = outs[0] if len(outs) == 1 else tuple(outs)
@@ -289,7 +289,9 @@ def general(
         definition.crosses_devices = crosses_devices
         definition.constant_results = constant_results
         if optimized is not None:
-            definition.kernels[OPTIMIZED] = definition.by_name(optimized, "optimized kernel", *_EXTRAS)
+            definition.kernels[OPTIMIZED] = definition.by_name(
+                optimized, "optimized kernel", *_EXTRAS
+            )
             definition.has_optimized = True
         if cuda is not None:
             definition.kernels[CUDA] = definition.by_name(cuda, "CUDA kernel", *_EXTRAS)

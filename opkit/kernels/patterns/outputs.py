@@ -61,7 +61,11 @@ class Destination:
                 set_descriptor(out, descriptor)
         return self.outs
 
-    def store(self, results: Sequence[Tensor], copy: Callable[[Tensor, Tensor], object] = transfers.copy_into) -> None:
+    def store(
+        self,
+        results: Sequence[Tensor],
+        copy: Callable[[Tensor, Tensor], object] = transfers.copy_into,
+    ) -> None:
         """Resize the caller's tensors, and copy the finished results into them."""
         for out, result in zip(self.tensors(), results, strict=True):
             copy(out, result)

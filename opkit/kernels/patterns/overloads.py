@@ -226,7 +226,9 @@ def register(
     return ops[0]
 
 
-def _register(library: Library, definition: Computation[Any], schema: Schema, numbers: bool) -> Operator:
+def _register(
+    library: Library, definition: Computation[Any], schema: Schema, numbers: bool
+) -> Operator:
     overload = Overload(definition, schema)
     op = derive(library, schema, definition, numbers)
     kernels = {"CPU": overload.cpu, "Meta": overload.meta}

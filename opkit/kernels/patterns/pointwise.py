@@ -158,7 +158,10 @@ class Pointwise(Computation[PointwisePlan]):
         pairs = list(zip(args, casts, strict=True))
         # For a small tensor the expression is the least of the cost, so all else is settled here.
         is_plain = all(each and each == (x.dtype,) and x.home != "number" for x, each in pairs)
-        rounds_as_numpy = out.dtype == result.dtype and out.dtype in (dtypes.float32, dtypes.float64)
+        rounds_as_numpy = out.dtype == result.dtype and out.dtype in (
+            dtypes.float32,
+            dtypes.float64,
+        )
 
         def evaluate(*operands: Tensor) -> None:
             *arrays, target = map(host_array, operands) if is_plain else operands
@@ -179,7 +182,7 @@ class Pointwise(Computation[PointwisePlan]):
         return self.divisor is not None and plan.common not in dtypes.FLOATS
 
     def _check_divisor(self, schedule: Schedule, plan: PointwisePlan, args: Stack) -> None:
-        """A launch of its own, since a loop that stopped at the 0 would leave `out` half written."""
+        """A launch of its own: a loop that stopped at the 0 would leave `out` half written."""
         assert self.divisor is not None
         name, divisor, casts = (each[self.divisor] for each in (self.names, args, plan.casts))
 
@@ -261,7 +264,11 @@ def generated_source(op: object, /, *args: object, **kwargs: object) -> str:
     """The C++ that the optimized library generates for a functional call. Nothing is compiled."""
     operator, stack = resolve(op, args, kwargs)
     definition = operator.definition
-    plan = definition.plan(stack[: len(definition.names)]) if isinstance(definition, Pointwise) else None
+    plan = (
+        definition.plan(stack[: len(definition.names)])
+        if isinstance(definition, Pointwise)
+        else None
+    )
     if plan is None or plan.step is None:
         raise UnsupportedError(f"{operator.name} has no C expression to generate a kernel from.")
     schedule = Schedule(CPU)

@@ -58,7 +58,9 @@ class View(Definition[ViewPlan]):
         found, dtype = self.window(values), values[0].dtype
         windows = [Window(*each) for each in (found if self.is_list else [found])]
         results = tuple(TensorDescriptor(dtype, w.lens, strides=w.strides) for w in windows)
-        return ViewPlan(results, dtype, f"a view keeps {dtype}", shifts=tuple(w.shift for w in windows))
+        return ViewPlan(
+            results, dtype, f"a view keeps {dtype}", shifts=tuple(w.shift for w in windows)
+        )
 
     def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Tensor | list[Tensor]:
         base, views = stack[0], []

@@ -178,7 +178,9 @@ def _on_cuda(
     geometry = input.lens[2:], x[2:], shift, step
     settings = {"spatial": len(along), "transposed": transposed}
     size = groups, gives, pixels.size
-    launch_tiles(schedule, Path(__file__).with_suffix(".cu"), size, out.dtype, *values, *geometry, **settings)
+    launch_tiles(
+        schedule, Path(__file__).with_suffix(".cu"), size, out.dtype, *values, *geometry, **settings
+    )
 
 
 def _on_cpu(

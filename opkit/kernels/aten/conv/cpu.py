@@ -18,7 +18,9 @@ from opkit.kernels.aten.conv.windows import Slide
 from opkit.kernels.aten.matmul import cpu as matmul
 from opkit.kernels.cpu.launch import kernel, launch
 
-_CPP, _DEPTHWISE = (Path(__file__).with_name(f"{name}.cpp") for name in ("convolution", "depthwise"))
+_CPP, _DEPTHWISE = (
+    Path(__file__).with_name(f"{name}.cpp") for name in ("convolution", "depthwise")
+)
 _MOST_TAPS, _MOST_FILTERS = (sources.constant(_CPP, name) for name in ("most_taps", "most_filters"))
 _PIECE_BYTES = 1 << 23  # of scratch, so that it is still in the last cache when it is read
 _LEAST_PIXELS = 1024  # in a piece: BLAS rearranges all the weights for each one
@@ -62,7 +64,11 @@ def _filters(schedule: Schedule, weight: Buffer, groups: int, out: Buffer) -> Bu
 
 def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer) -> None:
     rank, groups = len(out.lens) - 2, filters.lens[0]
-    windows, out, last = windows.unflatten(1, groups), out.unflatten(1, groups), _is_channels_last(out)
+    windows, out, last = (
+        windows.unflatten(1, groups),
+        out.unflatten(1, groups),
+        _is_channels_last(out),
+    )
     if last:  # a row for each pixel of each image
         taps, pixels = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
         windows = windows.permute(0, *pixels, 1, *taps, 2)
@@ -76,7 +82,9 @@ def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer)
     matmul.multiply(schedule, left, right, sums)
 
 
-def _by_blas(schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer) -> None:
+def _by_blas(
+    schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer
+) -> None:
     """The matrix repeats the input, so that of a large image is made a few rows at a time."""
     height, size = out.lens[2], out.dtype.itemsize
     pixels = out.numel // out.lens[1]
@@ -98,7 +106,9 @@ def _offsets(buffer: Buffer, axes: Sequence[int]) -> tuple[int, ...]:
     return tuple(offsets)
 
 
-def _few_filters(schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer) -> None:
+def _few_filters(
+    schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer
+) -> None:
     rank, last, (groups, gives, _) = len(out.lens) - 2, _is_channels_last(out), filters.lens
     windows, out = windows.unflatten(1, groups), out.unflatten(1, groups)
     window = range(3, 3 + rank)
@@ -120,7 +130,9 @@ def _few_filters(schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buf
     )
 
 
-def _depthwise(schedule: Schedule, windows: Buffer, taps: Buffer, bias: Buffer | None, out: Buffer) -> None:
+def _depthwise(
+    schedule: Schedule, windows: Buffer, taps: Buffer, bias: Buffer | None, out: Buffer
+) -> None:
     rank, last = len(out.lens) - 2, _is_channels_last(out)
     offsets = _offsets(windows, range(2, 2 + rank))
     strides = (*windows.strides[:2], *windows.strides[2 + rank :])

@@ -63,10 +63,7 @@ def full(result: Any, fill_value: Any = 0) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
-@_factory(
-    "ones",
-    "SymInt[] size",
-    _specialize_ones, optimized=_specialize_ones)
+@_factory("ones", "SymInt[] size", _specialize_ones, optimized=_specialize_ones)
 def ones(result: Any) -> Array:
     return filled(1, result, "value")
 
@@ -128,7 +125,11 @@ class _Empty(Computation[Plan]):
 
 register(
     library,
-    _Empty(f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor", None, [Tag.uninitialized]),
+    _Empty(
+        f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor",
+        None,
+        [Tag.uninitialized],
+    ),
     out=f"empty.out(SymInt[] size, *, {_FORMAT}, Tensor(a!) out) -> Tensor(a!)",
     in_place=False,
 )
@@ -159,7 +160,9 @@ def _arange_on_cuda(schedule: Schedule, out: Buffer, start: Any = 0, step: Any =
         start, step = int(start), int(step)
     wide = float64 if isinstance(start + step, float) else int64
     file, (grid, block) = Path(__file__).with_suffix(".cu"), blocks_for(out.numel)
-    launch(schedule, file, "arange", grid, block, out, out.numel, start, step, T=out.dtype, Wide=wide)
+    launch(
+        schedule, file, "arange", grid, block, out, out.numel, start, step, T=out.dtype, Wide=wide
+    )
 
 
 @_factory(

@@ -105,7 +105,7 @@ def check_on_cuda(schedule: Schedule, index: Buffer, length: int, name: str, axi
 def launch_gather(
     schedule: Schedule, out: Buffer, index: Buffer, steps: Ints, source: Buffer, axis: int
 ) -> None:
-    """Over `out`, the index has the strides `steps`, and `source` its own on all axes but `axis`."""
+    """Over `out`, the index has the strides `steps`, and `source` its own except on `axis`."""
     strides = list(source.broadcast_strides() or (0,))
     stride, strides[axis] = strides[axis], 0
     over = coalesce(out.lens, out.strides, steps, strides[: out.ndim])

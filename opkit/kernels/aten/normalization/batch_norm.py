@@ -166,7 +166,9 @@ def _specialize_inference(
         elementwise.evaluate(schedule, found, expression, dtype, **vectors)
         return found
 
-    scale = per_channel("1 / ok::sqrt(var + eps) * gain", var=running_var, eps=eps, gain=weight or 1)
+    scale = per_channel(
+        "1 / ok::sqrt(var + eps) * gain", var=running_var, eps=eps, gain=weight or 1
+    )
     shift = per_channel("bias - mean * scale", bias=bias or 0, mean=running_mean, scale=scale)
     scale, shift = (x.view(input.lens, coordinate(1, input.ndim)) for x in (scale, shift))
     terms = {"x": input, "scale": scale, "shift": shift}

@@ -19,7 +19,9 @@ from opkit.kernels.cpu.launch import kernel, launch
 
 _FOLDER = Path(__file__).parent
 _HEADER = _FOLDER / "reduce.h"
-_LINE_BYTES = sources.constant(_HEADER, "buffer_bytes") // sources.constant(_HEADER, "lines_at_once")
+_LINE_BYTES = sources.constant(_HEADER, "buffer_bytes") // sources.constant(
+    _HEADER, "lines_at_once"
+)
 _PARTIAL_WORDS = sources.constant(_HEADER, "most_partial_words")
 _GROUP_LENGTH = 256  # short lines are grouped up to this
 _TILE_SIZE = 1 << 13  # elements in a tile of short rows
@@ -58,7 +60,9 @@ def _group(across: TensorIterator, along: TensorIterator) -> int:
     return group if by_columns else 0
 
 
-def _cut(across: TensorIterator, along: TensorIterator, compute: DType, converts: bool) -> tuple[int, _Cuts]:
+def _cut(
+    across: TensorIterator, along: TensorIterator, compute: DType, converts: bool
+) -> tuple[int, _Cuts]:
     group = _group(across, along)
     if not group:
         most = max(_TILE_SIZE // along.axes[0].length, 1)

@@ -96,7 +96,9 @@ def _pair_on_cuda(
     largest: bool, schedule: Schedule, self: Buffer, dim: int, out: tuple[Buffer, Buffer]
 ) -> None:
     axes = reduced_axes(dim, self.ndim)
-    reduce(schedule, _CU, "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest)
+    reduce(
+        schedule, _CU, "ValueAndIndex", self, axes, out, self.dtype, counts=True, largest=largest
+    )
 
 
 for _name, _reduce, _find, _second_out in (

@@ -147,7 +147,11 @@ def _with_part(self: Tensor, src: Tensor, view_op: Any, *args: Any) -> Any:
     return whole
 
 
-@composite(library, "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor", tags=[Tag.data_movement])
+@composite(
+    library,
+    "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
+    tags=[Tag.data_movement],
+)
 def select_scatter(self: Tensor, src: Tensor, dim: int, index: Dim) -> Any:
     return _with_part(self, src, aten.select, dim, index)
 
