@@ -6,8 +6,9 @@ from typing import Any
 import ml_dtypes
 
 from opkit.core.conditions import require
-from opkit.core.dtypes import FLOATS, float64, int64, widened
+from opkit.core.dtypes import FLOATS, float64, int64
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.onnx_dialect.table import aten, operator
 
 
@@ -68,12 +69,12 @@ def pow_(x: Tensor, y: Tensor) -> Any:
 
 @operator("Sum", since=6)
 def sum_(*terms: Tensor) -> Any:
-    return functools.reduce(aten.add, terms)
+    return functools.reduce(aten.add, map(wide, terms)).to(terms[0].dtype)
 
 
 @operator("Mean", since=6)
 def mean(*terms: Tensor) -> Any:
-    total = sum_(*(term.to(widened(term.dtype)) for term in terms))
+    total = sum_(*(term.to(float64) for term in terms))  # which may not fit where the mean does
     return (total / len(terms)).to(terms[0].dtype)
 
 
@@ -92,7 +93,7 @@ def clip(x: Tensor, *, min: float | None = None, max: float | None = None) -> An
     """A limit that is left out is the largest finite number, so infinities are clipped too."""
     most = float(ml_dtypes.finfo(x.dtype).max)
     low, high = -most if min is None else min, most if max is None else max
-    return aten.clamp(x.to(widened(x.dtype)), low, high).to(x.dtype)  # a limit may not fit float16
+    return aten.clamp(wide(x), low, high).to(x.dtype)  # a limit may not fit float16
 
 
 @operator("Clip", since=11)

@@ -5,16 +5,21 @@ A call stays one node. Its body is a graph apart, so the model's values are the 
 
 import functools
 import threading
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from opkit.core.devices import META
+from opkit.core.dtypes import DType, float32
 from opkit.core.errors import GraphError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.ir import Graph
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.shapes import TensorShape
 from opkit.graph.subgraphs import Body
+
+if TYPE_CHECKING:
+    from onnx.defs import OpSchema
 
 _lock = threading.RLock()  # models share ONNX's bodies, and inference writes shapes on them
 
@@ -80,6 +85,20 @@ def from_body(name: str, opset: int) -> Callable[..., Any]:
     varies = defining_schema(name, opset).has_context_dependent_function
 
     def call(*inputs: Tensor | None, outputs: int, device: str, **attributes: Any) -> list[Any]:
+        """A body rounds each of its steps, so it gets 16-bit floats as float32."""
+        widened = [None if tensor is None else wide(tensor) for tensor in inputs]
+        results = from_its_nodes(widened, outputs, device, attributes)
+        if all(new is old for new, old in zip(widened, inputs, strict=True)):
+            return results
+        dtypes = _result_dtypes(defining_schema(name, opset), inputs)
+        return [
+            result.to(dtype) if isinstance(result, Tensor) and result.dtype == float32 else result
+            for result, dtype in zip(results, dtypes, strict=False)
+        ]
+
+    def from_its_nodes(
+        inputs: Sequence[Tensor | None], outputs: int, device: str, attributes: Mapping[str, object]
+    ) -> list[Tensor | Lost]:
         fixed = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in attributes.items())
         types = tuple(type_of(tensor) for tensor in inputs) if varies else ()
         given = tuple(tensor is not None for tensor in inputs)
@@ -91,6 +110,13 @@ def from_body(name: str, opset: int) -> Callable[..., Any]:
         raise UndecidedError("ONNX has no body for it while its inputs' lengths are names.")
 
     return call
+
+
+def _result_dtypes(schema: "OpSchema", inputs: Sequence[Tensor | None]) -> list[DType]:
+    """For each output, that of the input with its type variable, or else of the first input."""
+    pairs = zip(schema.inputs, inputs, strict=False)
+    given = {formal.type_str: tensor.dtype for formal, tensor in pairs if tensor is not None}
+    return [given.get(formal.type_str, next(iter(given.values()))) for formal in schema.outputs]
 
 
 @functools.lru_cache(maxsize=256)

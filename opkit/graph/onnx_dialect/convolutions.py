@@ -6,6 +6,7 @@ from opkit.core.conditions import known, require, require_equal
 from opkit.core.dims import Dim, maximum
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_dialect.precision import rounded_once, wide
 from opkit.graph.onnx_dialect.table import aten, operator
 from opkit.graph.onnx_dialect.windows import Axis, Ints, axes_of, column, option, padded
 
@@ -83,6 +84,7 @@ def _aten_can_pad(axis: Axis) -> bool:
 
 
 @operator("ConvTranspose")
+@rounded_once
 def conv_transpose(
     x: Tensor,
     weight: Tensor,
@@ -109,7 +111,7 @@ def conv_transpose(
     ]
     # aten refuses an empty axis, and a zero at the end changes nothing that is kept.
     x = padded(x, [(0, int(not known(axis.length > 0))) for axis in axes])
-    y = _convolved(x, weight, None, axes, [0], True, group)
+    y = _convolved(x, wide(weight), None, axes, [0], True, group)
     cuts = [(-start, start + n - full) for (start, n), full in zip(kept, y.shape[2:], strict=True)]
     return with_bias(padded(y, cuts), bias)
 

@@ -10,6 +10,7 @@ from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, lengths
 from opkit.graph.onnx_dialect.arithmetic import scalar
 from opkit.graph.onnx_dialect.ordering import ascending
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.onnx_dialect.table import aten, operator
 from opkit.graph.onnx_dialect.windows import expect
 
@@ -111,8 +112,10 @@ def tensor_scatter(
 def _scattered(data: Tensor, places: list[Tensor], updates: Tensor, reduction: str) -> Any:
     kinds = ("none", "add", "mean", *_COMBINERS)
     require(reduction in kinds, f"'reduction' must be one of {kinds}, found {reduction!r}.")
-    if reduction in ("none", "add"):
-        return aten.index_put(data, places, updates, reduction == "add")
+    if reduction == "none":
+        return aten.index_put(data, places, updates)
+    if reduction == "add":
+        return aten.index_put(wide(data), places, wide(updates), True).to(data.dtype)
     if reduction == "mean":
         return _scattered_mean(data, places, updates)
     if data.device == "meta":
@@ -121,7 +124,7 @@ def _scattered(data: Tensor, places: list[Tensor], updates: Tensor, reduction: s
     serial = aten.reshape(aten.arange(data.descriptor.numel, device=data.device), data.shape)
     targets, flat = aten.reshape(aten.index(serial, places), [-1]), aten.reshape(data, [-1])
     order = ascending(targets)
-    targets, values = targets[order], aten.reshape(updates, [-1])[order]
+    targets, values = targets[order], wide(aten.reshape(updates, [-1]))[order]
     # Updates of one target are neighbours now. Each takes in twice as many of them every turn.
     step = 1
     while bool(aten.any(same := targets[:-step] == targets[step:])):
@@ -129,16 +132,17 @@ def _scattered(data: Tensor, places: list[Tensor], updates: Tensor, reduction: s
         values, step = aten.cat([merged, values[-step:]]), 2 * step
     is_first = targets != aten.constant_pad_nd(targets, [1, 0], -1)[:-1]
     targets, values = targets[is_first], values[is_first]
-    return aten.reshape(aten.index_put(flat, [targets], combine(flat[targets], values)), data.shape)
+    combined = combine(flat[targets], values).to(data.dtype)
+    return aten.reshape(aten.index_put(flat, [targets], combined), data.shape)
 
 
 def _scattered_mean(data: Tensor, places: list[Tensor], updates: Tensor) -> Any:
     if data.dtype == bool_:
         raise DTypeError("the reduction 'mean' needs numbers, found bool.")
-    wide = float64 if data.dtype in FLOATS else int64
-    data_, updates_ = data.to(wide), updates.to(wide)
+    widest = float64 if data.dtype in FLOATS else int64
+    data_, updates_ = data.to(widest), updates.to(widest)
     counts = aten.index_put(aten.full_like(data_, 1), places, aten.full_like(updates_, 1), True)
-    if wide == float64:
+    if widest == float64:
         return (aten.index_put(data_, places, updates_, True) / counts).to(data.dtype)
     # Divided before they are added, since the sum may not fit where the mean does.
     shares = aten.index(counts, places)

@@ -1,5 +1,6 @@
 """Pooling, over any number of axes. ONNX Runtime's count of windows is in `windows.Axis`."""
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -12,6 +13,7 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, int64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_dialect.reductions import norm
 from opkit.graph.onnx_dialect.table import aten, operator
 from opkit.graph.onnx_dialect.windows import (
     Axis,
@@ -67,7 +69,7 @@ def _same_count(axis: Axis, ceil_mode: int) -> Dim:
 def _reduced(
     x: Tensor, axes: list[Axis], shape: Shape, reduce: Callable[..., Any], fill: float = 0
 ) -> Any:
-    """Maxima and sums can go axis by axis, which is less work than window by window."""
+    """Maxima, sums and norms can go axis by axis, which is less work than window by window."""
     x = padded(x, list(map(Axis.reaching, axes, shape[2:])), fill)
     for place, axis in enumerate(axes, 2):
         x = reduce(unfolded(x, axis, place), [-1])
@@ -170,10 +172,6 @@ def _check_order(p: int) -> None:
         raise InvalidValueError(f"'p' must be 1 or more, found {p}.")
 
 
-def _norm(x: Tensor, p: int, total: Callable[[Tensor], Any]) -> Any:
-    return aten.pow(total(aten.pow(aten.abs(x.to(widened(x.dtype))), p)), 1 / p).to(x.dtype)
-
-
 @operator("LpPool", since=2)
 def lp_pool(
     x: Tensor,
@@ -190,7 +188,8 @@ def lp_pool(
     _check_order(p)
     if holds_nothing(shape, x):
         return zeros(shape, x)
-    return _norm(x, p, lambda powers: _reduced(powers, axes, shape, aten.sum))
+    # The norm of the rows' norms is that of the window.
+    return _reduced(x, axes, shape, lambda rows, _: norm(rows, [x.ndim], False, p)).to(x.dtype)
 
 
 def _globally(x: Tensor, reduce: Callable[..., Any]) -> Any:
@@ -212,4 +211,4 @@ def global_max_pool(x: Tensor) -> Any:
 @operator("GlobalLpPool", since=2)
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Any:
     _check_order(p)
-    return _norm(x, p, lambda powers: _globally(powers, aten.sum))
+    return _globally(x, functools.partial(norm, p=p)).to(x.dtype)

@@ -10,9 +10,14 @@ from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.arithmetic import scalar
 from opkit.graph.onnx_dialect.measuring import dtype_of
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.onnx_dialect.table import aten, operator
 
 _FLOAT, _INT32 = 1, 6  # ONNX's numbers for them
+
+
+def _stretched(draws: Tensor, scale: float, shift: float) -> Tensor:
+    return (wide(draws) * scale + shift).to(draws.dtype)
 
 
 @operator("RandomNormal")
@@ -25,7 +30,7 @@ def random_normal(
     seed: float = 0.0,
     device: str,
 ) -> Any:
-    return aten.randn(shape, dtype=dtype_of(dtype), device=device) * scale + mean
+    return _stretched(aten.randn(shape, dtype=dtype_of(dtype), device=device), scale, mean)
 
 
 @operator("RandomUniform")
@@ -38,7 +43,7 @@ def random_uniform(
     seed: float = 0.0,
     device: str,
 ) -> Any:
-    return aten.rand(shape, dtype=dtype_of(dtype), device=device) * (high - low) + low
+    return _stretched(aten.rand(shape, dtype=dtype_of(dtype), device=device), high - low, low)
 
 
 @operator("RandomNormalLike")
@@ -46,7 +51,7 @@ def random_normal_like(
     x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
 ) -> Any:
     kind = dtype_of(dtype) if dtype else x.dtype
-    return aten.randn(x.shape, dtype=kind, device=x.device) * scale + mean
+    return _stretched(aten.randn(x.shape, dtype=kind, device=x.device), scale, mean)
 
 
 @operator("RandomUniformLike")
@@ -54,7 +59,7 @@ def random_uniform_like(
     x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0.0
 ) -> Any:
     kind = dtype_of(dtype) if dtype else x.dtype
-    return aten.rand(x.shape, dtype=kind, device=x.device) * (high - low) + low
+    return _stretched(aten.rand(x.shape, dtype=kind, device=x.device), high - low, low)
 
 
 @operator("Bernoulli", since=15)

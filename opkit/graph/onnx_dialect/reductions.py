@@ -8,9 +8,10 @@ import numpy as np
 
 from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dims import Dim, maximum, product
-from opkit.core.dtypes import FLOATS, bool_, float64, widened
+from opkit.core.dtypes import FLOATS, bool_, float64
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, partial_elements, unknown_length
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.onnx_dialect.table import aten, operator
 
 Fold: TypeAlias = Callable[[Tensor, list[int], bool], Any]  # data, axes, whether to keep them
@@ -54,11 +55,6 @@ def _reduction(name: str, axes_as_input: int = 18) -> Callable[[Fold], Fold]:
     return register
 
 
-def _wide(x: Tensor) -> Any:
-    """In a float dtype that holds every square and sum."""
-    return x.to(widened(x.dtype) if x.dtype in FLOATS else float64)
-
-
 @_reduction("ReduceSum", axes_as_input=13)
 def sum_(x: Tensor, axes: list[int], keep: bool) -> Any:
     return aten.sum(x, axes, keep)
@@ -75,7 +71,7 @@ def mean(x: Tensor, axes: list[int], keep: bool) -> Any:
 
 @_reduction("ReduceProd")
 def prod(x: Tensor, axes: list[int], keep: bool) -> Any:
-    x = x.to(widened(x.dtype))
+    x = x.to(float64) if x.dtype in FLOATS else x  # so that a product on the way may be far out
     for axis in reversed(axes):
         x = aten.prod(x, axis, keep)
     return x
@@ -111,26 +107,48 @@ def l1(x: Tensor, axes: list[int], keep: bool) -> Any:
 
 @_reduction("ReduceSumSquare")
 def sum_square(x: Tensor, axes: list[int], keep: bool) -> Any:
-    x = x.to(widened(x.dtype))
+    x = wide(x)
     return aten.sum(x * x, axes, keep)
 
 
-@_reduction("ReduceL2")
-def l2(x: Tensor, axes: list[int], keep: bool) -> Any:
-    return aten.sqrt(sum_square(_wide(x), axes, keep))
+def scaled_norm(x: Tensor, axes: list[int], p: int = 2) -> tuple[Tensor, Tensor | int]:
+    """The p-norm of `x / unit` in float64, with `axes` kept, and that unit.
+
+    Powers overflow and underflow long before the norm does. float64 holds those of a narrower
+    dtype up to the sixth. Otherwise the unit is the largest element, wherever that is far from 1.
+    """
+    sizes, unit = aten.abs(x.to(float64)), 1
+    if x.dtype == float64 or p > 6:
+        top, limit = max_(sizes, axes, True), 2 ** (800 / p)
+        is_far = ((top > limit) | (top < 1 / limit)) & (top > 0) & (top < math.inf)
+        unit = aten.where(is_far, top, 1)
+        sizes = sizes / unit
+    if p == 2:
+        return aten.sqrt(aten.sum(sizes * sizes, axes, True)), unit
+    return aten.sum(sizes**p, axes, True) ** (1 / p), unit
+
+
+def norm(x: Tensor, axes: list[int], keep: bool, p: int = 2) -> Tensor:
+    scaled, unit = scaled_norm(x, axes, p)
+    return scaled * unit if keep else aten.squeeze(scaled * unit, axes)
+
+
+_reduction("ReduceL2")(norm)
 
 
 @_reduction("ReduceLogSum")
 def log_sum(x: Tensor, axes: list[int], keep: bool) -> Any:
-    return aten.log(aten.sum(_wide(x), axes, keep))
+    """A sum in float32 could overflow, or round to 1 and lose all of a small logarithm."""
+    return aten.log(aten.sum(x, axes, keep, dtype=float64))
 
 
 @_reduction("ReduceLogSumExp")
 def log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Any:
     """The largest element is taken out first, so that exp cannot overflow."""
-    top = max_(_wide(x), axes, True)
+    x = wide(x) if x.dtype in FLOATS else x.to(float64)
+    top = max_(x, axes, True)
     top = aten.where(aten.isinf(top), 0, top)
-    kept = log_sum(aten.exp(_wide(x) - top), axes, True) + top
+    kept = log_sum(aten.exp(x - top), axes, True) + top
     return kept if keep else aten.squeeze(kept, axes)
 
 

@@ -8,6 +8,7 @@ from opkit.core.conditions import require, require_equal
 from opkit.core.dims import product
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_dialect.precision import rounded_once
 from opkit.graph.onnx_dialect.shaping import given_shape
 from opkit.graph.onnx_dialect.table import aten, operator
 from opkit.graph.onnx_dialect.windows import (
@@ -50,6 +51,7 @@ def max_unpool(
 
 
 @operator("Col2Im", since=18)
+@rounded_once
 def col2im(
     columns: Tensor,
     image_shape: Tensor,
