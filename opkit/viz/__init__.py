@@ -3,6 +3,7 @@
 `explore(x)` gives one with controls.
 """
 
+import opkit.graph  # noqa: F401 - before its modules, or two threads' imports could deadlock
 from opkit.viz import arena as arena  # it registers its pictures
 from opkit.viz import dispatching as dispatching  # and so does this
 from opkit.viz import gradients as gradients  # and so does this
