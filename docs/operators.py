@@ -27,17 +27,13 @@ each has a Meta kernel. `python docs/operators.py` writes this page from the reg
 """
 
 
-def definition_of(op):
-    return getattr(op.definition, "definition", None)
-
-
 def forms_by_definition():
     """The overloads that each definition gives, the functional one first."""
     forms = defaultdict(list)
     for name in sorted(dir(ok.ops.aten)):
         packet = getattr(ok.ops.aten, name)
         for op in (getattr(packet, overload) for overload in dir(packet)):
-            forms[definition_of(op) or op.schema.name].append(op)
+            forms[op.definition or op.schema.name].append(op)
     return [sorted(ops, key=lambda op: op.schema.is_mutable) for ops in forms.values()]
 
 
@@ -56,7 +52,7 @@ def always_refuses(op):
 
 def support(op):
     """The columns CPU, CUDA and Gradient."""
-    definition = definition_of(op)
+    definition = op.definition
     if always_refuses(op):
         return ["always refuses: it needs a complex dtype", "", ""]
     if definition is None or isinstance(definition, Composite):
@@ -66,7 +62,7 @@ def support(op):
     ]
     if isinstance(definition, View):
         return ["view", "view", "zero" if gradient == "zero" else "yes"]
-    is_fast = getattr(definition, "c", None) or getattr(definition, "optimized", None)
+    is_fast = definition.has_optimized
     cpu = "optimized" if is_fast else "portable"
     return [cpu, "fallback" if op.table()["CUDA"].source == "fallback" else "kernel", gradient]
 

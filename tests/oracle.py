@@ -159,7 +159,7 @@ def aten_operators():
 
 def siblings(op):
     """The `out=` and in-place overloads that are derived from the same definition."""
-    definition = getattr(op.definition, "definition", None)
+    definition = op.definition
     base = op.schema.name.removeprefix("aten::")
     packets = [getattr(ok.ops.aten, name, ()) for name in (base, f"{base}_")]
     others = [getattr(packet, name) for packet in packets if packet != () for name in dir(packet)]
@@ -167,7 +167,7 @@ def siblings(op):
         other
         for other in others
         if definition and other is not op
-        if getattr(other.definition, "definition", None) is definition
+        if other.definition is definition
     ]
 
 

@@ -8,8 +8,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import opkit as ok
-from opkit.backends.cpu.codegen import Loop, Parameter, Step
-from opkit.backends.cpu.loops import Axis, Launcher, merged_axes
+from opkit.backends.cpu.loops import LoopLaunch, tiling
+from opkit.backends.iterator import Axis, coalesce
+from opkit.backends.launch import Schedule
+from opkit.backends.loop_ir import Loop, Parameter, Step
+from opkit.core.devices import CPU
 from opkit.core.dtypes import bool_, float32
 from opkit.kernels import PROMOTE, pointwise
 from opkit.testing import assert_equal, expect_failure
@@ -25,6 +28,14 @@ def optimized():
 
 def noise(*shape):
     return np.random.default_rng(0).normal(0, 4, shape).astype(np.float32)
+
+
+def run_loop(loop, *arrays):
+    tensors, schedule = [*map(ok.from_numpy, arrays)], Schedule(CPU)
+    buffers = tuple(map(schedule.operand, tensors))
+    schedule.add(LoopLaunch(loop.name, buffers, loop))
+    schedule.run(tensors)
+    return buffers
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16", "float64"])
@@ -86,15 +97,13 @@ def test_tiles_cover_transposed_operands_and_short_rows(shape):
 
 
 @pytest.mark.parametrize("shape", [(2, 16), (17, 2), (33, 129), (35, 131), (36, 132), (70, 261)])
-def test_transposed_inputs_are_turned_up_to_their_ragged_edges(shape):
+def test_transposed_inputs_are_transposed_up_to_their_ragged_edges(shape):
     a, b, c = (Parameter(name, value, (float32,)) for value, name in enumerate("abc"))
     steps = (Step("a * b - c", (a, b, c), float32, float32),)
     wide = noise(3, shape[1], shape[0] + 20)[:, :, 3 : shape[0] + 3]
     arrays = [wide[0].T, wide[1, ::-1].T, wide[2].T, np.empty(shape, float32)]
     loop = Loop((float32,) * 3, steps, ((3, float32),))
-    launcher = Launcher(loop, shape, [array.strides for array in arrays])
-    launcher(*map(ok.from_numpy, arrays))
-    assert launcher.access == ("Dense", "Dense", "Strided", "Dense")
+    assert tiling(loop, run_loop(loop, *arrays)).access == ("Dense", "Dense", "Strided", "Dense")
     assert_equal(arrays[3], arrays[0] * arrays[1] - arrays[2])
 
 
@@ -120,8 +129,8 @@ def test_offsets_beyond_32_bits():
 
 
 def test_dense_axes_merge_in_any_order():
-    assert merged_axes((2, 3, 1, 4), [(48, 4, 9, 12)] * 2) == [Axis(24, (4, 4))]
-    assert merged_axes((2, 3), [(0, 4), (12, 4)]) == [Axis(3, (4, 4)), Axis(2, (0, 12))]
+    assert coalesce((2, 3, 1, 4), *[(48, 4, 9, 12)] * 2).axes == (Axis(24, (4, 4)),)
+    assert coalesce((2, 3), (0, 4), (12, 4)).axes == (Axis(3, (4, 4)), Axis(2, (0, 12)))
 
 
 def test_one_loop_takes_several_steps_and_outputs():
@@ -129,7 +138,7 @@ def test_one_loop_takes_several_steps_and_outputs():
     steps = (Step("a * b + a", (a, b), float32, float32), Step("y > b", (y, b), float32, bool_))
     loop = Loop((float32, float32), steps, ((2, float32), (3, bool_)))
     arrays = [*noise(2, 99), np.empty(99, float32), np.empty(99, bool)]
-    Launcher(loop, (99,), [array.strides for array in arrays])(*map(ok.from_numpy, arrays))
+    run_loop(loop, *arrays)
     assert_equal(arrays[2], arrays[0] * arrays[1] + arrays[0])
     assert_equal(arrays[3], arrays[2] > arrays[1])
 
@@ -137,8 +146,8 @@ def test_one_loop_takes_several_steps_and_outputs():
 @pytest.mark.parametrize("shape", [(0,), (0, 5), (5, 0)])
 def test_a_loop_over_no_elements_writes_nothing(shape):
     x, out = ok.tensor([1.0] * 5), ok.tensor([2.0] * 5)
-    strides = [(4,) * len(shape)] * 2
-    Launcher(Loop((float32,), (), ((0, float32),)), shape, strides)(x, out)
+    empty = (each.as_strided(shape, (1,) * len(shape)) for each in (x, out))
+    aten.neg.out(next(empty), out=next(empty))
     assert out.tolist() == [2] * 5
 
 

@@ -11,9 +11,12 @@ import pytest
 from awkward_inputs import all_pairs, edge_values
 
 import opkit as ok
-from opkit.backends.cpu import cache, codegen, loops, toolchain
+from opkit.backends.cpu import cache, codegen, toolchain
+from opkit.backends.launch import Schedule
+from opkit.backends.loop_ir import Loop, Parameter, Step
 from opkit.core import dtypes
-from opkit.kernels import PROMOTE, pointwise
+from opkit.core.devices import CPU
+from opkit.kernels import PROMOTE, elementwise, pointwise
 
 # The bounds that docs/maths.md states, in units in the last place: for float32 and for float64.
 BOUNDS = {
@@ -149,15 +152,16 @@ def test_a_huge_neighbour_changes_no_element(name, dtype):
 
 
 def test_the_quick_path_is_checked_on_intermediate_values():
-    scaled = codegen.Step("x * x", (codegen.Parameter("x", 0, (F32,)),), F32, F32)
+    scaled = Step("x * x", (Parameter("x", 0, (F32,)),), F32, F32)
     # A comparison would hide a NaN, and the name is one that the generated code might want.
-    wave = codegen.Step("ok::sin(path) > 0", (codegen.Parameter("path", 1, (F32,)),), F32, F32)
+    wave = Step("ok::sin(path) > 0", (Parameter("path", 1, (F32,)),), F32, F32)
     x = np.arange(3000, dtype=F32) ** 2 / 1000
     out = ok.empty(len(x), F32)
-    loop = codegen.Loop((F32,), (scaled, wave), ((2, F32),))
-    launcher = loops.Launcher(loop, x.shape, [x.strides] * 2)
-    launcher(ok.from_numpy(x), out)
-    assert "ok::in_blocks" in launcher.source
+    loop = Loop((F32,), (scaled, wave), ((2, F32),))
+    schedule = Schedule(CPU)
+    elementwise.run_loop(schedule, loop, schedule.operand(out), schedule.operand(out))
+    schedule.run([ok.from_numpy(x), out])
+    assert "ok::in_blocks" in schedule.launches[0].source
     np.testing.assert_array_equal(out.numpy(), np.sin(x * x, dtype=np.float64) > 0)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opkit as ok
-from opkit.backends.cpu.cores import usable_cores
+from opkit.backends.cpu.threads import usable_cores
 from opkit.core import progress
 from opkit.testing import assert_equal, expect_failure
 

@@ -21,7 +21,7 @@ def test_every_pointwise_operator_has_a_kernel_and_every_definition_an_entry():
     for op in aten_operators():
         source = op.table()["CUDA"].source
         assert source is not None, op.name
-        if isinstance(getattr(op.definition, "definition", None), Pointwise):
+        if isinstance(op.definition, Pointwise):
             assert source == "CUDA", op.name
 
 

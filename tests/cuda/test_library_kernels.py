@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from oracle import run_on
 
 import opkit as ok
+from opkit.backends.iterator import Axis, TensorIterator
 from opkit.core.dtypes import FLOATS, int32
-from opkit.kernels.cuda import programs, walks
-from opkit.kernels.walks import Axis, Walk
+from opkit.kernels.cuda.launch import as_struct
 from opkit.testing import assert_close
 
 aten = ok.ops.aten
@@ -117,7 +117,7 @@ def test_it_agrees_with_the_cpu(cuda_device, case):
 def launches(monkeypatch):
     """Each launch of the library, as the arguments of `Kernel.launch`. Nothing runs."""
     found = []
-    monkeypatch.setattr(programs.Kernel, "launch", lambda *args, timeout: found.append(args))
+    monkeypatch.setattr(ok.cuda.Kernel, "launch", lambda *args, timeout: found.append(args))
     return found
 
 
@@ -131,10 +131,10 @@ def launches(monkeypatch):
         ("misaligned", 1, ["pointwise"]),
         ("rows that break packs", 1, ["pointwise"]),
         ("transposing", None, ["transpose"]),
-        ("sum over blocks", 4, ["fold", "fold_parts"]),
-        ("sum of columns over blocks", 1, ["fold", "fold_parts"]),
-        ("first of ties over blocks", 4, ["fold", "fold_parts"]),
-        ("variance far from 0", 4, ["fold", "fold_parts"]),
+        ("sum over blocks", 4, ["reduce", "reduce_parts"]),
+        ("sum of columns over blocks", 1, ["reduce", "reduce_parts"]),
+        ("first of ties over blocks", 4, ["reduce", "reduce_parts"]),
+        ("variance far from 0", 4, ["reduce", "reduce_parts"]),
         ("softmax of rows", 4, ["softmax"]),
         ("layer norm", 4, ["layer_norm"]),
     ],
@@ -160,7 +160,7 @@ def test_copies_and_factories_stay_on_the_device(launches, monkeypatch):
 
 @given(st.integers(1, 2**30), st.integers(0, 2**31 - 1))
 def test_a_multiplication_and_a_shift_divide(length, n):
-    over = Walk(length, (Axis(length, (1,)),), 1, length)
-    _, _, _, multiplier, shift, _ = np.frombuffer(walks.as_struct(over, int32, 1), "u4").tolist()
+    over = TensorIterator(length, (Axis(length, (1,)),), 1)
+    _, _, _, multiplier, shift, _ = np.frombuffer(as_struct(over, int32, 1), "u4").tolist()
     for each in (n, n // length * length, max(n // length * length - 1, 0)):
         assert ((each * multiplier >> 32) + each) % 2**32 >> shift == each // length

@@ -18,7 +18,7 @@ CALLS_EACH = 4
 
 
 def definition_of(call):
-    return getattr(ok.find_op(f"aten::{call.name}").definition, "definition", None)
+    return ok.find_op(f"aten::{call.name}").definition
 
 
 def with_a_number(self, other, *rest):
@@ -91,7 +91,7 @@ def is_as_on_the_cpu(call, device):
 
 def test_recorded_calls_agree_with_pytorch(torch, cuda_device, recorded_calls):
     oracle = Oracle(torch)
-    definitions = {getattr(op.definition, "definition", None) for op in aten_operators()}
+    definitions = {op.definition for op in aten_operators()}
     with_kernel = {each for each in definitions if getattr(each, "has_cuda", False)}
     calls = [*recorded_calls, *borrowed(recorded_calls)]
     calls = [call for call in calls if definition_of(call) in with_kernel]

@@ -10,7 +10,7 @@ from oracle import aten_operators
 
 import opkit as ok
 from opkit.backends.cuda import nvrtc, sources
-from opkit.kernels.cuda import programs, teams
+from opkit.kernels.cuda import launch
 from opkit.kernels.patterns.pointwise import Pointwise
 
 aten = ok.ops.aten
@@ -30,7 +30,7 @@ def launched(monkeypatch):
     def note(kernel, *args, timeout):
         found[kernel.source, kernel.name] = kernel
 
-    monkeypatch.setattr(programs.Kernel, "launch", note)
+    monkeypatch.setattr(ok.cuda.Kernel, "launch", note)
     return found.values()
 
 
@@ -45,7 +45,7 @@ def long(dtype):
 
 def together(kernels):
     """One source with each kernel's own in a namespace, so that the headers are read once."""
-    prelude = (Path(programs.__file__).parent / "prelude.cuh").read_text()
+    prelude = (Path(launch.__file__).parent / "prelude.cuh").read_text()
     parts = ["#include <cuda_fp16.h>", "#include <cuda_bf16.h>", prelude]
     for number, source in enumerate(dict.fromkeys(kernel.source for kernel in kernels)):
         own = source.partition(prelude)[2].replace('extern "C" ', "")
@@ -66,7 +66,7 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(launched):
     filters = e(32, 16, 3, 3, dtype="bfloat16")
     half + e(512, 1), x.t().to("half").contiguous(), far + 1, aten.arange(3, device="sim")
     half.sum(), aten.prod(far), aten.any(x), x.mean(0), aten.amin(x), aten.max(half, 1)
-    aten.argmin(far), aten.var_mean(x, [1]), teams.finds("AnyZero", far, far.dtype)
+    aten.argmin(far), aten.var_mean(x, [1]), aten.remainder(far, far)
     aten._softmax(x, 1, False), aten._log_softmax(half, 0, False)
     aten.native_layer_norm(half, [512], e(512), e(512), 1e-5)
     x @ x, e(2, 3, dtype="int8") @ e(3, 4, dtype="int8")
@@ -75,7 +75,7 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(launched):
     aten.max_pool2d_with_indices(image, [2]), aten.avg_pool2d(image, [2])
     aten._adaptive_avg_pool2d(image, [2, 2]), aten.gather(x, 0, ok.tensor([[0]], device="sim"))
 
-    shipped = Path(programs.__file__).parents[1].glob("*/*.cu*")
+    shipped = Path(launch.__file__).parents[1].glob("**/*.cu*")
     for path in shipped:
         opening = path.read_text().partition("\n")[0]
         assert any(opening in kernel.source for kernel in launched), f"{path.name} is not compiled"
@@ -89,7 +89,7 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(launched):
 
 def test_every_pointwise_expression_compiles(launched):
     """In float16 where the operator takes it, and otherwise in int32."""
-    definitions = {getattr(op.definition, "definition", None) for op in aten_operators()}
+    definitions = {op.definition for op in aten_operators()}
     pointwise = [each for each in definitions if isinstance(each, Pointwise)]
     for definition in pointwise:
         op, arguments = (

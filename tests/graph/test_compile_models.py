@@ -1,8 +1,8 @@
 """`graph.compile` on the other dialects: ONNX, loco's canonical nodes and PyTorch's exports."""
 
+import inspect
 import re
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +13,7 @@ from random_graphs import Generator
 import opkit as ok
 from opkit import graph
 from opkit.course.networks import network
+from opkit.graph.onnx_dialect.table import FUNCTIONS, TAGS
 
 
 def checked(g, *feeds):
@@ -99,24 +100,14 @@ def test_a_draw_moves_the_generator_on_though_only_its_shape_is_used():
     checked(graph.from_onnx(parse(text)), {"x": [1, 2]})
 
 
-def test_only_the_files_that_the_compiler_takes_for_random_draw():
-    def files(folder, pattern):
-        found = (Path(ok.__file__).parent / folder).glob("*.py")
-        return {file.name for file in found if re.search(pattern, file.read_text(encoding="utf-8"))}
+def test_exactly_the_onnx_operators_that_draw_are_tagged_as_random():
+    def draws(function):
+        module = inspect.getsource(inspect.getmodule(function) or inspect)
+        return bool(re.search(r"generator\(|np\.random|aten\.(rand|native_dropout)", module))
 
-    draws = r"generator\(|np\.random|aten\.(rand|native_dropout)"
-    assert files("kernels/aten", draws) == {"sampling.py"}
-    assert files("graph/onnx_dialect", draws) == {"randomness.py"}
-
-
-@pytest.mark.parametrize(("trips", "is_unrolled"), [(0, True), (3, True), (30, False)])
-def test_a_loop(trips, is_unrolled, monkeypatch):
-    monkeypatch.setattr("opkit.graph.compiler.lowering._MOST_CALLS", 50)
-    text = f"""g (float[2] x) => (y) <int64 n = {{{trips}}}> {{ y = Loop(n, "", x) <
-        body = b (int64 i, bool c, float[2] v) => (d, w) {{
-            d = Identity(c) u = Add(v, x) w = Neg(u) }}> }}"""
-    program = checked(graph.from_onnx(parse(text)), {"x": [1, 2]})
-    assert bool(program.kept) != is_unrolled
+    for name, versions in FUNCTIONS.items():
+        is_tagged = ok.Tag.nondeterministic_seeded in TAGS[name]
+        assert is_tagged == any(map(draws, versions.values())), name
 
 
 def test_a_cast_of_bits():

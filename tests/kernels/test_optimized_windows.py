@@ -6,7 +6,7 @@ from oracle import Oracle
 from strided import assert_as_portable, on_library, strided
 
 import opkit as ok
-from opkit.kernels.cpu import convolving
+from opkit.kernels.aten.conv import cpu as conv_on_cpu
 
 aten = ok.ops.aten
 
@@ -65,9 +65,9 @@ def test_convolution(rng, dtype):
 
 @pytest.mark.parametrize("piece", [4096, 1 << 23])
 def test_convolution_through_blas_whole_and_in_pieces(monkeypatch, piece):
-    monkeypatch.setattr(convolving, "_MOST_FILTERS", 0)
-    monkeypatch.setattr(convolving, "_PIECE_BYTES", piece)
-    monkeypatch.setattr(convolving, "_LEAST_PIXELS", 1)
+    monkeypatch.setattr(conv_on_cpu, "_MOST_FILTERS", 0)
+    monkeypatch.setattr(conv_on_cpu, "_PIECE_BYTES", piece)
+    monkeypatch.setattr(conv_on_cpu, "_LEAST_PIXELS", 1)
     rng = np.random.default_rng(piece)  # other calls than above, whose plans are remembered
     for _ in range(70):
         assert_as_portable(aten.convolution, *random_convolution(rng, "float32"))

@@ -231,7 +231,7 @@ def test_strides_and_broadcasting(shape, torch):
 
 
 def pointwise_overloads():
-    definitions = ((op, getattr(op.definition, "definition", None)) for op in aten_operators())
+    definitions = ((op, op.definition) for op in aten_operators())
     return [op for op, definition in definitions if isinstance(definition, Pointwise)]
 
 

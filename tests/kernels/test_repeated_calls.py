@@ -1,10 +1,11 @@
-"""A call that is repeated takes shorter and shorter ways. All act as the long one does."""
+"""A call that is repeated finds its launches in the cache, and acts as the first one did."""
 
 import numpy as np
 import pytest
 
 import opkit as ok
 from opkit.kernels import PROMOTE, general
+from opkit.kernels.patterns.definition import cache
 from opkit.testing import assert_equal, expect_failure
 
 aten = ok.ops.aten
@@ -22,9 +23,10 @@ def library(request):
 
 
 def heated(op, *args, **kwargs):
-    for _ in range(70):
-        op(*args, **kwargs)
-    assert op.routes.express(args, kwargs) is not None
+    op(*args, **kwargs)
+    entries = len(cache)
+    op(*args, **kwargs)
+    assert 0 < entries == len(cache)
     return op
 
 
@@ -114,7 +116,7 @@ def test_traces_modes_devices_and_libraries_still_count(library):
         exp(x)
     assert seen == [exp] and exp(x.to("meta")).device == "meta"
     with ok.kernel_library("auto"):
-        assert exp.routes.express((x,), {}) is None
+        assert ok.explain(exp, x).library == "portable"
 
 
 @pytest.mark.parametrize("key", ["CPU", "AutogradCPU", "ADInplaceOrView", "BackendSelect"])
@@ -144,12 +146,12 @@ def test_a_handwritten_kernel_is_fitted_again_for_a_zero_of_the_other_sign(lib, 
         lambda x, k: x * k
     )
     f, x = ok.ops.demo.f, ramp()
-    for _ in range(70):
+    for _ in range(3):
         assert not np.signbit(f(x, 0.0).numpy()).any()
     assert np.signbit(f(x, -0.0).numpy()).all()
     assert ok.explain(f, x, 2.0).library == library
     assert ok.explain(f, x[::2], 2.0).library == "portable"
-    for _ in range(70):  # `out` is the input, strided, or too small
+    for _ in range(3):  # `out` is the input, strided, or too small
         assert f.out(y := ramp(), 2.0, out=y).tolist() == [0, 2, 4, 6, 8, 10]
         assert f.out(x, 2.0, out=ok.empty(12)[::2]).tolist() == [0, 2, 4, 6, 8, 10]
         assert f.out(x, 2.0, out=ok.empty(0)).tolist() == [0, 2, 4, 6, 8, 10]

@@ -23,7 +23,7 @@ def call(system, name, args, kwargs):
     result = overload(system.ops, name)(*args, **kwargs)
     if not isinstance(result, tuple | list):
         return result
-    definition = getattr(overload(ok.ops, name).definition, "definition", None)
+    definition = overload(ok.ops, name).definition
     constants = getattr(definition, "constant_results", ())
     result = [x for place, x in enumerate(result) if place not in constants]
     parts = [x.reshape(-1) for x in result if x is not None and "float" in str(x.dtype)]
@@ -127,7 +127,7 @@ def test_every_formula_has_a_case():
         for name, ops in registry.overloads.items()
         for op in ops
         if name.startswith("aten::") and op.definition and not op.schema.is_mutable
-        if op.definition.definition.gradients
+        if op.definition.gradients
     }
     assert with_formulas - covered == set()
 

@@ -11,11 +11,16 @@ from opkit.dispatch.definition import Tag
 from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.arithmetic import scalar
 from opkit.graph.onnx_dialect.measuring import dtype_of
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.onnx_dialect.table import aten, operator
 
 _FLOAT, _INT32 = 1, 6  # ONNX's numbers for them
 
 _RANDOM = (Tag.nondeterministic_seeded,)
+
+
+def _stretched(draws: Tensor, scale: float, shift: float) -> Tensor:
+    return (wide(draws) * scale + shift).to(draws.dtype)
 
 
 @operator("RandomNormal", tags=_RANDOM)
@@ -28,7 +33,7 @@ def random_normal(
     seed: float = 0.0,
     device: str,
 ) -> Any:
-    return aten.randn(shape, dtype=dtype_of(dtype), device=device) * scale + mean
+    return _stretched(aten.randn(shape, dtype=dtype_of(dtype), device=device), scale, mean)
 
 
 @operator("RandomUniform", tags=_RANDOM)
@@ -41,7 +46,7 @@ def random_uniform(
     seed: float = 0.0,
     device: str,
 ) -> Any:
-    return aten.rand(shape, dtype=dtype_of(dtype), device=device) * (high - low) + low
+    return _stretched(aten.rand(shape, dtype=dtype_of(dtype), device=device), high - low, low)
 
 
 @operator("RandomNormalLike", tags=_RANDOM)
@@ -49,7 +54,7 @@ def random_normal_like(
     x: Tensor, *, dtype: int = 0, mean: float = 0.0, scale: float = 1.0, seed: float = 0.0
 ) -> Any:
     kind = dtype_of(dtype) if dtype else x.dtype
-    return aten.randn(x.shape, dtype=kind, device=x.device) * scale + mean
+    return _stretched(aten.randn(x.shape, dtype=kind, device=x.device), scale, mean)
 
 
 @operator("RandomUniformLike", tags=_RANDOM)
@@ -57,7 +62,7 @@ def random_uniform_like(
     x: Tensor, *, dtype: int = 0, low: float = 0.0, high: float = 1.0, seed: float = 0.0
 ) -> Any:
     kind = dtype_of(dtype) if dtype else x.dtype
-    return aten.rand(x.shape, dtype=kind, device=x.device) * (high - low) + low
+    return _stretched(aten.rand(x.shape, dtype=kind, device=x.device), high - low, low)
 
 
 @operator("Bernoulli", since=15, tags=_RANDOM)
