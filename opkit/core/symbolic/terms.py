@@ -31,7 +31,7 @@ class Atom(sympy.Expr):  # type: ignore[misc]
     is_commutative = True
 
     # Equal atoms are mostly one object, so comparing them need not look inside.
-    __new__ = staticmethod(cached(sympy.Expr.__new__))
+    __new__ = staticmethod(cached(sympy.Expr.__new__))  # type: ignore[assignment]
 
 
 class FloorDiv(Atom):
