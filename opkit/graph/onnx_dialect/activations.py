@@ -1,54 +1,127 @@
-"""Activations. Those that are missing here, such as HardSwish and Mish, come from their bodies."""
+"""Activations.
+
+ONNX's function bodies for them round every step and every constant to the input's dtype, and some
+subtract 1 from an exponential, so none is used.
+"""
+
+# mypy: warn-return-any=False
 
 from typing import Any
 
 from opkit.core.conditions import wrap_axis
 from opkit.core.dims import product
-from opkit.core.dtypes import float16, widened
+from opkit.core.dtypes import FLOATS, float64, int64
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.onnx_dialect.arithmetic import same_as
+from opkit.graph.onnx_dialect.precision import as_float32, rounded_once, wide
 from opkit.graph.onnx_dialect.table import aten, operator
+from opkit.graph.onnx_dialect.windows import expect
+
+_LEAK, _HARD_SLOPE = as_float32(0.01), as_float32(0.2)
+_SELU_ALPHA, _SELU_GAMMA = as_float32(1.6732632423543772), as_float32(1.0507009873554805)
 
 for _name in ("Relu", "Sigmoid", "Tanh"):
     operator(_name)(same_as(_name.lower()))
 
 
 @operator("LeakyRelu", since=6)
-def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Any:
+def leaky_relu(x: Tensor, *, alpha: float = _LEAK) -> Tensor:
     return aten.leaky_relu(x, alpha)
 
 
 @operator("PRelu", since=7)
-def prelu(x: Tensor, slope: Tensor) -> Any:
+def prelu(x: Tensor, slope: Tensor) -> Tensor:
     return aten.where(x < 0, x * slope, x)
 
 
+@operator("ThresholdedRelu", since=10)
+@rounded_once
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return aten.where(x > alpha, x, 0)
+
+
+@operator("Shrink", since=9)
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    """Integers are cut to whole numbers after the shift, not the attributes before it."""
+    real = wide(x) if x.dtype in FLOATS else x.to(float64)
+    is_whole = x.dtype == int64 and bias.is_integer()  # float64 would lose an int64's last digits
+    start, shift = (x, int(bias)) if is_whole else (real, bias)
+    y = aten.where(real < -lambd, start + shift, aten.where(real > lambd, start - shift, 0))
+    return y.to(x.dtype)
+
+
+@operator("Elu", since=6)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return aten.elu(x, alpha)
+
+
+@operator("Selu", since=6)
+def selu(x: Tensor, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -> Tensor:
+    return aten.elu(x, alpha, gamma)
+
+
+@operator("Celu", since=12)
+@rounded_once
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    """The sign of x picks the side. ONNX's body asks x / alpha, and alpha may be negative."""
+    return aten.where(x < 0, alpha * aten.expm1(x / alpha), x)
+
+
+@operator("HardSigmoid", since=6)
+@rounded_once
+def hard_sigmoid(x: Tensor, *, alpha: float = _HARD_SLOPE, beta: float = 0.5) -> Tensor:
+    return aten.clamp(alpha * x + beta, 0, 1)
+
+
+@operator("HardSwish", since=14)
+@rounded_once
+def hard_swish(x: Tensor) -> Tensor:
+    return x * (aten.clamp(x + 3, 0, 6) / 6)  # x / 6 + 0.5 would cancel near -3
+
+
+@operator("Softsign")
+@rounded_once
+def softsign(x: Tensor) -> Tensor:
+    return x / (1 + aten.abs(x))
+
+
 @operator("Softplus")
-def softplus(x: Tensor) -> Any:
+@rounded_once
+def softplus(x: Tensor) -> Tensor:
     """ONNX's body, log(exp(x) + 1), overflows from 89 on."""
     return aten.relu(x) + aten.log1p(aten.exp(-aten.abs(x)))
 
 
-def _softmax(x: Tensor, axis: int) -> Any:
-    """In float16 each step is rounded, as in ONNX's body. aten's would round only once."""
-    if x.dtype != float16 or x.device == "meta" or not x.descriptor.numel:
-        return aten._softmax(x, axis, False)
-    weights = aten.exp(x - aten.amax(x, [axis], True))
-    total = aten.sum(weights, [axis], True, dtype=widened(x.dtype))
-    rounded = total.to(x.dtype)
-    return (weights / aten.where(aten.isinf(rounded), total, rounded)).to(x.dtype)
+@operator("Mish", since=18)
+@rounded_once
+def mish(x: Tensor) -> Tensor:
+    return x * aten.tanh(softplus(x))
 
 
-def _log_softmax(x: Tensor, axis: int) -> Any:
-    """Through log1p, since aten's gives 0 for a probability that rounds to 1."""
-    if x.device == "meta" or not x.descriptor.numel:
-        return aten._log_softmax(x, axis, False)
-    wide = x.to(widened(x.dtype))
-    shifted = wide - aten.amax(wide, [axis], True)
-    is_top = shifted == 0
-    others = aten.sum(aten.where(is_top, 0, aten.exp(shifted)), [axis], True)
-    return (shifted - aten.log1p(others + (aten.sum(is_top, [axis], True) - 1))).to(x.dtype)
+@operator("Gelu", since=20)
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    return aten.gelu(x, approximate=approximate)
+
+
+@operator("Swish", since=24)
+@rounded_once
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * aten.sigmoid(alpha * x)
+
+
+@operator("SwiGLU", since=28)
+@rounded_once
+def swiglu(gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
+    expect(value, gate.shape, "B")
+    return swish(gate, alpha=alpha) * wide(value)
+
+
+@operator("GeGLU", since=29)
+@rounded_once
+def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
+    expect(value, gate.shape, "B")
+    return gelu(gate, approximate=approximate) * wide(value)
 
 
 def _hardmax(x: Tensor, axis: int) -> Any:
@@ -69,6 +142,6 @@ def _along_an_axis(name: str, function: Any) -> None:
         return aten.reshape(function(rows, axis), x.shape)
 
 
-_along_an_axis("Softmax", _softmax)
-_along_an_axis("LogSoftmax", _log_softmax)
+_along_an_axis("Softmax", lambda x, axis: aten._softmax(x, axis, False))
+_along_an_axis("LogSoftmax", lambda x, axis: aten._log_softmax(x, axis, False))
 _along_an_axis("Hardmax", _hardmax)

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from opkit.graph.onnx_dialect.activations import hard_sigmoid, softplus, softsign, thresholded_relu
 from opkit.graph.onnx_dialect.table import aten
 from opkit.graph.onnx_dialect.windows import one_of
 
@@ -16,12 +17,12 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
     "sigmoid": (lambda x: aten.sigmoid(x), ()),
     "affine": (lambda x, a, b: a * x + b, (1.0, 0.0)),
     "leakyrelu": (lambda x, a: aten.leaky_relu(x, a), (0.01,)),
-    "thresholdedrelu": (lambda x, a: aten.masked_fill(x, x <= a, 0), (1.0,)),
+    "thresholdedrelu": (lambda x, a: thresholded_relu(x, alpha=a), (1.0,)),
     "scaledtanh": (lambda x, a, b: a * aten.tanh(b * x), (1.0, 1.0)),
-    "hardsigmoid": (lambda x, a, b: aten.clamp(a * x + b, 0, 1), (0.2, 0.5)),
+    "hardsigmoid": (lambda x, a, b: hard_sigmoid(x, alpha=a, beta=b), (0.2, 0.5)),
     "elu": (lambda x, a: aten.elu(x, a), (1.0,)),
-    "softsign": (lambda x: x / (1 + abs(x)), ()),
-    "softplus": (lambda x: aten.relu(x) + aten.log1p(aten.exp(-abs(x))), ()),
+    "softsign": (softsign, ()),
+    "softplus": (softplus, ()),
 }
 
 

@@ -1,15 +1,19 @@
 """Comparisons, truth values and bits."""
 
+# mypy: warn-return-any=False
+
 from typing import Any
 
-from opkit.core.conditions import require
+from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dtypes import bool_, uint8
-from opkit.core.errors import DTypeError
+from opkit.core.dtypes import bool_, int64, uint8
+from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.graph.contents import tensor_of
 from opkit.graph.onnx_dialect.arithmetic import same_as
 from opkit.graph.onnx_dialect.measuring import dtype_of
 from opkit.graph.onnx_dialect.table import aten, operator
+from opkit.graph.onnx_dialect.windows import padded
 
 for _name, _since, _aten_name in (
     ("Equal", 7, "eq"),
@@ -49,3 +53,46 @@ def bit_cast(x: Tensor, *, to: int) -> Any:
     held = uint8 if dtype == bool_ else dtype  # a bool of any byte but 0 and 1 would be invalid
     descriptor = TensorDescriptor(held, x.shape, strides=x.descriptor.strides)
     return Tensor(descriptor, x.storage, x.offset, "static").to(dtype)
+
+
+def _radix(bits: int, radix: int, group_size: int) -> tuple[int, int]:
+    """Pack's two spellings as one: the base of the codes, and how many make one number."""
+    if 1 <= bits <= 8 and not radix and not group_size:
+        return 2**bits, 1
+    if not bits and 2 <= radix <= 256 and 1 <= group_size < 63 and radix**group_size < 2**63:
+        return radix, group_size
+    raise InvalidValueError(
+        "give 'bits' from 1 to 8, or else 'radix' from 2 to 256 and a positive 'group_size', "
+        "with radix ** group_size below 2 ** 63."
+    )
+
+
+def _as_numbers(digits: Tensor, base: int, count: int) -> Tensor:
+    """Every `count` digits on the last axis make a number, the least significant first."""
+    *rows, length = digits.shape
+    numbers = (length + count - 1) // count
+    whole = padded(digits, [(0, numbers * count - length)])
+    powers = tensor_of([base**place for place in range(count)], (count,), int64, digits.device)
+    return aten.sum(aten.reshape(whole, [*rows, numbers, count]) * powers, [-1])
+
+
+@operator("Pack", since=29)
+def pack(
+    x: Tensor,
+    *,
+    axis: int = -1,
+    bits: int = 0,
+    group_size: int = 0,
+    output_type: int = 2,
+    radix: int = 0,
+) -> Tensor:
+    """ONNX's body computes in uint32 even for bytes, and opkit has no such dtype."""
+    if dtype_of(output_type, "output_type") != uint8:
+        raise DTypeError(f"'output_type' must be uint8, found {dtype_of(output_type)}.")
+    require(x.ndim > 0, "'X' needs an axis, found a scalar.")
+    axis, (base, count) = wrap_axis(axis, x.ndim, "axis"), _radix(bits, radix, group_size)
+    numbers = _as_numbers(aten.transpose(x, axis, -1).to(int64), base, count)
+    width = (base**count - 1).bit_length()
+    stream = (aten.unsqueeze(numbers, -1) >> aten.arange(width, device=x.device)) & 1
+    stream = aten.reshape(stream, [*numbers.shape[:-1], numbers.shape[-1] * width])
+    return aten.transpose(_as_numbers(stream, 2, 8), axis, -1).to(uint8)

@@ -1,22 +1,26 @@
 """Operators for which the order along an axis matters: running totals, TopK and Unique."""
 
+# mypy: warn-return-any=False
+
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
 from opkit.core.conditions import fresh_dim, require, wrap_axis
 from opkit.core.dims import Dim
-from opkit.core.dtypes import bool_, int64, widened
+from opkit.core.dtypes import bool_, float64, int64
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, lengths, partial_elements
 from opkit.graph.onnx_dialect.arithmetic import scalar
+from opkit.graph.onnx_dialect.precision import wide
 from opkit.graph.onnx_dialect.table import aten, operator
 
 
 def _cumprod(x: Tensor, axis: int) -> Any:
     if x.device == "meta" or not x.shape[axis]:
         return StandIn(x.shape, x.dtype) if x.device == "meta" else x
-    slices = aten.unbind(x.to(widened(x.dtype)), axis)
+    slices = aten.unbind(wide(x), axis)
     return aten.stack(list(itertools.accumulate(slices, aten.mul)), axis)
 
 
@@ -38,6 +42,27 @@ def _running(name: str, since: int, total: Callable[[Tensor, int], Any], start: 
 
 _running("CumSum", 11, lambda x, axis: aten.cumsum(x, axis), start=0)
 _running("CumProd", 26, _cumprod, start=1)
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    top = aten.maximum(a, b)
+    return aten.where(aten.isinf(top), top, top + aten.log1p(aten.exp(-aten.abs(a - b))))
+
+
+@operator("LogCumSumExp", since=29)
+def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    """Each total takes in twice as many elements every turn, so few rounding errors pile up."""
+    require(x.ndim > 0, "'X' needs an axis, found a scalar.")
+    axis = wrap_axis(axis, x.ndim, "axis")
+    if x.device == "meta":
+        return StandIn(x.shape, x.dtype)
+    totals, step = x.to(float64), 1
+    while step < x.shape[axis]:
+        moved = aten.constant_pad_nd(
+            totals, [0, 0] * (x.ndim - 1 - axis) + [step, -step], -math.inf
+        )
+        totals, step = _log_add_exp(totals, moved), 2 * step
+    return totals.to(x.dtype)
 
 
 @operator("TopK")
