@@ -1,8 +1,13 @@
-"""ONNX's own node tests through `graph.run`. Run this file to count them by outcome."""
+"""ONNX's own node tests through `graph.run`. Run this file to count them by outcome.
 
-import sys
+With `--pin` it also writes each case's outcome to onnx_node_tests.json, which the tests hold to.
+"""
+
+import argparse
+import json
 import warnings
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -12,6 +17,7 @@ import opkit as ok
 from opkit import graph
 
 PASSED, REFUSED, RANDOM, WRONG = "passed", "refused", "random", "wrong"
+PIN = Path(__file__).with_suffix(".json")
 
 
 def collect():
@@ -38,33 +44,61 @@ def _draws(case):
     return False
 
 
-def _compare(found, wanted, case, random):
-    np.testing.assert_equal((found.shape, found.dtype), (wanted.shape, wanted.dtype))
-    if random:
-        return
+def _difference(found, wanted, case, random):
+    """How a result misses the expected one, or "" if it does not."""
+    if (found.shape, found.dtype) != (wanted.shape, wanted.dtype):
+        return f"it is {found.dtype}{found.shape}, not {wanted.dtype}{wanted.shape}"
     if wanted.dtype.kind in "biu":
-        np.testing.assert_array_equal(found, wanted)
-        return
-    # As ONNX's own runner does, which allows bfloat16 two units in the last place.
-    rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
-    np.testing.assert_allclose(found.astype(float), wanted.astype(float), rtol, case.atol)
+        agrees = found == wanted
+    else:
+        # As ONNX's own runner does, which allows bfloat16 two units in the last place.
+        rtol = max(case.rtol, 2**-6) if wanted.dtype.name == "bfloat16" else case.rtol
+        agrees = np.isclose(found.astype(float), wanted.astype(float), rtol, case.atol, True)
+    return "" if random or agrees.all() else f"it has {found[~agrees]} for {wanted[~agrees]}"
 
 
 def outcome(case):
     """One of the four, and why it was refused or wrong. Any other error is raised."""
     names, random = [info.name for info in case.model.graph.input], _draws(case)
     for inputs, outputs in case.data_sets:
+        feed = dict(zip(names, map(_array, inputs), strict=True))
         try:
-            g = graph.from_onnx(case.model)
-            results = graph.run(g, dict(zip(names, map(_array, inputs), strict=True)))
+            results = graph.run(graph.from_onnx(case.model), feed)
         except ok.UnsupportedError as error:
             return REFUSED, str(error)
         for found, wanted in zip(results, outputs, strict=True):
-            try:
-                _compare(found.numpy(), np.asarray(_array(wanted)), case, random)
-            except AssertionError as error:
-                return WRONG, str(error)
+            if why := _difference(found.numpy(), np.asarray(_array(wanted)), case, random):
+                return WRONG, why
     return RANDOM if random else PASSED, ""
+
+
+def pin_of(cases, outcomes):
+    """The version of onnx, its newest opset, and the names of its cases by outcome."""
+    names = {
+        kind: sorted(case.name for case in cases if outcomes[case.name][0] == kind)
+        for kind in (WRONG, RANDOM, REFUSED, PASSED)
+    }
+    return {"onnx": onnx.__version__, "opset": onnx.defs.onnx_opset_version(), "cases": names}
+
+
+def departures(pinned, found, opsets):
+    """A line for each case whose outcome is not the pinned one. `opsets` has each case's own.
+
+    A later version of onnx has other cases. There, one may be gone or pass at last, and one that is
+    new, or has moved to a newer opset, may be refused. None may turn wrong.
+    """
+    before, now = (
+        {name: kind for kind, names in pin["cases"].items() for name in names}
+        for pin in (pinned, found)
+    )
+    lines = []
+    for name in sorted(before.keys() | now.keys()):
+        old, new = before.get(name, "absent"), now.get(name, "absent")
+        is_new = old == "absent" or opsets.get(name, 0) > pinned["opset"]
+        is_harmless = new in ("absent", PASSED) or (is_new and new != WRONG)
+        if old != new and (pinned["onnx"] == found["onnx"] or not is_harmless):
+            lines.append(f"{name} was {old}, and is {new}")
+    return lines
 
 
 def check_inference(case):
@@ -80,5 +114,10 @@ def check_inference(case):
 
 
 if __name__ == "__main__":
-    counts = Counter(outcome(case)[0] for case in collect())
-    sys.stdout.write(f"{dict(counts)}\n")
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--pin", action="store_true")
+    options, cases = parser.parse_args(), collect()
+    outcomes = {case.name: outcome(case) for case in cases}
+    print(dict(Counter(kind for kind, _ in outcomes.values())))
+    if options.pin:
+        PIN.write_text(json.dumps(pin_of(cases, outcomes), indent=1) + "\n", encoding="utf-8")

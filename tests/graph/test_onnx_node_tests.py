@@ -1,11 +1,26 @@
-"""ONNX's own node tests: each passes at its own tolerances, or is refused as unsupported."""
+"""ONNX's own node tests: each has the outcome that is pinned for it, at its own tolerances."""
 
+import json
+import os
 import re
 
 import numpy as np
+import onnx
 import pytest
+from onnx_formulas import attention
 from onnx_models import run_in_runtime
-from onnx_node_tests import PASSED, WRONG, check_inference, collect, outcome
+from onnx_node_tests import (
+    PASSED,
+    PIN,
+    REFUSED,
+    WRONG,
+    check_inference,
+    collect,
+    departures,
+    outcome,
+    pin_of,
+)
+from packaging.version import Version
 
 from opkit import graph
 from opkit.graph.onnx_dialect.table import FUNCTIONS
@@ -13,6 +28,8 @@ from opkit.graph.onnx_dialect.table import FUNCTIONS
 # These graphs take the logarithm of a sum that has been rounded to 1 already, yet expect the value
 # of the exact sum. Run node by node in their own dtype, they give 0.
 UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")
+# This one expects a float16 Softmax that rounds each of its steps. opkit's rounds once.
+ROUNDED = "test_attention_4d_causal_fp16_expanded"
 # ONNX Runtime follows neither ONNX's text nor its tests here, and shapes follow the runtime.
 OTHER_SHAPE = re.compile(r"test_averagepool_1d_dilations_same_")
 
@@ -27,13 +44,56 @@ def outcomes(cases):
     return {case.name: outcome(case) for case in cases}
 
 
-def test_most_pass(outcomes):
-    assert sum(kind == PASSED for kind, _ in outcomes.values()) >= 1800
+@pytest.fixture(scope="module")
+def pinned():
+    return json.loads(PIN.read_text(encoding="utf-8"))
 
 
-def test_no_answer_is_wrong_but_the_unreachable(outcomes):
-    wrong = {name: why for name, (kind, why) in outcomes.items() if kind == WRONG}
-    assert {name: why for name, why in wrong.items() if not UNREACHABLE.match(name)} == {}
+def test_each_case_has_its_pinned_outcome(cases, outcomes, pinned):
+    if Version(onnx.__version__) < Version(pinned["onnx"]):
+        report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
+        report(f"needs onnx {pinned['onnx']} or later, which corrected some expected values")
+    assert len(outcomes) == len(cases), "two cases have one name"
+    opsets = {c.name: max(each.version for each in c.model.opset_import) for c in cases}
+    lines = departures(pinned, pin_of(cases, outcomes), opsets)
+    reasons = [f"{line}. {outcomes.get(line.split()[0], ('', ''))[1]}" for line in lines]
+    assert not lines, "\n".join([*reasons, "To accept: python tests/onnx_node_tests.py --pin"])
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "opset", "fails_elsewhere"),
+    [
+        (PASSED, REFUSED, 20, True),
+        (PASSED, "random", 20, True),
+        (PASSED, WRONG, 21, True),
+        (REFUSED, WRONG, 20, True),
+        (None, WRONG, 20, True),
+        (PASSED, REFUSED, 21, False),
+        (PASSED, None, 20, False),
+        (REFUSED, PASSED, 20, False),
+        (None, REFUSED, 20, False),
+    ],
+)
+def test_what_the_pin_catches(old, new, opset, fails_elsewhere):
+    def pin(version, kind):
+        return {"onnx": version, "opset": 20, "cases": {kind: ["test_a"]} if kind else {}}
+
+    assert departures(pin("1", old), pin("1", new), {"test_a": opset})
+    assert bool(departures(pin("1", old), pin("2", new), {"test_a": opset})) == fails_elsewhere
+
+
+def test_only_the_explained_are_pinned_as_wrong(pinned):
+    assert [name for name in pinned["cases"][WRONG] if not UNREACHABLE.match(name)] == [ROUNDED]
+
+
+def test_the_case_with_a_rounded_softmax_is_further_from_the_truth_than_opkit(cases):
+    for case in (case for case in cases if case.name == ROUNDED):
+        inputs, (expected,) = case.data_sets[0]
+        feed = dict(zip("QKV", inputs, strict=True))
+        found = graph.run(graph.from_onnx(case.model), feed)[0].numpy()
+        exact = attention(*(each.astype(float) for each in inputs), is_causal=1)
+        assert abs(found - exact).mean() < abs(expected - exact).mean()
+        np.testing.assert_allclose(found, exact, case.rtol)
 
 
 def test_the_unreachable_give_what_their_own_nodes_say(cases):
