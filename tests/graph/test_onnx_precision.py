@@ -235,7 +235,7 @@ def test_attention_at_lengths_of_0_and_1():
 
 def test_attention_with_a_cache_and_named_lengths(onnxruntime):
     text = """g (float[B,S,8] q, float[B,S,4] k, float[B,2,P,2] past) => (z) {
-        z, keys, values = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, k, , past, past)
+        z, ks, vs = Attention<q_num_heads=4, kv_num_heads=2, is_causal=1>(q, k, k, , past, past)
     }"""
     with ok.kernel_library("portable"):
         report = check_named(onnxruntime, parse(text, 23), sizes=(1, 3))
