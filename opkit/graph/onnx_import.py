@@ -202,7 +202,7 @@ class Importer:
         op: OnnxOp | CustomOp = OnnxOp(name, opset)
         if not defs.has(name, opset):
             op = CustomOp(name, opset, tuple(i for i, each in enumerate(node.output) if not each))
-        schema = None if name in FUNCTIONS else defining_schema(name, opset)
+        schema = defining_schema(name, opset)
         is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or schema is not None)
         if (standard := standard_form(op)) is not None:
             self._check(node, standard)

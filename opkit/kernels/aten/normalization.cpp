@@ -80,6 +80,19 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
     OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) means[j] = T(averages[j]);
     average(variances, [&](auto x, int64 j) { return (x - means[j]) * (x - means[j]); });
 
+    // Where float cannot hold the squares, the tile starts again in double.
+    if constexpr (sizeof(T) < sizeof(double)) {
+      bool all_fit = true;
+      OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) {
+        all_fit &= variances[j] + eps > 1e-30 && variances[j] < 1e38;
+      }
+      if (!all_fit) {
+        normalize<double>({tile, tile + 1}, data, weight, bias, out, means_out, rstds_out, dtype,
+                          parameter_dtype, across_axes, along_axes, width, eps);
+        continue;
+      }
+    }
+
     // Far from 0, the mean's rounding error is not small beside the spread. One more pass finds it.
     bool any_is_far = false;
     OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) any_is_far |= is_far_from_zero(j);

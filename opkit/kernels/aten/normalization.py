@@ -59,9 +59,9 @@ def scale_and_shift(array: Array, weight: Array | None, bias: Array | None, shap
 
 
 def _standardize(array: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    mean, variance, centred, size = moments(array, axes)
+    mean, variance, centred, size = moments(array.astype(dtypes.float64, copy=False), axes)
     rstd = 1 / np.sqrt(variance + eps)
-    centred *= rstd.astype(array.dtype)
+    centred *= rstd
     return centred, mean if size else np.zeros_like(mean), rstd  # PyTorch's mean of nothing
 
 
