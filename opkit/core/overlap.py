@@ -30,10 +30,10 @@ def share_an_element(a: Tensor, b: Tensor) -> bool:
     start = min(a.storage.address, b.storage.address)
     end = max(x.storage.address + int(x.storage.nbytes) for x in (a, b))
     memory = np.empty(end - start, np.uint8)  # only its addresses are looked at
-    arrays = (
+    first, second = (
         strided_array(memory[x.storage.address - start :], x.descriptor, x.offset) for x in (a, b)
     )
-    return bool(np.shares_memory(*arrays))
+    return bool(np.shares_memory(first, second))
 
 
 def _span(tensor: Tensor) -> tuple[int, int]:

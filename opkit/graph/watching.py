@@ -86,8 +86,8 @@ class _WatchedStorage(Storage):
         vars(self)["buffer"] = buffer
 
     @property
-    def host_address(self) -> int:
-        return Storage(self.device, self.buffer, self.nbytes).host_address
+    def address(self) -> int:
+        return Storage(self.device, self.buffer, self.nbytes).address
 
 
 class _WatchedTensor(TracedTensor):

@@ -59,7 +59,8 @@ class _Instrumenter:
 
     def declare_globals(self) -> str:
         """The function that tells the checks of every global variable."""
-        self._out, shadows = [], []
+        self._out = []
+        shadows: list[str] = []
         for name, found in self.globals.items():
             if "thread_local" in found[2] or "2ok5check" in name:
                 continue

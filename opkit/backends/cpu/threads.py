@@ -11,7 +11,7 @@ from pathlib import Path
 from opkit.backends import sources
 from opkit.backends.cpu import cache, codegen
 from opkit.backends.cuda.faults import KernelFault
-from opkit.backends.launch import Runner
+from opkit.backends.launch import Operand, Runner, Words
 from opkit.core.errors import ArgumentError, InvalidValueError
 
 MOST_THREADS = sources.constant(codegen.FOLDER / "pool.cpp", "max_threads")
@@ -99,7 +99,11 @@ def job(
     most_threads = min(count, int(work // _WORK_PER_THREAD))
     record = array.array("q", [address(task), count, chunk, most_threads, *fields]).tobytes()
     run = runtime().run
-    return lambda _, words, kept=keeps: run(record, words)
+
+    def runner(_: Sequence[Operand], words: Words, kept: object = keeps) -> None:
+        run(record, words)
+
+    return runner
 
 
 def runtime() -> ctypes.CDLL:

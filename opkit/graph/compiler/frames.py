@@ -74,7 +74,7 @@ class Frame:
         self._passing.clear()
 
     def _fill(self, slot: int, tensor: Tensor) -> None:
-        self._operands[slot], self._words[slot] = tensor, word(tensor)
+        self._operands[slot], self._words[slot] = tensor, int(word(tensor))
         self._passing.add(slot)
 
     def run(self, step: Step) -> None:

@@ -89,10 +89,11 @@ def reduce(
     settings |= {"Out": stored(first.dtype), "Second": stored(second.dtype), "width": config.width}
     partials = schedule.scratch(int64, (rows.size * parts * _PARTIAL_WORDS,)) if parts > 1 else None
     values = source, first, second, partials, rows, along, config.along_x, option
-    size = (config.grid, parts), config.block
-    settings["Index"] = launch(schedule, file, "reduce", *size, *values, casts=None, **settings)
+    grid = config.grid, parts
+    index = launch(schedule, file, "reduce", grid, config.block, *values, casts=None, **settings)
     if partials is not None:
         block = min(max(_power_of_two(parts), 32), THREADS)
+        settings["Index"] = index
         last = partials, first, second, rows, parts, along.size, option
         launch(schedule, file, "reduce_parts", rows.size, block, *last, casts=None, **settings)
 

@@ -184,7 +184,7 @@ class Computation(Definition[PlanType]):
         operands, results = call.inputs(args), []
         for descriptor in call.plan.results:
             results.append(new_tensor(descriptor, device))
-        call.schedule.run(operands + results)  # type: ignore[operator]
+        call.schedule.run(operands + results)
         return results
 
 

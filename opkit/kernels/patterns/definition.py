@@ -127,7 +127,7 @@ def definition_of(op: Operator) -> Definition[Plan] | None:
 
 def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
     """Everything about the arguments that a plan can depend on."""
-    parts: list[Hashable] = []
+    parts: list[object] = []
     for value in args:
         kind = type(value)
         if kind is Tensor:

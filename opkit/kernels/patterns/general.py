@@ -177,7 +177,7 @@ class General(Computation[GeneralPlan]):
         arrays = [found] if len(plan.results) == 1 else found
         return [np.asarray(() if i in plan.masked else array) for i, array in enumerate(arrays)]
 
-    def array(self, value: object) -> object:
+    def array(self, value: object) -> Any:
         """An argument as the NumPy kernel gets it."""
         if isinstance(value, list):
             return [self.array(item) for item in value]

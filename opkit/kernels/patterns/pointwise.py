@@ -164,9 +164,10 @@ class Pointwise(Computation[PointwisePlan]):
         )
 
         def evaluate(*operands: Tensor) -> None:
-            *arrays, target = map(host_array, operands) if is_plain else operands
-            if not is_plain:
-                given, target = iter(arrays), host_array(operands[-1])
+            if is_plain:
+                *arrays, target = map(host_array, operands)
+            else:
+                given, target = iter(operands), host_array(operands[-1])
                 arrays = [converted(next(given), each) if each else x for x, each in pairs]
             found = np.asarray(numpy(*arrays))
             if found.shape != out.lens:
@@ -184,22 +185,22 @@ class Pointwise(Computation[PointwisePlan]):
     def _check_divisor(self, schedule: Schedule, plan: PointwisePlan, args: Stack) -> None:
         """A launch of its own: a loop that stopped at the 0 would leave `out` half written."""
         assert self.divisor is not None
-        name, divisor, casts = (each[self.divisor] for each in (self.names, args, plan.casts))
-
-        def refuse() -> None:
-            raise ZeroDivisorError(
-                f"'{name}' holds a 0 as {plan.common}, and integers cannot be divided by 0."
-            )
+        name, divisor, casts = (
+            self.names[self.divisor],
+            args[self.divisor],
+            plan.casts[self.divisor],
+        )
+        is_on_gpu = schedule.device is not CPU and divisor.home == "device"
 
         def check(value: Operand) -> None:
-            if not converted(value, casts).all():
-                refuse()
+            if value if is_on_gpu else not converted(value, casts).all():
+                raise ZeroDivisorError(
+                    f"'{name}' holds a 0 as {plan.common}, and integers cannot be divided by 0."
+                )
 
-        if schedule.device is CPU or divisor.home != "device":
-            schedule.call("check the divisor", check, divisor)
-        else:
-            found = search(schedule, "AnyZero", divisor, casts[-1])
-            schedule.call("check the divisor", lambda flag: flag and refuse(), found)
+        # A GPU searches for the 0 itself, and the host reads only its answer.
+        checked = search(schedule, "AnyZero", divisor, casts[-1]) if is_on_gpu else divisor
+        schedule.call("check the divisor", check, checked)
 
 
 def _keyword_only(function: Callable[..., object]) -> Sequence[str]:

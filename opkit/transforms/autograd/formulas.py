@@ -22,7 +22,7 @@ from opkit.transforms.autograd.views import edge_of
 
 # By the place of an argument. Each is called with the arguments, their shapes, result and grad,
 # and then with each result alone.
-Formulas: TypeAlias = Mapping[int, ByName]
+Formulas: TypeAlias = Mapping[int, ByName[Any]]
 
 
 class Input(NamedTuple):
