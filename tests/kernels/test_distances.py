@@ -10,7 +10,7 @@ from oracle import Oracle
 
 import opkit as ok
 from opkit.core.dtypes import REAL
-from opkit.kernels.aten import distances
+from opkit.kernels.aten.reduce import distances
 from opkit.testing import assert_close, expect_failure
 
 aten = ok.ops.aten
