@@ -62,7 +62,7 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
     from opkit.graph import onnx_files, onnx_import
 
     if isinstance(model, str | os.PathLike):
-        importer = onnx_import.Importer(onnx_files.read(Path(model)), Path(model).absolute().parent)
+        importer = onnx_import.Importer(onnx_files.read(Path(model)), Path(model))
     elif not isinstance(model, onnx.ModelProto):
         raise ArgumentError(f"expected a path or an onnx.ModelProto, found {type(model).__name__}.")
     elif not model.HasField("graph"):

@@ -1,7 +1,6 @@
 """The data of a constant node."""
 
 from collections.abc import Callable
-from functools import cached_property
 from typing import Self
 
 from opkit.core.tensor import Tensor
@@ -11,13 +10,24 @@ from opkit.graph.shapes import TensorShape
 class Constant:
     """A shape now and the elements when they are first needed, so inference reads no weights."""
 
-    def __init__(self, shape: TensorShape, load: Callable[[], Tensor]) -> None:
+    def __init__(
+        self,
+        shape: TensorShape,
+        load: Callable[[], Tensor],
+        check: Callable[[], None] | None = None,
+    ) -> None:
         self.shape = shape
+        self.check = check  # raises if the elements are mapped from a file that has changed
         self._load = load
+        self._tensor: Tensor | None = None
 
-    @cached_property
+    @property
     def tensor(self) -> Tensor:
-        return self._load()
+        if self.check is not None:
+            self.check()
+        if self._tensor is None:
+            self._tensor = self._load()
+        return self._tensor
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the elements, as the file that they come from may not be there later."""

@@ -156,10 +156,12 @@ class Graph:
             outputs = [self._unused(name) for name in _numbered(stem, outputs)]
         if isinstance(outputs, str) or not outputs:
             raise ArgumentError(f"'outputs' must be 1 or more, or a list of names: {outputs!r}.")
+        seen = set()
         for name in outputs:
             _check_name(name)
-            if name in self.values or outputs.count(name) > 1:
+            if name in self.values or name in seen:
                 raise GraphError(f"the graph has a value named {name!r} already.")
+            seen.add(name)
         return list(outputs)
 
 

@@ -5,22 +5,22 @@ from contextlib import suppress
 from typing import Any
 
 from opkit.core import dtypes
-from opkit.core.conditions import fresh_dim
-from opkit.core.dims import SymDim, complexity, identity, simplified
+from opkit.core.conditions import TOO_LONG, fresh_dim
+from opkit.core.dims import SymDim, identity, is_too_long, simplified
 from opkit.core.errors import DeviceError, DTypeError, UndecidedError, UnsupportedError
 from opkit.core.ledger import Ledger, local
 from opkit.core.tensor import Tensor
 from opkit.graph.assumptions import collecting
+from opkit.graph.budget import visiting
 from opkit.graph.constants import Constant
 from opkit.graph.contents import StandIn, constant_shape, is_complete, shape_of
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, ONNX, Node, Value
 from opkit.graph.onnx_dialect import OnnxOp
+from opkit.graph.onnx_dialect.bodies import LocalFunction
 from opkit.graph.rules import Answer, shape_get
 from opkit.graph.shapes import NoShape, Ratio, TensorShape
-
-_MOST_PARTS = 250  # of an expression. Some graphs double theirs at every node
 
 
 class MetaRule:
@@ -58,8 +58,9 @@ def _remembered(node: Node, ledger: Ledger | None) -> list[TensorShape]:
 
 def call_key(node: Node) -> Hashable | None:
     """Everything that the node's shapes can depend on, or None if that cannot be told."""
+    op = node.op.body if isinstance(node.op, LocalFunction) else node.op  # alike calls share it
     try:
-        return node.op, len(node.outputs), _key(node.arguments), _key(node.attributes)
+        return op, len(node.outputs), _key(node.arguments), _key(node.attributes)
     except TypeError:
         return None
 
@@ -135,7 +136,7 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
             tensor = made[shape.key] = StandIn(dims, shape.dtype, contents, shape.ends)
         return tensor
 
-    with collecting() as assumed:
+    with visiting(node), collecting() as assumed:
         results = evaluate(node, stand_in, "meta")
     shapes = [_tidied(shape_of(each)) if isinstance(each, Tensor) else each for each in results]
     for shape in shapes if assumed else ():
@@ -144,8 +145,7 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
 
 
 def _tidied(shape: TensorShape) -> TensorShape:
-    why = "the expression for a length has grown too long to keep."
-    dims = [fresh_dim(why) if _is_long(d) else d for d in map(simplified, shape.dims or ())]
+    dims = [fresh_dim(TOO_LONG) if _is_long(d) else d for d in map(simplified, shape.dims or ())]
     contents = shape.contents and tuple(None if _is_long(e) else e for e in shape.contents)
     tidied = TensorShape(dims, shape.dtype, contents=contents)
     tidied.ends = None if any(map(_is_long, shape.ends or ())) else shape.ends
@@ -154,4 +154,4 @@ def _tidied(shape: TensorShape) -> TensorShape:
 
 def _is_long(element: Any) -> bool:
     dim = element.top if isinstance(element, Ratio) else element
-    return isinstance(dim, SymDim) and complexity(dim) > _MOST_PARTS
+    return isinstance(dim, SymDim) and is_too_long(dim)

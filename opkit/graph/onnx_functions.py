@@ -1,13 +1,21 @@
 """A function's body as one node calls it: with that node's attributes, inputs and outputs."""
 
+from collections import Counter
 from collections.abc import Container, Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import onnx
 from onnx import helper
 
 from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx_files import inside
+
+FunctionKey: TypeAlias = tuple[str, str, str]  # domain, name and overload
+
+MOST_NESTED = 32  # calls within calls; each takes some of Python's stack
+MOST_CALLS = 5000  # that one call expands into, beyond one for each node in the model's functions
+_MOST_PASSED = 2000  # nodes in a call's attributes. A body can pass on a graph that holds one twice
 
 
 def specialised(
@@ -18,6 +26,8 @@ def specialised(
         given, most = len(getattr(call, what)), len(getattr(function, what))
         if any(getattr(call, what)[most:]):
             raise GraphError(f"it has {given} {what}s, but its function has {most}.")
+    if sum(1 for _ in inside(call, onnx.NodeProto)) > _MOST_PASSED:
+        raise GraphError(f"the graphs that it passes on have more than {_MOST_PASSED:,} nodes.")
     inputs = [formal for formal, actual in zip(function.input, call.input, strict=False) if actual]
     count = max((place + 1 for place, name in enumerate(call.output) if name), default=1)
     outputs = [onnx.ValueInfoProto(name=name) for name in function.output[:count]]
@@ -40,6 +50,45 @@ def _bind(graph: onnx.GraphProto, values: Mapping[str, Any], absent: Container[s
                 del node.attribute[place]
             elif attribute.HasField("g"):
                 _bind(attribute.g, values, absent)
+
+
+def callees(nodes: Iterable[onnx.NodeProto]) -> Counter[FunctionKey]:
+    """How many of the nodes, and of those in their subgraphs, call each operator or function."""
+    every = (each for node in nodes for each in (node, *inside(node, onnx.NodeProto)))
+    return Counter(key_of(node.domain, node.op_type, node.overload) for node in every)
+
+
+def key_of(domain: str, name: str, overload: str) -> FunctionKey:
+    return "" if domain == "ai.onnx" else domain, name, overload
+
+
+class CallCounts:
+    """How far a call of a model's function expands. Twenty that call twice make a million calls."""
+
+    def __init__(self, functions: Mapping[FunctionKey, onnx.FunctionProto]) -> None:
+        self._callees = {key: callees(function.node) for key, function in functions.items()}
+        self._most = MOST_CALLS + sum(each.total() for each in self._callees.values())
+        self._verdicts: dict[FunctionKey, bool] = {}
+
+    def is_too_many(self, key: FunctionKey) -> bool:
+        """False for a function that calls itself: reading it names that fault."""
+        if key not in self._verdicts:
+            level, total = Counter([key]), 0
+            for _ in range(MOST_NESTED):
+                level = self._called_by(level)
+                total += level.total()
+                if key in level:
+                    break
+            self._verdicts[key] = total > self._most and key not in level
+        return self._verdicts[key]
+
+    def _called_by(self, callers: Counter[FunctionKey]) -> Counter[FunctionKey]:
+        called: Counter[FunctionKey] = Counter()
+        for caller, times in callers.items():
+            for callee, count in self._callees[caller].items():
+                if callee in self._callees:
+                    called[callee] += times * count
+        return called
 
 
 def standard_call(

@@ -21,7 +21,8 @@ from opkit.graph.nodes import ONNX
 from opkit.graph.onnx_dialect import OnnxOp
 from opkit.graph.onnx_dialect.bodies import LocalFunction, defining_schema
 from opkit.graph.onnx_dialect.table import FUNCTIONS, NEWEST_OPSET, CustomOp, standard_form
-from opkit.graph.onnx_functions import specialised
+from opkit.graph.onnx_external import DataFiles
+from opkit.graph.onnx_functions import MOST_CALLS, MOST_NESTED, CallCounts, key_of, specialised
 from opkit.graph.onnx_order import captured_names, free_names, in_running_order, node_name
 from opkit.graph.shapes import TensorShape
 from opkit.graph.signature import Declared, Fixed, Signature
@@ -31,7 +32,6 @@ _NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_ma
 _NEWEST_OPSETS[""] = min(_NEWEST_OPSETS[""], NEWEST_OPSET)
 _DEFAULTS_SINCE = 4  # the IR version. Before it, every weight had to be listed as an input
 _MOST_SHARED = 16  # elements of a constant
-_MOST_NESTED = 32  # calls within calls; each takes some of Python's stack
 _CONSTANT_ATTRIBUTES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -41,14 +41,15 @@ _CONSTANT_ATTRIBUTES = {
 
 
 class Importer:
-    """Reads one model. External weights are looked for in `folder` alone."""
+    """Reads one model. `path` is its file, beside which its external weights lie."""
 
-    def __init__(self, model: onnx.ModelProto, folder: Path | None) -> None:
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
         self.model = model
-        self.folder = folder
+        self.files = None if path is None else DataFiles(path)
         self.opsets: dict[str, int] = {}
         self._use_opsets(model.opset_import)
-        self.functions = {(_domain(f.domain), f.name, f.overload): f for f in model.functions}
+        self.functions = {key_of(f.domain, f.name, f.overload): f for f in model.functions}
+        self.calls = CallCounts(self.functions)
         self.callers: tuple[tuple[str, str, str], ...] = ()  # the functions being read
         self.constants: dict[tuple[Any, ...], Constant] = {}
         self.bodies: dict[bytes, Graph] = {}  # calls that are alike share one
@@ -185,16 +186,21 @@ class Importer:
         return self.constants[key]
 
     def _new_constant(self, proto: onnx.TensorProto) -> Constant:
+        dtype, is_external = _DTYPES[proto.data_type], proto.data_location == proto.EXTERNAL
+        shape = TensorShape(list(proto.dims), dtype)
+        if is_external and self.files is not None:
+            file = self.files.of(proto)
+            return Constant(shape, lambda: file.tensor(proto, dtype), file.check)
+
         def load() -> Tensor:
-            if proto.data_location == proto.EXTERNAL and self.folder is None:
+            if is_external:
                 raise GraphError("its data is in a file; give from_onnx the model's path.")
             try:
-                _require_inside(proto, self.folder or Path())
-                return tensor(numpy_helper.to_array(proto, str(self.folder or "")))
-            except (ValueError, OSError, checker.ValidationError) as error:
+                return tensor(numpy_helper.to_array(proto))
+            except ValueError as error:
                 raise GraphError(f"its data cannot be read: {error}") from None
 
-        return Constant(TensorShape(list(proto.dims), _DTYPES[proto.data_type]), load)
+        return Constant(shape, load)
 
     def _add_node(self, graph: Graph, node: onnx.NodeProto, taken: set[str]) -> None:
         domain = _domain(node.domain)
@@ -229,8 +235,10 @@ class Importer:
     def _local_function(self, key: Any, name: str, call: onnx.NodeProto) -> LocalFunction | str:
         if key in self.callers:
             raise GraphError(f"the function {name} calls itself, which ONNX does not allow.")
-        if len(self.callers) >= _MOST_NESTED:
-            return f"functions that are nested more than {_MOST_NESTED} deep"
+        if len(self.callers) >= MOST_NESTED:
+            return f"functions that are nested more than {MOST_NESTED} deep"
+        if not self.callers and self.calls.is_too_many(key):
+            return f"a call of {name}, which expands into more than {MOST_CALLS:,} calls"
         if captured_names(call):
             return f"a call of {name} with a graph that reads values around it"
         alike = onnx.NodeProto(op_type=repr(key), attribute=call.attribute)
@@ -298,13 +306,6 @@ def standard_body(
     """One of ONNX's own functions, which belongs to no model."""
     model = onnx.ModelProto(opset_import=[helper.make_opsetid("", opset)])
     return Importer(model, None).body(function, call, [each for each in defaults if each.name])
-
-
-def _require_inside(proto: onnx.TensorProto, folder: Path) -> None:
-    """Older versions of onnx follow a link out of the folder."""
-    for entry in (entry for entry in proto.external_data if entry.key == "location"):
-        if not (folder / str(entry.value)).resolve().is_relative_to(folder.resolve()):
-            raise ValueError(f"{entry.value!r} leads out of the model's folder.")
 
 
 def _domain(name: str) -> str:

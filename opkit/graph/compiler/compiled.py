@@ -11,10 +11,10 @@ from opkit.core.tensor import Tensor
 from opkit.graph.compiler.caller import needs_dispatcher
 from opkit.graph.compiler.folding import Folds
 from opkit.graph.compiler.program import Program
-from opkit.graph.compiler.rewriting import copied, overriding
+from opkit.graph.compiler.rewriting import copied, is_a, overriding
 from opkit.graph.inputs import checked_inputs
 from opkit.graph.ir import Graph
-from opkit.graph.nodes import Node
+from opkit.graph.nodes import CONSTANT, Node
 from opkit.graph.running import blaming, check_runnable, run_nodes
 from opkit.kernels.libraries import current_library
 
@@ -28,6 +28,8 @@ class Compiled:
         check_runnable(graph)
         self._graph = copied(graph)
         self._folds = Folds(self._graph)
+        constants = (node.attributes["value"] for node in graph.nodes if is_a(node, CONSTANT))
+        self._checks = {constant.check for constant in constants if constant.check}
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # the latest used is last
         self._overriding: dict[frozenset[str], Compiled] = {}  # by the defaults that are fed
         self._lock = threading.RLock()
@@ -37,6 +39,8 @@ class Compiled:
         given = checked_inputs(self._graph, inputs)
         if len(given) > len(self._graph.pulls):
             return self._taking(inputs)(inputs)
+        for check in self._checks:
+            check()
         if needs_dispatcher([*given.values()]):
             return run_nodes(self._graph, given, CPU.name)
         given = _on_cpu(given)

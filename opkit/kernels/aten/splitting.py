@@ -46,7 +46,7 @@ def _joined(grad: list[Tensor | None], self_shape: Shape, split_sizes: list[Dim]
 def split_with_sizes(self: TensorDescriptor, split_sizes: list[Dim], dim: int) -> list[Window]:
     axis = _axis(self, dim)
     for size in split_sizes:
-        require(size >= 0, f"'split_sizes' must not be negative, found {split_sizes}.")
+        require(size >= 0, f"'split_sizes' must not be negative, found {size}.")
     *starts, total = itertools.accumulate(split_sizes, initial=0)
     require(
         total == self.lens[axis],
