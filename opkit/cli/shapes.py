@@ -40,7 +40,7 @@ def _input_shape(text: str) -> tuple[str, list[int | str]]:
 
 def run(options: argparse.Namespace) -> int:
     from opkit import graph
-    from opkit.graph import onnx_annotation
+    from opkit.graph.onnx import annotation
 
     if len(dict(options.input)) < len(options.input):
         options.usage_error("--input names one input twice")
@@ -51,7 +51,7 @@ def run(options: argparse.Namespace) -> int:
     report = graph.infer(model)
     if options.write:
         resized = dict(options.input)
-        onnx_annotation.write_shapes(options.model, report.values, options.write, resized)
+        annotation.write_shapes(options.model, report.values, options.write, resized)
     print(json.dumps(report.to_dict()) if options.json else _table(model, report))
     return 0
 

@@ -17,9 +17,9 @@ from opkit.core.dims import (
     symbol,
 )
 from opkit.core.errors import IndexingError, ShapeError
-from opkit.core.ledger import Ledger as Ledger
-from opkit.core.ledger import current, local
-from opkit.core.ledger import recording as recording
+from opkit.core.shape_env import ShapeEnv as ShapeEnv
+from opkit.core.shape_env import current, local
+from opkit.core.shape_env import recording as recording
 
 TOO_LONG = "the expression for a length has grown too long to keep."
 
@@ -31,10 +31,10 @@ def known(condition: Truth) -> bool:
 
 def require(condition: Truth, message: str) -> None:
     """Raise ShapeError if it never holds; record it if it holds at some sizes."""
-    if isinstance(condition, Condition) and local.ledger is not None:
+    if isinstance(condition, Condition) and local.shape_env is not None:
         condition = apply("solve", condition)
         if isinstance(condition, Condition):
-            local.ledger.add(condition)
+            local.shape_env.add(condition)
     if not isinstance(condition, Condition) and not condition:
         raise ShapeError(message)
 
@@ -42,7 +42,7 @@ def require(condition: Truth, message: str) -> None:
 @contextmanager
 def supposing(when: Truth | None) -> Iterator[None]:
     """For code that runs only `when`: its conditions bind only then, and never if that is None."""
-    inner, when = Ledger(parent=current()), simplified(when)
+    inner, when = ShapeEnv(parent=current()), simplified(when)
     if isinstance(when, Condition):
         inner.add(when)
     supposed = len(inner.conditions)
@@ -68,8 +68,8 @@ def require_same_shape(found: Sequence[Dim], wanted: Sequence[Dim], message: str
 def fresh_dim(why: str = "a length depends on the data.") -> SymDim:
     """A new symbol, for a length that depends on data."""
     name = next(current().names)
-    if local.ledger is not None:
-        local.ledger.fresh.append((name, why))
+    if local.shape_env is not None:
+        local.shape_env.fresh.append((name, why))
     return symbol(name)
 
 

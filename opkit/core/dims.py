@@ -11,7 +11,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from opkit.core.errors import ArgumentError, UndecidedError
-from opkit.core.ledger import current
+from opkit.core.shape_env import current
 
 _MOST_PARTS = 250
 

@@ -13,7 +13,7 @@ from opkit.graph.compiler.compiled import compile
 from opkit.graph.inference import Report, infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node, Value
-from opkit.graph.onnx_dialect.registered import register_onnx
+from opkit.graph.onnx.ops.registered import register_onnx
 from opkit.graph.rules import (
     MultiDialectRule,
     Rule,
@@ -59,10 +59,11 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
     """The graph of an ONNX file or `ModelProto`. `input_shapes` replaces what inputs declare."""
     import onnx  # slow to load, and a graph built by hand does not need it
 
-    from opkit.graph import onnx_files, onnx_import
+    from opkit.graph.onnx import files
+    from opkit.graph.onnx.importer import Importer
 
     if isinstance(model, str | os.PathLike):
-        importer = onnx_import.Importer(onnx_files.read(Path(model)), Path(model))
+        importer = Importer(files.read(Path(model)), Path(model))
     elif not isinstance(model, onnx.ModelProto):
         raise ArgumentError(f"expected a path or an onnx.ModelProto, found {type(model).__name__}.")
     elif not model.HasField("graph"):
@@ -71,5 +72,5 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
         # Weights are read late, by when the caller may have changed theirs.
         copy = onnx.ModelProto()
         copy.CopyFrom(model)
-        importer = onnx_import.Importer(copy, None)
+        importer = Importer(copy, None)
     return importer.graph(input_shapes or {})

@@ -13,7 +13,7 @@ from opkit.core.conditions import require
 from opkit.core.devices import META
 from opkit.core.dims import Condition, Dim, Truth
 from opkit.core.errors import InvalidValueError
-from opkit.core.ledger import current
+from opkit.core.shape_env import current
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import is_followed, partial_elements, tensor_of
 from opkit.graph.ir import Graph

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opkit.core.conditions import Ledger, recording
+from opkit.core.conditions import ShapeEnv, recording
 from opkit.core.errors import UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.operator import Operator
@@ -18,7 +18,7 @@ def list_length(op: Operator, args: Any, kwargs: Any) -> int:
     feeding, rule = list(post_order([value.node for value in call.inputs])), builtin_rule()
     before = [(node, node.problem, [value.shape for value in node.outputs]) for node in feeding]
     try:
-        with recording(Ledger()):
+        with recording(ShapeEnv()):
             for node in feeding:
                 if rule.recognize(node.dialect) and is_ready(node):
                     shape_erase(node)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opkit.core.conditions import known
 from opkit.core.dims import Dim, SymDim, evaluated, symbol
-from opkit.core.ledger import Ledger
+from opkit.core.shape_env import ShapeEnv
 from opkit.graph.shapes import TensorShape
 from opkit.graph.signature import Declared
 
@@ -22,14 +22,14 @@ class Disagreement(NamedTuple):
 
 
 def disagreements(
-    declared: Mapping[str, Declared], values: Mapping[str, TensorShape | None], ledger: Ledger
+    declared: Mapping[str, Declared], values: Mapping[str, TensorShape | None], shape_env: ShapeEnv
 ) -> Iterator[Disagreement]:
     """Each value with another dtype or rank, or with a length that is shown to differ.
 
     A name that no input has stands for the length where it first appears.
     """
-    samples = list(_allowed_sizes(ledger)) if declared else []
-    lengths: dict[str, Dim] = {name: symbol(name) for name in ledger.inputs}
+    samples = list(_allowed_sizes(shape_env)) if declared else []
+    lengths: dict[str, Dim] = {name: symbol(name) for name in shape_env.inputs}
     for name, (dtype, dims) in declared.items():
         if (found := values.get(name)) is None:
             continue
@@ -44,11 +44,11 @@ def disagreements(
             yield Disagreement(name, str(TensorShape(dims, dtype)), str(found))
 
 
-def _allowed_sizes(ledger: Ledger) -> Iterator[dict[str, int]]:
+def _allowed_sizes(shape_env: ShapeEnv) -> Iterator[dict[str, int]]:
     """A few sizes for the inputs at which the conditions hold."""
-    conditions = [each for each in ledger.conditions if each.symbols <= ledger.inputs.keys()]
+    conditions = [each for each in shape_env.conditions if each.symbols <= shape_env.inputs.keys()]
     for first, step in _SAMPLES:
-        sizes = {name: first + place * step for name, place in ledger.inputs.items()}
+        sizes = {name: first + place * step for name, place in shape_env.inputs.items()}
         try:
             if all(evaluated(condition, sizes) for condition in conditions):
                 yield sizes

@@ -8,9 +8,10 @@ from opkit.core.devices import META
 from opkit.core.errors import GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
-from opkit.graph import aten_dialect, checks, onnx_dialect
+from opkit.graph import aten_dialect, checks
 from opkit.graph.following import following
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, Node, Value, substituted
+from opkit.graph.onnx import ops as onnx_ops
 from opkit.graph.subgraphs import with_bodies
 from opkit.graph.verifier import canonical_function, require_well_formed
 
@@ -23,7 +24,7 @@ def function_of(node: Node) -> Callable[..., Any]:
     if node.dialect == ATEN:
         return aten_dialect.function_of(node)
     if node.dialect == ONNX:
-        return onnx_dialect.function_of(node)
+        return onnx_ops.function_of(node)
     if node.dialect == CANONICAL:
         return canonical_function(node)
     raise UnsupportedError(f"opkit knows no operator {node.op_name} in dialect {node.dialect!r}.")

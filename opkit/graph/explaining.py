@@ -8,11 +8,11 @@ import itertools
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from opkit.core.conditions import Ledger, fresh_dim, known, recording, require
+from opkit.core.conditions import ShapeEnv, fresh_dim, known, recording, require
 from opkit.core.dims import Condition, Dim, SymDim, simplified
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import OpkitError, ShapeError
-from opkit.core.ledger import current
+from opkit.core.shape_env import current
 from opkit.graph import rankless
 from opkit.graph.contents import is_complete
 from opkit.graph.meta_rule import call_key, on_shapes
@@ -52,7 +52,7 @@ def _trials(node: Node) -> Iterator[_Trial]:
     for keeps_operands, keeps_ones in ((True, False), (False, False), (True, True)):
         probes: dict[SymDim, Axis] = {}
         probed: dict[Hashable, TensorShape] = {}
-        with recording(Ledger(parent=current())) as ledger:
+        with recording(ShapeEnv(parent=current())) as shape_env:
             for value, shape in given.items():
                 is_operand = shape.contents is not None and shape.dtype.kind == "i"
                 if twins[value] in probed or (keeps_operands and is_operand):
@@ -65,7 +65,7 @@ def _trials(node: Node) -> Iterator[_Trial]:
                 shapes = on_shapes(node, inputs)
             except OpkitError:
                 continue
-        yield _Trial(probes, ledger.conditions, shapes)
+        yield _Trial(probes, shape_env.conditions, shapes)
 
 
 def _among(trial: _Trial, item: Any) -> list[SymDim]:
@@ -82,7 +82,7 @@ def _pin(trial: _Trial, changed: Sequence[SymDim] = ()) -> None:
 
 def _clashing(node: Node) -> list[Axis]:
     for least, trial in itertools.product((0, 1), list(_trials(node))):
-        with recording(Ledger(parent=current())):
+        with recording(ShapeEnv(parent=current())):
             _pin(trial)
             for probe in trial.probes:  # a rule may refuse what would work on empty tensors alone
                 require(known(probe == 0) or probe >= least, "")
@@ -119,7 +119,7 @@ def _passed_on(value: Value, axis: int) -> tuple[int, int] | None:
             continue
         found: Any = dims[axis]
         alike = [p for p in _among(trial, found) if known(_length(trial.probes[p]) == length)]
-        with recording(Ledger(parent=current())):
+        with recording(ShapeEnv(parent=current())):
             _pin(trial, alike)
             if alike and known(found == length + 1):
                 source, place = trial.probes[alike[0]]

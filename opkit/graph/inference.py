@@ -8,7 +8,7 @@ from opkit.core.conditions import require
 from opkit.core.dims import SymDim, simplified, symbol
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import IndexingError, ShapeError, UnsupportedError
-from opkit.core.ledger import Ledger, current, recording
+from opkit.core.shape_env import ShapeEnv, current, recording
 from opkit.graph import explaining, rankless
 from opkit.graph.assumptions import AssumingDim, Assumption, pass_on
 from opkit.graph.builtin_rules import builtin_rule
@@ -35,24 +35,24 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
     rule = builtin_rule() if rule is None else rule
     check_rule(rule)
     declared = [name for pull in graph.pulls for name in symbols(pull.attributes.get("shape"))]
-    with recording(Ledger(dict.fromkeys([*declared, *sorted(graph.symbols())]))) as ledger:
+    with recording(ShapeEnv(dict.fromkeys([*declared, *sorted(graph.symbols())]))) as shape_env:
         walk = _Walk(graph, rule)
         try:
             walk.all_nodes({})
         except (ShapeError, IndexingError) as error:
             if not walk.node.inputs:  # a guard on an input, which says all there is to say
                 raise
-            imposed = list(zip(ledger.conditions, walk.imposers, strict=False))
-            ledger.keep_first(len(imposed))
+            imposed = list(zip(shape_env.conditions, walk.imposers, strict=False))
+            shape_env.keep_first(len(imposed))
             error.args = ("\n".join([str(error), *explaining.clash(walk.node, imposed)]),)
             raise
         _simplify_again(graph)
         assumptions = _attach_assumptions(graph)
         values = {name: value.shape for name, value in graph.values.items()}
-        differing = list(disagreements(graph._signature.declared, values, ledger))
+        differing = list(disagreements(graph._signature.declared, values, shape_env))
     return Report(
         values,
-        requirements(ledger, walk.imposers) + walk.unsolved,
+        requirements(shape_env, walk.imposers) + walk.unsolved,
         walk.unknowns(),
         walk.by_symbol,
         walk.by_value,
@@ -86,37 +86,37 @@ class _Walk:
         self.data = explaining.DataSources(self.by_value)
 
     def all_nodes(self, given: Mapping[Node, TensorShape]) -> None:
-        ledger, live = current(), _live(self.graph)
+        shape_env, live = current(), _live(self.graph)
         for node in self.graph.nodes:
             shape_erase(node)
         for node in self.graph.nodes:
             if node in given:
                 node.outputs[0].shape = given[node]
             elif node in live:
-                count = len(ledger.conditions)
-                self._visit(node, ledger)
+                count = len(shape_env.conditions)
+                self._visit(node, shape_env)
                 if not node.inputs:
                     self._require_guards(node)
-                self.imposers += [node.name] * (len(ledger.conditions) - count)
+                self.imposers += [node.name] * (len(shape_env.conditions) - count)
         # A dead node does not run, so what it needs is neither reported nor built upon.
         aside = None
         for node in (node for node in self.graph.nodes if node not in live and node not in given):
             if aside is None or aside.conditions:
-                aside = Ledger(parent=ledger)
-                aside.lasting = ledger.lasting
+                aside = ShapeEnv(parent=shape_env)
+                aside.lasting = shape_env.lasting
             with recording(aside):
                 self._visit(node, aside)
 
-    def _visit(self, node: Node, ledger: Ledger) -> None:
+    def _visit(self, node: Node, shape_env: ShapeEnv) -> None:
         self.node = node
-        conditions, fresh = len(ledger.conditions), len(ledger.fresh)
+        conditions, fresh = len(shape_env.conditions), len(shape_env.fresh)
         causes = [self.by_value[v.name] for v in node.inputs if v.name in self.by_value]
         why = self._missing_rule(node) if causes else None
         is_own = why is not None or not causes
         if why is None:
             why = self._ask(node) if is_ready(node) else causes[0].why
         if not any(value.shape for value in node.outputs):
-            ledger.keep_first(conditions)  # they were for an answer that never came
+            shape_env.keep_first(conditions)  # they were for an answer that never came
             if node.dialect == ONNX and self._missing_rule(node) is None:
                 for value, shape in zip(node.outputs, rankless.remains(node), strict=True):
                     value.shape = shape
@@ -129,7 +129,7 @@ class _Walk:
                 self.by_value[value.name] = causes[0]
             if value.shape and any(dim is None for dim in value.shape.dims or ()):
                 named(value)
-        for name, reason in ledger.fresh[fresh:]:
+        for name, reason in shape_env.fresh[fresh:]:
             if causes and why is not None:
                 self.by_symbol[name] = causes[0]
             else:
@@ -198,15 +198,15 @@ def _live(graph: Graph) -> set[Node]:
 
 def _simplify_again(graph: Graph) -> None:
     """Conditions that came later simplify earlier lengths too. An input's own name stays."""
-    ledger, done = current(), dict[int, Any]()
-    for node in graph.nodes if ledger.conditions else ():
+    shape_env, done = current(), dict[int, Any]()
+    for node in graph.nodes if shape_env.conditions else ():
         for value in node.outputs if node.inputs else ():
             shape = value.shape
             if shape is None or not any(isinstance(dim, SymDim) for dim in shape.dims or ()):
                 continue
             if id(shape) not in done:
                 dims = [
-                    dim if getattr(dim, "name", None) in ledger.inputs else simplified(dim)
+                    dim if getattr(dim, "name", None) in shape_env.inputs else simplified(dim)
                     for dim in shape.dims or ()
                 ]
                 done[id(shape)] = shape, shape.with_dims(dims)

@@ -8,7 +8,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import TOO_LONG, fresh_dim
 from opkit.core.dims import SymDim, identity, is_too_long, simplified
 from opkit.core.errors import DeviceError, DTypeError, UndecidedError, UnsupportedError
-from opkit.core.ledger import Ledger, local
+from opkit.core.shape_env import ShapeEnv, local
 from opkit.core.tensor import Tensor
 from opkit.graph.assumptions import collecting
 from opkit.graph.budget import visiting
@@ -17,8 +17,8 @@ from opkit.graph.contents import StandIn, constant_shape, is_complete, shape_of
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, ONNX, Node, Value
-from opkit.graph.onnx_dialect import OnnxOp
-from opkit.graph.onnx_dialect.bodies import LocalFunction
+from opkit.graph.onnx.ops import OnnxOp
+from opkit.graph.onnx.ops.bodies import LocalFunction
 from opkit.graph.rules import Answer, shape_get
 from opkit.graph.shapes import NoShape, Ratio, TensorShape
 
@@ -31,28 +31,28 @@ class MetaRule:
 
     def infer(self, node: Node) -> Answer:
         try:
-            return _remembered(node, local.ledger)
+            return _remembered(node, local.shape_env)
         except (UndecidedError, UnsupportedError, DeviceError) as error:  # the last: it read data
             return NoShape(str(error).partition("\n")[0])
 
 
-def _remembered(node: Node, ledger: Ledger | None) -> list[TensorShape]:
+def _remembered(node: Node, shape_env: ShapeEnv | None) -> list[TensorShape]:
     """Models repeat themselves, and a repeat adds no condition that is not recorded already."""
     key = call_key(node)
-    if ledger is None or key is None:
+    if shape_env is None or key is None:
         return _inferred(node)
-    if key in ledger.answers:
-        return ledger.answers[key]  # type: ignore[no-any-return]
+    if key in shape_env.answers:
+        return shape_env.answers[key]  # type: ignore[no-any-return]
     # A length that depends on data is the same again only for the same data.
     same_data = key, *(value for value in node.inputs if not is_complete(shape_get(value)))
-    if same_data in ledger.lasting:
-        return ledger.lasting[same_data]  # type: ignore[no-any-return]
-    named_before = len(ledger.fresh)
+    if same_data in shape_env.lasting:
+        return shape_env.lasting[same_data]  # type: ignore[no-any-return]
+    named_before = len(shape_env.fresh)
     shapes = _inferred(node)
-    if len(ledger.fresh) == named_before:
-        ledger.answers[key] = shapes
+    if len(shape_env.fresh) == named_before:
+        shape_env.answers[key] = shapes
     elif isinstance(node.op, OnnxOp) or node.op_name.startswith("aten::"):  # others may be random
-        ledger.lasting[same_data] = shapes
+        shape_env.lasting[same_data] = shapes
     return shapes
 
 
@@ -114,7 +114,7 @@ def _with_names(value: Value) -> TensorShape:
 
 def named(value: Value) -> TensorShape:
     """All users of the value get the same symbols, so that they still know the lengths equal."""
-    shape, lasting = shape_get(value), local.ledger.lasting if local.ledger else {}
+    shape, lasting = shape_get(value), local.shape_env.lasting if local.shape_env else {}
     if value not in lasting:
         why = "its rule leaves a length unknown."
         dims = [fresh_dim(why) if dim is None else dim for dim in shape.dims or ()]
@@ -126,7 +126,7 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
     """The shapes of the node's outputs if its inputs had these."""
 
     # With symbolic lengths, working out a tensor's strides costs more than most rules do.
-    made: dict[Hashable, Tensor] = local.ledger.answers if local.ledger else {}
+    made: dict[Hashable, Tensor] = local.shape_env.answers if local.shape_env else {}
 
     def stand_in(value: Value) -> Tensor:
         shape = inputs[value]

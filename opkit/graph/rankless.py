@@ -8,9 +8,9 @@ from opkit.core.conditions import fresh_dim, known
 from opkit.core.dims import Dim, select
 from opkit.core.errors import OpkitError
 from opkit.graph.nodes import Node
-from opkit.graph.onnx_dialect import OnnxOp
-from opkit.graph.onnx_dialect.measuring import dtype_of
-from opkit.graph.onnx_dialect.table import types_of
+from opkit.graph.onnx.ops import OnnxOp
+from opkit.graph.onnx.ops.measuring import dtype_of
+from opkit.graph.onnx.ops.table import types_of
 from opkit.graph.shapes import TensorShape
 
 _FIXED = {"tensor(int64)": dtypes.int64, "tensor(bool)": dtypes.bool_}

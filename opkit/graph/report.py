@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opkit.core.conditions import Ledger, recording, require
+from opkit.core.conditions import ShapeEnv, recording, require
 from opkit.core.dims import Condition, apply, simplified
 from opkit.core.errors import GraphError, ShapeError, did_you_mean
 from opkit.graph.assumptions import Assumption
@@ -89,16 +89,16 @@ class Report:
         return self.summary(_MOST_LISTED)
 
 
-def requirements(ledger: Ledger, nodes: Iterable[str]) -> list[Requirement]:
-    """The ledger's conditions on the inputs' sizes, less those that the later ones imply.
+def requirements(shape_env: ShapeEnv, nodes: Iterable[str]) -> list[Requirement]:
+    """The shape environment's conditions on the inputs' sizes, less those that the later ones imply.
 
     Each was simplified by the earlier ones when it arose, so one pass backwards does the rest.
     """
     kept = []
-    with recording(ledger.restarted()) as later:
-        for original, node in reversed(list(zip(ledger.conditions, nodes, strict=True))):
+    with recording(shape_env.restarted()) as later:
+        for original, node in reversed(list(zip(shape_env.conditions, nodes, strict=True))):
             condition = simplified(original)
-            if not isinstance(condition, Condition) or condition.symbols <= ledger.inputs.keys():
+            if not isinstance(condition, Condition) or condition.symbols <= shape_env.inputs.keys():
                 count = len(later.conditions)
                 try:
                     require(condition, f"it needs {original}, which later nodes rule out.")

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opkit as ok
-from opkit.core.conditions import Ledger, broadcast, fresh_dim, known, recording, require_equal
+from opkit.core.conditions import ShapeEnv, broadcast, fresh_dim, known, recording, require_equal
 from opkit.core.dims import maximum, minimum, select, symbol
 
 A, B = symbol("A"), symbol("B")
@@ -74,18 +74,18 @@ def test_dividing_by_zero_is_an_opkit_error():
 
 
 def test_choosing_a_layout_never_fails_or_adds_a_condition():
-    with recording(Ledger()) as ledger:
+    with recording(ShapeEnv()) as shape_env:
         for length in (A - B, 512 - A, A % 2, A // (A - B), A % (A - B)):
             d = ok.TensorDescriptor("float", (2, length, 3, 5))
             assert "NCHW" in d.possible_layouts()
             assert (d.lowest_offset, d.is_packed, d.overlaps_itself) == (0, True, False)
-    assert ledger.conditions == []
+    assert shape_env.conditions == []
 
 
 def test_broadcasting_two_symbols_is_neither_the_first_nor_the_larger():
-    with recording(Ledger()) as ledger:
+    with recording(ShapeEnv()) as shape_env:
         (length,) = broadcast((A,), (B,))
-    (condition,) = ledger.conditions
+    (condition,) = shape_env.conditions
     for a, b in itertools.product(range(4), repeat=2):
         sizes = {"A": a, "B": b}
         assert at(sizes, condition) == (a == b or 1 in (a, b))
@@ -105,9 +105,9 @@ def test_broadcasting_ints_is_numpys(shapes):
 
 
 def test_requirements_are_checked_or_recorded_and_fresh_names_are_free():
-    with recording(Ledger(taken=["u0"])) as ledger:
+    with recording(ShapeEnv(taken=["u0"])) as shape_env:
         assert require_equal(A, 3, "lengths") == 3
         assert [fresh_dim().name, fresh_dim().name] == ["u1", "u2"]
         with pytest.raises(ok.ShapeError, match="lengths must be equal"):
             require_equal(A, A + 1, "lengths")
-    assert repr(ledger.conditions) == "[A == 3]"
+    assert repr(shape_env.conditions) == "[A == 3]"

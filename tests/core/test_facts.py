@@ -7,7 +7,15 @@ import random
 import pytest
 
 import opkit as ok
-from opkit.core.conditions import Ledger, broadcast, fresh_dim, known, recording, require, supposing
+from opkit.core.conditions import (
+    ShapeEnv,
+    broadcast,
+    fresh_dim,
+    known,
+    recording,
+    require,
+    supposing,
+)
 from opkit.core.dims import maximum, minimum, negated, select, simplified, symbol
 
 A, B, C = symbol("A"), symbol("B"), symbol("C")
@@ -17,8 +25,8 @@ ARITHMETIC = (operator.add, operator.sub, operator.mul, minimum, maximum)
 
 
 @pytest.fixture
-def ledger():
-    with recording(Ledger("ABC")) as opened:
+def shape_env():
+    with recording(ShapeEnv("ABC")) as opened:
         yield opened
 
 
@@ -55,7 +63,7 @@ def where(item, grid):
 
 
 @pytest.mark.parametrize("seed", range(150))
-def test_random_conditions_keep_their_meaning_and_that_of_expressions(ledger, seed):
+def test_random_conditions_keep_their_meaning_and_that_of_expressions(shape_env, seed):
     draw, names = random.Random(seed), {"A": A, "B": B}
     trees = [expression(draw, 3), expression(draw, 2), claim(draw, 2)]
     before, allowed = [value(tree, names) for tree in trees], GRID
@@ -67,7 +75,7 @@ def test_random_conditions_keep_their_meaning_and_that_of_expressions(ledger, se
             assert not allowed
             return
         recorded = GRID
-        for condition in ledger.conditions:
+        for condition in shape_env.conditions:
             recorded = list(itertools.compress(recorded, where(condition, recorded)))
         assert recorded == allowed
         for tree, old in zip(trees, before, strict=True):
@@ -88,13 +96,13 @@ def test_random_conditions_keep_their_meaning_and_that_of_expressions(ledger, se
         (lambda: (A == B) | ((A == 0) & (B == 0)), "A == B"),
     ],
 )
-def test_conditions_are_recorded_simplified(ledger, condition, text):
+def test_conditions_are_recorded_simplified(shape_env, condition, text):
     require(condition(), "")
     require(condition(), "")
-    assert list(map(str, ledger.conditions)) == [text]
+    assert list(map(str, shape_env.conditions)) == [text]
 
 
-def test_ranges_equalities_and_multiples_are_used(ledger):
+def test_ranges_equalities_and_multiples_are_used(shape_env):
     require((A <= 512) & (A >= 1) & (B == C) & (B % 2 == 0), "")
     assert [minimum(A, 512), simplified(C), simplified(2 * (B // 2))] == ["A", "B", "B"]
     assert known(2 * A * A - A > 0)
@@ -102,30 +110,30 @@ def test_ranges_equalities_and_multiples_are_used(ledger):
         require(A > 600, "too long")
 
 
-def test_a_fresh_symbol_gives_way_to_the_inputs(ledger):
+def test_a_fresh_symbol_gives_way_to_the_inputs(shape_env):
     length = fresh_dim()
     require(length + 1 == A, "")
     assert str(simplified(length)) == "A - 1"
 
 
-def test_broadcasting_again_adds_nothing(ledger):
+def test_broadcasting_again_adds_nothing(shape_env):
     once = broadcast((A,), (B,))
     assert str(broadcast(once, (A,), (B,), once)) == str(once) == "(A if A != 1 else B,)"
-    assert len(ledger.conditions) == 1
+    assert len(shape_env.conditions) == 1
 
 
-def test_what_is_supposed_binds_only_there(ledger):
+def test_what_is_supposed_binds_only_there(shape_env):
     with supposing(A > 4):
         assert maximum(A, 2) == "A"
         require(B == 3, "")
     with supposing(None):
         require(C == 3, "")
-    assert list(map(str, ledger.conditions)) == ["B == 3 or A <= 4"]
+    assert list(map(str, shape_env.conditions)) == ["B == 3 or A <= 4"]
 
 
-def test_conditions_can_be_taken_back(ledger):
+def test_conditions_can_be_taken_back(shape_env):
     require(A >= 2, "")
     require(A == B, "")
-    ledger.keep_first(1)
+    shape_env.keep_first(1)
     assert known(A >= 2)
     assert not known(B >= 2)

@@ -244,9 +244,9 @@ def test_symbolic_shapes_and_their_conditions_match_the_real_call(name):
             return ok.empty(names, x.dtype, "meta")
 
         real = shape_or_none(op, each_tensor(lambda x: x.to("meta"), args))
-        with conditions.recording(conditions.Ledger()) as ledger:
+        with conditions.recording(conditions.ShapeEnv()) as shape_env:
             symbolic = shape_or_none(op, each_tensor(named, args))
-        holds = symbolic is not None and all(eval(str(c), sizes) for c in ledger.conditions)
+        holds = symbolic is not None and all(eval(str(c), sizes) for c in shape_env.conditions)
         assert holds == (real is not None), args
         if holds:
             assert eval(str(symbolic), sizes) == real, args

@@ -7,7 +7,7 @@ import pytest
 
 import opkit as ok
 from opkit import graph
-from opkit.core.conditions import Ledger, recording
+from opkit.core.conditions import ShapeEnv, recording
 
 aten = ok.ops.aten
 
@@ -47,13 +47,13 @@ CALLS = {
 @pytest.mark.parametrize("name", CALLS)
 def test_symbolic_shapes_and_conditions_agree_with_real_calls(name):
     inputs = [ok.empty(s, device="meta").requires_grad_() for s in (("a", "b"), ("c", 2))]
-    with recording(Ledger()) as ledger:
+    with recording(ShapeEnv()) as shape_env:
         result = CALLS[name](*inputs)
-    with recording(Ledger()) as backward:  # it may require that no symbolic length was broadcast
+    with recording(ShapeEnv()) as backward:  # it may require that no symbolic length was broadcast
         grads = () if name == "full_like" else ok.grad(result.sum(), inputs, allow_unused=True)
     for a, b, c in itertools.product(range(4), repeat=3):
         sizes = {"a": a, "b": b, "c": c}
-        holds = all(eval(str(condition), dict(sizes)) for condition in ledger.conditions)
+        holds = all(eval(str(condition), dict(sizes)) for condition in shape_env.conditions)
         try:
             real = CALLS[name](aten.zeros([a, b]), aten.zeros([c, 2]))
         except ok.OpkitError as error:

@@ -3,7 +3,7 @@
 import pytest
 
 import opkit as ok
-from opkit.core.ledger import Ledger, recording
+from opkit.core.shape_env import ShapeEnv, recording
 
 aten = ok.ops.aten
 
@@ -22,12 +22,12 @@ def meta(*shape, dynamism="unbound"):
     ],
 )
 def test_the_conditions_say_when_the_write_fits(call, fits):
-    with recording(Ledger(["a", "b"])) as ledger:
+    with recording(ShapeEnv(["a", "b"])) as shape_env:
         call()
     for a in range(4):
         for b in range(4):
             sizes = {"a": a, "b": b}
-            assert all(eval(str(each), {}, sizes) for each in ledger.conditions) == fits(a, b)
+            assert all(eval(str(each), {}, sizes) for each in shape_env.conditions) == fits(a, b)
 
 
 def test_in_place_keeps_the_descriptor():

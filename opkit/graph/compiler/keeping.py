@@ -3,7 +3,7 @@
 from contextlib import suppress
 from typing import Any
 
-from opkit.core.conditions import Ledger, recording
+from opkit.core.conditions import ShapeEnv, recording
 from opkit.core.descriptor import TensorDescriptor
 from opkit.dispatch.operator import Operator
 from opkit.graph.compiler.purity import is_stock
@@ -29,7 +29,7 @@ def descriptors(node: Node) -> dict[Value, TensorDescriptor]:
     if is_users and node.op.table()["Meta"].source != "Meta":
         return {}  # a catch-all kernel would see one call more than under run
     found: list[Any] = []
-    with suppress(Exception), recording(Ledger()):  # whatever goes wrong, it still runs
+    with suppress(Exception), recording(ShapeEnv()):  # whatever goes wrong, it still runs
         found = on_shapes(node, {value: _shape(value) for value in node.inputs})
     return {
         value: TensorDescriptor(shape.dtype, shape.dims)

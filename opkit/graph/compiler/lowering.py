@@ -38,7 +38,7 @@ from opkit.graph.domains import NUMBER
 from opkit.graph.evaluation import evaluate
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import ATEN, CONSTANT, PULL, PUSH, Node, Value, substituted
-from opkit.graph.onnx_dialect.registered import registered
+from opkit.graph.onnx.ops.registered import registered
 from opkit.graph.shapes import TensorShape
 from opkit.kernels.patterns.composite import Composite
 from opkit.transforms.modes import DispatchMode

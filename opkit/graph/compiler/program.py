@@ -23,7 +23,7 @@ from opkit.graph.compiler.purity import is_pure
 from opkit.graph.compiler.rewriting import is_a
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import CONSTANT, PULL, PUSH, Node
-from opkit.graph.onnx_dialect.registered import registered
+from opkit.graph.onnx.ops.registered import registered
 from opkit.graph.running import run_nodes, unshared
 from opkit.graph.shapes import TensorShape
 from opkit.kernels import libraries

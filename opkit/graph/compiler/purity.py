@@ -11,9 +11,9 @@ from opkit.graph.aten_dialect import NUMBER_OPS
 from opkit.graph.checks import is_check
 from opkit.graph.compiler.rewriting import is_a, subgraphs_of
 from opkit.graph.nodes import ATEN, CANONICAL, ONNX, PULL, PUSH, Node
-from opkit.graph.onnx_dialect.bodies import LocalFunction
-from opkit.graph.onnx_dialect.registered import registered
-from opkit.graph.onnx_dialect.table import TAGS, CustomOp, OnnxOp
+from opkit.graph.onnx.ops.bodies import LocalFunction
+from opkit.graph.onnx.ops.registered import registered
+from opkit.graph.onnx.ops.table import TAGS, CustomOp, OnnxOp
 from opkit.kernels.patterns.definition import Definition, Plan, definition_of
 
 _CPU_PATH = {"CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU", *ALIAS_KEYS}

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from opkit.core.errors import OpkitError
-from opkit.core.ledger import current
+from opkit.core.shape_env import current
 from opkit.graph.inference import infer
 from opkit.graph.ir import Graph
 from opkit.graph.nodes import Node, Value, post_order, substituted

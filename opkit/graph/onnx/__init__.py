@@ -1,0 +1,1 @@
+"""ONNX: its files, importing a model as a graph, and its operators."""

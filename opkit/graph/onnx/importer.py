@@ -1,0 +1,376 @@
+"""From an ONNX model to a graph. Of the stored shapes, only the inputs' are built upon."""
+
+import copy
+import math
+from collections.abc import Container, Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import checker, defs, helper, numpy_helper
+
+from opkit.core import dtypes
+from opkit.core.creation import tensor
+from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError, did_you_mean
+from opkit.core.tensor import Tensor
+from opkit.graph import names
+from opkit.graph.constants import Constant
+from opkit.graph.ir import Graph
+from opkit.graph.nodes import ONNX
+from opkit.graph.onnx.external_data import DataFiles
+from opkit.graph.onnx.functions import MOST_CALLS, MOST_NESTED, CallCounts, key_of, specialised
+from opkit.graph.onnx.ops import OnnxOp
+from opkit.graph.onnx.ops.bodies import LocalFunction, defining_schema
+from opkit.graph.onnx.ops.table import FUNCTIONS, NEWEST_OPSET, CustomOp, standard_form
+from opkit.graph.onnx.order import captured_names, free_names, in_running_order, node_name
+from opkit.graph.shapes import TensorShape
+from opkit.graph.signature import Declared, Fixed, Signature
+
+_DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
+_NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
+_NEWEST_OPSETS[""] = min(_NEWEST_OPSETS[""], NEWEST_OPSET)
+_DEFAULTS_SINCE = 4  # the IR version. Before it, every weight had to be listed as an input
+_MOST_SHARED = 16  # elements of a constant
+_CONSTANT_ATTRIBUTES = {
+    "value_float": np.float32,
+    "value_floats": np.float32,
+    "value_int": np.int64,
+    "value_ints": np.int64,
+}
+
+
+class Importer:
+    """Reads one model. `path` is its file, beside which its external weights lie."""
+
+    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
+        self.model = model
+        self.files = None if path is None else DataFiles(path)
+        self.opsets: dict[str, int] = {}
+        self._use_opsets(model.opset_import)
+        self.functions = {key_of(f.domain, f.name, f.overload): f for f in model.functions}
+        self.calls = CallCounts(self.functions)
+        self.callers: tuple[tuple[str, str, str], ...] = ()  # the functions being read
+        self.constants: dict[tuple[Any, ...], Constant] = {}
+        self.bodies: dict[bytes, Graph] = {}  # calls that are alike share one
+        self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
+
+    def _use_opsets(self, entries: Iterable[onnx.OperatorSetIdProto]) -> None:
+        self.opsets = self.opsets | {_domain(entry.domain): entry.version for entry in entries}
+        _check_versions(self.model.ir_version, self.opsets)
+        self.context = checker.C.CheckerContext()
+        self.context.ir_version = self.model.ir_version or onnx.IR_VERSION
+        self.context.opset_imports = self.opsets
+
+    def graph(self, input_shapes: Mapping[str, Sequence[Any]]) -> Graph:
+        """The main graph, with `input_shapes` in place of the declared ones."""
+        proto = self.model.graph
+        inputs = [info.name for info in _true_inputs(proto, input_shapes)]
+        for name in input_shapes:
+            if name not in inputs:
+                hint = did_you_mean(name, inputs)
+                raise ArgumentError(f"the model has no input {name!r}; it has {inputs}.{hint}")
+        graph = self._graph(proto, input_shapes, None)
+        graph._signature = self._signature(graph, input_shapes)
+        return graph
+
+    def _signature(self, graph: Graph, shapes: Mapping[str, Sequence[Any]]) -> Signature:
+        """An initializer that is listed as an input is that input's default."""
+        proto = self.model.graph
+        weights = {each.name for each in proto.initializer if each.data_type in _DTYPES}
+        listed = [info for info in proto.input if info.name in weights and info.name not in shapes]
+        declared = self._declared(graph, shapes)
+        if self.model.ir_version in range(1, _DEFAULTS_SINCE):
+            why = (
+                f"it is an initializer, and before IR version {_DEFAULTS_SINCE} those are "
+                "constants, as in ONNX Runtime.\n"
+                "To make it an input, name it in from_onnx's input_shapes."
+            )
+            return Signature(fixed={info.name: Fixed(why) for info in listed}, declared=declared)
+        defaults = {}
+        for info in listed:
+            dims, default = _declared_dims(info), graph[info.name].node.attributes["value"]
+            defaults[info.name] = TensorShape(dims and self._renamed(dims), default.shape.dtype)
+        return Signature(defaults=defaults, declared=declared)
+
+    def _declared(self, graph: Graph, shapes: Mapping[str, Sequence[Any]]) -> dict[str, Declared]:
+        """What is stored for the outputs and inner values, as far as it holds at `shapes`."""
+        proto, are_stale = self.model.graph, False
+        meanings: dict[int | str | None, int | str | None] = {}
+        for info in (info for info in proto.input if info.name in shapes):
+            before, now = _declared_dims(info), graph[info.name].node.attributes["shape"].dims
+            are_stale |= before is None or now is None or len(before) != len(now)
+            for old, new in zip(before or (), now or (), strict=False):
+                length = new if isinstance(new, int) else str(new)
+                are_stale |= isinstance(old, int) and old != length
+                meanings |= {old: length} if isinstance(old, str) else {}
+        declared = {}
+        for info in (*proto.value_info, *proto.output):
+            dims = None if are_stale else _declared_dims(info)
+            own = zip(dims or (), self._renamed(dims or []), strict=True)
+            lengths = tuple(meanings.get(theirs, ours) for theirs, ours in own)
+            said = Declared(
+                _DTYPES.get(info.type.tensor_type.elem_type), None if dims is None else lengths
+            )
+            if said != Declared(None, None):
+                declared[info.name] = said
+        return declared
+
+    def _renamed(self, dims: Sequence[int | str | None]) -> list[int | str | None]:
+        """With our names for the inputs' lengths. Any other name stays as it is."""
+        return [self.symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
+
+    def _graph(
+        self, proto: onnx.GraphProto, shapes: Mapping[str, Any], captured: Sequence[str] | None
+    ) -> Graph:
+        _check_names(proto)
+        graph = Graph()
+        self._add_inputs(graph, _true_inputs(proto, shapes), shapes, captured is not None)
+        for name in captured or ():
+            graph.pull(name, None, None).attributes["captured"] = True
+        for initializer in (each for each in proto.initializer if each.name not in shapes):
+            self._add_constant(graph, initializer, initializer.name)
+        for sparse in proto.sparse_initializer:
+            graph.add(ONNX, "a sparse tensor", outputs=[sparse.values.name])
+        taken = {*graph.values, *(name for node in proto.node for name in node.output)}
+        for node in in_running_order(proto, set(graph.values)):
+            try:
+                self._add_node(graph, node, taken)
+            except OpkitError as error:
+                raise error.within(f"node {node_name(node)!r} ({node.op_type})") from None
+        for output in proto.output:
+            if output.name not in graph.values:
+                raise GraphError(f"nothing makes the output {output.name!r}.")
+            graph.push(output.name, graph[output.name])
+        return graph
+
+    def _add_inputs(
+        self, graph: Graph, infos: list[Any], shapes: Mapping[str, Any], is_inner: bool
+    ) -> None:
+        declared = {info.name: shapes.get(info.name, _declared_dims(info)) for info in infos}
+        labels = [dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)]
+        # Those that need no change first, so that they keep their names.
+        for label in sorted(labels, key=lambda label: names.identifier(label) != label):
+            if label not in self.symbols:
+                self.symbols[label] = names.unused(names.identifier(label), self.symbols.values())
+        for info in infos:
+            dtype, dims = _DTYPES.get(info.type.tensor_type.elem_type), declared[info.name]
+            if dtype is None and is_inner:  # a subgraph takes its dtypes from its caller
+                graph.pull(info.name, None, dims and self._named(info.name, dims))
+            elif dtype is None:
+                graph.add(ONNX, f"an input of type {_type_name(info.type)}", outputs=[info.name])
+            else:
+                graph.pull(info.name, dtype, dims and self._named(info.name, dims))
+
+    def _named(self, input_name: str, dims: Sequence[Any]) -> list[Any]:
+        named = []
+        for axis, dim in enumerate(dims):
+            if dim is None:
+                dim = names.unused(names.identifier(f"{input_name}_{axis}"), self.symbols.values())
+                self.symbols[dim] = dim
+            named.append(self.symbols[dim] if isinstance(dim, str) else dim)
+        return named
+
+    def _add_constant(self, graph: Graph, proto: onnx.TensorProto, name: str) -> None:
+        if proto.data_type in _DTYPES:
+            graph.constant(self._constant(proto), name)
+        else:
+            graph.add(ONNX, f"a constant of type {_dtype_name(proto.data_type)}", outputs=[name])
+
+    def _constant(self, proto: onnx.TensorProto) -> Constant:
+        """Exporters repeat a few small constants thousands of times, so equal ones are shared."""
+        if math.prod(proto.dims) > _MOST_SHARED or proto.external_data or not proto.raw_data:
+            return self._new_constant(proto)
+        if (key := (proto.data_type, proto.raw_data, *proto.dims)) not in self.constants:
+            self.constants[key] = self._new_constant(proto)
+        return self.constants[key]
+
+    def _new_constant(self, proto: onnx.TensorProto) -> Constant:
+        dtype, is_external = _DTYPES[proto.data_type], proto.data_location == proto.EXTERNAL
+        shape = TensorShape(list(proto.dims), dtype)
+        if is_external and self.files is not None:
+            file = self.files.of(proto)
+            return Constant(shape, lambda: file.tensor(proto, dtype), file.check)
+
+        def load() -> Tensor:
+            if is_external:
+                raise GraphError("its data is in a file; give from_onnx the model's path.")
+            try:
+                return tensor(numpy_helper.to_array(proto))
+            except ValueError as error:
+                raise GraphError(f"its data cannot be read: {error}") from None
+
+        return Constant(shape, load)
+
+    def _add_node(self, graph: Graph, node: onnx.NodeProto, taken: set[str]) -> None:
+        domain = _domain(node.domain)
+        name, opset = ".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0)
+        op: OnnxOp | CustomOp = OnnxOp(name, opset)
+        if not defs.has(name, opset):
+            op = CustomOp(name, opset, tuple(i for i, each in enumerate(node.output) if not each))
+        schema = defining_schema(name, opset)
+        is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or schema is not None)
+        if (standard := standard_form(op)) is not None:
+            self._check(node, standard)
+        # The checker refuses a deprecated function, such as GroupNormalization 18. Runtimes do not.
+        if (is_known and not (schema and schema.deprecated)) or op.name == "Constant":
+            self._check(node)
+        if op.name == "Constant" and self._add_constant_node(graph, node):
+            return
+        outputs = list(node.output)
+        while len(outputs) > 1 and not outputs[-1]:
+            outputs.pop()
+        outputs = [name or _new_name(taken) for name in outputs or [""]]
+        arguments = [graph[name] if name else None for name in node.input]
+        arguments += [graph[name] for name in captured_names(node)]
+        if not is_known and (key := (domain, node.op_type, node.overload)) in self.functions:
+            called = self._local_function(key, op.name, node)
+            graph.add(ONNX, called, arguments, outputs=outputs, name=node.name)
+            return
+        attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        lacking = [a.t.data_type for a in node.attribute if a.t.data_type not in (0, *_DTYPES)]
+        kind = f"an attribute of type {_dtype_name(lacking[0])}" if lacking else op
+        graph.add(ONNX, kind, arguments, attributes=attributes, outputs=outputs, name=node.name)
+
+    def _local_function(self, key: Any, name: str, call: onnx.NodeProto) -> LocalFunction | str:
+        if key in self.callers:
+            raise GraphError(f"the function {name} calls itself, which ONNX does not allow.")
+        if len(self.callers) >= MOST_NESTED:
+            return f"functions that are nested more than {MOST_NESTED} deep"
+        if not self.callers and self.calls.is_too_many(key):
+            return f"a call of {name}, which expands into more than {MOST_CALLS:,} calls"
+        if captured_names(call):
+            return f"a call of {name} with a graph that reads values around it"
+        alike = onnx.NodeProto(op_type=repr(key), attribute=call.attribute)
+        alike.input.extend(name and "x" for name in call.input)
+        alike.output.extend(name and "y" for name in call.output)
+        if (signature := alike.SerializeToString()) not in self.bodies:
+            inner, function = copy.copy(self), self.functions[key]
+            inner.callers = (*self.callers, key)
+            self.bodies[signature] = inner.body(function, call, function.attribute_proto)
+        return LocalFunction(name, self.bodies[signature])
+
+    def body(self, function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Any) -> Graph:
+        """The function as `call` uses it. From here on, its opsets are this importer's."""
+        self._use_opsets(function.opset_import)
+        proto, inputs = specialised(function, call, defaults)
+        return self._graph(proto, {}, inputs)
+
+    def _add_constant_node(self, graph: Graph, node: onnx.NodeProto) -> bool:
+        for attribute in node.attribute:
+            if attribute.name == "value":
+                self._add_constant(graph, attribute.t, node.output[0])
+                return True
+            if dtype := _CONSTANT_ATTRIBUTES.get(attribute.name):
+                graph.constant(np.array(self._attribute(attribute), dtype), node.output[0])
+                return True
+        return False
+
+    def _check(self, node: onnx.NodeProto, standard: OnnxOp | None = None) -> None:
+        """Have ONNX check the counts of inputs and the attributes, so that no function need."""
+        if any(attribute.t.data_location == attribute.t.EXTERNAL for attribute in node.attribute):
+            return  # the checker would look for the file in the working directory
+        if node.domain or any(attribute.HasField("g") for attribute in node.attribute):
+            node = copy.deepcopy(node)
+            node.ClearField("domain")  # the checker does not know the default one by its long name
+            for attribute in (each for each in node.attribute if each.HasField("g")):
+                attribute.g.CopyFrom(onnx.GraphProto(name="g"))  # its nodes are checked when read
+        context = self.context
+        if standard is not None:
+            node, context = copy.deepcopy(node), checker.C.CheckerContext()
+            node.op_type, context.opset_imports = standard.name, {"": standard.opset}
+            context.ir_version = self.context.ir_version
+            del node.output[1:]
+        try:
+            checker.check_node(node, context)
+        except checker.ValidationError as error:
+            raise GraphError(str(error).partition("\n")[0]) from None
+
+    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+        try:
+            value = helper.get_attribute_value(attribute)
+        except ValueError:
+            raise GraphError(f"attribute {attribute.name!r} has no value of its own.") from None
+        if isinstance(value, onnx.GraphProto):
+            return self._graph(value, {}, free_names(value))
+        if isinstance(value, onnx.TensorProto) and value.data_type in _DTYPES:
+            return self._constant(value)
+        if attribute.type == attribute.STRINGS:
+            return [text.decode(errors="replace") for text in value]
+        return value.decode(errors="replace") if isinstance(value, bytes) else value
+
+
+def standard_body(
+    function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Iterable[Any], opset: int
+) -> Graph:
+    """One of ONNX's own functions, which belongs to no model."""
+    model = onnx.ModelProto(opset_import=[helper.make_opsetid("", opset)])
+    return Importer(model, None).body(function, call, [each for each in defaults if each.name])
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _check_names(graph: onnx.GraphProto) -> None:
+    """protobuf hands over a string that is not UTF-8 as bytes."""
+    found = [item.name for item in (*graph.input, *graph.output, *graph.initializer)]
+    found += [dim.dim_param for info in graph.input for dim in info.type.tensor_type.shape.dim]
+    for node in graph.node:
+        found += [node.name, node.op_type, node.domain, *node.input, *node.output]
+        found += [attribute.name for attribute in node.attribute]
+    if damaged := [name for name in found if not isinstance(name, str)]:
+        raise GraphError(f"the model is damaged: the name {damaged[0]!r} is not UTF-8.")
+
+
+def _true_inputs(graph: onnx.GraphProto, shapes: Container[str]) -> list[onnx.ValueInfoProto]:
+    """Those with no initializer, and those that the caller gave shapes for."""
+    weights = {initializer.name for initializer in graph.initializer}
+    return [info for info in graph.input if info.name not in weights or info.name in shapes]
+
+
+def is_length_name(label: object) -> bool:
+    """Exporters write "None", "?" and the like for any length, and do not mean them to be equal."""
+    return isinstance(label, str) and label.strip(" ?*_-").lower() not in ("", "1", "none", "null")
+
+
+def _check_versions(ir_version: int, opsets: Mapping[str, int]) -> None:
+    """A newer version may give a new meaning to anything."""
+    if ir_version > onnx.IR_VERSION:
+        raise UnsupportedError(
+            f"the model has IR version {ir_version}, but the newest known is {onnx.IR_VERSION}."
+        )
+    for domain, version in opsets.items():
+        if version > (newest := _NEWEST_OPSETS.get(domain, version)):
+            raise UnsupportedError(
+                f"the model uses opset {version} of {domain or 'ai.onnx'}, but the newest known is "
+                f"{newest}.\nExport it for an older opset."
+            )
+
+
+def _declared_dims(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
+    if not info.type.tensor_type.HasField("shape"):
+        return None
+    return [
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (dim.dim_param if is_length_name(dim.dim_param) else None)
+        for dim in info.type.tensor_type.shape.dim
+    ]
+
+
+def _dtype_name(code: int) -> str:
+    kinds = onnx.TensorProto.DataType
+    return str(kinds.Name(code)).lower() if code in kinds.values() else str(code)
+
+
+def _type_name(kind: onnx.TypeProto) -> str:
+    which = str(kind.WhichOneof("value")).removesuffix("_type")
+    return _dtype_name(kind.tensor_type.elem_type) if which == "tensor" else which
+
+
+def _new_name(taken: set[str]) -> str:
+    """For an optional output that the model leaves out, before one that it keeps."""
+    name = names.unused("unused", taken, len(taken))
+    taken.add(name)
+    return name

@@ -1,0 +1,199 @@
+"""Attention, and the rotary embedding of positions that comes before it.
+
+Both work on (batch, heads, sequence, head size). In 16 bits they compute in float32: a score of 100
+is off by up to 0.03 in float16, and so its weight by 3%.
+"""
+
+# mypy: warn-return-any=False
+
+import functools
+import math
+
+from opkit.core.conditions import known, require, require_equal
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import bool_, float64, int64
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.graph.onnx.ops.measuring import dtype_of
+from opkit.graph.onnx.ops.picking import counting
+from opkit.graph.onnx.ops.precision import rounded_once, wide
+from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.windows import expect, one_of, padded
+
+
+def _split_heads(x: Tensor, heads: int, name: str) -> Tensor:
+    """An input of three axes has its heads side by side on the last."""
+    require(x.ndim in (3, 4), f"{name!r} needs 3 or 4 axes, found shape {x.shape}.")
+    if x.ndim == 4:
+        return x
+    if heads < 1:
+        raise InvalidValueError(f"{name!r} has 3 axes, so the node must give its number of heads.")
+    batch, length, width = x.shape
+    require(width % heads == 0, f"the last axis of {name!r} {x.shape} must hold {heads} heads.")
+    return aten.transpose(aten.reshape(x, [batch, length, heads, width // heads]), 1, 2)
+
+
+def _joined_heads(x: Tensor) -> Tensor:
+    batch, heads, length, size = x.shape
+    return aten.reshape(aten.transpose(x, 1, 2), [batch, length, heads * size])
+
+
+def _after(past: Tensor | None, new: Tensor) -> Tensor:
+    return new if past is None else aten.cat([past, new], 2)
+
+
+def _by_groups(x: Tensor, shared: Tensor) -> Tensor:
+    """`x @ shared`, where neighbouring heads of `x` use one head of `shared`. It is not copied."""
+    (batch, heads, rows, inner), groups = x.shape, shared.shape[1]
+    if known(heads == groups):
+        return aten.matmul(x, shared)
+    stacked = aten.reshape(x, [batch, groups, heads // groups * rows, inner])
+    return aten.reshape(aten.matmul(stacked, shared), [batch, heads, rows, shared.shape[3]])
+
+
+def _hiding(is_hidden: Tensor, scores: Tensor) -> Tensor:
+    """The bias that takes these keys out of the softmax."""
+    return aten.where(
+        is_hidden, -math.inf, aten.zeros([], dtype=scores.dtype, device=scores.device)
+    )
+
+
+def _mask_bias(mask: Tensor, scores: Tensor, may_be_short: bool) -> Tensor:
+    bias = _hiding(~mask, scores) if mask.dtype == bool_ else mask.to(scores.dtype)
+    if may_be_short and mask.ndim:
+        missing = scores.shape[3] - mask.shape[-1]
+        require(missing >= 0, f"'attn_mask' {mask.shape} has more than {scores.shape[3]} keys.")
+        bias = padded(bias, [(0, missing)], -math.inf)
+    aten.expand(bias, scores.shape)  # for its check: the mask must not make the scores larger
+    return bias
+
+
+def _hidden_keys(
+    scores: Tensor, earlier: Dim, lengths: Tensor | None, left: int, right: int
+) -> list[Tensor]:
+    """Those past `lengths`, and those outside each query's window. A reach of -1 has no end."""
+    batch, _, queries, keys = scores.shape
+    key, query = counting(keys, 3, 4, scores.device), counting(queries, 2, 4, scores.device)
+    if lengths is None:
+        hidden, query = [], query + earlier
+    else:  # the queries are the last of each sequence
+        expect(lengths, (batch,), "nonpad_kv_seqlen")
+        ends = aten.reshape(lengths, [batch, 1, 1, 1])
+        hidden, query = [key >= ends], query + (ends - queries)
+    if left >= 0:
+        hidden.append(query - key > left)
+    if right >= 0:
+        hidden.append(key - query > right)
+    return hidden
+
+
+def _weights(scores: Tensor, biases: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """The biased scores and their softmax. A query that may see no key gets zeros, not NaN."""
+    if not biases:
+        return scores, aten._softmax(scores, 3, False)
+    bias = functools.reduce(aten.add, biases)
+    biased, sees_any = scores + bias, aten.any(bias != -math.inf, -1, True)
+    return biased, aten.where(sees_any, aten._softmax(biased, 3, False), 0)
+
+
+def _check_heads(queries: Shape, keys: Shape, values: Shape) -> None:
+    require_equal(queries[0], keys[0], "the batch lengths of 'Q' and 'K'")
+    require_equal(queries[3], keys[3], "the head sizes of 'Q' and 'K'")
+    for axis, what in enumerate(("batch lengths", "numbers of heads", "sequence lengths")):
+        require_equal(keys[axis], values[axis], f"the {what} of 'K' and 'V'")
+    problem = f"the {queries[1]} heads of 'Q' must be a multiple of the {keys[1]} of 'K'."
+    require(keys[1] > 0, problem)
+    require(queries[1] % keys[1] == 0, problem)
+
+
+def _attention(since: int) -> None:
+    @operator("Attention", since)
+    def attention(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None = None,
+        past_key: Tensor | None = None,
+        past_value: Tensor | None = None,
+        lengths: Tensor | None = None,
+        *,
+        is_causal: int = 0,
+        kv_num_heads: int = 0,
+        left_window_size: int = -1,
+        q_num_heads: int = 0,
+        qk_matmul_output_mode: int = 0,
+        right_window_size: int = -1,
+        scale: float | None = None,
+        softcap: float = 0.0,
+        softmax_precision: int = 1,
+        outputs: int,
+    ) -> list[Tensor]:
+        one_of(qk_matmul_output_mode, range(4), "qk_matmul_output_mode")
+        if min(left_window_size, right_window_size) < -1:
+            raise InvalidValueError("a window's size must be 0 or more, or -1 for no limit.")
+        if past_key is not None and lengths is not None:
+            raise InvalidValueError("'nonpad_kv_seqlen' cannot be given together with 'past_key'.")
+        q = wide(_split_heads(query, q_num_heads, "Q"))
+        k = _after(past_key, _split_heads(key, kv_num_heads, "K"))
+        v = _after(past_value, _split_heads(value, kv_num_heads, "V"))
+        _check_heads(q.shape, k.shape, v.shape)
+        if scale is None:  # a size is a name on "meta" alone, where no value depends on it
+            scale = max(q.shape[3], 1) ** -0.5 if isinstance(q.shape[3], int) else 1.0
+        raw = _by_groups(q * scale, aten.transpose(wide(k), 2, 3))
+        scores = softcap * aten.tanh(raw / softcap) if softcap > 0 else raw
+        scores = scores.to(float64) if dtype_of(softmax_precision) == float64 else scores
+        earlier = 0 if past_key is None else past_key.shape[2]
+        reach = left_window_size, 0 if is_causal else right_window_size
+        biases = [_hiding(each, scores) for each in _hidden_keys(scores, earlier, lengths, *reach)]
+        if mask is not None:
+            biases.append(_mask_bias(mask, scores, may_be_short=since >= 24))
+        biased, weights = _weights(scores, biases)
+        y = _by_groups(weights.to(q.dtype), v.to(q.dtype)).to(query.dtype)
+        shown = (raw, scores, biased, weights)[qk_matmul_output_mode]
+        results = [y if query.ndim == 4 else _joined_heads(y), k, v]
+        return [*results, shown.to(query.dtype)] if outputs > 3 else results
+
+
+_attention(since=23)
+_attention(since=24)
+
+
+def _per_token(cache: Tensor, positions: Tensor | None, shape: Shape, name: str) -> Tensor:
+    """The cosines or sines in `shape`, which is (batch, sequence, pairs), for any head."""
+    rank = 3 if positions is None else 2
+    require(cache.ndim == rank, f"{name!r} needs {rank} axes, found shape {cache.shape}.")
+    require(cache.shape[-1] >= shape[2], f"{name!r} {cache.shape} needs {shape[2]} columns.")
+    angles = aten.narrow(cache, -1, 0, shape[2])
+    angles = angles if positions is None else aten.index(angles, [positions.to(int64)])
+    return aten.unsqueeze(aten.expand(wide(angles), shape), 1)
+
+
+@operator("RotaryEmbedding", since=23)
+@rounded_once
+def rotary_embedding(
+    x: Tensor,
+    cos_cache: Tensor,
+    sin_cache: Tensor,
+    positions: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int = 0,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    """Each pair of a head's elements is a point, which turns by its token's angle."""
+    heads = _split_heads(x, num_heads, "X")
+    batch, count, length, size = heads.shape
+    turning = rotary_embedding_dim or size
+    problem = f"{turning} elements of a head of {size} cannot turn in pairs."
+    require((turning % 2 == 0) & (turning >= 0) & (turning <= size), problem)
+    pairs = turning // 2
+    cos = _per_token(cos_cache, positions, (batch, length, pairs), "cos_cache")
+    sin = _per_token(sin_cache, positions, (batch, length, pairs), "sin_cache")
+    axis, layout = (4, [pairs, 2]) if interleaved else (3, [2, pairs])
+    points = aten.reshape(aten.narrow(heads, 3, 0, 2 * pairs), [batch, count, length, *layout])
+    real, imaginary = aten.unbind(points, axis)
+    turned = aten.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], axis)
+    y = aten.reshape(turned, [batch, count, length, turning])
+    if not known(turning == size):
+        y = aten.cat([y, aten.narrow(heads, 3, turning, size - turning)], 3)
+    return y if x.ndim == 4 else _joined_heads(y)

@@ -1,0 +1,135 @@
+"""Convolution and its transpose."""
+
+from typing import Any
+
+from opkit.core.conditions import known, require, require_equal
+from opkit.core.dims import Dim, maximum
+from opkit.core.errors import InvalidValueError, UnsupportedError
+from opkit.core.tensor import Tensor
+from opkit.graph.onnx.ops.precision import rounded_once, wide
+from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.windows import Axis, Ints, axes_of, column, option, padded
+
+
+def check_window(axes: list[Axis], kernel_shape: Ints, weight: Tensor) -> None:
+    for size, axis in zip(option(kernel_shape, len(axes), "kernel_shape", 1), axes, strict=True):
+        if kernel_shape:
+            require_equal(size, axis.size, f"'kernel_shape' and the window of 'W' {weight.shape}")
+
+
+def with_bias(y: Tensor, bias: Tensor | None) -> Any:
+    if bias is None:
+        return y
+    require(bias.ndim == 1, f"'B' must have one axis, found shape {bias.shape}.")
+    channels = require_equal(bias.shape[0], y.shape[1], "the length of 'B' and the output channels")
+    return aten.add(y, aten.reshape(bias, [channels, *[1] * (y.ndim - 2)]))
+
+
+def _convolved(
+    x: Tensor,
+    weight: Tensor,
+    bias: Any,
+    axes: list[Axis],
+    padding: list[Dim],
+    transposed: bool,
+    group: int,
+) -> Any:
+    if len(axes) > 3:
+        raise UnsupportedError(f"opkit convolves 1 to 3 axes, but 'X' has shape {x.shape}.")
+    if group < 1:
+        raise InvalidValueError(f"'group' must be 1 or more, found {group}.")
+    options = column(axes, "stride"), padding, column(axes, "dilation"), transposed, [0], group
+    if all(known(channels > 0) for channels in weight.shape[:2]):
+        return aten.convolution(x, weight, bias, *options)
+    # ONNX allows no channels at all, and aten does not, so each group gets a spare one.
+    rest = [(0, 0)] * len(axes)
+    x, weight = padded(x, [(0, group), *rest]), padded(weight, [(0, group), (0, 1), *rest])
+    y = aten.convolution(x, weight, None, *options)
+    return with_bias(padded(y, [(0, -group), *rest]), bias)
+
+
+def _keeping_length(axis: Axis, auto_pad: str) -> Axis:
+    if isinstance(axis.length, int):
+        return axis.keeping_length(auto_pad, axis.span)
+    return axis._replace(after=axis.span - 1)  # as many windows, with a simpler expression
+
+
+@operator("Conv")
+def conv(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Any:
+    axes = axes_of(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
+    check_window(axes, kernel_shape, weight)
+    if auto_pad.startswith("SAME"):
+        axes = [_keeping_length(axis, auto_pad) for axis in axes]
+    padding = column(axes, "before")
+    if not all(map(_aten_can_pad, axes)):
+        x, padding = padded(x, [(axis.before, axis.after) for axis in axes]), [0]
+    return _convolved(x, weight, bias, axes, padding, False, group)
+
+
+def _aten_can_pad(axis: Axis) -> bool:
+    """It also refuses an empty axis, which matters if a window fits into the padding alone."""
+    has_input = known(2 * axis.before < axis.span) or known(axis.length > 0)
+    return has_input and known(axis.before == axis.after) and known(axis.before >= 0)
+
+
+@operator("ConvTranspose")
+@rounded_once
+def conv_transpose(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    auto_pad: str = "NOTSET",
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    output_padding: Ints = None,
+    output_shape: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Any:
+    axes = axes_of(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
+    check_window(axes, kernel_shape, weight)
+    extras = option(output_padding, len(axes), "output_padding", 0)
+    if output_shape and len(output_shape) == x.ndim:  # old models name N and C too
+        output_shape = output_shape[2:]
+    wanted: Any = option(output_shape, len(axes), "output_shape", 1)
+    kept = [
+        _kept(axis, extra, auto_pad, length if output_shape else None)
+        for axis, extra, length in zip(axes, extras, wanted, strict=True)
+    ]
+    # aten refuses an empty axis, and a zero at the end changes nothing that is kept.
+    x = padded(x, [(0, int(not known(axis.length > 0))) for axis in axes])
+    y = _convolved(x, wide(weight), None, axes, [0], True, group)
+    cuts = [(-start, start + n - full) for (start, n), full in zip(kept, y.shape[2:], strict=True)]
+    return with_bias(padded(y, cuts), bias)
+
+
+def _kept(axis: Axis, extra: int, auto_pad: str, wanted: int | None) -> tuple[Dim, Dim]:
+    """Where the output starts in all that the windows cover, and its length."""
+    if extra >= max(axis.stride, axis.dilation):
+        raise InvalidValueError(
+            f"'output_padding' must be less than the stride or the dilation, found {extra}."
+        )
+    full = (axis.length - 1) * axis.stride + axis.span + extra
+    start, length = axis.before, full - axis.before - axis.after
+    if wanted is not None or auto_pad.startswith("SAME"):
+        total = maximum(full - (axis.length * axis.stride if wanted is None else wanted), 0)
+        start = (total + (auto_pad != "SAME_UPPER")) // 2
+        length = full - total if wanted is None else wanted
+    require(length > 0, f"the padding leaves an output of length {length}.")
+    problem = f"an axis of {axis.length} cannot spread to {length}."
+    require(length <= full + max(axis.stride - 1 - extra, 0), problem)
+    require((axis.length > 0) | ((extra == 0) & (length <= full)), problem)
+    return start if isinstance(start, int) else 0, length  # no shape depends on the start

@@ -1,0 +1,96 @@
+"""Einsum: an equation becomes diagonals, sums and batched matrix products."""
+
+import math
+import re
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from opkit.core.conditions import broadcast, require, require_equal
+from opkit.core.dims import Dim
+from opkit.core.dtypes import widened
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn
+from opkit.graph.onnx.ops.table import aten, operator
+
+Labels: TypeAlias = list[str]  # one for each axis
+Operand: TypeAlias = tuple[Tensor, Labels]
+
+_TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
+
+
+def _labels(term: str, dots: int) -> Labels:
+    """The axes of an ellipsis are numbered from its end, as broadcasting aligns them."""
+    before, ellipsis, after = term.partition("...")
+    return [*before, *(str(-n) for n in range(dots if ellipsis else 0, 0, -1)), *after]
+
+
+def _parsed(equation: str, inputs: Sequence[Tensor]) -> tuple[list[Labels], Labels]:
+    left, arrow, right = equation.replace(" ", "").partition("->")
+    terms = left.split(",")
+    if len(terms) != len(inputs) or not all(re.fullmatch(_TERM, t) for t in (*terms, right)):
+        raise InvalidValueError(f"{equation!r} is no equation for {len(inputs)} inputs.")
+    labelled, most = [], 0
+    for term, tensor in zip(terms, inputs, strict=True):
+        dots = tensor.ndim - len(term.replace("...", ""))
+        labelled.append(_labels(term, dots))
+        require(len(labelled[-1]) == tensor.ndim, f"{term!r} does not fit shape {tensor.shape}.")
+        most = max(most, dots)
+    if not arrow:
+        right = "..." + "".join(sorted(c for c in left if c.isalpha() and left.count(c) == 1))
+    result = _labels(right, most)
+    if len(set(result)) < len(result) or not all(c in left for c in right if c.isalpha()):
+        raise InvalidValueError(f"in {equation!r}, a letter of the output repeats or is new.")
+    return labelled, result
+
+
+@operator("Einsum", since=12)
+def einsum(*inputs: Tensor, equation: str, device: str) -> Any:
+    labelled, result = _parsed(equation, inputs)
+    lengths: dict[str, Dim] = {}
+    for tensor, labels in zip(inputs, labelled, strict=True):
+        for label, length in zip(labels, tensor.shape, strict=True):
+            require_equal(tensor.shape[labels.index(label)], length, f"the lengths of {label!r}")
+            (lengths[label],) = broadcast((lengths.get(label, 1),), (length,))
+    if device == "meta":
+        return StandIn(tuple(lengths[label] for label in result), inputs[0].dtype)
+    first, *rest = (_prepared(*pair, lengths) for pair in zip(inputs, labelled, strict=True))
+    while rest:
+        second = rest.pop(0)
+        wanted = [*result, *(label for _, labels in rest for label in labels)]
+        first = _contracted(first, second, wanted, lengths)
+    return _arranged(first, [result], lengths, flatten=False).to(inputs[0].dtype)
+
+
+def _prepared(x: Tensor, labels: Labels, lengths: dict[str, Dim]) -> Operand:
+    """With each label once, at its full length."""
+    while repeated := [label for label in labels if labels.count(label) > 1]:
+        a, b = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
+        x = aten.diagonal(x, 0, a, b)
+        labels = [*labels[:a], *labels[a + 1 : b], *labels[b + 1 :], repeated[0]]
+    return aten.expand(x.to(widened(x.dtype)), [lengths[label] for label in labels]), labels
+
+
+def _arranged(
+    operand: Operand, groups: list[Labels], lengths: dict[str, Any], flatten: bool = True
+) -> Any:
+    """Its axes in the order of `groups`, one axis a group if flattened. The others are summed."""
+    x, labels = operand
+    order = [label for group in groups for label in group]
+    if others := [axis for axis, label in enumerate(labels) if label not in order]:
+        x, labels = aten.sum(x, others, dtype=x.dtype), [each for each in labels if each in order]
+    x = aten.permute(x, [labels.index(label) for label in order])
+    sizes = [math.prod(lengths[label] for label in group) for group in groups]
+    return aten.reshape(x, sizes) if flatten else x
+
+
+def _contracted(a: Operand, b: Operand, wanted: Labels, lengths: dict[str, Dim]) -> Operand:
+    """The product of two operands, summed over the labels that are not `wanted` afterwards."""
+    batch = [label for label in a[1] if label in b[1] and label in wanted]
+    inner = [label for label in a[1] if label in b[1] and label not in wanted]
+    rows = [label for label in a[1] if label not in b[1] and label in wanted]
+    columns = [label for label in b[1] if label not in a[1] and label in wanted]
+    left = _arranged(a, [batch, rows, inner], lengths)
+    right = _arranged(b, [batch, inner, columns], lengths)
+    labels = batch + rows + columns
+    return aten.reshape(aten.bmm(left, right), [lengths[label] for label in labels]), labels

@@ -1,0 +1,173 @@
+"""Reading and writing at the places that a tensor of indices names. These may be negative."""
+
+from typing import Any
+
+from opkit.core.conditions import require, require_equal, wrap_axis
+from opkit.core.dims import Dim
+from opkit.core.dtypes import FLOATS, bool_, float64, int64
+from opkit.core.errors import DTypeError, InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn, lengths
+from opkit.graph.onnx.ops.arithmetic import scalar
+from opkit.graph.onnx.ops.ordering import ascending
+from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.windows import expect
+
+_COMBINERS = {"mul": "mul", "max": "maximum", "min": "minimum"}
+
+
+def counting(length: Dim, axis: int, rank: int, device: str) -> Any:
+    """0, 1, 2... along one axis, ready to broadcast along the others."""
+    shape = [length if other == axis else 1 for other in range(rank)]
+    return aten.reshape(aten.arange(length, dtype=int64, device=device), shape)
+
+
+def _element_places(data: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
+    """Each index stands for its own place, but for its value along `axis`."""
+    both = f"'indices' has shape {indices.shape} and 'data' {data.shape}"
+    require(indices.ndim == data.ndim > 0, f"{both}, but they need the same rank, 1 or more.")
+    axis, places = wrap_axis(axis, data.ndim, "axis"), []
+    for other, (length, limit) in enumerate(zip(indices.shape, data.shape, strict=True)):
+        if other != axis:
+            require(length <= limit, f"{both}, but it must not be the longer on axis {other}.")
+        places.append(indices if other == axis else counting(length, other, data.ndim, data.device))
+    return places
+
+
+def _tuple_places(data: Tensor, indices: Tensor, batch: int = 0) -> list[Tensor]:
+    """The last axis of `indices` holds one index for each of the first axes after the batch."""
+    both = f"'indices' has shape {indices.shape} and 'data' {data.shape}"
+    require(0 <= batch < min(data.ndim, indices.ndim), f"{both}, but each needs over {batch} axes.")
+    require(indices.shape[-1] <= data.ndim - batch, f"{both}, which has too few axes for that.")
+    places = []
+    for axis in range(batch):
+        length = require_equal(data.shape[axis], indices.shape[axis], "the batch lengths")
+        places.append(counting(length, axis, indices.ndim - 1, data.device))
+    return places + [aten.select(indices, -1, k) for k in range(int(indices.shape[-1]))]
+
+
+def _all_of(data: Tensor, indices: Tensor) -> tuple[Any, list[Tensor]]:
+    """An index of no elements names the whole of `data`: the only place on one more axis."""
+    return aten.unsqueeze(data, 0), [
+        aten.zeros(indices.shape[:-1], dtype=int64, device=data.device)
+    ]
+
+
+@operator("GatherElements", since=11)
+def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+    return aten.index(data, _element_places(data, indices, axis))
+
+
+@operator("GatherND", since=11)
+def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Any:
+    places = _tuple_places(data, indices, batch_dims)
+    require(len(places) > batch_dims, "the last axis of 'indices' must not be empty.")
+    return aten.index(data, places)
+
+
+@operator("Scatter", since=9)
+@operator("ScatterElements", since=11)
+def scatter_elements(
+    data: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none"
+) -> Any:
+    expect(updates, indices.shape, "updates")
+    return _scattered(data, _element_places(data, indices, axis), updates, reduction)
+
+
+@operator("ScatterND", since=11)
+def scatter_nd(data: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Any:
+    places = _tuple_places(data, indices)
+    expect(updates, (*indices.shape[:-1], *data.shape[len(places) :]), "updates")
+    if not places:
+        return _scattered(*_all_of(data, indices), updates, reduction)[0]
+    return _scattered(data, places, updates, reduction)
+
+
+@operator("TensorScatter", since=24)
+def tensor_scatter(
+    cache: Tensor,
+    update: Tensor,
+    starts: Tensor | None = None,
+    *,
+    axis: int = -2,
+    mode: str = "linear",
+) -> Any:
+    require(mode in ("linear", "circular"), f"'mode' must be linear or circular, found {mode!r}.")
+    axis = wrap_axis(axis, cache.ndim, "axis")
+    require(axis > 0 and update.ndim == cache.ndim, "both tensors need a batch axis before 'axis'.")
+    room, length = cache.shape[axis], update.shape[axis]
+    expect(update, (*cache.shape[:axis], length, *cache.shape[axis + 1 :]), "update")
+    require(length <= room, f"'update' has length {length}, but the cache only {room}.")
+    places = [counting(update.shape[a], a, axis + 1, cache.device) for a in range(axis + 1)]
+    if starts is not None:
+        expect(starts, cache.shape[:1], "write_indices")
+        at = places[axis] + aten.reshape(starts, [cache.shape[0], *[1] * axis])
+        if cache.device != "meta" and bool(aten.any(starts < 0)):
+            raise InvalidValueError("'write_indices' must not be negative.")
+        places[axis] = at % room if mode == "circular" else at
+    return aten.index_put(cache, places, update)
+
+
+def _scattered(data: Tensor, places: list[Tensor], updates: Tensor, reduction: str) -> Any:
+    kinds = ("none", "add", "mean", *_COMBINERS)
+    require(reduction in kinds, f"'reduction' must be one of {kinds}, found {reduction!r}.")
+    if reduction == "none":
+        return aten.index_put(data, places, updates)
+    if reduction == "add":
+        return aten.index_put(wide(data), places, wide(updates), True).to(data.dtype)
+    if reduction == "mean":
+        return _scattered_mean(data, places, updates)
+    if data.device == "meta":
+        return StandIn(data.shape, data.dtype)
+    combine = getattr(aten, _COMBINERS[reduction])
+    serial = aten.reshape(aten.arange(data.descriptor.numel, device=data.device), data.shape)
+    targets, flat = aten.reshape(aten.index(serial, places), [-1]), aten.reshape(data, [-1])
+    order = ascending(targets)
+    targets, values = targets[order], wide(aten.reshape(updates, [-1]))[order]
+    # Updates of one target are neighbours now. Each takes in twice as many of them every turn.
+    step = 1
+    while bool(aten.any(same := targets[:-step] == targets[step:])):
+        merged = aten.where(same, combine(values[:-step], values[step:]), values[:-step])
+        values, step = aten.cat([merged, values[-step:]]), 2 * step
+    is_first = targets != aten.constant_pad_nd(targets, [1, 0], -1)[:-1]
+    targets, values = targets[is_first], values[is_first]
+    combined = combine(flat[targets], values).to(data.dtype)
+    return aten.reshape(aten.index_put(flat, [targets], combined), data.shape)
+
+
+def _scattered_mean(data: Tensor, places: list[Tensor], updates: Tensor) -> Any:
+    if data.dtype == bool_:
+        raise DTypeError("the reduction 'mean' needs numbers, found bool.")
+    widest = float64 if data.dtype in FLOATS else int64
+    data_, updates_ = data.to(widest), updates.to(widest)
+    counts = aten.index_put(aten.full_like(data_, 1), places, aten.full_like(updates_, 1), True)
+    if widest == float64:
+        return (aten.index_put(data_, places, updates_, True) / counts).to(data.dtype)
+    # Divided before they are added, since the sum may not fit where the mean does.
+    shares = aten.index(counts, places)
+    wholes = aten.index_put(data_ // counts, places, updates_ // shares, True)
+    rests = aten.index_put(data_ % counts, places, updates_ % shares, True)
+    return (wholes + rests // counts).to(data.dtype)
+
+
+@operator("OneHot", since=9)
+def one_hot(indices: Tensor, depth: Tensor, values: Tensor, *, axis: int = -1) -> Any:
+    (count,) = lengths(scalar(depth, "depth"), "depth")
+    require(count > 0, f"'depth' must be positive, found {count}.")
+    expect(values, (2,), "values")
+    axis = wrap_axis(axis, indices.ndim + 1, "axis")
+    chosen = aten.unsqueeze(indices.to(int64), axis)
+    classes = counting(count, axis, chosen.ndim, chosen.device)
+    return aten.where((chosen == classes) | (chosen == classes - count), values[1], values[0])
+
+
+@operator("Compress", since=9)
+def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Any:
+    """ONNX Runtime ignores the part of `condition` that is too long."""
+    if axis is None:
+        x, axis = aten.reshape(x, [x.descriptor.numel]), 0
+    require(x.ndim > 0, "'input' needs an axis, found a scalar.")
+    axis = wrap_axis(axis, x.ndim, "axis")
+    flat = aten.reshape(condition, [condition.descriptor.numel])
+    return aten.index_select(x, axis, aten.nonzero(aten.slice(flat, 0, 0, x.shape[axis]))[:, 0])

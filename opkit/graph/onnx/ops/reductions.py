@@ -1,0 +1,170 @@
+"""Operators that fold axes away. Unlike aten's, all of ONNX's Reduce family take empty axes."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opkit.core.conditions import known, require, wrap_axis
+from opkit.core.dims import Dim, maximum, product
+from opkit.core.dtypes import FLOATS, bool_, float64
+from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn, partial_elements, unknown_length
+from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.table import aten, operator
+
+Fold: TypeAlias = Callable[[Tensor, list[int], bool], Any]  # data, axes, whether to keep them
+
+
+def _reduced(fold: Fold, data: Tensor, axes: Sequence[Dim], keep: bool, noop: bool = False) -> Any:
+    if not axes and (noop or not data.ndim):  # each element by itself is still squared, and so on
+        return fold(aten.unsqueeze(data, -1), [data.ndim], False).to(data.dtype)
+    chosen = {wrap_axis(int(axis), data.ndim, "axes") for axis in axes or range(data.ndim)}
+    return fold(data, sorted(chosen), keep).to(data.dtype)
+
+
+def _along_unknown_axes(data: Tensor, count: int, keep: bool) -> Tensor:
+    rank = data.ndim if keep else data.ndim - count
+    require(rank >= 0, f"'axes' has {count} elements, but 'data' has shape {data.shape}.")
+    is_one = [keep and known(length == 1) for length in data.shape[:rank]]
+    return StandIn(tuple(1 if one else unknown_length("axes") for one in is_one), data.dtype)
+
+
+def _reduction(name: str, axes_as_input: int = 18) -> Callable[[Fold], Fold]:
+    def register(fold: Fold) -> Fold:
+        @operator(name)
+        def by_attribute(data: Tensor, *, axes: Sequence[int] = (), keepdims: int = 1) -> Any:
+            return _reduced(fold, data, axes, bool(keepdims))
+
+        @operator(name, since=axes_as_input)
+        def by_input(
+            data: Tensor,
+            axes: Tensor | None = None,
+            *,
+            keepdims: int = 1,
+            noop_with_empty_axes: int = 0,
+        ) -> Any:
+            listed: Any = () if axes is None else partial_elements(axes, "axes")
+            if not all(isinstance(axis, int) for axis in listed):
+                return _along_unknown_axes(data, len(listed), bool(keepdims))
+            return _reduced(fold, data, listed, bool(keepdims), bool(noop_with_empty_axes))
+
+        return fold
+
+    return register
+
+
+@_reduction("ReduceSum", axes_as_input=13)
+def sum_(x: Tensor, axes: list[int], keep: bool) -> Any:
+    return aten.sum(x, axes, keep)
+
+
+@_reduction("ReduceMean")
+def mean(x: Tensor, axes: list[int], keep: bool) -> Any:
+    count = product([x.shape[axis] for axis in axes])
+    if x.dtype not in FLOATS:
+        return aten.div(aten.sum(x, axes, keep), maximum(count, 1), rounding_mode="trunc")
+    # ONNX leaves the mean of nothing undefined. ONNX Runtime gives 0.
+    return aten.sum(x, axes, keep) if known(count == 0) else aten.mean(x, axes, keep)
+
+
+@_reduction("ReduceProd")
+def prod(x: Tensor, axes: list[int], keep: bool) -> Any:
+    x = x.to(float64) if x.dtype in FLOATS else x  # so that a product on the way may be far out
+    for axis in reversed(axes):
+        x = aten.prod(x, axis, keep)
+    return x
+
+
+def _never_empty(x: Tensor, axes: list[int], lowest: bool) -> Any:
+    """With one more element, which never wins, on each of `axes` that may have none."""
+    pads = [int(a in axes and not known(length > 0)) for a, length in enumerate(x.shape)]
+    if not any(pads):
+        return x
+    if x.dtype in FLOATS or x.dtype == bool_:
+        low, high = (False, True) if x.dtype == bool_ else (-math.inf, math.inf)
+    else:
+        low, high = np.iinfo(x.dtype.name).min, np.iinfo(x.dtype.name).max
+    sides = [side for pad in reversed(pads) for side in (0, pad)]
+    return aten.constant_pad_nd(x, sides, low if lowest else high)
+
+
+@_reduction("ReduceMax")
+def max_(x: Tensor, axes: list[int], keep: bool) -> Any:
+    return aten.amax(_never_empty(x, axes, lowest=True), axes, keep)
+
+
+@_reduction("ReduceMin")
+def min_(x: Tensor, axes: list[int], keep: bool) -> Any:
+    return aten.amin(_never_empty(x, axes, lowest=False), axes, keep)
+
+
+@_reduction("ReduceL1")
+def l1(x: Tensor, axes: list[int], keep: bool) -> Any:
+    return aten.sum(aten.abs(x), axes, keep)
+
+
+@_reduction("ReduceSumSquare")
+def sum_square(x: Tensor, axes: list[int], keep: bool) -> Any:
+    x = wide(x)
+    return aten.sum(x * x, axes, keep)
+
+
+def scaled_norm(x: Tensor, axes: list[int], p: int = 2) -> tuple[Tensor, Tensor | int]:
+    """The p-norm of `x / unit` in float64, with `axes` kept, and that unit.
+
+    Powers overflow and underflow long before the norm does. float64 holds those of a narrower
+    dtype up to the sixth. Otherwise the unit is the largest element, wherever that is far from 1.
+    """
+    sizes, unit = aten.abs(x.to(float64)), 1
+    if x.dtype == float64 or p > 6:
+        top, limit = max_(sizes, axes, True), 2 ** (800 / p)
+        is_far = ((top > limit) | (top < 1 / limit)) & (top > 0) & (top < math.inf)
+        unit = aten.where(is_far, top, 1)
+        sizes = sizes / unit
+    if p == 2:
+        return aten.sqrt(aten.sum(sizes * sizes, axes, True)), unit
+    return aten.sum(sizes**p, axes, True) ** (1 / p), unit
+
+
+def norm(x: Tensor, axes: list[int], keep: bool, p: int = 2) -> Tensor:
+    scaled, unit = scaled_norm(x, axes, p)
+    return scaled * unit if keep else aten.squeeze(scaled * unit, axes)
+
+
+_reduction("ReduceL2")(norm)
+
+
+@_reduction("ReduceLogSum")
+def log_sum(x: Tensor, axes: list[int], keep: bool) -> Any:
+    """A sum in float32 could overflow, or round to 1 and lose all of a small logarithm."""
+    return aten.log(aten.sum(x, axes, keep, dtype=float64))
+
+
+@_reduction("ReduceLogSumExp")
+def log_sum_exp(x: Tensor, axes: list[int], keep: bool) -> Any:
+    """The largest element is taken out first, so that exp cannot overflow."""
+    x = wide(x) if x.dtype in FLOATS else x.to(float64)
+    top = max_(x, axes, True)
+    top = aten.where(aten.isinf(top), 0, top)
+    kept = log_sum(aten.exp(x - top), axes, True) + top
+    return kept if keep else aten.squeeze(kept, axes)
+
+
+def _position(name: str) -> None:
+    @operator(name)
+    def find(data: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Any:
+        require(data.ndim > 0, "'data' needs an axis, found a scalar.")
+        axis = wrap_axis(axis, data.ndim, "axis")
+        others = product([*data.shape[:axis], *data.shape[axis + 1 :]])
+        problem = f"'data' has shape {data.shape}, so axis {axis} has no element to choose."
+        require((data.shape[axis] > 0) | (others == 0), problem)
+        data, first = _never_empty(data, [axis], name == "ArgMax"), getattr(aten, name.lower())
+        if not select_last_index:
+            return first(data, axis, bool(keepdims))
+        return data.shape[axis] - 1 - first(aten.flip(data, [axis]), axis, bool(keepdims))
+
+
+_position("ArgMax")
+_position("ArgMin")

@@ -1,0 +1,119 @@
+"""Reading images between their pixels, at places that come as an operand."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opkit.core.conditions import require, require_equal
+from opkit.core.dtypes import FLOATS, float64, int64, widened
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.graph.onnx.ops.convolutions import check_window, with_bias
+from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.windows import (
+    Axis,
+    Ints,
+    axes_of,
+    expect,
+    holds_nothing,
+    one_of,
+    zeros,
+)
+from opkit.kernels.aten.resize.grid_sampler import along_axis
+
+Neighbour = tuple[Any, Any, Any]  # a safe index, whether it lies outside, and its weight
+
+_MODES = {"linear": "bilinear", "cubic": "bicubic"}  # their names before opset 20
+
+
+def corners(images: Any, neighbours: Sequence[list[Neighbour]]) -> Iterator[Any]:
+    """Each weighted pixel around some points: (N, C, points), for neighbours of (N, 1, points)."""
+    planes = images.reshape(*images.shape[:2], -1)
+    for corner in itertools.product(*neighbours):
+        index, outside, weight = corner[0]
+        for length, (step, beyond, share) in zip(images.shape[3:], corner[1:], strict=True):
+            index, outside, weight = index * length + step, outside | beyond, weight * share
+        pixels = aten.gather(planes, 2, index.expand(*planes.shape[:2], index.shape[2]))
+        yield aten.masked_fill(pixels, outside, 0) * weight
+
+
+def linear_neighbours(place: Any, length: int) -> list[Neighbour]:
+    left, found = aten.floor(place), []
+    for pixel, weight in ((left, 1 - (place - left)), (left + 1, place - left)):
+        outside = ~((pixel >= 0) & (pixel < length))
+        found.append((aten.masked_fill(pixel, outside, 0).to(int64), outside, weight))
+    return found
+
+
+@operator("GridSample", since=16)
+def grid_sample(
+    x: Any, grid: Any, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
+) -> Any:
+    one_of(mode, ("nearest", *_MODES, *_MODES.values()), "mode")
+    one_of(padding_mode, ("zeros", "border", "reflection"), "padding_mode")
+    require(x.ndim == grid.ndim > 2, f"'X' {x.shape} and 'grid' {grid.shape} need one rank over 2.")
+    expect(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2), "grid")
+    shape = (*x.shape[:2], *grid.shape[1:-1])
+    if holds_nothing(shape, x):
+        return zeros(shape, x)
+    require(x.descriptor.numel > 0, f"'X' {x.shape} has an empty spatial axis.")
+    points = grid.to(widened(grid.dtype)).reshape(x.shape[0], 1, -1, x.ndim - 2)
+    options = _MODES.get(mode, mode), padding_mode, bool(align_corners)
+    # A point names the last axis first.
+    neighbours = [along_axis(points[..., -1 - a], n, *options) for a, n in enumerate(x.shape[2:])]
+    total: Any = sum(corners(x.to(widened(x.dtype) if x.dtype in FLOATS else float64), neighbours))
+    return total.reshape(shape).to(x.dtype)
+
+
+@operator("DeformConv", since=19)
+def deformed_conv(
+    x: Any,
+    weight: Any,
+    offset: Any,
+    bias: Tensor | None = None,
+    mask: Any = None,
+    *,
+    dilations: Ints = None,
+    group: int = 1,
+    kernel_shape: Ints = None,
+    offset_group: int = 1,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Any:
+    if min(group, offset_group) < 1:
+        raise InvalidValueError(f"groups must be 1 or more, found {group} and {offset_group}.")
+    axes = axes_of(x.shape, weight.shape[2:], "NOTSET", pads, strides, dilations)
+    check_window(axes, kernel_shape, weight)
+    (batch, channels), filters, size = x.shape[:2], weight.shape[0], math.prod(weight.shape[2:])
+    require_equal(channels, weight.shape[1] * group, "the channels of 'X' and those that 'W' takes")
+    require(filters % group == 0, f"axis 0 of 'W' {weight.shape} must split into {group} groups.")
+    require(channels % offset_group == 0, f"'X' {x.shape} must split into {offset_group} groups.")
+    counts = [axis.pooled(False) for axis in axes]
+    expect(offset, (batch, offset_group * size * len(axes), *counts), "offset")
+    expect(mask, (batch, offset_group * size, *counts), "mask")
+    shape = (batch, filters, *counts)
+    if holds_nothing((*shape, *x.shape), x):
+        return with_bias(zeros(shape, x), bias)
+    wide, parts = widened(x.dtype), batch * offset_group
+    shifts = offset.to(wide).reshape(parts, size, len(axes), -1)
+    neighbours = [
+        linear_neighbours((shifts[:, :, a] + _places(axes, counts, a, x)).reshape(parts, 1, -1), n)
+        for a, n in enumerate(x.shape[2:])
+    ]
+    columns: Any = sum(corners(x.to(wide).reshape(parts, -1, *x.shape[2:]), neighbours))
+    columns = columns if mask is None else columns * mask.reshape(parts, 1, -1)
+    columns = columns.reshape(batch, group, -1, math.prod(counts))
+    y = weight.to(wide).reshape(group, filters // group, -1) @ columns
+    return with_bias(y.reshape(shape).to(x.dtype), bias)
+
+
+def _places(axes: list[Axis], counts: list[Any], which: int, x: Tensor) -> Any:
+    """Where each tap of each window lies along one axis, before its offset: (taps, windows)."""
+
+    def positions(lens: list[int]) -> Any:
+        line = aten.arange(lens[which], device=x.device)
+        return line.reshape(-1, *[1] * (len(lens) - which - 1)).expand(lens).reshape(-1)
+
+    axis, in_window = axes[which], positions([axis.size for axis in axes]).unsqueeze(1)
+    return in_window * axis.dilation + positions(counts) * axis.stride - axis.before

@@ -1,0 +1,153 @@
+"""Operators that give the same elements other axes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from opkit.core.conditions import broadcast, known, require, require_equal, wrap_axes
+from opkit.core.dims import Dim, Shape, maximum, product, select
+from opkit.core.errors import UndecidedError
+from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn, lengths, numbers, partial_elements, unknown_length
+from opkit.graph.onnx.ops.table import aten, operator
+
+
+def require_list(tensor: Tensor, name: str) -> Tensor:
+    require(tensor.ndim == 1, f"{name!r} must have one axis, found shape {tensor.shape}.")
+    return tensor
+
+
+def given_shape(tensor: Tensor, name: str) -> Shape:
+    """A shape that comes as an operand."""
+    lens = lengths(require_list(tensor, name), name)
+    for length in lens:
+        require(length >= 0, f"{name!r} must not be negative, found {list(lens)}.")
+    return lens
+
+
+def of_rank(rank: int, like: Tensor, name: str) -> Tensor:
+    """A result whose every length the unknown operand `name` decides."""
+    return StandIn(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
+
+
+@operator("Identity")
+def identity(x: Tensor) -> Tensor:
+    return x
+
+
+@operator("Reshape", since=5)
+def reshape(data: Tensor, shape: Tensor, *, allowzero: int = 0) -> Any:
+    wanted = partial_elements(require_list(shape, "shape"), "shape")
+    shown = f"[{', '.join('?' if length is None else str(length) for length in wanted)}]"
+    problem = f"shape {shown} cannot hold the {data.descriptor.numel} elements of {data.shape}."
+    free = [axis for axis, n in enumerate(wanted) if n is not None and known(n == -1)]
+    require(len(free) < 2, f"only one length of 'shape' may be -1, found {shown}.")
+    lens: list[Any] = []
+    for axis, length in enumerate(wanted):
+        if length is not None and axis not in free:
+            require(length >= (0 if free else -1), f"'shape' {shown} has a negative length.")
+            length = length if allowzero else _copying_zero(data, axis, length)
+        lens.append(length)
+    for axis in (axis for axis, length in enumerate(wanted) if length is None):
+        lens[axis] = unknown_length("shape")
+    resolved = list(lens)
+    for axis, length in enumerate(lens):
+        others = lens[:axis] + lens[axis + 1 :]
+        if not known(length >= 0):
+            resolved[axis] = _filled_in(data, length, others, allowzero, problem)
+        elif wanted[axis] is None and not free and sum(n is None for n in wanted) == 1:
+            resolved[axis] = _determined(data, length, others)
+    require(product(resolved) == data.descriptor.numel, problem)
+    return aten.reshape(data, resolved)
+
+
+def _copying_zero(data: Tensor, axis: int, length: Dim) -> Dim:
+    """0 means "as it was", and a symbolic length may turn out to be 0."""
+    if axis < data.ndim:
+        return select(length == 0, data.shape[axis], length)
+    require(length != 0, f"the 0 on axis {axis} of 'shape' copies no length of {data.shape}.")
+    return length
+
+
+def _filled_in(data: Tensor, length: Dim, others: list[Dim], allowzero: int, problem: str) -> Dim:
+    """`length`, or where that is -1, what keeps the count of elements."""
+    count, rest, is_given = data.descriptor.numel, product(others), length != -1
+    if not allowzero:
+        require(is_given | (rest != 0), f"{problem}\nBeside a 0, the -1 could be any length.")
+    quotient = 0 if known(rest == 0) else count // rest
+    if allowzero and not known(rest != 0):  # ONNX Runtime then leaves the zeros out on both sides
+        top, bottom = (product([maximum(n, 1) for n in each]) for each in (data.shape, others))
+        require(is_given | (rest != 0) | (top % bottom == 0), problem)
+        quotient = select(rest != 0, quotient, top // bottom)
+    return select(is_given, length, quotient)
+
+
+def _determined(data: Tensor, unknown: Dim, others: list[Dim]) -> Dim:
+    """A single unknown length is what the others leave, unless they leave it open."""
+    if not all(known(length >= 0) for length in others) or known(product(others) == 0):
+        return unknown
+    return select(product(others) != 0, data.descriptor.numel // product(others), unknown)
+
+
+@operator("Flatten")
+def flatten(x: Tensor, *, axis: int = 1) -> Any:
+    require(-x.ndim <= axis <= x.ndim, f"'axis' is {axis}, but the input has shape {x.shape}.")
+    return aten.reshape(x, [product(x.shape[:axis]), product(x.shape[axis:])])
+
+
+def _axes(axes: Sequence[Any], rank: int) -> tuple[int, ...]:
+    require(rank > 0 or not axes, f"a 0-dim tensor has no axes {list(axes)}.")
+    return wrap_axes(axes, rank, "axes")
+
+
+@operator("Unsqueeze")
+def unsqueeze(data: Tensor, *, axes: Sequence[Any]) -> Any:
+    for axis in sorted(_axes(axes, data.ndim + len(axes))):
+        data = aten.unsqueeze(data, axis)
+    return data
+
+
+@operator("Unsqueeze", since=13)
+def unsqueeze_by_input(data: Tensor, axes: Tensor) -> Any:
+    found = numbers(axes, "axes")
+    if None in found:
+        return of_rank(data.ndim + len(found), data, "axes")
+    return unsqueeze(data, axes=found)
+
+
+@operator("Squeeze")
+def squeeze(data: Tensor, *, axes: Sequence[Any] = ()) -> Any:
+    chosen = {place for axis in axes for place in _axes([axis], data.ndim)}  # one may repeat
+    for axis, length in enumerate(data.shape):
+        if axis in chosen:
+            require(length == 1, f"axis {axis} of {data.shape} must have length 1, to be squeezed.")
+        elif not axes and not isinstance(length == 1, bool):
+            raise UndecidedError(f"with no 'axes', its rank depends on whether {length} is 1.")
+    return aten.squeeze(data, sorted(chosen)) if axes else aten.squeeze(data)
+
+
+@operator("Squeeze", since=13)
+def squeeze_by_input(data: Tensor, axes: Tensor | None = None) -> Any:
+    found = () if axes is None else numbers(require_list(axes, "axes"), "axes")
+    if None not in found:
+        return squeeze(data, axes=found)
+    require(data.ndim > 0, "a 0-dim tensor has no axis to squeeze.")
+    return of_rank(data.ndim - len(found), data, "axes")  # ONNX lets no axis repeat
+
+
+@operator("Transpose")
+def transpose(data: Tensor, *, perm: list[int] | None = None) -> Any:
+    return aten.permute(data, list(reversed(range(data.ndim))) if perm is None else perm)
+
+
+@operator("Expand", since=8)
+def expand(x: Tensor, shape: Tensor) -> Any:
+    return aten.expand(x, broadcast(x.shape, given_shape(shape, "shape")))
+
+
+@operator("Tile", since=6)
+def tile(x: Tensor, repeats: Tensor) -> Any:
+    count = require_list(repeats, "repeats").shape[0]
+    require_equal(count, x.ndim, f"the length of 'repeats' and the rank of {x.shape}")
+    if not isinstance(count, int):
+        return of_rank(x.ndim, x, "repeats")
+    return aten.repeat(x, given_shape(repeats, "repeats"))

@@ -1,0 +1,216 @@
+"""Operators that take parts of a tensor, or join tensors."""
+
+import functools
+import itertools
+import operator as python
+from collections.abc import Sequence
+from typing import Any
+
+from opkit.core.conditions import fresh_dim, known, require, require_equal, wrap_axes, wrap_axis
+from opkit.core.dims import (
+    Dim,
+    Shape,
+    Truth,
+    maximum,
+    minimum,
+    negated,
+    product,
+    replaced,
+    select,
+    total,
+)
+from opkit.core.errors import ShapeError
+from opkit.core.tensor import Tensor
+from opkit.graph.contents import StandIn, ends_of, is_followed, partial_elements, unknown_length
+from opkit.graph.onnx.ops.shaping import given_shape, of_rank, require_list
+from opkit.graph.onnx.ops.table import aten, operator
+
+_BEYOND = 2**62  # exporters write "to the end" as a number near the limits of int64
+_MOST_CHOICES = 8  # inputs of a Concat among which an expression chooses a length
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so whichever way the step goes
+
+
+def one_axis(tensor: Tensor, axis: int) -> int:
+    require(tensor.ndim > 0, "its input needs an axis, found a 0-dim tensor.")
+    return wrap_axis(axis, tensor.ndim, "axis")
+
+
+@operator("Gather")
+def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+    axis = one_axis(data, axis)
+    length = data.shape[axis]
+    found = partial_elements(indices, "indices") if is_followed(indices.shape) else ()
+    for index in (index for index in found if index is not None):
+        problem = f"index {index} is outside axis {axis} of {data.shape}."
+        require((index < length) & (index >= -length), problem)
+    if not indices.ndim and found[0] is not None:
+        return aten.select(data, axis, found[0])
+    count = indices.descriptor.numel
+    require((length > 0) | (count == 0), f"axis {axis} of {data.shape} has nothing to gather.")
+    if ends := ends_of(indices):
+        problem = f"the indices {ends[0]} to {ends[1]} reach outside axis {axis} of {data.shape}."
+        require(((ends[0] >= -length) & (ends[1] < length)) | (count == 0), problem)
+    flat = aten.reshape(indices, [count])
+    picked = aten.index_select(data, axis, aten.where(flat < 0, flat + length, flat))
+    return aten.reshape(picked, replaced(data.shape, axis, *indices.shape))
+
+
+@operator("Slice")
+def slice_(
+    data: Tensor, *, starts: Sequence[Any], ends: Sequence[Any], axes: Sequence[Any] | None = None
+) -> Any:
+    return _sliced(data, starts, ends, axes, None)
+
+
+@operator("Slice", since=10)
+def slice_by_inputs(
+    data: Tensor,
+    starts: Tensor,
+    ends: Tensor,
+    axes: Tensor | None = None,
+    steps: Tensor | None = None,
+) -> Any:
+    operands: dict[str, Any] = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
+    for name, tensor in operands.items():
+        if tensor is not None and not isinstance(require_list(tensor, name).shape[0], int):
+            return of_rank(data.ndim, data, name)
+        operands[name] = None if tensor is None else partial_elements(tensor, name)
+    if not all(isinstance(axis, int) for axis in operands["axes"] or ()):
+        return of_rank(data.ndim, data, "axes")
+    return _sliced(data, **operands)
+
+
+def _sliced(data: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:
+    require(data.ndim > 0, "a 0-dim tensor cannot be sliced.")
+    axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
+    counts = [len(each) for each in (starts, ends, axes, steps)]
+    require(len(set(counts)) == 1, f"starts, ends, axes and steps differ in length: {counts}.")
+    for axis, *span in zip(wrap_axes(axes, data.ndim, "axes"), starts, ends, steps, strict=True):
+        data = _slice_axis(data, axis, *span)
+    return data
+
+
+def _slice_axis(data: Tensor, axis: int, start: Any, end: Any, step: Any) -> Any:
+    length = data.shape[axis]
+    require(step is None or step != 0, "a step cannot be 0.")
+    missing = [name for name, n in (("starts", start), ("ends", end)) if n is None]
+    if missing or step is None or not isinstance(step > 0, bool):
+        count = unknown_length(missing[0] if missing else "steps")
+        require(count <= length, "a slice cannot grow.")
+        return StandIn(replaced(data.shape, axis, count), data.dtype)
+    if isinstance(end, int) and end in _TO_THE_END:
+        end = _BEYOND if step > 0 else -_BEYOND
+    if step > 0:
+        first, last = (_clamped(place, length, 0, length) for place in (start, end))
+    else:  # aten steps forwards only, so the slice is taken from the mirror image
+        data, step = aten.flip(data, [axis]), -step
+        first = length - 1 - _clamped(start, length, 0, length - 1)
+        last = length - 1 - _clamped(end, length, -1, length - 1)
+    part = aten.slice(aten.slice(data, axis, None, last), axis, first)
+    return aten.slice(part, axis, step=length + 1 if known(step >= _BEYOND) else step)
+
+
+def _clamped(place: Dim, length: Dim, least: int, most: Dim) -> Dim:
+    if known(place >= _BEYOND):
+        return most
+    from_the_end = least if known(place <= -_BEYOND) else maximum(place + length, least)
+    return select(place < 0, minimum(from_the_end, most), minimum(place, most))
+
+
+@operator("Split", since=2)
+def split(x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[Dim] = ()) -> Any:
+    axis = one_axis(x, axis)
+    length = x.shape[axis]
+    if not split:
+        problem = f"axis {axis} of {x.shape} does not split into {outputs} equal parts."
+        require(length % outputs == 0, problem)
+        split = [length // outputs] * outputs
+    require_equal(len(split), outputs, "the numbers of lengths in 'split' and of outputs")
+    return aten.split_with_sizes(x, split, axis)
+
+
+@operator("Split", since=13)
+def split_by_input(
+    x: Tensor,
+    sizes: Tensor | None = None,
+    *,
+    outputs: int,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> Any:
+    lens: Sequence[Dim] = () if sizes is None else given_shape(sizes, "split")
+    if num_outputs is not None:
+        require(not lens, "it takes 'split' or 'num_outputs', not both.")
+        require_equal(num_outputs, outputs, "'num_outputs' and the number of outputs")
+        length = x.shape[one_axis(x, axis)]
+        size = (length + outputs - 1) // outputs
+        lens = [size] * (outputs - 1) + [length - size * (outputs - 1)]
+    return split(x, outputs=outputs, axis=axis, split=lens)
+
+
+@operator("Concat", since=4)
+def concat(*inputs: Tensor, axis: int) -> Any:
+    """ONNX Runtime lets a tensor's other lengths differ where it adds no element to the result."""
+    shapes = [tensor.shape for tensor in inputs]
+    for shape in shapes:
+        if len(shape) != len(shapes[0]):
+            raise ShapeError(f"shapes {shapes[0]} and {shape} must have the same rank.")
+    axis = one_axis(inputs[0], axis)
+    if not _agree(shapes, axis):
+        _require_all_joinable(shapes, axis)
+    if _agree(shapes, axis):
+        return aten.cat(list(inputs), axis)
+    lens = replaced(_first_filled(shapes, axis), axis, total([shape[axis] for shape in shapes]))
+    filled = [tensor for tensor in inputs if not known(tensor.descriptor.numel == 0)]
+    if filled and all(known(tensor.descriptor.numel > 0) for tensor in filled):
+        return aten.reshape(aten.cat(filled, axis), lens)
+    return aten.empty(lens, dtype=inputs[0].dtype, device=inputs[0].device)
+
+
+def _require_all_joinable(shapes: list[Shape], axis: int) -> None:
+    """Each condition is on two inputs, so that the work is linear in their number."""
+    counted = [shape for shape in shapes if not known(shape[axis] == 0)]
+    anchor = next((shape for shape in counted if known(shape[axis] > 0)), None)
+    pairs = [(anchor, shape) for shape in counted] if anchor else itertools.pairwise(counted)
+    may_be_empty = not any(known(product(shape) != 0) for shape in shapes)
+    for a, b in pairs:
+        is_excused = (a[axis] == 0) | (b[axis] == 0)
+        if may_be_empty and len(a) > 2:  # with one other axis, empty inputs agree on it anyway
+            is_excused |= _are_empty(a, b, replaced(shapes[0], axis))  # the last is the result
+        _require_joinable(a, b, axis, is_excused)
+
+
+def _are_empty(*shapes: Shape) -> Truth:
+    return functools.reduce(python.and_, (product(shape) == 0 for shape in shapes))
+
+
+def _first_filled(shapes: list[Shape], axis: int) -> Shape:
+    """The lengths beside `axis` of the first shape that has elements, or else of the very first."""
+    # If one that has length on the axis is empty, so are all that may join it.
+    last = next((i for i, shape in enumerate(shapes) if known(shape[axis] > 0)), len(shapes))
+    choices = shapes[: last + 1]
+    lens = list(shapes[0])
+    for other in (other for other in range(len(lens)) if other != axis):
+        if all(known(shape[other] == lens[other]) for shape in choices):
+            continue
+        if len(choices) > _MOST_CHOICES:
+            lens[other] = fresh_dim(
+                "a length is that of the first of many inputs to have elements."
+            )
+            continue
+        for shape in reversed(choices):
+            lens[other] = select(product(shape) != 0, shape[other], lens[other])
+    return tuple(lens)
+
+
+def _agree(shapes: list[Shape], axis: int) -> bool:
+    first, *rest = (replaced(shape, axis) for shape in shapes)
+    return all(known(a == b) for shape in rest for a, b in zip(first, shape, strict=True))
+
+
+def _require_joinable(a: Shape, b: Shape, axis: int, is_excused: Truth) -> None:
+    for other in (other for other in range(len(a)) if other != axis):
+        what = f"to join {a} and {b} on axis {axis}, their lengths on axis {other}"
+        if known(negated(is_excused)) or (known(a[other] != b[other]) and not known(is_excused)):
+            require_equal(a[other], b[other], what)
+        require((a[other] == b[other]) | is_excused, f"{what} must be equal.")
