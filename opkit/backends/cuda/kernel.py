@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from opkit.backends.cuda import signature, sources
+from opkit.backends.cuda import headers, signature, sources
 from opkit.backends.cuda.devices import CUDA_DEVICES, driver
 from opkit.backends.cuda.driver import Dim3, Launch, Program
 from opkit.backends.parameters import Parameter, check_source, parameter_count, read_parameters
@@ -91,7 +91,8 @@ class Kernel:
     def _prepare(
         self, device: str, grid: Size, block: Size, values: Sequence[Any], shared: int, timeout: Any
     ) -> tuple[Program, Launch]:
-        program, parameters = _compiled(device, self.source, self.name)
+        included = headers.fingerprint(self.source)
+        program, parameters = _compiled(device, self.source, self.name, included)
         try:
             if len(values) != len(parameters):
                 raise ArgumentError(
@@ -114,7 +115,10 @@ class Kernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def _compiled(device: str, source: str, name: str) -> tuple[Program, list[Parameter]]:
+def _compiled(
+    device: str, source: str, name: str, included: str
+) -> tuple[Program, list[Parameter]]:
+    """`included` is only part of the key."""
     program = driver(device).compile(source, name)
     names = sources.parameter_names(source, name, parameter_count(program.signature))
     return program, read_parameters(program.signature, names)

@@ -6,6 +6,7 @@ PyTorch's kernels keep them.
 
 import functools
 import re
+import sys
 from types import ModuleType
 from typing import Any, NamedTuple
 
@@ -65,6 +66,7 @@ def compile_kernel(source: str, name: str, architecture: int, *, ptx: bool = Fal
         f"--fmad={'false' if _NO_CONTRACTION.search(source) else 'true'}",
         f"--include-path={headers}",
         "--ptxas-options=-v",
+        *(["--device-int128"] if sys.platform == "linux" else []),
     ]
     text = sources.complete(_NO_CONTRACTION.sub("", source), name).encode()
     (program,) = _checked(nvrtc.nvrtcCreateProgram(text, b"opkit_prelude.cuh", 0, [], []))

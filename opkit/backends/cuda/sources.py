@@ -53,6 +53,11 @@ def code_only(source: str) -> str:
     return _COMMENT_OR_STRING.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), source)
 
 
+def without_comments(source: str) -> str:
+    """The source with a blank for each comment."""
+    return _COMMENT_OR_STRING.sub(lambda found: found[0] if found[0][0] == '"' else " ", source)
+
+
 def kernel_names(source: str) -> list[str]:
     """The `__global__` functions that are written out; a macro can make more."""
     return list(dict.fromkeys(_KERNEL.findall(_BOUNDS.sub("", code_only(source)))))
@@ -73,6 +78,14 @@ def parameter_names(source: str, name: str, count: int) -> list[str]:
     return parameters.parameter_names("", count)
 
 
+def file_text(source: str, file: str) -> str:
+    """The text that a compiler's `file` stands for. Empty if it is one of opkit's, or is gone."""
+    try:
+        return source if file == FILE else Path(file).read_text("utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
 def line_text(source: str, line: int) -> str:
     """One line, without its indentation."""
     lines = source.split("\n")
@@ -90,14 +103,20 @@ def compile_error(source: str, name: str, log: str) -> CompileError:
     found = [match for line in log.splitlines() if (match := _DIAGNOSTIC.match(line))]
     first = next((i for i, match in enumerate(found) if match[3] == "error"), None)
     if first is None:
-        return CompileError("\n".join([f"{name} did not compile.", *log.splitlines()[:4]]))
+        lines = [line for line in log.splitlines() if "error" in line] or log.splitlines()
+        return CompileError("\n".join([f"{name} did not compile.", *lines[:4]]))
     message = found[first][4]
     if found[first][1].endswith(_AFTER):
         return _no_such_kernel(source, name, message)
     # An error inside a header's template is followed by notes that lead back to the caller.
     line = next((int(match[2]) for match in found[first:] if match[1].endswith(FILE)), None)
     if line is None:
-        return CompileError(f"{name} did not compile: {message}")
+        file, line = found[first][1], int(found[first][2])
+        return CompileError(
+            f"{name} did not compile, line {line} of {Path(file).name}: {message}\n"
+            f"{quote(file_text(source, file), line)}",
+            ErrorCode.InvalidProgram,
+        )
     return CompileError(
         f"{name} did not compile, line {line}: {message}\n{quote(source, line)}",
         ErrorCode.InvalidProgram,

@@ -14,9 +14,9 @@ from typing import Any
 
 from opkit.backends.cpu import cache
 from opkit.backends.cpu.toolchain import Compiler, find_zig
-from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import host, refusals
-from opkit.backends.cuda.simulator.instrument import Array
+from opkit.backends.cuda import headers, sources
+from opkit.backends.cuda.simulator import dialect, host, refusals
+from opkit.backends.cuda.simulator.frames import Array
 from opkit.backends.cuda.simulator.translate import Facts, Static, translate
 from opkit.core.errors import CompileError, DeviceError, ErrorCode
 
@@ -30,17 +30,28 @@ _FRONT_END = (
         "--cuda-path=none",
         "--cuda-feature=+ptx78",
         "-nostdinc",
-        "-S",
-        "-emit-llvm",
     ),
     *("-O0", "-gline-tables-only", "-fno-discard-value-names"),  # every access, with line and name
-    *("-fwrapv", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti", "-fno-strict-return"),
-    *("-fsigned-char", "-fdeclspec", "-w", "-Wno-c++11-narrowing", "-Wno-register"),
-    *("-I", str(HERE / "include"), "-include", "cuda.h", "-fno-caret-diagnostics"),
+    "-fdebug-compilation-dir=.",  # so that a header keeps its whole path
+    *("-fwrapv", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti"),
+    "-ftrivial-auto-var-init=zero",  # it marks the declaration of each variable that has no value
+    "-fno-strict-float-cast-overflow",
+    *("-fsigned-char", "-fdeclspec", *dialect.FLAGS),
+    *(
+        "-I",
+        str(HERE / "include"),
+        "-include",
+        str(HERE / "include/cuda.h"),
+        "-fno-caret-diagnostics",
+    ),
 )
 BACK_END = ("cc", "-g0", "-fPIC", "-mcpu=baseline", "-w")
 RUNTIME = ("-O2", "-std=c++17", "-fno-exceptions", "-fno-rtti", str(HERE / "runtime/runtime.cpp"))
-_ENTRY = 'extern "C" { __device__ void* opkit_entry = (void*)&OPKIT_KERNEL; }\n'
+_ENTRY = """extern "C" { __device__ void* opkit_entry = (void*)&OPKIT_KERNEL; }
+#pragma clang attribute pop
+"""
+_KEEP_QUALIFIERS = "#undef __host__\n#undef __device__\n"
+_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")  # NVRTC does not look there
 _TIMEOUT_SECONDS = 300
 
 
@@ -64,7 +75,7 @@ class Library:
 
 def runtime() -> Library:
     """The scheduler and the checks."""
-    return _cached(["runtime"], lambda: (_link(*RUNTIME), None))[0]
+    return _cached(lambda: ["runtime"], lambda: (_link(*RUNTIME), None))[0]
 
 
 def kernel(source: str, name: str) -> tuple[Library, Facts]:
@@ -74,12 +85,13 @@ def kernel(source: str, name: str) -> tuple[Library, Facts]:
         code, facts = host_ir(source, name)
         return _link("-O1", "kernel.ll", code=code), (facts.signature.hex(), *facts[1:])
 
-    library, fields = _cached([source, name], build)
+    library, fields = _cached(lambda: [source, name, headers.fingerprint(source)], build)
     facts = Facts(*fields)
     return library, facts._replace(
         signature=bytes.fromhex(fields[0]),
         statics=[Static(Array(*array), *rest) for array, *rest in fields[4]],
         locals={int(site): Array(*array) for site, array in facts.locals.items()},
+        headers={int(site): file for site, file in facts.headers.items()},
     )
 
 
@@ -88,12 +100,18 @@ def host_ir(source: str, name: str) -> tuple[str, Facts]:
     text = sources.complete(source, name) + _ENTRY
     # The host decides how wide `long` is.
     target = ["--target=x86_64-windows-gnu"] if sys.platform == "win32" else []
-    output, log = run(
-        [*_FRONT_END, *target, "input.cu"], {"input.cu": text.encode(errors="replace")}
-    )
-    if output is None:
-        raise refusals.compile_failure(source, name, log)
-    return translate(output.decode(errors="replace").replace("\r\n", "\n"), source, name)
+    search = ["-iquote", str(Path.cwd())] if headers.fingerprint(source) else []  # as NVRTC does
+
+    def front_end(*options: str, prefix: str = "") -> str:
+        files = {"input.cu": (prefix + text).encode(errors="replace")}
+        output, log = run([*_FRONT_END, *target, *search, *options, "input.cu"], files)
+        if output is None:
+            raise refusals.compile_failure(source, name, log)
+        return output.decode(errors="replace").replace("\r\n", "\n")
+
+    code = front_end("-S", "-emit-llvm")
+    dialect.check_source(source, name, lambda: front_end("-E", prefix=_KEEP_QUALIFIERS))
+    return translate(code, source, name)
 
 
 def _link(*inputs: str, code: str = "") -> bytes:
@@ -117,7 +135,8 @@ def run(arguments: list[str], files: dict[str, bytes]) -> tuple[bytes | None, st
         with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
-            env = os.environ | {"ZIG_LOCAL_CACHE_DIR": folder}
+            env = {key: value for key, value in os.environ.items() if key not in _SEARCH_PATHS}
+            env["ZIG_LOCAL_CACHE_DIR"] = folder
             if not host.NEEDS_C_LIBRARY:  # it then builds nothing that is worth keeping
                 env["ZIG_GLOBAL_CACHE_DIR"] = folder
             done = subprocess.run(
@@ -153,8 +172,11 @@ def _version() -> str:
     return f"{Compiler('zig', (_zig(),)).identity} {platform.machine()} {cache.digest(contents)}"
 
 
-def _cached(parts: list[str], build: Callable[[], tuple[bytes, Any]]) -> tuple[Library, Any]:
+def _cached(
+    key: Callable[[], list[str]], build: Callable[[], tuple[bytes, Any]]
+) -> tuple[Library, Any]:
     """An entry is a digest, a line of JSON and the binary: loading a damaged one could crash."""
+    parts = key()
     file = cache.folder() / "sim" / cache.digest(json.dumps([_version(), *parts]).encode())
     digest = entry = b""
     with contextlib.suppress(OSError):
@@ -163,6 +185,7 @@ def _cached(parts: list[str], build: Callable[[], tuple[bytes, Any]]) -> tuple[L
         binary, facts = build()
         entry = json.dumps(facts).encode() + b"\n" + binary
         with contextlib.suppress(OSError):
-            cache.write(file, cache.digest(entry).encode() + b"\n" + entry)
+            if key() == parts:  # else a header was edited meanwhile
+                cache.write(file, cache.digest(entry).encode() + b"\n" + entry)
     line, _, binary = entry.partition(b"\n")
     return Library(binary), json.loads(line)

@@ -99,7 +99,7 @@ def _job(program: Program, launch: Launch, layout: Layout, touches: int) -> dict
         "kernel": program.library.name,
         "arguments": layout.arguments,
         "regions": b"".join(region.packed() for region in layout.regions),
-        "shared_bytes": facts.static_shared_bytes + launch.shared_bytes,
+        "shared_bytes": facts.dynamic_origin + launch.shared_bytes,
         "statics": [(s.size, SPACES.index(s.space), s.space == "global") for s in facts.statics],
         "buffers": [(b.start, b.room, b.nbytes, writes) for b, writes in layout.buffers.items()],
         "settings": {

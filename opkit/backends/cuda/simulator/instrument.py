@@ -1,263 +1,356 @@
 """Rewriting a kernel's instructions so that they go through the runtime's hooks.
 
 Clang compiled the kernel with no optimisation, so each access in the source is still one
-instruction here. Each gets a number, its site, by which the runtime names it in a fault.
+instruction here.
 """
 
+import functools
 import re
-from collections.abc import Callable
-from typing import NamedTuple
 
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import ir
-from opkit.backends.cuda.simulator.ir import LOCAL
+from opkit.backends.cuda.simulator import arithmetic, barriers, ir
+from opkit.backends.cuda.simulator.builder import Builder
+from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
+from opkit.backends.cuda.simulator.frames import Array, Frame
+from opkit.backends.cuda.simulator.ir import Instruction, Operand
+from opkit.backends.cuda.simulator.shadows import DEFINED, UNWRITTEN, Shadows
 
-VOLATILE, PEEK, WHOLE = 1, 2, 4  # Manner in runtime/memory.h
-_PEEK_LINES = 6  # how far before an atomicCAS a plain load may be its first guess
-# Debug information, the GPU's attributes, and leave to fuse or to assume: results must not vary.
-_DROPPED = re.compile(r", ![\w.]+ !\d+| #\d+| (contract|inbounds|nuw|nusw)(?= )| addrspace\(\d\)")
-_POINTER = re.compile(r"ptr (?:(?:noundef|nonnull|align \d+|\w+\(\d+\)) )*(.*)")
-
-
-class Array(NamedTuple):
-    """An argument or a variable, as far as a message needs it."""
-
-    name: str
-    shape: list[int]
-    itemsize: int
+VOLATILE, SHADOWED, WHOLE, SWAP_SHIFT = 1, 2, 4, 8  # Manner in runtime/memory.h
+_POSITION = re.compile(r"@(threadIdx|blockIdx|blockDim|gridDim|warpSize)\b")
+_RENAMED = {"@vprintf": "printf", "@llvm.trap": "trap"}
+_READ_SHADOW = "@opkit_shadow"  # where the runtime points at the shadow of what was just read
 
 
 class Instrumenter:
-    """Collects the sites and hooks of all the functions that it rewrites."""
+    """Collects the sites and hooks of all the functions that it rewrites. The kernel is last."""
 
-    def __init__(self, module: ir.Module, source: str) -> None:
-        self.module = module
-        self.lines = [0]  # of each site. Site 0 is none
+    def __init__(self, module: ir.Module, symbols: list[str], source: str) -> None:
+        self.module, self.source, self.kernel = module, source, symbols[-1]
+        self.flow = DataFlow(module, {symbol: module.code(symbol) for symbol in symbols})
+        self.waiting = barriers.reaching(self.flow.functions, {barriers.BARRIER})
+        self.collective = barriers.reaching(self.flow.functions, barriers.COLLECTIVES)
+        self.builder = Builder()
         self.locals: dict[int, Array] = {}  # by the site that declares it
-        self.hooks: list[str] = []
-        self.frame_bytes = 0
-        code = sources.code_only(source)
-        self._source = code.split("\n")
-        macros = re.findall(r"#\s*define\s+(\w+)(?:.*\\\n)*.*\breturn\b", code)
-        self._return = re.compile(rf"({'|'.join(['return', *macros])})\b")
-        self._serial = 0
-        self._rules: dict[str, Callable[[str, str], str | None]] = {
-            "alloca": self._alloca,
-            "getelementptr": self._address,
-            "load": self._load,
-            "store": self._store,
-            "call": self._call,
-            "br": self._branch,
-            "ret": self._leave,
-            **dict.fromkeys(("sdiv", "udiv", "srem", "urem"), self._divide),
-            **dict.fromkeys(("shl", "lshr", "ashr"), self._shift),
-            **dict.fromkeys(("fptosi", "fptoui"), self._saturate),
-        }
+        self.local_bytes = self.frame_bytes = 0
+        self._passed: dict[str, int] = {}  # the size of each global that carries shadows
 
-    def function(self, function: ir.Function) -> str:
-        """The new body."""
-        self._out: list[str] = []
-        self._labels: list[str] = []
-        # Pointers to plain local variables, which need no check.
-        self._safe = {each.split()[-1] for each in function.parameters if "byval(" in each}
-        rows = function.body.split("\n")
-        places = [self._place_of(row) for row in rows]
-        self._place = next((place for place in places if place), (0, 1))
-        self._peeks = _before_comparing_atomics(rows, places)
-        for self._row, (row, place) in enumerate(zip(rows, places, strict=True)):
-            self._place = place or self._place
-            self._rewrite(_DROPPED.sub("", row))
-        return "\n".join(self._out)
+    def function(self, symbol: str) -> str:
+        """The new definition."""
+        return _Function(self, symbol).rewritten()
 
-    def _place_of(self, row: str) -> tuple[int, int] | None:
-        found = re.search(r"!dbg (!\d+)", row)
-        place = self.module.places.get(found[1]) if found else None
-        return place if place and place[0] else None
+    def passing(self, index: int | str, size: int) -> str:
+        """Where a caller leaves an argument's shadow, or a callee that of the "result"."""
+        name = f"@opkit.passed.{index}"
+        self._passed[name] = max(self._passed.get(name, 0), size)
+        return name
 
-    def _rewrite(self, row: str) -> None:
-        if label := re.match(r"([\w.$-]+):", row):
-            self._labels.append(label[1])
-            self._out.append(label[0])
-            if len(self._labels) == 1:
-                self._out.append("%opkit.value = alloca [256 x i8], align 16")
-                self._out.append(self._hook("void", "enter"))
+    def declarations(self) -> list[str]:
+        """What the rewritten functions refer to."""
+        return [
+            f"{_READ_SHADOW} = dllexport global ptr null",
+            '!0 = !{!"branch_weights", i32 1, i32 2000}',
+            *(f"{n} = internal global [{size} x i8] {DEFINED}" for n, size in self._passed.items()),
+        ]
+
+    def is_return(self, place: ir.Place) -> bool:
+        """Whether a `return` statement stands there. In the IR it is a jump like any other."""
+        lines, pattern = _returns(sources.file_text(self.source, place.file))
+        text = lines[place.line - 1] if 0 < place.line <= len(lines) else ""
+        return bool(pattern.match(text.encode()[place.column - 1 :].decode(errors="ignore")))
+
+
+@functools.lru_cache(maxsize=8)
+def _returns(source: str) -> tuple[list[str], re.Pattern[str]]:
+    code = sources.code_only(source)
+    macros = re.findall(r"#\s*define\s+(\w+)(?:.*\\\n)*.*\breturn\b", code)
+    return code.split("\n"), re.compile(rf"({'|'.join(['return', *macros])})\b")
+
+
+class _Function:
+    def __init__(self, owner: Instrumenter, symbol: str) -> None:
+        self.owner, self.symbol, self.builder = owner, symbol, owner.builder
+        self.module, self.flow = owner.module, owner.flow
+        self.code, self.control = self.flow.functions[symbol], self.flow.control[symbol]
+        self.frame = Frame(self.module, self.builder)
+        instructions = self.code.instructions
+        self.builder.place = next((e.place for e in instructions if e.place), self.builder.place)
+        self._lay_out(instructions)
+        self.shadows = Shadows(self.flow, symbol, self.builder, self.frame)
+        self.turns = barriers.Turns(
+            self.code, self.control, owner.waiting, self.builder, self.frame
+        )
+        self._declared = {p.value for e in instructions if e.declares and (p := written_through(e))}
+        self._used = {operand.value for each in instructions for operand in each.operands}
+        self._rooms: dict[tuple[str, int], str] = {}
+
+    def _lay_out(self, instructions: list[Instruction]) -> None:
+        for parameter in self.code.parameters:
+            if parameter.copied:
+                self.frame.declare(parameter.value, parameter.copied, self._is_shadowed(parameter))
+        for each in instructions:
+            if each.operation == "alloca":
+                self.frame.declare(each.name, each.type, self._is_shadowed(each.result))
+            elif each.operation == "getelementptr":
+                self.frame.locate(each)
+        for local in self.frame.locals:
+            self.owner.locals[local.site] = self.frame.array(local)
+            self.owner.local_bytes += local.size
+            self.owner.frame_bytes += local.size * (1 + local.has_shadow) + 32
+
+    def rewritten(self) -> str:
+        for i, (label, block) in enumerate(self.code.blocks.items()):
+            self.label = label
+            self.builder.start_block(label)
+            if i == 0:
+                self._enter()
+            phis = [each for each in block if each.operation == "phi"]
+            for phi in phis:
+                self.builder.do(f"{phi.name} = {phi.text}")
+            self.shadows.join(self.label, phis)
+            for each in block[len(phis) :]:
+                self.builder.place = each.place or self.builder.place
+                if not self.frame.is_slot(each.name) and (text := self._rewrite(each, block)):
+                    self.builder.do(f"{each.name} = {text}" if each.name else text)
+        label, *body = self.builder.finish()
+        parameters = [f"{p}.opkit.passed" if p.copied else str(p) for p in self.code.parameters]
+        head = f"define internal {self.code.result} {self.symbol}({', '.join(parameters)}) #0 {{"
+        return "\n".join([head, label, *self.frame.entry(body), *body, "}"])
+
+    def _rewrite(self, each: Instruction, block: list[Instruction]) -> str:
+        """The text that takes its place, after whatever this writes. Empty if none does."""
+        if is_pure(each):
+            self.shadows.compute(each)
+            return self._arithmetic(each)
+        if each.operation == "load":
+            return self._load(each)
+        if each.operation in ("br", "switch"):
+            return self._branch(each)
+        if each.operation == "call" and not written_through(each):
+            return self._call(each, block)
+        if each.operation == "ret":
+            self._leave(each)
+        elif each.operation == "store":
+            self._store(each)
+        elif each.is_copy:
+            self._copy(each)
+        elif each.is_fill:
+            self._fill(each)
+        return "" if written_through(each) else each.text
+
+    def _arithmetic(self, each: Instruction) -> str:
+        if each.operation in ("sdiv", "udiv", "srem", "urem"):
+            return arithmetic.divide(self.builder, each, self.shadows.of(each.operands[1]))
+        if each.operation in ("shl", "lshr", "ashr"):
+            return arithmetic.shift(self.builder, each)
+        if each.callee.startswith(("@llvm.fptosi.sat", "@llvm.fptoui.sat")):
+            return arithmetic.to_integer(self.builder, each)
+        if each.callee.startswith("@opkit_observed"):
+            if each.name in self._used:
+                self.builder.hook("void", "observe")
+            return f"freeze {each.operands[0]}"
+        if each.callee in ("@opkit_widen", "@opkit_narrow"):
+            result = self.builder.hook(each.type, each.callee[7:], *each.operands)
+            return f"freeze {each.type} {result}"
+        return each.text
+
+    # Memory
+
+    def _is_shadowed(self, pointer: Operand) -> bool:
+        return self.flow.may_point_at_undefined(self.symbol, pointer)
+
+    def _room(self, purpose: str, size: int) -> str:
+        """Where a value waits while a hook takes it."""
+        size = max(size, 16)
+        if (purpose, size) not in self._rooms:
+            self._rooms[purpose, size] = self.frame.spare(f"[{size} x i8]")
+            self.owner.frame_bytes += size
+        return self._rooms[purpose, size]
+
+    def _read(self, pointer: Operand, size: int, manner: int) -> tuple[str, str]:
+        """Where the bytes are, and their shadow: "null" if they need none."""
+        builder = self.builder
+        if slot := self.frame.slot(pointer, size):
+            return self.frame.data(slot), self.frame.shadow(
+                slot
+            ) if slot.local.has_shadow else "null"
+        if _POSITION.search(pointer.value):
+            return pointer.value, "null"
+        how = f"i64 {size}", f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
+        data = builder.hook("ptr", "read", pointer, *how, self.shadows.of(pointer))
+        return data, builder.value(f"load ptr, ptr {_READ_SHADOW}") if manner & SHADOWED else "null"
+
+    def _write(self, pointer: Operand, data: str, shadow: str, size: int, manner: int) -> None:
+        self.shadows.use([pointer])
+        how = f"i64 {size}", f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
+        self.builder.hook("void", "write", pointer, f"ptr {data}", f"ptr {shadow}", *how)
+
+    def _load(self, load: Instruction) -> str:
+        (pointer,), size, result = load.operands, self.module.size(load.type), load.result
+        manner = VOLATILE * load.text.startswith("load volatile") | WHOLE * (load.type[0] in "%{[")
+        manner |= SHADOWED * self.shadows.exists(result)
+        manner |= self.flow.swaps(self.symbol, load) << SWAP_SHIFT
+        data, shadow = self._read(pointer, size, manner)
+        slot, kind = self.frame.slot(pointer, size), self.shadows.type(load.type)
+        if slot and slot.local.has_shadow:
+            local = slot.local
+            self.shadows.load(result, slot, local.name in self._declared or local.type[0] in "%{[")
+        elif manner & SHADOWED:
+            loaded = f"load {kind}, ptr {shadow}, align 1"
+            self.shadows.define(result, DEFINED if shadow == "null" else self.builder.value(loaded))
+        return f"load {load.type}, ptr {data}, align 1"
+
+    def _store(self, store: Instruction) -> None:
+        (value, pointer), size = store.operands, self.shadows.bytes_written(store)
+        slot, shadow = self.frame.slot(pointer, size), self.shadows.of(value)
+        data = self.frame.data(slot) if slot else self._room("data", size)
+        self.builder.do(f"store {value}, ptr {data}, align 1")
+        if slot and store.declares:
+            self.shadows.fill(slot, size, UNWRITTEN)
+        elif slot and slot.local.has_shadow:
+            self.builder.do(f"store {shadow}, ptr {self.frame.shadow(slot)}, align 1")
+        elif not slot:
+            room = self._room("shadow", size) if self.shadows.exists(value) else "null"
+            if room != "null":
+                self.builder.do(f"store {shadow}, ptr {room}, align 1")
+            manner = VOLATILE * store.text.startswith("store volatile")
+            self._write(pointer, data, room, size, manner | WHOLE * (value.type[0] in "%{["))
+
+    def _copy(self, copy: Instruction) -> None:
+        target, source, count, volatile = copy.operands
+        if not (size := self.shadows.bytes_written(copy)):
+            self._hook("copy", [target, source, count], "void")
             return
-        found = re.match(rf"\s*(?:({LOCAL}) = )?(?:tail )?((\w+).*)", row)
-        if found and found[3] in self._rules:
-            new = self._rules[found[3]](found[1], found[2])
-            row = row if new is None else f"{found[1]} = {new}" if found[1] else new
-        self._out.append(row)
+        manner = VOLATILE * (volatile.value == "true") | WHOLE
+        reading = manner | SHADOWED * self._is_shadowed(target)
+        self._put(target, *self._read(source, size, reading), size, manner)
 
-    def _emit(self, instruction: str) -> str:
-        self._serial += 1
-        self._out.append(f"%opkit.{self._serial} = {instruction}")
-        return f"%opkit.{self._serial}"
+    def _put(self, target: Operand, data: str, shadow: str, size: int, manner: int) -> None:
+        if not (slot := self.frame.slot(target, size)):
+            self._write(target, data, shadow, size, manner)
+            return
+        move = f"call void @llvm.memmove.p0.p0.i64(ptr {{}}, ptr {{}}, i64 {size}, i1 false)"
+        self.builder.do(move.format(self.frame.data(slot), data))
+        if shadow == "null":
+            self.shadows.fill(slot, size, 0)
+        elif slot.local.has_shadow:
+            self.builder.do(move.format(self.frame.shadow(slot), shadow))
 
-    def _hook(self, result: str, name: str, *arguments: str) -> str:
-        """A call, at a new site. It goes through a table that the worker fills in."""
-        if name not in self.hooks:
-            self.hooks.append(name)
-        slot = f"getelementptr (ptr, ptr @opkit_hooks, i32 {self.hooks.index(name)})"
-        self.lines.append(self._place[0])
-        site = f"i32 {len(self.lines) - 1}"
-        return (
-            f"call {result} {self._emit(f'load ptr, ptr {slot}')}({', '.join([site, *arguments])})"
-        )
+    def _fill(self, fill: Instruction) -> None:
+        (target, byte, count, _), size = fill.operands, self.shadows.bytes_written(fill)
+        if size and (slot := self.frame.slot(target, size)):
+            arguments = f"ptr {self.frame.data(slot)}, {byte}, {count}, i1 false"
+            self.builder.do(f"call void @llvm.memset.p0.i64({arguments})")
+            self.shadows.fill(slot, size, UNWRITTEN if fill.declares else 0)
+        else:
+            self.shadows.use([target, byte, count])
+            self.builder.hook(
+                "void", "fill", target, f"i32 {self.builder.value(f'zext {byte} to i32')}", count
+            )
 
-    def _is_safe(self, pointer: str) -> bool:
-        return pointer in self._safe or "@opkit_position" in pointer
+    # Calls
 
-    def _alloca(self, name: str, text: str) -> str | None:
-        kind = ir.split(text.removeprefix("alloca "))[0]
-        size, (shape, item) = self.module.size(kind), ir.array_shape(kind)
-        self.frame_bytes += size + 16
-        if not shape:
-            self._safe.add(name)
-            return None
-        self.locals[len(self.lines)] = Array(ir.source_name(name), shape, self.module.size(item))
-        return self._hook(
-            "ptr", "local", f"ptr {self._emit(f'alloca {kind}, align 16')}", f"i64 {size}"
-        )
+    def _hook(self, name: str, operands: list[Operand], result: str, *more: object) -> str:
+        self.shadows.use(operands)
+        value = self.builder.hook(result, name, *operands, *more)
+        if name == "copy":
+            self.builder.site()  # that of its store
+        return value and f"freeze {result} {value}"
 
-    def _address(self, name: str, text: str) -> None:
-        _, base, *indices = ir.split(text)
-        if self._is_safe(base[4:]) and indices[0].endswith(" 0") and "%" not in "".join(indices):
-            self._safe.add(name)
+    def _call(self, call: Instruction, block: list[Instruction]) -> str:
+        callee, operands = call.callee, call.operands
+        if callee in self.flow.functions or callee.startswith("%"):
+            return self._call_function(call)
+        if callee == "@llvm.trap" and block[-1].operation == "unreachable":
+            return self._hook("no_return", [], "void")
+        if callee == barriers.BARRIER:
+            return self._hook("barrier", operands, call.type, self.turns.at(self.label))
+        if callee == "@opkit_shuffle":
+            return self._shuffle(call)
+        if callee == "@opkit_atomic_swap":
+            bit = self.flow.swaps(self.symbol, call)
+            return self._hook("atomic_swap", operands, call.type, f"i32 {bit}")
+        if callee in _RENAMED or callee.startswith("@opkit_"):
+            return self._hook(_RENAMED.get(callee, callee[7:]), operands, call.type)
+        return call.text
 
-    def _read(self, pointer: str, size: str, align: int, manner: int) -> str:
-        if self._is_safe(pointer):
-            return pointer
-        how = f"i32 {min(align, 16)}", f"i32 {manner}"
-        return self._emit(self._hook("ptr", "read", f"ptr {pointer}", size, *how))
+    def _shuffle(self, call: Instruction) -> str:
+        (mask, value, lane), shadows, room = call.operands, self.shadows, self._room("shadow", 8)
+        self.builder.do(f"store {shadows.of(value)}, ptr {room}")
+        text = self._hook("shuffle", [mask], call.type, value, lane, f"ptr {room}")
+        moved = Operand("i64", self.builder.value(f"load i64, ptr {room}"))
+        shadows.define(call.result, shadows.union([moved, shadows.of(lane)], "i64").value)
+        return text
 
-    def _write(self, pointer: str, value: str, size: str, align: int, manner: int) -> str:
-        how = f"i32 {min(align, 16)}", f"i32 {manner}"
-        return self._hook("void", "write", f"ptr {pointer}", f"ptr {value}", size, *how)
+    def _call_function(self, call: Instruction) -> str:
+        builder, callee = self.builder, call.callee
+        self.shadows.use([Operand("ptr", callee)])
+        arguments = [self._argument(callee, i, each) for i, each in enumerate(call.operands)]
+        is_waiting = callee in self.owner.waiting
+        path = builder.hook("i64", "call", self.turns.at(self.label)) if is_waiting else ""
+        text = f"call {call.type} {callee}({', '.join(arguments)})"
+        builder.do(f"{call.name} = {text}" if call.name else text)
+        if call.name and self.shadows.exists(call.result):
+            self._receive(call.result, "result")
+        if is_waiting:
+            builder.hook("void", "back", f"i64 {path}")
+        return ""
 
-    def _load(self, name: str, text: str) -> str:
-        kind, pointer, align = ir.split(re.sub(r"^load (volatile )?", "", text))
-        manner = VOLATILE * text.startswith("load volatile") | PEEK * (self._row in self._peeks)
-        manner |= WHOLE * (kind[0] in "%{[")
-        size = f"i64 {self.module.size(kind)}"
-        return f"load {kind}, ptr {self._read(pointer[4:], size, int(align[6:]), manner)}, align 1"
+    def _argument(self, callee: str, index: int, argument: Operand) -> str:
+        """The callee copies a struct, so it gets a real address."""
+        is_shadowed = self.flow.may_pass_undefined(callee, index, bool(argument.copied))
+        if not argument.copied:
+            if is_shadowed:
+                self._send(argument, index)
+            return str(argument)
+        size = self.module.size(argument.copied)
+        data, shadow = self._read(argument, size, WHOLE | SHADOWED * is_shadowed)
+        if is_shadowed:
+            operation = "memset.p0" if shadow == "null" else "memmove.p0.p0"
+            source = "i8 0" if shadow == "null" else f"ptr {shadow}"
+            arguments = f"ptr {self.owner.passing(index, size)}, {source}, i64 {size}, i1 false"
+            self.builder.do(f"call void @llvm.{operation}.i64({arguments})")
+        return f"ptr {data}"
 
-    def _store(self, name: str, text: str) -> str:
-        value, pointer, align = ir.split(re.sub(r"^store (volatile )?", "", text))
-        if self._is_safe(pointer[4:]):
-            return f"store {value}, {pointer}, align 1"
-        size = self.module.size(ir.typed(value)[0])
-        spare = "%opkit.value"
-        if size > 256:
-            spare = f"%opkit.value.{self._row}"
-            self._out.insert(1, f"{spare} = alloca [{size} x i8], align 16")
-        self._out.append(f"store {value}, ptr {spare}, align 1")
-        manner = VOLATILE * text.startswith("store volatile")
-        return self._write(pointer[4:], spare, f"i64 {size}", int(align[6:]), manner)
+    def _send(self, value: Operand, index: int | str) -> None:
+        shadow = self.shadows.of(value)
+        room = self.owner.passing(index, self.module.size(shadow.type))
+        self.builder.do(f"store {shadow}, ptr {room}, align 1")
 
-    def _call(self, name: str, text: str) -> str | None:
-        found = re.match(r'call (.*?) (@"[^"]*"|[@%][\w.$-]+)\((.*)\)$', text)
-        if not found:
-            return None
-        result, callee, arguments = found[1], found[2], ir.split(found[3])
-        if callee.startswith(("@llvm.memcpy", "@llvm.memmove")):
-            return self._copy(text, *arguments)
-        if callee.startswith("@llvm.memset") and not self._is_safe(_pointer(arguments[0])[0]):
-            byte = self._emit(f"zext {arguments[1]} to i32")
-            return self._hook("void", "fill", arguments[0], f"i32 {byte}", arguments[2])
-        if callee.startswith("@opkit_c_"):
-            return text
-        hook = {"@vprintf": "printf", "@llvm.trap": "trap"}.get(callee)
-        if hook or (callee.startswith("@opkit_") and callee not in self.module.functions):
-            call = self._hook(result, hook or callee.removeprefix("@opkit_"), *arguments)
-            self.lines.extend([self._place[0]] * (callee == "@opkit_copy"))  # its store's site
-            return call
-        return f"call {result} {callee}({', '.join(map(self._by_value, arguments))})"
+    def _receive(self, value: Operand, index: int | str) -> None:
+        kind = self.shadows.type(value.type)
+        room = self.owner.passing(index, self.module.size(kind))
+        self.shadows.define(value, self.builder.value(f"load {kind}, ptr {room}, align 1"))
 
-    def _copy(self, text: str, target: str, source: str, size: str, volatile: str) -> str:
-        """How Clang assigns a struct, such as a float4."""
-        (to, to_align), (origin, origin_align) = _pointer(target), _pointer(source)
-        manner = VOLATILE * volatile.endswith("true")
-        value = self._read(origin, size, origin_align, manner | WHOLE)
-        if self._is_safe(to):
-            return f"{text.partition('(')[0]}(ptr {to}, ptr {value}, {size}, i1 false)"
-        return self._write(to, value, size, to_align, manner)
+    def _enter(self) -> None:
+        is_kernel = self.symbol == self.owner.kernel
+        for i, parameter in enumerate(self.code.parameters):
+            if parameter.copied:
+                size, shadow = self.module.size(parameter.copied), "null"
+                if not is_kernel and self.flow.may_pass_undefined(self.symbol, i, True):
+                    shadow = self.owner.passing(i, size)
+                self._put(parameter, f"{parameter.value}.opkit.passed", shadow, size, WHOLE)
+            elif self.shadows.exists(parameter) and is_kernel:
+                self.shadows.define(parameter, DEFINED)
+            elif self.shadows.exists(parameter):
+                self._receive(parameter, i)
+        self.builder.hook("void", "enter")
 
-    def _by_value(self, argument: str) -> str:
-        """A struct argument is copied by the call itself, which needs its real address."""
-        found = re.fullmatch(r"(.*byval\((.*?)\) align (\d+)) (.*)", argument)
-        if not found:
-            return argument
-        size = f"i64 {self.module.size(found[2])}"
-        return f"{found[1]} {self._read(found[4], size, int(found[3]), WHOLE)}"
-
-    def _branch(self, name: str, text: str) -> None:
-        if any(label in self._labels for label in re.findall(r"label %([\w.$-]+)", text)):
-            self._out.append(self._hook("void", "loop"))
-        elif text.startswith("br label"):
+    def _leave(self, leave: Instruction) -> None:
+        if self.label.startswith(("if.then", "if.else")):  # the function's only way out
             self._note_return()
+        if leave.operands and self.flow.may_pass_undefined(self.symbol, "result"):
+            self._send(leave.operands[0], "result")
 
-    def _leave(self, name: str, text: str) -> None:
-        if self._labels[-1].startswith(("if.then", "if.else")):  # the function's only way out
+    def _branch(self, branch: Instruction) -> str:
+        order, targets = self.control.order, self.control.successors[self.label]
+        self.turns.branch(self.label, targets)
+        if any(order[target] <= order[self.label] for target in targets):
+            self.builder.hook("void", "loop")
+        elif not branch.operands:
             self._note_return()
+        return self.shadows.branch(self.label, branch)
 
     def _note_return(self) -> None:
-        line, column = self._place
-        text = self._source[line - 1] if 0 < line <= len(self._source) else ""
-        if self._return.match(text.encode()[column - 1 :].decode(errors="ignore")):
-            self._out.append(self._hook("void", "returning"))
-
-    # Where C++ leaves a result undefined and processors differ, do as a GPU does.
-
-    def _divide(self, name: str, text: str) -> str | None:
-        operation, kind, a, b = _binary(text)
-        if b.isdigit() and b != "0":
-            return None
-        is_zero = self._emit(f"zext i1 {self._emit(f'icmp eq {kind} {b}, 0')} to i32")
-        self._out.append(self._hook("void", "divide", f"i32 {is_zero}"))
-        if operation[0] == "s":  # the lowest number over -1 wraps; an x86 would trap
-            is_lowest = self._emit(f"icmp eq {kind} {a}, {-(2 ** (int(kind[1:]) - 1))}")
-            wraps = self._emit(f"and i1 {is_lowest}, {self._emit(f'icmp eq {kind} {b}, -1')}")
-            b = self._emit(f"select i1 {wraps}, {kind} 1, {kind} {b}")
-        return f"{operation} {kind} {a}, {b}"
-
-    def _shift(self, name: str, text: str) -> str:
-        operation, kind, a, b = _binary(text)
-        fits = self._emit(f"icmp ult {kind} {b}, {kind[1:]}")  # `1u << 32` is 0
-        beyond = self._emit(f"ashr {kind} {a}, {int(kind[1:]) - 1}") if operation == "ashr" else 0
-        return f"select i1 {fits}, {kind} {self._emit(text)}, {kind} {beyond}"
-
-    def _saturate(self, name: str, text: str) -> str:
-        operation, source, *value, _, target = text.split()
-        wide = target if int(target[1:]) >= 32 else "i32"  # narrower ones are cut from an int
-        intrinsic = f"@llvm.{operation}.sat.{wide}.f{8 * self.module.size(source)}"
-        call = f"call {wide} {intrinsic}({source} {' '.join(value)})"
-        return call if wide == target else f"trunc i32 {self._emit(call)} to {target}"
-
-
-def _pointer(operand: str) -> tuple[str, int]:
-    """The value of a pointer argument, and the alignment that it promises."""
-    align = re.search(r"\balign (\d+)", operand)
-    return _POINTER.sub(r"\1", operand, count=1), int(align[1]) if align else 1
-
-
-def _binary(text: str) -> tuple[str, str, str, str]:
-    left, b = ir.split(re.sub(r" (exact|nsw)(?= )", "", text))
-    operation, kind, a = left.split(" ", 2)
-    return operation, kind, a, b
-
-
-def _before_comparing_atomics(rows: list[str], places: list[tuple[int, int] | None]) -> set[int]:
-    """The rows shortly before an atomicCAS, atomicMin or atomicMax, with no barrier between.
-
-    `old = *p` before a loop of atomicCAS races in the letter, but a stale value only costs a turn.
-    """
-    found, line = set(), None
-    for index in reversed(range(len(rows))):
-        place = places[index]
-        if "@opkit_atomic_compare" in rows[index] and place:
-            line = place[0]
-        elif "@opkit_barrier" in rows[index]:
-            line = None
-        elif line and place and 0 <= line - place[0] <= _PEEK_LINES:
-            found.add(index)
-    return found
+        """Only a `return` that may skip a barrier or a warp operation excuses a thread from it."""
+        if self.symbol in self.owner.collective and self.owner.is_return(self.builder.place):
+            self.builder.hook("void", "returning")

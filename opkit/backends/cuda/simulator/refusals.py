@@ -17,8 +17,14 @@ _IN_SOURCE = {
     r"\b(tex|surf)[123]D|\bcuda(Texture|Surface)Object_t\b|\btexture\s*<": "textures and surfaces",
     r"__pipeline_|memcpy_async|cuda_pipeline": "asynchronous copies",
     r"__cluster_|this_cluster": "thread block clusters",
-    r"\b__(f|d|fmaf?_)\w*r[zud]\b": "arithmetic with directed rounding",
+    r"\b__((f|d|fmaf?_)\w*|\w+2(float|double)_)r[zud]\b": "arithmetic with directed rounding",
+    r"\b(__fns|__dp2a_\w+|__is(Global|Shared|Constant|Local)|__v[a-z]+[24]|remquof?|scalblnf?"
+    r"|r?normf?|[jy][01n]f?|cyl_bessel_i[01]f?|erfcxf?)\s*\(": "this built-in function",
     r"\b(__)?asm(__)?\b": "inline PTX",
+}
+_IN_ERROR = {
+    "not supported for __shared__": "a __shared__ variable whose constructor sets its members",
+    "cannot be 'extern'": "`extern __shared__` without empty brackets",
 }
 _IN_IR = {
     r"\bcall .*\basm\b": "inline PTX",
@@ -45,15 +51,17 @@ def compile_failure(source: str, name: str, log: str) -> OpkitError:
         for pattern, feature in _IN_SOURCE.items():
             if re.search(pattern, text):
                 return _refusal(feature, source, name, line)
-        if missing := re.match(r"'(.*)' file not found", found[2]):
+        for words, feature in _IN_ERROR.items():
+            if words in found[2] and not re.search(r"__shared__[^;]*=", text):
+                return _refusal(feature, source, name, line)
+        if "<" in text and (missing := re.match(r"'(.*)' file not found", found[2])):
             return _refusal(f"what is in <{missing[1]}>", source, name, line)
     return sources.compile_error(source, name, log)
 
 
 def check_module(module: ir.Module, symbols: list[str], source: str, name: str) -> None:
     """`symbols` are those that the kernel, the last of them, can reach."""
-    kernel = re.escape(symbols[-1])
-    if not re.search(rf'ptx_kernel .*{kernel}\(|{kernel}, !"kernel"', module.text):
+    if symbols[-1] not in module.kernels:
         raise CompileError(
             f"{name} is not a __global__ function with a body, so it cannot be launched.",
             ErrorCode.NotFound,
@@ -63,8 +71,7 @@ def check_module(module: ir.Module, symbols: list[str], source: str, name: str) 
     for symbol in symbols:
         for row in module.functions[symbol].body.split("\n") if symbol in module.functions else ():
             if found := suspect.search(row):
-                place = re.search(r"!dbg (!\d+)", row)
-                line = module.places[place[1]][0] if place else 0
+                line = place.line if (place := module.place_of(row)) else 0
                 for pattern, feature in _IN_IR.items():
                     if re.search(pattern, row):
                         raise _refusal(feature, source, name, line)
@@ -77,7 +84,7 @@ def check_module(module: ir.Module, symbols: list[str], source: str, name: str) 
 
 def _is_defined(module: ir.Module, symbol: str) -> bool:
     if variable := module.variables.get(symbol):
-        is_builtin = symbol in ("@threadIdx", "@blockIdx", "@blockDim", "@gridDim")
+        is_builtin = symbol in ("@threadIdx", "@blockIdx", "@blockDim", "@gridDim", "@warpSize")
         return bool(variable.value) or variable.space == "shared" or is_builtin
     return symbol in module.functions or symbol.startswith(("@llvm.", "@opkit_", "@vprintf"))
 

@@ -5,8 +5,8 @@ import struct
 from typing import NamedTuple
 
 from opkit.backends.cuda.driver import Launch, Pointer
+from opkit.backends.cuda.simulator.frames import Array
 from opkit.backends.cuda.simulator.heap import Buffer
-from opkit.backends.cuda.simulator.instrument import Array
 from opkit.backends.cuda.simulator.translate import Facts, Static, address
 
 SPACES = ("global", "shared", "constant")  # Space in runtime/interface.h

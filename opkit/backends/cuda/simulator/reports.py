@@ -1,6 +1,7 @@
 """Putting the runtime's record of a fault into words."""
 
 import math
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,10 @@ from opkit.backends.cuda.simulator.regions import Layout, Region
 from opkit.backends.cuda.simulator.translate import Facts
 
 ACCESSES = ("read", "write", "atomic")  # Access in runtime/interface.h
-_DOES = ("reads", "writes", "atomically updates")
+_DOES = ("reads", "writes", "atomically updates", "reads", "atomically updates")
+_BLOCK_ATOMIC = 4
+_USED = "and line {detail_line} uses what came of it."
+_GIVE = "Give it a value on every path before it is used."
 _ALL_OR_NONE = "Every thread of the block must reach the same barrier, unless it has returned."
 _MASK = "Every lane in the mask must make the call: move it out of the branch, or narrow the mask."
 _NEUTRAL = "Keep all 32 lanes in the shuffle, and give the idle ones a neutral value."
@@ -47,6 +51,21 @@ _TEXTS = {
         "{who} {does} {element}, which nothing has written.",
         "{unwritten}",
     ),
+    "unwritten": (
+        "uninitialised",
+        "{who} reads {element}, which nothing has written, " + _USED,
+        _GIVE,
+    ),
+    "unwritten copy": (
+        "uninitialised",
+        "{who} uses a copy of a variable that nothing has written.",
+        _GIVE,
+    ),
+    "no return": (
+        "uninitialised",
+        "{who} leaves a function that should return a value, and finds no `return`.",
+        "Return a value on every path.",
+    ),
     "race": (
         "race",
         "{who} {does} {element}, and {other} {other_does} it at line {other_line}, "
@@ -61,6 +80,17 @@ _TEXTS = {
     "other barrier": (
         "divergence",
         "{who} waits at this barrier, but {other} at the one in line {other_line}.",
+        _ALL_OR_NONE,
+    ),
+    "other call": (
+        "divergence",
+        "{who} comes to this barrier by the call in line {detail_line}, "
+        "but {other} by the one in line {other_line}.",
+        _ALL_OR_NONE,
+    ),
+    "other turn": (
+        "divergence",
+        "{who} and {other} come to this barrier in different turns of a loop.",
         _ALL_OR_NONE,
     ),
     "skipped warp": (
@@ -79,11 +109,9 @@ _TEXTS = {
         "{who} is not in its own mask, {detail:#010x}.",
         "Only the lanes in the mask may make the call.",
     ),
-    "absent lane": ("divergence", "{who} shuffles from {other}, which has returned.", _NEUTRAL),
-    "undefined": (
+    "absent lane": (
         "divergence",
-        "{who} shuffles from lane {other_lane}, which takes no part, "
-        "and line {detail_line} stores what came of it.",
+        "{who} shuffles from lane {other_lane}, which takes no part, " + _USED,
         _NEUTRAL,
     ),
     "timeout": (
@@ -120,7 +148,7 @@ _TEXTS = {
         "Launch it on less data.",
     ),
 }
-_ONE_LINE = ("local", "local misaligned", "skipped barrier", "skipped warp", "absent lane")
+_OF_LOCALS = ("local", "local misaligned", "unwritten")
 
 
 class Party(NamedTuple):
@@ -140,12 +168,12 @@ class Report:
         self.reason, self.party, self.other = record[0], Party(*record[1:5]), Party(*record[5:9])
         number, self.offset, self.size, self.detail = record[9:]
         self.region = layout.regions[number]
-        if self.reason in ("local", "local misaligned"):
+        if self.reason in _OF_LOCALS:
             array = facts.locals[self.other.site]
             size = math.prod(array.shape) * array.itemsize
             self.region = Region(array, "local", 0, 0, 0, 0, size)
         self.index = (self.offset - self.region.first) // self.region.array.itemsize
-        if self.reason == "race" and (self.other.access, self.party.access) == (0, 1):
+        if self.reason == "race" and _DOES[self.other.access] == "reads":
             # The reader is named first, whichever of the two the simulator happened to run first.
             self.party, self.other = self.other, self.party
 
@@ -153,13 +181,14 @@ class Report:
         """The error to raise."""
         kind, story, remedy = _TEXTS[self.reason]
         parties = [self.party, self.other] if "{other}" in story else [self.party]
-        sites = [party.site for party in parties[: 1 if self.reason in _ONE_LINE else 2]]
-        sites += [self.detail] if self.reason == "undefined" else []
-        lines = tuple(dict.fromkeys(self.facts.lines[site] for site in sites if site))
-        words = self._words()
+        sites = [self.party.site]
+        sites += [self.detail] if "{detail_line}" in story else []
+        sites += [self.other.site] if "{other_line}" in story else []
+        places = list(dict.fromkeys(self._place(site) for site in sites if site))
+        lines, words = tuple(line for _, line in places), self._words()
         message = [
-            f"{kind}{f' at line {lines[0]}' if lines else ''}: {story.format_map(words)}",
-            *(sources.quote(self.source, line) for line in sorted(lines)),
+            f"{kind}{f' at line {self._where(sites[0])}' * bool(lines)}: {story.format_map(words)}",
+            *(sources.quote(sources.file_text(self.source, f), n) for f, n in sorted(places)),
             remedy.format_map(words),
         ]
         grid, block = self.launch.grid, self.launch.block
@@ -174,13 +203,15 @@ class Report:
             "other": self._name(self.other),
             "does": _DOES[self.party.access],
             "other_does": _DOES[self.other.access],
-            "other_line": self.facts.lines[self.other.site],
+            "other_line": self._where(self.other.site),
             "other_lane": self.other.thread % 32,
             "element": element_text(self.region, self.index),
             "extent": self._extent(),
             "size": self.size,
             "detail": self.detail,
-            "detail_line": self.facts.lines[self.detail if self.reason == "undefined" else 0],
+            "detail_line": self._where(
+                self.detail if "{detail_line}" in _TEXTS[self.reason][1] else 0
+            ),
             "timeout": self.launch.timeout,
             "ordering": self._ordering(),
             "unwritten": "Shared memory starts with no value in each block: write it first."
@@ -188,13 +219,20 @@ class Report:
             else "ok.empty leaves memory unwritten: fill it first, or start from zeros.",
         }
 
+    def _place(self, site: int) -> tuple[str, int]:
+        return self.facts.headers.get(site, sources.FILE), self.facts.lines[site]
+
+    def _where(self, site: int) -> str:
+        file, line = self._place(site)
+        return str(line) if file == sources.FILE else f"{line} of {Path(file).name}"
+
     def _name(self, party: Party) -> str:
         thread = index_text(party.thread, self.launch.block)
         return f"thread {thread} of block {index_text(party.block, self.launch.grid)}"
 
     def _extent(self) -> str:
         region, array = self.region, self.region.array
-        if region.space == "shared" and region.origin == self.facts.static_shared_bytes:
+        if region.space == "shared" and region.origin == self.facts.dynamic_origin:
             return f"shared_bytes={self.launch.shared_bytes} gives it {region.length} elements"
         if len(array.shape) > 1:
             return f"{array.name} has {region.length} elements, of shape {tuple(array.shape)}"
@@ -205,6 +243,8 @@ class Report:
 
     def _ordering(self) -> str:
         if self.party.block != self.other.block:
+            if _BLOCK_ATOMIC in (self.party.access, self.other.access):
+                return "An atomic that ends in _block is atomic only within its block: drop that."
             return "No barrier orders blocks: use an atomic, or a second launch."
         is_one_line = self.facts.lines[self.party.site] == self.facts.lines[self.other.site]
         if is_one_line or self.party.access == self.other.access:
@@ -227,5 +267,5 @@ def death(name: str, cause: str) -> KernelFault:
     """For a crash that no check saw coming."""
     return KernelFault(
         f"{name}: crash: the simulator's process was ended by {cause}.\n"
-        "Look for a bad function pointer, or an overrun of an array inside a local struct."
+        "Look for a bad function pointer."
     )

@@ -4,11 +4,13 @@ import re
 import struct
 from typing import NamedTuple
 
-from opkit.backends.cuda.simulator import ir, refusals
-from opkit.backends.cuda.simulator.instrument import Array, Instrumenter
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.simulator import dialect, ir, refusals
+from opkit.backends.cuda.simulator.frames import Array
+from opkit.backends.cuda.simulator.instrument import Instrumenter
 
 # Where each lies in @opkit_position, which the runtime fills in.
-_POSITION = {"@threadIdx": 0, "@blockIdx": 12, "@blockDim": 24, "@gridDim": 36}
+_POSITION = {"@threadIdx": 0, "@blockIdx": 12, "@blockDim": 24, "@gridDim": 36, "@warpSize": 48}
 _RECORD = re.compile(r"\{ " + ", ".join([r"i32 (\d+)"] * 5) + r" \}")
 _SPARE_STACK = 128 * 1024  # for hooks and for recursion
 
@@ -31,6 +33,8 @@ class Facts(NamedTuple):
     lines: list[int]
     locals: dict[int, Array]
     hooks: list[str]
+    headers: dict[int, str]  # the file of each site whose line is not one of the source itself
+    dynamic_origin: int  # where `extern __shared__` memory begins
 
 
 def address(region: int, offset: int = 0) -> int:
@@ -44,6 +48,7 @@ def translate(text: str, source: str, name: str) -> tuple[str, Facts]:
     entry = module.variables["@opkit_entry"].value
     symbols = module.reachable(entry)
     refusals.check_module(module, symbols, source, name)
+    dialect.check_limits(module, name)
     variables = [each for each in symbols if each in module.variables and each not in _POSITION]
     pointers = {
         **{each: f"inttoptr (i64 {address(i + 1)} to ptr)" for i, each in enumerate(variables)},
@@ -53,32 +58,33 @@ def translate(text: str, source: str, name: str) -> tuple[str, Facts]:
     def with_pointers(code: str) -> str:
         return re.sub(rf'\bc"[^"]*"|{ir.GLOBAL.pattern}', lambda m: pointers.get(m[0], m[0]), code)
 
-    instrumenter = Instrumenter(module, source)
+    functions = [each for each in symbols if each in module.functions]
+    instrumenter = Instrumenter(module, functions, source)
     parts = [f"{each} = type {kind}" for each, kind in module.types.items()]
-    for symbol in symbols:
-        if function := module.functions.get(symbol):
-            body = instrumenter.function(function._replace(body=with_pointers(function.body)))
-            head = f"{function.result} {_own(symbol)}({', '.join(function.parameters)})"
-            parts.append(f"define internal {head} #0 {{\n{_renamed(body, module)}\n}}")
+    parts += [_renamed(with_pointers(instrumenter.function(each)), module) for each in functions]
     table = []
     for i, symbol in enumerate(variables):
-        space, kind, value = module.variables[symbol]
+        space, kind, value, *_ = module.variables[symbol]
         table.append("ptr null" if space == "shared" else f"ptr @opkit.static.{i}")
         if space != "shared":
             value = _renamed(with_pointers(value), module)
             parts.append(f"@opkit.static.{i} = internal global {kind} {value}, align 16")
-    parts += [*_declarations(module, symbols), _entry(module, entry, table, instrumenter.hooks)]
-    statics, shared_bytes = _statics(module, variables)
-    refusals.check_size(name, instrumenter.frame_bytes, len(instrumenter.lines))
+    hooks, places = instrumenter.builder.hooks, instrumenter.builder.places
+    parts += [*_declarations(module, symbols), *instrumenter.declarations()]
+    parts.append(_entry(module, entry, table, hooks))
+    statics, dynamic_origin = _statics(module, variables)
+    refusals.check_size(name, instrumenter.local_bytes, len(places))
     return "\n".join(parts), Facts(
         _signature(module),
         _most_threads(module, entry),
-        shared_bytes,
+        dialect.shared_bytes(module, variables),
         (2 * instrumenter.frame_bytes + _SPARE_STACK) // 4096 * 4096,
         statics,
-        instrumenter.lines,
+        [place.line for place in places],
         instrumenter.locals,
-        instrumenter.hooks,
+        hooks,
+        {site: place.file for site, place in enumerate(places) if place.file != sources.FILE},
+        dynamic_origin,
     )
 
 
@@ -105,15 +111,14 @@ def _declarations(module: ir.Module, symbols: list[str]) -> list[str]:
 def _entry(module: ir.Module, kernel: str, table: list[str], hooks: list[str]) -> str:
     """What the library exports. `opkit_run` takes a pointer to each argument's bytes."""
     steps, arguments = [], []
-    for i, parameter in enumerate(module.functions[kernel].parameters):
-        kind, passed = ir.typed(parameter)[0], parameter.rpartition(" ")[0]
+    for i, parameter in enumerate(map(ir.operand, module.functions[kernel].parameters)):
         steps.append(f"%slot{i} = getelementptr ptr, ptr %arguments, i32 {i}")
         steps.append(f"%at{i} = load ptr, ptr %slot{i}")
-        if "byval(" not in parameter:
-            steps.append(f"%value{i} = load {kind}, ptr %at{i}")
-        arguments.append(f"{passed} %{'at' if 'byval(' in parameter else 'value'}{i}")
+        if not parameter.copied:
+            steps.append(f"%value{i} = load {parameter.type}, ptr %at{i}")
+        arguments.append(f"{parameter.type} %{'at' if parameter.copied else 'value'}{i}")
     return "\n".join([
-        "@opkit_position = dllexport global [12 x i32] zeroinitializer",
+        f"@opkit_position = dllexport global [13 x i32] [{'i32 0, ' * 12}i32 32]",
         f"@opkit_hooks = dllexport global [{len(hooks)} x ptr] zeroinitializer",
         f"@opkit_statics = dllexport global [{len(table) + 1} x ptr] "
         f"[{', '.join([*table, 'ptr null'])}]",
@@ -129,7 +134,7 @@ def _statics(module: ir.Module, variables: list[str]) -> tuple[list[Static], int
     """Shared variables are laid end to end, and every `extern __shared__` begins after them."""
     statics, end = [], 0
     for symbol in variables:
-        space, kind, value = module.variables[symbol]
+        space, kind, value, *_ = module.variables[symbol]
         shape, item = ir.array_shape(kind)
         size = module.size(kind) if value else 0
         array = Array(ir.source_name(symbol), shape, max(module.size(item), 1))

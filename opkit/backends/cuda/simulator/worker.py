@@ -20,7 +20,7 @@ COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structure mirror runtime/in
 
 class Launch(ctypes.Structure):
     _fields_ = (
-        *((name, c_void_p) for name in ("kernel", "arguments", "position")),
+        *((name, c_void_p) for name in ("kernel", "arguments", "position", "shadow")),
         *((name, c_int64 * 3) for name in ("grid", "block")),
         *((name, c_void_p) for name in ("stores", "regions")),
         *((name, c_int64) for name in ("store_count", "region_count", "site_count", "stack_bytes")),
@@ -77,6 +77,7 @@ class Worker:
         launch = Launch(
             kernel=symbol(library, "opkit_run"),
             position=symbol(library, "opkit_position"),
+            shadow=symbol(library, "opkit_shadow"),
             arguments=addressof(arguments),
             stores=addressof(stores),
             store_count=len(stores) // 6,

@@ -7,15 +7,17 @@
 #define __device__ __attribute__((device))
 #define __host__ __attribute__((host))
 #define __shared__ __attribute__((shared))
-#define __constant__ __attribute__((constant))
+#define __constant__ __attribute__((constant, section("opkit.constant")))
 #define __managed__ __attribute__((device))
 #define __grid_constant__
 #define __forceinline__ __inline__ __attribute__((always_inline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
 #define __launch_bounds__(...) __attribute__((launch_bounds(__VA_ARGS__)))
-#define NULL nullptr
-#define INFINITY __builtin_inff()
-#define NAN __builtin_nanf("")
+#define __builtin_align__(bytes) __align__(bytes)
+#define __maxnreg__(count)
+#define NULL 0
+#define INFINITY __builtin_bit_cast(float, 0x7f800000)
+#define NAN __builtin_bit_cast(float, 0x7fffffff)
 
 // A function with no __device__ is taken as one that has it.
 #pragma clang force_cuda_host_device begin
@@ -25,13 +27,16 @@
 
 typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
+typedef long clock_t;
 
 // The runtime's hooks. instrument.py adds a first argument to each call: its site.
 extern "C" {
 unsigned opkit_barrier(int);
 unsigned long long opkit_warp(int, unsigned, unsigned long long, int);
-unsigned long long opkit_atomic_load(const volatile void*, int, int);
-unsigned long long opkit_atomic_compare(const volatile void*, int);
+unsigned long long opkit_shuffle(unsigned, unsigned long long, int);
+unsigned long long opkit_atomic_load(const volatile void*, int, int, int);
+unsigned long long opkit_atomic_swap(const volatile void*, int, int, unsigned long long);
+int opkit_is_global(const volatile void*);
 void opkit_atomic_store(const volatile void*, int, unsigned long long);
 void opkit_fence(int);
 void opkit_copy(void*, const void*, size_t);
@@ -50,9 +55,6 @@ long long clock64();
 }
 
 namespace opkit_detail {
-template <class T> struct Same {
-  typedef T type;
-};
 template <class T> OPKIT_INLINE unsigned long long bits_of(T value) {
   static_assert(sizeof(T) <= 8, "a shuffle or an atomic moves 8 bytes at most");
   unsigned long long bits = 0;
@@ -70,7 +72,7 @@ template <class T> OPKIT_INLINE T from_bits(unsigned long long bits) {
 
 extern const __device__ uint3 threadIdx, blockIdx;
 extern const __device__ dim3 blockDim, gridDim;
-constexpr int warpSize = 32;
+extern const __device__ int warpSize;  // no constant, on a GPU either
 
 #define assert(condition) ((condition) ? (void)0 : opkit_assert())
 OPKIT_INLINE void __trap() { opkit_trap(); }
@@ -82,12 +84,32 @@ OPKIT_INLINE void* memset(void* to, int byte, size_t size) {
   return opkit_fill(to, byte, size), to;
 }
 
+// The types that CUDA has __ldg and its kin for.
+#define OPKIT_CACHED(T) T opkit_cached(const T*);
+#define OPKIT_CACHED_WIDE(T, name) OPKIT_CACHED(T) OPKIT_CACHED(name##2)
+#define OPKIT_CACHED_NARROW(T, name) OPKIT_CACHED_WIDE(T, name) OPKIT_CACHED(name##4)
+OPKIT_CACHED(char)
+OPKIT_CACHED(long)
+OPKIT_CACHED(unsigned long)
+OPKIT_CACHED_NARROW(signed char, char)
+OPKIT_CACHED_NARROW(unsigned char, uchar)
+OPKIT_CACHED_NARROW(short, short)
+OPKIT_CACHED_NARROW(unsigned short, ushort)
+OPKIT_CACHED_NARROW(int, int)
+OPKIT_CACHED_NARROW(unsigned, uint)
+OPKIT_CACHED_NARROW(float, float)
+OPKIT_CACHED_WIDE(long long, longlong)
+OPKIT_CACHED_WIDE(unsigned long long, ulonglong)
+OPKIT_CACHED_WIDE(double, double)
+
 // There are no caches here, so a hint about them changes nothing.
-#define OPKIT_LOAD(name) \
-  template <class T> OPKIT_INLINE T name(const T* at) { return *at; }
-#define OPKIT_STORE(name)                                                                        \
-  template <class T> OPKIT_INLINE void name(T* at, typename opkit_detail::Same<T>::type value) { \
-    *at = value;                                                                                 \
+#define OPKIT_LOAD(name)                                                                 \
+  template <class T> OPKIT_INLINE auto name(const T* at) -> decltype(opkit_cached(at)) { \
+    return *at;                                                                          \
+  }
+#define OPKIT_STORE(name)                                                              \
+  template <class T> OPKIT_INLINE void name(T* at, decltype(opkit_cached(at)) value) { \
+    *at = value;                                                                       \
   }
 OPKIT_LOAD(__ldg)
 OPKIT_LOAD(__ldca)
@@ -102,5 +124,9 @@ OPKIT_STORE(__stwt)
 
 #include "atomics.h"
 #include "integers.h"
+#include "library.h"
 #include "maths.h"
 #include "warps.h"
+
+// A variable outside any function is taken as __device__ too. compiler.py ends this.
+#pragma clang attribute push(__attribute__((device)), apply_to = variable(is_global))

@@ -59,6 +59,12 @@ OPKIT_INLINE unsigned __funnelshift_l(unsigned low, unsigned high, unsigned shif
 OPKIT_INLINE unsigned __funnelshift_r(unsigned low, unsigned high, unsigned shift) {
   return (OPKIT_U64(high) << 32 | low) >> (shift & 31);
 }
+OPKIT_INLINE unsigned __funnelshift_lc(unsigned low, unsigned high, unsigned shift) {
+  return shift < 32 ? __funnelshift_l(low, high, shift) : low;
+}
+OPKIT_INLINE unsigned __funnelshift_rc(unsigned low, unsigned high, unsigned shift) {
+  return shift < 32 ? __funnelshift_r(low, high, shift) : high;
+}
 OPKIT_INLINE unsigned __byte_perm(unsigned low, unsigned high, unsigned choice) {
   unsigned result = 0;
   for (int i = 0; i < 4; i++)

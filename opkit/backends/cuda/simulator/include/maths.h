@@ -125,6 +125,7 @@ OPKIT_UNARY(normcdfinv, -1.4142135623730951 * erfcinv(2 * x))
   OPKIT_INLINE long long llrint##f(T x) { return rint(x); }                                        \
   OPKIT_INLINE long long llround##f(T x) { return round(x); }                                      \
   OPKIT_INLINE T norm3d##f(T x, T y, T z) { return hypot(hypot(double(x), y), z); }                \
+  OPKIT_INLINE T norm4d##f(T x, T y, T z, T w) { return hypot(hypot(double(x), y), hypot(z, w)); } \
   OPKIT_INLINE T rnorm3d##f(T x, T y, T z) { return 1 / hypot(hypot(double(x), y), z); }
 OPKIT_NAMED(double, , )
 OPKIT_NAMED(float, f, f)

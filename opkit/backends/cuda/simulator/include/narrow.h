@@ -9,14 +9,34 @@ struct OPKIT_RAW {
 };
 
 struct __align__(2) OPKIT_H {
-  unsigned short __x;
   OPKIT_H() = default;
   OPKIT_INLINE constexpr OPKIT_H(const OPKIT_RAW& raw) : __x(raw.x) {}
   template <class Number, class = typename opkit_detail::Real<Number>::type>
-  OPKIT_INLINE OPKIT_H(Number value) : __x(opkit_narrow(double(value), OPKIT_FRACTION, 0)) {}
+  OPKIT_INLINE OPKIT_H(Number value)
+      : __x(opkit_narrow(opkit_detail::widened(value), OPKIT_FRACTION, 0)) {}
   OPKIT_INLINE operator OPKIT_RAW() const { return {__x}; }
+  OPKIT_INLINE operator OPKIT_RAW() const volatile { return {__x}; }
   OPKIT_INLINE operator float() const { return opkit_widen(__x, OPKIT_FRACTION); }
-  OPKIT_INLINE operator float() const volatile { return opkit_widen(__x, OPKIT_FRACTION); }
+  OPKIT_INLINE operator bool() const { return __x & 0x7fff; }
+#define OPKIT_CAST(T) \
+  OPKIT_INLINE operator T() const { return opkit_detail::saturated<T>(*this); }
+  OPKIT_CAST(char)
+  OPKIT_CAST(signed char)
+  OPKIT_CAST(unsigned char)
+  OPKIT_CAST(short)
+  OPKIT_CAST(unsigned short)
+  OPKIT_CAST(int)
+  OPKIT_CAST(unsigned)
+  OPKIT_CAST(long)
+  OPKIT_CAST(unsigned long)
+  OPKIT_CAST(long long)
+  OPKIT_CAST(unsigned long long)
+  template <class = void> OPKIT_INLINE void operator=(const OPKIT_RAW& raw) volatile {
+    __x = raw.x;
+  }
+
+ protected:
+  unsigned short __x;
 };
 
 struct __align__(4) OPKIT_H2 {
@@ -26,9 +46,10 @@ struct __align__(4) OPKIT_H2 {
 };
 
 // Conversions. The last argument of opkit_narrow is the rounding: nearest, to zero, down, up.
-#define OPKIT_ROUNDED(name, T, rounding)                                         \
-  OPKIT_INLINE OPKIT_H name(T x) {                                               \
-    return OPKIT_RAW{(unsigned short)opkit_narrow(x, OPKIT_FRACTION, rounding)}; \
+#define OPKIT_ROUNDED(name, T, rounding)                                            \
+  OPKIT_INLINE OPKIT_H name(T x) {                                                  \
+    double wide = opkit_detail::widened(x);                                         \
+    return OPKIT_RAW{(unsigned short)opkit_narrow(wide, OPKIT_FRACTION, rounding)}; \
   }
 #define OPKIT_FROM(word, T)                         \
   OPKIT_ROUNDED(OPKIT_NAME(__##word##2, _rn), T, 0) \
@@ -38,7 +59,7 @@ struct __align__(4) OPKIT_H2 {
 #define OPKIT_EXPANDED(macro, ...) macro(__VA_ARGS__)
 #define OPKIT_BOTH_WAYS(word, T) \
   OPKIT_FROM(word, T)            \
-  OPKIT_EXPANDED(OPKIT_TO_INTEGER, OPKIT_NAME(__, 2##word), OPKIT_H, T)
+  OPKIT_EXPANDED(OPKIT_TO_INTEGER, OPKIT_NAME(__, 2##word), OPKIT_H, T, opkit_detail::saturated<T>)
 OPKIT_FROM(float, float)
 OPKIT_ROUNDED(OPKIT_NAME(__float2, ), float, 0)
 OPKIT_ROUNDED(OPKIT_NAME(__double2, ), double, 0)
@@ -49,6 +70,8 @@ OPKIT_BOTH_WAYS(uint, unsigned)
 OPKIT_BOTH_WAYS(ll, long long)
 OPKIT_BOTH_WAYS(ull, unsigned long long)
 OPKIT_INLINE float OPKIT_NAME(__, 2float)(OPKIT_H a) { return a; }
+OPKIT_INLINE signed char OPKIT_NAME(__, 2char_rz)(OPKIT_H a) { return a; }
+OPKIT_INLINE unsigned char OPKIT_NAME(__, 2uchar_rz)(OPKIT_H a) { return a; }
 OPKIT_AS(OPKIT_NAME(__, _as_short), OPKIT_H, short)
 OPKIT_AS(OPKIT_NAME(__, _as_ushort), OPKIT_H, unsigned short)
 OPKIT_AS(OPKIT_NAME(__short_as_, ), short, OPKIT_H)
@@ -175,10 +198,14 @@ OPKIT_INLINE OPKIT_H operator--(OPKIT_H& a, int) {
   return --a, old;
 }
 
-OPKIT_SHUFFLES(OPKIT_H, SHUFFLE_FLOAT)
-OPKIT_SHUFFLES(OPKIT_H2, SHUFFLE_FLOAT)
-OPKIT_ATOMIC(atomicAdd, OPKIT_H, old + value)
-OPKIT_ATOMIC(atomicAdd, OPKIT_H2, old + value)
+OPKIT_CACHED(OPKIT_H)
+OPKIT_CACHED(OPKIT_H2)
+OPKIT_SHUFFLES(OPKIT_H)
+OPKIT_SHUFFLES(OPKIT_H2)
+OPKIT_INLINE OPKIT_H opkit_observed(OPKIT_H old) { return old; }  // it serves as no flag
+OPKIT_INLINE OPKIT_H2 opkit_observed(OPKIT_H2 old) { return old; }
+OPKIT_ATOMIC_AS(atomicAdd, OPKIT_H, 0, 1, old + value)
+OPKIT_ATOMIC_AS(atomicAdd, OPKIT_H2, 0, 1, old + value)
 
 #undef OPKIT_H
 #undef OPKIT_H2

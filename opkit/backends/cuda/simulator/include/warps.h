@@ -1,12 +1,13 @@
 // Barriers, shuffles and votes.
 
-#define __syncthreads() ((void)opkit_barrier(0))  // a macro, as Clang has a builtin of this name
+#define __syncthreads opkit_syncthreads  // Clang has a builtin of this name
+OPKIT_INLINE void __syncthreads() { opkit_barrier(0); }
 OPKIT_INLINE int __syncthreads_count(int predicate) { return opkit_barrier(predicate) & 0xffff; }
 OPKIT_INLINE int __syncthreads_or(int predicate) { return __syncthreads_count(predicate) != 0; }
 OPKIT_INLINE int __syncthreads_and(int predicate) { return __syncthreads_count(!predicate) == 0; }
 
 namespace opkit_detail {
-enum Operation { SYNC, SHUFFLE, SHUFFLE_FLOAT, BALLOT, MATCH, ACTIVE };  // as in collectives.h
+enum Operation { SYNC, SHUFFLE, BALLOT, MATCH, ACTIVE };  // as in collectives.h
 
 OPKIT_INLINE int lane() {
   return (threadIdx.x + blockDim.x * (threadIdx.y + blockDim.y * threadIdx.z)) % 32;
@@ -26,25 +27,24 @@ OPKIT_INLINE int across(int bits, int width) {
 }
 }  // namespace opkit_detail
 
-#define OPKIT_SHUFFLE(name, T, operation, source)                                           \
-  OPKIT_INLINE T name(unsigned mask, T value, int which, int width = 32) {                  \
-    return opkit_detail::from_bits<T>(opkit_warp(opkit_detail::operation, mask,             \
-                                                 opkit_detail::bits_of(value),              \
-                                                 opkit_detail::source(which, width) & 31)); \
+#define OPKIT_SHUFFLE(name, T, source)                                                         \
+  OPKIT_INLINE T name(unsigned mask, T value, int which, int width = 32) {                     \
+    return opkit_detail::from_bits<T>(opkit_shuffle(mask, opkit_detail::bits_of(value),        \
+                                                    opkit_detail::source(which, width) & 31)); \
   }
-#define OPKIT_SHUFFLES(T, operation)                  \
-  OPKIT_SHUFFLE(__shfl_sync, T, operation, at)        \
-  OPKIT_SHUFFLE(__shfl_up_sync, T, operation, up)     \
-  OPKIT_SHUFFLE(__shfl_down_sync, T, operation, down) \
-  OPKIT_SHUFFLE(__shfl_xor_sync, T, operation, across)
-OPKIT_SHUFFLES(int, SHUFFLE)
-OPKIT_SHUFFLES(unsigned, SHUFFLE)
-OPKIT_SHUFFLES(long, SHUFFLE)
-OPKIT_SHUFFLES(unsigned long, SHUFFLE)
-OPKIT_SHUFFLES(long long, SHUFFLE)
-OPKIT_SHUFFLES(unsigned long long, SHUFFLE)
-OPKIT_SHUFFLES(float, SHUFFLE_FLOAT)
-OPKIT_SHUFFLES(double, SHUFFLE_FLOAT)
+#define OPKIT_SHUFFLES(T)                  \
+  OPKIT_SHUFFLE(__shfl_sync, T, at)        \
+  OPKIT_SHUFFLE(__shfl_up_sync, T, up)     \
+  OPKIT_SHUFFLE(__shfl_down_sync, T, down) \
+  OPKIT_SHUFFLE(__shfl_xor_sync, T, across)
+OPKIT_SHUFFLES(int)
+OPKIT_SHUFFLES(unsigned)
+OPKIT_SHUFFLES(long)
+OPKIT_SHUFFLES(unsigned long)
+OPKIT_SHUFFLES(long long)
+OPKIT_SHUFFLES(unsigned long long)
+OPKIT_SHUFFLES(float)
+OPKIT_SHUFFLES(double)
 
 OPKIT_INLINE void __syncwarp(unsigned mask = ~0u) { opkit_warp(opkit_detail::SYNC, mask, 0, 0); }
 OPKIT_INLINE unsigned __activemask() { return opkit_warp(opkit_detail::ACTIVE, ~0u, 0, 0); }

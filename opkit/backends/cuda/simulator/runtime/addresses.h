@@ -1,5 +1,6 @@
 // From a kernel's pointer to real memory, if it may go there.
 #pragma once
+#include "origins.h"
 #include "races.h"
 
 HOT bool is_private(u64 address) {
@@ -7,37 +8,41 @@ HOT bool is_private(u64 address) {
   return tag == 0 || tag >= u64(launch->region_count);
 }
 
-// Gives a local array a pointer that names it, so that its bounds hold wherever it is passed.
-EXPORT u64 opkit_local(int site, char* data, i64 size) {
-  // A function that is called again finds its old entry; a recursive call has its data elsewhere.
-  int index = 0;
-  while (index < me->local_count &&
-         (me->locals[index].site != site || me->locals[index].data != data))
-    index++;
-  if (index == MOST_LOCALS) return u64(data);
-  me->local_count = larger(me->local_count, index + 1);
-  me->locals[index] = {data, size, site};
-  return ((LOCAL_TAG + index) << REGION_SHIFT) + MIDDLE;
-}
+// What frames.py puts in front of a local variable whose address is taken. The variable's shadow,
+// if it has one, comes after it. A pointer to it has the top bit set, then 23 bits of the header's
+// address, and then an offset.
+struct alignas(16) LocalHeader {
+  u64 size : 24, site : 16, has_shadow : 1, magic : 23;
+};
+constexpr u64 LOCAL_MAGIC = 0x2c5a3b, LOCAL_SPAN = 1ull << 40, STACK_SPAN = 1 << 27;
 
-// A thread's own variables. No other thread can reach them, so only their bounds are checked.
-static char* private_memory(int site, Access access, u64 address, i64 size, i64 align) {
-  u64 index = (address >> REGION_SHIFT) - LOCAL_TAG;
-  if (index < u64(me->local_count)) {
-    Local& local = me->locals[index];
-    i64 offset = i64(address % (2 * MIDDLE)) - MIDDLE;
-    Party array = {local.site};
-    if (offset < 0 || offset > local.size - size)
-      fail({"local", party(site, access), array, 0, offset, size});
-    if (offset & (align - 1))
-      fail({"local misaligned", party(site, access), array, 0, offset, size, align});
-    return local.data + offset;
-  }
-  bool is_on_stack = address - u64(me->stack) <= u64(launch->stack_bytes - size);
-  bool is_position = access == READ && address - u64(launch->position) < 12 * sizeof(u32);
-  if (is_on_stack || is_position) return (char*)address;
+struct Private {
+  char* data;
+  u8* shadow;  // or null
+  int declaration;
+  i64 offset;
+};
+
+COLD Private outside_variables(int site, Access access, u64 address) {
+  if (access == READ && address - u64(launch->position) < 13 * sizeof(u32)) return {(char*)address};
   bool is_null = address + (1ull << 32) < 1ull << 33;
   fail({is_null ? "null" : "wild", party(site, access)});
+}
+
+// A thread's own variables. No other thread can reach them, so they cannot race.
+HOT Private private_memory(int site, Access access, u64 address, i64 size, i64 align) {
+  u64 depth = (address / LOCAL_SPAN * sizeof(LocalHeader) - u64(me->stack)) % STACK_SPAN;
+  LocalHeader* header = (LocalHeader*)(me->stack + depth);
+  if (i64(address) >= 0 || depth >= u64(launch->stack_bytes) || header->magic != LOCAL_MAGIC)
+    return outside_variables(site, access, address);
+  i64 offset = i64(address % LOCAL_SPAN - LOCAL_SPAN / 2), length = header->size;
+  int declaration = header->site;
+  if (offset < 0 || offset > length - size || size < 0)
+    fail({"local", party(site, access), {declaration}, 0, offset, size});
+  if (offset & (align - 1))
+    fail({"local misaligned", party(site, access), {declaration}, 0, offset, size, align});
+  char* data = (char*)(header + 1) + offset;
+  return {data, header->has_shadow ? (u8*)data + length : nullptr, declaration, offset};
 }
 
 static bool is_in_a_gap(const Region& region, i64 offset) {

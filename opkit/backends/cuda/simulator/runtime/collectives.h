@@ -3,10 +3,30 @@
 #pragma once
 #include "memory.h"
 
-enum Operation { SYNC, SHUFFLE, SHUFFLE_FLOAT, BALLOT, MATCH, ACTIVE };  // as in include/warps.h
+enum Operation { SYNC, SHUFFLE, BALLOT, MATCH, ACTIVE };  // as in include/warps.h
+
+// What a shuffle gives for a lane that took no part: a NaN at every width.
+constexpr u64 UNDEFINED = 0x7ff77ff77ff77ff7;
+
+// These two stand around each call of a function that may reach a barrier.
+EXPORT u64 opkit_call(int site, u64 turns) {
+  constexpr u64 MIXER = 0x9e3779b97f4a7c15;
+  u64 path = me->path;
+  me->path = ((path + site) * MIXER + turns) * MIXER;
+  if (me->call_count < MOST_CALLS) me->calls[me->call_count] = site;
+  me->call_count++;
+  return path;
+}
+
+EXPORT void opkit_back(int, u64 path) {
+  me->path = path;
+  me->call_count--;
+}
 
 // Returns how many threads came, times 2**16, plus how many of them said yes.
-EXPORT u32 opkit_barrier(int site, int predicate) {
+EXPORT u32 opkit_barrier(int site, int predicate, u64 turns) {
+  require_no_doubt(site);
+  me->turns = turns;
   me->site = site;
   me->value = predicate != 0;
   me->is_returning = false;
@@ -15,6 +35,7 @@ EXPORT u32 opkit_barrier(int site, int predicate) {
 }
 
 EXPORT u64 opkit_warp(int site, int operation, u32 mask, u64 value, int source) {
+  require_no_doubt(site);
   if (!(mask >> me->id % WARP & 1)) fail({"not in mask", party(site), {}, 0, 0, 0, mask});
   me->site = site;
   me->operation = operation;
@@ -26,6 +47,13 @@ EXPORT u64 opkit_warp(int site, int operation, u32 mask, u64 value, int source) 
   return me->value;
 }
 
+EXPORT u64 opkit_shuffle(int site, u32 mask, u64 value, int source, u64* shadow) {
+  me->shadow = *shadow;
+  value = opkit_warp(site, SHUFFLE, mask, value, source);
+  *shadow = me->shadow;
+  return value;
+}
+
 // Leaving by `return` excuses a thread from later barriers. Merely passing one by does not.
 EXPORT void opkit_returning(int) { me->is_returning = true; }
 
@@ -33,6 +61,17 @@ static bool diverge(const char* reason, Thread& waiting, Thread& other) {
   if (!launch->fault.reason)
     launch->fault = {reason, party_of(waiting), party_of(other), 0, 0, 0, waiting.mask};
   return false;
+}
+
+// Both wait at the same instruction, but they came to it by different ways.
+static bool diverge_on_the_way(Thread& first, Thread& other) {
+  for (int i = 0; i < smaller(MOST_CALLS, smaller(first.call_count, other.call_count)); i++) {
+    if (first.calls[i] == other.calls[i]) continue;
+    launch->fault = {"other call", party_of(first), party_of(other), 0, 0, 0, first.calls[i]};
+    launch->fault.other.site = other.calls[i];
+    return false;
+  }
+  return diverge("other turn", first, other);
 }
 
 // False if all threads have finished, or on a fault.
@@ -44,6 +83,8 @@ static bool release_barrier() {
     if (thread->state != AT_BARRIER) continue;
     if (!first) first = thread;
     if (thread->site != first->site) return diverge("other barrier", *first, *thread);
+    if (thread->path != first->path || thread->turns != first->turns)
+      return diverge_on_the_way(*first, *thread);
     tally += (1 << 16) + thread->value;
   }
   if (!first) return false;
@@ -75,14 +116,13 @@ struct Lanes {
   Warp& warp() const { return warps[lane->id / WARP]; }
 };
 
-static u64 shuffled(const Lanes& lanes, u32 group, Thread& thread) {
-  if (group >> thread.source & 1) return lanes.lane[thread.source].value;
-  // Harmless if the value is dropped. A float shows later whether it was; an integer cannot.
-  bool has_returned = thread.source < lanes.count && thread.mask >> thread.source & 1;
-  if (has_returned && thread.operation == SHUFFLE)
-    diverge("absent lane", thread, lanes.lane[thread.source]);
-  lanes.warp().undefined = party_of(thread);
-  lanes.warp().absent = {0, block, lanes.lane->id + thread.source};
+static u64 shuffled(const Lanes& lanes, u32 group, Thread& thread, u64& shadow) {
+  if (group >> thread.source & 1) {
+    shadow = lanes.lane[thread.source].shadow;
+    return lanes.lane[thread.source].value;
+  }
+  Party absent = {0, block, lanes.lane->id + thread.source};
+  shadow = add_origin({"absent lane", party_of(thread), absent}) * 0x0101010101010101ull;
   return UNDEFINED;
 }
 
@@ -90,16 +130,17 @@ static void answer(const Lanes& lanes, u32 group, u32 alive) {
   int operation = lanes.first_of(group).operation;
   u32 yes =
       operation == BALLOT ? group & lanes.where([](Thread& t) { return t.value != 0; }) : group;
-  u64 answers[WARP];
+  u64 answers[WARP], shadows[WARP];
   for (u32 rest = group; rest; rest &= rest - 1) {
     Thread& thread = lanes.first_of(rest);
     u64& answer = answers[thread.id % WARP] = yes;
-    if (operation == SHUFFLE || operation == SHUFFLE_FLOAT) answer = shuffled(lanes, group, thread);
+    if (operation == SHUFFLE) answer = shuffled(lanes, group, thread, shadows[thread.id % WARP]);
     if (operation == MATCH)
       answer &= lanes.where([&](Thread& t) { return t.value == thread.value; });
   }
   for (u32 rest = group; rest; rest &= rest - 1) {
     lanes.first_of(rest).value = answers[__builtin_ctz(rest)];
+    if (operation == SHUFFLE) lanes.first_of(rest).shadow = shadows[__builtin_ctz(rest)];
     lanes.first_of(rest).state = READY;
   }
   if (operation == ACTIVE) return;

@@ -3,19 +3,23 @@
 #include "platform.h"
 
 enum Space : i64 { GLOBAL, SHARED, CONSTANT, LOCAL };
-enum Access : i64 { READ, WRITE, ATOMIC };
+// The last two are for the race detector: a read that expects atomics beside it, and an atomic that
+// is one only within its block.
+enum Access : i64 { READ, WRITE, ATOMIC, RELAXED_READ, BLOCK_ATOMIC, ACCESS_KINDS };
 constexpr int MOST_AXES = 8;
 
 // A kernel never sees a real address. The top 16 bits of its pointers name a region (an argument or
 // a variable) and the rest is an offset, so an overrun cannot land in a neighbour unnoticed.
 constexpr int REGION_SHIFT = 48;
 constexpr i64 MIDDLE = 1ll << 47;  // offset 0, so that a negative offset stays in its region
-constexpr u64 LOCAL_TAG = 0x8000;  // local arrays are numbered by each thread, from here
+
+// A hole is a byte of a partly written struct that was copied here. Often it is only padding.
+enum Written : u8 { NOTHING, VALUE, HOLE };
 
 // Memory that regions look into: a tensor's storage, a variable, or all of a block's shared memory.
 struct Store {
   char* data;
-  u8* written;  // 1 for each byte that holds a value; null if all do
+  u8* written;  // a Written for each byte; null if all hold values
   i64 size, space;
   i64 is_watched;  // for races. Memory behind const pointers alone cannot have any
   struct Page* pages;
@@ -54,6 +58,7 @@ struct Launch {
   void (*kernel)(char** arguments);
   char** arguments;
   u32* position;  // the kernel's threadIdx, blockIdx, blockDim and gridDim
+  const u8** shadow;  // where the kernel finds the shadow of what it has just read
   i64 grid[3], block[3];
   Store* stores;
   Region* regions;

@@ -20,7 +20,7 @@ EXPORT u32 opkit_narrow(int, double value, int fraction_bits, int rounding) {
   u64 bits = __builtin_bit_cast(u64, value);
   u32 sign = bits >> 63 << 15, infinity = 0x7fff >> fraction_bits << fraction_bits;
   int exponent = int(bits >> 52 & 2047) - 1023, lowest = fraction_bits == 7 ? -126 : -14;
-  if (exponent == 1024) return sign | infinity | (bits << 12 >> (64 - fraction_bits));  // or a NaN
+  if (exponent == 1024) return bits << 12 ? 0x7fff : sign | infinity;  // a GPU makes one NaN only
   if (exponent < lowest) exponent = lowest;
   double steps = __builtin_fabs(value) * power_of_two(fraction_bits - exponent);
   u32 whole = u32(steps);

@@ -9,7 +9,7 @@ struct Seen {
   u32 time;
   u16 site;
   u16 thread : 10;
-  u16 is_relaxed : 1;     // a read that expects atomics beside it
+  u16 is_observed : 1;    // the latest atomic, if the thread looked at its result
   u16 follows_write : 1;  // a read that is ordered after a write of this launch
 };
 
@@ -18,8 +18,47 @@ struct Publication {
   u32 time, block_start;
   int thread;
   Fence fence;
+  Acquired flags;  // where it was published
 };
 static List<Publication> publications;
+// For each flag, what the threads that raised it had acquired. Flag 0 is none.
+static List<Acquired> passed_on;
+
+static void add_flag(Acquired& known, u32 flag, u32 time) {
+  known.latest = larger(known.latest, time);
+  int at = 0;
+  while (at < known.count && known.flags[at].flag != flag) at++;
+  if (at == MOST_FLAGS) {
+    for (int i = at = 0; i < MOST_FLAGS; i++)
+      if (known.flags[i].time < known.flags[at].time) at = i;
+    known.forgotten = larger(known.forgotten, known.flags[at].time);
+  } else if (at == known.count) {
+    known.count++;
+  } else {
+    time = larger(time, known.flags[at].time);
+  }
+  known.flags[at] = {flag, time};
+}
+
+static void merge(Acquired& known, const Acquired& more) {
+  known.latest = larger(known.latest, more.latest);
+  known.forgotten = larger(known.forgotten, more.forgotten);
+  for (int i = 0; i < more.count; i++) add_flag(known, more.flags[i].flag, more.flags[i].time);
+}
+
+static u32 time_of(const Acquired& known, u32 flag) {
+  for (int i = 0; i < known.count; i++)
+    if (known.flags[i].flag == flag) return known.flags[i].time;
+  return 0;
+}
+
+static bool has_acquired(const Publication& publication) {
+  const Acquired& flags = publication.flags;
+  if (flags.forgotten || me->acquired.forgotten >= publication.time) return true;
+  for (int i = 0; i < flags.count; i++)
+    if (time_of(me->acquired, flags.flags[i].flag) >= flags.flags[i].time) return true;
+  return false;
+}
 
 static bool covers(const Publication& publication, Seen seen) {
   const Fence& fence = publication.fence;
@@ -38,8 +77,8 @@ COLD bool was_published(Seen seen) {
   }
   for (i64 i = first; i < publications.count; i++) {
     const Publication& publication = publications[i];
-    if (publication.time > me->acquired || publication.block_start > seen.time) break;
-    if (covers(publication, seen)) return true;
+    if (publication.time > me->acquired.latest || publication.block_start > seen.time) break;
+    if (covers(publication, seen) && has_acquired(publication)) return true;
   }
   return false;
 }
@@ -49,13 +88,13 @@ HOT bool is_ordered(Seen seen, Access access, i64 space) {
     if (seen.thread == me->id) return true;
     if (seen.thread / WARP == me->id / WARP) {
       Warp& warp = warps[me->id / WARP];
-      LaneClocks& clocks = access == READ ? warp.reads : warp.writes;
+      LaneClocks& clocks = access == READ || access == RELAXED_READ ? warp.reads : warp.writes;
       if (seen.time < larger(clocks.all, clocks.of[me->id % WARP][seen.thread % WARP])) return true;
     }
   } else if (space == SHARED || seen.time >= block_start || seen.time == 0) {
     return true;  // an earlier block's shared memory was not this block's
   }
-  return me->acquired > seen.time && was_published(seen);
+  return me->acquired.latest > seen.time && was_published(seen);
 }
 
 static i64 block_of(Seen seen) {
@@ -73,23 +112,30 @@ EXPORT void opkit_fence(int, int is_for_grid) {
   me->has_fenced = me->has_unpublished_fence = true;
 }
 
-static void publish() {
-  if (!me->has_unpublished_fence) return;
-  publications.add() = {++now, block_start, me->id, me->fence};
-  me->has_unpublished_fence = false;
+// The running thread is about to write `flag` atomically.
+static void publish(u32 flag) {
+  merge(passed_on[flag], me->acquired);
+  if (!me->has_fenced) return;
+  if (me->has_unpublished_fence) {
+    me->publication = publications.count;
+    publications.add() = {++now, block_start, me->id, me->fence};
+    me->has_unpublished_fence = false;
+  }
+  Acquired& flags = publications[me->publication].flags;
+  if (!flags.forgotten && !time_of(flags, flag)) add_flag(flags, flag, flags.count ? ++now : now);
 }
 
 // Threads that synchronise pool what they have acquired, and can publish one another's fences.
 static void pool(Thread* first, int count, u32 lanes, bool is_barrier) {
-  u32 acquired = 0;
+  Acquired acquired = {};
   bool any_fence = false, is_for_grid = false;
   for (int i = 0; i < count; i++) {
     if (!(lanes >> i % WARP & 1)) continue;
-    acquired = larger(acquired, first[i].acquired);
+    if (first[i].acquired.latest) merge(acquired, first[i].acquired);
     any_fence |= first[i].has_unpublished_fence;
     is_for_grid |= first[i].has_unpublished_fence && first[i].fence.is_for_grid;
   }
-  for (int i = 0; i < count && (acquired || any_fence); i++) {
+  for (int i = 0; i < count && (acquired.latest || any_fence); i++) {
     if (!(lanes >> i % WARP & 1)) continue;
     first[i].acquired = acquired;
     if (!any_fence) continue;

@@ -11,11 +11,11 @@ template <class T> static void print(const char* format, T value) {
   launch->printed_size += larger(0ll, smaller(wanted, room - 1));
 }
 
-static char character(int site, u64 address) { return *opkit_read(site, address, 1, 1, 0); }
+static char character(int site, u64 address) { return *opkit_read(site, address, 1, 1, 0, 0); }
 
 template <class T> static T next_argument(int site, u64& arguments) {
   arguments = (arguments + sizeof(T) - 1) / sizeof(T) * sizeof(T) + sizeof(T);
-  return *(T*)opkit_read(site, arguments - sizeof(T), sizeof(T), 1, 0);
+  return *(T*)opkit_read(site, arguments - sizeof(T), sizeof(T), 1, 0, 0);
 }
 
 static bool is_one_of(char letter, const char* letters) {

@@ -1,4 +1,4 @@
-// The race detector. For each piece of memory it keeps two reads, two writes and two atomics, and
+// The race detector. For each piece of memory it keeps two accesses of each kind, and
 // asks whether those that conflict with a new access are ordered before it.
 #pragma once
 #include "ordering.h"
@@ -14,8 +14,9 @@ constexpr i64 PAGE = 4096;
 struct Page {
   bool is_used;
   int shift;
-  Pair* history[3];
-};  // by Access; null until there is one
+  Pair* history[ACCESS_KINDS];  // null until there is such an access
+  u32* flags;                   // the number of the flag at each byte, if any is one
+};
 
 // An access that has passed the checks on its address.
 struct Place {
@@ -37,13 +38,16 @@ COLD void narrow(Page& page, int shift) {
 }
 
 static void forget_history(Store& store) {
-  for (i64 i = 0; store.pages && i <= store.size / PAGE; i++)
+  for (i64 i = 0; store.pages && i <= store.size / PAGE; i++) {
     for (Pair* history : store.pages[i].history) free(history);
+    free(store.pages[i].flags);
+  }
   free(store.pages);
   store.pages = nullptr;
 }
 
 [[noreturn]] COLD void report_race(Party mine, Seen seen, Access kind, int region, i64 at) {
+  if (me->doubts) fail({"race", mine});
   Party other = {seen.site, block_of(seen), seen.thread, kind};
   fail_now({"race", mine, other, region, at - launch->regions[region].origin, 1});
 }
@@ -73,25 +77,38 @@ struct Piece {
     }
   }
 
-  INLINE Pair& own_history() const {
-    if (!page.history[access]) page.history[access] = zeroed<Pair>(PAGE >> page.shift);
-    return *past(access);
+  // Atomics of one block are atomic among themselves, whatever their scope.
+  INLINE void require_after_other_blocks(Access kind) const {
+    if (Pair* pair = past(kind)) {
+      Seen both[] = {pair->first, pair->second};
+      for (Seen seen : both)
+        if (seen.time < block_start && !follows(seen, kind)) race(seen, kind);
+    }
+  }
+
+  INLINE Pair& history(Access kind) const {
+    if (!page.history[kind]) page.history[kind] = zeroed<Pair>(PAGE >> page.shift);
+    return *past(kind);
   }
 
   Seen seen() const { return {now, u16(place.site), u16(me->id), 0, 0}; }
 
-  INLINE void remember(Seen seen) const {
-    Pair& pair = own_history();
-    (follows(pair.first, access) ? pair.first : pair.second) = seen;
+  INLINE void remember(Seen seen, Access kind) const {
+    Pair& pair = history(kind);
+    if (kind == ATOMIC) pair.first.is_observed = pair.second.is_observed = false;  // no longer last
+    (follows(pair.first, kind) ? pair.first : pair.second) = seen;
   }
 };
 
-template <class Check> HOT void each_piece(const Place& place, Access access, Check check) {
-  Store& store = *place.store;
+HOT Page& page_of(Store& store, i64 at) {
   if (!store.pages) store.pages = zeroed<Page>(store.size / PAGE + 1);
+  return store.pages[u64(at) / PAGE];
+}
+
+template <class Check> HOT void each_piece(const Place& place, Access access, Check check) {
   int shift = __builtin_ctzll(place.at | place.size | 16);
   for (i64 at = place.at; at < place.at + place.size;) {
-    Page& page = store.pages[u64(at) / PAGE];
+    Page& page = page_of(*place.store, at);
     if (!page.is_used || shift < page.shift) narrow(page, shift);
     check(Piece{place, page, at, access});
     at += 1 << page.shift;
@@ -107,6 +124,26 @@ HOT bool require_after_a_write(const Piece& piece) {
   piece.race(writes->first, WRITE);
 }
 
+static bool is_mine(Seen seen) { return seen.thread == me->id && seen.time == now; }
+
+// The running thread has read what an atomic wrote here at `time`.
+static void acquire(const Place& place, u32 time) {
+  u32* flags = page_of(*place.store, place.at).flags;
+  if (u32 flag = flags ? flags[place.at % PAGE] : 0) {
+    merge(me->acquired, passed_on[flag]);
+    add_flag(me->acquired, flag, time);
+  }
+}
+
+static void release(const Place& place) {
+  if (!me->has_fenced && !me->acquired.latest) return;
+  u32*& flags = page_of(*place.store, place.at).flags;
+  if (!flags) flags = zeroed<u32>(PAGE);
+  u32& flag = flags[place.at % PAGE];
+  if (!flag) flag = passed_on.count, passed_on.add() = {};
+  publish(flag);
+}
+
 static Seen newest(const Pair& pair) {
   return pair.second.time >= pair.first.time ? pair.second : pair.first;
 }
@@ -115,26 +152,43 @@ HOT void check_read(const Place& place, bool is_relaxed, bool acquires) {
   each_piece(place, READ, [&](const Piece& piece) {
     Seen seen = piece.seen();
     seen.follows_write = require_after_a_write(piece);
-    seen.is_relaxed = is_relaxed;
     if (Pair* atomics = piece.past(ATOMIC)) {
-      if (!is_relaxed) piece.require_after(ATOMIC);
-      if (acquires) me->acquired = larger(me->acquired, newest(*atomics).time);
+      if (is_relaxed) piece.require_after_other_blocks(BLOCK_ATOMIC);
+      else piece.require_after(ATOMIC);
+      if (acquires) acquire(place, newest(*atomics).time);
     }
-    piece.remember(seen);
+    piece.remember(seen, is_relaxed ? RELAXED_READ : READ);
   });
 }
 
-static void check_atomic(const Place& place) {
-  each_piece(place, ATOMIC, [&](const Piece& piece) {
+// What the running thread learns if it looks at the result of its latest atomic.
+static struct {
+  Place place;
+  u32 time;
+} latest_atomic;
+
+static void check_atomic(const Place& place, bool is_for_block) {
+  release(place);
+  latest_atomic = {place};
+  each_piece(place, is_for_block ? BLOCK_ATOMIC : ATOMIC, [&](const Piece& piece) {
     require_after_a_write(piece);
-    if (Pair* reads = piece.past(READ)) {
-      Seen both[] = {reads->first, reads->second};
-      for (Seen seen : both)
-        if (!seen.is_relaxed && !piece.follows(seen, READ)) piece.race(seen, READ);
+    piece.require_after(READ);
+    piece.require_after_other_blocks(BLOCK_ATOMIC);
+    if (is_for_block) {
+      piece.require_after_other_blocks(ATOMIC);
+      piece.require_after_other_blocks(RELAXED_READ);
+      piece.remember(piece.seen(), BLOCK_ATOMIC);
     }
-    if (Pair* atomics = piece.past(ATOMIC))
-      me->acquired = larger(me->acquired, newest(*atomics).time);
-    piece.remember(piece.seen());
+    latest_atomic.time = larger(latest_atomic.time, newest(piece.history(ATOMIC)).time);
+    piece.remember(piece.seen(), ATOMIC);
+  });
+}
+
+EXPORT void opkit_observe(int) {
+  acquire(latest_atomic.place, latest_atomic.time);
+  each_piece(latest_atomic.place, ATOMIC, [&](const Piece& piece) {
+    Pair& atomics = piece.history(ATOMIC);
+    (is_mine(atomics.first) ? atomics.first : atomics.second).is_observed = true;
   });
 }
 
@@ -144,25 +198,38 @@ HOT bool is_echo(const Piece& piece, Pair& writes, const char* value) {
   if (piece.follows(rival, WRITE)) return false;
   const char* stored = piece.place.store->data + piece.at;
   if (__builtin_memcmp(stored, value, 1 << piece.page.shift)) piece.race(rival, WRITE);
-  if (Pair* reads = piece.past(READ)) {
-    Seen both[] = {reads->first, reads->second};
-    for (Seen seen : both)
-      if (!seen.follows_write && !piece.follows(seen, READ)) piece.race(seen, READ);
+  Access kinds[] = {READ, RELAXED_READ};
+  for (Access kind : kinds) {
+    if (Pair* reads = piece.past(kind)) {
+      Seen both[] = {reads->first, reads->second};
+      for (Seen seen : both)
+        if (!seen.follows_write && !piece.follows(seen, kind)) piece.race(seen, kind);
+    }
   }
   writes = {rival, piece.seen()};
   return true;
 }
 
+// Atomics on one address form a chain. A thread that has looked at its result can tell that it came
+// last, as the last block of a reduction does, and whoever follows that one follows them all.
+COLD void require_after_atomics(const Piece& piece, const Pair& atomics) {
+  Seen both[] = {atomics.first, atomics.second};
+  for (Seen seen : both)
+    if (seen.is_observed && piece.follows(seen, ATOMIC)) return;
+  piece.require_after(ATOMIC);
+}
+
 HOT void check_write(const Place& place, const char* value) {
   each_piece(place, WRITE, [&](const Piece& piece) {
-    // Atomics on one address form a chain, so whoever follows the last one follows them all.
     Pair* atomics = piece.past(ATOMIC);
-    if (atomics && !piece.follows(newest(*atomics), ATOMIC)) piece.race(newest(*atomics), ATOMIC);
-    Pair& writes = piece.own_history();
+    if (atomics && atomics->first.time) require_after_atomics(piece, *atomics);
+    Pair& writes = piece.history(WRITE);
     if (is_echo(piece, writes, value + (piece.at - place.at))) return;
     piece.require_after(READ);
+    piece.require_after(RELAXED_READ);
     writes = {piece.seen(), {}};
-    if (Pair* reads = piece.past(READ)) *reads = {};
-    if (atomics) *atomics = {};
+    Access superseded[] = {READ, ATOMIC, RELAXED_READ, BLOCK_ATOMIC};
+    for (Access kind : superseded)
+      if (Pair* pair = piece.past(kind)) *pair = {};
   });
 }

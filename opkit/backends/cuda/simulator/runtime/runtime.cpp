@@ -48,11 +48,14 @@ static void start_block() {
   barriers = 0;
   for (Thread* thread = threads; thread < threads + thread_count; thread++) {
     thread->state = NEW;
-    thread->site = thread->polls = thread->local_count = thread->acquired = 0;
+    thread->site = thread->polls = thread->path = thread->call_count = 0;
+    thread->acquired.latest = thread->acquired.forgotten = thread->acquired.count = 0;
+    thread->doubts = guesses[thread->id].count = 0;
     thread->is_paused = thread->is_returning = thread->has_fenced = thread->has_unpublished_fence =
         false;
   }
-  for (Warp& warp : warps) warp.undefined = {};
+  origin_count = 0;
+  is_shared_shadowed = false;
   Store& shared = launch->stores[0];
   __builtin_memset(shared.written, 0, shared.size);
   start_watch();
@@ -100,7 +103,8 @@ static void start_launch() {
   launch->stack_bytes = stack_bytes;
   launch->printed = printed;
   __builtin_memset(warps, 0, (thread_count + WARP - 1) / WARP * sizeof(Warp));
-  now = block_starts.count = publications.count = 0;
+  now = block_starts.count = publications.count = passed_on.count = 0;
+  passed_on.add() = {};
   suspected = doomed = {};
   if (launch->counters) instructions = zeroed<Instruction>(2 * launch->site_count);
 }

@@ -2,12 +2,13 @@
 #pragma once
 #include "interface.h"
 
-constexpr int WARP = 32, MOST_THREADS = 1024, MOST_LOCALS = 64;
+constexpr int WARP = 32, MOST_THREADS = 1024, MOST_CALLS = 16, MOST_FLAGS = 8;
 
 template <class T> T larger(T a, T b) { return a > b ? a : b; }
 template <class T> T smaller(T a, T b) { return a < b ? a : b; }
 
 [[noreturn]] static void out_of_memory();
+static Fault use_of(u8 origin, int site);
 
 template <class T> T* zeroed(i64 count) {
   T* items = (T*)calloc(larger(count, 1ll), sizeof(T));
@@ -33,26 +34,35 @@ struct Fence {
   u32 block, warp, thread;
   bool is_for_grid;
 };
-struct Local {
-  char* data;
-  i64 size;
-  int site;
+
+// A flag is an address at which an atomic has followed a fence. This says which flags a thread has
+// read, itself or by way of others, and when. Of those that do not fit, it keeps only the time.
+struct Acquired {
+  u32 latest, forgotten;
+  int count;
+  struct { u32 flag, time; } flags[MOST_FLAGS];
 };
 
 struct Thread {
   Context context;
   char* stack;
   u32 index[3];
-  int id, site, operation, source, polls, local_count;
+  int id, site, operation, source, polls;
   State state;
   bool is_paused;     // in the middle of polling
   bool is_returning;  // its last step was a `return` statement
   bool has_fenced, has_unpublished_fence;
   u32 mask;
-  u32 acquired;  // it has seen all that was published up to this time
+  i64 publication;  // that of its latest fence
   u64 value;     // what it brings to a barrier or a warp operation, then what it takes away
   Fence fence;
-  Local locals[MOST_LOCALS];
+  Acquired acquired;
+  u64 shadow;  // of `value`, in a shuffle
+  // How it came to a barrier: a hash of the calls and of the loops' turns, and the calls' sites.
+  u64 path, turns;
+  int call_count, calls[MOST_CALLS];
+  int doubts;  // how many branches on undefined values it is in
+  u8 doubt;    // the origin of the first of them
 };
 
 // For each lane, the time before which each other lane's accesses are ordered before its own.
@@ -62,7 +72,6 @@ struct LaneClocks {
 
 struct Warp {
   LaneClocks writes, reads;
-  Party undefined, absent;  // the last shuffle that read a lane which took no part, and that lane
 };
 
 static Launch* launch;
@@ -97,7 +106,8 @@ static void yield(State state) {
 }
 
 // After a suspect read this may be a mere consequence, so the other threads still get their turn.
-[[noreturn]] COLD void fail(const Fault& fault) {
+[[noreturn]] COLD void fail(Fault fault) {
+  if (me->doubts) fault = use_of(me->doubt, fault.party.site);
   if (!suspected.reason) fail_now(fault);
   doomed = fault;
   yield(RETURNED);
