@@ -81,7 +81,7 @@ def current() -> ShapeEnv:
 
 @contextmanager
 def recording(shape_env: ShapeEnv | None) -> Iterator[Any]:
-    """Collect conditions in `shape_env`. Without one, a shape means "if the call can run at all"."""
+    """Collect conditions in it. Without one, a shape means "if the call can run at all"."""
     outer, local.shape_env = local.shape_env, shape_env
     try:
         yield shape_env

@@ -90,7 +90,7 @@ class Report:
 
 
 def requirements(shape_env: ShapeEnv, nodes: Iterable[str]) -> list[Requirement]:
-    """The shape environment's conditions on the inputs' sizes, less those that the later ones imply.
+    """The conditions on the inputs' sizes, less those that the later ones imply.
 
     Each was simplified by the earlier ones when it arose, so one pass backwards does the rest.
     """
