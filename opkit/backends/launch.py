@@ -8,13 +8,13 @@ be printed, kept for the next call, or made part of a compiled graph's.
     loop[ok::exp(self)](%0, %1)
 """
 
-import ctypes
+import contextvars
 import math
 import struct
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import itemgetter
-from typing import Literal, NamedTuple, Self, TypeAlias, cast
+from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, cast
 
 import numpy as np
 
@@ -24,15 +24,18 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.dtypes import Array, DType
 from opkit.core.layouts import dense_strides
-from opkit.core.tensor import Tensor, new_tensor
+from opkit.core.tensor import Tensor, host_array, new_tensor
 
 Operand: TypeAlias = Tensor | int | float  # what a slot holds while a schedule runs
-# For each slot, in 8 bytes: the address of a tensor, or a number.
-Words: TypeAlias = "bytes | ctypes.Array[ctypes.c_int64]"
-Runner: TypeAlias = Callable[[Sequence[Operand], Words], object]
+# A loaded launch. Native code on the CPU is called with the slots' words, of 8 bytes each: a
+# tensor's address, or a number. Any other launch is called with the operands themselves.
+Runner: TypeAlias = Callable[[Any], object]
 
 VECTOR_BYTES = 16  # a GPU's widest load, whose address must be a multiple of it
 _NUMBER_CODES = {"f": "d", "i": "q", "b": "?7x"}  # by the kind of dtype, for `struct`
+# Running in a copy of this context is np.errstate(all="ignore"), at a tenth of the cost.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 class Declined(Exception):
@@ -119,6 +122,7 @@ class Launch:
 
     name: str
     arguments: tuple[object, ...]
+    takes_words: ClassVar[bool] = False  # see Runner
 
     @property
     def buffers(self) -> list[Buffer]:
@@ -148,13 +152,34 @@ def _shortened(text: str) -> str:
 
 @dataclass(frozen=True, repr=False)
 class PythonLaunch(Launch):
-    """A NumPy kernel, a check, or a user's function. It gets a tensor for each buffer."""
+    """A Python function, such as a check or a user's kernel. It gets a tensor for each buffer."""
 
     function: Callable[..., object]
 
     def load(self, slots: Sequence[Buffer]) -> Runner:
         function, pick = self.function, picker(self.buffers, slots)
-        return lambda operands, _: function(*pick(operands))
+        return lambda operands: function(*pick(operands))
+
+
+@dataclass(frozen=True, repr=False)
+class NumpyLaunch(PythonLaunch):
+    """It gets arrays. Overflow and NaN are results, so NumPy does not warn of them."""
+
+    def load(self, slots: Sequence[Buffer]) -> Runner:
+        function, pick = self.function, picker(self.buffers, slots)
+
+        def run(operands: Sequence[Operand]) -> None:
+            arrays = []
+            for each in pick(operands):
+                arrays.append(host_array(each) if type(each) is Tensor else as_array(each))
+            _QUIET.copy().run(function, *arrays)
+
+        return run
+
+
+def as_array(operand: Operand) -> Array:
+    """A CPU tensor's own memory, or a number as a 0-dim array."""
+    return host_array(operand) if isinstance(operand, Tensor) else np.asarray(operand)
 
 
 def picker(
@@ -251,23 +276,29 @@ class Schedule:
         self.launches += [launch.moved(lambda b: _within(b, homes)) for launch in other.launches]
 
     def run(self, operands: list[Operand]) -> None:
-        """Run every launch. All are compiled first, so a compile error leaves `out` alone."""
-        loaded = self._loaded or self._load()
-        if loaded.own:
-            device = self.device
-            own = [x if type(x) is Tensor else new_tensor(x, device) for x in loaded.own]  # type: ignore[arg-type]
-            operands = operands + own
-        words = loaded.pack(*map(word, operands)) if loaded.pack else b""
-        for runner in loaded.runners:
-            runner(operands, words)
+        """Run every launch. All are compiled first, so a compile error leaves `out` alone.
+
+        The schedule's own slots are appended to `operands`.
+        """
+        runners, own, pack = self._loaded or self._load()
+        for each in own:
+            operands.append(each if isinstance(each, Tensor) else new_tensor(each, self.device))
+        words = None
+        if pack:
+            values = []
+            for operand in operands:  # in CPython, a plain loop is the quickest way to call
+                values.append(word(operand))
+            words = pack(*values)
+        for runner, takes_words in runners:
+            runner(words if takes_words else operands)
 
     def _load(self) -> "_Loaded":
         own = self.constants | self.scratch_slots
         pack = None
-        if self.device is CPU and not all(isinstance(x, PythonLaunch) for x in self.launches):
+        if any(launch.takes_words for launch in self.launches):
             codes = (_NUMBER_CODES[x.dtype.kind] if x.home == "number" else "q" for x in self.slots)
             pack = struct.Struct("=" + "".join(codes)).pack
-        runners = [launch.load(self.slots) for launch in self.launches]
+        runners = [(launch.load(self.slots), launch.takes_words) for launch in self.launches]
         self._loaded = _Loaded(runners, [own[slot] for slot in sorted(own)], pack)
         return self._loaded
 
@@ -285,7 +316,7 @@ class Schedule:
 
 
 class _Loaded(NamedTuple):
-    runners: list[Runner]
+    runners: list[tuple[Runner, bool]]  # each with whether it takes words
     own: list[Tensor | TensorDescriptor]  # the constants and the scratch, in the order of the slots
     pack: Callable[..., bytes] | None  # makes the words, if a launch is native code on the CPU
 
@@ -299,8 +330,9 @@ def word(operand: Operand) -> int | float:
     """What native code is told of an operand: the address of its first element, or its value."""
     if not isinstance(operand, Tensor):
         return operand
-    address = operand.storage.address
-    return address + operand.offset * operand.dtype.itemsize if operand.offset else address  # type: ignore[return-value]
+    if not operand.offset:
+        return operand.storage.address
+    return operand.storage.address + int(operand.offset) * operand.dtype.itemsize
 
 
 def misalignment(tensor: Tensor) -> int:

@@ -52,7 +52,7 @@ class Storage:
         start, other_start = self.address, other.address
         if not (start and other_start):
             return self is other
-        return bool(-other.nbytes < other_start - start < self.nbytes)
+        return -other.nbytes < other_start - start < self.nbytes  # type: ignore[return-value,unused-ignore]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.device, self.buffer, self.nbytes)

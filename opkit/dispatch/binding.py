@@ -35,6 +35,7 @@ class Binder:
         self.tensor_places = [i for i, a in enumerate(arguments) if _brings_keys(a.type)]
         self._required = sum(argument.default_text is None for argument in arguments)
         self._count = len(arguments)
+        self.counts = range(self._required, self.positional + 1)  # of a call with no keywords
 
     def could_take(self, count: int, kwargs: dict[str, Any]) -> bool:
         """A quick test by the count and the keywords alone, for choosing among overloads."""

@@ -41,7 +41,7 @@ class Overloads:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         for op in registry.overloads.get(self.__name__, ()):  # the usual case, kept short
             binder = op.binder
-            if binder.could_take(len(args), kwargs):
+            if len(args) in binder.counts if not kwargs else binder.could_take(len(args), kwargs):
                 try:
                     stack = binder.bind(args, kwargs)
                 except ArgumentError:

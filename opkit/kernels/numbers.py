@@ -6,12 +6,10 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-from opkit.backends.launch import Operand
 from opkit.core import dtypes
 from opkit.core.dims import SymDim
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import InvalidValueError, ShapeError
-from opkit.core.tensor import Tensor, host_array
 
 
 def number_array(number: Any) -> Array:
@@ -46,9 +44,8 @@ def round_step_in_c(expression: str, dtype: DType) -> str:
     return f"ok::to<T>(ok::to<ok::{dtype.name}>({expression}))" if is_narrow else f"({expression})"
 
 
-def converted(operand: Operand, casts: Sequence[DType]) -> Array:
-    """A number or a CPU tensor as an array that has been through each of `casts` in turn."""
-    array = host_array(operand) if isinstance(operand, Tensor) else number_array(operand)
+def converted(array: Array, casts: Sequence[DType]) -> Array:
+    """The array after each of `casts` in turn."""
     for dtype in casts:
         if array.dtype is not dtype:
             array = dtypes.cast(array, dtype)

@@ -149,7 +149,7 @@ def run(
                 state, regions.buffer_info()[0], len(arguments), *items, *settings, 0, 0
             )
             try:
-                job((), words)
+                job(words)
             except KernelFault as crash:
                 raise _fault(program.source, build, state, arguments, crash) from None
 

@@ -88,6 +88,7 @@ class CpuLaunch(Launch):
     kernel: Kernel
     count: int
     cost: float = 1.0
+    takes_words = True
 
     def load(self, slots: Sequence[Buffer]) -> Runner:
         program = self.kernel._compiled()

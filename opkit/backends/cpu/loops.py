@@ -39,6 +39,7 @@ class LoopLaunch(Launch):
     """Its arguments are the loop's inputs, which broadcast, and then its outputs."""
 
     loop: Loop
+    takes_words = True
 
     @property
     def source(self) -> str:

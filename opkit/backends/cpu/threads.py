@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import math
 import os
 import threading
@@ -11,7 +12,7 @@ from pathlib import Path
 from opkit.backends import sources
 from opkit.backends.cpu import cache, codegen
 from opkit.backends.cuda.faults import KernelFault
-from opkit.backends.launch import Operand, Runner, Words
+from opkit.backends.launch import Runner
 from opkit.core.errors import ArgumentError, InvalidValueError
 
 MOST_THREADS = sources.constant(codegen.FOLDER / "pool.cpp", "max_threads")
@@ -98,11 +99,8 @@ def job(
     chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
     most_threads = min(count, int(work // _WORK_PER_THREAD))
     record = array.array("q", [address(task), count, chunk, most_threads, *fields]).tobytes()
-    run = runtime().run
-
-    def runner(_: Sequence[Operand], words: Words, kept: object = keeps) -> None:
-        run(record, words)
-
+    runner = functools.partial(runtime().run, record)
+    vars(runner)["kept"] = keeps
     return runner
 
 

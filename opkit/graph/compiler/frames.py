@@ -25,7 +25,7 @@ class Step(NamedTuple):
     """A node, ready to run in any frame."""
 
     node: Node
-    runners: list[Runner] | None  # one for each launch; None for a fallback node
+    runners: list[tuple[Runner, bool]] | None  # as in a Schedule; None for a fallback node
     fresh: list[tuple[int, TensorDescriptor]]  # the slots outside the arena that it fills
     dying: list[int | Value]  # the slots outside the arena, and other values, last used here
 
@@ -46,7 +46,7 @@ def load_steps(layout: Layout, offsets: Mapping[int, int]) -> list[Step]:
         if node in layout.fallbacks:
             steps.append(Step(node, None, [], dying))
             continue
-        runners = [launch.load(schedule.slots) for launch in layout.launches[node]]
+        runners = [(each.load(schedule.slots), each.takes_words) for each in layout.launches[node]]
         made = [(layout.buffers[v].slot, layout.tensors[v].descriptor) for v in node.outputs]
         made += [(slot, schedule.scratch_slots[slot]) for slot in layout.scratch[node]]
         steps.append(Step(node, runners, [each for each in made if each[0] not in lasting], dying))
@@ -86,8 +86,8 @@ class Frame:
         else:
             for slot, descriptor in fresh:
                 self._fill(slot, new_tensor(descriptor, CPU))
-            for runner in runners:
-                runner(self._operands, self._words)
+            for runner, takes_words in runners:
+                runner(self._words if takes_words else self._operands)
         for key in dying:
             if isinstance(key, Value):
                 del self._unplanned[key]

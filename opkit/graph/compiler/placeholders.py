@@ -66,4 +66,4 @@ def specialized(
     assert isinstance(definition, Computation)
     call = definition.specialization(stack, CPU)
     assert call.schedule is not None
-    return call.schedule, call.inputs(stack)
+    return call.schedule, call.operands(stack)

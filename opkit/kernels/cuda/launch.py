@@ -19,7 +19,7 @@ from opkit.backends.launch import (
     Operand,
     Runner,
     Schedule,
-    Words,
+    as_array,
     picker,
 )
 from opkit.backends.loop_ir import c_type, stored
@@ -63,11 +63,11 @@ class CudaLaunch(Launch):
         pick = picker([*buffers.values()], slots)
 
         @np.errstate(all="ignore")
-        def run(operands: Sequence[Operand], _: Words) -> None:
+        def run(operands: Sequence[Operand]) -> None:
             values = list(arguments)
             for place, operand in zip(buffers, pick(operands), strict=True):
                 casts = self.casts.get(place)
-                values[place] = converted(operand, casts).item() if casts else operand
+                values[place] = converted(as_array(operand), casts).item() if casts else operand
             self.kernel.launch(self.grid, self.block, *values, timeout=_SECONDS_A_BLOCK)
 
         return run

@@ -1,6 +1,6 @@
 """From a plan to launches: the step that chooses a kernel library, for the CPU and CUDA alike."""
 
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
@@ -9,7 +9,8 @@ from opkit.backends.launch import Buffer, Declined, Operand, Schedule, misalignm
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.errors import ShapeError
-from opkit.core.tensor import MOST_AXES, Tensor, new_tensor, require_few_axes
+from opkit.core.storage import allocate
+from opkit.core.tensor import MOST_AXES, Tensor, require_few_axes
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.nested import located, on_tensors
 from opkit.kernels import libraries
@@ -40,11 +41,14 @@ class Specialization:
     has_lists: bool = False  # whether one of those arguments holds tensors, and is not one itself
     in_place: bool = False  # whether a result may be an input, element for element
 
-    def inputs(self, args: Stack) -> list[Operand]:
+    def operands(self, args: Stack) -> list[Operand]:
         """The schedule's first operands, out of a call's arguments."""
         if self.has_lists:
             return [tensor for place in self.places for _, tensor in located(args[place])]
-        return [*map(args.__getitem__, self.places)]
+        operands = []
+        for place in self.places:
+            operands.append(args[place])
+        return operands
 
 
 class Computation(Definition[PlanType]):
@@ -90,12 +94,8 @@ class Computation(Definition[PlanType]):
 
     def specialization(self, args: Stack, device: Device) -> Specialization:
         """The specialization of a functional call, from the cache if the call has been seen."""
-        key = self, cache_key(args, self.any_value, self.unless_plain_cpu(device))
+        key = self, libraries.local.library, call_key(args, self.any_value), placement(args, device)
         return cast(Specialization, cache.get(key)) or remember(key, self._specialize(args, device))
-
-    def unless_plain_cpu(self, device: Device) -> Device | None:
-        """The device as `cache_key` wants it. A copy to the CPU may read from another."""
-        return None if device is CPU and not self.crosses_devices else device
 
     def _specialize(self, args: Stack, device: Device) -> Specialization:
         plan = self.plan(args)
@@ -181,17 +181,15 @@ class Computation(Definition[PlanType]):
         """Allocate a call's results, and run its launches."""
         if call.schedule is None:
             return self.compute_open(cast(PlanType, call.plan), args, device)
-        operands, results = call.inputs(args), []
+        operands, results = call.operands(args), []
         for descriptor in call.plan.results:
-            results.append(new_tensor(descriptor, device))
-        call.schedule.run(operands + results)
+            results.append(Tensor(descriptor, allocate(device, descriptor.nbytes), 0, "unbound"))
+        operands += results
+        call.schedule.run(operands)
         return results
 
 
-def cache_key(args: Stack, any_value: Collection[int], device: Device | None) -> Hashable:
-    """Everything that a specialization depends on. The device is None if all is on the CPU."""
-    key = libraries.local.library, call_key(args, any_value)
-    if device is None:
-        return key
+def placement(args: Stack, device: Device) -> Hashable:
+    """What a specialization off the CPU depends on besides descriptors: devices and alignment."""
     homes = [(tensor.storage.device, tensor) for tensor in tensors_in(args)]
-    return key, device, *[(home, home is CPU or misalignment(tensor)) for home, tensor in homes]
+    return device, *[(home, home is CPU or misalignment(tensor)) for home, tensor in homes]

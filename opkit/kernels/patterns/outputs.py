@@ -1,6 +1,7 @@
 """The `out=` contract. All checks come before any change, so a refusal leaves `out` alone."""
 
 from collections.abc import Callable, Sequence
+from itertools import combinations
 from typing import Literal, TypeAlias
 
 from opkit.backends.launch import Operand
@@ -73,17 +74,16 @@ class Destination:
 
 def can_write(outs: Sequence[Tensor], inputs: Sequence[Operand], in_place: bool) -> bool:
     """Whether a kernel can write straight into `outs`, without spoiling what it has yet to read."""
-    for place, out in enumerate(outs):
-        if not out.storage.writable:
+    for out in outs:
+        storage = out.storage
+        if not storage.writable:
             return False
         for other in inputs:
-            if isinstance(other, Tensor) and out.storage.may_overlap(other.storage):
+            if isinstance(other, Tensor) and storage.may_overlap(other.storage):
                 found = overlap(out, other)
                 if found is Overlap.PARTIAL or (found is Overlap.FULL and not in_place):
                     return False
-        if place and any(overlap(out, other) is not Overlap.NO for other in outs[:place]):
-            return False
-    return True
+    return len(outs) == 1 or all(overlap(*pair) is Overlap.NO for pair in combinations(outs, 2))
 
 
 def resize_out(out: Tensor, shape: Sequence[Dim]) -> None:

@@ -17,10 +17,11 @@ from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.schema import Alias, Argument, Schema, Type
 from opkit.dispatch.table import EXPLICIT, Kernel
 from opkit.dispatch.tracing import note_library, tracers
+from opkit.kernels import libraries
 from opkit.kernels.fallback import cpu_fallback
 from opkit.kernels.libraries import CPU_FALLBACK
-from opkit.kernels.patterns.computation import Computation, Specialization, cache_key
-from opkit.kernels.patterns.definition import Plan, cache, remember
+from opkit.kernels.patterns.computation import Computation, Specialization, placement
+from opkit.kernels.patterns.definition import Plan, cache, call_key, remember
 from opkit.kernels.patterns.outputs import Destination, can_write, common_device
 
 Returned: TypeAlias = Tensor | tuple[Tensor | None, ...]
@@ -40,29 +41,16 @@ class Overload:
         self.names = [argument.name for argument in schema.arguments]
         self.written = {a.name: i for i, a in enumerate(schema.arguments) if a.type.is_written}
         self.in_place = 0 in self.written.values() and not schema.arguments[0].kwarg_only
-        self._out_places = [*self.written.values()]
         varying = (definition.names[place] for place in definition.any_value)
         self._any_value = {self.names.index(name) for name in varying if name in self.names}
 
-    def cpu(self, op: Operator, keys: KeySet, stack: Stack) -> Returned:
-        return self._run(op, keys, stack, CPU, None)
-
-    def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Returned:
-        """For CUDA, where "sim" and "cuda" share a key, and for copies between devices."""
-        if keys & BACKEND_BITS == _CPU_BIT and not self._asks_for_other_memory(stack):
-            return self._run(op, keys, stack, CPU, None)
-        device = self._device(op, stack)
-        if device is META:
-            return self.meta(op, keys, stack)
-        return self._run(op, keys, stack, device, device)
-
-    def _run(
-        self, op: Operator, keys: KeySet, stack: Stack, device: Device, keyed: Device | None
-    ) -> Returned:
+    def run(self, op: Operator, keys: KeySet, stack: Stack, device: Device = CPU) -> Returned:
         """Look the call's launches up, or specialize it; then run them."""
-        key = self, cache_key(stack, self._any_value, keyed)
+        key: tuple[Hashable, ...] = self, libraries.local.library, call_key(stack, self._any_value)
+        if device is not CPU or keys & BACKEND_BITS != _CPU_BIT:
+            key += (placement(stack, device),)
         try:
-            call = cache.get(key) or self._specialize(key, stack, device)
+            call = cache.get(key) or remember(key, self._specialize(stack, device))
             if tracers:
                 note_library(call.library)
             if call.library is CPU_FALLBACK:
@@ -79,38 +67,45 @@ class Overload:
             return cpu_fallback(op, keys, stack)  # type: ignore[no-any-return]
         return results[0] if len(results) == 1 else self._several(call.plan, results)
 
-    def _specialize(self, key: Hashable, stack: Stack, device: Device) -> Specialization:
+    def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Returned:
+        """For CUDA, where "sim" and "cuda" share a key, and for copies between devices."""
+        is_on_cpu = keys & BACKEND_BITS == _CPU_BIT and not self._asks_for_other_memory(stack)
+        device = CPU if is_on_cpu else self._device(op, stack)
+        return self.meta(op, keys, stack) if device is META else self.run(op, keys, stack, device)
+
+    def _specialize(self, stack: Stack, device: Device) -> Specialization:
+        """Its places are those of this schema's stack, and end with the written tensors'."""
         args = self._functional_args(stack)
         to = self._destination(self.definition.plan(args), stack, args)
         if to is None or to.resizes:
             call = self.definition.specialization(args, device)
-            return remember(key, replace(call, schedule=None) if self.written else call)
-        call = self.definition.specialization_into(args, device, [*self._outs(stack).values()])
+            return replace(call, schedule=None) if self.written else call
+        call = self.definition.specialization_into(args, device, self._outs(stack))
         names = [self.definition.names[place] for place in call.places]
         if not set(names) <= set(self.names):  # a number that this schema leaves at its default
-            return remember(key, replace(call, schedule=None))
-        return remember(key, replace(call, places=tuple(map(self.names.index, names))))
+            return replace(call, schedule=None)
+        return replace(call, places=(*map(self.names.index, names), *self.written.values()))
 
     def _into_outs(self, call: Specialization, stack: Stack, device: Device) -> Sequence[Tensor]:
         """Write straight into the caller's tensors if that is safe, or else by way of new ones."""
-        outs = [*map(stack.__getitem__, self._out_places)]
         if call.schedule is not None:
-            inputs = call.inputs(stack)
-            if can_write(outs, inputs, call.in_place):
-                call.schedule.run(inputs + outs)
+            operands = call.operands(stack)
+            outs: list[Any] = operands[-len(self.written) :]
+            if can_write(outs, operands[: -len(outs)], call.in_place):
+                call.schedule.run(operands)
                 return outs
         args = self._functional_args(stack)
         to = self._destination(call.plan, stack, args)
         call = self.definition.specialization(args, device)
         if to is not None and call.schedule is not None and not call.schedule.launches:
             to.tensors()  # the results have no elements, or none that are written
-            return outs
+            return self._outs(stack)
         results = self.definition.compute(call, args, device)
         plan = replace(call.plan, results=tuple(r.descriptor for r in results), open_axes=())
         to = to or self._destination(plan, stack, args)
         assert to is not None
         to.store([result for place, result in enumerate(results) if place not in plan.masked])
-        return outs
+        return self._outs(stack)
 
     def meta(self, op: Operator, keys: KeySet, stack: Stack) -> Returned:
         self._device(op, stack)
@@ -122,7 +117,7 @@ class Overload:
                 plan = replace(plan, results=tuple(r.descriptor for r in found), open_axes=())
             if to := self._destination(plan, stack, args):
                 to.tensors()
-                results = [*self._outs(stack).values()]
+                results = self._outs(stack)
             else:
                 results = [new_tensor(result, META) for result in plan.results]
         except OpkitError as error:
@@ -142,8 +137,7 @@ class Overload:
         self._destination(plan, stack, args)
         if device is META:
             return Reasons(plan.why)
-        cached = self, cache_key(stack, self._any_value, self.definition.unless_plain_cpu(device))
-        call = cache.get(cached) or self._specialize(cached, stack, device)
+        call = self._specialize(stack, device)
         schedule = call.schedule or self.definition.specialization(args, device).schedule
         return Reasons(plan.why, call.library, call.why, schedule)
 
@@ -151,8 +145,8 @@ class Overload:
         masked = () if self.written else plan.masked
         return tuple(None if place in masked else each for place, each in enumerate(results))
 
-    def _outs(self, stack: Stack) -> dict[str, Tensor]:
-        return {name: stack[place] for name, place in self.written.items()}
+    def _outs(self, stack: Stack) -> list[Tensor]:
+        return [stack[place] for place in self.written.values()]
 
     def _destination(self, plan: Plan, stack: Stack, args: Stack) -> Destination | None:
         """The caller's tensors, checked; None if there are none, or their shapes are not known."""
@@ -160,7 +154,8 @@ class Overload:
             return None
         self.definition.check_out(args)
         wanted = [place for place in range(len(plan.results)) if place not in plan.masked]
-        outs, results = [*self._outs(stack).items()], [plan.results[place] for place in wanted]
+        outs = [*zip(self.written, self._outs(stack), strict=True)]
+        results = [plan.results[place] for place in wanted]
         policy = self.definition.out_dtype
         return Destination(dict(outs[place] for place in wanted), results, policy, self.in_place)
 
@@ -231,7 +226,7 @@ def _register(
 ) -> Operator:
     overload = Overload(definition, schema)
     op = derive(library, schema, definition, numbers)
-    kernels = {"CPU": overload.cpu, "Meta": overload.meta}
+    kernels = {"CPU": overload.run, "Meta": overload.meta}
     if definition.has_cuda:
         kernels["CUDA"] = overload.any_device
     if definition.crosses_devices:

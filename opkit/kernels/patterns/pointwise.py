@@ -1,6 +1,5 @@
 """The pointwise pattern: one expression for each element, in NumPy and optionally in C."""
 
-import contextvars
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 
 from opkit.backends.cpu.loops import LoopLaunch
-from opkit.backends.launch import Buffer, Declined, Operand, Schedule
+from opkit.backends.launch import Buffer, Declined, NumpyLaunch, Operand, Schedule, as_array
 from opkit.backends.loop_ir import Parameter, Step, single_step
 from opkit.core import dtypes
 from opkit.core.conditions import broadcast
@@ -20,7 +19,6 @@ from opkit.core.dims import SymDim
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import SchemaError, ShapeError, UnsupportedError, ZeroDivisorError
 from opkit.core.layouts import dense_strides
-from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
 from opkit.dispatch.library import Library
@@ -39,11 +37,6 @@ from opkit.kernels.patterns.overloads import register
 
 Expression: TypeAlias = str | Callable[..., str | None] | None
 Casts: TypeAlias = tuple[DType, ...]
-
-# Overflow and NaN are results here, as in PyTorch, and not warnings. Running in a copy of this
-# context is np.errstate(all="ignore"), at a tenth of the cost.
-_QUIET = contextvars.Context()
-_QUIET.run(np.seterr, all="ignore")
 
 
 @dataclass(frozen=True)
@@ -146,37 +139,39 @@ class Pointwise(Computation[PointwisePlan]):
         if self.divides_integers(plan) and out.numel:
             self._check_divisor(schedule, plan, args)
         if library == PORTABLE:
-            schedule.call("NumPy", self._portable(plan, args, out), *inputs, out)
+            schedule.add(NumpyLaunch("NumPy", (*inputs, out), self._portable(plan, args, out)))
         elif plan.step is not None:
             loop = single_step(plan.step, [each.dtype for each in inputs], out.dtype)
             elementwise.run_loop(schedule, loop, *inputs, out)
 
-    def _portable(self, plan: PointwisePlan, args: Stack, out: Buffer) -> Callable[..., None]:
+    def _portable(self, plan: PointwisePlan, args: Stack, out: Buffer) -> Callable[..., object]:
         """The function of the operands and `out` that evaluates the NumPy expression."""
-        (result,), casts = plan.results, plan.casts
+        (result,), casts, lens = plan.results, plan.casts, out.lens
         numpy = partial(self.numpy, result=result) if self._tells_result else self.numpy
         pairs = list(zip(args, casts, strict=True))
         # For a small tensor the expression is the least of the cost, so all else is settled here.
-        is_plain = all(each and each == (x.dtype,) and x.home != "number" for x, each in pairs)
+        is_plain = all(each and each == (x.dtype,) for x, each in pairs)
         rounds_as_numpy = out.dtype == result.dtype and out.dtype in (
             dtypes.float32,
             dtypes.float64,
         )
 
-        def evaluate(*operands: Tensor) -> None:
-            if is_plain:
-                *arrays, target = map(host_array, operands)
-            else:
-                given, target = iter(operands), host_array(operands[-1])
+        if is_plain and rounds_as_numpy and _keeps_dtype(numpy, args, out.dtype):
+            return numpy  # a ufunc takes `out` after its inputs, and needs no temporary
+
+        def evaluate(*operands: Array) -> None:
+            *arrays, target = operands
+            if not is_plain:
+                given = iter(arrays)
                 arrays = [converted(next(given), each) if each else x for x, each in pairs]
             found = np.asarray(numpy(*arrays))
-            if found.shape != out.lens:
-                found = _stretched(found, out.lens)
+            if found.shape != lens:
+                found = _stretched(found, lens)
             if not rounds_as_numpy:
                 found = dtypes.cast(dtypes.cast(found, result.dtype), out.dtype)
             target[...] = found
 
-        return lambda *operands: _QUIET.copy().run(evaluate, *operands)
+        return evaluate
 
     def divides_integers(self, plan: Plan) -> bool:
         """Whether a 0 among the divisor's elements must be refused."""
@@ -192,8 +187,9 @@ class Pointwise(Computation[PointwisePlan]):
         )
         is_on_gpu = schedule.device is not CPU and divisor.home == "device"
 
+        @np.errstate(all="ignore")
         def check(value: Operand) -> None:
-            if value if is_on_gpu else not converted(value, casts).all():
+            if value if is_on_gpu else not converted(as_array(value), casts).all():
                 raise ZeroDivisorError(
                     f"'{name}' holds a 0 as {plan.common}, and integers cannot be divided by 0."
                 )
@@ -206,6 +202,13 @@ class Pointwise(Computation[PointwisePlan]):
 def _keyword_only(function: Callable[..., object]) -> Sequence[str]:
     code = function.__code__
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
+
+
+def _keeps_dtype(function: object, inputs: Sequence[Buffer], dtype: DType) -> bool:
+    """Whether it is a ufunc of these inputs that computes in `dtype`, and returns that."""
+    is_alike = all(each.dtype == dtype for each in inputs)
+    signature = f"{dtype.char * len(inputs)}->{dtype.char}"
+    return isinstance(function, np.ufunc) and is_alike and signature in function.types
 
 
 def _stretched(array: Array, lens: tuple[int, ...]) -> Array:

@@ -87,6 +87,9 @@ def is_view_of(tensor: Tensor, parent: Tensor) -> bool:
 
 
 def in_place_or_view(op: Operator, keys: KeySet, stack: Stack) -> Any:
-    result = redispatch_unrecorded(op, keys & _BELOW, stack)
+    if local.state.allowed & BOTH_KEYS:
+        result = redispatch_unrecorded(op, keys & _BELOW, stack)
+    else:  # the Autograd kernel above has excluded both already
+        result = op.redispatch(keys & _BELOW, stack)
     note_aliases(roles_of(op.binder), stack, result)
     return result

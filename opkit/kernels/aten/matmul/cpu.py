@@ -6,10 +6,9 @@ from pathlib import Path
 import numpy as np
 
 from opkit.backends import sources
-from opkit.backends.launch import Buffer, Declined, Schedule
+from opkit.backends.launch import Buffer, Declined, NumpyLaunch, Schedule
 from opkit.core import dtypes
 from opkit.core.dtypes import Array
-from opkit.core.tensor import Tensor, host_array
 from opkit.kernels import elementwise, interruptible
 from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 
@@ -72,12 +71,7 @@ def multiply(schedule: Schedule, left: Buffer, right: Buffer, out: Buffer) -> No
         _multiply_small(schedule, left, right, out)
     else:
         left, right = _for_blas(schedule, left, "left"), _for_blas(schedule, right, "right")
-        schedule.call("BLAS matmul", _blas, left, right, out)
-
-
-@np.errstate(all="ignore")  # overflow is a result, not a warning
-def _blas(left: Tensor, right: Tensor, out: Tensor) -> None:
-    interruptible.matmul(host_array(left), host_array(right), host_array(out))
+        schedule.add(NumpyLaunch("BLAS matmul", (left, right, out), interruptible.matmul))
 
 
 def _for_blas(schedule: Schedule, matrices: Buffer, name: str) -> Buffer:
