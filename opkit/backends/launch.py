@@ -163,7 +163,7 @@ class PythonLaunch(Launch):
 
 @dataclass(frozen=True, repr=False)
 class NumpyLaunch(PythonLaunch):
-    """It gets arrays. Overflow and NaN are results, so NumPy does not warn of them."""
+    """It gets a list of arrays. Overflow and NaN are results, so NumPy does not warn of them."""
 
     def load(self, slots: Sequence[Buffer]) -> Runner:
         function, pick = self.function, picker(self.buffers, slots)
@@ -172,7 +172,7 @@ class NumpyLaunch(PythonLaunch):
             arrays = []
             for each in pick(operands):
                 arrays.append(host_array(each) if type(each) is Tensor else as_array(each))
-            _QUIET.copy().run(function, *arrays)
+            _QUIET.copy().run(function, arrays)
 
         return run
 

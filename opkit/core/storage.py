@@ -14,12 +14,13 @@ from opkit.core.errors import AllocationError, DeviceError, ShapeError
 class Storage:
     """A device's buffer. `version` counts writes, so that autograd can notice them."""
 
+    version = 0
+
     def __init__(self, device: Device, buffer: Any, nbytes: Dim, writable: bool = True) -> None:
         self.device = device
         self.buffer = buffer
         self.nbytes = nbytes
         self.writable = writable
-        self.version = 0
 
     @cached_property
     def address(self) -> int:
@@ -69,12 +70,13 @@ def _restored(device: Device, buffer: Any, nbytes: Dim) -> Storage:
 
 def allocate(device: Device, nbytes: Dim) -> Storage:
     """New storage, with whatever bytes the memory held before."""
-    if device.memory is None:
+    memory = device.memory
+    if memory is None:
         return Storage(device, None, nbytes)
     if not isinstance(nbytes, int):
         raise ShapeError(f"cannot allocate {nbytes} bytes: symbolic lengths need device='meta'.")
     try:
-        return Storage(device, device.memory.allocate(nbytes), nbytes)
+        return Storage(device, memory.allocate(nbytes), nbytes)
     except AllocationError:  # the backend has said it better
         raise
     except (MemoryError, ValueError, OverflowError):

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from opkit.backends.cpu.loops import LoopLaunch
 from opkit.backends.launch import Buffer, Declined, NumpyLaunch, Operand, Schedule, as_array
@@ -61,7 +62,7 @@ class Pointwise(Computation[PointwisePlan]):
         self,
         schema: str,
         dtype: DtypeRule | Callable[..., DtypeRule],
-        numpy: Callable[..., object],
+        numpy: Callable[..., ArrayLike],
         c: Expression,
         check: Callable[..., None] | None,
         grad: Gradients | None,
@@ -144,9 +145,9 @@ class Pointwise(Computation[PointwisePlan]):
             loop = single_step(plan.step, [each.dtype for each in inputs], out.dtype)
             elementwise.run_loop(schedule, loop, *inputs, out)
 
-    def _portable(self, plan: PointwisePlan, args: Stack, out: Buffer) -> Callable[..., object]:
+    def _portable(self, plan: PointwisePlan, args: Stack, out: Buffer) -> Callable[..., None]:
         """The function of the operands and `out` that evaluates the NumPy expression."""
-        (result,), casts, lens = plan.results, plan.casts, out.lens
+        (result,), casts = plan.results, plan.casts
         numpy = partial(self.numpy, result=result) if self._tells_result else self.numpy
         pairs = list(zip(args, casts, strict=True))
         # For a small tensor the expression is the least of the cost, so all else is settled here.
@@ -156,20 +157,19 @@ class Pointwise(Computation[PointwisePlan]):
             dtypes.float64,
         )
 
-        if is_plain and rounds_as_numpy and _keeps_dtype(numpy, args, out.dtype):
-            return numpy  # a ufunc takes `out` after its inputs, and needs no temporary
-
-        def evaluate(*operands: Array) -> None:
-            *arrays, target = operands
+        def evaluate(arrays: list[Array]) -> None:
+            target = arrays.pop()
             if not is_plain:
                 given = iter(arrays)
                 arrays = [converted(next(given), each) if each else x for x, each in pairs]
-            found = np.asarray(numpy(*arrays))
-            if found.shape != lens:
-                found = _stretched(found, lens)
+            found = numpy(*arrays)
             if not rounds_as_numpy:
-                found = dtypes.cast(dtypes.cast(found, result.dtype), out.dtype)
-            target[...] = found
+                found = dtypes.cast(dtypes.cast(np.asarray(found), result.dtype), out.dtype)
+            try:  # an expression need not use every operand, so what it gives may broadcast
+                target[...] = found
+            except ValueError:
+                problem = f"its kernel gave shape {np.shape(found)}, not {out.lens}."
+                raise ShapeError(problem) from None
 
         return evaluate
 
@@ -204,26 +204,11 @@ def _keyword_only(function: Callable[..., object]) -> Sequence[str]:
     return code.co_varnames[code.co_argcount : code.co_argcount + code.co_kwonlyargcount]
 
 
-def _keeps_dtype(function: object, inputs: Sequence[Buffer], dtype: DType) -> bool:
-    """Whether it is a ufunc of these inputs that computes in `dtype`, and returns that."""
-    is_alike = all(each.dtype == dtype for each in inputs)
-    signature = f"{dtype.char * len(inputs)}->{dtype.char}"
-    return isinstance(function, np.ufunc) and is_alike and signature in function.types
-
-
-def _stretched(array: Array, lens: tuple[int, ...]) -> Array:
-    """An expression need not use every operand, so it may give less than the result's shape."""
-    try:
-        return np.broadcast_to(array, lens)
-    except ValueError:
-        raise ShapeError(f"its kernel gave shape {array.shape}, not {lens}.") from None
-
-
 def pointwise(
     library: Library,
     schema: str,
     dtype: DtypeRule | Callable[..., DtypeRule],
-    numpy: Callable[..., object],
+    numpy: Callable[..., ArrayLike],
     c: Expression = None,
     *,
     grad: Gradients | None = None,

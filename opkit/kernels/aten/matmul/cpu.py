@@ -71,7 +71,11 @@ def multiply(schedule: Schedule, left: Buffer, right: Buffer, out: Buffer) -> No
         _multiply_small(schedule, left, right, out)
     else:
         left, right = _for_blas(schedule, left, "left"), _for_blas(schedule, right, "right")
-        schedule.add(NumpyLaunch("BLAS matmul", (left, right, out), interruptible.matmul))
+        schedule.add(NumpyLaunch("BLAS matmul", (left, right, out), _blas))
+
+
+def _blas(arrays: list[Array]) -> None:
+    interruptible.matmul(*arrays)
 
 
 def _for_blas(schedule: Schedule, matrices: Buffer, name: str) -> Buffer:
