@@ -9,7 +9,7 @@ from opkit.core.dims import Dim, select
 from opkit.core.errors import OpkitError
 from opkit.graph.nodes import Node
 from opkit.graph.onnx.ops import OnnxOp
-from opkit.graph.onnx.ops.measuring import dtype_of
+from opkit.graph.onnx.ops.common import dtype_of
 from opkit.graph.onnx.ops.table import types_of
 from opkit.graph.shapes import TensorShape
 

@@ -1,10 +1,8 @@
-"""Activations.
+"""Activation functions, and Softmax with its relatives.
 
-ONNX's function bodies for them round every step and every constant to the input's dtype, and some
-subtract 1 from an exponential, so none is used.
+ONNX defines many of them by function bodies, but opkit does not use those. They round every step
+and constant to the input's dtype, and some lose digits by subtracting 1 from an exponential.
 """
-
-# mypy: warn-return-any=False
 
 from typing import Any
 
@@ -13,10 +11,8 @@ from opkit.core.dims import product
 from opkit.core.dtypes import FLOATS, float64, int64
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
-from opkit.graph.onnx.ops.arithmetic import same_as
-from opkit.graph.onnx.ops.precision import as_float32, rounded_once, wide
+from opkit.graph.onnx.ops.common import as_float32, expect, rounded_once, same_as, wide
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import expect
 
 _LEAK, _HARD_SLOPE = as_float32(0.01), as_float32(0.2)
 _SELU_ALPHA, _SELU_GAMMA = as_float32(1.6732632423543772), as_float32(1.0507009873554805)

@@ -1,10 +1,8 @@
-"""Attention, and the rotary embedding of positions that comes before it.
+"""Attention and RotaryEmbedding.
 
-Both work on (batch, heads, sequence, head size). In 16 bits they compute in float32: a score of 100
-is off by up to 0.03 in float16, and so its weight by 3%.
+Both work on (batch, heads, sequence, head size). They compute 16-bit floats in float32, because a
+score of 100 is off by up to 0.03 in float16, which changes its weight by 3%.
 """
-
-# mypy: warn-return-any=False
 
 import functools
 import math
@@ -14,11 +12,16 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import bool_, float64, int64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.measuring import dtype_of
-from opkit.graph.onnx.ops.picking import counting
-from opkit.graph.onnx.ops.precision import rounded_once, wide
+from opkit.graph.onnx.ops.common import (
+    counting,
+    dtype_of,
+    expect,
+    one_of,
+    padded,
+    rounded_once,
+    wide,
+)
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import expect, one_of, padded
 
 
 def _split_heads(x: Tensor, heads: int, name: str) -> Tensor:

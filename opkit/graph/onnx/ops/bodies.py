@@ -14,7 +14,7 @@ from opkit.core.errors import GraphError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.ir import Graph
-from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.common import wide
 from opkit.graph.shapes import TensorShape
 from opkit.graph.subgraphs import Body
 

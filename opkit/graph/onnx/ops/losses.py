@@ -1,14 +1,11 @@
-"""The losses of classification. Scores have the axes N, C and any others; labels have no C."""
-
-# mypy: warn-return-any=False
+"""Classification losses. Scores have the axes N, C and any others; labels have no C."""
 
 from opkit.core.conditions import require
 from opkit.core.dims import maximum
 from opkit.core.dtypes import float64, int64
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.common import expect, one_of, wide
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import expect, one_of
 
 
 @operator("NegativeLogLikelihoodLoss", since=12)

@@ -1,4 +1,4 @@
-"""Pooling, over any number of axes. ONNX Runtime's count of windows is in `windows.Axis`."""
+"""Pooling over any number of axes, and MaxUnpool."""
 
 import functools
 import math
@@ -9,23 +9,22 @@ import numpy as np
 
 from opkit.core.conditions import require
 from opkit.core.devices import META
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim, Shape, product
 from opkit.core.dtypes import FLOATS, int64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.reductions import norm
-from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import (
-    Axis,
+from opkit.graph.onnx.ops.common import (
     Ints,
-    axes_of,
+    expect,
+    given_shape,
     holds_nothing,
     option,
     padded,
-    taps,
-    unfolded,
     zeros,
 )
+from opkit.graph.onnx.ops.reductions import norm
+from opkit.graph.onnx.ops.sliding_window import Axis, axes_of, taps, unfolded
+from opkit.graph.onnx.ops.table import aten, operator
 from opkit.kernels.aten.conv.windows import Slide
 
 
@@ -212,3 +211,30 @@ def global_max_pool(x: Tensor) -> Any:
 def global_lp_pool(x: Tensor, *, p: int = 2) -> Any:
     _check_order(p)
     return _globally(x, functools.partial(norm, p=p)).to(x.dtype)
+
+
+@operator("MaxUnpool", since=9)
+def max_unpool(
+    x: Tensor,
+    indices: Tensor,
+    output_shape: Tensor | None = None,
+    *,
+    kernel_shape: Sequence[int],
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Any:
+    sizes = option(kernel_shape, len(kernel_shape), "kernel_shape", 1)
+    axes = axes_of(x.shape, sizes, "NOTSET", pads, strides, None)
+    expect(indices, x.shape, "I")
+    if output_shape is None:
+        lens = [(a.length - 1) * a.stride + a.size - a.before - a.after for a in axes]
+        shape = (*x.shape[:2], *lens)
+        for length in lens:
+            require(length >= 0, f"the padding leaves an output of length {length}.")
+    else:
+        shape = given_shape(output_shape, "output_shape")
+        require(len(shape) == x.ndim, f"'output_shape' {shape} needs the rank of 'X' {x.shape}.")
+    if holds_nothing(x.shape, x):
+        return zeros(shape, x)
+    flat = aten.scatter(zeros([product(shape)], x), 0, indices.reshape(-1), x.reshape(-1))
+    return flat.reshape(shape)

@@ -1,5 +1,9 @@
-"""Operators that fold axes away. Unlike aten's, all of ONNX's Reduce family take empty axes."""
+"""The Reduce operators, ArgMax and ArgMin, and cumulative sums and products.
 
+Unlike aten's reductions, all of ONNX's Reduce operators accept an axis of length 0.
+"""
+
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
@@ -11,7 +15,7 @@ from opkit.core.dims import Dim, maximum, product
 from opkit.core.dtypes import FLOATS, bool_, float64
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, partial_elements, unknown_length
-from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.common import scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
 
 Fold: TypeAlias = Callable[[Tensor, list[int], bool], Any]  # data, axes, whether to keep them
@@ -168,3 +172,51 @@ def _position(name: str) -> None:
 
 _position("ArgMax")
 _position("ArgMin")
+
+
+def _cumprod(x: Tensor, axis: int) -> Any:
+    if x.device == "meta" or not x.shape[axis]:
+        return StandIn(x.shape, x.dtype) if x.device == "meta" else x
+    slices = aten.unbind(wide(x), axis)
+    return aten.stack(list(itertools.accumulate(slices, aten.mul)), axis)
+
+
+def _running(name: str, since: int, total: Callable[[Tensor, int], Any], start: int) -> None:
+    @operator(name, since)
+    def run(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Any:
+        require(x.ndim > 0, "'x' needs an axis, found a scalar.")
+        (along,) = partial_elements(scalar(axis, "axis"), "axis")
+        if not isinstance(along, int):
+            return StandIn(x.shape, x.dtype)
+        along = wrap_axis(along, x.ndim, "axis")
+        y = aten.flip(x, [along]) if reverse else x
+        if exclusive:
+            later = aten.constant_pad_nd(y, [0, 0] * (x.ndim - 1 - along) + [1, 0], start)
+            y = aten.narrow(later, along, 0, x.shape[along])
+        y = total(y, along).to(x.dtype)
+        return aten.flip(y, [along]) if reverse else y
+
+
+_running("CumSum", 11, lambda x, axis: aten.cumsum(x, axis), start=0)
+_running("CumProd", 26, _cumprod, start=1)
+
+
+def _log_add_exp(a: Tensor, b: Tensor) -> Tensor:
+    top = aten.maximum(a, b)
+    return aten.where(aten.isinf(top), top, top + aten.log1p(aten.exp(-aten.abs(a - b))))
+
+
+@operator("LogCumSumExp", since=29)
+def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
+    """Each total takes in twice as many elements every turn, so few rounding errors pile up."""
+    require(x.ndim > 0, "'X' needs an axis, found a scalar.")
+    axis = wrap_axis(axis, x.ndim, "axis")
+    if x.device == "meta":
+        return StandIn(x.shape, x.dtype)
+    totals, step = x.to(float64), 1
+    while step < x.shape[axis]:
+        moved = aten.constant_pad_nd(
+            totals, [0, 0] * (x.ndim - 1 - axis) + [step, -step], -math.inf
+        )
+        totals, step = _log_add_exp(totals, moved), 2 * step
+    return totals.to(x.dtype)

@@ -9,9 +9,9 @@ from opkit.core.dims import Dim
 from opkit.core.errors import DTypeError, GraphError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
+from opkit.graph.onnx.ops.common import Ints
 from opkit.graph.onnx.ops.loops import stacked
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import Ints
 from opkit.graph.subgraphs import Body
 
 

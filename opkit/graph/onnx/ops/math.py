@@ -1,4 +1,7 @@
-"""Pointwise arithmetic. Before opset 7, ONNX's broadcasting was not NumPy's."""
+"""Pointwise operators: arithmetic, comparisons, logic and casts.
+
+Those with two inputs start at opset 7, since ONNX did not broadcast as NumPy does before it.
+"""
 
 import functools
 from typing import Any
@@ -6,21 +9,12 @@ from typing import Any
 import ml_dtypes
 
 from opkit.core.conditions import require
-from opkit.core.dtypes import FLOATS, float64, int64
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dtypes import FLOATS, bool_, float64, int64, uint8
+from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.common import dtype_of, same_as, scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
-
-
-def same_as(aten_name: str) -> Any:
-    return lambda *inputs: getattr(aten, aten_name)(*inputs)
-
-
-def scalar(tensor: Tensor, name: str) -> Any:
-    """An operand of one element, without its axes, so that it cannot raise the result's rank."""
-    require(tensor.descriptor.numel == 1, f"{name!r} must be one number, found {tensor.shape}.")
-    return aten.reshape(tensor, [])
-
 
 for _name in (
     *("Abs", "Ceil", "Exp", "Expm1", "Floor", "Log", "Log1p", "Neg", "Reciprocal", "Round", "Sqrt"),
@@ -103,3 +97,59 @@ def clip_by_inputs(x: Tensor, low: Tensor | None = None, high: Tensor | None = N
         x = aten.clamp(x, -most if low is None else None, most if high is None else None)
     x = x if low is None else aten.maximum(x, scalar(low, "min"))
     return x if high is None else aten.minimum(x, scalar(high, "max"))
+
+
+for _name, _since, _aten_name in (
+    ("Equal", 7, "eq"),
+    ("Greater", 7, "gt"),
+    ("Less", 7, "lt"),
+    ("GreaterOrEqual", 12, "ge"),
+    ("LessOrEqual", 12, "le"),
+    ("IsNaN", 9, "isnan"),
+    ("Not", 1, "logical_not"),
+    ("BitwiseNot", 18, "bitwise_not"),
+):
+    operator(_name, _since)(same_as(_aten_name))
+for _name in ("And", "Or", "Xor"):
+    operator(_name, since=7)(same_as(f"logical_{_name.lower()}"))
+    operator(f"Bitwise{_name}", since=18)(same_as(f"bitwise_{_name.lower()}"))
+
+
+@operator("IsInf", since=10)
+def isinf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Any:
+    if detect_negative and detect_positive:
+        return aten.isinf(x)
+    return aten.isinf(x) & (((x < 0) & bool(detect_negative)) | ((x > 0) & bool(detect_positive)))
+
+
+@operator("BitShift", since=11)
+def bit_shift(x: Tensor, y: Tensor, *, direction: str) -> Any:
+    known = direction in ("LEFT", "RIGHT")
+    require(known, f"'direction' must be 'LEFT' or 'RIGHT', found {direction!r}.")
+    return getattr(aten, f"bitwise_{direction.lower()}_shift")(x, y)
+
+
+@operator("Where", since=9)
+def where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
+    return aten.where(condition, x, y)
+
+
+# `saturate` and `round_mode` concern only the 8-bit floats.
+@operator("Cast", since=6)
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
+    return x.to(dtype_of(to))
+
+
+@operator("CastLike", since=15)
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Any:
+    return x.to(like.dtype)
+
+
+@operator("BitCast", since=26)
+def bit_cast(x: Tensor, *, to: int) -> Any:
+    dtype = dtype_of(to)
+    if dtype.itemsize != x.dtype.itemsize:
+        raise DTypeError(f"{x.dtype} and {dtype} must have the same number of bits.")
+    held = uint8 if dtype == bool_ else dtype  # a bool of any byte but 0 and 1 would be invalid
+    descriptor = TensorDescriptor(held, x.shape, strides=x.descriptor.strides)
+    return Tensor(descriptor, x.storage, x.offset, "static").to(dtype)

@@ -1,4 +1,4 @@
-"""The operators of object detection, which work on boxes in an image."""
+"""Object detection: RoiAlign, MaxRoiPool and NonMaxSuppression."""
 
 import functools
 import math
@@ -13,9 +13,9 @@ from opkit.core.dtypes import int64, widened
 from opkit.core.errors import IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, numbers, tensor_of
-from opkit.graph.onnx.ops.resampling import Neighbour, corners, linear_neighbours
+from opkit.graph.onnx.ops.common import expect, holds_nothing, one_of, option, zeros
+from opkit.graph.onnx.ops.grid_sample import Neighbour, corners, linear_neighbours
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import expect, holds_nothing, one_of, option, zeros
 
 
 def _pooled_shape(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> tuple[Any, ...]:

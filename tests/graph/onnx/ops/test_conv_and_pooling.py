@@ -159,3 +159,24 @@ def test_bad_calls_name_their_cause(op_type, weights, options, cause):
     for action in (lambda: graph.infer(g), lambda: graph.run(g, feed)):
         with pytest.raises(ok.OpkitError, match=cause):
             action()
+
+
+@pytest.mark.parametrize("op_type", ["MaxPool", "AveragePool"])
+def test_uneven_padding_and_windows_that_hang_over(onnxruntime, op_type):
+    draw, rng = random.Random(0), np.random.default_rng(0)
+    for _ in range(80):
+        window = [draw.randint(1, 4) for _ in range(draw.randint(1, 2))]
+        options = {"kernel_shape": window, "strides": [draw.randint(1, 3) for _ in window]}
+        options["pads"] = [draw.randrange(size) for size in window * 2]
+        options["ceil_mode"] = draw.randint(0, 1)
+        if op_type == "MaxPool":
+            options["dilations"] = [draw.randint(1, 2) for _ in window]
+        else:
+            options["count_include_pad"] = draw.randint(0, 1)
+        x = rng.standard_normal([2, 3, *(draw.randint(7, 10) for _ in window)], np.float32)
+        model, feed = one_node(op_type, [x], 22, **options)
+        (found,), (wanted,) = (
+            graph.run(graph.from_onnx(model), feed),
+            run_in_runtime(onnxruntime, model, feed),
+        )
+        np.testing.assert_allclose(found.numpy(), wanted, 1e-5, 1e-6, err_msg=str(options))

@@ -1,4 +1,4 @@
-"""Quantization: an integer stands for `(integer - zero_point) * scale`."""
+"""Quantization, in which an integer stands for `(integer - zero_point) * scale`, and Pack."""
 
 from typing import Any
 
@@ -8,11 +8,10 @@ from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uint8, widened
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.arithmetic import scalar
-from opkit.graph.onnx.ops.convolutions import conv, with_bias
-from opkit.graph.onnx.ops.measuring import dtype_of
+from opkit.graph.contents import tensor_of
+from opkit.graph.onnx.ops.common import Ints, dtype_of, holds_nothing, padded, scalar, zeros
+from opkit.graph.onnx.ops.conv import conv, with_bias
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import Ints, holds_nothing, padded, zeros
 
 
 def _is_single(parameter: Tensor) -> bool:
@@ -186,3 +185,46 @@ def quantized_conv(
     factor = scalar(x_scale, "x_scale") * _spread(w_scale, sums, 1, 0, "w_scale")
     scaled = sums.to(float32) * (factor / scalar(y_scale, "y_scale"))
     return _saturated(scaled, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
+
+
+def _radix(bits: int, radix: int, group_size: int) -> tuple[int, int]:
+    """Pack's two spellings as one: the base of the codes, and how many make one number."""
+    if 1 <= bits <= 8 and not radix and not group_size:
+        return 2**bits, 1
+    if not bits and 2 <= radix <= 256 and 1 <= group_size < 63 and radix**group_size < 2**63:
+        return radix, group_size
+    raise InvalidValueError(
+        "give 'bits' from 1 to 8, or else 'radix' from 2 to 256 and a positive 'group_size', "
+        "with radix ** group_size below 2 ** 63."
+    )
+
+
+def _as_numbers(digits: Tensor, base: int, count: int) -> Tensor:
+    """Every `count` digits on the last axis make a number, the least significant first."""
+    *rows, length = digits.shape
+    numbers = (length + count - 1) // count
+    whole = padded(digits, [(0, numbers * count - length)])
+    powers = tensor_of([base**place for place in range(count)], (count,), int64, digits.device)
+    return aten.sum(aten.reshape(whole, [*rows, numbers, count]) * powers, [-1])
+
+
+@operator("Pack", since=29)
+def pack(
+    x: Tensor,
+    *,
+    axis: int = -1,
+    bits: int = 0,
+    group_size: int = 0,
+    output_type: int = 2,
+    radix: int = 0,
+) -> Tensor:
+    """ONNX's body computes in uint32 even for bytes, and opkit has no such dtype."""
+    if dtype_of(output_type, "output_type") != uint8:
+        raise DTypeError(f"'output_type' must be uint8, found {dtype_of(output_type)}.")
+    require(x.ndim > 0, "'X' needs an axis, found a scalar.")
+    axis, (base, count) = wrap_axis(axis, x.ndim, "axis"), _radix(bits, radix, group_size)
+    numbers = _as_numbers(aten.transpose(x, axis, -1).to(int64), base, count)
+    width = (base**count - 1).bit_length()
+    stream = (aten.unsqueeze(numbers, -1) >> aten.arange(width, device=x.device)) & 1
+    stream = aten.reshape(stream, [*numbers.shape[:-1], numbers.shape[-1] * width])
+    return aten.transpose(_as_numbers(stream, 2, 8), axis, -1).to(uint8)

@@ -1,26 +1,40 @@
-"""Reading and writing at the places that a tensor of indices names. These may be negative."""
+"""Operators that read or write at given indices, or find indices: Gather, Scatter, TopK and others.
+
+In ONNX, a negative index counts from the end of its axis.
+"""
 
 from typing import Any
 
-from opkit.core.conditions import require, require_equal, wrap_axis
-from opkit.core.dims import Dim
+from opkit.core.conditions import fresh_dim, require, require_equal, wrap_axis
+from opkit.core.dims import Dim, replaced
 from opkit.core.dtypes import FLOATS, bool_, float64, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, lengths
-from opkit.graph.onnx.ops.arithmetic import scalar
-from opkit.graph.onnx.ops.ordering import ascending
-from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.contents import StandIn, ends_of, is_followed, lengths, partial_elements
+from opkit.graph.onnx.ops.common import counting, expect, one_axis, scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import expect
 
 _COMBINERS = {"mul": "mul", "max": "maximum", "min": "minimum"}
 
 
-def counting(length: Dim, axis: int, rank: int, device: str) -> Any:
-    """0, 1, 2... along one axis, ready to broadcast along the others."""
-    shape = [length if other == axis else 1 for other in range(rank)]
-    return aten.reshape(aten.arange(length, dtype=int64, device=device), shape)
+@operator("Gather")
+def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
+    axis = one_axis(data, axis)
+    length = data.shape[axis]
+    found = partial_elements(indices, "indices") if is_followed(indices.shape) else ()
+    for index in (index for index in found if index is not None):
+        problem = f"index {index} is outside axis {axis} of {data.shape}."
+        require((index < length) & (index >= -length), problem)
+    if not indices.ndim and found[0] is not None:
+        return aten.select(data, axis, found[0])
+    count = indices.descriptor.numel
+    require((length > 0) | (count == 0), f"axis {axis} of {data.shape} has nothing to gather.")
+    if ends := ends_of(indices):
+        problem = f"the indices {ends[0]} to {ends[1]} reach outside axis {axis} of {data.shape}."
+        require(((ends[0] >= -length) & (ends[1] < length)) | (count == 0), problem)
+    flat = aten.reshape(indices, [count])
+    picked = aten.index_select(data, axis, aten.where(flat < 0, flat + length, flat))
+    return aten.reshape(picked, replaced(data.shape, axis, *indices.shape))
 
 
 def _element_places(data: Tensor, indices: Tensor, axis: int) -> list[Tensor]:
@@ -171,3 +185,59 @@ def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Any:
     axis = wrap_axis(axis, x.ndim, "axis")
     flat = aten.reshape(condition, [condition.descriptor.numel])
     return aten.index_select(x, axis, aten.nonzero(aten.slice(flat, 0, 0, x.shape[axis]))[:, 0])
+
+
+@operator("NonZero", since=9)
+def non_zero(x: Tensor) -> Any:
+    return aten.t(aten.nonzero(x if x.ndim else aten.unsqueeze(x, 0)))  # as in ONNX Runtime
+
+
+@operator("TopK")
+def top_k(x: Tensor, *, k: Dim, axis: int = -1, largest: int = 1) -> Any:
+    require(x.ndim > 0, "'X' needs an axis, found a scalar.")
+    return aten.topk(x, k, wrap_axis(axis, x.ndim, "axis"), bool(largest))
+
+
+@operator("TopK", since=10)
+def top_k_by_input(
+    x: Tensor, k: Tensor, *, axis: int = -1, largest: int = 1, sorted: int = 1
+) -> Any:
+    return top_k(x, k=lengths(scalar(k, "K"), "K")[0], axis=axis, largest=largest)
+
+
+def ascending(keys: Tensor) -> Any:
+    """The order that sorts a vector. Equal keys stay as they were."""
+    return aten.topk(keys, keys.shape[0], 0, False)[1]
+
+
+@operator("Unique", since=11)
+def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1, device: str) -> Any:
+    if axis is None:
+        x, axis = aten.reshape(x, [x.descriptor.numel]), 0
+    require(x.ndim > 0, "'X' needs an axis, found a scalar.")
+    axis = wrap_axis(axis, x.ndim, "axis")
+    if device == "meta":
+        count = fresh_dim("how many elements differ depends on the data.")
+        firsts = counts = StandIn((count,), int64)
+        shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
+        return StandIn(shape, x.dtype), firsts, StandIn((x.shape[axis],), int64), counts
+    firsts, groups = _groups(aten.permute(x, [axis, *(a for a in range(x.ndim) if a != axis)]))
+    if not sorted:
+        order = ascending(firsts)
+        firsts, groups = firsts[order], ascending(order)[groups]
+    counts = aten.scatter_add(aten.full_like(firsts, 0), 0, groups, aten.full_like(groups, 1))
+    return aten.index_select(x, axis, firsts), firsts, groups, counts
+
+
+def _groups(x: Tensor) -> tuple[Any, Any]:
+    """Where each distinct slice first is, in ascending order, and which of them each slice is."""
+    order = aten.arange(x.shape[0], device=x.device)
+    if not x.shape[0]:
+        return order, order
+    rows = aten.reshape(x.to(int64) if x.dtype == bool_ else x, [x.shape[0], -1])
+    for column in reversed(aten.unbind(rows, 1)):  # the last sort decides first
+        order = order[ascending(column[order])]
+    this, before = rows[order[1:]], rows[order[:-1]]
+    differs = (this != before) & ~(aten.isnan(this) & aten.isnan(before))
+    starts = aten.constant_pad_nd(aten.any(differs, 1), [1, 0], True)
+    return order[starts], (aten.cumsum(starts, 0) - 1)[ascending(order)]

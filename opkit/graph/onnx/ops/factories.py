@@ -1,4 +1,4 @@
-"""Operators that turn lengths into elements and elements into lengths, and conversions."""
+"""Operators that make a tensor from a few numbers: ConstantOfShape, Range and cosine windows."""
 
 import math
 from typing import Any
@@ -6,24 +6,16 @@ from typing import Any
 from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim, known, require
 from opkit.core.dims import Dim, maximum
-from opkit.core.errors import InvalidValueError, UnsupportedError
+from opkit.core.dtypes import float64
+from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.constants import Constant
-from opkit.graph.contents import contents_of, tensor_of, unknown_length
+from opkit.graph.contents import contents_of, lengths, unknown_length
 from opkit.graph.element_rules import as_ratio
-from opkit.graph.onnx.ops.shaping import given_shape
+from opkit.graph.onnx.ops.common import as_float32, dtype_of, given_shape, scalar
 from opkit.graph.onnx.ops.table import aten, operator
 
-
-@operator("Shape")
-def shape(data: Tensor, *, device: str, start: int = 0, end: int | None = None) -> Tensor:
-    lens = data.shape[start:end]
-    return tensor_of(lens, (len(lens),), dtypes.int64, device)
-
-
-@operator("Size")
-def size(data: Tensor, *, device: str) -> Tensor:
-    return tensor_of([data.descriptor.numel], (), dtypes.int64, device)
+_HAMMING_ALPHA, _HAMMING_BETA = as_float32(0.54), as_float32(0.46)
 
 
 @operator("ConstantOfShape", since=9)
@@ -64,35 +56,39 @@ def _steps(given: dict[str, Any]) -> Dim:
     return maximum((span + step - 1) // step if known(step > 0) else -(-span // step), 0)
 
 
-@operator("NonZero", since=9)
-def non_zero(x: Tensor) -> Any:
-    return aten.t(aten.nonzero(x if x.ndim else aten.unsqueeze(x, 0)))  # as in ONNX Runtime
+def _cosine_window(size: Tensor, periodic: int, dtype: int, *weights: float) -> Tensor:
+    """`a - b cos(t) + c cos(2t)` over one turn. A symmetric window of one element is its peak."""
+    (length,) = lengths(scalar(size, "size"), "size")
+    require(length >= 0, f"'size' must not be negative, found {length}.")
+    steps = aten.arange(length, dtype=float64, device=size.device)
+    turns = steps / (length if periodic else length - 1)
+    turns = aten.where(aten.isnan(turns), 0.5, turns)  # 0 / 0
+    angles, (a, b, c) = 2 * math.pi * turns, weights
+    return (a + c * aten.cos(2 * angles) - b * aten.cos(angles)).to(dtype_of(dtype))
 
 
-@operator("Where", since=9)
-def where(condition: Tensor, x: Tensor, y: Tensor) -> Any:
-    return aten.where(condition, x, y)
+@operator("HannWindow", since=17)
+def hann_window(size: Tensor, *, output_datatype: int = 1, periodic: int = 1) -> Tensor:
+    return _cosine_window(size, periodic, output_datatype, 0.5, 0.5, 0)
 
 
-def dtype_of(code: int, attribute: str = "") -> dtypes.DType:
-    """The dtype for one of ONNX's numbers for element types."""
-    from onnx import TensorProto, helper
-
-    for dtype in dtypes.REAL:
-        if helper.np_dtype_to_tensor_dtype(dtype) == code:
-            return dtype
-    if code not in TensorProto.DataType.values():
-        raise InvalidValueError(f"ONNX has no element type {code}.")
-    asked = f", which {attribute!r} asks for" if attribute else ""
-    raise UnsupportedError(f"opkit has no dtype {TensorProto.DataType.Name(code).lower()}{asked}.")
+@operator("BlackmanWindow", since=17)
+def blackman_window(size: Tensor, *, output_datatype: int = 1, periodic: int = 1) -> Tensor:
+    return _cosine_window(size, periodic, output_datatype, 0.42, 0.5, 0.08)
 
 
-# `saturate` and `round_mode` concern only the 8-bit floats.
-@operator("Cast", since=6)
-def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Any:
-    return x.to(dtype_of(to))
+@operator("HammingWindow", since=17)
+def hamming_window(size: Tensor, *, output_datatype: int = 1, periodic: int = 1) -> Tensor:
+    return _cosine_window(size, periodic, output_datatype, 25 / 46, 21 / 46, 0)
 
 
-@operator("CastLike", since=15)
-def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Any:
-    return x.to(like.dtype)
+@operator("HammingWindow", since=29)
+def hamming_window_with_weights(
+    size: Tensor,
+    *,
+    alpha: float = _HAMMING_ALPHA,
+    beta: float = _HAMMING_BETA,
+    output_datatype: int = 1,
+    periodic: int = 1,
+) -> Tensor:
+    return _cosine_window(size, periodic, output_datatype, alpha, beta, 0)

@@ -1,16 +1,16 @@
-"""Sliding windows. ONNX pads each end of an axis on its own, where aten pads both alike."""
+"""The geometry that convolution and pooling share. This file defines no operator.
+
+ONNX pads each end of an axis by its own amount, whereas aten pads both ends alike.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from opkit.core.conditions import known, require, require_same_shape
-from opkit.core.devices import META
+from opkit.core.conditions import known, require
 from opkit.core.dims import Dim, Shape, maximum, minimum, select
-from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx.ops.common import Ints, one_of, option, padded
 from opkit.graph.onnx.ops.table import aten
-
-Ints = Sequence[int] | None
 
 AUTO_PADS = ("NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER")
 
@@ -75,33 +75,8 @@ def axes_of(
     return list(map(Axis, shape[2:], sizes, steps, gaps, ends[:rank], ends[rank:]))
 
 
-def option(values: Ints, count: int, name: str, least: int) -> Sequence[int]:
-    """An attribute with a value for each axis, by default the least that is allowed."""
-    if values and (len(values) != count or min(values) < least):
-        raise InvalidValueError(f"{name!r} needs {count} values of {least} or more, not {values}.")
-    return values or [least] * count
-
-
-def one_of(value: Any, choices: Any, name: str) -> None:
-    if value not in choices:
-        raise InvalidValueError(f"{name!r} must be one of {list(choices)}, found {value!r}.")
-
-
-def expect(tensor: Tensor | None, shape: Sequence[Dim], name: str) -> None:
-    """Require a shape of an operand, unless it is left out."""
-    if tensor is not None:
-        problem = f"{name!r} must have shape {tuple(shape)}, found {tensor.shape}."
-        require_same_shape(tensor.shape, shape, problem)
-
-
 def column(axes: Sequence[Axis], field: str) -> list[Any]:
     return [getattr(axis, field) for axis in axes]
-
-
-def padded(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Any:
-    """`widths` is for the last axes, in their own order. A negative one cuts."""
-    pad = [width for pair in reversed(widths) for width in pair]
-    return x if all(known(width == 0) for width in pad) else aten.constant_pad_nd(x, pad, value)
 
 
 def unfolded(x: Tensor, axis: Axis, place: int) -> Any:
@@ -116,12 +91,3 @@ def taps(x: Tensor, axes: Sequence[Axis], counts: Sequence[Dim], fill: float) ->
     for place, axis in enumerate(axes, 2):
         found = unfolded(found, axis, place)
     return aten.reshape(found, [*x.shape[:2], *counts, -1])
-
-
-def holds_nothing(shape: Sequence[Dim], like: Tensor) -> bool:
-    """Whether a result has no elements to compute. aten refuses some sizes that ONNX takes."""
-    return like.storage.device is META or 0 in shape
-
-
-def zeros(shape: Sequence[Dim], like: Tensor, dtype: Any = None) -> Any:
-    return aten.zeros(shape, dtype=like.dtype if dtype is None else dtype, device=like.device)

@@ -1,14 +1,24 @@
-"""Convolution and its transpose."""
+"""Conv, ConvTranspose and Col2Im."""
 
+import math
 from typing import Any
 
 from opkit.core.conditions import known, require, require_equal
-from opkit.core.dims import Dim, maximum
+from opkit.core.dims import Dim, maximum, product
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.precision import rounded_once, wide
+from opkit.graph.onnx.ops.common import (
+    Ints,
+    given_shape,
+    holds_nothing,
+    option,
+    padded,
+    rounded_once,
+    wide,
+    zeros,
+)
+from opkit.graph.onnx.ops.sliding_window import Axis, axes_of, column, taps
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import Axis, Ints, axes_of, column, option, padded
 
 
 def check_window(axes: list[Axis], kernel_shape: Ints, weight: Tensor) -> None:
@@ -133,3 +143,36 @@ def _kept(axis: Axis, extra: int, auto_pad: str, wanted: int | None) -> tuple[Di
     require(length <= full + max(axis.stride - 1 - extra, 0), problem)
     require((axis.length > 0) | ((extra == 0) & (length <= full)), problem)
     return start if isinstance(start, int) else 0, length  # no shape depends on the start
+
+
+@operator("Col2Im", since=18)
+@rounded_once
+def col2im(
+    columns: Tensor,
+    image_shape: Tensor,
+    block_shape: Tensor,
+    *,
+    dilations: Ints = None,
+    pads: Ints = None,
+    strides: Ints = None,
+) -> Any:
+    require(columns.ndim == 3, f"'input' must have three axes, found shape {columns.shape}.")
+    image: Any = given_shape(image_shape, "image_shape")
+    block = given_shape(block_shape, "block_shape")
+    batch, rows, count = columns.shape
+    axes, size = axes_of((1, 1, *image), block, "NOTSET", pads, strides, dilations), product(block)
+    require(size > 0, f"'block_shape' {block} is empty.")
+    require(rows % size == 0, f"axis 1 of 'input' {columns.shape} must hold blocks of {block}.")
+    counts = [axis.room // axis.stride + 1 for axis in axes]
+    require_equal(count, product(counts), f"the columns of 'input' and the blocks in {image}")
+    shape = (batch, rows // size, *image)
+    if holds_nothing((*shape, count), columns):
+        return zeros(shape, columns)
+    # Each element goes where the same place of a window over the pixels' numbers points.
+    pixels = math.prod(image)
+    numbers = aten.arange(pixels, device=columns.device).reshape(1, 1, *image)
+    places = taps(numbers, axes, counts, pixels).reshape(count, size).t()
+    parts = columns.reshape(batch, rows // size, size * count)
+    spare = zeros((*shape[:2], pixels + 1), columns)  # the last takes what lands in the padding
+    sums = aten.scatter_add(spare, 2, places.reshape(1, 1, -1).expand(parts.shape), parts)
+    return aten.narrow(sums, 2, 0, pixels).reshape(shape)

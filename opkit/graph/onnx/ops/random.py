@@ -9,9 +9,7 @@ from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.graph.contents import StandIn
-from opkit.graph.onnx.ops.arithmetic import scalar
-from opkit.graph.onnx.ops.measuring import dtype_of
-from opkit.graph.onnx.ops.precision import wide
+from opkit.graph.onnx.ops.common import dtype_of, scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
 
 _FLOAT, _INT32 = 1, 6  # ONNX's numbers for them

@@ -1,32 +1,34 @@
-"""Operators that give the same elements other axes."""
+"""Operators that read a tensor's shape, or give its elements a new one."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from opkit.core import dtypes
 from opkit.core.conditions import broadcast, known, require, require_equal, wrap_axes
-from opkit.core.dims import Dim, Shape, maximum, product, select
-from opkit.core.errors import UndecidedError
+from opkit.core.dims import Dim, maximum, product, select
+from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, lengths, numbers, partial_elements, unknown_length
+from opkit.graph.contents import numbers, partial_elements, tensor_of, unknown_length
+from opkit.graph.onnx.ops.common import (
+    given_shape,
+    holds_nothing,
+    of_rank,
+    one_of,
+    require_list,
+    zeros,
+)
 from opkit.graph.onnx.ops.table import aten, operator
 
 
-def require_list(tensor: Tensor, name: str) -> Tensor:
-    require(tensor.ndim == 1, f"{name!r} must have one axis, found shape {tensor.shape}.")
-    return tensor
+@operator("Shape")
+def shape(data: Tensor, *, device: str, start: int = 0, end: int | None = None) -> Tensor:
+    lens = data.shape[start:end]
+    return tensor_of(lens, (len(lens),), dtypes.int64, device)
 
 
-def given_shape(tensor: Tensor, name: str) -> Shape:
-    """A shape that comes as an operand."""
-    lens = lengths(require_list(tensor, name), name)
-    for length in lens:
-        require(length >= 0, f"{name!r} must not be negative, found {list(lens)}.")
-    return lens
-
-
-def of_rank(rank: int, like: Tensor, name: str) -> Tensor:
-    """A result whose every length the unknown operand `name` decides."""
-    return StandIn(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
+@operator("Size")
+def size(data: Tensor, *, device: str) -> Tensor:
+    return tensor_of([data.descriptor.numel], (), dtypes.int64, device)
 
 
 @operator("Identity")
@@ -151,3 +153,37 @@ def tile(x: Tensor, repeats: Tensor) -> Any:
     if not isinstance(count, int):
         return of_rank(x.ndim, x, "repeats")
     return aten.repeat(x, given_shape(repeats, "repeats"))
+
+
+def _check_blocks(x: Tensor, blocksize: int, mode: str) -> None:
+    require(x.ndim == 4, f"'input' must be N, C, H, W; found {x.shape}.")
+    one_of(mode, ("DCR", "CRD"), "mode")
+    if blocksize < 1:
+        raise InvalidValueError(f"'blocksize' must be 1 or more, found {blocksize}.")
+
+
+@operator("DepthToSpace")
+def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
+    _check_blocks(x, blocksize, mode)
+    (n, depth, h, w), b = x.shape, blocksize
+    require(depth % (b * b) == 0, f"the channels of {x.shape} must be a multiple of {b * b}.")
+    shape = (n, depth // (b * b), h * b, w * b)
+    if holds_nothing(shape, x):
+        return zeros(shape, x)
+    if mode == "CRD":
+        return aten.pixel_shuffle(x, b)
+    return x.reshape(n, b, b, shape[1], h, w).permute(0, 3, 4, 1, 5, 2).reshape(shape)
+
+
+@operator("SpaceToDepth")
+def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Any:
+    _check_blocks(x, blocksize, mode)
+    (n, c, h, w), b = x.shape, blocksize
+    for length in (h, w):
+        require(length % b == 0, f"the height and width of {x.shape} must be multiples of {b}.")
+    shape = (n, c * b * b, h // b, w // b)
+    if holds_nothing(shape, x):
+        return zeros(shape, x)
+    if mode == "CRD":
+        return aten.pixel_unshuffle(x, b)
+    return x.reshape(n, c, h // b, b, w // b, b).permute(0, 3, 5, 1, 2, 4).reshape(shape)

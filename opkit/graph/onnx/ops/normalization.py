@@ -1,10 +1,9 @@
-"""Normalisation layers.
+"""Normalization layers.
 
-ONNX's function bodies take a variance as E[x²] - E[x]², which loses every digit when the mean is
-large, and round float64 to `stash_type`. None is used, and `stash_type` never narrows a dtype.
+opkit does not use ONNX's function bodies for them. Those compute a variance as E[x²] - E[x]², which
+loses every digit when the mean is large, and they round float64 to `stash_type`. Here `stash_type`
+can only raise the precision.
 """
-
-# mypy: warn-return-any=False
 
 from typing import Any
 
@@ -14,8 +13,7 @@ from opkit.core.dtypes import float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
-from opkit.graph.onnx.ops.measuring import dtype_of
-from opkit.graph.onnx.ops.precision import as_float32, rounded_once, wide
+from opkit.graph.onnx.ops.common import as_float32, dtype_of, rounded_once, wide
 from opkit.graph.onnx.ops.reductions import scaled_norm
 from opkit.graph.onnx.ops.table import aten, operator
 

@@ -1,4 +1,4 @@
-"""Reading images between their pixels, at places that come as an operand."""
+"""GridSample and DeformConv, which read an image between its pixels, and AffineGrid."""
 
 import itertools
 import math
@@ -6,25 +6,52 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from opkit.core.conditions import require, require_equal
+from opkit.core.dims import Dim, maximum
 from opkit.core.dtypes import FLOATS, float64, int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.convolutions import check_window, with_bias
-from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.onnx.ops.windows import (
-    Axis,
+from opkit.graph.onnx.ops.common import (
     Ints,
-    axes_of,
+    counting,
     expect,
+    given_shape,
     holds_nothing,
     one_of,
+    rounded_once,
     zeros,
 )
+from opkit.graph.onnx.ops.conv import check_window, with_bias
+from opkit.graph.onnx.ops.sliding_window import Axis, axes_of
+from opkit.graph.onnx.ops.table import aten, operator
 from opkit.kernels.aten.resize.grid_sampler import along_axis
 
 Neighbour = tuple[Any, Any, Any]  # a safe index, whether it lies outside, and its weight
 
 _MODES = {"linear": "bilinear", "cubic": "bicubic"}  # their names before opset 20
+
+
+def _centres(steps: Tensor, length: Dim, align_corners: int) -> Tensor:
+    """Where pixels lie, from -1 to 1. A lone pixel that is aligned is at 1, as in ONNX Runtime."""
+    span = maximum(length - 1, 1) if align_corners else length
+    offset = span - 2 * (length - 1) if align_corners else 1 - length
+    return (2 * steps + offset).to(float64) / span
+
+
+@operator("AffineGrid", since=20)
+@rounded_once
+def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
+    shape = given_shape(size, "size")
+    require(len(shape) in (4, 5), f"'size' must be N, C, H, W or N, C, D, H, W; found {shape}.")
+    image, rank = shape[2:], len(shape) - 2
+    expect(theta, (shape[0], rank, rank + 1), "theta")
+    batch = theta.shape[0]
+    columns = aten.unbind(aten.reshape(theta, [batch, *[1] * rank, rank, rank + 1]), -1)
+    grid = columns[-1]
+    for axis, length in enumerate(image):  # a point is (x, y, z), so the last axis is the first
+        steps = counting(length, axis + 1, rank + 2, theta.device)
+        centres = _centres(steps, length, align_corners).to(theta.dtype)
+        grid = grid + centres * columns[rank - 1 - axis]
+    return grid
 
 
 def corners(images: Any, neighbours: Sequence[list[Neighbour]]) -> Iterator[Any]:
