@@ -2,7 +2,6 @@
 
 import operator
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, NoReturn
 
 from opkit.core import dtypes, layouts, overlap
@@ -11,6 +10,7 @@ from opkit.core.dims import Dim, Shape, as_shape, identity, product, typical
 from opkit.core.dtypes import DType
 from opkit.core.errors import ArgumentError, IndexingError, InvalidValueError
 from opkit.core.layouts import LAYOUTS
+from opkit.core.locks import cached_property
 
 _INT32_MAX = 2**31 - 1
 

@@ -1,11 +1,12 @@
 """Where the conditions on named lengths are collected, so that later comparisons can use them."""
 
-import functools
 import itertools
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
+
+from opkit.core.locks import cached_property
 
 
 class Ledger:
@@ -30,7 +31,7 @@ class Ledger:
         else:
             self.inputs, self.names, self.fresh = parent.inputs, parent.names, parent.fresh
 
-    @functools.cached_property
+    @cached_property
     def facts(self) -> Any:
         """What the conditions have taught."""
         from opkit.core import symbolic

@@ -1,6 +1,5 @@
 """Storage: the bytes that a tensor and all its views share."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +8,7 @@ from opkit.core.devices import Device, address_of
 from opkit.core.dims import Dim
 from opkit.core.dtypes import Array, tensor_dtype, uint8
 from opkit.core.errors import AllocationError, DeviceError, ShapeError
+from opkit.core.locks import cached_property
 
 
 class Storage:

@@ -2,11 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
-from functools import cached_property
 from inspect import Signature
 from typing import Any, TypeAlias
 
 from opkit.core.errors import ArgumentError, OpkitError, did_you_mean
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor
 from opkit.dispatch.converters import Converter, Mismatch, converter, tensor_or_number
 from opkit.dispatch.schema import Argument, Schema, Type

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias
 
 from opkit.core.errors import ArgumentError, ErrorCode, RegistrationError, UnsupportedError
 from opkit.core.keys import BACKEND_BITS, BACKEND_KEYS, KeySet
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor
 from opkit.dispatch import tracing
 from opkit.dispatch.binding import Binder, Stack, boxed, tensors_in
@@ -115,7 +116,7 @@ class Operator:
         result = self.dispatch(binder, binder.bind(stack, None))
         return [result] if len(binder.schema.returns) == 1 else list(result or ())
 
-    @functools.cached_property
+    @cached_property
     def binder(self) -> Binder:
         """A plain attribute, for speed, while there is a schema. Only without one does this run."""
         raise _undefined(self.name)

@@ -1,12 +1,11 @@
 """All operators and fallbacks. Every change takes the lock and returns the way to undo it."""
 
-import os
-import threading
 from collections.abc import Callable
 from typing import TypeAlias
 from weakref import WeakValueDictionary
 
 from opkit.core.errors import ErrorCode, RegistrationError
+from opkit.core.locks import awaited_lock
 from opkit.dispatch.annotations import check_kernel
 from opkit.dispatch.operator import Declaration, Operator
 from opkit.dispatch.table import Kernel
@@ -15,11 +14,7 @@ Undo: TypeAlias = Callable[[], None]
 
 # Whoever holds it must not import, or run code that may: a thread that is importing aten holds
 # Python's import lock and waits for this one.
-lock = threading.RLock()
-if hasattr(os, "register_at_fork"):  # or a child could inherit a lock that nobody will release
-    os.register_at_fork(
-        before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release
-    )
+lock = awaited_lock()
 
 # Weak, so a name goes with its last registration; but a handle that a notebook still holds
 # comes back to life when the cell that defines it runs again.

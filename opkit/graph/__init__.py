@@ -5,6 +5,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+# The package comes before any of its modules. Two threads that each began with a different one
+# would wait for each other's import.
+import opkit.kernels.aten  # noqa: F401
 from opkit.core.errors import ArgumentError, GraphError
 from opkit.graph import passes
 from opkit.graph.builtin_rules import builtin_rule

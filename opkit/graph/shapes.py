@@ -1,7 +1,6 @@
 """What inference knows about a value."""
 
 import copy
-import functools
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
@@ -10,6 +9,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import known
 from opkit.core.dims import Dim, SymDim, as_shape, identity
 from opkit.core.errors import ArgumentError, ShapeError
+from opkit.core.locks import cached_property
 from opkit.graph.assumptions import Assumption
 
 
@@ -68,7 +68,7 @@ class TensorShape:
         vars(other).pop("key", None)
         return other
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> Hashable:
         """All of it as plain data, for caches."""
         return self._key(), self.dtype, _elements_key(self.contents), _elements_key(self.ends)

@@ -1,12 +1,11 @@
 """The one source of random numbers, which all threads share."""
 
-import threading
-
 import numpy as np
 
 from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.core.locks import freed_in_child, new_lock
 
-_lock = threading.Lock()
+_lock = new_lock()
 # Made on first use, and annotated in quotes: merely naming np.random imports it.
 _generator: "np.random.Generator | None" = None
 
@@ -19,7 +18,7 @@ def manual_seed(seed: int) -> None:
     if not -(2**63) <= seed < 2**64:
         raise InvalidValueError("manual_seed: 'seed' must fit in 64 bits, signed or unsigned.")
     with _lock:
-        _generator = np.random.default_rng(int(seed) % 2**64)
+        _generator = _new_generator(int(seed) % 2**64)
 
 
 def generator() -> "np.random.Generator":
@@ -27,5 +26,11 @@ def generator() -> "np.random.Generator":
     global _generator
     with _lock:
         if _generator is None:
-            _generator = np.random.default_rng()
+            _generator = _new_generator(None)
         return _generator
+
+
+def _new_generator(seed: int | None) -> "np.random.Generator":
+    made = np.random.default_rng(seed)
+    freed_in_child(made.bit_generator.lock)
+    return made

@@ -10,10 +10,11 @@ from opkit.core import blocks
 from opkit.core.devices import HostMemory, Memory, as_device
 from opkit.core.dtypes import Array, uint8
 from opkit.core.errors import InvalidValueError
+from opkit.core.locks import new_lock
 
 _MARGIN = 256  # bytes on each side: more than the widest vector
 _INTACT = b"\x5a" * _MARGIN
-_swapping = threading.RLock()
+_swapping = new_lock()
 
 
 class _Guarded:

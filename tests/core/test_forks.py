@@ -1,10 +1,14 @@
 """A fork while another thread is at work. Each case runs in a Python of its own."""
 
 import os
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
+
+import opkit
 
 pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 
@@ -95,4 +99,101 @@ assert fork_during(lambda: ok.viz.draw(ok.tensor([1])).png, "matplotlib:<module>
 assert fork_during(lambda: ok.viz.draw(ok.tensor([1])).png, "Canvas._paint")
 explorer = ok.viz.explore(ok.tensor([1, 2]))
 fork_during(lambda: explorer.set(offset=1), "Strides.changed")
+""")
+
+
+def test_every_lock_comes_from_one_place():
+    plain = re.compile(r"\bR?Lock\(\)|functools(\.| import .*)cached_property")
+    files = Path(opkit.__file__).parent.rglob("*.py")
+    assert [f.name for f in files if plain.search(f.read_text(encoding="utf-8"))] == ["locks.py"]
+
+
+def test_a_child_repeats_what_a_thread_was_in_the_middle_of():
+    run("""
+x = ok.tensor([0.0, 0.0])
+assert fork_during(lambda: x.exp(), "opkit.dispatch.registry:_check")  # aten is being loaded
+
+g = ok.graph.Graph()
+g.push("y", g.call(ok.ops.aten.exp, g.pull("x", "float32", (2,))))
+compiled = ok.graph.compile(g)
+def call():
+    assert compiled({"x": x})[0].tolist() == [1, 1]
+fork_during(call, "Lowering._lower")
+
+sizes = iter(range(1000, 2000))
+fork_during(
+    lambda: ok.TensorDescriptor("int8", (next(sizes), 3)).is_packed, "TensorDescriptor.is_packed"
+)
+
+w = ok.tensor([1.0], requires_grad=True)
+fork_during(lambda: (w * w).sum().backward(), "_accumulate")
+
+def guarded():
+    with ok.testing.guarded_memory():
+        ok.empty(3)
+fork_during(guarded, "_Guarded.allocate")
+
+from opkit.kernels.generator import generator
+def draw():
+    with generator().bit_generator.lock:  # as NumPy holds it for a whole draw
+        x.tolist()
+fork_during(draw, "Tensor.tolist", in_child=lambda: ok.ops.aten.rand([2]))
+""")
+
+
+def test_a_fork_during_compilation_spoils_neither_process(tmp_path):
+    run(f"""
+ok.cpu.Kernel("void f(ok::Range) {{}}", "f").launch(1)
+os.environ["OPKIT_CACHE_DIR"] = {str(tmp_path)!r}
+y, kernel = ok.tensor([0]), ok.cpu.Kernel("void f(ok::Range, ok::int64* y) {{ *y = 7; }}", "f")
+def launch():
+    kernel.launch(1, y)
+    assert y.item() == 7
+fork_during(launch, "Popen.communicate")
+
+other = ok.cpu.Kernel("void g(ok::Range) {{}}", "g")
+assert fork_during(lambda: other.launch(1), "Popen._execute_child")
+""")
+
+
+def test_a_child_launches_on_sim_while_a_thread_waits_for_a_kernel():
+    run("""
+source = "__global__ void f(int* y, int forever) { while (forever) {} *y = 7; }"
+def launch(forever=0):
+    y = ok.tensor([0], "int32", device="sim")
+    ok.cuda.Kernel(source, "f").launch(1, 1, y, forever, timeout=1)
+    assert y.item() == 7
+def stuck():
+    try:
+        launch(forever=1)
+    except ok.cuda.KernelFault as fault:
+        assert fault.kind == "timeout"
+launch()
+fork_during(launch, "WorkerProcess.ask")
+
+thread = threading.Thread(target=stuck)  # this one is blocked inside a read of the worker's pipe
+thread.start()
+time.sleep(0.3)
+if (child := os.fork()) == 0:
+    signal.alarm(100)
+    launch()
+    sys.exit()
+assert os.waitpid(child, 0)[1] == 0
+""")
+
+
+def test_threads_load_the_lazy_packages_at_once():
+    run("""
+from concurrent.futures import ThreadPoolExecutor
+
+def slowly(frame, event, _):  # the others get as far as they can while a package has barely begun
+    if event == "call" and frame.f_code.co_name == "<module>":
+        delays = {"opkit.kernels.aten": 1, "opkit.graph": 0.3}
+        time.sleep(delays.get(frame.f_globals["__name__"], 0))
+
+threading.setprofile(slowly)
+with ThreadPoolExecutor(3) as pool:
+    uses = [lambda: ok.ops.aten.exp, lambda: ok.graph, lambda: ok.viz]
+    for started in [pool.submit(use) for use in uses]:
+        started.result()
 """)

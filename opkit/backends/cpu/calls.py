@@ -2,9 +2,9 @@
 
 import struct
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any
 
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor
 
 

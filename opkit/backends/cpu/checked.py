@@ -19,6 +19,7 @@ from opkit.backends.cuda.sources import quote
 from opkit.backends.parameters import Parameter
 from opkit.core.blocks import block
 from opkit.core.errors import CompileError, InvalidValueError
+from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
 
 _TO_IR = (
@@ -62,7 +63,7 @@ class _Local(threading.local):
 
 
 local = _Local()
-_running = threading.RLock()  # a checked build keeps its state in globals
+_running = new_lock()  # a checked build keeps its state in globals
 
 
 @block

@@ -16,6 +16,7 @@ from opkit.backends.parameters import Parameter, as_number, check_pointer, check
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import int64
 from opkit.core.errors import ArgumentError, InvalidValueError, OpkitError
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor
 
 _AFTER_A_CRASH = (
@@ -81,7 +82,7 @@ class Launch(NativeCall):
         super().__init__("q" * len(self.descriptors))
         self.tuples: dict[Parameter, array.array[int]] = {}  # the plan points at these
 
-    @functools.cached_property
+    @cached_property
     def program(self) -> Program:
         return self.kernel._compiled()
 
@@ -92,7 +93,7 @@ class Launch(NativeCall):
         except OpkitError as error:
             raise error.within(self.kernel.name) from None
 
-    @functools.cached_property
+    @cached_property
     def plan(self) -> list[int]:
         """The pairs that `argument` in kernel.h reads."""
         parameters = self.program.parameters

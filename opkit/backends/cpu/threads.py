@@ -11,6 +11,7 @@ from typing import Any
 from opkit.backends.cpu.cores import usable_cores
 from opkit.backends.cuda.faults import KernelFault
 from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.core.locks import new_lock
 
 MOST_THREADS = 256  # as in pool.cpp
 # Work is counted in bytes that a copy would move in the same time.
@@ -25,7 +26,7 @@ _PYTHON_FUNCTIONS = (
 
 _chosen: int | None = None
 _pool: ctypes.CDLL | None = None
-_loading = threading.Lock()
+_loading = new_lock()
 
 
 def get_num_threads() -> int:
@@ -98,8 +99,6 @@ def _python() -> bytes:
 
 
 def _after_fork() -> None:
-    global _loading
-    _loading = threading.Lock()
     if _pool is not None:
         _pool.reset(_python())
 

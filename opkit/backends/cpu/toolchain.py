@@ -70,7 +70,7 @@ class Compiler(NamedTuple):
     def compile(self, source: str, file: str = "kernel.cpp") -> Built:
         """`file` is the name that the source gets, whose suffix gives its language."""
         try:
-            with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
+            with scratch_folder() as folder:
                 Path(folder, file).write_text(source, encoding="utf-8")
                 done = self._run(folder, file)
                 log = done.stderr.decode(errors="replace")
@@ -106,6 +106,16 @@ class Compiler(NamedTuple):
                 raise subprocess.TimeoutExpired(self.name, _TIMEOUT_SECONDS)
             finally:
                 process.kill()
+
+
+@contextlib.contextmanager
+def scratch_folder() -> Iterator[str]:
+    """Not a TemporaryDirectory, which a forked child would delete on exit, under the compiler."""
+    folder = tempfile.mkdtemp(prefix="opkit-")
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _chosen(setting: str) -> Compiler:

@@ -1,12 +1,12 @@
 """`graph.compile`: a graph that makes a program for each set of input sizes that it meets."""
 
-import threading
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from opkit.core.devices import CPU
+from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
 from opkit.graph.compiler.caller import needs_dispatcher
 from opkit.graph.compiler.folding import Folds
@@ -32,7 +32,7 @@ class Compiled:
         self._checks = {constant.check for constant in constants if constant.check}
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # the latest used is last
         self._overriding: dict[frozenset[str], Compiled] = {}  # by the defaults that are fed
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Tensor]:
         """The outputs, in order. They share memory with nothing, so the next call spares them."""

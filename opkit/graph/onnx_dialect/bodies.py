@@ -4,13 +4,13 @@ A call stays one node. Its body is a graph apart, so the model's values are the 
 """
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opkit.core.devices import META
 from opkit.core.dtypes import DType, float32
 from opkit.core.errors import GraphError, UndecidedError
+from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.ir import Graph
@@ -21,7 +21,7 @@ from opkit.graph.subgraphs import Body
 if TYPE_CHECKING:
     from onnx.defs import OpSchema
 
-_lock = threading.RLock()  # models share ONNX's bodies, and inference writes shapes on them
+_lock = new_lock()  # models share ONNX's bodies, and inference writes shapes on them
 
 
 class LocalFunction:

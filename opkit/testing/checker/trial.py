@@ -1,6 +1,5 @@
 """What all checks of one overload share: its options, its runs, and how results are compared."""
 
-import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,6 +10,7 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import UnsupportedError
+from opkit.core.locks import cached_property
 from opkit.testing.checker import running
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.running import Outcome, Result
@@ -69,7 +69,7 @@ class Trial:
     _last_functional: tuple[object, Outcome] | None = None
     _outcomes: WeakKeyDictionary[Case, Outcome] = field(default_factory=WeakKeyDictionary)
 
-    @functools.cached_property
+    @cached_property
     def rng(self) -> np.random.Generator:
         return np.random.default_rng(self.options.seed)
 

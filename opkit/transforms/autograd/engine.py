@@ -1,12 +1,12 @@
 """The backward pass: a loop over the nodes, newest first."""
 
-import threading
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 from opkit.core.conditions import known, require
 from opkit.core.dynamism import has_shape
 from opkit.core.errors import ArgumentError, InvalidValueError, ShapeError
+from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.transforms.autograd.grad_mode import GradMode
@@ -14,7 +14,7 @@ from opkit.transforms.autograd.nodes import AccumulateGrad, AutogradError, Edge,
 from opkit.transforms.autograd.views import edge_of
 
 aten = ops.aten
-_accumulating = threading.RLock()  # threads may share parameters
+_accumulating = new_lock()  # threads may share parameters
 
 
 def backward(self: Tensor, gradient: Tensor | None = None, *, retain_graph: bool = False) -> None:

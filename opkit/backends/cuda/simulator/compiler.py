@@ -7,13 +7,12 @@ import os
 import platform
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from opkit.backends.cpu import cache
-from opkit.backends.cpu.toolchain import Compiler, find_zig
+from opkit.backends.cpu.toolchain import Compiler, find_zig, scratch_folder
 from opkit.backends.cuda import headers, sources
 from opkit.backends.cuda.simulator import dialect, host, refusals
 from opkit.backends.cuda.simulator.frames import Array
@@ -132,7 +131,7 @@ def _link(*inputs: str, code: str = "") -> bytes:
 def run(arguments: list[str], files: dict[str, bytes]) -> tuple[bytes | None, str]:
     """Run zig among `files`. Returns what it made, if it succeeded, and its log."""
     try:
-        with tempfile.TemporaryDirectory(prefix="opkit-") as folder:
+        with scratch_folder() as folder:
             for name, data in files.items():
                 Path(folder, name).write_bytes(data)
             env = {key: value for key, value in os.environ.items() if key not in _SEARCH_PATHS}

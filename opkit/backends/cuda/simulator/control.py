@@ -1,9 +1,9 @@
 """A function's control flow: its loops, and which blocks depend on a branch."""
 
-import functools
 from typing import NamedTuple
 
 from opkit.backends.cuda.simulator import ir
+from opkit.core.locks import cached_property
 
 
 class Arms(NamedTuple):
@@ -49,7 +49,7 @@ class ControlFlow:
                 pending += self.successors[label]
         return found - {end}
 
-    @functools.cached_property
+    @cached_property
     def _post_dominators(self) -> dict[str, int]:
         """For each block, a bit for every block that lies on all its ways to the `ret`."""
         found = dict.fromkeys(self.order, -1)

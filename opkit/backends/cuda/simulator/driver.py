@@ -2,7 +2,6 @@
 
 import os
 import sys
-import threading
 from typing import Any
 
 from opkit.backends.cuda.driver import Launch
@@ -11,6 +10,7 @@ from opkit.backends.cuda.simulator.heap import Buffer, Heap
 from opkit.backends.cuda.simulator.process import WorkerDied, WorkerProcess
 from opkit.backends.cuda.simulator.regions import SPACES, Layout
 from opkit.core.dtypes import Array
+from opkit.core.locks import new_lock
 
 
 class Program:
@@ -30,12 +30,12 @@ class Simulator:
     def __init__(self) -> None:
         self._heap = Heap()
         self._worker: WorkerProcess | None = None
-        self._lock = threading.Lock()
+        self._lock = new_lock()
 
     def _own_heap(self) -> Heap:
         if self._heap.owner != os.getpid():  # after a fork, the heap and worker are the parent's
             self._heap.close()
-            self._heap, self._worker, self._lock = Heap(), None, threading.Lock()
+            self._heap, self._worker = Heap(), None
         return self._heap
 
     def allocate(self, nbytes: int) -> Buffer:

@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import threading
 import weakref
 from collections import defaultdict
 from typing import Any
@@ -13,6 +12,7 @@ from opkit.backends.cuda.devices import driver
 from opkit.backends.cuda.simulator import host
 from opkit.core.dtypes import Array
 from opkit.core.errors import DeviceError, ErrorCode
+from opkit.core.locks import new_lock
 
 # What unwritten memory reads as on the host: a NaN at every width, and the same on every run.
 UNWRITTEN = np.array([0xF7, 0x7F], np.uint8)
@@ -30,7 +30,7 @@ class Heap:
         self.close = weakref.finalize(self, self.file.close)  # at exit too; the mapping stays
         self.size = self._end = 0
         self._free: defaultdict[int, list[int]] = defaultdict(list)
-        self._lock = threading.Lock()
+        self._lock = new_lock()
         self._grow(_FIRST_SIZE)
 
     def _grow(self, size: int) -> None:

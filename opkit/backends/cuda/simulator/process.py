@@ -61,8 +61,12 @@ def _describe(status: int) -> str:
 
 
 def _stop(child: Any, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child inherits this object, but not the worker
-        child.kill()
+    if os.getpid() != owner:  # a forked child inherits this object, but not the worker
+        child.returncode = 0
+        for pipe in (child.stdin, child.stdout, child.stderr):
+            pipe.raw.close()  # one of the parent's threads may have held the buffer's lock
+        return
+    child.kill()
     child.wait()
     for pipe in (child.stdin, child.stdout, child.stderr):
         with contextlib.suppress(OSError):
