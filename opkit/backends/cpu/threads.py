@@ -14,6 +14,7 @@ from opkit.backends.cpu import cache, codegen
 from opkit.backends.cuda.faults import KernelFault
 from opkit.backends.launch import Runner
 from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.core.locks import new_lock
 
 MOST_THREADS = sources.constant(codegen.FOLDER / "pool.cpp", "max_threads")
 # Work is counted in bytes that a copy would move in the same time.
@@ -28,7 +29,7 @@ _PYTHON_FUNCTIONS = (
 
 _chosen: int | None = None
 _pool: ctypes.CDLL | None = None
-_loading = threading.Lock()
+_loading = new_lock()
 
 
 def get_num_threads() -> int:
@@ -132,8 +133,6 @@ def _python() -> bytes:
 
 
 def _after_fork() -> None:
-    global _loading
-    _loading = threading.Lock()
     if _pool is not None:
         _pool.reset(_python())
 
