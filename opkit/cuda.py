@@ -1,7 +1,7 @@
 """Your own CUDA C++ kernels, on a GPU ("cuda") or on the simulator that checks them ("sim")."""
 
-from opkit.backends.cuda.faults import KernelFault
 from opkit.backends.cuda.kernel import Kernel
 from opkit.backends.cuda.profile import Profile
+from opkit.backends.faults import KernelFault
 
 __all__ = ["Kernel", "KernelFault", "Profile"]

@@ -1,9 +1,8 @@
-"""What is attached to Tensor from above: `a + b`, `x[1:]`, `x.view(2, 3)`, `x.grad`, its repr.
+"""The bodies of the methods that `Tensor` only declares: `a + b`, `x[1:]`, `x.grad`, its repr.
 
-The class itself is in core, which knows no operator.
+The class itself is in core, which knows no operator. Nothing that it defines is replaced here.
 """
 
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,13 +12,12 @@ from opkit.core import creation, display, dtypes
 from opkit.core.devices import DEVICES, as_device
 from opkit.core.dims import SymDim
 from opkit.core.errors import ArgumentError, DTypeError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, export_checks, untracked
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.tracing import summary
 from opkit.kernels import indexing
 from opkit.transforms.autograd import attributes, engine
 from opkit.transforms.autograd.grad_mode import GradMode
-from opkit.transforms.autograd.nodes import untracked
 
 _OPERANDS = (Tensor, int, float, complex, np.generic, SymDim)
 # Python's name for an operation, and aten's.
@@ -151,27 +149,6 @@ def _text(self: Tensor) -> str:
     return display.tensor_text(untracked(self), attributes.repr_facts(self))
 
 
-_plain_numpy, _plain_dlpack = Tensor.numpy, Tensor.__dlpack__
-
-
-@functools.wraps(_plain_numpy)
-def _numpy(self: Tensor) -> Any:
-    if self.autograd is not None:
-        attributes.check_exportable(self)
-    return _plain_numpy(self)
-
-
-@functools.wraps(_plain_dlpack)
-def _dlpack(self: Tensor, **options: Any) -> Any:
-    attributes.check_exportable(self)  # on "cuda" it does not go through `numpy`
-    return _plain_dlpack(self, **options)
-
-
-def _unguarded(read: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    """Python numbers may be read from any tensor, as in PyTorch."""
-    return functools.wraps(read)(lambda self: read(untracked(self) if self.autograd else self))
-
-
 def _attach() -> None:
     methods: dict[str, Any] = {
         "to": to,
@@ -193,10 +170,6 @@ def _attach() -> None:
         "grad_fn": property(attributes.grad_fn),
         "is_leaf": property(attributes.is_leaf),
         "backward": engine.backward,
-        "numpy": _numpy,
-        "__dlpack__": _dlpack,
-        "item": _unguarded(Tensor.item),
-        "tolist": _unguarded(Tensor.tolist),
     }
     for python, aten in _ARITHMETIC.items():
         options: Any = {"rounding_mode": "floor"} if python == "floordiv" else {}
@@ -215,3 +188,4 @@ def _attach() -> None:
 
 
 _attach()
+export_checks.append(attributes.check_exportable)

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import opkit as ok
-from opkit.core import attached
 from opkit.core.devices import as_device
 from opkit.core.storage import Storage
 
@@ -183,13 +182,21 @@ def test_dlpack_refuses_a_tensor_that_requires_a_gradient(device):
         x.__dlpack__()
 
 
-def test_type_checkers_are_told_of_just_the_methods_that_are_attached():
-    def names(cls):
-        nodes = list(ast.walk(ast.parse(inspect.getsource(cls))))
-        assigned = [n for n in nodes if isinstance(n, ast.Name) and type(n.ctx) is ast.Store]
-        return {n.name for n in nodes if isinstance(n, ast.FunctionDef)} | {n.id for n in assigned}
+def test_the_class_declares_exactly_the_methods_that_are_attached_to_it():
+    """And none that it defines itself is replaced, so its source can be believed."""
+    (tensor,) = ast.parse(inspect.getsource(ok.Tensor)).body
+    (declarations,) = (node for node in tensor.body if isinstance(node, ast.If))
 
-    declared = names(attached.Attached) - {"_unary", "_binary", "_aten"}
-    assert declared <= vars(ok.Tensor).keys()
-    public = {name for name in vars(ok.Tensor) if not name.startswith("_")}
-    assert public - names(ok.Tensor) - set(ok.Tensor.__slots__) <= declared
+    def names(statements):
+        for node in statements:
+            targets = getattr(node, "targets", [getattr(node, "target", None)])
+            yield from [node.name] if hasattr(node, "name") else (t.id for t in targets if t)
+
+    def file_of(member):
+        function = getattr(member, "fget", member)
+        return inspect.isfunction(function) and function.__code__.co_filename
+
+    own = inspect.getfile(ok.Tensor)
+    attached = {name for name, each in vars(ok.Tensor).items() if file_of(each) not in (False, own)}
+    assert attached == set(names(declarations.body)) - {"_unary", "_binary", "_aten"}
+    assert not attached & set(names(tensor.body))

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from opkit.core import dlpack, dlpack_cuda, dtypes
+from opkit.core import dlpack, dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, as_device
 from opkit.core.dims import Dim, SymDim
@@ -43,7 +43,7 @@ def tensor(data: Any, dtype: object = None, device: str = "cpu") -> Tensor:
 def _as_array(data: Any, dtype: DType | None) -> Array:
     if hasattr(data, "__dlpack__") and not isinstance(data, np.ndarray | Tensor):
         # NumPy's own way in fails on another library's bfloat16, and on a GPU's memory.
-        data = from_dlpack(data).numpy() if dlpack_cuda.is_on_gpu(data) else dlpack.borrow(data)
+        data = from_dlpack(data).numpy() if dlpack.is_on_gpu(data) else dlpack.borrow(data)
     if _is_masked(data):
         raise ArgumentError("a tensor has no mask; pass data.filled(value) instead.")
     try:
@@ -124,8 +124,8 @@ def from_dlpack(source: Any) -> Tensor:
             f"from_dlpack needs an object with __dlpack__, found {type(source).__name__}.\n"
             "Pass the tensor itself, not a capsule."
         )
-    if dlpack_cuda.is_on_gpu(source):
-        descriptor, storage = dlpack_cuda.borrow(source)
+    if dlpack.is_on_gpu(source):
+        descriptor, storage = dlpack.borrow_from_gpu(source)
         return Tensor(descriptor, storage, -descriptor.lowest_offset, "static")
     return from_numpy(source if type(source) is np.ndarray else dlpack.borrow(source))
 

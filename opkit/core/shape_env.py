@@ -44,7 +44,7 @@ class ShapeEnv:
 
         self.conditions.append(condition)
         self._marks.append(len(self.facts.trail))
-        symbolic.learning.assume(self.facts, condition.expr)
+        symbolic.simplify.assume(self.facts, condition.expr)
         self.answers.clear()
 
     def restarted(self) -> "ShapeEnv":

@@ -5,10 +5,9 @@ from typing import Any
 from unittest import mock
 
 import opkit as ok
-from opkit.backends.cuda import sources
-from opkit.backends.cuda.faults import KernelFault
 from opkit.backends.cuda.kernel import Kernel
 from opkit.backends.cuda.profile import Profile, Usage
+from opkit.backends.faults import KernelFault, quote
 from opkit.core.errors import CompileError
 from opkit.core.tensor import Tensor
 from opkit.course.checking import Attempt
@@ -75,7 +74,7 @@ class Launches:
     def usages(self, space: str, *accesses: str) -> list[tuple[Usage, str]]:
         """The profiles' rows of these kinds, each with its line of source, quoted."""
         return [
-            (row, sources.quote(source, row.line))
+            (row, quote(source, row.line))
             for profile, source in zip(self.profiles, self._sources, strict=True)
             for row in profile.rows
             if row.space == space and row.access in accesses

@@ -9,7 +9,7 @@ from opkit.core.errors import OpkitError
 from opkit.core.keys import AUTOCAST_KEYS, BACKEND_KEYS, KeySet
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Explainer, Reasons
-from opkit.dispatch.fallbacks import missing_meta_kernel
+from opkit.dispatch.library import missing_meta_kernel
 from opkit.dispatch.local import local
 from opkit.dispatch.lookup import resolve
 from opkit.dispatch.operator import Operator, definition_fallbacks, refusal, winner

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from opkit.core.devices import DEVICES, Device, HostMemory, Memory
 from opkit.core.errors import (
@@ -14,12 +14,12 @@ from opkit.core.errors import (
     RegistrationError,
     did_you_mean,
 )
-from opkit.core.keys import AUTOGRAD_KEYS, KEY_BITS
+from opkit.core.keys import AUTOGRAD_KEYS, KEY_BITS, KeySet
 from opkit.dispatch import registry, sites
 from opkit.dispatch.annotations import infer_schema, signature_of
-from opkit.dispatch.binding import Binder
+from opkit.dispatch.binding import Binder, Stack
 from opkit.dispatch.definition import Definition, Tag
-from opkit.dispatch.operator import BoxedKernel, Declaration, Operator
+from opkit.dispatch.operator import BoxedKernel, Declaration, Operator, refusal
 from opkit.dispatch.parser import parse_name, parse_schema
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.table import ALIAS_KEYS, IMPLICIT, Kernel, fallthrough
@@ -274,3 +274,15 @@ def _kernel(
         site = sites.site_of(function) or sites.caller(__package__)
     is_plain = not boxed and function is not fallthrough
     return Kernel(function, key, boxed, site, signature_of(function) if is_plain else None)
+
+
+def missing_meta_kernel(op: Operator, keys: KeySet, stack: Stack) -> NoReturn:
+    raise refusal(op, op.table()["Meta"], keys)
+
+
+# The fallbacks that a dispatcher starts with. Autograd's and Python's are in transforms.
+builtin = BuiltinLibrary("_")
+builtin.fallback(missing_meta_kernel, "Meta")
+# Every call carries these keys, or does under autocast, but few operators have a use for them.
+for _key in ("BackendSelect", "ADInplaceOrView", "AutocastCPU", "AutocastCUDA"):
+    builtin.fallback(fallthrough, _key)

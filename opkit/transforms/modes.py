@@ -11,7 +11,7 @@ from opkit.core.errors import ArgumentError
 from opkit.core.keys import AUTOCAST_KEYS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack, unbox
-from opkit.dispatch.fallbacks import builtin
+from opkit.dispatch.library import builtin
 from opkit.dispatch.local import exclude_keys, local
 from opkit.dispatch.operator import Operator
 

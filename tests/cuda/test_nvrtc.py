@@ -9,7 +9,8 @@ from conftest import oracle
 from oracle import aten_operators
 
 import opkit as ok
-from opkit.backends.cuda import nvrtc, sources
+from opkit.backends.cuda import nvrtc
+from opkit.backends.faults import quote
 from opkit.kernels.cuda import launch
 from opkit.kernels.patterns.pointwise import Pointwise
 
@@ -145,7 +146,7 @@ def test_a_gpu_newer_than_the_compiler_gets_ptx_and_an_older_one_advice():
 
 def test_errors_point_at_the_users_line():
     source = "#pragma STDC FP_CONTRACT OFF\n__global__ void f(float* x) {\n  x[0] = y;\n}"
-    with pytest.raises(ok.CompileError, match=re.escape(sources.quote(source, 3))):
+    with pytest.raises(ok.CompileError, match=re.escape(quote(source, 3))):
         nvrtc.compile_kernel(source, "f", 80)
     with pytest.raises(ok.CompileError, match="no __global__ function 'g'"):
         nvrtc.compile_kernel("__global__ void f() {}", "g", 80)

@@ -10,6 +10,7 @@ import pytest
 
 import opkit as ok
 from opkit.backends.cuda import sources
+from opkit.backends.faults import line_text
 
 RIGHT = Path(__file__).with_name("right_kernels.cu").read_text()
 WRONG = Path(__file__).with_name("planted_bugs.cu").read_text()
@@ -48,7 +49,7 @@ def test_planted_bug(name):
     fault = fault_of(name)
     assert (fault.kind, fault.line) == BUGS[name], str(fault)
     assert fault.threads and len(str(fault).splitlines()) <= 5
-    assert sources.line_text(WRONG, fault.line) in str(fault)
+    assert line_text(WRONG, fault.line) in str(fault)
 
 
 @pytest.mark.parametrize(

@@ -5,8 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opkit as ok
-from opkit.dispatch.parser import MAX_DEPTH, MAX_LIST_LENGTH
-from opkit.dispatch.tokens import MAX_LENGTH
+from opkit.dispatch.parser import MAX_DEPTH, MAX_LENGTH, MAX_LIST_LENGTH
 
 
 @pytest.fixture(scope="module")

@@ -14,8 +14,7 @@ import numpy as np
 from opkit.backends.cpu import cache, codegen, threads, toolchain
 from opkit.backends.cpu.instrument import Instrumented, instrument
 from opkit.backends.cpu.program import Program, whole_text
-from opkit.backends.cuda.faults import KernelFault
-from opkit.backends.cuda.sources import quote
+from opkit.backends.faults import KernelFault, quote
 from opkit.backends.parameters import Parameter
 from opkit.core.blocks import block
 from opkit.core.errors import CompileError, InvalidValueError

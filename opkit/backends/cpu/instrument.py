@@ -6,10 +6,10 @@ Clang made the IR with no optimisation, so each access in the source is still on
 import re
 from typing import NamedTuple
 
+from opkit.backends import llvm_ir as ir
 from opkit.backends import sources
 from opkit.backends.cpu import codegen
 from opkit.backends.cpu.program import ENTRY_FILE, PRELUDE_FILE, SOURCE_FILE
-from opkit.backends.cuda.simulator import ir
 
 # After a local variable, so that running off its end hits no other.
 _PADDING = sources.constant(codegen.FOLDER / "checks.h", "padding")

@@ -10,7 +10,7 @@ import numpy as np
 
 from opkit.backends.cpu import checked, threads
 from opkit.backends.cpu.program import Program, compile_kernel
-from opkit.backends.cuda.faults import KernelFault
+from opkit.backends.faults import KernelFault
 from opkit.backends.launch import Buffer, Launch, Runner, Schedule
 from opkit.backends.parameters import Parameter, as_number, check_pointer, check_source
 from opkit.core.descriptor import TensorDescriptor

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from opkit.backends import sources
 from opkit.backends.cpu import cache, codegen
-from opkit.backends.cuda.faults import KernelFault
+from opkit.backends.faults import KernelFault
 from opkit.backends.launch import Runner
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.core.locks import new_lock

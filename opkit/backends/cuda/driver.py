@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
+from opkit.backends.faults import Dim3
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import Memory
 from opkit.core.dtypes import Array
-
-Dim3: TypeAlias = tuple[int, int, int]
 
 
 class Pointer(NamedTuple):

@@ -9,7 +9,8 @@ import numpy as np
 
 from opkit.backends.cuda import headers, signature, sources
 from opkit.backends.cuda.devices import CUDA_DEVICES, driver
-from opkit.backends.cuda.driver import Dim3, Launch, Program
+from opkit.backends.cuda.driver import Launch, Program
+from opkit.backends.faults import Dim3
 from opkit.backends.parameters import Parameter, check_source, parameter_count, read_parameters
 from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
 from opkit.core.tensor import Tensor

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkit.backends.cuda import sources
 from opkit.backends.cuda.devices import driver
-from opkit.backends.cuda.driver import Dim3, Driver, Launch, Pointer
+from opkit.backends.cuda.driver import Driver, Launch, Pointer
 from opkit.backends.cuda.simulator.driver import Simulator
 from opkit.backends.cuda.simulator.regions import SPACES, Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
+from opkit.backends.faults import Dim3, line_text
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError, OpkitError
 
@@ -125,7 +125,7 @@ class Profile:
         for row in self.rows:
             cost = cost_text(row)
             counts = f"{row.line:4}  {row.space}  {row.access:6}  {row.requests:8}  {cost:24}"
-            lines.append(f"{counts}  {sources.line_text(self._record.source, row.line)}")
+            lines.append(f"{counts}  {line_text(self._record.source, row.line)}")
         return "\n".join(lines)
 
 

@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 from opkit.backends import parameters
+from opkit.backends.faults import quote
 from opkit.core.errors import CompileError, ErrorCode, did_you_mean
 
 FILE = "kernel.cu"  # what compilers call the user's source
@@ -24,7 +25,6 @@ _BOUNDS = re.compile(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)")
 _DIAGNOSTIC = re.compile(
     r"^(.*?)[:(](\d+)[:)]\d*: (?:fatal |catastrophic )?(error|note)[^:]*: (.*)"
 )
-_MOST_COLUMNS = 120
 
 
 @functools.cache
@@ -84,18 +84,6 @@ def file_text(source: str, file: str) -> str:
         return source if file == FILE else Path(file).read_text("utf-8-sig", errors="replace")
     except OSError:
         return ""
-
-
-def line_text(source: str, line: int) -> str:
-    """One line, without its indentation."""
-    lines = source.split("\n")
-    text = lines[line - 1].strip() if 0 < line <= len(lines) else ""
-    return text if len(text) <= _MOST_COLUMNS else text[: _MOST_COLUMNS - 3] + "..."
-
-
-def quote(source: str, line: int) -> str:
-    """One line with its number, to go under a message."""
-    return f"{line:5} | {line_text(source, line)}"
 
 
 def compile_error(source: str, name: str, log: str) -> CompileError:

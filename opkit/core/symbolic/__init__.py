@@ -1,8 +1,8 @@
 """The sympy behind symbolic dimensions. Imported only once a symbol appears.
 
 `terms` is the form of expressions and `text` prints them. `facts` holds what conditions have
-taught, which `learning` adds to. From the facts, `ranges` bounds an expression, and `algebra` and
-`claims` build expressions and conditions in their simplest form.
+taught. From the facts, `ranges` bounds an expression, and `simplify` builds expressions and
+conditions in their simplest form.
 """
 
 import itertools
@@ -12,7 +12,7 @@ from contextlib import suppress
 from typing import Any
 
 from opkit.core.errors import ZeroDivisorError
-from opkit.core.symbolic import algebra, claims, learning
+from opkit.core.symbolic import simplify
 from opkit.core.symbolic import terms as t
 from opkit.core.symbolic.facts import Facts
 from opkit.core.symbolic.ranges import bounds
@@ -25,7 +25,7 @@ __all__ = [
     "algebra",
     "apply",
     "evaluated",
-    "learning",
+    "simplify",
     "size",
     "symbol",
     "symbols",
@@ -40,7 +40,7 @@ _TYPICAL_LENGTH = 5040  # large and divisible by much, so that typical lengths s
 def _divided(facts: Facts, a: Expr, b: Expr) -> Expr:
     if b == 0:
         raise ZeroDivisorError(f"the length {to_python(a)} is divided by 0.")
-    return algebra.simplified(facts, algebra.floordiv(facts, a, b))
+    return simplify.simplified(facts, simplify.floordiv(facts, a, b))
 
 
 def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Any:
@@ -49,8 +49,8 @@ def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Any:
     left, right = left - right, right - left
     pairs = itertools.product(left, right) if len(left) * len(right) <= _MOST_PAIRS else [(a, b)]
     gaps = [(t.minus(x, y), t.minus(x, 1), t.minus(y, 1)) for x, y in pairs]
-    fits = [claims.joined(facts, t.Or, *(claims.zero(facts, gap) for gap in g)) for g in gaps]
-    return claims.joined(facts, t.And, *fits)
+    fits = [simplify.joined(facts, t.Or, *(simplify.zero(facts, gap) for gap in g)) for g in gaps]
+    return simplify.joined(facts, t.And, *fits)
 
 
 def _total(facts: Facts, expr: Expr) -> Expr:
@@ -58,7 +58,7 @@ def _total(facts: Facts, expr: Expr) -> Expr:
     if not expr.has(t.FloorDiv):
         return expr
     parts = [_total(facts, part) for part in expr.args]
-    if isinstance(expr, t.FloorDiv) and claims.zero(facts, parts[1]) is not False:
+    if isinstance(expr, t.FloorDiv) and simplify.zero(facts, parts[1]) is not False:
         b = parts[1]
         parts[1] = t.Max(b, t.ONE) if bounds(facts, b)[0] >= 0 else t.Select(t.Zero(b), t.ONE, b)
     return expr.func(*parts)
@@ -68,12 +68,12 @@ def _is_within(facts: Facts, expr: Expr, most: Expr, longest: Expr) -> bool:
     """Whether its magnitude is at most `most` while no symbol is greater than `longest`."""
     there = Facts(facts.inputs, facts)
     for each in symbols(expr):
-        learning.assume(there, claims.nonnegative(there, t.minus(longest, each)))
+        simplify.assume(there, simplify.nonnegative(there, t.minus(longest, each)))
     return all(abs(end) <= most.p for end in bounds(there, expr))
 
 
 def _gap(facts: Facts, a: Expr, b: Expr, margin: int = 0) -> Expr:
-    return algebra.simplified(facts, t.minus(t.minus(a, b), margin))
+    return simplify.simplified(facts, t.minus(t.minus(a, b), margin))
 
 
 def _exceeds(facts: Facts, a: Expr, b: Expr, margin: int) -> Claim | bool:
@@ -81,13 +81,13 @@ def _exceeds(facts: Facts, a: Expr, b: Expr, margin: int) -> Claim | bool:
     (low, high), (least, most) = bounds(facts, a), bounds(facts, b)
     if low >= most + margin or high < least + margin:
         return bool(low >= most + margin)
-    claim: Claim | bool = claims.nonnegative(facts, _gap(facts, a, b, margin))
+    claim: Claim | bool = simplify.nonnegative(facts, _gap(facts, a, b, margin))
     return claim
 
 
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "simplify": lambda facts, a: a,
-    "solve": learning.solved,
+    "solve": simplify.solved,
     "total": _total,
     "within": _is_within,
     "+": lambda facts, a, b: t.plus(a, b),
@@ -96,26 +96,26 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "*": lambda facts, a, b: t.times(a, b),
     "//": _divided,
     "%": lambda facts, a, b: _gap(facts, a, t.times(b, _divided(facts, a, b))),
-    "min": lambda facts, a, b: algebra.extreme(facts, t.Min, a, b),
-    "max": lambda facts, a, b: algebra.extreme(facts, t.Max, a, b),
-    "select": algebra.select,
-    "stretch": algebra.stretch,
+    "min": lambda facts, a, b: simplify.extreme(facts, t.Min, a, b),
+    "max": lambda facts, a, b: simplify.extreme(facts, t.Max, a, b),
+    "select": simplify.select,
+    "stretch": simplify.stretch,
     "broadcasts": _broadcasts,
-    "==": lambda facts, a, b: claims.zero(facts, _gap(facts, a, b)),
-    "!=": lambda facts, a, b: claims.negated(facts, claims.zero(facts, _gap(facts, a, b))),
+    "==": lambda facts, a, b: simplify.zero(facts, _gap(facts, a, b)),
+    "!=": lambda facts, a, b: simplify.negated(facts, simplify.zero(facts, _gap(facts, a, b))),
     ">=": lambda facts, a, b: _exceeds(facts, a, b, 0),
     "<=": lambda facts, a, b: _exceeds(facts, b, a, 0),
     ">": lambda facts, a, b: _exceeds(facts, a, b, 1),
     "<": lambda facts, a, b: _exceeds(facts, b, a, 1),
-    "and": lambda facts, a, b: claims.joined(facts, t.And, a, b),
-    "or": lambda facts, a, b: claims.joined(facts, t.Or, a, b),
-    "not": claims.negated,
+    "and": lambda facts, a, b: simplify.joined(facts, t.And, a, b),
+    "or": lambda facts, a, b: simplify.joined(facts, t.Or, a, b),
+    "not": simplify.negated,
 }
 
 
 def apply(facts: Facts, operation: str, *operands: Any) -> Any:
     """An operation on expressions, claims and ints. Returns one of those, or a bool."""
-    parts = (algebra.simplified(facts, t.number(operand)) for operand in operands)
+    parts = (simplify.simplified(facts, t.number(operand)) for operand in operands)
     result = _OPERATIONS[operation](facts, *parts)
     return result.p if not isinstance(result, bool) and result.is_Integer else result
 

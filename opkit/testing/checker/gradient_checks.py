@@ -5,7 +5,7 @@ import numpy as np
 from opkit.core import creation, dtypes
 from opkit.core.dtypes import Array
 from opkit.core.errors import UnsupportedError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.lookup import ops
 from opkit.testing.checker import running
 from opkit.testing.checker.cases import Case, is_float, on_arrays
@@ -15,7 +15,7 @@ from opkit.testing.checker.trial import Finding, Trial
 from opkit.transforms.autograd.attributes import requires_grad, requires_grad_
 from opkit.transforms.autograd.engine import grad
 from opkit.transforms.autograd.grad_mode import GradMode
-from opkit.transforms.autograd.nodes import AutogradError, untracked
+from opkit.transforms.autograd.nodes import AutogradError
 
 CAUSE = "wrong gradient"
 _MOST_ELEMENTS = 128  # that are looked at one by one

@@ -8,12 +8,11 @@ import numpy as np
 
 from opkit.core import creation, dtypes
 from opkit.core.dtypes import Array
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.lookup import Overloads
 from opkit.dispatch.operator import Operator
 from opkit.testing.checker.cases import Case, on_arrays
 from opkit.testing.checker.subjects import Subject, is_pytorch
-from opkit.transforms.autograd.nodes import untracked
 
 _TORCH_FORMATS = {"contiguous": "contiguous_format", "preserve": "preserve_format"}
 

@@ -9,14 +9,13 @@ import numpy as np
 
 from opkit.core.dtypes import Array
 from opkit.core.errors import ArgumentError, CompileError, OpkitError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.nested import Path, located
 from opkit.dispatch.operator import Operator
 from opkit.testing.checker import cases
 from opkit.testing.checker.cases import Case, Placed
 from opkit.testing.checker.subjects import Subject
 from opkit.testing.guarded import guarded_memory
-from opkit.transforms.autograd.nodes import untracked
 
 FILL = 65  # the byte in new memory, and the number in `out`, before a call
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from opkit.core import creation
 from opkit.core.errors import ArgumentError, OpkitError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch import registry
 from opkit.dispatch.annotations import infer_schema, signature_of
 from opkit.dispatch.binding import Binder
@@ -20,7 +20,6 @@ from opkit.dispatch.lookup import Overloads
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Alias, Argument, Schema, Type
 from opkit.testing.checker.cases import Case, on_arrays
-from opkit.transforms.autograd.nodes import untracked
 
 Example = tuple[tuple[Any, ...], dict[str, Any]]
 

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import OpkitError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import Path, mapped, on_tensors, part_at
@@ -17,7 +17,7 @@ from opkit.dispatch.tracing import summary
 from opkit.kernels.patterns.definition import ByName
 from opkit.transforms.autograd.engine import fitted
 from opkit.transforms.autograd.grad_mode import recording
-from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to, untracked
+from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to
 from opkit.transforms.autograd.views import edge_of
 
 # By the place of an argument. Each is called with the arguments, their shapes, result and grad,

@@ -8,13 +8,13 @@ import numpy as np
 from opkit.core.creation import tensor
 from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import Path, located, on_tensors
 from opkit.transforms.autograd.attributes import requires_grad, requires_grad_
 from opkit.transforms.autograd.engine import grad
 from opkit.transforms.autograd.grad_mode import GradMode
-from opkit.transforms.autograd.nodes import AutogradError, untracked
+from opkit.transforms.autograd.nodes import AutogradError
 
 
 def gradcheck(

@@ -7,8 +7,7 @@ from opkit.core.errors import ArgumentError, RegistrationError, SchemaError, Unk
 from opkit.core.keys import AUTOGRAD_KEYS, KeySet, bits_below
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
-from opkit.dispatch.fallbacks import builtin
-from opkit.dispatch.library import Library, impl_derived, listeners
+from opkit.dispatch.library import Library, builtin, impl_derived, listeners
 from opkit.dispatch.lookup import find_op
 from opkit.dispatch.nested import located, on_tensors
 from opkit.dispatch.operator import Operator

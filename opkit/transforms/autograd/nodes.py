@@ -129,8 +129,3 @@ def track_view(view: Tensor, parent: Tensor) -> None:
     history.base = base = parent if is_root else above.base
     history.base_edge = base.autograd and base.autograd.edge
     history.follows_base = recording.enabled and (is_root or above.follows_base)
-
-
-def untracked(tensor: Tensor) -> Tensor:
-    """The same memory and version counter, with no history."""
-    return Tensor(tensor.descriptor, tensor.storage, tensor.offset, "static")

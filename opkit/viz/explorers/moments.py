@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opkit.backends.cuda.driver import Dim3
-from opkit.backends.cuda.faults import index_text
 from opkit.backends.cuda.profile import Profile, cost_text
 from opkit.backends.cuda.simulator.reports import ACCESSES
+from opkit.backends.faults import Dim3, index_text
 from opkit.core.dtypes import Array
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten

@@ -1,7 +1,7 @@
 """Where C++ leaves a result undefined and processors differ, do as a GPU does."""
 
 from opkit.backends.cuda.simulator.builder import Builder
-from opkit.backends.cuda.simulator.ir import Instruction, Operand
+from opkit.backends.llvm_ir import Instruction, Operand
 
 
 def divide(builder: Builder, instruction: Instruction, shadow: Operand) -> str:

@@ -1,6 +1,6 @@
 """Telling barriers apart: by the calls that lead to one, and the turns of the loops around it."""
 
-from opkit.backends.cuda.simulator import ir
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda.simulator.builder import Builder
 from opkit.backends.cuda.simulator.control import ControlFlow
 from opkit.backends.cuda.simulator.frames import Frame

@@ -4,8 +4,8 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import ir
 
 
 class Builder:

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from opkit.backends import llvm_ir
 from opkit.backends.cpu import cache
 from opkit.backends.cpu.toolchain import Compiler, find_zig, scratch_folder
 from opkit.backends.cuda import headers, sources
@@ -166,7 +167,7 @@ def _zig() -> str:
 def _version() -> str:
     """Changes with the compiler, the machine, or any file that shapes what is built."""
     files = [*HERE.glob("*.py"), *HERE.glob("*/*.h"), *HERE.glob("*/*.cpp")]
-    files += [*HERE.parent.glob("*.cuh"), HERE.parent / "sources.py"]
+    files += [*HERE.parent.glob("*.cuh"), HERE.parent / "sources.py", Path(llvm_ir.__file__)]
     contents = b"".join(file.read_bytes() for file in sorted(files))
     return f"{Compiler('zig', (_zig(),)).identity} {platform.machine()} {cache.digest(contents)}"
 

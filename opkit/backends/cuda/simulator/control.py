@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from opkit.backends.cuda.simulator import ir
+from opkit.backends import llvm_ir as ir
 from opkit.core.locks import cached_property
 
 

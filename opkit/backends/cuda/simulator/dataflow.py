@@ -9,7 +9,7 @@ method), so an answer can be too large.
 from collections import defaultdict
 from collections.abc import Iterable
 
-from opkit.backends.cuda.simulator import ir
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda.simulator.control import ControlFlow
 
 _PURE = ("@llvm.", "@opkit_c_", "@opkit_widen", "@opkit_narrow", "@opkit_observed")

@@ -3,8 +3,9 @@
 import re
 from collections.abc import Callable, Collection
 
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import ir
+from opkit.backends.faults import quote
 from opkit.core.errors import CompileError, ErrorCode
 
 # NVRTC is strict C++17.
@@ -47,7 +48,7 @@ def check_source(source: str, name: str, preprocessed: Callable[[], str]) -> Non
 
 def _error(source: str, name: str, line: int, message: str) -> CompileError:
     return CompileError(
-        f"{name} did not compile, line {line}: {message}\n{sources.quote(source, line)}",
+        f"{name} did not compile, line {line}: {message}\n{quote(source, line)}",
         ErrorCode.InvalidProgram,
     )
 

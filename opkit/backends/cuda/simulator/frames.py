@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from opkit.backends.cuda.simulator import ir
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda.simulator.builder import Builder
 
 # LocalHeader in runtime/addresses.h, and the pointer that leads to it.

@@ -7,13 +7,14 @@ instruction here.
 import functools
 import re
 
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import arithmetic, barriers, ir
+from opkit.backends.cuda.simulator import arithmetic, barriers
 from opkit.backends.cuda.simulator.builder import Builder
 from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
 from opkit.backends.cuda.simulator.frames import Array, Frame
-from opkit.backends.cuda.simulator.ir import Instruction, Operand
 from opkit.backends.cuda.simulator.shadows import DEFINED, UNWRITTEN, Shadows
+from opkit.backends.llvm_ir import Instruction, Operand
 
 VOLATILE, SHADOWED, WHOLE, SWAP_SHIFT = 1, 2, 4, 8  # Manner in runtime/memory.h
 _POSITION = re.compile(r"@(threadIdx|blockIdx|blockDim|gridDim|warpSize)\b")

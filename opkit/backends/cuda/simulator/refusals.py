@@ -2,8 +2,9 @@
 
 import re
 
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import ir
+from opkit.backends.faults import line_text, quote
 from opkit.core.errors import CompileError, ErrorCode, OpkitError, UnsupportedError
 
 _MOST_LOCAL_BYTES = 512 * 1024  # CUDA's limit for a thread
@@ -39,7 +40,7 @@ _IN_IR = {
 def _refusal(feature: str, source: str, name: str, line: int) -> UnsupportedError:
     return UnsupportedError(
         f"{name}: the simulator does not model {feature}, found at line {line}.\n"
-        f"{sources.quote(source, line)}\nWrite it another way, or run this kernel on 'cuda'."
+        f"{quote(source, line)}\nWrite it another way, or run this kernel on 'cuda'."
     )
 
 
@@ -47,7 +48,7 @@ def compile_failure(source: str, name: str, log: str) -> OpkitError:
     """A refusal if Clang stumbled on CUDA that the simulator lacks, else the user's own mistake."""
     if found := re.search(rf"{sources.FILE}:(\d+):\d+: (?:fatal )?error: (.*)", log):
         line = int(found[1])
-        text = sources.line_text(sources.code_only(source), line)
+        text = line_text(sources.code_only(source), line)
         for pattern, feature in _IN_SOURCE.items():
             if re.search(pattern, text):
                 return _refusal(feature, source, name, line)
@@ -77,7 +78,7 @@ def check_module(module: ir.Module, symbols: list[str], source: str, name: str) 
                         raise _refusal(feature, source, name, line)
                 raise CompileError(
                     f"{name} did not compile, line {line}: {ir.source_name(found[0])!r} is "
-                    f"declared but never defined.\n{sources.quote(source, line)}",
+                    f"declared but never defined.\n{quote(source, line)}",
                     ErrorCode.InvalidProgram,
                 )
 

@@ -8,9 +8,9 @@ import numpy as np
 
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.driver import Launch
-from opkit.backends.cuda.faults import KernelFault, Thread, index_text, unravel
 from opkit.backends.cuda.simulator.regions import Layout, Region
 from opkit.backends.cuda.simulator.translate import Facts
+from opkit.backends.faults import KernelFault, Thread, index_text, quote, unravel
 
 ACCESSES = ("read", "write", "atomic")  # Access in runtime/interface.h
 _DOES = ("reads", "writes", "atomically updates", "reads", "atomically updates")
@@ -188,7 +188,7 @@ class Report:
         lines, words = tuple(line for _, line in places), self._words()
         message = [
             f"{kind}{f' at line {self._where(sites[0])}' * bool(lines)}: {story.format_map(words)}",
-            *(sources.quote(sources.file_text(self.source, f), n) for f, n in sorted(places)),
+            *(quote(sources.file_text(self.source, f), n) for f, n in sorted(places)),
             remedy.format_map(words),
         ]
         grid, block = self.launch.grid, self.launch.block

@@ -4,8 +4,9 @@ import re
 import struct
 from typing import NamedTuple
 
+from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import dialect, ir, refusals
+from opkit.backends.cuda.simulator import dialect, refusals
 from opkit.backends.cuda.simulator.frames import Array
 from opkit.backends.cuda.simulator.instrument import Instrumenter
 

@@ -1,4 +1,4 @@
-"""Reading the LLVM IR that Clang makes of a kernel: as much of it as the simulator needs."""
+"""Reading the LLVM IR that Clang makes of a kernel: as much of it as instrumenting it needs."""
 
 import re
 from typing import NamedTuple
