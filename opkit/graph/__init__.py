@@ -7,26 +7,27 @@ from typing import Any
 
 from opkit.core.errors import ArgumentError, GraphError
 from opkit.graph import passes
-from opkit.graph.builtin_rules import builtin_rule
-from opkit.graph.capturing import capture
-from opkit.graph.compiler.compiled import compile
-from opkit.graph.inference import Report, infer
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import Node, Value
-from opkit.graph.onnx.ops.registered import register_onnx
-from opkit.graph.rules import (
+from opkit.graph.compiler.program import compile
+from opkit.graph.dialects.capture import capture
+from opkit.graph.dialects.torch_export import from_torch
+from opkit.graph.execution import run
+from opkit.graph.inference.driver import infer
+from opkit.graph.inference.meta_rule import builtin_rule
+from opkit.graph.inference.report import Report
+from opkit.graph.inference.rules import (
     MultiDialectRule,
     Rule,
     apply,
     shape_erase,
     shape_get,
     shape_known,
-    verify,
 )
-from opkit.graph.running import run
-from opkit.graph.shapes import NoShape, TensorShape
-from opkit.graph.sizes import at
-from opkit.graph.torch_import import from_torch
+from opkit.graph.inference.sizes import at
+from opkit.graph.ir.graph import Graph, verify
+from opkit.graph.ir.nodes import Node, Value
+from opkit.graph.ir.shapes import NoShape, TensorShape
+from opkit.graph.onnx import dialect as _onnx_dialect  # noqa: F401  (it registers itself)
+from opkit.graph.onnx.ops.registered import register_onnx
 
 __all__ = [
     "Graph",

@@ -7,17 +7,16 @@ from opkit.core.creation import empty
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ArgumentError, UndecidedError
 from opkit.core.progress import slow
-from opkit.graph.compiler import folding, fusion, memory, pruning
-from opkit.graph.compiler.layout import Layout
-from opkit.graph.compiler.lowering import Lowering
-from opkit.graph.compiler.memory import MemoryPlan
-from opkit.graph.compiler.rewriting import copied, overriding
-from opkit.graph.inference import infer
-from opkit.graph.inputs import checked_inputs
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import Node
-from opkit.graph.rules import check_graph
-from opkit.graph.running import check_runnable
+from opkit.graph.compiler.fuse import fuse
+from opkit.graph.compiler.lower import Lowering
+from opkit.graph.compiler.memory import MemoryPlan, plan_arena
+from opkit.graph.compiler.schedule import Layout
+from opkit.graph.compiler.simplify import Folds, fold, merge, prune
+from opkit.graph.execution import check_runnable, checked_inputs
+from opkit.graph.inference.driver import infer
+from opkit.graph.ir.graph import Graph, check_graph
+from opkit.graph.ir.nodes import Node
+from opkit.graph.ir.rewriter import copied, overriding
 
 __all__ = [
     "MemoryPlan",
@@ -47,18 +46,18 @@ def fold_constants(graph: Graph) -> Graph:
     """Nodes that depend on no input become constants, unless they may be random or they fail."""
     check_graph(graph)
     with slow("folding constants", len(graph.nodes)) as advance:
-        return folding.fold(graph, folding.Folds(graph), advance)
+        return fold(graph, Folds(graph), advance)
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:
     """Without the nodes that no output needs. All inputs stay."""
     check_graph(graph)
-    return pruning.prune(graph)
+    return prune(graph)
 
 
 def merge_repeated_nodes(graph: Graph) -> Graph:
     """Nodes with one operator and the same arguments become one, unless they may be random."""
-    return pruning.merge(graph)
+    return merge(graph)
 
 
 def fuse_pointwise(graph: Graph) -> Graph:
@@ -68,7 +67,7 @@ def fuse_pointwise(graph: Graph) -> Graph:
     """
     inferred = copied(graph)
     infer(inferred)
-    return fusion.fuse(inferred)
+    return fuse(inferred)
 
 
 def plan_memory(
@@ -77,7 +76,7 @@ def plan_memory(
     """An offset in one arena for each intermediate value of `lower(graph, input_shapes)`."""
     lowered = lower(graph, input_shapes)
     inputs = {pull.name: each for pull, each in _descriptors(lowered, None).items()}
-    return memory.plan(Layout(lowered, inputs))[0]
+    return plan_arena(Layout(lowered, inputs))[0]
 
 
 def _descriptors(graph: Graph, shapes: Mapping[str, Any] | None) -> dict[Node, TensorDescriptor]:

@@ -6,9 +6,9 @@ from statistics import fmean
 from typing import Any
 
 from opkit.core.errors import GraphError, InvalidValueError, OpkitError
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import PULL, PUSH, Node, Value, as_value
-from opkit.graph.shapes import NoShape
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.nodes import PULL, PUSH, Node, Value, as_value
+from opkit.graph.ir.shapes import NoShape
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw

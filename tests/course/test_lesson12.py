@@ -4,7 +4,7 @@ import pytest
 
 import opkit as ok
 from opkit import course, graph
-from opkit.graph.nodes import post_order
+from opkit.graph.ir.nodes import post_order
 
 
 def visits_by_watching(g):

@@ -6,8 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from opkit.backends.launch import Buffer
-from opkit.graph.compiler.layout import Layout
-from opkit.graph.nodes import Node
+from opkit.graph.compiler.schedule import Layout
+from opkit.graph.ir.nodes import Node
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
 _MOST_LINES = 20
@@ -74,7 +74,7 @@ class _Life:
     slots: list[int] = field(default_factory=list)
 
 
-def plan(layout: Layout) -> tuple[MemoryPlan, dict[int, int]]:
+def plan_arena(layout: Layout) -> tuple[MemoryPlan, dict[int, int]]:
     """The plan, and the offset of each slot of the layout's schedule that it holds."""
     lives = _lives(layout)
     offsets = _greedy_by_size(lives)

@@ -1,7 +1,10 @@
 """A program: a graph after all the passes, for inputs of one shape and strides."""
 
-from collections import Counter
-from collections.abc import Mapping
+import threading
+from collections import Counter, OrderedDict
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
+from typing import Any
 
 from opkit.backends.cpu.loops import LoopLaunch
 from opkit.backends.launch import Launch
@@ -10,23 +13,27 @@ from opkit.core.devices import CPU
 from opkit.core.errors import OpkitError
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
-from opkit.graph.compiler import memory
-from opkit.graph.compiler.caller import undisturbed
-from opkit.graph.compiler.folding import Folds, fold
-from opkit.graph.compiler.frames import Frame, Step, Unforeseen, load_steps
-from opkit.graph.compiler.fused import WORTH_COMPILING
-from opkit.graph.compiler.fusion import fuse
-from opkit.graph.compiler.layout import Layout
-from opkit.graph.compiler.lowering import Lowering
-from opkit.graph.compiler.pruning import merge, prune
-from opkit.graph.compiler.purity import is_pure
-from opkit.graph.compiler.rewriting import is_a
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import CONSTANT, PULL, PUSH, Node
-from opkit.graph.onnx.ops.registered import registered
-from opkit.graph.running import run_nodes, unshared
-from opkit.graph.shapes import TensorShape
+from opkit.graph.compiler.fuse import WORTH_COMPILING, fuse
+from opkit.graph.compiler.lower import Lowering
+from opkit.graph.compiler.memory import plan_arena
+from opkit.graph.compiler.runtime import Frame, Step, Unforeseen, load_steps
+from opkit.graph.compiler.schedule import Layout
+from opkit.graph.compiler.simplify import Folds, fold, merge, prune
+from opkit.graph.execution import (
+    check_runnable,
+    checked_inputs,
+    default_dispatch_state,
+    needs_dispatcher,
+)
+from opkit.graph.ir.dialect import is_pure
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.interpreter import Executor, unshared
+from opkit.graph.ir.nodes import CONSTANT, PULL, PUSH, Node, errors_name, is_a
+from opkit.graph.ir.rewriter import copied, overriding
+from opkit.graph.ir.shapes import TensorShape
+from opkit.graph.onnx.dialect import is_registered
 from opkit.kernels import libraries
+from opkit.kernels.libraries import current_library
 
 _MOST_REASONS = 5
 
@@ -43,7 +50,7 @@ class Program:
         self._source = source
         self._inputs = {pull.name: descriptor for pull, descriptor in inputs.items()}
         self._counts = [("given", _calls(source))]
-        with slow("compiling the graph") as advance, undisturbed():
+        with slow("compiling the graph") as advance, default_dispatch_state():
             lowering = Lowering(source, inputs)
             self._after("lower", lowering.graph)
             self._after("fold_constants", fold(self.graph, folds, advance))
@@ -55,7 +62,7 @@ class Program:
             if self._why_unfused is None:
                 self._after("fuse_pointwise", fuse(self.graph))
             self._layout = Layout(self.graph, self._inputs)
-            self.plan, self._offsets = memory.plan(self._layout)
+            self.plan, self._offsets = plan_arena(self._layout)
         firsts = [
             node.outputs[0].name for node in self._layout.steps if node in self._layout.fallbacks
         ]
@@ -89,7 +96,7 @@ class Program:
 
     def _is_current(self) -> bool:
         """Whether no operator in it has been redefined or given another kernel since."""
-        return not any(registered(*op) for op in self._onnx_operators) and all(
+        return not is_registered(self._onnx_operators) and all(
             op.declaration is declaration and op.kernels == kernels
             for op, declaration, kernels in self._registrations
         )
@@ -100,7 +107,7 @@ class Program:
                 return self._run_in_frame(given)
             except Unforeseen as error:
                 self._given_up = str(error)
-        return run_nodes(self._source, given, CPU.name)
+        return Executor(given, CPU.name).outputs(self._source)
 
     def _run_in_frame(self, given: Mapping[Node, Tensor]) -> list[Tensor]:
         if self._steps is None:
@@ -179,3 +186,94 @@ def _calls(graph: Graph) -> int:
 
 def _counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+_MOST_PROGRAMS = 16
+
+
+class Compiled:
+    """Call it with the inputs that `graph.run` takes. Several threads may do so at once."""
+
+    def __init__(self, graph: Graph) -> None:
+        check_runnable(graph)
+        self._graph = copied(graph)
+        self._folds = Folds(self._graph)
+        constants = (node.attributes["value"] for node in graph.nodes if is_a(node, CONSTANT))
+        self._checks = {constant.check for constant in constants if constant.check}
+        self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # the latest used is last
+        self._overriding: dict[frozenset[str], Compiled] = {}  # by the defaults that are fed
+        self._lock = threading.RLock()
+
+    def __call__(self, inputs: Mapping[str, Any]) -> list[Tensor]:
+        """The outputs, in order. They share memory with nothing, so the next call spares them."""
+        given = checked_inputs(self._graph, inputs)
+        if len(given) > len(self._graph.pulls):
+            return self._taking(inputs)(inputs)
+        for check in self._checks:
+            check()
+        if needs_dispatcher([*given.values()]):
+            return Executor(given, CPU.name).outputs(self._graph)
+        given = _on_cpu(given)
+        return self._program(given)._run(given)
+
+    def program(self, inputs: Mapping[str, Any]) -> Program:
+        """The program that a call with these inputs runs. Nothing is run."""
+        given = checked_inputs(self._graph, inputs)
+        if len(given) > len(self._graph.pulls):
+            return self._taking(inputs).program(inputs)
+        return self._program(_on_cpu(given))
+
+    def _taking(self, inputs: Mapping[str, Any]) -> "Compiled":
+        """Programs fold the defaults, so those that are overridden call for other programs."""
+        names = frozenset(inputs.keys() & self._graph._signature.defaults.keys())
+        if names not in self._overriding:
+            self._overriding[names] = Compiled(overriding(self._graph, names))
+        return self._overriding[names]
+
+    def _program(self, given: Mapping[Node, Tensor]) -> Program:
+        key = current_library(), *[tensor.descriptor.key for tensor in given.values()]
+        program = self._programs.get(key)
+        if program is None or not program._is_current():
+            with self._lock:
+                program = self._make(key, given)
+        with suppress(KeyError):  # another thread has just evicted it
+            self._programs.move_to_end(key)
+        return program
+
+    def _make(self, key: Hashable, given: Mapping[Node, Tensor]) -> Program:
+        if not all(program._is_current() for program in list(self._programs.values())):
+            self._programs.clear()
+            self._folds = Folds(self._graph)
+        if (program := self._programs.get(key)) is None:
+            descriptors = {pull: tensor.descriptor for pull, tensor in given.items()}
+            program = self._programs[key] = Program(self._graph, descriptors, self._folds)
+            if len(self._programs) > _MOST_PROGRAMS:
+                self._programs.popitem(last=False)
+        return program
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self._graph,)
+
+    def __repr__(self) -> str:
+        programs = list(self._programs.values())
+        if not programs:
+            return "compiled graph, with no program yet: the first call makes one for its sizes"
+        count = f"{len(programs)} programs; the latest is the" if programs[1:] else "one"
+        return f"compiled graph, with {count} {programs[-1]}"
+
+
+def _on_cpu(given: dict[Node, Tensor]) -> dict[Node, Tensor]:
+    for pull, tensor in given.items():
+        if tensor.storage.device is not CPU:
+            with errors_name(pull):
+                given[pull] = tensor.to(device=CPU.name)
+    return given
+
+
+def compile(graph: Graph) -> Compiled:
+    """A function that gives what `run` gives on the CPU, after folding, fusion and memory planning.
+
+    The work is done at the first call with each set of input sizes. Later changes to `graph` do not
+    reach it.
+    """
+    return Compiled(graph)

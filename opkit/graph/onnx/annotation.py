@@ -10,10 +10,10 @@ from onnx import helper
 
 from opkit.core.dims import SymDim
 from opkit.core.errors import GraphError
+from opkit.graph.ir.shapes import TensorShape, symbols
 from opkit.graph.onnx import external_data, files
 from opkit.graph.onnx.files import inside
 from opkit.graph.onnx.importer import is_length_name
-from opkit.graph.shapes import TensorShape, symbols
 
 Shapes: TypeAlias = Mapping[str, TensorShape | None]
 Info: TypeAlias = onnx.ValueInfoProto

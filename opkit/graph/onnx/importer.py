@@ -14,18 +14,15 @@ from opkit.core import dtypes
 from opkit.core.creation import tensor
 from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError, did_you_mean
 from opkit.core.tensor import Tensor
-from opkit.graph import names
-from opkit.graph.constants import Constant
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import ONNX
+from opkit.graph.ir.graph import Declared, Fixed, Graph, Signature, identifier, unused_name
+from opkit.graph.ir.nodes import ONNX, Constant
+from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.external_data import DataFiles
 from opkit.graph.onnx.functions import MOST_CALLS, MOST_NESTED, CallCounts, key_of, specialised
 from opkit.graph.onnx.ops import OnnxOp
 from opkit.graph.onnx.ops.bodies import LocalFunction, defining_schema
 from opkit.graph.onnx.ops.table import FUNCTIONS, NEWEST_OPSET, CustomOp, standard_form
 from opkit.graph.onnx.order import captured_names, free_names, in_running_order, node_name
-from opkit.graph.shapes import TensorShape
-from opkit.graph.signature import Declared, Fixed, Signature
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
 _NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
@@ -150,9 +147,9 @@ class Importer:
         declared = {info.name: shapes.get(info.name, _declared_dims(info)) for info in infos}
         labels = [dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)]
         # Those that need no change first, so that they keep their names.
-        for label in sorted(labels, key=lambda label: names.identifier(label) != label):
+        for label in sorted(labels, key=lambda label: identifier(label) != label):
             if label not in self.symbols:
-                self.symbols[label] = names.unused(names.identifier(label), self.symbols.values())
+                self.symbols[label] = unused_name(identifier(label), self.symbols.values())
         for info in infos:
             dtype, dims = _DTYPES.get(info.type.tensor_type.elem_type), declared[info.name]
             if dtype is None and is_inner:  # a subgraph takes its dtypes from its caller
@@ -166,7 +163,7 @@ class Importer:
         named = []
         for axis, dim in enumerate(dims):
             if dim is None:
-                dim = names.unused(names.identifier(f"{input_name}_{axis}"), self.symbols.values())
+                dim = unused_name(identifier(f"{input_name}_{axis}"), self.symbols.values())
                 self.symbols[dim] = dim
             named.append(self.symbols[dim] if isinstance(dim, str) else dim)
         return named
@@ -371,6 +368,6 @@ def _type_name(kind: onnx.TypeProto) -> str:
 
 def _new_name(taken: set[str]) -> str:
     """For an optional output that the model leaves out, before one that it keeps."""
-    name = names.unused("unused", taken, len(taken))
+    name = unused_name("unused", taken, len(taken))
     taken.add(name)
     return name

@@ -11,7 +11,7 @@ from opkit.core.errors import ArgumentError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import Overloads
 from opkit.dispatch.operator import Operator
-from opkit.graph.ir import Graph
+from opkit.graph.ir.graph import Graph
 from opkit.viz.explorers.dispatch import Dispatch
 from opkit.viz.explorers.explorer import Explorer, Scene
 from opkit.viz.explorers.promotion import Promotion, is_operand

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from opkit.core.errors import OpkitError
-from opkit.graph.builtin_rules import builtin_rule
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import Node
-from opkit.graph.rules import Rule, check_rule
-from opkit.graph.shapes import NoShape, TensorShape
+from opkit.graph.inference.meta_rule import builtin_rule
+from opkit.graph.inference.rules import Rule, check_rule
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.nodes import Node
+from opkit.graph.ir.shapes import NoShape, TensorShape
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.dispatching import chip

@@ -6,13 +6,12 @@ from typing import Any
 
 from opkit.core.errors import OpkitError
 from opkit.core.shape_env import current
-from opkit.graph.inference import infer
-from opkit.graph.ir import Graph
-from opkit.graph.nodes import Node, Value, post_order, substituted
-from opkit.graph.report import Report
-from opkit.graph.rules import Answer, Rule
-from opkit.graph.shapes import TensorShape
-from opkit.graph.signature import Signature
+from opkit.graph.inference.driver import infer
+from opkit.graph.inference.report import Report
+from opkit.graph.inference.rules import Answer, Rule
+from opkit.graph.ir.graph import Graph, Signature
+from opkit.graph.ir.nodes import Node, Value, post_order, substituted
+from opkit.graph.ir.shapes import TensorShape
 
 MOST_NODES = 5000
 

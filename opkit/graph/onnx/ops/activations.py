@@ -10,7 +10,7 @@ from opkit.core.conditions import wrap_axis
 from opkit.core.dims import product
 from opkit.core.dtypes import FLOATS, float64, int64
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.onnx.ops.common import as_float32, expect, rounded_once, same_as, wide
 from opkit.graph.onnx.ops.table import aten, operator
 
@@ -122,7 +122,7 @@ def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
 
 def _hardmax(x: Tensor, axis: int) -> Any:
     if x.device == "meta" or not x.descriptor.numel:  # argmax would want elements
-        return StandIn(x.shape, x.dtype) if x.device == "meta" else x
+        return FakeTensor(x.shape, x.dtype) if x.device == "meta" else x
     return aten.scatter.value(aten.full_like(x, 0), axis, aten.argmax(x, axis, True), 1)
 
 

@@ -12,11 +12,11 @@ from opkit.core.devices import META
 from opkit.core.dtypes import DType, float32
 from opkit.core.errors import GraphError, UndecidedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn
-from opkit.graph.ir import Graph
+from opkit.graph.inference.subgraphs import Body
+from opkit.graph.ir.fake_tensor import FakeTensor
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.ops.common import wide
-from opkit.graph.shapes import TensorShape
-from opkit.graph.subgraphs import Body
 
 if TYPE_CHECKING:
     from onnx.defs import OpSchema
@@ -61,7 +61,7 @@ def _called(graph: Graph, inputs: Sequence[Tensor | None], device: str) -> list[
 
 def _kept(shape: Any, why: str) -> Tensor | Lost:
     if shape is not None and shape.dims is not None and shape.dtype is not None:
-        return StandIn(shape.dims, shape.dtype, shape.contents)
+        return FakeTensor(shape.dims, shape.dtype, shape.contents)
     lost = Lost(None)
     lost.why = why
     return lost

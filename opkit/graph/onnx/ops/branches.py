@@ -14,10 +14,10 @@ from opkit.core.errors import (
     ZeroDivisorError,
 )
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, is_followed, shape_of, truth
+from opkit.graph.inference.subgraphs import Body
+from opkit.graph.ir.fake_tensor import FakeTensor, is_small, shape_of, truth
+from opkit.graph.ir.shapes import Contents, TensorShape
 from opkit.graph.onnx.ops.table import operator
-from opkit.graph.shapes import Contents, TensorShape
-from opkit.graph.subgraphs import Body
 
 
 def attempt(body: Body, *inputs: Tensor, when: Truth | None) -> list[Tensor] | Exception:
@@ -44,7 +44,7 @@ def only_element(tensor: Tensor, name: str) -> Tensor:
 
 def flag(tensor: Tensor, name: str) -> Truth | None:
     """A bool operand, or None if data decides."""
-    return truth(tensor, name) if is_followed(only_element(tensor, name).shape) else None
+    return truth(tensor, name) if is_small(only_element(tensor, name).shape) else None
 
 
 def are_same(a: Any, b: Any) -> bool:
@@ -66,7 +66,7 @@ def either(when: Truth | None, a: Tensor, b: Tensor, why: str) -> Tensor | Tenso
             return first
         return fresh_dim(why) if when is None else select(when, first, second)
 
-    return StandIn(tuple(map(length, a.shape, b.shape)), a.dtype, shared_contents(a, b, when))
+    return FakeTensor(tuple(map(length, a.shape, b.shape)), a.dtype, shared_contents(a, b, when))
 
 
 def shared_contents(a: Tensor, b: Tensor, when: Truth | None = None) -> Contents | None:

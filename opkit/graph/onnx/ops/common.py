@@ -21,11 +21,7 @@ from opkit.core.dims import (
 from opkit.core.dtypes import int64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import (
-    StandIn,
-    lengths,
-    unknown_length,
-)
+from opkit.graph.ir.fake_tensor import FakeTensor, lengths, unknown_length
 from opkit.kernels.typed import aten
 
 Ints = Sequence[int] | None
@@ -96,7 +92,7 @@ def dtype_of(code: int, attribute: str = "") -> dtypes.DType:
 
 def of_rank(rank: int, like: Tensor, name: str) -> Tensor:
     """A result whose every length the unknown operand `name` decides."""
-    return StandIn(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
+    return FakeTensor(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
 
 
 def holds_nothing(shape: Sequence[Dim], like: Tensor) -> bool:

@@ -12,7 +12,7 @@ from opkit.core.devices import META
 from opkit.core.dtypes import int64, widened
 from opkit.core.errors import IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, numbers, tensor_of
+from opkit.graph.ir.fake_tensor import FakeTensor, numbers, tensor_of
 from opkit.graph.onnx.ops.common import expect, holds_nothing, one_of, option, zeros
 from opkit.graph.onnx.ops.grid_sample import Neighbour, corners, linear_neighbours
 from opkit.graph.onnx.ops.table import aten, operator
@@ -159,7 +159,7 @@ def non_max_suppression(
     if most is None:
         return zeros((0, 3), boxes, int64)
     if boxes.storage.device is META:
-        return StandIn((fresh_dim("how many boxes are kept depends on the data."), 3), int64)
+        return FakeTensor((fresh_dim("how many boxes are kept depends on the data."), 3), int64)
     limit = _setting(most, "max_output_boxes_per_class", 0)
     overlap = _setting(iou_threshold, "iou_threshold", 0)
     least = _setting(score_threshold, "score_threshold", -math.inf)

@@ -9,9 +9,9 @@ from opkit.core.dims import Dim, maximum
 from opkit.core.dtypes import float64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.constants import Constant
-from opkit.graph.contents import contents_of, lengths, unknown_length
-from opkit.graph.element_rules import as_ratio
+from opkit.graph.inference.element_rules import as_ratio
+from opkit.graph.ir.fake_tensor import contents_of, lengths, unknown_length
+from opkit.graph.ir.nodes import Constant
 from opkit.graph.onnx.ops.common import as_float32, dtype_of, given_shape, scalar
 from opkit.graph.onnx.ops.table import aten, operator
 

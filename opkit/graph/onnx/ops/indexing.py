@@ -10,7 +10,7 @@ from opkit.core.dims import Dim, replaced
 from opkit.core.dtypes import FLOATS, bool_, float64, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, ends_of, is_followed, lengths, partial_elements
+from opkit.graph.ir.fake_tensor import FakeTensor, ends_of, is_small, lengths, partial_elements
 from opkit.graph.onnx.ops.common import counting, expect, one_axis, scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
 
@@ -21,7 +21,7 @@ _COMBINERS = {"mul": "mul", "max": "maximum", "min": "minimum"}
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Any:
     axis = one_axis(data, axis)
     length = data.shape[axis]
-    found = partial_elements(indices, "indices") if is_followed(indices.shape) else ()
+    found = partial_elements(indices, "indices") if is_small(indices.shape) else ()
     for index in (index for index in found if index is not None):
         problem = f"index {index} is outside axis {axis} of {data.shape}."
         require((index < length) & (index >= -length), problem)
@@ -133,7 +133,7 @@ def _scattered(data: Tensor, places: list[Tensor], updates: Tensor, reduction: s
     if reduction == "mean":
         return _scattered_mean(data, places, updates)
     if data.device == "meta":
-        return StandIn(data.shape, data.dtype)
+        return FakeTensor(data.shape, data.dtype)
     combine = getattr(aten, _COMBINERS[reduction])
     serial = aten.reshape(aten.arange(data.descriptor.numel, device=data.device), data.shape)
     targets, flat = aten.reshape(aten.index(serial, places), [-1]), aten.reshape(data, [-1])
@@ -218,9 +218,9 @@ def unique(x: Tensor, *, axis: int | None = None, sorted: int = 1, device: str) 
     axis = wrap_axis(axis, x.ndim, "axis")
     if device == "meta":
         count = fresh_dim("how many elements differ depends on the data.")
-        firsts = counts = StandIn((count,), int64)
+        firsts = counts = FakeTensor((count,), int64)
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-        return StandIn(shape, x.dtype), firsts, StandIn((x.shape[axis],), int64), counts
+        return FakeTensor(shape, x.dtype), firsts, FakeTensor((x.shape[axis],), int64), counts
     firsts, groups = _groups(aten.permute(x, [axis, *(a for a in range(x.ndim) if a != axis)]))
     if not sorted:
         order = ascending(firsts)

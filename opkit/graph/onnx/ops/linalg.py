@@ -10,7 +10,7 @@ from opkit.core.dims import Dim, product
 from opkit.core.dtypes import FLOATS, float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.onnx.ops.common import counting, dtype_of, same_as, scalar
 from opkit.graph.onnx.ops.table import aten, operator
 
@@ -88,7 +88,7 @@ def det(x: Tensor) -> Any:
     require(x.ndim >= 2, f"'X' needs two axes or more, found shape {x.shape}.")
     size = require_equal(x.shape[-2], x.shape[-1], "the last two lengths of 'X'")
     if x.device == "meta":
-        return StandIn(x.shape[:-2], x.dtype)
+        return FakeTensor(x.shape[:-2], x.dtype)
     rest, result = x.to(float64), aten.ones([*x.shape[:-2], 1, 1], dtype=float64, device=x.device)
     for left in range(int(size), 0, -1):
         best = aten.argmax(aten.abs(rest[..., :1]), -2, True)
@@ -135,7 +135,7 @@ def einsum(*inputs: Tensor, equation: str, device: str) -> Any:
             require_equal(tensor.shape[labels.index(label)], length, f"the lengths of {label!r}")
             (lengths[label],) = broadcast((lengths.get(label, 1),), (length,))
     if device == "meta":
-        return StandIn(tuple(lengths[label] for label in result), inputs[0].dtype)
+        return FakeTensor(tuple(lengths[label] for label in result), inputs[0].dtype)
     first, *rest = (_prepared(*pair, lengths) for pair in zip(inputs, labelled, strict=True))
     while rest:
         second = rest.pop(0)

@@ -9,12 +9,12 @@ from opkit.core.dims import Dim, SymDim, Truth, maximum, select, symbol
 from opkit.core.dtypes import bool_, int64
 from opkit.core.errors import DTypeError, GraphError, UndecidedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, is_followed, partial_elements, shape_of, tensor_of
-from opkit.graph.ir import Graph
+from opkit.graph.inference.subgraphs import Body
+from opkit.graph.ir.fake_tensor import FakeTensor, is_small, partial_elements, shape_of, tensor_of
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.ops.branches import attempt, flag, only_element, shared_contents
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.shapes import TensorShape
-from opkit.graph.subgraphs import Body
 
 _MOST_UNROLLED = 16  # iterations that inference follows one by one
 _VARIES = "a length changes from one iteration to the next."
@@ -60,7 +60,7 @@ def loop(
         raise GraphError("a carried value is left out.")
     limit: Dim | None = _ENDLESS
     if trips is not None:
-        is_read = is_followed(only_element(trips, "M").shape)
+        is_read = is_small(only_element(trips, "M").shape)
         limit = partial_elements(trips, "M")[0] if is_read else None
     call = Loop(body, limit, True if cond is None else flag(cond, "cond"), initial)
     found = _unrolled(call)
@@ -122,7 +122,7 @@ def _as_declared(call: Loop) -> list[Tensor]:
         lens = (
             n if isinstance(n, int) else symbol(f"{pull.name}[{a}]") for a, n in enumerate(dims)
         )
-        carried.append(StandIn(tuple(lens), value.dtype))
+        carried.append(FakeTensor(tuple(lens), value.dtype))
     call = call._replace(body=body)
     results = attempt(body, *call.inputs(None, carried), when=None)
     if isinstance(results, Exception):
@@ -150,10 +150,10 @@ def _inferred(call: Loop) -> list[Any]:
     results = []
     for first, entering, leaving in zip(call.initial, state, carried, strict=True):
         dims = tuple(map(final, first.shape, entering.shape, leaving.shape))
-        results.append(StandIn(dims, first.dtype, shape_of(entering).contents))
+        results.append(FakeTensor(dims, first.dtype, shape_of(entering).contents))
     declared = _as_declared(call) if scanned and runs is not True else scanned
     for row, seen in zip(scanned, declared, strict=True):
-        results.append(StandIn((count, *_row_lengths(row, seen, runs)), row.dtype))
+        results.append(FakeTensor((count, *_row_lengths(row, seen, runs)), row.dtype))
     return results
 
 
@@ -202,8 +202,8 @@ def _fixed_point(call: Loop) -> tuple[list[Tensor], Truth | None, list[Tensor], 
                 if (place, axis) not in loose and not known(length == dims[axis]):
                     loose.add((place, axis))
                     dims[axis] = fresh_dim(_VARIES)
-            contents = shared_contents(before, after) if is_followed(dims) else None
-            widened.append(StandIn(tuple(dims), before.dtype, contents))
+            contents = shared_contents(before, after) if is_small(dims) else None
+            widened.append(FakeTensor(tuple(dims), before.dtype, contents))
         if list(map(_knowledge, widened)) == list(map(_knowledge, state)):
             return state, going, carried, scanned
         state = list(widened)

@@ -12,7 +12,7 @@ from opkit.core.dims import Dim, product
 from opkit.core.dtypes import float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.onnx.ops.common import as_float32, dtype_of, rounded_once, wide
 from opkit.graph.onnx.ops.reductions import scaled_norm
 from opkit.graph.onnx.ops.table import aten, operator
@@ -190,7 +190,7 @@ def local_response_normalization(
     require(x.ndim >= 2, f"'X' needs the axes N and C, found shape {x.shape}.")
     require(size > 0, f"'size' must be positive, found {size}.")
     if x.device == "meta" or not x.descriptor.numel:  # the pooling would want elements
-        return StandIn(x.shape, x.dtype) if x.device == "meta" else x
+        return FakeTensor(x.shape, x.dtype) if x.device == "meta" else x
     exact = x.to(float64)  # which holds the squares
     # With the channels as the rows of one image, the mean over neighbouring channels is a pooling.
     rows = aten.reshape(exact * exact, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])

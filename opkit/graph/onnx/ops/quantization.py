@@ -8,7 +8,7 @@ from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uint8, widened
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import tensor_of
+from opkit.graph.ir.fake_tensor import tensor_of
 from opkit.graph.onnx.ops.common import Ints, dtype_of, holds_nothing, padded, scalar, zeros
 from opkit.graph.onnx.ops.conv import conv, with_bias
 from opkit.graph.onnx.ops.table import aten, operator

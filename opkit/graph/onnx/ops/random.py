@@ -8,7 +8,7 @@ from opkit.core.dims import Shape
 from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.graph.contents import StandIn
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.onnx.ops.common import dtype_of, scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
 
@@ -100,7 +100,7 @@ def dropout_by_inputs(
     data: Tensor, ratio: Tensor | None = None, training: Tensor | None = None, *, seed: int = 0
 ) -> Any:
     if training is not None and data.device == "meta":  # it may draw, so no element is known
-        return StandIn(data.shape, data.dtype), StandIn(data.shape, dtypes.bool_)
+        return FakeTensor(data.shape, data.dtype), FakeTensor(data.shape, dtypes.bool_)
     if training is None or not bool(scalar(training, "training_mode")):
         return data, _mask(data, 1, "bool")
     return aten.native_dropout(data, 0.5 if ratio is None else float(scalar(ratio, "ratio")), True)

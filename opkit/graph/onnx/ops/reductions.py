@@ -14,7 +14,7 @@ from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dims import Dim, maximum, product
 from opkit.core.dtypes import FLOATS, bool_, float64
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, partial_elements, unknown_length
+from opkit.graph.ir.fake_tensor import FakeTensor, partial_elements, unknown_length
 from opkit.graph.onnx.ops.common import scalar, wide
 from opkit.graph.onnx.ops.table import aten, operator
 
@@ -32,7 +32,7 @@ def _along_unknown_axes(data: Tensor, count: int, keep: bool) -> Tensor:
     rank = data.ndim if keep else data.ndim - count
     require(rank >= 0, f"'axes' has {count} elements, but 'data' has shape {data.shape}.")
     is_one = [keep and known(length == 1) for length in data.shape[:rank]]
-    return StandIn(tuple(1 if one else unknown_length("axes") for one in is_one), data.dtype)
+    return FakeTensor(tuple(1 if one else unknown_length("axes") for one in is_one), data.dtype)
 
 
 def _reduction(name: str, axes_as_input: int = 18) -> Callable[[Fold], Fold]:
@@ -176,7 +176,7 @@ _position("ArgMin")
 
 def _cumprod(x: Tensor, axis: int) -> Any:
     if x.device == "meta" or not x.shape[axis]:
-        return StandIn(x.shape, x.dtype) if x.device == "meta" else x
+        return FakeTensor(x.shape, x.dtype) if x.device == "meta" else x
     slices = aten.unbind(wide(x), axis)
     return aten.stack(list(itertools.accumulate(slices, aten.mul)), axis)
 
@@ -187,7 +187,7 @@ def _running(name: str, since: int, total: Callable[[Tensor, int], Any], start: 
         require(x.ndim > 0, "'x' needs an axis, found a scalar.")
         (along,) = partial_elements(scalar(axis, "axis"), "axis")
         if not isinstance(along, int):
-            return StandIn(x.shape, x.dtype)
+            return FakeTensor(x.shape, x.dtype)
         along = wrap_axis(along, x.ndim, "axis")
         y = aten.flip(x, [along]) if reverse else x
         if exclusive:
@@ -212,7 +212,7 @@ def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
     require(x.ndim > 0, "'X' needs an axis, found a scalar.")
     axis = wrap_axis(axis, x.ndim, "axis")
     if x.device == "meta":
-        return StandIn(x.shape, x.dtype)
+        return FakeTensor(x.shape, x.dtype)
     totals, step = x.to(float64), 1
     while step < x.shape[axis]:
         moved = aten.constant_pad_nd(

@@ -11,8 +11,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.annotations import signature_of
 from opkit.dispatch.library import Library, Registration, attach
 from opkit.dispatch.lookup import ops
-from opkit.graph.constants import Constant
-from opkit.graph.nodes import Node, substituted
+from opkit.graph.ir.nodes import Constant, Node, substituted
 
 
 @dataclass(frozen=True, eq=False)

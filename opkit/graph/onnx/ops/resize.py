@@ -17,8 +17,8 @@ from opkit.core.dims import Dim
 from opkit.core.dtypes import FLOATS, float32, float64, int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.assumptions import assume
-from opkit.graph.contents import numbers, unknown_length
+from opkit.graph.ir.fake_tensor import numbers, unknown_length
+from opkit.graph.ir.shapes import assume
 from opkit.graph.onnx.ops.common import Ints, given_shape, holds_nothing, one_of, zeros
 from opkit.graph.onnx.ops.table import aten, operator
 

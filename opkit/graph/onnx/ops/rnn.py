@@ -12,7 +12,7 @@ from opkit.core.dims import Dim
 from opkit.core.dtypes import int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import numbers
+from opkit.graph.ir.fake_tensor import numbers
 from opkit.graph.onnx.ops.activations import hard_sigmoid, softplus, softsign, thresholded_relu
 from opkit.graph.onnx.ops.common import expect, holds_nothing, one_of, zeros
 from opkit.graph.onnx.ops.table import aten, operator

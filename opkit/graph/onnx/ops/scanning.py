@@ -8,11 +8,11 @@ from opkit.core.devices import META
 from opkit.core.dims import Dim
 from opkit.core.errors import DTypeError, GraphError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn
+from opkit.graph.inference.subgraphs import Body
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.onnx.ops.common import Ints
 from opkit.graph.onnx.ops.loops import stacked
 from opkit.graph.onnx.ops.table import aten, operator
-from opkit.graph.subgraphs import Body
 
 
 def _each(values: Ints, count: int, name: str) -> Sequence[int]:
@@ -54,10 +54,10 @@ def _scanned(
     body: Body, states: Sequence[Tensor], sequences: list[Any], count: Dim
 ) -> tuple[Sequence[Tensor], list[Tensor]]:
     if body.device == META.name:  # one step stands for all, once it knows no element
-        slices = [StandIn(sequence.shape[1:], sequence.dtype) for sequence in sequences]
-        states = [StandIn(state.shape, state.dtype) for state in states]
+        slices = [FakeTensor(sequence.shape[1:], sequence.dtype) for sequence in sequences]
+        states = [FakeTensor(state.shape, state.dtype) for state in states]
         _, row = _step(body, states, slices)
-        return states, [StandIn((count, *each.shape), each.dtype) for each in row]
+        return states, [FakeTensor((count, *each.shape), each.dtype) for each in row]
     rows = []
     for step in range(count):
         states, row = _step(body, states, [sequence[step] for sequence in sequences])

@@ -8,7 +8,7 @@ from opkit.core.conditions import broadcast, known, require, require_equal, wrap
 from opkit.core.dims import Dim, maximum, product, select
 from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import numbers, partial_elements, tensor_of, unknown_length
+from opkit.graph.ir.fake_tensor import numbers, partial_elements, tensor_of, unknown_length
 from opkit.graph.onnx.ops.common import (
     given_shape,
     holds_nothing,

@@ -21,12 +21,7 @@ from opkit.core.dims import (
 )
 from opkit.core.errors import InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import (
-    StandIn,
-    numbers,
-    partial_elements,
-    unknown_length,
-)
+from opkit.graph.ir.fake_tensor import FakeTensor, numbers, partial_elements, unknown_length
 from opkit.graph.onnx.ops.common import given_shape, of_rank, one_axis, require_list
 from opkit.graph.onnx.ops.table import aten, operator
 
@@ -81,7 +76,7 @@ def _slice_axis(data: Tensor, axis: int, start: Any, end: Any, step: Any) -> Any
     if missing or step is None or not isinstance(step > 0, bool):
         count = unknown_length(missing[0] if missing else "steps")
         require(count <= length, "a slice cannot grow.")
-        return StandIn(replaced(data.shape, axis, count), data.dtype)
+        return FakeTensor(replaced(data.shape, axis, count), data.dtype)
     if isinstance(end, int) and end in _TO_THE_END:
         end = _BEYOND if step > 0 else -_BEYOND
     if step > 0:
@@ -242,7 +237,7 @@ def _padded(data: Tensor, widths: Widths, mode: str, filler: float | None) -> An
     lens = tuple(_length(data, axis, *pair, mode) for axis, pair in enumerate(widths))
     flat = [width for pair in reversed(widths) for width in pair]
     if filler is None or not all(n is not None and isinstance(n >= 0, bool) for n in flat):
-        return StandIn(lens, data.dtype)
+        return FakeTensor(lens, data.dtype)
     if mode != "constant":
         return _repeating(data, widths, mode, lens)
     # In two steps, since a cut may reach into the padding at the other end.

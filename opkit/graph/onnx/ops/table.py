@@ -1,6 +1,6 @@
 """Which function stands for an ONNX operator, and the checks that all of them share.
 
-How to write one (the readers are in `opkit.graph.contents`):
+How to write one (the readers are in `opkit.graph.ir.fake_tensor`):
 
 - Inputs come in order, None where left out, and attributes by keyword. The keywords `outputs` and
   `device`, if the function has them, bring the node's number of outputs and where it runs.
@@ -8,7 +8,7 @@ How to write one (the readers are in `opkit.graph.contents`):
   select. Require only what ONNX Runtime does, since every condition is reported and built upon.
 - Read an operand with `partial_elements` (ints and expressions), `numbers` (floats too) or `truth`.
   Each gives None for what is unknown, which happens on "meta" alone. Where that decides a length,
-  use `unknown_length(name)` and return `StandIn(dims, dtype)`, so that the rank and the other
+  use `unknown_length(name)` and return `FakeTensor(dims, dtype)`, so that the rank and the other
   lengths survive; `lengths` does the first by itself. `elements` raises instead, which loses the
   whole shape, and so suits operands such as axes. Read nothing on "meta" that only values need.
 - The elements of small results are followed through the aten calls. `tensor_of` makes a tensor.
@@ -25,7 +25,7 @@ from opkit.core.errors import DTypeError, GraphError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import ops
-from opkit.graph.nodes import Node
+from opkit.graph.ir.nodes import Node
 from opkit.graph.onnx.ops.bodies import LocalFunction, defining_schema, from_body
 from opkit.graph.onnx.ops.registered import registered
 

@@ -1,0 +1,251 @@
+"""The aten dialect: calls of registered operators, and arithmetic on the lengths that they take.
+
+A program that is exported for any size computes with its sizes: `x.view(x.size(0) * 2, -1)`. The
+nodes named sym_* do that. Each holds its number in a 0-dim tensor, which inference follows.
+"""
+
+import math
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opkit.core import dims
+from opkit.core.conditions import require, wrap_axis
+from opkit.core.devices import META
+from opkit.core.dims import Condition, Dim, SymDim, Truth
+from opkit.core.dtypes import FLOATS, bool_
+from opkit.core.errors import InvalidValueError, UndecidedError, UnsupportedError
+from opkit.core.shape_env import current
+from opkit.core.tensor import Tensor
+from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.definition import Tag
+from opkit.dispatch.lookup import ops
+from opkit.dispatch.operator import Operator
+from opkit.dispatch.schema import Argument
+from opkit.dispatch.table import ALIAS_KEYS
+from opkit.graph.inference.meta_rule import list_length
+from opkit.graph.ir.dialect import NodeFunction, TensorDialect, dialects
+from opkit.graph.ir.fake_tensor import contents_of, is_small, not_known, partial_elements, tensor_of
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.nodes import (
+    ASSERT,
+    ASSERT_EQUAL,
+    ASSERT_SHAPE,
+    ATEN,
+    Node,
+    Value,
+    is_check,
+    substituted,
+)
+from opkit.graph.ir.shapes import NUMBER, TENSOR
+
+
+class _Unknown(NamedTuple):
+    """A number that inference could not follow."""
+
+    name: str
+    example: Any  # of the same type
+
+
+def _number(tensor: Tensor, name: str) -> Any:
+    (element,) = contents_of(tensor, name)
+    kind = float if tensor.dtype in FLOATS else bool if tensor.dtype == bool_ else int
+    if isinstance(element, SymDim) and kind is not float:
+        return element if kind is int else element != 0
+    return kind(element) if isinstance(element, int | float) else _Unknown(name, kind(1))
+
+
+# What keeps symbols, and then what can only be done on plain numbers.
+_SYMBOLIC: dict[str, Callable[..., Any]] = {
+    "sym_size": lambda x, dim: x.shape[wrap_axis(dim, x.ndim)],
+    "sym_numel": lambda x: x.descriptor.numel,
+    "sym_item": lambda x: _number(x, "item"),
+    "sym_min": dims.minimum,
+    "sym_max": dims.maximum,
+    "sym_sum": sum,
+    **{f"sym_{n}": getattr(operator, n) for n in ("add", "sub", "mul", "floordiv", "mod", "neg")},
+    **{f"sym_{n}": getattr(operator, n) for n in ("eq", "ne", "lt", "le", "gt", "ge")},
+    "sym_and": operator.and_,
+    "sym_or": operator.or_,
+    "sym_not": dims.negated,
+    "sym_ite": dims.select,
+}
+_PLAIN: dict[str, Callable[..., Any]] = {
+    "sym_min": min,
+    "sym_max": max,
+    "sym_float": float,
+    "sym_int": int,
+    "sym_round": round,
+    **{f"sym_{n}": getattr(math, n) for n in ("ceil", "floor", "trunc", "sqrt")},
+    **{f"sym_{n}": getattr(operator, n) for n in ("truediv", "pow")},
+    "sym_abs": abs,
+}
+NUMBER_OPS = {*_SYMBOLIC, *_PLAIN}
+
+
+class Aten(TensorDialect):
+    """A node's `op` is an Operator, or the name of a number operator or of a check."""
+
+    def function(self, node: Node) -> NodeFunction:
+        if is_check(node):
+            return _check_function(node)
+        if not isinstance(node.op, Operator) and node.op not in NUMBER_OPS:
+            raise UnsupportedError(f"opkit has no operator {node.op}.")
+        has_numbers = any(value.domain == NUMBER for value in node.inputs)
+
+        def call(*args: Any, device: str, **kwargs: Any) -> list[Tensor]:
+            if has_numbers:
+                args, kwargs = _read((node.arguments, node.attributes), (args, kwargs))
+            if isinstance(node.op, Operator):
+                return tensors_in(_call(node.op, args, kwargs, device, has_numbers))
+            return [_arithmetic(node.op, args, device)]
+
+        return call
+
+    def domain(self, node: Node) -> str | None:
+        return NUMBER if isinstance(node.op, str) and node.op in NUMBER_OPS else TENSOR
+
+    def is_pure(self, node: Node) -> bool:
+        if isinstance(node.op, Operator):
+            return is_pure_op(node.op)
+        return is_check(node) or node.op in NUMBER_OPS  # a check passes or fails alike each time
+
+    def count_outputs(self, call: Node) -> int:
+        return list_length(call)
+
+
+dialects[ATEN] = Aten()
+_CPU_PATH = {"CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU", *ALIAS_KEYS}
+
+
+def is_stock(op: Operator) -> bool:
+    """Whether every kernel that a CPU call passes is opkit's own, or derived by a pattern."""
+    kernels = [kernel for kernel in op.kernels if kernel.key in _CPU_PATH]
+    return bool(kernels) and all(kernel.is_own for kernel in kernels)
+
+
+def is_pure_op(op: Operator) -> bool:
+    """Its tag holds only as long as nobody overrides one of its kernels."""
+    return Tag.pure in op.tags and all(k.is_own for k in op.kernels if k.key in _CPU_PATH)
+
+
+def without_defaults(op: Operator, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """Without the defaults, which a mode gets too but a reader of the graph does not need."""
+    defaults = {a.name: repr(a.default) for a in op.schema.arguments if a.default_text}
+    return {name: value for name, value in kwargs.items() if repr(value) != defaults.get(name)}
+
+
+def _read(written: Any, given: Any) -> Any:
+    """The arguments, with a number in place of each tensor that holds one."""
+    if isinstance(written, Value):
+        return _number(given, written.name) if written.domain == NUMBER else given
+    if isinstance(given, dict):
+        return {name: _read(written[name], item) for name, item in given.items()}
+    return type(given)(map(_read, written, given)) if type(given) in (list, tuple) else given
+
+
+def _call(op: Operator, args: Any, kwargs: dict[str, Any], device: str, has_numbers: bool) -> Any:
+    arguments = {argument.name: argument for argument in op.schema.arguments}
+    if has_numbers:
+        args = [_usable(op, each, arg) for each, arg in zip(arguments.values(), args, strict=False)]
+        kwargs = {name: _usable(op, arguments[name], arg) for name, arg in kwargs.items()}
+    if "device" in arguments and arguments["device"].kwarg_only:
+        kwargs["device"] = device  # values have no device: a factory follows the graph
+    if op.name == "aten::view":  # nor strides, so whether a view is possible must not matter
+        return ops.aten.reshape(*args, *kwargs.values())
+    return op(*args, **kwargs)
+
+
+def _usable(op: Operator, argument: Argument, value: Any) -> Any:
+    """An unknown operand changes no shape, so any of its type will do. An unknown size does."""
+    is_operand = argument.type.leaf.kind in ("Tensor", "Scalar") and "arange" not in op.name
+
+    def stand_in(unknown: _Unknown | Condition) -> Any:
+        if not is_operand:
+            raise UndecidedError(not_known(getattr(unknown, "name", argument.name)))
+        return _example(unknown)
+
+    return substituted(value, _Unknown | Condition, stand_in)
+
+
+def _example(number: Any) -> Any:
+    """A plain number of the same type."""
+    if isinstance(number, _Unknown):
+        return number.example
+    return True if isinstance(number, Condition) else 1 if isinstance(number, SymDim) else number
+
+
+def _keeps_symbols(name: str, numbers: list[Any]) -> bool:
+    if name not in _SYMBOLIC or any(isinstance(n, float | _Unknown) for n in numbers):
+        return False
+    are_truths = [isinstance(n, bool | Condition) for n in numbers]
+    if name in ("sym_and", "sym_or", "sym_not"):
+        return all(are_truths)
+    return name == "sym_item" or not any(are_truths[name == "sym_ite" :])
+
+
+def _arithmetic(name: str, args: Any, device: str) -> Tensor:
+    numbers = [n for arg in args for n in (arg if isinstance(arg, list) else [arg])]
+    if all(isinstance(n, int | float) for n in numbers):
+        result = (_PLAIN.get(name) or _SYMBOLIC[name])(*args)
+    elif _keeps_symbols(name, numbers):
+        result = _SYMBOLIC[name](*args)
+    else:  # only its type can be had
+        examples = substituted(args, SymDim | Condition | _Unknown, _example)
+        result = _Unknown(name, (_PLAIN.get(name) or _SYMBOLIC[name])(*examples))
+    dtype = {bool: "bool", float: "float64"}.get(type(_example(result)), "int64")
+    if isinstance(result, Condition):
+        result = dims.select(result, 1, 0)
+    return tensor_of([None if isinstance(result, _Unknown) else result], (), dtype, device)
+
+
+def _is_true(x: Tensor) -> Truth | None:
+    if x.storage.device is not META:
+        return bool(x.numpy().all())
+    found = partial_elements(x, "it") if is_small(x.shape) and x.dtype.kind == "b" else ()
+    return found[0] != 0 if len(found) == 1 and found[0] is not None else None
+
+
+def _are_equal(x: Tensor, other: Tensor) -> Truth | None:
+    """Bit for bit, since Python code can tell 0.0 from -0.0, and NaN must match itself."""
+    if META in (x.storage.device, other.storage.device):
+        return None
+    return x.shape == other.shape and np.array_equal(_bits(x), _bits(other))
+
+
+def _bits(x: Tensor) -> Any:
+    return x.numpy().view(f"u{x.dtype.itemsize}")
+
+
+def _has_shape(x: Tensor, *, shape: Sequence[Dim]) -> Truth:
+    holds: Truth = x.ndim == len(shape)
+    for length, wanted in zip(x.shape, shape, strict=False):
+        holds = holds & (length == wanted)
+    return holds
+
+
+_TESTS: dict[str, Callable[..., Truth | None]] = {
+    ASSERT: _is_true,
+    ASSERT_EQUAL: _are_equal,
+    ASSERT_SHAPE: _has_shape,
+}
+
+
+def add_check(graph: Graph, op: str, values: Sequence[Value], message: str, **options: Any) -> None:
+    """`message` says what is needed, as a sentence."""
+    graph.add(ATEN, op, values, attributes={**options, "message": message})
+
+
+def _check_function(node: Node) -> NodeFunction:
+    def check(*inputs: Tensor, message: str, device: str, **options: Any) -> list[Tensor]:
+        holds = _TESTS[node.op](*inputs, **options)
+        if holds is False:
+            raise InvalidValueError(message)
+        if isinstance(holds, Condition):
+            require(holds, message)
+            holds = True if holds.symbols <= current().inputs.keys() else None
+        return [tensor_of([1 if holds else None], (), "bool", device)]
+
+    return check

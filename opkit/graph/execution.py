@@ -1,0 +1,179 @@
+"""`graph.run`: check the inputs, then make each node an ordinary call through the dispatcher."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import numpy as np
+
+from opkit.core.creation import from_dlpack, from_numpy, tensor
+from opkit.core.devices import META, as_device
+from opkit.core.dims import Dim, SymDim
+from opkit.core.errors import (
+    ArgumentError,
+    DTypeError,
+    InvalidValueError,
+    OpkitError,
+    ShapeError,
+    did_you_mean,
+)
+from opkit.core.tensor import Tensor
+from opkit.dispatch.local import ThreadState, local
+from opkit.dispatch.tracing import TRACED
+from opkit.graph.inference.data_propagation import data_propagation
+from opkit.graph.inference.sizes import holds_at
+from opkit.graph.ir.dialect import function_of
+from opkit.graph.ir.graph import Fixed, Graph, Guard, check_graph, running_order
+from opkit.graph.ir.interpreter import Executor
+from opkit.graph.ir.nodes import CANONICAL, CONSTANT, PULL, Node, errors_name, is_a
+from opkit.graph.ir.shapes import TensorShape
+from opkit.transforms.autograd.grad_mode import recording
+
+
+def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Tensor]:
+    """The outputs, in order, for arrays or tensors given by the inputs' names.
+
+    No output shares memory with an input, a constant or another output.
+    """
+    check_graph(graph)
+    as_device(device)
+    check_runnable(graph)
+    executor = Executor(checked_inputs(graph, inputs), device)
+    with data_propagation() if device == META.name else nullcontext():
+        return executor.outputs(graph)
+
+
+def check_runnable(graph: Graph) -> None:
+    """Refuse a malformed node or a missing operator before any node runs."""
+    check_graph(graph)
+    for node in running_order(graph):
+        if not is_a(node, PULL, CONSTANT):
+            with errors_name(node):
+                function_of(node)
+
+
+def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor]:
+    """A tensor for each pull node, in order, and then for each constant that is overridden."""
+    signature, wanted = graph._signature, {pull: pull.attributes["shape"] for pull in graph.pulls}
+    names = [pull.name for pull in wanted]
+    if not isinstance(inputs, Mapping):
+        raise ArgumentError(f"'inputs' must be a dict for {names}, found {type(inputs).__name__}.")
+    for name in (name for name in inputs if name not in names):
+        if name in signature.defaults:
+            wanted[graph[name].node] = signature.defaults[name]
+        elif name in signature.fixed:
+            _check_fixed(name, inputs[name], signature.fixed[name])
+        else:
+            _check_representable(graph, name)
+            hint = did_you_mean(name, [*names, *signature.defaults])
+            raise ArgumentError(f"the graph has no input {name!r}; it takes {names}.{hint}")
+    if missing := [name for name in names if name not in inputs]:
+        raise ArgumentError(f"input {missing[0]!r} is missing; the graph takes {names}.")
+    given = {}
+    sizes: dict[str, tuple[Dim, str]] = {}
+    for node, declared in wanted.items():
+        try:
+            given[node] = _as_tensor(inputs[node.name], declared)
+            _check_shape(given[node], declared, node.name, sizes)
+            if node.name in signature.strides:
+                _check_strides(given[node], signature.strides[node.name])
+        except OpkitError as error:
+            raise error.within(f"input {node.name!r}") from None
+    by_name = {node.name: found for node, found in given.items()}
+    for guard in signature.guards:
+        _check_guard(guard, by_name)
+    return given
+
+
+def _check_representable(graph: Graph, name: str) -> None:
+    """An input of a type that no tensor holds is a node that cannot run, and says why."""
+    node = graph[name].node if name in graph.values else None
+    if node is not None and isinstance(node.op, str) and node.dialect != CANONICAL:
+        try:
+            function_of(node)
+        except OpkitError as error:
+            raise node.blame(error) from None
+
+
+def _check_fixed(name: str, given: Any, fixed: Fixed) -> None:
+    is_array = isinstance(given, Tensor | np.ndarray | np.generic) and given.shape == ()
+    value = given.item() if is_array else given
+    if type(value) is not type(fixed.value) or repr(value) != repr(fixed.value):
+        raise ArgumentError(f"input {name!r} cannot be changed: {fixed.why}")
+
+
+def _as_tensor(data: Any, declared: TensorShape) -> Tensor:
+    if isinstance(data, np.ndarray | np.generic):
+        try:
+            data = from_numpy(np.asarray(data))
+        except InvalidValueError:  # memory that cannot be shared can still be copied
+            data = tensor(data)
+    elif not isinstance(data, Tensor):
+        data = from_dlpack(data) if hasattr(data, "__dlpack__") else tensor(data, declared.dtype)
+    if declared.dtype is not None and data.dtype != declared.dtype:
+        raise DTypeError(f"it must be {declared.dtype}, found {data.dtype}.\nConvert it first.")
+    return data  # type: ignore[no-any-return]
+
+
+def _check_shape(
+    found: Tensor, declared: TensorShape, name: str, sizes: dict[str, tuple[Dim, str]]
+) -> None:
+    """`sizes` holds the length that each symbol has taken so far, and in which input."""
+    if declared.dims is None:
+        return
+
+    def problem() -> str:  # slow to word, and every call of a compiled graph comes through here
+        return f"it must be {declared}, found shape {found.shape}"
+
+    if found.ndim != len(declared.dims):
+        raise ShapeError(f"{problem()}.")
+    for dim, length in zip(declared.dims, found.shape, strict=True):
+        if isinstance(dim, SymDim):
+            size, where = sizes.setdefault(str(dim), (length, name))
+            if size != length:
+                raise ShapeError(f"{problem()}: {dim} is {size} in {where!r}.")
+        elif dim is not None and dim != length:
+            raise ShapeError(f"{problem()}.")
+
+
+def _check_strides(found: Tensor, strides: tuple[int, ...]) -> None:
+    axes = zip(found.shape, found.strides, strides, strict=True)
+    if any(length > 1 and stride != wanted for length, stride, wanted in axes):
+        raise ShapeError(
+            f"the graph depends on its strides, which must be {strides}; found {found.strides}."
+        )
+
+
+def _check_guard(guard: Guard, inputs: Mapping[str, Tensor]) -> None:
+    sizes: dict[str, Any] = {}
+    for name, (source, axis) in guard.sources.items():
+        if axis is None and inputs[source].storage.device is META:
+            return  # the run that brings the number checks it
+        sizes[name] = inputs[source].item() if axis is None else inputs[source].shape[axis]
+    if holds_at(guard.holds, sizes) is False:
+        found = " and ".join(f"{name} is {size}" for name, size in sizes.items())
+        raise ShapeError(
+            f"input {guard.input!r}: the program was exported for {guard.holds}, but {found}.\n"
+            "Export the model again, with an example of this size."
+        )
+
+
+_PLAIN = ThreadState()
+
+
+def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
+    """Whether autograd, autocast or a mode wants to see each call."""
+    state = local.state
+    if state.included & ~TRACED != _PLAIN.included or state.allowed & ~_PLAIN.allowed:
+        return True
+    return recording.enabled and any(t.autograd is not None and t.requires_grad for t in tensors)
+
+
+@contextmanager
+def default_dispatch_state() -> Iterator[None]:
+    """The compiler's own calls are no business of the caller's traces, modes or autocast."""
+    outer, local.state = local.state, ThreadState()
+    try:
+        yield
+    finally:
+        local.state = outer

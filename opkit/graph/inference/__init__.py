@@ -1,0 +1,1 @@
+"""Shape inference: the rules, data propagation, the report, and explanations of errors."""

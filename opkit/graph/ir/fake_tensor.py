@@ -1,0 +1,168 @@
+"""Meta tensors that know their elements. In ONNX, a shape often comes as a tensor.
+
+The readers here work alike while a graph runs and while it is inferred.
+"""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self, TypeAlias
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.conditions import fresh_dim
+from opkit.core.creation import from_numpy
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import META
+from opkit.core.dims import Dim, Shape, SymDim, Truth
+from opkit.core.errors import OpkitError, UndecidedError
+from opkit.core.storage import allocate
+from opkit.core.tensor import Tensor
+from opkit.graph.ir.nodes import Constant
+from opkit.graph.ir.shapes import Contents, Element, Ratio, TensorShape
+
+Ends: TypeAlias = tuple[Dim, Dim] | None
+
+_MOST_ELEMENTS = 64  # enough for any shape, list of axes or pads
+_MOST_AXES = 64  # as in NumPy. A Gather can double their number
+
+
+class FakeTensor(Tensor):
+    """A meta tensor, with those of its elements that are known."""
+
+    __slots__ = ("_contents", "_ends", "_version")
+
+    def __init__(
+        self, dims: Shape, dtype: object, contents: Contents | None = None, ends: Ends = None
+    ) -> None:
+        descriptor = TensorDescriptor(dtype, dims)
+        super().__init__(descriptor, allocate(META, descriptor.nbytes), 0, "static")
+        self._contents, self._ends, self._version = contents, ends, 0
+
+    @classmethod
+    def like(cls, tensor: Tensor, contents: Contents | None, ends: Ends = None) -> Self:
+        """The same view of the same storage."""
+        self = cls.__new__(cls)
+        Tensor.__init__(self, tensor.descriptor, tensor.storage, tensor.offset, tensor.dynamism)
+        self._contents, self._ends, self._version = contents, ends, tensor.storage.version
+        return self
+
+    @property
+    def contents(self) -> Contents | None:
+        """They are forgotten once anything writes to the storage."""
+        return self._contents if self._version == self.storage.version else None
+
+
+def ends_of(tensor: Any) -> Ends:
+    """The least and the greatest element, if it stems from a range. Void where it is empty."""
+    is_fresh = isinstance(tensor, FakeTensor) and tensor._version == tensor.storage.version
+    return tensor._ends if is_fresh else None
+
+
+def is_small(dims: Sequence[Any] | None) -> bool:
+    """Whether inference keeps track of the elements of a tensor of this shape."""
+    if dims is None or len(dims) > _MOST_AXES or not all(isinstance(dim, int) for dim in dims):
+        return False
+    return bool(math.prod(dims) <= _MOST_ELEMENTS)
+
+
+def is_complete(shape: TensorShape) -> bool:
+    """Whether all its elements are known."""
+    return shape.contents is not None and all(element is not None for element in shape.contents)
+
+
+def contents_of(tensor: Tensor, name: str = "it") -> Contents:
+    """Every element in row-major order, with None for each that is unknown."""
+    if tensor.storage.device is not META:
+        array = tensor.numpy()
+        return tuple(array.astype(float if tensor.dtype in dtypes.FLOATS else int).ravel().tolist())
+    if isinstance(tensor, FakeTensor) and tensor.contents is not None:
+        return tensor.contents
+    if not is_small(tensor.shape):
+        raise UndecidedError(f"{name!r} has shape {tensor.shape}, so its elements are not known.")
+    return (None,) * int(tensor.descriptor.numel)
+
+
+def partial_elements(tensor: Tensor, name: str) -> tuple[Dim | None, ...]:
+    """The elements as integers or expressions, with None for each that is unknown."""
+    return tuple(map(_whole, contents_of(tensor, name)))
+
+
+def _whole(element: Element) -> Dim | None:
+    if isinstance(element, Ratio):
+        return element.top if element.bottom == 1 else None
+    if isinstance(element, float):
+        return int(element) if math.isfinite(element) else None
+    return element
+
+
+def elements(tensor: Tensor, name: str) -> Shape:
+    """The elements as integers or expressions. Raises UndecidedError unless all are known."""
+    found: Any = partial_elements(tensor, name)
+    if any(element is None for element in found):
+        raise UndecidedError(not_known(name))
+    return tuple(found)
+
+
+def lengths(tensor: Tensor, name: str) -> Shape:
+    """Elements that become lengths. Each that is unknown gets a fresh symbol."""
+    found = partial_elements(tensor, name)
+    return tuple(unknown_length(name) if element is None else element for element in found)
+
+
+def numbers(tensor: Tensor, name: str) -> tuple[float | None, ...]:
+    """The elements as Python numbers, with None for each that is unknown or symbolic."""
+    return tuple(n if isinstance(n, int | float) else None for n in contents_of(tensor, name))
+
+
+def truth(tensor: Tensor, name: str) -> Truth | None:
+    """The only element of a bool tensor: a bool, a condition on lengths, or None if unknown."""
+    found = partial_elements(tensor, name)
+    return None if len(found) != 1 or found[0] is None else found[0] != 0
+
+
+def not_known(name: str) -> str:
+    return f"the elements of {name!r} are not known until the graph runs."
+
+
+def unknown_length(name: str) -> SymDim:
+    """A fresh symbol, for a length that the elements of the operand `name` decide."""
+    return fresh_dim(not_known(name))
+
+
+def tensor_of(contents: Sequence[Any], dims: Shape, dtype: object, device: str) -> Tensor:
+    """A tensor of these elements. On "meta" they may be symbolic, or None."""
+    dtype = dtypes.tensor_dtype(dtype)
+    if device == META.name:
+        if dtype in dtypes.FLOATS:
+            contents = [_floating(element, dtype) for element in contents]
+        return FakeTensor(dims, dtype, tuple(contents) if is_small(dims) else None)
+    array = np.array(contents, dtype).reshape([int(dim) for dim in dims])
+    return from_numpy(array).to(device=device)
+
+
+def _floating(element: Element, dtype: dtypes.DType) -> Element:
+    if isinstance(element, SymDim):
+        return Ratio(element, 1) if dtype.itemsize >= 4 else None
+    return float(dtype.type(element)) if isinstance(element, int | float) else element
+
+
+def shape_of(tensor: Tensor) -> TensorShape:
+    """All that can be known about a tensor."""
+    if tensor.ndim > _MOST_AXES:
+        raise UndecidedError(f"it has {tensor.ndim} axes, and inference stops at {_MOST_AXES}.")
+    found = contents_of(tensor) if is_small(tensor.shape) else None
+    if found and all(element is None for element in found):
+        found = None
+    shape = TensorShape(tensor.shape, tensor.dtype, contents=found)
+    shape.ends = ends_of(tensor)
+    return shape
+
+
+def constant_shape(constant: Constant) -> TensorShape:
+    """Its shape. If it is small, the elements are read and added, once."""
+    if constant.shape.contents is None and is_small(constant.shape.dims):
+        with suppress(OpkitError):  # a missing file matters only to a node that needs the elements
+            constant.shape = shape_of(constant.tensor)
+    return constant.shape

@@ -1,0 +1,114 @@
+"""What all passes share: a new graph, built node by node from an old one that stays as it is."""
+
+from collections import Counter
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opkit.graph.ir.graph import Graph, check_graph, subgraphs_of
+from opkit.graph.ir.nodes import (
+    CANONICAL,
+    CONSTANT,
+    FORWARD,
+    PULL,
+    PUSH,
+    Constant,
+    Node,
+    Value,
+    is_a,
+    substituted,
+)
+
+
+class Rewriter:
+    """`new[v]` is the value of `graph` that stands for the old graph's `v`. Names are kept."""
+
+    def __init__(self, old: Graph) -> None:
+        check_graph(old)
+        self.old, self.graph = old, Graph()
+        self.graph._signature = old._signature
+        self.new: dict[Value, Value] = {}
+        self._numbers: Counter[str] = Counter()
+
+    def unused(self, wanted: str) -> str:
+        """A name that neither graph has. Counting goes on from the last one, for speed."""
+        name = wanted
+        while name in self.old.values or name in self.graph.values:
+            self._numbers[wanted] += 1
+            name = f"{wanted}_{self._numbers[wanted]}"
+        return name
+
+    def copy(self, node: Node) -> Node:
+        """The same node, over the new values."""
+        arguments, attributes = self.translated((node.arguments, node.attributes))
+        if subgraphs_of(node):
+            arguments = [self._named(each) for each in node.arguments]
+            attributes = substituted(attributes, Graph, copied)
+        if is_a(node, PUSH):
+            twin = self.graph.push(node.name, arguments[0])
+            twin.outputs[0].shape = node.outputs[0].shape
+            return twin
+        twin = self.replace(node.outputs, node.dialect, node.op, arguments, attributes, node.name)
+        if is_a(node, PULL):
+            self.graph.pulls.append(twin)
+        return twin
+
+    def replace(
+        self,
+        values: Sequence[Value],
+        dialect: str,
+        op: Any,
+        arguments: Sequence[Any],
+        attributes: dict[str, Any],
+        name: str,
+    ) -> Node:
+        """Add a node whose outputs stand for these old values."""
+        outputs = [value.name for value in values]
+        node = self.graph.add(
+            dialect, op, arguments, attributes=attributes, outputs=outputs, name=name
+        )
+        for old, new in zip(values, node.outputs, strict=True):
+            new.shape, new.domain, self.new[old] = old.shape, old.domain, new
+        return node
+
+    def replace_by_constant(self, value: Value, constant: Constant) -> None:
+        self.replace([value], CANONICAL, CONSTANT, [], {"value": constant}, value.name)
+
+    def translated(self, item: Any) -> Any:
+        return substituted(item, Value, self.new.__getitem__)
+
+    def _named(self, argument: Any) -> Any:
+        """A subgraph finds what it reads from outside by name, so the old name must come back."""
+        if not isinstance(argument, Value) or self.new[argument].name == argument.name:
+            return self.translated(argument)
+        if argument.name not in self.graph.values:
+            node = self.graph.add(CANONICAL, FORWARD, [self.new[argument]], outputs=[argument.name])
+            node.outputs[0].shape = self.new[argument].shape
+        return self.graph[argument.name]
+
+
+def copied(graph: Graph, nodes: Iterable[Node] | None = None) -> Graph:
+    """A copy of the graph, or of just these nodes. Constants share their memory."""
+    rewriter = Rewriter(graph)
+    for node in graph.nodes if nodes is None else nodes:
+        rewriter.copy(node)
+    return rewriter.graph
+
+
+def has_default(node: Node, graph: Graph) -> bool:
+    """Whether it is a constant that a run may override, so that no pass may build on it."""
+    return node.name in graph._signature.defaults and is_a(node, CONSTANT)
+
+
+def overriding(graph: Graph, names: Collection[str]) -> Graph:
+    """A copy in which these inputs with defaults are plain inputs, and the others constants."""
+    rewriter, defaults = Rewriter(graph), graph._signature.defaults
+    for node in graph.nodes:
+        if node.name in names and has_default(node, graph):
+            shape = {"shape": defaults[node.name]}
+            pull = rewriter.replace(node.outputs, CANONICAL, PULL, [], shape, node.name)
+            rewriter.graph.pulls.append(pull)
+        else:
+            rewriter.copy(node)
+    rewriter.graph._signature = replace(graph._signature, defaults={})
+    return rewriter.graph
