@@ -1,7 +1,6 @@
 """A C++ function that the thread pool calls on ranges of items: the twin of a CUDA kernel."""
 
 import array
-import functools
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -18,6 +17,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dtypes import int64
 from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor
 
 _AFTER_A_CRASH = (
@@ -88,6 +88,7 @@ class CpuLaunch(Launch):
     kernel: Kernel
     count: int
     cost: float = 1.0
+    takes_words = True
 
     def load(self, slots: Sequence[Buffer]) -> Runner:
         program = self.kernel._compiled()
@@ -161,7 +162,7 @@ class _UserLaunch:
         self._launch = CpuLaunch(kernel.name, tuple(values), kernel, count, cost)
         self._schedule.add(self._launch)
 
-    @functools.cached_property
+    @cached_property
     def _pointers(self) -> list[Parameter]:
         """The parameter that each tensor is passed to."""
         program = self._launch.kernel._compiled()

@@ -2,6 +2,7 @@
 
 import array
 import ctypes
+import functools
 import math
 import os
 import threading
@@ -11,8 +12,9 @@ from pathlib import Path
 from opkit.backends import sources
 from opkit.backends.cpu import cache, codegen
 from opkit.backends.cuda.faults import KernelFault
-from opkit.backends.launch import Operand, Runner, Words
+from opkit.backends.launch import Runner
 from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.core.locks import new_lock
 
 MOST_THREADS = sources.constant(codegen.FOLDER / "pool.cpp", "max_threads")
 # Work is counted in bytes that a copy would move in the same time.
@@ -27,7 +29,7 @@ _PYTHON_FUNCTIONS = (
 
 _chosen: int | None = None
 _pool: ctypes.CDLL | None = None
-_loading = threading.Lock()
+_loading = new_lock()
 
 
 def get_num_threads() -> int:
@@ -98,11 +100,8 @@ def job(
     chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
     most_threads = min(count, int(work // _WORK_PER_THREAD))
     record = array.array("q", [address(task), count, chunk, most_threads, *fields]).tobytes()
-    run = runtime().run
-
-    def runner(_: Sequence[Operand], words: Words, kept: object = keeps) -> None:
-        run(record, words)
-
+    runner = functools.partial(runtime().run, record)
+    vars(runner)["kept"] = keeps
     return runner
 
 
@@ -134,8 +133,6 @@ def _python() -> bytes:
 
 
 def _after_fork() -> None:
-    global _loading
-    _loading = threading.Lock()
     if _pool is not None:
         _pool.reset(_python())
 

@@ -67,7 +67,7 @@ def specialized(
     assert isinstance(definition, Computation)
     call = definition.specialization(stack, CPU)
     assert call.schedule is not None
-    return call.schedule, call.inputs(stack)
+    return call.schedule, call.operands(stack)
 
 
 def stock_definition(op: Operator) -> Definition[Plan] | None:

@@ -1,6 +1,5 @@
 """A program: a graph after all the passes, for inputs of one shape and strides."""
 
-import threading
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -11,6 +10,7 @@ from opkit.backends.launch import Launch
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.errors import OpkitError
+from opkit.core.locks import new_lock
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
 from opkit.graph.compiler.fuse import WORTH_COMPILING, fuse
@@ -202,7 +202,7 @@ class Compiled:
         self._checks = {constant.check for constant in constants if constant.check}
         self._programs: OrderedDict[Hashable, Program] = OrderedDict()  # the latest used is last
         self._overriding: dict[frozenset[str], Compiled] = {}  # by the defaults that are fed
-        self._lock = threading.RLock()
+        self._lock = new_lock()
 
     def __call__(self, inputs: Mapping[str, Any]) -> list[Tensor]:
         """The outputs, in order. They share memory with nothing, so the next call spares them."""

@@ -1,7 +1,6 @@
 """What inference knows about a value: its shape, its domain, and the assumptions behind them."""
 
 import copy
-import functools
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +11,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import known
 from opkit.core.dims import Dim, SymDim, Truth, apply, as_shape, identity
 from opkit.core.errors import ArgumentError, ShapeError
+from opkit.core.locks import cached_property
 
 
 class Assumption(NamedTuple):
@@ -113,7 +113,7 @@ class TensorShape:
         vars(other).pop("key", None)
         return other
 
-    @functools.cached_property
+    @cached_property
     def key(self) -> Hashable:
         """All of it as plain data, for caches."""
         return self._key(), self.dtype, _elements_key(self.contents), _elements_key(self.ends)
