@@ -55,6 +55,7 @@ EXAMPLES = {
 
 
 @pytest.mark.parametrize("name", NAMES)
+@ok.kernel_library("portable")
 def test_no_false_alarm(name):
     packet, checked = getattr(aten, name), set()
     try:
@@ -66,3 +67,9 @@ def test_no_false_alarm(name):
     packets = [getattr(aten, each) for each in (name, f"{name}_") if hasattr(aten, each)]
     overloads = {getattr(each, overload).name for each in packets for overload in dir(each)}
     assert checked == (set() if name in NEEDS_COMPLEX else overloads)
+
+
+@pytest.mark.parametrize("name", ["exp", "amax", "_softmax"])
+def test_no_false_alarm_on_the_compiled_kernels(name):
+    report = check_op(getattr(aten, name).default, dtypes=["float32"])
+    assert report.ran == ("the portable kernel", "the optimized kernel", "the CUDA kernel")

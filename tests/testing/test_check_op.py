@@ -17,6 +17,13 @@ aten = ok.ops.aten
 A, B = np.ones((2, 3), "float32"), np.ones((3, 4), "float32")
 
 
+@pytest.fixture(autouse=True)
+def portable():
+    """These tests lean on aten operators, whose other kernels would each cost a compile."""
+    with ok.kernel_library("portable"):
+        yield
+
+
 def like(x, array):
     return ok.tensor(np.asarray(array), x.dtype)
 
@@ -101,8 +108,7 @@ NUMPY_NAMES = {"neg": "negative", "sub": "subtract", "div": "divide", "lt": "les
     "name", [*NUMPY_NAMES, "exp", "reciprocal", "isinf", "floor", "maximum", "mean", "cumsum"]
 )
 def test_numpy_is_a_reference_despite_its_own_promotion(name):
-    with ok.kernel_library("portable"):
-        report = check_op(getattr(aten, name), getattr(np, NUMPY_NAMES.get(name, name)))
+    report = check_op(getattr(aten, name), getattr(np, NUMPY_NAMES.get(name, name)))
     assert "the reference" in report.checked
 
 
@@ -348,7 +354,78 @@ def test_guarded_memory_fills_this_threads_tensors_and_watches_their_margins():
 
 
 def test_a_kernel_that_does_not_compile_is_reported_with_the_compilers_words():
-    with ok.Library("typo") as lib:
+    with ok.Library("typo") as lib, ok.kernel_library("auto"):
         kernels.pointwise(lib, "f(Tensor x) -> Tensor", kernels.INT_TO_FLOAT, np.tanh, "tnah(x)")
         with pytest.raises(CheckError, match=r"error: .*tnah"):
             check_op(ok.ops.typo.f, dtypes=["float32"])
+
+
+@pytest.mark.parametrize("share", ["from_dlpack", "from_numpy"])
+def test_a_function_that_hands_its_input_to_pytorch_is_not_accused(torch, share):
+    def theirs(x):
+        return torch.from_dlpack(x) if share == "from_dlpack" else torch.from_numpy(x.numpy())
+
+    report = check_op(lambda x: ok.from_dlpack(theirs(x).exp()), np.exp)
+    assert "strides" in report.checked
+    assert "reversed tensors" in report.unchecked
+
+
+def test_a_composite_may_pass_on_a_refusal_of_strides(lib):
+    inner = lib.op("f(Tensor x) -> Tensor", contiguous_only)
+    assert (
+        "transposed tensors"
+        in check_op(lib.op("g(Tensor x) -> Tensor", lambda x: inner(x))).unchecked
+    )
+
+
+def summed_in_float(lib, gradient):
+    def squares(x):
+        kernels.require(x.ndim > 0, "'x' must have an axis.")
+        return (100 + x * x).astype("float32").sum(-1)
+
+    rule, shape = kernels.same(kernels.FLOATS), lambda x: x.lens[:-1]
+    kernels.general(lib, "f(Tensor x) -> Tensor", rule, shape, grad={"x": gradient})(squares)
+    return ok.ops.demo.f.default
+
+
+@pytest.mark.parametrize("dtypes", [["float32"], None])
+def test_a_kernel_that_sums_in_float_has_its_gradient_judged_fairly(lib, dtypes):
+    right = summed_in_float(lib, lambda grad, x: grad.unsqueeze(-1) * x * 2)
+    assert "gradients" in check_op(right, dtypes=dtypes).checked
+    with ok.Library("demo", "test") as again:
+        wrong = summed_in_float(again, lambda grad, x: grad.unsqueeze(-1) * x * 2.5)
+        assert failure(wrong, dtypes=dtypes).cause == "wrong gradient"
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["tanh", "exp", "abs", "_softmax", "amax", "sum", "mm"])
+def test_a_gradient_is_checked_in_16_bits(dtype, name):
+    op = getattr(aten, name).default
+
+    def doubled(*args):  # the same values, with twice the gradient
+        result = op(*args)
+        return result + (result - result.detach())
+
+    extra = {"_softmax": (1, False), "amax": ([1],), "mm": (B.astype(ok.empty(0, dtype).dtype),)}
+    example = (A.astype(ok.empty(0, dtype).dtype), *extra.get(name, ()))
+    assert "gradients" in check_op(op, examples=[example], dtypes=[dtype]).checked
+    wrong = [lambda a: doubled(a), lambda a, b: doubled(a, b), lambda a, b, c: doubled(a, b, c)]
+    assert (
+        failure(wrong[len(example) - 1], examples=[example], dtypes=[dtype]).cause
+        == "wrong gradient"
+    )
+
+
+def test_results_that_vary_do_not_excuse_a_kernel_whose_reference_is_steady():
+    noisy = floats_only(lambda x: x + np.random.default_rng().random(x.shape))
+    assert failure(lambda x: noisy(x), lambda x: x).cause == "wrong result"
+
+
+def test_a_random_operator_must_write_its_whole_result():
+    def half(x):
+        result = ok.empty(x.shape, "float32")
+        flat = result.numpy().reshape(-1)
+        flat[::2] = np.random.default_rng().random(flat[::2].shape)
+        return result
+
+    assert failure(half).cause in ("result not written", "tail skipped")

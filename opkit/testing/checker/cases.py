@@ -17,6 +17,7 @@ from opkit.core.tensor import Tensor, strided_array
 
 PLAIN = "contiguous"
 ROOM = 4  # spare elements round a tensor that is not plain
+OFFSETS = {"offset": ROOM, "unaligned": 1}  # the second spoils a load of several elements at once
 # What the spare elements hold. They differ, so that a copy that runs on too far shows.
 BETWEEN_INPUTS, ROUND_OUTPUTS = 77, 99
 
@@ -57,6 +58,9 @@ class Case:
     def lengths(self) -> list[int]:
         """The different lengths of its axes, the last axes' first. Equal ones may be tied."""
         return list(dict.fromkeys(n for _, array in self.arrays() for n in array.shape[::-1]))
+
+    def dtypes(self) -> frozenset[DType]:
+        return frozenset(array.dtype for _, array in self.arrays())
 
     @property
     def size(self) -> int:
@@ -111,9 +115,9 @@ def placed(values: Array, layout: str, filler: int) -> Placed:
     if layout == PLAIN:
         return Placed(values.ravel(), _descriptor(values.dtype, values.shape, None), 0)
     descriptor = _descriptor(values.dtype, values.shape, tuple(_strides(values, layout)))
-    offset = ROOM if layout == "offset" else -int(descriptor.lowest_offset)
+    offset = OFFSETS.get(layout, -int(descriptor.lowest_offset))
     size = int(descriptor.element_space)
-    size += ROOM if layout in ("padded", "offset") else 0
+    size += ROOM if layout == "padded" or layout in OFFSETS else 0
     memory = np.full(size, filler).astype(values.dtype)
     strided_array(memory, descriptor, offset)[...] = values
     return Placed(memory, descriptor, offset)

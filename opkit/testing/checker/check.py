@@ -1,26 +1,29 @@
-"""`check_op`: read what the user gave, find calls that work, and run the stages on them."""
+"""`check_op`: read what the user gave, check each overload, and report."""
 
 import warnings
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
 
+from opkit.backends.cpu.checked import checked_kernels
+from opkit.backends.cpu.toolchain import find_zig
 from opkit.core import dtypes as all_dtypes
 from opkit.core.devices import as_device
 from opkit.core.errors import ArgumentError, InvalidValueError
-from opkit.dispatch.binding import BAD_RETURN
 from opkit.kernels.libraries import current_library, kernel_library
-from opkit.testing.checker import running, stages, starts
 from opkit.testing.checker.cases import Case
-from opkit.testing.checker.generating import data_arguments
-from opkit.testing.checker.memory_checks import check_memory
-from opkit.testing.checker.meta_checks import check_meta
+from opkit.testing.checker.coverage import launches_watched
+from opkit.testing.checker.overload_check import OverloadCheck
 from opkit.testing.checker.randomness import random_state_kept
 from opkit.testing.checker.report import CheckError, CheckReport
+from opkit.testing.checker.scripts import inside
 from opkit.testing.checker.subjects import Example, Subject, examples_of, subjects_of
-from opkit.testing.checker.trial import Finding, Options, Trial
+from opkit.testing.checker.trial import Finding, Options
 from opkit.testing.comparisons import as_tolerance
+
+_PLAIN_KERNELS = ("the portable kernel", "the CPU kernel")  # which go without saying
 
 
 def check_op(
@@ -41,10 +44,12 @@ def check_op(
         check_op(ok.ops.demo.matmul, examples=[(a, b)])  # arguments that must fit together
         check_op(lambda x: x * 2)                        # a kernel that is not registered
 
-    It looks for ignored strides and offsets, crashes on empty and 0-dim tensors, skipped tails,
-    writes past `out`, changed inputs, undeclared aliases, dropped NaNs, wrong promotion, wrong
-    gradients, and Meta or optimized kernels that disagree. The error names the cause, and holds
-    the code for a small failing case. To refuse a call, a kernel raises an `ok.OpkitError`.
+    It runs every kernel of the operator, CUDA on "sim", at sizes past one thread and one block.
+    The report's first line names any that it could not run. It looks for kernel faults, ignored
+    strides and offsets, crashes on empty and 0-dim tensors, skipped tails, writes past `out`,
+    changed inputs, undeclared aliases, dropped NaNs, wrong promotion, wrong gradients, and kernels
+    that disagree. The error names the cause, and holds the code for a small failing case. To
+    refuse a call, a kernel raises an `ok.OpkitError`.
 
     reference: a NumPy, PyTorch or opkit function of the same arguments, less `out`. Without one,
         overflow, and a formula that is wrong everywhere alike, go unnoticed.
@@ -52,7 +57,7 @@ def check_op(
         They are copied, and varied. By default, calls are made up from the schema.
     dtypes: those to try. By default all ten, of which the operator may refuse any.
     rtol, atol: as in `assert_close`. By default they follow the dtype.
-    seed: of the generated values. device: where the tensors are put.
+    seed: of the generated values. device: the one to start on, which gets all the checks.
     """
     __tracebackhide__ = True  # pytest then points at the caller
     options = _options(dtypes, rtol, atol, seed, device)
@@ -62,24 +67,40 @@ def check_op(
             "Pass the arguments of a call as examples=[(a, b)]."
         )
     plan = _plan(op, examples)
-    trials = [Trial(subject, options, from_example=case is not None) for subject, case in plan]
-    for trial in trials:  # a compile takes longer than all other checks, so none is spent twice
-        is_derived = trial.subject.functional is not None and len(trials) > 1
-        trial.may_compile = current_library() != "portable" and not is_derived
+    may_compile = current_library() != "portable"
+    checks: list[OverloadCheck] = []
     failure = None
     with warnings.catch_warnings(), np.errstate(all="ignore"), kernel_library("portable"):
         warnings.simplefilter("ignore")  # awkward inputs are bound to overflow
-        with random_state_kept(options.seed):
-            for trial, (_, example) in zip(trials, plan, strict=True):
+        with random_state_kept(options.seed), launches_watched(), _cpp_checked():
+            for subject, example in plan:
+                check = OverloadCheck(subject, options, example, reference, may_compile)
                 try:
-                    _check(trial, example, reference)
+                    check.run(checks)
                 except Finding as found:
-                    code = found.script.program(found.lines())
-                    failure = CheckError(trial.subject.name, found.cause, found.detail, code)
+                    code = _reproduction(found, check)
+                    failure = CheckError(subject.name, found.cause, found.explained(), code)
                     break
+                checks.append(check)
     if failure:
         raise failure  # out here, so that its traceback holds none of the checker's frames
-    return _report(trials, reference is not None)
+    return _report(checks, reference is not None)
+
+
+def _cpp_checked() -> AbstractContextManager[None]:
+    """The checked build needs zig. With another compiler alone, C++ runs as it is."""
+    return checked_kernels() if find_zig() else nullcontext()
+
+
+def _has_cpp(check: OverloadCheck) -> bool:
+    return any(kernel.kind == "C++" for kernel in check.watcher.kernels)
+
+
+def _reproduction(found: Finding, check: OverloadCheck) -> str:
+    lines = found.lines()
+    if _has_cpp(check) and found.script.device == "cpu" and find_zig():
+        lines = inside("ok.cpu.checked()", lines)
+    return found.script.program(lines)
 
 
 def _options(dtypes: Any, rtol: Any, atol: Any, seed: Any, device: str) -> Options:
@@ -125,42 +146,16 @@ def _paired(op: Any, examples: list[Example]) -> list[tuple[Subject, Case | None
     return [(subject, case) for subject, cases in fitting.items() for case in cases or [None]]
 
 
-def _check(trial: Trial, example: Case | None, reference: Callable[..., Any] | None) -> None:
-    if (case := _working_call(trial, example)) is None:
-        return
-    trial.data = data_arguments(trial, case)
-    main = case if example is None else starts.telling(trial, case)
-    starts.learn_kind(trial, main)
-    if reference and (error := starts.choose_reference(trial, reference, main)):
-        trial.unchecked["the reference"] = f"it raises {running.described(error)}"
-    for stage in stages.STAGES:
-        stage(trial, main)
-    if main is not case:
-        stages.ordinary(trial, case)
-
-
-def _working_call(trial: Trial, example: Case | None) -> Case | None:
-    first = None
-    for case in starts.attempts(trial, example):
-        if trial.accepts(case):
-            return case
-        first = first or case
-        stages.hold(trial, [case], check_memory)
-        if case is first:  # a shape rule that is always wrong makes every call fail
-            stages.hold(trial, [case], check_meta)
-    outcome = trial.run(first or Case({}))
-    assert outcome.error is not None
-    if example and running.manner(outcome.error) == "crash":
-        raise trial.raised("crash", "That is on the example itself.", outcome)
-    if f"{trial.subject.name}: {BAD_RETURN}" in str(outcome.error):  # no example would help
-        raise trial.raised("crash", "A kernel returns what its schema says, `out` too.", outcome)
-    trial.unchecked[trial.subject.name] = running.described(outcome.error)
-    return None
-
-
-def _report(trials: list[Trial], has_reference: bool) -> CheckReport:
-    done = [trial for trial in trials if trial.checked]
-    idle = [trial for trial in trials if not trial.checked]
+def _report(checks: list[OverloadCheck], has_reference: bool) -> CheckReport:
+    done = [
+        trial
+        for check in checks
+        if check.baseline
+        for trial in check.trials
+        if trial.typed or trial is check.baseline
+    ]
+    idle = [check.trials[0] for check in checks if not check.baseline]
+    trials = [*done, *idle]
     if not done or (any(t.from_example for t in idle) and not any(t.from_example for t in done)):
         trial = next((each for each in idle if each.from_example), idle[0])
         name = trial.subject.name
@@ -173,6 +168,8 @@ def _report(trials: list[Trial], has_reference: bool) -> CheckReport:
     unchecked = {
         t: why for trial in trials for t, why in trial.unchecked.items() if t not in checked
     }
+    if any(map(_has_cpp, checks)) and not find_zig():
+        unchecked["the addresses that C++ uses"] = "that needs the ziglang package"
     if not has_reference:
         unchecked["the formula itself"] = "there is no reference"
     elif not any(trial.reference for trial in done):
@@ -183,4 +180,22 @@ def _report(trials: list[Trial], has_reference: bool) -> CheckReport:
     elif "the reference" not in checked:
         unchecked.setdefault("the reference", "its results are of another number or kind")
     names = tuple(dict.fromkeys(trial.subject.name for trial in done))
-    return CheckReport(names, sum(trial.calls for trial in trials), tuple(checked), unchecked)
+    ran, not_run = _kernels(checks)
+    checked |= dict.fromkeys(name for name in ran if name not in _PLAIN_KERNELS)
+    calls = sum(trial.calls for trial in trials)
+    return CheckReport(names, calls, tuple(checked), not_run | unchecked, ran, tuple(not_run))
+
+
+def _kernels(checks: list[OverloadCheck]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The names of the kernels that ran, and of the others, each with the reason."""
+    ran = {kernel for check in checks for trial in check.trials for kernel in trial.ran}
+    kernels = {kernel: check for check in checks for kernel in check.watcher.kernels}
+    alone = len({kernel.owner for kernel in kernels if not kernel.source}) == 1
+    alone &= all(k.source or k.owner.partition(".")[0] in checks[0].subject.name for k in kernels)
+    not_run = {k.named(alone): check.why_not_run(k) for k, check in kernels.items() if k not in ran}
+    for check in checks:  # of an overload with a catch-all kernel, all that shows is the calls
+        if not check.watcher.kernels and not any(
+            other.baseline for other in checks if other.subject is check.subject
+        ):
+            not_run[check.subject.name] = check.trials[0].unchecked[check.subject.name]
+    return tuple(kernel.named(alone) for kernel in kernels if kernel in ran), not_run

@@ -1,6 +1,7 @@
 """First calls, made up from a schema. The operator itself says which of them make sense."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +16,8 @@ from opkit.testing.checker.subjects import names_an_axis
 from opkit.testing.checker.trial import Trial
 
 # Unequal lengths first, since they hide no mix-up of axes. Square ones suit products.
-_SHAPES = ((2, 3, 5), (3, 5), (4, 4), (2, 4, 4), (2, 2, 4, 4), (6,), (2, 2, 2, 4, 4))
+SHAPES = ((2, 3, 5), (3, 5), (4, 4), (2, 4, 4), (2, 2, 4, 4), (6,), (2, 2, 2, 4, 4))
+_LONGEST_SHUFFLE = 8191
 _FIRST_DTYPES = (dtypes.float32, dtypes.int64, dtypes.bool_, dtypes.float64, dtypes.int32)
 _PLAIN: dict[str, Any] = {"float": 2.5, "Scalar": 2, "bool": False, "Layout": "strided"}
 _PLAIN |= {"ScalarType": dtypes.float32, "MemoryFormat": "contiguous", "str": "", "SymFloat": 2.5}
@@ -27,23 +29,37 @@ def holds_indices(name: str) -> bool:
 
 def values(rng: np.random.Generator, shape: tuple[int, ...], dtype: DType) -> Array:
     """Small numbers of both signs, away from 0, and all different as far as the dtype allows."""
-    size = int(np.prod(shape))
+    size = math.prod(shape)
     if dtype == dtypes.bool_:
-        return np.asarray(rng.permutation(size) % 2 == 0).reshape(shape)
+        return np.asarray(_coins(rng, size) == 0).reshape(shape)
     if dtype in dtypes.FLOATS:
         step = 2.0 ** -np.ceil(np.log2(max(size, 8) / 2))  # a power of 2 keeps the digits few
-        sizes = 0.25 + step * rng.permutation(int(2.5 / step))[:size] + step / 2
+        sizes = 0.25 + step * _different(rng, size, int(2.5 / step)) + step / 2
     else:
-        sizes = 1 + rng.permutation(max(size, 9))[:size] % 9
-    signs = 1 if dtype == dtypes.uint8 else 1 - 2 * (rng.permutation(size) % 2)
+        sizes = 1 + _different(rng, size, max(size, 9)) % 9
+    signs = 1 if dtype == dtypes.uint8 else 1 - 2 * _coins(rng, size)
     return np.asarray(sizes * signs).astype(dtype).reshape(shape)
+
+
+def _coins(rng: np.random.Generator, size: int) -> Array:
+    """0s and 1s. Of a few, just half are each."""
+    return rng.permutation(size) % 2 if size <= _LONGEST_SHUFFLE else rng.integers(0, 2, size)
+
+
+def _different(rng: np.random.Generator, size: int, below: int) -> Array:
+    """That many different ints from 0 up. A long shuffle is slow, so many come in shuffled runs."""
+    if size <= _LONGEST_SHUFFLE:
+        return rng.permutation(below)[:size]
+    runs = -(-below // _LONGEST_SHUFFLE)
+    numbers = (rng.permutation(runs)[:, None] + rng.permutation(_LONGEST_SHUFFLE) * runs).ravel()
+    return numbers[numbers < below][:size]
 
 
 def first_calls(trial: Trial) -> Iterator[Case]:
     """Guesses, the most ordinary first."""
     choices = trial.options.dtypes or _FIRST_DTYPES
     ordered = sorted(choices, key=lambda d: (*_FIRST_DTYPES, d).index(d))
-    for dtype, number, shape in itertools.product(ordered, (2, 1), _SHAPES):
+    for dtype, number, shape in itertools.product(ordered, (2, 1), SHAPES):
         args = {a.name: _argument(trial, a, shape, dtype, number) for a in trial.subject.inputs}
         yield from with_outs(trial, Case(args))
 

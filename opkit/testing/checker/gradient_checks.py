@@ -1,5 +1,7 @@
 """Gradients against finite differences, wherever those can be trusted."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from opkit.core import creation, dtypes
@@ -19,6 +21,28 @@ from opkit.transforms.autograd.nodes import AutogradError, untracked
 
 CAUSE = "wrong gradient"
 _MOST_ELEMENTS = 128  # that are looked at one by one
+_SAMPLED = 24  # of a tensor that has more
+
+
+class _Scale(NamedTuple):
+    """For finite differences in one dtype. `ulp` is the spacing of its numbers at 1."""
+
+    step: float
+    rtol: float
+    ulp: float
+
+    @property
+    def is_coarse(self) -> bool:
+        """Whether steps must be so long that they show curvature, and rounding still shows too."""
+        return self.ulp > 2.0**-23
+
+
+_SCALES = {
+    dtypes.float64: _Scale(1e-6, 1e-4, 2.0**-52),
+    dtypes.float32: _Scale(2.0**-10, 2e-2, 2.0**-23),
+    dtypes.float16: _Scale(2.0**-5, 4e-2, 2.0**-10),
+    dtypes.bfloat16: _Scale(2.0**-4, 8e-2, 2.0**-7),
+}
 
 
 def check_gradient(trial: Trial, case: Case) -> None:
@@ -39,14 +63,17 @@ class _Derivative:
         self.operand: Operand = self.outcome.operands[number]
         self.values = case.arrays()[number][1]
         self.weights: dict[int, Array] = {}  # by the number of a result
-        coarsest = min(a.itemsize for a in (self.values, *self.outcome.arrays) if is_float(a))
-        self.step, self.rtol = (1e-6, 1e-4) if coarsest == 8 else (2.0**-10, 2e-2)
+        floats = [a.dtype for a in (self.values, *self.outcome.arrays) if is_float(a)]
+        self.scale = max((_SCALES[dtype] for dtype in floats), key=lambda scale: scale.step)
 
     def check(self) -> None:
         topic = f"the gradient for {self.operand.path[0]}"
         try:
             found = self._by_autograd()
         except Exception as error:
+            if fault := running.fault_in(error):
+                detail = f"The backward pass raises {running.described(fault)}"
+                raise self._finding(detail, None, running.cause_of(fault)) from None
             is_absent = isinstance(error, AutogradError) and "no gradient formula" in str(error)
             if is_absent or isinstance(error, UnsupportedError) or not self.weights:
                 self.trial.unchecked[topic] = running.described(error)
@@ -65,22 +92,28 @@ class _Derivative:
         found = np.where(suspects, found, 0)
         # One random direction tests every element at once. Only a failure is looked into.
         direction = np.asarray(self.trial.rng.uniform(0.5, 1.5, found.shape) * suspects)
-        slope = np.mean(self._slopes(direction, [self.step, -self.step]))
-        if abs(slope - (found * direction).sum()) <= self.rtol * (abs(slope) + 1) / 100:
+        step, rtol, _ = self.scale
+        slope = (self._rise(direction * step)[0] - self._rise(-direction * step)[0]) / (2 * step)
+        gap = abs(slope - (found * direction).sum())
+        if not self.scale.is_coarse and gap <= rtol * (abs(slope) + 1) / 100:
             return
-        for at in map(tuple, np.argwhere(suspects)[:_MOST_ELEMENTS].tolist()):
+        places = np.argwhere(suspects)
+        if len(places) > _MOST_ELEMENTS:
+            places = places[np.linspace(0, len(places) - 1, _SAMPLED).astype(int)]
+        for at in map(tuple, places.tolist()):
             self._check_element(float(found[at]), at)
 
     def _check_element(self, found: float, at: tuple[int, ...]) -> None:
-        direction = np.zeros(self.values.shape)
-        direction[at] = 1
-        slopes = self._slopes(direction, [self.step * times for times in (1, -1, 8, -8)])
-        # At a kink, a jump or a tie, and where rounding rules, the four slopes differ.
-        slope, doubt = float(np.mean(slopes[:2])), float(np.ptp(slopes))
-        allowed = 4 * doubt + self.rtol * (abs(slope) + 0.1)
+        slope, allowed = self._slope(at, self.scale)
+        is_confirmed = abs(found - slope) <= self.scale.rtol * (abs(slope) + 0.1)
+        if self.scale is _SCALES[dtypes.float64] and not is_confirmed:
+            # A kernel may sum in float whatever its dtype, and then so small a step is lost.
+            rough, room = self._slope(at, _SCALES[dtypes.float32])
+            if room < allowed or abs(rough - slope) > room + allowed:
+                slope, allowed = rough, room
         if abs(found) > abs(slope) and self._may_overwrite():
             return  # of two writes to one place, either may win, so both get the gradient
-        if np.isfinite(slopes).all() and not abs(found - slope) <= allowed:
+        if np.isfinite([slope, allowed]).all() and not abs(found - slope) <= allowed:
             name = self.trial.script(self.outcome).at(self.operand.path)
             index = list(at) if at else ""
             raise self._finding(
@@ -99,7 +132,7 @@ class _Derivative:
         subject, device = self.trial.subject, self.trial.options.device
         values, operands = running.build(subject, self.case, device)
         leaf = requires_grad_(operands[self.number].tensor)
-        with GradMode(True):
+        with GradMode(True), self.trial.watched():
             if operands[self.number].path[0] in subject.written:  # a leaf may not be written to
                 copy = ops.aten.clone(leaf)
                 values = on_arrays(
@@ -111,33 +144,63 @@ class _Derivative:
             for place, (_, array, tensor) in enumerate(results):
                 if tensor is not None and requires_grad(tensor):
                     sizes = 2 + (np.arange(array.size) * 3 + place) % 7 / 4
+                    if self.scale.is_coarse:  # like weights leave a softmax too little gradient
+                        sizes[1::2] *= -1
                     self.weights[place] = np.asarray(
                         sizes.reshape(array.shape) * np.isfinite(array)
                     )
                     tensors[place] = tensor
             seeds = [creation.tensor(self.weights[p], t.dtype, device) for p, t in tensors.items()]
-            found = (
-                grad(list(tensors.values()), leaf, seeds, allow_unused=True)[0] if seeds else None
-            )
+            if not seeds:
+                return None
+            with self.trial.watched() as kernels:
+                (found,) = grad(list(tensors.values()), leaf, seeds, allow_unused=True)
+        self.trial.ran |= kernels
+        self.trial.has_native_backward |= any(kernel.is_native for kernel in kernels)
         return None if found is None else untracked(found).numpy().astype(dtypes.float64)
 
-    def _slopes(self, direction: Array, steps: list[float]) -> list[float]:
-        return [self._rise(direction * step) / step for step in steps]
+    def _slope(self, at: tuple[int, ...], scale: _Scale) -> tuple[float, float]:
+        """By finite differences, and how far the true one may be from it."""
+        far = 2 if scale.is_coarse else 8
+        steps, slopes, noise = [], [], 0.0
+        for times in (1, -1, far, -far):
+            move = np.zeros(self.values.shape)
+            move[at] = scale.step * times
+            step = float(self._moved(move)[at]) - float(self.values[at])  # as it was rounded
+            rise, magnitude = self._rise(move)
+            steps.append(step)
+            slopes.append(rise / step if step else np.nan)
+            noise = max(noise, magnitude * scale.ulp / 2 / scale.step)
+        slope = float(np.mean(slopes[:2]))
+        # At a kink, a jump or a tie, and where rounding rules, the four slopes differ.
+        doubt = float(np.ptp(slopes))
+        if scale.is_coarse:  # curvature is no reason for doubt
+            curve = np.dot(steps, slopes) / np.dot(steps, steps) * np.array(steps)
+            doubt = float(np.ptp(slopes - curve) / 2 + abs(slopes[0] - slopes[1]) / 8)
+        return slope, 4 * doubt + noise + scale.rtol * (abs(slope) + 0.1)
 
-    def _rise(self, move: Array) -> float:
-        moved = np.asarray(self.values + move).astype(self.values.dtype)
+    def _moved(self, move: Array) -> Array:
+        return np.asarray(self.values + move).astype(self.values.dtype)
+
+    def _rise(self, move: Array) -> tuple[float, float]:
+        """Of the weighted sum, and the size of the terms in which some of it is rounded away."""
+        moved = self._moved(move)
         arrays = self.trial.run(
             self.case.changed(lambda _, a: moved if a is self.values else a)
         ).arrays
         if [array.shape for array in arrays] != [array.shape for array in self.outcome.arrays]:
-            return np.nan
-        total = 0.0
+            return np.nan, np.nan
+        total, magnitude = 0.0, 0.0
         for place, weights in self.weights.items():
-            change = arrays[place].astype(dtypes.float64) - self.outcome.arrays[place]
-            total += float(np.sum(weights * change, where=weights != 0))
-        return total
+            before = self.outcome.arrays[place].astype(dtypes.float64)
+            change, counts = arrays[place].astype(dtypes.float64) - before, weights != 0
+            total += float(np.sum(weights * change, where=counts))
+            terms = np.abs(np.where(counts, weights * before, 0))
+            changed = terms[counts & (change != 0)]
+            magnitude += float(np.linalg.norm(changed) if changed.size else terms.max(initial=0))
+        return total, magnitude
 
-    def _finding(self, detail: str, assertion: str | None) -> Finding:
+    def _finding(self, detail: str, assertion: str | None, cause: str = CAUSE) -> Finding:
         script, path = self.trial.script(self.outcome), self.operand.path
 
         def lines() -> list[str]:
@@ -156,4 +219,4 @@ class _Derivative:
                 *filter(None, [assertion]),
             ]
 
-        return Finding(CAUSE, detail, script, lines)
+        return Finding(cause, detail, script, lines)

@@ -5,9 +5,9 @@ import numpy as np
 from opkit.core.dtypes import Array
 from opkit.dispatch.schema import Type
 from opkit.testing.checker import running
-from opkit.testing.checker.cases import Case
+from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.running import Operand, Outcome, Result
-from opkit.testing.checker.scripts import numbers
+from opkit.testing.checker.scripts import inside, numbers
 from opkit.testing.checker.trial import Finding, Trial
 
 PAST_OUT = "write past out"
@@ -29,12 +29,12 @@ def check_memory(trial: Trial, case: Case) -> None:
             _check_unchanged(trial, outcome, operand)
     script = trial.script(outcome)
     if outcome.overrun:
-        block = f"with guarded_memory(device={trial.options.device!r}):"
+        block = f"guarded_memory(device={trial.options.device!r})"
         raise Finding(
             PAST_OUT,
             f"During the call, {outcome.overrun}",
             script,
-            lambda: [block, *(f"    {line}" for line in script.run())],
+            lambda: inside(block, script.run()),
         )
     for result in outcome.results:
         if not result.path[0]:
@@ -119,14 +119,22 @@ def _sets(type_: Type) -> set[str]:
 def check_written(trial: Trial, case: Case) -> None:
     """A result that changes with what its memory held before has not been written."""
     outcome = trial.run(case)
-    if outcome.error or trial.is_random:
+    if outcome.error or trial.returns_new_memory:
         return
     for result, other in zip(outcome.results, trial.rerun(case, 0).arrays, strict=False):
         if result.values.shape != other.shape or result.values.tobytes() == other.tobytes():
             continue
         stale = np.asarray((result.values != other) & (other == other))
-        if stale.any() and not trial.varies(case):
+        if trial.is_random:  # its values change anyway, but not from one fill to just the other
+            stale &= (other == 0) & np.isin(result.values, _fills(other)) & (other.itemsize > 2)
+        if stale.any() and (trial.is_random or not trial.varies(case, exactly=True)):
             raise _unwritten(trial, outcome, result, stale)
+
+
+def _fills(like: Array) -> Array:
+    """What an element of a new tensor, and of a floating `out`, holds before a call."""
+    new = np.full(like.itemsize, running.FILL, np.uint8).view(like.dtype)[0]
+    return np.array([new, running.FILL] if is_float(like) else [new])
 
 
 def _unwritten(trial: Trial, outcome: Outcome, result: Result, stale: Array) -> Finding:

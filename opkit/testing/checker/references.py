@@ -1,6 +1,7 @@
 """Calling a reference function with the kind of arrays that it wants."""
 
 import sys
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +28,7 @@ class Reference:
         self.kind = kind
         self.terse = terse
         self.error: Exception | None = None  # of the last call
+        self.seconds = 0.0  # likewise
 
     def __call__(self, case: Case) -> list[Array] | None:
         """Its results, or None if it does not take this call."""
@@ -43,12 +45,18 @@ class Reference:
                     kwargs[argument.name] = value
                 else:
                     args.append(value)
+            start = time.perf_counter()
             returned = self.function(*args, **kwargs)
+            self.seconds = time.perf_counter() - start
             in_place = returned is None and self.subject.written
             return list(_arrays(args[0] if in_place else returned))
         except Exception as error:
             self.error = error
             return None
+
+    def is_steady(self, case: Case) -> bool:
+        """Whether it gives the same results each time."""
+        return len({b"".join(a.tobytes() for a in self(case) or ()) for _ in range(3)}) == 1
 
     def _converted(self, value: Any, kind: str) -> Any:
         if self.kind == "opkit":

@@ -30,20 +30,31 @@ class CheckError(OpkitError, AssertionError):
 
 @dataclass(frozen=True, repr=False)
 class CheckReport:
-    """`checked` lists what held. `unchecked` maps what could not be tried to the reason."""
+    """`checked` lists what held. `unchecked` maps what could not be tried to the reason.
+
+    `ran` names the kernels that were seen to run. `not_run` names the others, which are in
+    `unchecked` too.
+    """
 
     names: tuple[str, ...]
     calls: int
     checked: tuple[str, ...]
     unchecked: dict[str, str]
+    ran: tuple[str, ...] = ()
+    not_run: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         by_reason: dict[str, list[str]] = {}
         for topic, reason in self.unchecked.items():
-            by_reason.setdefault(reason, []).append(topic)
-        lines = [
-            f"{', '.join(self.names)}: no fault found.",
-            f"Checked: {', '.join(self.checked)}.",
-        ]
+            if topic not in self.not_run:
+                by_reason.setdefault(reason, []).append(topic)
+        lines = [f"Checked: {', '.join(self.checked)}."]
         lines += [f"Not checked: {', '.join(topics)} ({why})" for why, topics in by_reason.items()]
-        return "\n".join(textwrap.fill(line, 100, subsequent_indent="  ") for line in lines)
+        filled = [textwrap.fill(line, 100, subsequent_indent="  ") for line in lines]
+        return "\n".join([f"{', '.join(self.names)}: {self._verdict()}.", *filled])
+
+    def _verdict(self) -> str:
+        if not self.not_run:
+            return "no fault found"
+        missed = "; ".join(f"{name} ({self.unchecked[name]})" for name in self.not_run)
+        return f"NOT RUN: {missed}; no fault found in {', '.join(self.ran) or 'the calls that ran'}"

@@ -1,24 +1,40 @@
 """Running one case under watch: what it returned or raised, and what it did to memory."""
 
 import dis
+import re
+import time
 import traceback
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from opkit.backends import parameters
+from opkit.backends.cpu.cache import working_compiler
+from opkit.backends.cuda.faults import KernelFault
 from opkit.core.dtypes import Array
-from opkit.core.errors import ArgumentError, CompileError, OpkitError
+from opkit.core.errors import (
+    ArgumentError,
+    CompileError,
+    DeviceError,
+    ErrorCode,
+    ExportError,
+    InvalidValueError,
+    OpkitError,
+)
 from opkit.core.tensor import Tensor
 from opkit.dispatch.nested import Path, located
 from opkit.dispatch.operator import Operator
 from opkit.testing.checker import cases
 from opkit.testing.checker.cases import Case, Placed
+from opkit.testing.checker.coverage import Kernel
 from opkit.testing.checker.subjects import Subject
 from opkit.testing.guarded import guarded_memory
 from opkit.transforms.autograd.nodes import untracked
 
 FILL = 65  # the byte in new memory, and the number in `out`, before a call
+_BLOCK_TOO_LARGE = re.compile(r": (block\.[xyz] must be from|a block of this kernel has)")
 
 
 class Operand(NamedTuple):
@@ -45,6 +61,8 @@ class Outcome:
     results: list[Result] = field(default_factory=list)
     error: Exception | None = None
     overrun: str | None = None  # a write outside an allocation
+    seconds: float = 0
+    kernels: set[Kernel] = field(default_factory=set)  # those that ran
 
     @property
     def arrays(self) -> list[Array]:
@@ -89,8 +107,10 @@ def run(subject: Subject, case: Case, device: str, fill: int = FILL) -> Outcome:
     try:
         with guarded_memory(fill, device):
             values, outcome.operands = build(subject, case, device)
+            start = time.perf_counter()
             try:
                 outcome.returned = subject.call(values)
+                outcome.seconds = time.perf_counter() - start
             except Exception as error:
                 outcome.error = error
     except AssertionError as damage:
@@ -129,18 +149,57 @@ def _values(tensor: Tensor) -> Array:
     return np.empty(0) if tensor.device == "meta" else untracked(tensor).numpy()
 
 
+def fault_in(error: BaseException | None) -> OpkitError | None:
+    """The error, or one that led to it, if it shows a fault whatever the call was."""
+    if error is None or isinstance(error, KernelFault):
+        return error
+    if isinstance(error, CompileError):
+        return None if str(error).endswith(f"compiler: {working_compiler()}") else error
+    if isinstance(error, DeviceError):
+        # That a device lacks its compiler, or cannot share memory, is not the kernel's doing.
+        is_sharing = _frames(error)[-1].f_code is Tensor.__dlpack_device__.__code__
+        return None if is_sharing or error.code == ErrorCode.NotSupported else error
+    if isinstance(error, InvalidValueError) and _BLOCK_TOO_LARGE.search(str(error)):
+        return error  # the launch was not written for more than one block
+    cause = fault_in(error.__cause__ or error.__context__)
+    return None if isinstance(cause, DeviceError) else cause
+
+
+def cause_of(fault: OpkitError) -> str:
+    """The `cause` of what `fault_in` found."""
+    if isinstance(fault, KernelFault):
+        return "kernel fault"
+    if isinstance(fault, CompileError):
+        return "does not compile"
+    return "wrong device" if isinstance(fault, DeviceError) else "block too large"
+
+
+def _frames(error: BaseException) -> list[FrameType]:
+    return [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+
+
+def refuses_layout(error: Exception) -> bool:
+    """Whether it says on purpose that it cannot take such memory, as a launcher and DLPack do."""
+    module = _frames(error)[-1].f_globals.get("__name__", "") if error.__traceback__ else ""
+    is_deliberate = module == parameters.__name__ or not module.startswith("opkit.")
+    how = manner(error)
+    return (
+        isinstance(error, ExportError) or how == "refusal" or (how == "doubtful" and is_deliberate)
+    )
+
+
 def manner(error: Exception) -> str:
     """How a call failed.
 
     "refusal": the operator or its rules raised an opkit error. "doubtful": its code raised a plain
     ValueError or the like, or an operator that it calls refused. "crash": anything else.
     """
-    steps = list(traceback.walk_tb(error.__traceback__))
+    frames = _frames(error)
     if isinstance(error, OpkitError):
-        if isinstance(error, CompileError) or (steps and _is_misuse(error, steps[-1][0].f_globals)):
+        if fault_in(error) or (frames and _is_misuse(error, frames[-1].f_globals)):
             return "crash"
-        depth = sum(frame.f_code is Operator.dispatch.__code__ for frame, _ in steps)
-        modules = [frame.f_globals.get("__name__", "") for frame, _ in steps]
+        depth = sum(frame.f_code is Operator.dispatch.__code__ for frame in frames)
+        modules = [frame.f_globals.get("__name__", "") for frame in frames]
         through_tensor = {"opkit.methods", "opkit.core.tensor", "opkit.kernels.indexing"}
         return "doubtful" if depth > 1 or through_tensor & set(modules) else "refusal"
     last = error.__traceback__
@@ -159,9 +218,14 @@ def _is_misuse(error: OpkitError, raised_in: dict[str, Any]) -> bool:
     return isinstance(error, ArgumentError) and raised_in.get("__name__", "").startswith(homes)
 
 
+def refusal(error: Exception) -> str:
+    """For the report, in a few words."""
+    return "refused" if manner(error) != "crash" else f"it raises {type(error).__name__}"
+
+
 def described(error: Exception | None) -> str:
-    """Its type and first line. What a compiler says comes after that, and is wanted too."""
-    if isinstance(error, CompileError):
-        return f"CompileError: {error}"
+    """Its type and first line. A compiler's words and a kernel's lines follow, and are wanted."""
+    if isinstance(error, CompileError | KernelFault):
+        return f"{type(error).__name__}: {error}"
     line = next(iter(str(error).splitlines()), "")
     return f"{type(error).__name__}: {line[:200]}".removesuffix(": ")

@@ -16,6 +16,7 @@ from opkit.testing.checker.subjects import Subject
 
 # What has no name that code could import it by: a lambda, a local function, an opaque argument.
 kept: dict[str, Any] = {}
+_MOST_WRITTEN_OUT = 100_000  # elements; a larger array is kept too
 
 _TAKEN = {"ok", "np", "op", "result", "expected", "before", "call", "fill", "nan", "inf", "kept"}
 _TAKEN |= {"abs", "len", "gradient"}
@@ -32,10 +33,11 @@ _IMPORTS = {
 class Script:
     """The pieces of a program that makes one call."""
 
-    def __init__(self, subject: Subject, case: Case, device: str) -> None:
+    def __init__(self, subject: Subject, case: Case, device: str, library: str) -> None:
         self.subject = subject
         self.case = case
         self.device = device
+        self.library = library
 
     def variable(self, name: str) -> str:
         is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN
@@ -83,11 +85,17 @@ class Script:
         """The lines, after the imports that they need and the operator."""
         op = self.subject.op
         found = [f"op = ok.find_op({op.name!r})"] if op else _function(self.subject.function)
+        if self.library != "portable":
+            lines = inside(f"ok.kernel_library({self.library!r})", lines)
         body = "\n".join([*found, *lines])
         imports = [*dict.fromkeys(line for word, line in _IMPORTS.items() if word in body)]
         if helpers := [name for name in _HELPERS if f"{name}(" in body]:
             imports.append(f"from opkit.testing import {', '.join(helpers)}")
         return "\n".join([*imports, body])
+
+
+def inside(block: str, lines: list[str]) -> list[str]:
+    return [f"with {block}:", *(f"    {line}" for line in lines)]
 
 
 def _function(function: Any) -> list[str]:
@@ -109,7 +117,8 @@ def tensor_code(values: Array, device: str = "cpu") -> str:
     where = "" if device == "cpu" else f", {device!r}"
     if not values.size or device == "meta":
         return f"ok.empty({values.shape}, {values.dtype.name!r}{where})"
-    return f"ok.tensor({numbers(values)}, {values.dtype.name!r}{where})"
+    data = numbers(values) if values.size <= _MOST_WRITTEN_OUT else _keep(values)
+    return f"ok.tensor({data}, {values.dtype.name!r}{where})"
 
 
 def numbers(values: Array) -> str:

@@ -1,30 +1,85 @@
 """Making a failing case smaller, one step at a time, for as long as it fails for the same cause."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
 
 import numpy as np
 
+from opkit.backends.cuda.faults import KernelFault
 from opkit.core.dtypes import Array
 from opkit.testing.checker.cases import Case, is_float
-from opkit.testing.checker.trial import Finding
+from opkit.testing.checker.trial import Fault, Finding, Trial
 from opkit.testing.checker.variants import with_sizes
 
+Failure = TypeVar("Failure", Finding, Fault)
+
 _MOST_TRIES = 250
+_MOST_ELEMENTS = 10_000_000  # in all the tries together
+_MOST_CALLS = 1000  # likewise: one try of a gradient makes many
+_MOST_FAULTS = 10  # each costs a new process
 
 
-def shrunk(check: Callable[[Case], None], case: Case, finding: Finding) -> Finding:
-    """Greedy: take the first step that still fails, and start again from there."""
-    steps = _smaller(case)
-    for _ in range(_MOST_TRIES):
-        if (candidate := next(steps, None)) is None:
-            break
+def hold(trial: Trial, cases: Iterable[Case], *checks: Callable[[Trial, Case], None]) -> None:
+    """Run each check on each case, and shrink the first that fails."""
+    for case in cases:
+        for check in checks:
+            try:
+                check(trial, case)
+            except Finding as finding:
+                raise _shrunk(trial, check, case, finding) from None
+
+
+def _shrunk(
+    trial: Trial, check: Callable[[Trial, Case], None], case: Case, finding: Finding
+) -> Finding:
+    """The finding for the smallest case that fails with the same cause."""
+    last_call = trial.calls + _MOST_CALLS
+
+    def again(candidate: Case) -> Finding | None:
         try:
-            check(candidate)
-        except Finding as again:
-            if again.cause == finding.cause:
-                finding, steps = again, _smaller(candidate)
-    return finding
+            if trial.calls < last_call and trial.is_valid(candidate):
+                check(trial, candidate)
+        except Finding as found:
+            return found if found.cause == finding.cause else None
+        except Fault:
+            pass
+        return None
+
+    return _smallest(again, case, finding, _MOST_TRIES)
+
+
+def shrunk_fault(fault: Fault) -> Fault:
+    """The same fault, at the same line, in the smallest case. An endless loop is not run twice."""
+    place = _place(fault)
+
+    def again(candidate: Case) -> Fault | None:
+        try:
+            if fault.trial.is_valid(candidate):
+                fault.trial.run(candidate)
+        except Fault as found:
+            return found if found.trial is fault.trial and _place(found) == place else None
+        return None
+
+    is_worth_it = place is not None and place[0] != "timeout"
+    return _smallest(again, fault.case, fault, _MOST_FAULTS) if is_worth_it else fault
+
+
+def _place(fault: Fault) -> tuple[str, int | None] | None:
+    return (fault.error.kind, fault.error.line) if isinstance(fault.error, KernelFault) else None
+
+
+def _smallest(
+    again: Callable[[Case], Failure | None], case: Case, failure: Failure, most_steps: int
+) -> Failure:
+    """Greedy: take the first step that still fails, and start again from there."""
+    steps, elements = _smaller(case), 0
+    for _ in range(_MOST_TRIES):
+        if (candidate := next(steps, None)) is None or not most_steps or elements > _MOST_ELEMENTS:
+            break
+        elements += candidate.size
+        if smaller := again(candidate):
+            failure, steps, most_steps = smaller, _smaller(candidate), most_steps - 1
+    return failure
 
 
 def _smaller(case: Case) -> Iterator[Case]:
@@ -32,7 +87,8 @@ def _smaller(case: Case) -> Iterator[Case]:
         yield case.laid_out({name: case.layouts[name]})
     rank = max((array.ndim for _, array in case.arrays()), default=0)
     for length in case.lengths():
-        for new in sorted({1, 2, length // 2, length - length // 2, length - 1}):
+        past_a_block = 2 ** max(length - 2, 1).bit_length() // 2 + 1
+        for new in sorted({1, 2, length // 2, length - length // 2, past_a_block, length - 1}):
             if 0 < new < length:
                 for start in dict.fromkeys((0, length - new)):
                     yield _cut(case, length, slice(start, start + new))
@@ -49,7 +105,7 @@ def _cut(case: Case, length: int, part: slice) -> Case:
         index: Any = tuple(part if n == length else slice(None) for n in array.shape)
         return np.asarray(array[index])
 
-    return with_sizes(case.changed(cut), length, part.stop - part.start)
+    return with_sizes(case.changed(cut), {length: part.stop - part.start})
 
 
 def _without(case: Case, axis: int) -> Case:
@@ -63,7 +119,7 @@ def _simpler(array: Array) -> Iterator[Array]:
     """1, 2, 3 and so on, then the same with the old signs, then the old values rounded."""
     counting = np.arange(1, array.size + 1).reshape(array.shape)
     for simple in (counting, counting * np.where(array < 0, -1, 1), np.round(array * 2) / 2):
-        new = np.where(np.isfinite(array), simple, array).astype(array.dtype)
+        new = np.where(np.isfinite(array), simple.astype(array.dtype), array)
         if new.tobytes() == array.tobytes():
             return
         yield new

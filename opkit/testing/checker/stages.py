@@ -1,8 +1,5 @@
 """The checks of one call and its variants, in an order in which the first failure is the cause."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
-
 import numpy as np
 
 from opkit.core import dtypes
@@ -12,38 +9,25 @@ from opkit.testing.checker.gradient_checks import check_gradient
 from opkit.testing.checker.memory_checks import check_memory, check_written
 from opkit.testing.checker.meta_checks import check_meta
 from opkit.testing.checker.promotion_checks import check_promotion
-from opkit.testing.checker.shrinking import shrunk
+from opkit.testing.checker.shrinking import hold
 from opkit.testing.checker.tail_checks import check_tail, stretched
 from opkit.testing.checker.trial import Finding, Mismatch, Trial
 from opkit.testing.checker.value_checks import (
     check_crash,
     check_layout,
     check_nan,
-    check_optimized,
     check_overflow,
     check_overloads,
     check_reference,
 )
-from opkit.testing.features import supported_features
 
-Check = Callable[[Trial, Case], None]
+EVERY_DTYPE = tuple(dict.fromkeys((dtypes.float32, dtypes.int64, dtypes.int32, *dtypes.REAL[::-1])))
 BASIC = (check_memory, check_written, check_reference, check_overloads, check_meta)
-
-
-def hold(trial: Trial, cases: Iterable[Case], *checks: Check) -> None:
-    """Run each check on each case, and shrink the first that fails."""
-    for case in cases:
-        for check in checks:
-            try:
-                check(trial, case)
-            except Finding as finding:
-                raise shrunk(partial(check, trial), case, finding) from None
 
 
 def _note(trial: Trial, topic: str, case: Case) -> None:
     if error := trial.run(case).error:
-        is_refusal = running.manner(error) != "crash"
-        trial.unchecked[topic] = "refused" if is_refusal else f"it raises {type(error).__name__}"
+        trial.unchecked[topic] = running.refusal(error)
     else:
         trial.checked[topic] = None
 
@@ -76,14 +60,7 @@ def layouts(trial: Trial, case: Case) -> None:
 
 
 def empty(trial: Trial, case: Case) -> None:
-    for length in case.lengths():
-        emptied = variants.resized(trial, case, length, 0)
-        # Indices into an empty tensor are out of range, and native code would follow them.
-        if any(
-            a.size and a.dtype in dtypes.INTEGERS and n not in trial.data
-            for n, a in emptied.arrays()
-        ):
-            continue
+    for emptied in variants.emptied(trial, case):
         hold(trial, [emptied], _check_empty, _check_shape, *BASIC)
         _note(trial, "empty tensors", emptied)
     if trial.is_elementwise:
@@ -128,23 +105,18 @@ def other_shapes(trial: Trial, case: Case) -> None:
 
 
 def _floating(trial: Trial, case: Case, *choices: np.dtype) -> Case | None:
-    """The call in the first of these dtypes that it takes. Floats keep their values."""
-    for dtype in choices:
+    """The call in the first of these dtypes that is wanted and taken. Floats keep their values."""
+    for dtype in (each for each in choices if each in (trial.options.dtypes or choices)):
         other = variants.retyped(trial, case, dtype)
         if any(is_float(array) for _, array in case.arrays()):
             other = case.on_floats(dtypes.cast, dtype)
-        if trial.data and trial.accepts(other):
+        if trial.data and trial.is_valid(other) and trial.accepts(other):
             return other
     return None
 
 
 def special_values(trial: Trial, case: Case) -> None:
-    allowed = [
-        d
-        for d in (dtypes.float32, *dtypes.FLOATS[::-1])
-        if d in (trial.options.dtypes or dtypes.REAL)
-    ]
-    if (floats := _floating(trial, case, *allowed)) is None:
+    if (floats := _floating(trial, case, dtypes.float32, *dtypes.FLOATS[::-1])) is None:
         return
     hold(trial, variants.with_nan(trial, floats), check_memory, check_reference, check_nan)
     for special in variants.special_values(trial, floats):
@@ -165,7 +137,8 @@ def _check_special(trial: Trial, case: Case) -> None:
 def gradients(trial: Trial, case: Case) -> None:
     if trial.subject.outs:
         return
-    if (precise := _floating(trial, case, dtypes.float64, dtypes.float32)) is None:
+    finest_first = dtypes.float64, dtypes.float32, dtypes.float16, dtypes.bfloat16
+    if (precise := _floating(trial, case, *finest_first)) is None:
         return
     if trial.is_random:
         trial.unchecked["gradients"] = "its results are random"
@@ -173,9 +146,15 @@ def gradients(trial: Trial, case: Case) -> None:
     precise = _without_gradient_options(trial, precise)
     larger = precise.on_floats(np.multiply, 3)
     others = [*variants.other_arguments(trial, precise), *variants.broadcasts(trial, precise)]
+    others = [*filter(trial.is_valid, others)]
     others = [other for other in others if not _same_forward(trial, precise, other)]
-    steady = (c for c in (precise, larger, *others) if trial.accepts(c) and not trial.varies(c))
-    hold(trial, steady, check_gradient)
+    valid = filter(trial.is_valid, (precise, larger, *others))
+    hold(trial, (c for c in valid if trial.accepts(c) and not trial.varies(c)), check_gradient)
+    if trial.has_native_backward:
+        for length in precise.lengths():
+            if variants.size_with(precise, {length: 1031}) <= variants.MOST_ELEMENTS:
+                long = variants.resized(trial, precise, length, 1031)
+                hold(trial, filter(trial.is_valid, [long]), check_gradient)
 
 
 def _same_forward(trial: Trial, case: Case, other: Case) -> bool:
@@ -195,9 +174,7 @@ def _without_gradient_options(trial: Trial, case: Case) -> Case:
 def other_dtypes(trial: Trial, case: Case) -> None:
     checks = (check_memory, check_reference, check_promotion, check_overloads, check_meta)
     hold(trial, variants.mixed_dtypes(trial, case), *checks)
-    usual = (dtypes.float32, dtypes.int64, dtypes.int32)
-    chosen = trial.options.dtypes or dict.fromkeys((*usual, *dtypes.REAL[::-1]))
-    for dtype in chosen if trial.data else ():
+    for dtype in (trial.options.dtypes or EVERY_DTYPE) if trial.data else ():
         other = variants.retyped(trial, case, dtype)
         hold(trial, [other], *checks)
         error = trial.run(other).error
@@ -210,22 +187,6 @@ def other_dtypes(trial: Trial, case: Case) -> None:
             hold(trial, variants.other_arguments(trial, other), check_reference, check_promotion)
 
 
-def optimized(trial: Trial, case: Case) -> None:
-    """Each dtype costs a compile, so it tries three unless more are asked for."""
-    definition = getattr(getattr(trial.subject.op, "definition", None), "definition", None)
-    kernel = getattr(definition, "c", None) or getattr(definition, "optimized", None)
-    if kernel is None or trial.options.device != "cpu":
-        return
-    if not (trial.may_compile and supported_features("optimized").compiled):
-        trial.unchecked["the optimized kernel"] = "only portable kernels are in use"
-        return
-    for dtype in trial.options.dtypes or (dtypes.float32, dtypes.float64, dtypes.int32):
-        long = variants.shaped(trial, variants.retyped(trial, case, dtype), (67,))
-        others = [*variants.other_arguments(trial, long)] if dtype == dtypes.float32 else []
-        special = variants.special_values(trial, long) if dtype in dtypes.FLOATS else ()
-        hold(trial, [long, *others, *special], check_optimized)
-
-
 STAGES = (
     tails,
     ordinary,
@@ -235,6 +196,5 @@ STAGES = (
     other_shapes,
     special_values,
     gradients,
-    optimized,
     other_dtypes,
 )

@@ -9,7 +9,7 @@ from opkit.testing.checker import generating, variants
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.references import ways_to_call
 from opkit.testing.checker.tail_checks import stretched
-from opkit.testing.checker.trial import Trial
+from opkit.testing.checker.trial import Fault, Trial
 from opkit.testing.checker.value_checks import expected_by_reference
 
 
@@ -84,8 +84,20 @@ def learn_kind(trial: Trial, case: Case) -> None:
         array.any() for array in trial.rerun(probe, 0).arrays
     ):
         trial.unchecked["values"] = "it returns new memory as it is"
-        trial.is_random = True
+        trial.is_random = trial.returns_new_memory = True
     elif trial.varies(probe):
         trial.unchecked["values"] = "its results are random"
         trial.is_random = True
-    trial.is_elementwise = is_elementwise(trial, case)
+    try:
+        trial.is_elementwise = is_elementwise(trial, case)
+    except Fault:
+        if not trial.from_example:  # or else these probes broke what the example says of shapes
+            raise
+
+
+def doubt_randomness(trial: Trial, case: Case) -> None:
+    """Beside a reference that is not random, results that vary are garbage or a race."""
+    reference = trial.reference
+    if trial.is_random and not trial.returns_new_memory and reference and reference.is_steady(case):
+        trial.is_random = False
+        del trial.unchecked["values"]

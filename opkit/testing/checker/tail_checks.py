@@ -29,7 +29,7 @@ def stretched(trial: Trial, case: Case) -> Iterator[tuple[Case, int, int]]:
             thinner = variants.resized(trial, thin, other, 1)
             thin = thinner if trial.accepts(thinner) else thin
         for whole in (256, 32) if length > 1 else ():
-            if variants.size_with(thin, length, 2 * whole) <= variants.MOST_ELEMENTS:
+            if variants.size_with(thin, {length: 2 * whole}) <= variants.MOST_ELEMENTS:
                 yield thin, length, whole
                 break
 
@@ -59,7 +59,7 @@ def check_tail(trial: Trial, thin: Case, length: int, whole: int) -> None:
     if trial.accepts(ragged):
         search(lambda case, _: check_written(trial, case))
         trial.checked["tails"] = None
-    for law in (_reference, _rotates, _stays) if trial.accepts(ragged) else ():
+    for law in (_reference, rotates, stays) if trial.accepts(ragged) else ():
 
         def check(case: Case, n: int, law: Law = law) -> None:
             verdict = law(trial, case, n) if trial.accepts(case) else None
@@ -93,7 +93,7 @@ def _rolled(array: Array, length: int, shift: int) -> Array:
     return np.roll(array, shift, axes) if axes else array
 
 
-def _rotates(trial: Trial, case: Case, length: int) -> tuple[Mismatch | None, str] | None:
+def rotates(trial: Trial, case: Case, length: int) -> tuple[Mismatch | None, str] | None:
     outcome, shift = trial.run(case), length // 2 | 1
     other = trial.run(case.on_all(_rolled, length, shift))
     if other.error or not outcome.results or length not in outcome.arrays[0].shape:
@@ -111,7 +111,7 @@ def _rotates(trial: Trial, case: Case, length: int) -> tuple[Mismatch | None, st
     return mismatch, "as when the same values stand elsewhere"
 
 
-def _stays(trial: Trial, case: Case, length: int) -> tuple[Mismatch | None, str] | None:
+def stays(trial: Trial, case: Case, length: int) -> tuple[Mismatch | None, str] | None:
     """As a sum does. The extremes take turns at the end, so that a maximum shows it too."""
     outcome = trial.run(case)
     first = next((a.astype(np.float64) for _, a in case.arrays() if length in a.shape), None)

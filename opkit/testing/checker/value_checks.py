@@ -4,17 +4,15 @@ import numpy as np
 
 from opkit.core import dtypes
 from opkit.core.dtypes import Array
-from opkit.core.errors import OpkitError
-from opkit.kernels.libraries import kernel_library
 from opkit.testing.checker import promotion_checks, running
-from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.cases import OFFSETS, Case, is_float
 from opkit.testing.checker.memory_checks import PAST_OUT, check_memory
 from opkit.testing.checker.running import Outcome
 from opkit.testing.checker.trial import Finding, Mismatch, Trial
 
 NAN = "NaN dropped"
 _NAN_ADVICE = "Every comparison with NaN is false, so `x > 0 ? x : 0` and its kin lose it."
-_OVERFLOW_ADVICE = "A step on the way leaves the range of its dtype, as exp(89) does in float32."
+OVERFLOW_ADVICE = "A step on the way leaves the range of its dtype, as exp(89) does in float32."
 _REFUSE = "If it cannot take such a call, refuse it with an ok.OpkitError."
 
 
@@ -41,9 +39,13 @@ def expected_by_reference(trial: Trial, case: Case) -> list[Array] | None:
         # inf * 0 in the reference's formula is no reason to demand a NaN.
         accidental = np.isnan(expected[0]) & ~_nan_inputs(inputs, expected[0].shape)
         expected[0] = np.where(accidental, found[0], expected[0]).astype(expected[0].dtype)
-    if len(expected) > 1 and expected[-1].dtype == dtypes.int64 and _has_ties(inputs):
-        return expected[:-1]  # the index of either of two equal values is right
-    return expected
+    return without_tied_indices(expected, inputs)
+
+
+def without_tied_indices(expected: list[Array], inputs: list[Array]) -> list[Array]:
+    """The index of either of two equal values is right."""
+    is_open = len(expected) > 1 and expected[-1].dtype == dtypes.int64 and _has_ties(inputs)
+    return expected[:-1] if is_open else expected
 
 
 def _nan_inputs(inputs: list[Array], shape: tuple[int, ...]) -> Array:
@@ -60,11 +62,16 @@ def check_reference(trial: Trial, case: Case) -> None:
     if outcome.error or (expected := expected_by_reference(trial, case)) is None:
         return
     trial.checked["the reference"] = None
-    if (mismatch := trial.mismatch(outcome, expected)) and not trial.varies(case):
-        raise _explained(trial, outcome, mismatch, "wrong result", "as the reference has it")
+    if (mismatch := trial.mismatch(outcome, expected)) and not _is_chance(trial, case):
+        raise explained(trial, outcome, mismatch, "wrong result", "as the reference has it")
 
 
-def _explained(trial: Trial, outcome: Outcome, mismatch: Mismatch, cause: str, why: str) -> Finding:
+def _is_chance(trial: Trial, case: Case) -> bool:
+    """Results that vary are no excuse if the reference's do not: they are garbage, or a race."""
+    return trial.varies(case) and not (trial.reference and trial.reference.is_steady(case))
+
+
+def explained(trial: Trial, outcome: Outcome, mismatch: Mismatch, cause: str, why: str) -> Finding:
     found, wanted = mismatch.result.values, mismatch.expected
     if found.shape == wanted.shape and found.dtype != wanted.dtype:
         return trial.differs(promotion_checks.CAUSE, why, outcome, mismatch)
@@ -75,19 +82,21 @@ def _explained(trial: Trial, outcome: Outcome, mismatch: Mismatch, cause: str, w
 
 
 def check_overflow(trial: Trial, case: Case) -> None:
-    """Large inputs magnify rounding, so only a result that is lost altogether counts."""
     outcome = trial.run(case)
     if outcome.error or (expected := expected_by_reference(trial, case)) is None:
         return
-    if any(e.shape != found.shape for e, found in zip(expected, outcome.arrays, strict=False)):
-        return
-    excused = [
-        np.where(np.isfinite(e) & ~np.isfinite(found), e, found).astype(found.dtype)
-        for e, found in zip(expected, outcome.arrays, strict=False)
-    ]
-    if (mismatch := trial.mismatch(outcome, excused)) and not trial.varies(case):
+    if (mismatch := overflowed(trial, outcome, expected)) and not trial.varies(case):
         why = "as the reference has it"
-        raise trial.differs("overflow", why, outcome, mismatch, _OVERFLOW_ADVICE)
+        raise trial.differs("overflow", why, outcome, mismatch, OVERFLOW_ADVICE)
+
+
+def overflowed(trial: Trial, outcome: Outcome, expected: list[Array]) -> Mismatch | None:
+    """Large inputs magnify rounding, so only a result that is lost altogether counts."""
+    pairs = list(zip(expected, outcome.arrays, strict=False))
+    if any(e.shape != found.shape for e, found in pairs):
+        return None
+    lost = [np.where(np.isfinite(e) & ~np.isfinite(f), e, f).astype(f.dtype) for e, f in pairs]
+    return trial.mismatch(outcome, lost)
 
 
 def check_overloads(trial: Trial, case: Case) -> None:
@@ -102,7 +111,7 @@ def check_overloads(trial: Trial, case: Case) -> None:
     trial.checked["the functional overload"] = None
     if (mismatch := trial.mismatch(outcome, expected)) and not trial.varies(case):
         why = "as the functional overload has it"
-        raise _explained(trial, outcome, mismatch, "overloads disagree", why)
+        raise explained(trial, outcome, mismatch, "overloads disagree", why)
 
 
 def check_layout(trial: Trial, case: Case) -> None:
@@ -112,17 +121,14 @@ def check_layout(trial: Trial, case: Case) -> None:
         return
     layout = next(iter(case.layouts.values()))
     cause, advice = "strides ignored", "An element lies at offset + sum(index * stride)."
-    if layout == "offset":
+    if layout in OFFSETS:
         cause, advice = "storage offset ignored", "A view starts at .offset in its storage."
     elif layout == "padded":
         cause, advice = "storage size assumed", "A view may be smaller than its storage."
     names = " and ".join(case.layouts)
-    how = "at an offset" if layout == "offset" else layout
+    how = "at an offset" if layout in OFFSETS else layout
     if outcome.error:
-        manner = running.manner(outcome.error)
-        is_own = manner == "doubtful" and not isinstance(outcome.error, OpkitError)
-        if manner == "refusal" or is_own:
-            trial.unchecked[f"{layout} tensors"] = running.described(outcome.error)
+        if note_refused_layout(trial, case):
             return
         if layout == "padded":
             check_memory(trial, case)
@@ -138,7 +144,17 @@ def check_layout(trial: Trial, case: Case) -> None:
     if mismatch and not trial.varies(case.laid_out({})):
         why = f"as when contiguous. Here {names} {'are' if ' ' in names else 'is'} {how}"
         raise trial.differs(cause, why, outcome, mismatch, advice)
-    trial.checked["storage offsets" if layout == "offset" else "strides"] = None
+    trial.checked["storage offsets" if layout in OFFSETS else "strides"] = None
+
+
+def note_refused_layout(trial: Trial, case: Case) -> bool:
+    """Whether the call's error is one that its layout excuses."""
+    error, layout = trial.run(case).error, next(iter(case.layouts.values()), None)
+    # PyTorch has no negative strides, so code that hands a tensor on may fail in any way on one.
+    if error and layout and (layout == "reversed" or running.refuses_layout(error)):
+        trial.unchecked[f"{layout} tensors"] = running.described(error)
+        return True
+    return False
 
 
 def check_nan(trial: Trial, case: Case) -> None:
@@ -189,27 +205,6 @@ def _nan_dropped(
         script,
         lambda: [*script.run(), f"assert np.isnan(np.array({name})).any()"],
     )
-
-
-def check_optimized(trial: Trial, case: Case) -> None:
-    """The optimized kernel computes what the NumPy function does."""
-    portable = trial.run(case)
-    if portable.error:
-        return
-    with kernel_library("optimized"):
-        outcome = trial.rerun(case)
-    cause = "optimized kernel disagrees"
-    if outcome.error:
-        finding = trial.raised(cause, "The portable kernel takes this call.", outcome)
-    elif mismatch := trial.mismatch(outcome, portable.arrays):
-        finding = _explained(trial, outcome, mismatch, cause, "as the portable kernel has it")
-        finding.detail += "\nThe optimized kernel and the NumPy function differ."
-    else:
-        trial.checked["the optimized kernel"] = None
-        return
-    lines = finding.lines
-    finding.lines = lambda: ["with ok.kernel_library('optimized'):", *(f"    {x}" for x in lines())]
-    raise finding
 
 
 def check_crash(trial: Trial, case: Case, neighbour: Case, cause: str) -> None:

@@ -1,8 +1,9 @@
 """The awkward relatives of a call that is known to work."""
 
 import itertools
+import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,22 +32,29 @@ def reshaped(trial: Trial, name: str, array: Array, shape: tuple[int, ...]) -> A
 
 def resized(trial: Trial, case: Case, old: int, new: int) -> Case:
     """Every axis of length `old` changes at once, so that the arguments still fit together."""
+    return with_lengths(trial, case, {old: new})
+
+
+def with_lengths(trial: Trial, case: Case, lengths: Mapping[int, int]) -> Case:
+    """`resized`, for several lengths."""
 
     def change(name: str, array: Array) -> Array:
-        shape = tuple(new if length == old else length for length in array.shape)
+        shape = tuple(lengths.get(length, length) for length in array.shape)
         if shape != array.shape:
             array = reshaped(trial, name, array, shape)
         is_index = name not in trial.data and array.dtype in dtypes.INTEGERS and array.size
-        return np.asarray(array % new) if is_index and 0 < new <= array.max() < old else array
+        for old, new in lengths.items() if is_index else ():
+            array = np.asarray(array % new) if 0 < new <= array.max() < old else array
+        return array
 
-    return with_sizes(case.changed(change), old, new)
+    return with_sizes(case.changed(change), lengths)
 
 
-def with_sizes(case: Case, old: int, new: int) -> Case:
+def with_sizes(case: Case, lengths: Mapping[int, int]) -> Case:
     """An argument such as `normalized_shape` has to follow the tensors."""
     for name, value in case.args.items():
         if isinstance(value, list) and re.search(r"shape$|^size$|input_size$", name):
-            case = case.given(name, [new if type(n) is int and n == old else n for n in value])
+            case = case.given(name, [lengths.get(n, n) if type(n) is int else n for n in value])
     return case
 
 
@@ -60,10 +68,10 @@ def shaped(trial: Trial, case: Case, shape: tuple[int, ...]) -> Case:
     return case.changed(lambda name, array: reshaped(trial, name, array, shape))
 
 
-def size_with(case: Case, old: int, new: int) -> int:
+def size_with(case: Case, lengths: Mapping[int, int]) -> int:
     """What `case.size` would be after resizing."""
-    shapes = [[new if n == old else n for n in array.shape] for _, array in case.arrays()]
-    return max(int(np.prod(shape)) for shape in shapes)
+    shapes = [[lengths.get(n, n) for n in array.shape] for _, array in case.arrays()]
+    return max(map(math.prod, shapes), default=0)
 
 
 def has_one_shape(trial: Trial, case: Case) -> bool:
@@ -81,6 +89,17 @@ def other_shapes(trial: Trial, case: Case) -> Iterator[Case]:
         if not isinstance((trial.functional(case) or trial.run(case)).returned, list):
             # A list of results could have one for each of these elements.
             yield shaped(trial, case, (4099,))
+
+
+def emptied(trial: Trial, case: Case) -> Iterator[Case]:
+    for length in case.lengths():
+        empty = resized(trial, case, length, 0)
+        # Indices into an empty tensor are out of range, and native code would follow them.
+        indices = [
+            a for n, a in empty.arrays() if a.dtype in dtypes.INTEGERS and n not in trial.data
+        ]
+        if not any(array.size for array in indices):
+            yield empty
 
 
 def broadcasts(trial: Trial, case: Case) -> Iterator[Case]:
