@@ -186,6 +186,7 @@ def _interleaved_shape(repeats: TensorDescriptor, output_size: Dim | None) -> tu
     _interleaved_shape,
     out="Tensor_out",
     grad={},
+    tags=[Tag.dynamic_output_shape],
 )
 def repeat_interleave(repeats: Array, output_size: int | None) -> Array:
     """Each number `i`, `repeats[i]` times. `output_size` tells the length without the data."""
