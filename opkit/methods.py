@@ -192,6 +192,7 @@ def _attach() -> None:
         "grad": property(attributes.get_grad, attributes.set_grad),
         "grad_fn": property(attributes.grad_fn),
         "is_leaf": property(attributes.is_leaf),
+        "__deepcopy__": attributes.deep_copy,
         "backward": engine.backward,
         "numpy": _numpy,
         "__dlpack__": _dlpack,

@@ -131,9 +131,11 @@ class Tensor(Attached):
         return self.numpy().__dlpack_device__()
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
+        """As in PyTorch, `copy.copy` and `pickle` make a new leaf, which has no `.grad` yet."""
         # A copy of the cached array would no longer look at the copy of the storage.
         kept = [name for name in Tensor.__slots__ if not name.startswith("_")]
-        return None, {name: getattr(self, name) for name in kept} | {"_array_source": None}
+        fresh = {"_array_source": None, "autograd": None, "requires_grad": self.requires_grad}
+        return None, {name: getattr(self, name) for name in kept} | fresh
 
 
 def new_tensor(descriptor: TensorDescriptor, device: Device, dynamism: str = "unbound") -> Tensor:

@@ -254,14 +254,54 @@ def test_threads_have_their_own_mode_and_share_a_leaf():
     assert x.grad.tolist() == [400.0]
 
 
-@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
-def test_a_copy_of_a_leaf_is_a_leaf_of_its_own(duplicate):
-    x = leaf(3.0)
-    (x * x).backward()
-    twin = duplicate(x)
-    (twin * 2).backward()
-    assert (x.grad.tolist(), twin.grad.tolist()) == ([6.0], [8.0])
-    assert not duplicate(ok.tensor([1.0, 2.0])[1]).requires_grad
+def pickled(x):
+    return pickle.loads(pickle.dumps(x))
+
+
+def view_whose_base_was_written(w):
+    base = w.detach().clone()
+    view = base[1:]
+    base.mul_(w)
+    return view
+
+
+ORIGINALS = {
+    "leaf": lambda w: w,
+    "frozen leaf": lambda w: w.requires_grad_(False),
+    "result": lambda w: w * 2,
+    "view": lambda w: w[1:],
+    "view of a constant": lambda w: w.detach()[1:],
+    "view whose base was written": view_whose_base_was_written,
+    "grad": lambda w: w.grad,
+}
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, pickled])
+@pytest.mark.parametrize("kind", ORIGINALS)
+def test_copies_are_as_in_pytorch(torch, duplicate, kind):
+    def facts(system):
+        w = system.tensor([3.0, 4.0], requires_grad=True)
+        (w * w).sum().backward()
+        original = ORIGINALS[kind](w)
+        try:
+            twin = duplicate(original)
+        except RuntimeError:
+            return "refused"
+        found = [twin.requires_grad, twin.is_leaf, twin.grad is None, twin.tolist()]
+        (twin.requires_grad_() * 2).sum().backward()
+        twin.detach().zero_()
+        return *found, twin.grad.tolist(), w.grad.tolist(), w.requires_grad, original.tolist()
+
+    assert facts(ok) == facts(torch)
+
+
+def test_a_deep_copy_keeps_what_its_tensors_share():
+    x = leaf(1.0, 2.0)
+    x.grad = ok.tensor([3.0, 4.0])
+    twin, again, tail, grad = copy.deepcopy([x, x, x.detach()[1:], x.grad])
+    tail.zero_()
+    assert (twin is again, twin.grad is grad) == (True, True)
+    assert (twin.tolist(), x.tolist()) == ([1, 0], [1, 2])
 
 
 def test_values_leave_the_graph_only_on_purpose():

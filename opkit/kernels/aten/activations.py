@@ -86,13 +86,12 @@ def _check_approximation(approximate: str) -> None:
 
 
 def _gelu_gradient(grad: Tensor, self: Tensor, approximate: str) -> Any:
-    x = self.to(dtypes.widened(self.dtype))  # in float16, x * x overflows from 256 up
     if approximate == "tanh":
-        curve = aten.tanh(_STEEPNESS * (x + _CUBIC * x * x * x))
-        slope = (1 - curve * curve) * _STEEPNESS * (1 + 3 * _CUBIC * x * x)
+        curve = aten.tanh(_STEEPNESS * (self + _CUBIC * self * self * self))
+        slope = (1 - curve * curve) * _STEEPNESS * (1 + 3 * _CUBIC * self * self)
     else:
-        curve, slope = aten.erf(x * _ROOT_HALF), _STEEPNESS * aten.exp(x * x / -2)
-    return grad * (1 + curve + x * slope) / 2
+        curve, slope = aten.erf(self * _ROOT_HALF), _STEEPNESS * aten.exp(self * self / -2)
+    return grad * (1 + curve + self * slope) / 2
 
 
 pointwise(

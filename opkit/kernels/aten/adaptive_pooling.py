@@ -14,6 +14,7 @@ from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.pooling import launch_pooling
 from opkit.kernels.aten.resampling import Taps, covering, resampled, returned
 from opkit.kernels.aten.windows import exactly, require_shape
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 
 
@@ -40,7 +41,7 @@ def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
     same(FLOATS),
     _shape,
     order=lambda self: image_order(self),
-    grad={"self": lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)},
+    grad=as_stored(self=lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)),
     cuda=lambda self, out: launch_pooling("adaptive_avg_pool", self, (out,), out.shape[-2:]),
     optimized=lambda self, out: fit_with("pooling.fit_adaptive", self, out),
 )

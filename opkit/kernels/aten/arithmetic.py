@@ -12,6 +12,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, pointwise
 from opkit.kernels.aten import aten, library
 from opkit.kernels.patterns.definition import Gradients
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.numbers import require_fits
 from opkit.kernels.patterns.outputs import OutDtype
 
@@ -68,7 +69,7 @@ binary(
     check=_check_alpha,
     grad={
         "self": lambda grad: grad,
-        "other": lambda grad, alpha: grad if alpha == 1 else grad * alpha,
+        "other": lambda grad, alpha: grad if alpha == 1 else wide(grad) * alpha,
     },
 )
 binary(
@@ -80,7 +81,10 @@ binary(
     has_alpha=True,
     rounded=["alpha"],
     check=_check_subtraction,
-    grad={"self": lambda grad: grad, "other": lambda grad, alpha: grad * -alpha},
+    grad={
+        "self": lambda grad: grad,
+        "other": lambda grad, alpha: (grad if alpha == 1 else wide(grad)) * -alpha,
+    },
 )
 binary(
     "mul",

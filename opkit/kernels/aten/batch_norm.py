@@ -25,11 +25,11 @@ from opkit.kernels.aten.normalization import (
     scale_and_shift,
     standardized,
     through_standardizing,
-    wide,
 )
 from opkit.kernels.aten.variance import Moments, moments
 from opkit.kernels.cuda.elementwise import evaluate
 from opkit.kernels.patterns.composite import store
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.ordering import image_order
 from opkit.kernels.walks import window
 
@@ -75,9 +75,9 @@ def _input_gradient(
     running_var: Any = None,
     training: bool = False,
 ) -> Any:
-    scaled = wide(grad[0]) if weight is None else wide(grad[0]) * weight.reshape(_channels(input))
+    scaled = grad[0] if weight is None else grad[0] * weight.reshape(_channels(input))
     if not training:
-        return scaled * aten.rsqrt(wide(running_var) + eps).reshape(_channels(input))
+        return scaled * aten.rsqrt(running_var + eps).reshape(_channels(input))
     axes = _other_axes(input)
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
@@ -94,7 +94,7 @@ def _weight_gradient(
     if training:
         unit = standardized(input, _other_axes(input), eps)[0]
     else:
-        mean, variance = (wide(x).reshape(_channels(input)) for x in (running_mean, running_var))
+        mean, variance = (x.reshape(_channels(input)) for x in (running_mean, running_var))
         unit = (input - mean) * aten.rsqrt(variance + eps)
     return aten.sum(grad[0] * unit, _other_axes(input)).reshape(weight_shape)
 

@@ -10,6 +10,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, known, pointwise, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.numbers import require_fits
 
 
@@ -101,7 +102,7 @@ pointwise(
     c=_clamp_in_c,
     check=_check_bounds,
     out_dtype="exact",
-    grad={"self": _inside_gradient},
+    grad=as_stored(self=_inside_gradient),
 )
 pointwise(
     library,
@@ -110,7 +111,7 @@ pointwise(
     numpy=_clamp,
     c=_clamp_in_c,
     out="Tensor_out",
-    grad={"self": _inside_gradient, "min": _min_gradient, "max": _max_gradient},
+    grad=as_stored(self=_inside_gradient, min=_min_gradient, max=_max_gradient),
 )
 
 
@@ -135,9 +136,9 @@ pointwise(
     c="ok::minimum(ok::maximum(self, min_val), max_val)",
     check=_check_limits,
     out_dtype="exact",
-    grad={
-        "self": lambda grad, self, min_val, max_val: aten.where.self(
+    grad=as_stored(
+        self=lambda grad, self, min_val, max_val: aten.where.self(
             (self > min_val) & (self < max_val), grad, 0
         )
-    },
+    ),
 )

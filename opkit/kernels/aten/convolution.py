@@ -16,6 +16,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, add_patches, patches, per_axis, slides
 from opkit.kernels.cuda import tiles
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 from opkit.kernels.walks import coordinate, strides_of, walk
 
@@ -199,7 +200,9 @@ def _fit(
     _dtype,
     output_shape,
     order=lambda input, weight: image_order(input, weight),
-    grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
+    grad=as_stored(
+        input=partial(_gradient, 0), weight=partial(_gradient, 1), bias=partial(_gradient, 2)
+    ),
     cuda=_on_cuda,
     optimized=_fit,
 )

@@ -18,6 +18,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.padding import pairs_of
 from opkit.kernels.aten.resampling import copying, returned
 from opkit.kernels.aten.windows import exactly, require_images, require_shape
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 
 Fold = Callable[[Array, int], Array]  # brings places that lie outside an axis back into it
@@ -76,11 +77,9 @@ def _define(name: str, fold: Fold, rank: int) -> None:
         lambda self, padding: _padded(fold, rank, self, padding),
         order=lambda self: image_order(self),
         widens=False,
-        grad={
-            "self": lambda grad, self, padding: getattr(aten, f"{name}_backward")(
-                grad, self, padding
-            )
-        },
+        grad=as_stored(
+            self=lambda grad, self, padding: getattr(aten, f"{name}_backward")(grad, self, padding)
+        ),
     )
     def forward(self: Array, padding: list[int]) -> Array:
         for axis, sources in enumerate(_sources(fold, self.shape, padding), -rank):

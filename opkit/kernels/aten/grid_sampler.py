@@ -10,11 +10,12 @@ from typing import Any, TypeAlias
 
 from opkit.core.conditions import require, require_equal
 from opkit.core.dims import Dim, maximum
-from opkit.core.dtypes import FLOATS, DType, int64, widened
+from opkit.core.dtypes import FLOATS, DType, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
 from opkit.kernels.aten import aten, library
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.outputs import common_device
 
 Neighbours: TypeAlias = list[tuple[Any, Any]]  # along one axis: whole places and their weights
@@ -33,12 +34,30 @@ def _nearest(place: Any) -> Neighbours:
     return [(aten.round(place), aten.fill(place, 1))]  # a tie goes to the even pixel
 
 
+def _rounded_in(dtype: DType, function: Callable[[Any], Any], x: Any) -> Any:
+    """`function(x)`, with every step in `dtype`. Only the value is rounded, not the gradient."""
+    if dtype == x.dtype:
+        return function(x)
+    value = function(x.detach().to(dtype)).to(x.dtype)
+    if not x.requires_grad:
+        return value
+    exact = function(x)
+    return aten.where(aten.isinf(exact), value, value + (exact - exact.detach()))
+
+
+def _near(d: Any) -> Any:
+    return ((_SHARPNESS + 2) * d - (_SHARPNESS + 3)) * d * d + 1
+
+
+def _far(d: Any) -> Any:
+    return ((_SHARPNESS * d - 5 * _SHARPNESS) * d + 8 * _SHARPNESS) * d - 4 * _SHARPNESS
+
+
 def _cubic(place: Any, dtype: DType) -> Neighbours:
-    a, left = _SHARPNESS, aten.floor(place)
-    t = (place - left).to(dtype)
-    near = [(((a + 2) * d - (a + 3)) * d * d + 1).to(place) for d in (t, 1 - t)]
-    far = [(((a * d - 5 * a) * d + 8 * a) * d - 4 * a).to(place) for d in (1 + t, 2 - t)]
-    return [(left - 1, far[0]), (left, near[0]), (left + 1, near[1]), (left + 2, far[1])]
+    left = aten.floor(place)
+    weights = lambda t: _far(1 + t), _near, lambda t: _near(1 - t), lambda t: _far(2 - t)
+    pixels, t = (left - 1, left, left + 1, left + 2), place - left
+    return [(p, _rounded_in(dtype, w, t)) for p, w in zip(pixels, weights, strict=True)]
 
 
 def _clipped(place: Any, length: Dim) -> Any:
@@ -61,9 +80,12 @@ def along_axis(
     coordinate: Any, length: Dim, interpolation: str, padding: str, align_corners: bool
 ) -> list[tuple[Any, Any, Any]]:
     """For each neighbour along one axis: a safe index, whether it lies outside, and its weight."""
-    half = (coordinate + 1) / 2
-    place = half * (length - 1) if align_corners else half * length - 0.5
-    place = place.to(widened(place.dtype))
+
+    def in_pixels(coordinate: Any) -> Any:
+        half = (coordinate + 1) / 2
+        return half * (length - 1) if align_corners else half * length - 0.5
+
+    place = _rounded_in(coordinate.dtype, in_pixels, wide(coordinate))
     if interpolation == "bicubic":  # it pads each neighbour, where the others pad the place itself
         four = _cubic(place, coordinate.dtype)
         neighbours = [(_padded(p, length, padding, align_corners), w) for p, w in four]
@@ -112,7 +134,7 @@ def grid_sampler_2d(
     interpolation = _mode(interpolation_mode, _INTERPOLATIONS, "interpolation_mode")
     options = interpolation, _mode(padding_mode, _PADDINGS, "padding_mode"), align_corners
     (batch, channels, height, width), (rows, columns) = input.shape, grid.shape[1:3]
-    planes = input.to(widened(input.dtype)).reshape(batch, channels, height * width)
+    planes = wide(input).reshape(batch, channels, height * width)
     points = grid.reshape(batch, 1, rows * columns, 2)
     across = along_axis(aten.select(points, 3, 0), width, *options)
     terms = []

@@ -19,6 +19,7 @@ from opkit.kernels.aten.gathering import (
     require_inside_on_cuda,
     zeros,
 )
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.walks import coordinate, strides_of
 
 
@@ -93,7 +94,7 @@ def _embedding_gradient(
         counts = aten.zeros(weight_shape[:1], dtype=int64, device=grad.device)
         one = aten.ones([], dtype=int64, device=grad.device)
         counts = aten.index_put(counts, [indices], one, True)
-        grad = aten.div(grad, aten.unsqueeze(aten.index(counts, [indices]), -1))
+        grad = aten.div(wide(grad), aten.unsqueeze(aten.index(counts, [indices]), -1))
     grad = aten.where(aten.unsqueeze(indices == padding_idx, -1), zeros((), grad), grad)
     return aten.index_put(zeros(weight_shape, grad), [indices], grad, True)
 

@@ -12,6 +12,7 @@ from opkit.kernels import general, interruptible, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import filler, fit_with, require_broadcasts_to
 from opkit.kernels.cuda import tiles
+from opkit.kernels.patterns.gradients import as_stored, wide
 from opkit.kernels.walks import strides_of
 
 
@@ -47,10 +48,10 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
         f"{_name}(Tensor self, Tensor mat2) -> Tensor",
         same(NUMBERS),
         lambda self, mat2, rank=_rank: _product_shape(self.lens, mat2.lens, rank, ("self", "mat2")),
-        grad={
-            "self": lambda grad, mat2: grad @ _flipped(mat2),
-            "mat2": lambda grad, self: _flipped(self) @ grad,
-        },
+        grad=as_stored(
+            self=lambda grad, mat2: grad @ _flipped(mat2),
+            mat2=lambda grad, self: _flipped(self) @ grad,
+        ),
         cuda=lambda self, mat2, out: _on_cuda(out, self, mat2),
         optimized=_fit,
     )(lambda self, mat2: interruptible.matmul(self, mat2))
@@ -63,7 +64,12 @@ def _addmm_shape(self: TensorDescriptor, mat1: TensorDescriptor, mat2: TensorDes
 
 
 def _scaled(tensor: Tensor, factor: float) -> Any:
-    return tensor if factor == 1 else tensor * factor
+    return tensor if factor == 1 else wide(tensor) * factor
+
+
+def _scaled_product(left: Tensor, right: Tensor, alpha: float) -> Any:
+    """With a small `alpha`, the product alone may be too large for 16 bits."""
+    return left @ right if alpha == 1 else (wide(left) @ wide(right)) * alpha
 
 
 def _addmm_on_cuda(
@@ -88,11 +94,11 @@ def _fit_addmm(self: Any, mat1: Any, mat2: Any, beta: float, alpha: float, out: 
     same(NUMBERS),
     _addmm_shape,
     in_place=True,
-    grad={
-        "self": lambda grad, beta: _scaled(grad, beta),
-        "mat1": lambda grad, mat2, alpha: _scaled(grad @ _flipped(mat2), alpha),
-        "mat2": lambda grad, mat1, alpha: _scaled(_flipped(mat1) @ grad, alpha),
-    },
+    grad=as_stored(
+        self=lambda grad, beta: _scaled(grad, beta),
+        mat1=lambda grad, mat2, alpha: _scaled_product(grad, _flipped(mat2), alpha),
+        mat2=lambda grad, mat1, alpha: _scaled_product(_flipped(mat1), grad, alpha),
+    ),
     cuda=_addmm_on_cuda,
     optimized=_fit_addmm,
 )

@@ -22,6 +22,7 @@ from opkit.kernels.aten.reductions import shared
 from opkit.kernels.aten.variance import moments
 from opkit.kernels.cuda.programs import launch
 from opkit.kernels.cuda.teams import form_teams
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.ordering import image_order
 from opkit.kernels.walks import split, strides_of
 
@@ -65,18 +66,12 @@ def _standardize(array: Array, axes: tuple[int, ...], eps: float) -> tuple[Array
     return centred, mean if size else np.zeros_like(mean), rstd  # PyTorch's mean of nothing
 
 
-def wide(tensor: Tensor) -> Any:
-    """A gradient's sums and differences need float32 as much as the kernel's do."""
-    return tensor.to(dtypes.widened(tensor.dtype))
-
-
 def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
     """The input at mean 0 and variance 1, and rstd.
 
     They are computed again from the input: saved statistics would be constants to a second
     derivative, and might have been rounded to 16 bits.
     """
-    input = wide(input)
     centred = input - aten.mean(input, axes, True)
     rstd = aten.rsqrt(aten.mean(centred * centred, axes, True) + eps)
     return centred * rstd, rstd
@@ -112,7 +107,7 @@ def _last_axes(normalized_shape: Sequence[Dim]) -> tuple[int, ...]:
 def _layer_input_gradient(
     grad: Any, input: Tensor, normalized_shape: list[Dim], weight: Tensor | None, eps: float
 ) -> Any:
-    axes, scaled = _last_axes(normalized_shape), wide(grad[0])
+    axes, scaled = _last_axes(normalized_shape), grad[0]
     scaled = scaled if weight is None else scaled * weight
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
@@ -192,7 +187,7 @@ def _group_input_gradient(
     grad: Any, input: Tensor, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
 ) -> Any:
     """Alone among the norms, PyTorch's group norm lets gradients in through its statistics."""
-    of_output, of_mean, of_rstd = (None if each is None else wide(each) for each in grad)
+    of_output, of_mean, of_rstd = grad
     shape = (N, group, C // group * HxW)
     unit, rstd = standardized(input.reshape(shape), [2], eps)
     parts = []

@@ -14,6 +14,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
 from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.cuda.programs import blocks_for, launch, wide
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 from opkit.kernels.walks import coordinate, strides_of, walk
 
@@ -99,7 +100,7 @@ def _max_gradient(
     order=lambda self: image_order(self),
     out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
     " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
-    grad={"self": _max_gradient},
+    grad=as_stored(self=_max_gradient),
     cuda=_max_on_cuda,
     optimized=_fit_max,
 )
@@ -155,7 +156,7 @@ def _values_gradient(
     pooled,
     order=lambda self: image_order(self),
     out=None,
-    grad={"self": _values_gradient},
+    grad=as_stored(self=_values_gradient),
     cuda=_values_on_cuda,
     optimized=_fit_max,
 )
@@ -245,7 +246,7 @@ def _fit_average(
     same((int64, *FLOATS)),
     averaged,
     order=lambda self: image_order(self),
-    grad={"self": _average_gradient},
+    grad=as_stored(self=_average_gradient),
     cuda=_average_on_cuda,
     optimized=_fit_average,
 )

@@ -15,6 +15,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import TO_BOOL, DtypeRule, general, interruptible, reduction, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.cuda.teams import fold, folding
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
 
 
@@ -56,7 +57,7 @@ def spread(grad: Tensor, self_shape: Shape, dim: list[int] | int | None = None) 
 
 def shared(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Any:
     """The gradient of a mean."""
-    return spread(grad, self_shape, dim) / folded_count(self_shape, dim)
+    return spread(wide(grad), self_shape, dim) / folded_count(self_shape, dim)
 
 
 def _times_the_others(grad: Tensor, self: Tensor, dim: int | None = None) -> Any:
@@ -143,6 +144,10 @@ def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
     return self.lens
 
 
+def _summed_from_the_end(grad: Tensor, dim: int) -> Any:
+    return aten.flip(aten.cumsum(aten.flip(wide(grad), [dim]), dim), [dim])
+
+
 def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
     from opkit.kernels.cpu.reducing import fit_cumsum
 
@@ -157,7 +162,7 @@ def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
     out_dtype="accumulator",
     in_place=True,
     widens=False,
-    grad={"self": lambda grad, dim: aten.flip(aten.cumsum(aten.flip(grad, [dim]), dim), [dim])},
+    grad={"self": _summed_from_the_end},
     optimized=_fit_cumsum,
 )
 def cumsum(self: Array, dim: int, result: Any) -> Any:

@@ -12,6 +12,7 @@ from opkit.core.dtypes import INTEGERS, NUMBERS, Array, bool_, float64, int8
 from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.arithmetic import flat_gradient
+from opkit.kernels.patterns.gradients import as_stored
 
 pointwise(
     library,
@@ -121,7 +122,7 @@ pointwise(
     numpy=lambda x: np.where(x < 0, 0, x),
     c="self < 0 ? T(0) : self",  # not `self > 0 ? self : 0`, which would turn NaN into 0
     out_dtype="exact",
-    grad={"self": lambda grad, result: aten.where.self(result <= 0, 0, grad)},
+    grad=as_stored(self=lambda grad, result: aten.where.self(result <= 0, 0, grad)),
 )
 pointwise(
     library,

@@ -1,5 +1,6 @@
 """What autograd adds to a tensor. `opkit.methods` attaches these."""
 
+import copy
 import warnings
 
 from opkit.core.dtypes import FLOATS
@@ -88,6 +89,20 @@ def set_grad(self: Tensor, grad: Tensor | None) -> None:
     ):
         raise InvalidValueError(f".grad must be {summary(self)}, found {summary(grad)}.")
     _accumulator(self).grad = grad
+
+
+def deep_copy(self: Tensor, memo: dict[int, object]) -> Tensor:
+    """A leaf with its own copy of the storage and of `.grad`."""
+    if (node := grad_fn(self)) is not None:
+        raise AutogradError(
+            f"only leaves can be deep-copied, but this tensor comes from {node}.\n"
+            "Use .clone() to stay in the graph, or .detach().clone() to leave it."
+        )
+    memo[id(self)] = twin = copy.copy(self)
+    twin.storage = copy.deepcopy(self.storage, memo)
+    if (grad := get_grad(self)) is not None:
+        _accumulator(twin).grad = copy.deepcopy(grad, memo)
+    return twin
 
 
 def _accumulator(tensor: Tensor) -> AccumulateGrad:

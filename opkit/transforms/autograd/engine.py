@@ -1,7 +1,7 @@
 """The backward pass: a loop over the nodes, newest first."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from opkit.core.conditions import known, require
 from opkit.core.dynamism import has_shape
@@ -9,6 +9,7 @@ from opkit.core.errors import ArgumentError, InvalidValueError, ShapeError
 from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
+from opkit.kernels.patterns.gradients import wide
 from opkit.transforms.autograd.grad_mode import GradMode
 from opkit.transforms.autograd.nodes import AccumulateGrad, AutogradError, Edge, Node
 from opkit.transforms.autograd.views import edge_of
@@ -72,6 +73,19 @@ def grad(
     return tuple(grads)
 
 
+class _Sum(NamedTuple):
+    """The gradients that have come along one edge. In float16, 2048 + 1 would still be 2048."""
+
+    total: Tensor
+    edge: Edge
+
+    def plus(self, new: Tensor) -> "_Sum":
+        return _Sum(aten.add(wide(self.total), new), self.edge)
+
+    def rounded(self) -> Tensor:
+        return self.total.to(self.edge.descriptor.dtype)
+
+
 def _run(
     nodes: list[Node], seeds: list[tuple[Edge, Tensor]], targets: Collection[Node]
 ) -> tuple[dict[Node, dict[int, Tensor]], list[Node]]:
@@ -80,24 +94,27 @@ def _run(
     for node in reversed(nodes):
         if any(edge and edge.node in needed for edge in node.edges):
             needed.add(node)
-    arrived: dict[Node, dict[int, Tensor]] = {}
+    arrived: dict[Node, dict[int, _Sum]] = {}
+    found: dict[Node, dict[int, Tensor]] = {}
 
     def send(edge: Edge, new: Tensor) -> None:
-        grads = arrived.setdefault(edge.node, {})
-        grads[edge.output] = aten.add(grads[edge.output], new) if edge.output in grads else new
+        sums = arrived.setdefault(edge.node, {})
+        sums[edge.output] = sums[edge.output].plus(new) if edge.output in sums else _Sum(new, edge)
 
     for seed in seeds:
         send(*seed)
     used = []
     for node in nodes:  # every user of a node is newer than it, so its gradient is complete
         wanted = [edge is not None and edge.node in needed for edge in node.edges]
+        grads = {output: each.rounded() for output, each in arrived.pop(node, {}).items()}
+        if node in targets:
+            found[node] = grads
         if any(wanted):
-            grads = arrived[node] if node in targets else arrived.pop(node)
             for edge, new in zip(node.edges, node.backward(grads, wanted), strict=True):
                 if edge is not None and new is not None and edge.node in needed:
                     send(edge, new)
             used.append(node)
-    return arrived, used
+    return found, used
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:

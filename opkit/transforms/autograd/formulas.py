@@ -11,10 +11,11 @@ from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.lookup import ops
-from opkit.dispatch.nested import Path, mapped, on_tensors, part_at
+from opkit.dispatch.nested import Path, located, mapped, on_tensors, part_at
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.tracing import summary
 from opkit.kernels.patterns.by_name import ByName
+from opkit.kernels.patterns.gradients import AsStored, wide
 from opkit.transforms.autograd.engine import fitted
 from opkit.transforms.autograd.grad_mode import recording
 from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to, untracked
@@ -47,6 +48,17 @@ class Saved:
         self.version = tensor.storage.version
         self.edge = edge
         self.output = output  # a result's edge leads to the node that holds this: a cycle
+
+
+def _widened(values: list[object], grad_place: int) -> list[object]:
+    """A formula's values, with 16-bit floats in float32 if it reads a saved float.
+
+    One that does not only moves `grad` about or sums it, and kernels sum in float32 by themselves.
+    """
+    saved = located([value for place, value in enumerate(values) if place != grad_place])
+    if not any(tensor.dtype in FLOATS for _, tensor in saved):
+        return values
+    return [on_tensors(wide, value) for value in values]
 
 
 class OperatorNode(Node):
@@ -140,9 +152,13 @@ class OperatorNode(Node):
             else:
                 values[place] = mapped(functools.partial(self._unpack, name), self.values[place])
         try:
-            return formula(values)
+            return formula(_widened(values, 2 * count + 1) if self._widens(formula) else values)
         except OpkitError as error:
             raise error.within(self._subject(argument)) from None
+
+    def _widens(self, formula: ByName) -> bool:
+        """A user's formula gets tensors as they are: it may call a kernel that takes no others."""
+        return self.schema.name.startswith("aten::") and not isinstance(formula.function, AsStored)
 
     def _unpack(self, name: str, saved: Any) -> Any:
         if not isinstance(saved, Saved):

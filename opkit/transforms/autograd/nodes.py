@@ -6,8 +6,7 @@ graph holds a tensor that has a history, so there are no cycles and memory is fr
 
 import itertools
 from collections.abc import Sequence
-from copy import deepcopy
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ErrorCode, OpkitError
@@ -82,28 +81,6 @@ class History:
     def is_idle(self) -> bool:
         """Whether it only ties a view to a base, and neither has anything to do with gradients."""
         return self.edge is None and (self.base is None or self.base.autograd is None)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # A pickled tensor comes back as a leaf, as in PyTorch.
-        form = self.edge and (self.edge.descriptor, self.edge.device)
-        return _leaf_history, (form, self.accumulator and self.accumulator.grad)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "History":
-        if self.edge is not None and self.edge.node is not self.accumulator:
-            raise AutogradError(
-                f"only leaves can be deep-copied, but this tensor comes from {self.edge.node}.\n"
-                "Use .clone() to stay in the graph, or .detach().clone() to leave it."
-            )
-        form, grad = self.__reduce__()[1]
-        return _leaf_history(form, deepcopy(grad, memo))
-
-
-def _leaf_history(form: tuple[TensorDescriptor, str] | None, grad: Tensor | None) -> History:
-    history = History()
-    history.accumulator = AccumulateGrad()
-    history.accumulator.grad = grad
-    history.edge = form and Edge(history.accumulator, 0, *form)
-    return history
 
 
 def history_of(tensor: Tensor) -> History:

@@ -12,6 +12,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, maximum, minimum, typical
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
+from opkit.kernels.patterns.gradients import wide
 from opkit.transforms.autograd.nodes import Edge, Node, track_view
 
 aten = ops.aten
@@ -36,6 +37,8 @@ class _SharedMemory(Node):
         self.view = _Place(view.descriptor, view.offset - first)
 
     def scatter(self, grad: Tensor, place: _Place) -> Any:
+        if self.base.descriptor.overlaps_itself or self.view.descriptor.overlaps_itself:
+            grad = wide(grad)  # there are sums and counts to come; the engine rounds the result
         buffer = aten.zeros([self.length], dtype=grad.dtype, device=grad.device)
         _add_into(_window(buffer, place), grad)
         return buffer
@@ -72,6 +75,7 @@ def _window(buffer: Tensor, place: _Place) -> Any:
     if all(typical(stride) >= 0 for stride in descriptor.strides):
         return aten.as_strided(buffer, descriptor.lens, descriptor.strides, offset)
     # NumPy arrays bring negative strides, which no operator makes.
+    descriptor = TensorDescriptor(buffer.dtype, descriptor.lens, strides=descriptor.strides)
     window = Tensor(descriptor, buffer.storage, offset, "static")
     track_view(window, buffer)
     window.autograd.base_edge = None  # so that its edge is worked out from the buffer's
