@@ -5,49 +5,12 @@ import operator
 
 import numpy as np
 import pytest
-from gradient_cases import all_cases
+from gradient_cases import all_cases, built, call, overload
 
 import opkit as ok
 from opkit.dispatch import registry
 
 CASES = all_cases()
-
-
-def overload(ops, name):
-    packet, _, which = name.partition(".")
-    return getattr(getattr(ops.aten, packet), which)
-
-
-def call(system, name, args, kwargs):
-    """The result. Several are joined into one, without integers and constants."""
-    result = overload(system.ops, name)(*args, **kwargs)
-    if not isinstance(result, tuple | list):
-        return result
-    definition = getattr(overload(ok.ops, name).definition, "definition", None)
-    constants = getattr(definition, "constant_results", ())
-    result = [x for place, x in enumerate(result) if place not in constants]
-    parts = [x.reshape(-1) for x in result if x is not None and "float" in str(x.dtype)]
-    return system.ops.aten.cat(parts)
-
-
-def built(args, make):
-    """The arguments with each stand-in made into a tensor, and those that require a gradient."""
-    rng, leaves = np.random.default_rng(0), []
-
-    def build(value):
-        if isinstance(value, list):
-            return [build(item) for item in value]
-        if isinstance(value, np.ndarray):  # a tensor that requires no gradient
-            return make(value)
-        if not callable(value):
-            return value
-        array = np.array(value(rng))
-        if array.dtype.kind != "f":
-            return make(array)
-        leaves.append(make(array).requires_grad_())
-        return leaves[-1]
-
-    return build(list(args)), leaves
 
 
 def in_place_name(name):

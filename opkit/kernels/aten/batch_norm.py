@@ -175,11 +175,12 @@ def _flat(value: Any, dtype: DType) -> Any:
 
 
 def _train(batch: Moments, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
-    mean, variance, out, _ = batch
     # With nothing at all to divide by, PyTorch makes a constant channel 0, and not NaN.
-    rstd = np.where((variance == 0) & (eps == 0), 0, 1 / np.sqrt(variance + eps))
+    rstd = np.where((batch.variance == 0) & (eps == 0), 0, batch.rstd(eps))
+    out = batch.centred
     out *= rstd.astype(out.dtype)
-    return scale_and_shift(out, weight, bias, _channels(out)), mean.ravel(), rstd.ravel()
+    out = scale_and_shift(out, weight, bias, _channels(out))
+    return out, batch.mean.ravel(), (rstd * batch.scale).ravel()
 
 
 def no_stats(input: Array, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:

@@ -136,9 +136,9 @@ pointwise(
     c="ok::minimum(ok::maximum(self, min_val), max_val)",
     check=_check_limits,
     out_dtype="exact",
-    grad=as_stored(
-        self=lambda grad, self, min_val, max_val: aten.where.self(
+    grad={
+        "self": lambda grad, self, min_val, max_val: aten.where.self(
             (self > min_val) & (self < max_val), grad, 0
         )
-    ),
+    },
 )

@@ -31,16 +31,22 @@ def _blocks(length: Dim, size: Dim) -> list[slice]:
 
 
 def _norms(differences: Array, p: float) -> Any:
-    """Along the last axis. It overwrites its argument."""
-    if p == 2:
-        return np.sqrt(np.vecdot(differences, differences))
-    gaps = np.abs(differences, out=differences)
+    """Along the last axis. It may overwrite its argument."""
+    gaps = differences if p == 2 else np.abs(differences, out=differences)
     if p == math.inf:
         return gaps.max(-1, initial=0)
     if p == 0:
         return np.sign(gaps).sum(-1)  # how many features differ
-    gaps **= p
-    return gaps.sum(-1) ** (1 / p)
+    totals = np.vecdot(gaps, gaps) if p == 2 else (gaps**p).sum(-1)
+    norms = totals ** (1 / p)
+    # Powers leave the range long before the norm does. Those rows go again, with the largest at 1.
+    is_lost = (totals < np.finfo(totals.dtype).tiny) | np.isinf(totals)
+    if is_lost.any():
+        rows = np.abs(gaps[is_lost])
+        largest = rows.max(-1, initial=0)
+        scale = np.where((largest > 0) & (largest < math.inf), largest, 1)
+        norms[is_lost] = ((rows / scale[:, None]) ** p).sum(-1) ** (1 / p) * scale
+    return norms
 
 
 def _from_differences(x1: Array, x2: Array, p: float, shape: Any) -> Array:

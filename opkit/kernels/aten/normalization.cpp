@@ -6,12 +6,22 @@
 //
 // Each pass needs the last one's result, which takes a division or a square root. So short rows go
 // through a pass several at a time, and the processor works on one while another's is on its way.
+//
+// The sums of huge values overflow, though the results are near 1. Such a row is done again: floats
+// in doubles, and doubles scaled down by a power of 2, which is exact.
 
 #include "cpu/lanes.h"
 
 constexpr int run_length = 1024;
 constexpr int most_rows = 64;
 enum Operand { input, output, weights, biases, statistics };
+
+constexpr double shrink = 0x1p-526;  // after which the squares of the largest doubles have a sum
+
+template <class T> OK_APART const T* scaled(T* out, int64 n, const T* x, T factor) {
+  map_run(out, n, [=](auto value) { return value * factor; }, x);
+  return out;
+}
 
 // A weight or a bias. It remembers what its buffer holds, since rows often share it.
 template <class T> struct Parameter {
@@ -44,11 +54,12 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
   Parameter<T> shifts(bias, Dtype(parameter_dtype), along.step(biases), zero);
   alignas(64) T buffer[run_length];
   T means[most_rows], rests[most_rows], rstds[most_rows];
-  double averages[most_rows], variances[most_rows];
+  double averages[most_rows], variances[most_rows], shrinks[most_rows];
 
   for (int64 tile = tiles.begin; tile < tiles.end; ++tile) {
     const auto start = across.tile(tile, width);
     const int64 rows = start.room;
+    bool any_is_shrunk = false;
 
     // Calls use(j, x, n, where) for each run of each row j. where(operand) is the run's offset.
     const auto each_run = [&](auto use) {
@@ -59,7 +70,8 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
           const auto where = [&](int k) {
             return start.offset[k] + place.offset[k] + j * across.step(k);
           };
-          use(j, source.read(where(input), along.step(input), n, buffer), n, where);
+          const T* x = source.read(where(input), along.step(input), n, buffer);
+          use(j, any_is_shrunk ? scaled(buffer, n, x, T(shrinks[j])) : x, n, where);
         }
       }
     };
@@ -76,9 +88,17 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
       return 16 * variances[j] < double(means[j]) * means[j];
     };
 
-    average(averages, [](auto x, int64) { return x; });
-    OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) means[j] = T(averages[j]);
-    average(variances, [&](auto x, int64 j) { return (x - means[j]) * (x - means[j]); });
+    while (true) {
+      average(averages, [](auto x, int64) { return x; });
+      OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) means[j] = T(averages[j]);
+      average(variances, [&](auto x, int64 j) { return (x - means[j]) * (x - means[j]); });
+      if (any_is_shrunk || sizeof(T) < sizeof(double)) break;
+      OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) {
+        shrinks[j] = variances[j] < ok::infinity<double> ? 1 : shrink;
+        any_is_shrunk |= shrinks[j] != 1;
+      }
+      if (!any_is_shrunk) break;
+    }
 
     // Where float cannot hold the squares, the tile starts again in double.
     if constexpr (sizeof(T) < sizeof(double)) {
@@ -100,7 +120,9 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
     OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) {
       const double rest = is_far_from_zero(j) ? averages[j] : 0;
       rests[j] = T(rest);
-      rstds[j] = T(1 / ok::sqrt(larger(0.0, variances[j] - rest * rest) + eps));
+      const double scale = sizeof(T) < sizeof(double) ? 1 : shrinks[j];
+      const double variance = larger(0.0, variances[j] - rest * rest);
+      rstds[j] = T(1 / ok::sqrt(variance + eps * scale * scale));
     }
 
     each_run([&](int64 j, const T* x, int64 n, auto where) {
@@ -120,6 +142,9 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
     });
 
     OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) means[j] += rests[j];
+    OK_SCALAR_LOOP for (int64 j = 0; any_is_shrunk && j < rows; ++j) {
+      means[j] /= shrinks[j], rstds[j] *= shrinks[j];
+    }
     const int64 to = start.offset[statistics], step = across.step(statistics);
     Target<T>::scatter({means_out, Dtype(parameter_dtype)}, to, step, rows, means);
     Target<T>::scatter({rstds_out, Dtype(parameter_dtype)}, to, step, rows, rstds);

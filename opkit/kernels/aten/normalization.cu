@@ -23,13 +23,24 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
     for (int k = 0; k < pack.size; ++k) mine = Moments::join(mine, Moments::of(ok::widen(pack[k])));
   };
   if (has_row) ok::visit_share(input + row[0], along, team.member(), team.size(), take);
-  const Moments::Partial all = team.join<Moments>(mine);
+  Moments::Partial all = team.join<Moments>(mine);
   if (!has_row) return;
 
-  const Wide rstd = 1 / ok::sqrt(all.squares / all.count + eps);
+  // The variance of huge values overflows, though the results are near 1. That is rare, and a
+  // barrier is for all teams or none, so each thread goes over the row again alone, scaled down.
+  Wide scale = 1;
+  if (ok::isinf(all.variance)) {
+    scale = sizeof(Wide) == 4 ? 0x1p-70 : 0x1p-520, all = Moments::start();
+    for (Index i = 0; i < along.count; ++i) {
+      all = Moments::join(all, Moments::of(ok::widen(input[row[0] + along.at(i)[0]]) * scale));
+    }
+  }
+
+  const Wide rstd = 1 / ok::sqrt((all.count ? all.variance : ok::nan<Wide>) + eps * scale * scale);
+  const Wide mean = all.mean, rest = all.mean - mean;  // which counts where the spread is small
   if (team.member() == 0) {
-    means[row[2]] = ok::to<Parameter>(all.mean);
-    rstds[row[2]] = ok::to<Parameter>(rstd);
+    means[row[2]] = ok::to<Parameter>(all.mean / scale);
+    rstds[row[2]] = ok::to<Parameter>(rstd * scale);
   }
   const auto give = [&](auto pack, const ok::Numbers<4> at) {
     constexpr int n = decltype(pack)::size;
@@ -38,7 +49,7 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
     if (bias) biases = ok::load<n>(bias + at[3]);
 #pragma unroll
     for (int k = 0; k < n; ++k) {
-      Wide y = (ok::widen(pack[k]) - all.mean) * rstd;
+      Wide y = (ok::widen(pack[k]) * scale - mean - rest) * rstd;
       if (weight) y *= ok::widen(weights[k]);
       if (bias) y += ok::widen(biases[k]);
       pack.items[k] = ok::to<T>(y);

@@ -60,10 +60,11 @@ def scale_and_shift(array: Array, weight: Array | None, bias: Array | None, shap
 
 
 def _standardize(array: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    mean, variance, centred, size = moments(array.astype(dtypes.float64, copy=False), axes)
-    rstd = 1 / np.sqrt(variance + eps)
-    centred *= rstd
-    return centred, mean if size else np.zeros_like(mean), rstd  # PyTorch's mean of nothing
+    found = moments(array.astype(dtypes.float64, copy=False), axes)
+    unit, rstd = found.centred, found.rstd(eps)
+    unit *= rstd
+    mean = found.mean if found.size else np.zeros_like(found.mean)  # PyTorch's mean of nothing
+    return unit, mean, rstd * found.scale
 
 
 def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, Any]:

@@ -3,6 +3,8 @@
 
 #include "cpu/vectors.h"
 
+constexpr int most_taps = 256;  // that are added one after another in float32
+
 // The part of a window that lies inside the image, along one axis.
 struct Span { int64 first, count, divisor; };
 
@@ -10,6 +12,8 @@ struct Span { int64 first, count, divisor; };
 // padding an average counts, and `step` the input's stride.
 struct Slide {
   int64 length, count, size, stride, padding, dilation, margin, step;
+
+  int64 taps() const { return size ? least(size, length) : length / count + 1; }  // about
 
   Span span(int64 i) const {
     if (size == 0) {
@@ -46,6 +50,7 @@ template <class T, bool with_indices> struct Maximum {
   T* out;
   int64* indices;
   Widened<T> lowest;
+  static constexpr bool is_ordinary = true;  // so it is worth compiling for each step
 
   // A place is an index into the plane, as if the lane's window were the run's first.
   template <int N> struct Lanes {
@@ -82,14 +87,19 @@ template <class T, bool with_indices> struct Maximum {
   }
 };
 
-template <class T> struct Average {
-  using Sum = Widened<T>;
+// A careful one adds in doubles, scaled down by a power of 2, so it neither drifts nor overflows.
+template <class T, class Sum = Widened<T>, bool is_careful = false> struct Average {
+  static constexpr bool is_ordinary = !is_careful;
+  static constexpr Sum shrink = is_careful ? 0x1p-40 : 1;
   T* out;
-  int64 divisor;  // or 0 for the window's own
+  int64 divisor;                      // or 0 for the window's own
+  mutable Vector<Sum, 8> alarm = {};  // NaN once any sum has not been finite
 
   template <int N> struct Lanes {
     Vector<Sum, N> sums;
-    OK_METHOD void take(Vector<Sum, N> values, int) { sums += values; }
+    OK_METHOD void take(Vector<Widened<T>, N> values, int) {
+      sums += __builtin_convertvector(values, Vector<Sum, N>) * shrink;
+    }
   };
 
   template <int N> OK_METHOD Lanes<N> start(const Image&, const Run<T>&) const {
@@ -97,10 +107,13 @@ template <class T> struct Average {
   }
 
   template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, int64 i) const {
-    const Sum by = divisor ? divisor : run.rows.divisor * run.columns.divisor;
+    const Sum by = Sum(divisor ? divisor : run.rows.divisor * run.columns.divisor) * shrink;
     const bool could_trap = Sum(0.5) == 0 && by == -1;  // the lowest integer over -1 does
+    const Vector<Sum, N> means = could_trap ? -lanes.sums : lanes.sums / by;
     put<N>(out + run.out + i * run.out_step, run.out_step,
-           could_trap ? -lanes.sums : lanes.sums / by);
+           __builtin_convertvector(means, Vector<Widened<T>, N>));
+    if constexpr (N == 8) alarm += lanes.sums - lanes.sums;
+    else alarm[0] += lanes.sums[0] - lanes.sums[0];
   }
 };
 
@@ -129,6 +142,7 @@ OK_INLINE void pool_vectors(const Image& image, const Run<T>& run, const Pool& p
 template <class T, class Pool>
 OK_INLINE void pool_run(const Image& image, const Run<T>& run, const Pool& pool) {
   if (run.count < 8) pool_vectors<1, 1, 1>(image, run, pool);
+  else if constexpr (!Pool::is_ordinary) pool_vectors<1, 8, any_step>(image, run, pool);
   else if (run.step == 1 && run.count >= 32) pool_vectors<4, 8, 1>(image, run, pool);
   else if (run.step == 1) pool_vectors<1, 8, 1>(image, run, pool);
   else if (run.step == 2 && run.count >= 48) pool_vectors<2, 8, 2>(image, run, pool);
@@ -144,7 +158,7 @@ struct Cuts {
 
 template <class T, class Pool>
 OK_INLINE void pool_rows(ok::Range items, const T* x, const int64* input, const int64* result,
-                         Pool pool) {
+                         const Pool& pool) {
   const Image image = *reinterpret_cast<const Image*>(input);
   const Cuts cuts = *reinterpret_cast<const Cuts*>(result);
   const Slide &down = image.down, &across = image.across;
@@ -184,5 +198,17 @@ void max_pool(ok::Range items, const T* x, const int64* input, const int64* resu
 template <class T>
 void avg_pool(ok::Range items, const T* x, const int64* input, const int64* result, T* out,
               int64 divisor) {
-  pool_rows(items, x, input, result, Average<T>{out, divisor});
+  const Image& image = *reinterpret_cast<const Image*>(input);
+  const bool would_drift = sizeof(T) <= 4 && image.down.taps() * image.across.taps() > most_taps;
+  const Average<T> average = {out, divisor};
+  for (int64 item = items.begin; item < items.end; ++item) {
+    average.alarm = Vector<Widened<T>, 8>{};
+    if (!would_drift) pool_rows({item, item + 1}, x, input, result, average);
+    if constexpr (Widened<T>(0.5) != 0) {
+      bool again = would_drift;
+      for (int lane = 0; lane < 8; ++lane) again |= average.alarm[lane] != 0;
+      const Average<T, double, true> careful = {out, divisor};
+      if (again) pool_rows({item, item + 1}, x, input, result, careful);
+    }
+  }
 }

@@ -4,6 +4,7 @@
 // The walk's operands are the outputs, the input's plane, and the result's y and x: a coordinate
 // is an offset too, with a stride of 1 on its own axis and 0 on the others.
 
+#include "total.cuh"
 #include "walk.cuh"
 
 using Pair = ok::Numbers<2>;  // y, then x
@@ -35,14 +36,16 @@ OK_INLINE Range clipped(Range range, Index length, Index margin) {
 
 OK_INLINE Index area(Range ys, Range xs) { return (ys.end - ys.start) * (xs.end - xs.start); }
 
-OK_INLINE Wide window_sum(const T* plane, Pair strides, Range ys, Range xs) {
-  Wide sum = 0;
+OK_INLINE Total window_sum(const T* plane, Pair strides, Range ys, Range xs) {
+  Total sum = {};
   for (Index y = ys.start; y < ys.end; ++y) {
-    Wide row = 0;  // apart, so that a large window's sum does not drift
-    for (Index x = xs.start; x < xs.end; ++x) {
-      row += ok::widen(plane[y * strides[0] + x * strides[1]]);
+    for (Index x = xs.start; x < xs.end;) {
+      Total run = {};  // apart, so that a large window's sum does not drift
+      for (int k = 0; k < 256 && x < xs.end; ++k, ++x) {
+        run = run + Total::of(ok::widen(plane[y * strides[0] + x * strides[1]]));
+      }
+      sum = sum + run;
     }
-    sum += row;
   }
   return sum;
 }
@@ -56,10 +59,10 @@ extern "C" __global__ void avg_pool(const T* input, T* out, ok::Walk<4> walk, Pa
   const Index top = at[2] * step[0] - padding[0], left = at[3] * step[1] - padding[1];
   const Range ys = clipped({top, top + size[0]}, lens[0], margin[0]);
   const Range xs = clipped({left, left + size[1]}, lens[1], margin[1]);
-  const Wide sum =
+  const Total sum =
       window_sum(input + at[1], strides, clipped(ys, lens[0], 0), clipped(xs, lens[1], 0));
   const Wide count = Wide(divisor ? divisor : area(ys, xs));
-  out[at[0]] = ok::to<T>(ok::is_integer<Wide> ? ok::trunc_divide(sum, count) : sum / count);
+  out[at[0]] = ok::to<T>(sum.over(count));
 }
 
 // One of `parts` equal parts of an axis, rounded outwards.
@@ -72,5 +75,5 @@ extern "C" __global__ void adaptive_avg_pool(const T* input, T* out, ok::Walk<4>
   if (ok::thread_number() >= walk.count) return;
   const auto at = walk.at(ok::thread_number());
   const Range ys = part(at[2], parts[0], lens[0]), xs = part(at[3], parts[1], lens[1]);
-  out[at[0]] = ok::to<T>(window_sum(input + at[1], strides, ys, xs) / Wide(area(ys, xs)));
+  out[at[0]] = ok::to<T>(window_sum(input + at[1], strides, ys, xs).over(Wide(area(ys, xs))));
 }

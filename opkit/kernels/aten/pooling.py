@@ -12,6 +12,7 @@ from opkit.core.tensor import Tensor, new_tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copies import fit_with
+from opkit.kernels.aten.reductions import accumulator, without_overflow
 from opkit.kernels.aten.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.cuda.programs import blocks_for, launch, wide
 from opkit.kernels.patterns.gradients import as_stored
@@ -260,5 +261,9 @@ def avg_pool2d(
     result: Any,
 ) -> Any:
     along, counts = pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
-    sums = patches(self, along, counts).sum(_TAPS)
-    return divided(sums, along, self.shape, count_include_pad, divisor_override)
+
+    def averages(array: Array) -> Any:
+        sums = patches(array, along, counts).sum(_TAPS, accumulator(array))
+        return divided(sums, along, self.shape, count_include_pad, divisor_override)
+
+    return without_overflow(averages, self)

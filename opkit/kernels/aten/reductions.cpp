@@ -4,8 +4,12 @@
 
 template <class T> struct Sum : Basic<T> {
   using Partial = Total<T>;
-  double divisor;  // a mean's
-  Sum(int64, double divisor) : divisor(divisor) {}
+  static constexpr bool can_overflow = is_float<T>, has_wider_type = sizeof(T) < sizeof(double);
+  double divisor;     // a mean's
+  double shrink = 1;  // a power of 2, so it is exact, that keeps a mean's sum of doubles in range
+  Sum(int64, double divisor) : divisor(divisor) {
+    while (!has_wider_type && divisor * shrink > 1) shrink /= 2;
+  }
 
   Partial start() const { return {}; }
   Partial join(Partial a, Partial b) const { return a + b; }
@@ -21,15 +25,31 @@ template <class T> struct Sum : Basic<T> {
     }
   }
 
+  bool is_finite(Partial total) const { return ok::abs(total.value) < ok::infinity<double>; }
+
+  static Partial scaled(Partial total, double factor) {
+    if constexpr (has_wider_type) return total;
+    else return {total.value * factor, total.lost * factor};
+  }
+  Partial shrunk(Partial total) const { return scaled(total, shrink); }
+
+  template <class Each> Partial carefully(Each each) const {
+    constexpr double small = has_wider_type ? 1 : 0x1p-64;
+    Partial total = {};
+    each([&](T x) { total = total + Partial{x * small}; });
+    return scaled(total, shrink / small);
+  }
+
   // Divided while still wide: the sum of a few float16s may be too large for one.
   T first(Partial total, int64) const {
-    if constexpr (is_float<T>) return T(total.rounded() / divisor);
+    if constexpr (is_float<T>) return T(total.rounded() / (divisor * shrink));
     else return total.rounded();
   }
 };
 
 template <class T> struct Product : Basic<T> {
   using Partial = T;
+  static constexpr bool can_overflow = is_float<T>;  // one lane may hold all the large factors
   Product(int64, double) {}
 
   T start() const { return 1; }
@@ -44,6 +64,14 @@ template <class T> struct Product : Basic<T> {
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
       products[j] *= fold_column<lines>(x + j, gap, itself, times);
     }
+  }
+
+  bool is_finite(T product) const { return ok::abs(product) < ok::infinity<T>; }
+
+  template <class Each> T carefully(Each each) const {
+    double product = 1;
+    each([&](T x) { product *= x; });
+    return T(product);
   }
 
   T first(T product, int64) const { return product; }

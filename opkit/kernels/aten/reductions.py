@@ -1,6 +1,7 @@
 """Sums, means, products and `any`: the reductions to which every element contributes."""
 
 import math
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,22 +19,44 @@ from opkit.kernels.cuda.teams import fold, folding
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
 
+_LONG_ROW = 128  # below this, NumPy does not add pairwise along any axis
 
-def _accumulator(array: Array) -> DType:
+
+def accumulator(array: Array) -> DType:
     # NumPy adds pairwise along the innermost axis only; along others, float32 would drift.
     return float64 if array.dtype in FLOATS else array.dtype
 
 
+def total(array: Array, axes: tuple[int, ...]) -> Array:
+    """The sum, with the axes kept. float64 has no wider dtype, so its long rows are made dense."""
+    axes = tuple(axis % array.ndim for axis in axes)
+    if array.dtype != float64 or math.prod(array.shape[axis] for axis in axes) < _LONG_ROW:
+        return np.expand_dims(interruptible.reduce(np.add, array, axes, accumulator(array)), axes)
+    last = tuple(range(array.ndim - len(axes), array.ndim))
+    rows = np.moveaxis(array, axes, last)
+    rows = rows if 0 in array.strides else np.ascontiguousarray(rows)  # an expanded one may not fit
+    return np.expand_dims(interruptible.reduce(np.add, rows, last), axes)
+
+
+def without_overflow(linear: Callable[[Array], Array], array: Array) -> Array:
+    """A sum or an average. Any result that overflowed on the way is found again, scaled down."""
+    found = linear(array)
+    if array.dtype != float64 or np.isfinite(found).all():  # narrower floats add up in float64
+        return found
+    return np.where(np.isfinite(found), found, linear(array * 2.0**-64) * 2.0**64)
+
+
 def _sum(array: Array, axes: tuple[int, ...]) -> Any:
-    return interruptible.reduce(np.add, array, axes, _accumulator(array))
+    return without_overflow(partial(total, axes=axes), array)
 
 
 def _mean(array: Array, axes: tuple[int, ...]) -> Any:
-    return _sum(array, axes) / math.prod(array.shape[axis] for axis in axes)
+    count = math.prod(array.shape[axis] for axis in axes)
+    return without_overflow(lambda x: total(x, axes) / count, array)
 
 
 def _prod(array: Array, axes: tuple[int, ...]) -> Any:
-    return interruptible.reduce(np.multiply, array, axes, array.dtype)
+    return interruptible.reduce(np.multiply, array, axes, accumulator(array))
 
 
 def _fit(
@@ -167,7 +190,7 @@ def _fit_cumsum(self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
 )
 def cumsum(self: Array, dim: int, result: Any) -> Any:
     array = np.atleast_1d(dtypes.cast(self, result.dtype))
-    sums = np.cumsum(array, dim, dtype=_accumulator(array))
+    sums = np.cumsum(array, dim, dtype=accumulator(array))
     if self.ndim:
         sums += 0  # a sum starts from 0, which turns a leading -0.0 into 0.0
     return sums.reshape(self.shape)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opkit.core.dtypes import Array
+from opkit.kernels.aten.reductions import accumulator
 
 _MOST_ROUNDS = 64
 
@@ -47,7 +48,8 @@ def weighted_sums(array: Array, axis: int, taps: Taps, length: int) -> Array:
     firsts = np.cumsum(counts) - counts
     sums = np.zeros((length, *rows.shape[1:]), array.dtype)
     if counts.max(initial=0) > _MOST_ROUNDS:
-        sums[counts > 0] = np.add.reduceat(rows[taps.sources] * weights, firsts[counts > 0])
+        terms = rows[taps.sources] * weights  # so many would drift in float32
+        sums[counts > 0] = np.add.reduceat(terms, firsts[counts > 0], dtype=accumulator(array))
     else:  # several times faster: every target's first tap, then every second one, and so on
         for step in range(counts.max(initial=0)):
             active = slice(None) if step < counts.min() else counts > step

@@ -96,7 +96,9 @@ template <class T> struct Softmax {
     const int64 next_read = at[0] + rows * across.step(0);
     exponentiate(weights, rows * n, shifted, 0, next_read, at[1] + rows * across.step(1));
     if (logarithm && sum_run(weights, rows * n, count_tops).value == rows) {  // one in each row
-      for (int64 j = 0; j < rows; ++j) factors[j] = T(sum_run(weights + j * n, n, no_top).rounded());
+      for (int64 j = 0; j < rows; ++j) {
+        factors[j] = T(sum_run(weights + j * n, n, no_top).rounded());
+      }
     } else {
       for (int64 j = 0; j < rows; ++j) {
         bool owes_one = logarithm;

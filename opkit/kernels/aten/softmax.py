@@ -8,11 +8,12 @@ import numpy as np
 from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
-from opkit.core.dtypes import FLOATS, Array, float64
+from opkit.core.dtypes import FLOATS, Array
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.reductions import total
 from opkit.kernels.cuda.programs import launch, wide
 from opkit.kernels.cuda.teams import form_teams
 from opkit.kernels.patterns.reduction import folded_axes
@@ -34,7 +35,7 @@ def _shifted(array: Array, dim: int) -> Any:
 
 
 def _total(array: Array, dim: int) -> Any:
-    return array.sum(dim, float64, keepdims=True).astype(array.dtype)
+    return total(array, folded_axes(dim, array.ndim))
 
 
 def _fit(logarithm: bool, self: TensorDescriptor, dim: int, out: TensorDescriptor) -> Any:
@@ -52,18 +53,24 @@ def _on_cuda(logarithm: bool, self: Tensor, dim: int, out: Tensor) -> None:
     launch("softmax.cu", "softmax", teams.grid, teams.block, *values, width=teams.width, **settings)
 
 
+def _softmax_gradient(grad: Tensor, result: Tensor, dim: int) -> Any:
+    """Once rounded, the weights do not quite add up to 1, which the subtraction magnifies."""
+    average = aten.sum(grad * result, [dim], True) / aten.sum(result, [dim], True)
+    return result * (grad - average)
+
+
 @general(
     library,
     f"_softmax{_ARGUMENTS}",
     same(FLOATS),
     _shape,
-    grad={"self": lambda grad, result, dim: result * (grad - aten.sum(grad * result, [dim], True))},
+    grad={"self": _softmax_gradient},
     cuda=partial(_on_cuda, False),
     optimized=partial(_fit, False),
 )
 def softmax(self: Array, dim: int) -> Any:
     weights = np.exp(_shifted(self, dim))
-    return weights / _total(weights, dim)
+    return weights / _total(weights, dim).astype(self.dtype)
 
 
 @general(
@@ -80,5 +87,5 @@ def log_softmax(self: Array, dim: int) -> Any:
     # The largest weight is 1, and adding it would round the others away: log(1 + 1e-9) would be 0.
     is_top = shifted == 0
     ties = np.count_nonzero(is_top, dim, keepdims=True) - 1
-    others = (np.exp(shifted) - is_top).sum(dim, float64, keepdims=True) + ties
+    others = _total(np.exp(shifted) - is_top, dim) + ties
     return shifted - np.log1p(others).astype(self.dtype)

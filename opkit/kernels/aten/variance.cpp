@@ -7,8 +7,8 @@
 #include "cpu/fold.h"
 
 struct Variance : Basic<double> {
-  struct Partial { double count, sum, squares; };  // the squares of the distances from their mean
-  static constexpr bool has_second = true;
+  struct Partial { double count, mean, variance; };  // not sums, which would overflow sooner
+  static constexpr bool has_second = true, can_overflow = true;
   static constexpr int run_bytes = 1 << 14;  // to stay in the cache for the second pass
   double correction;
   Variance(int64, double correction) : correction(correction) {}
@@ -16,9 +16,11 @@ struct Variance : Basic<double> {
   Partial start() const { return {0, 0, 0}; }
 
   Partial join(Partial a, Partial b) const {
-    const double count = a.count + b.count, gap = b.sum / b.count - a.sum / a.count;
-    const double between = a.count * b.count == 0 ? 0 : gap * gap * (a.count * b.count / count);
-    return {count, a.sum + b.sum, a.squares + b.squares + between};
+    const double count = a.count + b.count, gap = b.mean - a.mean;
+    const double of_b = b.count / larger(count, 1.0), of_a = 1 - of_b;
+    // The first form keeps equal means exactly equal, but only the second takes an infinite gap.
+    const double mean = gap - gap == 0 ? a.mean + gap * of_b : a.mean * of_a + b.mean * of_b;
+    return {count, mean, a.variance * of_a + b.variance * of_b + gap * of_a * (gap * of_b)};
   }
 
   static auto squares_about(double mean) {
@@ -26,21 +28,29 @@ struct Variance : Basic<double> {
   }
 
   void add_run(Partial& all, const double* x, int64 n, int64, int64) const {
-    const double sum = sum_run(x, n, itself).rounded();
-    all = join(all, {double(n), sum, sum_run(x, n, squares_about(sum / n)).rounded()});
+    const double mean = sum_run(x, n, itself).rounded() / n, each = 1.0 / n;
+    all = join(all, {double(n), mean, sum_run(x, n, squares_about(mean)).rounded() * each});
   }
 
   template <int lines>
   void add_lines(Partial* all, const double* x, int64 gap, int64 n, int64, int64) const {
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-      const double sum = fold_column<lines>(x + j, gap, itself, plus);
-      const double squares = fold_column<lines>(x + j, gap, squares_about(sum / lines), plus);
-      all[j] = join(all[j], {lines, sum, squares});
+      const double mean = fold_column<lines>(x + j, gap, itself, plus) / lines;
+      const double squares = fold_column<lines>(x + j, gap, squares_about(mean), plus);
+      all[j] = join(all[j], {lines, mean, squares / lines});
     }
   }
 
-  double first(Partial all, int64 size) const {
-    return all.squares / larger(size - correction, 0.0);
+  bool is_finite(Partial all) const { return all.variance < ok::infinity<double>; }
+
+  template <class Each> Partial carefully(Each each) const {
+    Partial all = start();
+    each([&](double x) { all = join(all, {1, x, x - x}); });  // NaN if it is infinite
+    return all;
   }
-  double second(Partial all, int64 size) const { return all.sum / size; }
+
+  double first(Partial all, int64 size) const {
+    return all.variance * (size / larger(size - correction, 0.0));
+  }
+  double second(Partial all, int64) const { return all.mean; }
 };

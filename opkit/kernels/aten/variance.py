@@ -11,31 +11,62 @@ from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.reductions import folded_count, shared, spread
+from opkit.kernels.aten.reductions import folded_count, shared, spread, total
 from opkit.kernels.cuda.teams import fold
 from opkit.kernels.patterns.numbers import number_array
 from opkit.kernels.patterns.reduction import folded_axes, folded_shape
 
 
 class Moments(NamedTuple):
-    """The statistics are float64, and keep the folded axes."""
+    """The statistics are float64, and keep the folded axes.
+
+    `variance` and `centred` are those of the input times `scale`, which is 1 unless it is huge.
+    """
 
     mean: Array
     variance: Array  # of the population: divided by `size`
     centred: Array  # a new array: the input less its mean
     size: int
+    scale: Array | float = 1.0
 
     def corrected(self, correction: Any) -> Any:
         """The variance when divided by `size - correction`; a sample's has a correction of 1."""
-        return self.variance * self.size / np.fmax(self.size - np.float64(correction), 0)
+        factor = self.size / np.fmax(self.size - np.float64(correction), 0)
+        return self.variance * factor / self.scale / self.scale
+
+    def rstd(self, eps: float) -> Array:
+        """What brings `centred` to a variance of 1."""
+        return 1 / np.sqrt(self.variance + eps * self.scale * self.scale)
 
 
 def moments(array: Array, axes: tuple[int, ...]) -> Moments:
-    """In two passes. The one-pass E[x²] - E[x]² loses every digit when the mean is large."""
+    """Where the squares overflow, it starts again with the values scaled down by a power of 2."""
+    found = _in_two_passes(array, axes)
+    if np.isfinite(found.variance).all():
+        return found
+    scale = np.where(
+        np.isfinite(found.variance), 1, 2.0 ** (-526 if array.dtype == float64 else -72)
+    )
+    found = _in_two_passes(array * scale.astype(array.dtype), axes)
+    return found._replace(mean=found.mean / scale, scale=scale)
+
+
+def _in_two_passes(array: Array, axes: tuple[int, ...]) -> Moments:
+    """The one-pass E[x²] - E[x]² loses every digit when the mean is large."""
     size = math.prod(array.shape[axis] for axis in axes)
-    mean = np.sum(array, axes, float64, keepdims=True) / size
-    centred = array - mean.astype(array.dtype)
-    variance = np.sum(centred * centred, axes, float64, keepdims=True) / size
+
+    def average(values: Array) -> Any:
+        return total(values, axes) / size
+
+    mean = average(array)
+    rounded = mean.astype(array.dtype)
+    centred = array - rounded
+    variance = average(centred * centred)
+    # Far from 0, the mean's rounding error is not small beside the spread. One more pass finds it.
+    if (is_far := 16 * variance < mean * mean).any():
+        rest = np.where(is_far, average(centred), 0)
+        centred -= rest.astype(array.dtype)
+        mean, variance = np.where(is_far, rounded + rest, mean), average(centred * centred)
     return Moments(mean, variance, centred, size)
 
 
@@ -55,8 +86,8 @@ def _both_gradients(grad: Any, self: Tensor, dim: list[int] | None, correction: 
     of_variance, of_mean = grad
     if of_variance is None:
         return shared(of_mean, self.shape, dim)
-    total = _variance_gradient(of_variance, self, dim, correction)
-    return total if of_mean is None else total + shared(of_mean, self.shape, dim)
+    found = _variance_gradient(of_variance, self, dim, correction)
+    return found if of_mean is None else found + shared(of_mean, self.shape, dim)
 
 
 def _fit(self: TensorDescriptor, dim: list[int] | None, correction: Any, out: Any) -> Any:

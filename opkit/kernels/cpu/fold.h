@@ -14,6 +14,12 @@
 //   add_lines<k>            takes in k elements of each of n rows, from lines `gap` apart
 //   first, second           the results, from a whole row's Partial and its size
 //
+// An Op whose vector loops may overflow on the way to a finite result says `can_overflow`, and has:
+//
+//   is_finite(partial)      if not, the row is folded again
+//   carefully(each)         that second fold; `each(take)` calls `take` with every element
+//   shrunk(partial)         a finite partial, made small enough to be joined with other parts
+//
 // Both ways of adding are told their first element's position in the row, and the step to the next.
 
 #include "cpu/lanes.h"
@@ -40,9 +46,10 @@ template <class Type> struct Basic {
   using Result = T;
   using Second = T;
   static constexpr int run_bytes = 1 << 17;  // the most that add_run gets
-  static constexpr bool has_second = false, has_position = false;
+  static constexpr bool has_second = false, has_position = false, can_overflow = false;
   static constexpr bool reads_integers = dtype_of<T> == Dtype::int64;
   template <class Partial> bool is_settled(Partial) const { return false; }
+  template <class Partial> Partial shrunk(Partial partial) const { return partial; }
 };
 
 // The two operands of `along` are the input and the position in the row; those of `across` are the
@@ -117,6 +124,28 @@ template <class Op> struct Folder {
     }
   }
 
+  // Looking at the partials afterwards costs the ordinary path nothing for each element.
+  void redo_overflows(int64 offset, int64 width, int64 begin, int64 end) {
+    int64 overflows = 0;
+    OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) {
+      overflows |= !op.is_finite(partials[j] = op.shrunk(partials[j]));
+    }
+    OK_SCALAR_LOOP for (int64 j = 0; overflows && j < width; ++j) {
+      if (op.is_finite(partials[j])) continue;
+      partials[j] = op.carefully([&](auto take) {
+        for (int64 i = begin, n; i < end; i += n) {
+          const auto [at, room] = along.locate(i);
+          n = least(least(room, end - i), buffer_bytes / sizeof(T));
+          const T* x = source.read(offset + at[0] + j * gap, along.step(0), n, buffer);
+          OK_SCALAR_LOOP for (int64 k = 0; k < n; ++k) {
+            take(x[k]);
+            if (x[k] != x[k]) return;  // nothing can change a NaN
+          }
+        }
+      });
+    }
+  }
+
   template <class Out, class Finish>
   void finish(Target<Out> target, int64 offset, int64 step, int64 width, Finish result) {
     Out results[most_columns];
@@ -168,6 +197,7 @@ void fold(ok::Range items, const void* x, void* first, void* second, void* scrat
       const int64 begin = part * plan.part_size, end = least(begin + plan.part_size, along.size);
       if (plan.group) folder.by_columns(plan.start + at[0], width, begin, end, plan.group);
       else folder.by_rows(plan.start + at[0], width, begin, end);
+      if constexpr (Op::can_overflow) folder.redo_overflows(plan.start + at[0], width, begin, end);
     }
 
     if (parts > 1) {
