@@ -97,10 +97,13 @@ def test_variance(run, mean, spread):
         np.testing.assert_allclose(run(aten.var_mean.correction, x, [0]), wanted, 2e-6)
 
 
-def test_a_float64_variance_whose_sums_overflow(run):
-    x = normal(0, 1, 3000, "float64")
+def test_a_float64_variance_whose_mean_has_a_sum_that_overflows(run):
     assert run(aten.var_mean.correction, np.full(3000, 1e307)) == [0, 1e307]
-    found = run(aten.var_mean.correction, x * 1e153)[0]
+
+
+def test_a_float64_variance_whose_squares_have_a_sum_that_overflows(library):
+    x = normal(0, 1, 3000, "float64")
+    found = aten.var_mean.correction(ok.from_numpy(x * 1e153))[0]
     np.testing.assert_allclose(found, x.var(ddof=1) * 1e306, 1e-13)
 
 

@@ -29,14 +29,14 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
   // The variance of huge values overflows, though the results are near 1. That is rare, and a
   // barrier is for all teams or none, so each thread goes over the row again alone, scaled down.
   Wide scale = 1;
-  if (ok::isinf(all.variance)) {
-    scale = sizeof(Wide) == 4 ? 0x1p-70 : 0x1p-520, all = Moments::start();
+  if (ok::isinf(Wide(all.squares))) {
+    scale = sizeof(Wide) == 4 ? 0x1p-72 : 0x1p-526, all = Moments::start();
     for (Index i = 0; i < along.count; ++i) {
       all = Moments::join(all, Moments::of(ok::widen(input[row[0] + along.at(i)[0]]) * scale));
     }
   }
 
-  const Wide rstd = 1 / ok::sqrt((all.count ? all.variance : ok::nan<Wide>) + eps * scale * scale);
+  const Wide rstd = 1 / ok::sqrt(Wide(all.squares / all.count) + eps * scale * scale);
   const Wide mean = all.mean, rest = all.mean - mean;  // which counts where the spread is small
   if (team.member() == 0) {
     means[row[2]] = ok::to<Parameter>(all.mean / scale);

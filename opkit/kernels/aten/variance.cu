@@ -4,8 +4,7 @@
 
 struct Variance : Moments {
   OK_INLINE double first(Partial all, long long count, double correction) {
-    if (count == 0) return ok::nan<double>;
-    return all.variance * (count / ::fmax(count - correction, 0.0));
+    return count == 0 ? ok::nan<double> : all.squares / ::fmax(count - correction, 0.0);
   }
   OK_INLINE Wide second(Partial all) { return all.count == 0 ? ok::nan<Wide> : Wide(all.mean); }
 };
