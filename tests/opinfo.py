@@ -1,14 +1,22 @@
 """Recording the aten calls that PyTorch's operator samples make, and replaying them on opkit."""
 
 import contextlib
+import difflib
 import functools
+import os
+import pickle
 import random
-import warnings
+import re
+import subprocess
+import sys
+import tempfile
+import zlib
 from collections import defaultdict
+from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from oracle import duplicate, each_tensor, out_names, run_on, siblings
+from oracle import Oracle, duplicate, each_tensor, out_names, run_on, siblings
 
 import opkit as ok
 from opkit.core import dtypes
@@ -17,6 +25,7 @@ DTYPES = [dtype.name for dtype in dtypes.REAL]
 # How many of one operator's samples are run in a dtype, and how many of one overload's calls kept.
 MOST = dict.fromkeys(DTYPES, 12) | {"float32": 150}
 MOST_BYTES = 1 << 20
+NEEDS_A_GPU = "jiterator"  # of all the samples, only these cannot run
 # torch.testing.assert_close's defaults.
 TOLERANCES = {
     "float16": (1e-3, 1e-5),
@@ -63,67 +72,92 @@ def _ours(oracle, value):
     raise Foreign
 
 
-def _recorder(oracle, wanted, calls):
+def _recorder(oracle, calls, faults):
     from torch.utils._python_dispatch import TorchDispatchMode
+
+    def note(func, args, kwargs):
+        name = func.name().removeprefix("aten::")
+        if ok.find_op(f"aten::{name}") and not any(a.is_out for a in func._schema.arguments):
+            options = {key: _ours(oracle, value) for key, value in kwargs.items()}
+            call = Call(name, tuple(_ours(oracle, args)), options)
+            calls.setdefault(str(call), call)
 
     class Recorder(TorchDispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            name, kwargs = func.name().removeprefix("aten::"), kwargs or {}
-            if wanted(name) and not any(a.is_out for a in func._schema.arguments):
+            try:
                 with contextlib.suppress(Foreign):
-                    options = {key: _ours(oracle, value) for key, value in kwargs.items()}
-                    call = Call(name, tuple(_ours(oracle, args)), options)
-                    calls.setdefault(str(call), call)
-            return func(*args, **kwargs)
+                    note(func, args, kwargs or {})
+            except Exception as error:  # raised from here, it would pass for PyTorch's refusal
+                faults.append(f"recording {func}: {error!r}")
+            return func(*args, **kwargs or {})
 
     return Recorder()
 
 
 def _samples(torch, info, dtype):
-    """Each of an OpInfo's samples. In float32 they ask for gradients, and the bad ones join."""
+    """Each of an OpInfo's samples, and whether it is a bad one, which PyTorch must refuse.
+
+    Only float32 has the bad ones, and asks for gradients.
+    """
     if dtype not in info.supported_dtypes("cpu"):
         return
     is_main = dtype == torch.float32
     # Not through OpInfo's own methods, which inspect the whole call stack each time.
-    with contextlib.suppress(Exception):
-        yield from info.sample_inputs_func(info, "cpu", dtype, is_main and info.supports_autograd)
+    for sample in info.sample_inputs_func(info, "cpu", dtype, is_main and info.supports_autograd):
+        yield sample, False
     if is_main and info.error_inputs_func:
-        with contextlib.suppress(Exception):
-            yield from (bad.sample_input for bad in info.error_inputs_func(info, "cpu"))
+        yield from ((bad.sample_input, True) for bad in info.error_inputs_func(info, "cpu"))
 
 
-@contextlib.contextmanager
-def _no_uninitialised_memory(torch):
-    """Some samples pass on the result of torch.empty, which would differ from run to run."""
-    torch.use_deterministic_algorithms(True, warn_only=True)
-    try:
-        yield
-    finally:
-        torch.use_deterministic_algorithms(False)
+def _run(torch, info, sample):
+    """Forward, and backward from the first result."""
+    result = info.op(sample.input, *sample.args, **sample.kwargs)
+    first = result[0] if isinstance(result, tuple | list) and result else result
+    if isinstance(first, torch.Tensor) and first.requires_grad:
+        first.backward(first.detach())
 
 
 def record(oracle, wanted):
-    """The distinct calls of each overload whose name is `wanted`."""
-    torch, found = oracle.torch, defaultdict(list)
-    with warnings.catch_warnings(action="ignore"), _no_uninitialised_memory(torch):
-        from torch.testing._internal.common_methods_invocations import op_db
+    """The distinct calls of each overload whose name is `wanted`.
 
-        for dtype in DTYPES:
-            calls = {}
-            for info in op_db:
-                torch.manual_seed(0)
-                random.seed(0)
-                np.random.seed(0)  # noqa: NPY002 - the samples draw from the global generator
-                for sample in _some([*_samples(torch, info, getattr(torch, dtype))], MOST[dtype]):
-                    # A sample that PyTorch refuses is recorded too: opkit must refuse it as well.
-                    with contextlib.suppress(Exception), _recorder(oracle, wanted, calls):
-                        result = info.op(sample.input, *sample.args, **sample.kwargs)
-                        first = result[0] if isinstance(result, tuple | list) else result
-                        if first.requires_grad:
-                            first.backward(first.detach())
-            for name in sorted({call.name for call in calls.values()}):
-                found[name] += _some([c for c in calls.values() if c.name == name], MOST[dtype])
-    return dict(found)
+    A process of its own records them. Some samples come in the order of a set, and their random
+    values depend on the processor's vector instructions.
+    """
+    settings = {"PYTHONHASHSEED": "0", "ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "1"}
+    with tempfile.TemporaryDirectory() as folder:
+        file = Path(folder, "calls.pickle")
+        command = [sys.executable, "-W", "ignore", __file__, file]
+        subprocess.run(command, env=os.environ | settings, check=True)
+        found = pickle.loads(file.read_bytes())
+    return {name: [Call(*call) for call in calls] for name, calls in found.items() if wanted(name)}
+
+
+def _record_into(file):
+    import torch
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    # Some samples pass on the result of torch.empty, which this fills.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    oracle, found, faults = Oracle(torch), defaultdict(list), []
+    for dtype in DTYPES:
+        calls = {}
+        for info in (info for info in op_db if not info.name.startswith(NEEDS_A_GPU)):
+            torch.manual_seed(0)
+            random.seed(0)
+            np.random.seed(0)  # noqa: NPY002 - the samples draw from the global generator
+            samples = [*_samples(torch, info, getattr(torch, dtype))]
+            for sample, is_bad in _some(samples, MOST[dtype]):
+                try:
+                    with _recorder(oracle, calls, faults):
+                        _run(torch, info, sample)
+                except Exception as error:
+                    if not is_bad:  # a bad one is recorded too: opkit must refuse it as well
+                        faults.append(f"a sample of {info.full_name} in {dtype}: {error!r}")
+        for name in sorted({call.name for call in calls.values()}):
+            found[name] += _some([tuple(c) for c in calls.values() if c.name == name], MOST[dtype])
+    if faults:
+        sys.exit("\n".join(faults))
+    file.write_bytes(pickle.dumps(dict(found)))
 
 
 def _some(items, most):
@@ -213,3 +247,74 @@ def _values(found, wanted, is_pointwise):
         return None
     first = tuple(np.argwhere(~np.asarray(same))[0].tolist())
     return f"values: {found[first]} against PyTorch's {wanted[first]} at {list(first)}"
+
+
+def both_results(oracle, call):
+    op = ok.find_op(f"aten::{call.name}")
+    found = run_on("cpu", op, call.args, call.kwargs), oracle.run_torch(op, call.args, call.kwargs)
+    return [[x.numpy().astype(np.float64) for x in results] for results in found]
+
+
+def is_another_order_of_ties(oracle, call):
+    """The same values, and indices that do lead to them."""
+    (values, indices), (theirs, _) = both_results(oracle, call)
+    dim = call.args[2] if len(call.args) > 2 else -1
+    picked = np.take_along_axis(call.args[0].numpy(), indices.astype(int), dim).astype(np.float64)
+    return np.array_equal(np.sort(values, dim), np.sort(theirs, dim)) and (picked == values).all()
+
+
+def is_pytorchs_rounding(oracle, call):
+    """In 16 bits, and opkit is at least as near as PyTorch to what PyTorch gives in float64."""
+    if call.args[0].dtype.itemsize != 2:
+        return False
+    wide = [x.to("float64") if isinstance(x, ok.Tensor) else x for x in call.args]
+    truth = both_results(oracle, call._replace(args=wide))[1][0]
+    (ours, *_), (theirs, *_) = both_results(oracle, call)
+    differs = ours != theirs
+    return np.abs(ours - truth)[differs].sum() <= np.abs(theirs - truth)[differs].sum()
+
+
+# Each is explained in docs/differences.md.
+KNOWN_KINDS = {
+    "topk": is_another_order_of_ties,
+    "add.Tensor": is_pytorchs_rounding,
+    "sub.Tensor": is_pytorchs_rounding,
+    "floor_divide": is_pytorchs_rounding,
+    "native_layer_norm": is_pytorchs_rounding,
+}
+
+
+def is_explained(oracle, call, why):
+    kind = KNOWN_KINDS.get(call.name)
+    return why.startswith("values") and kind is not None and kind(oracle, call)
+
+
+def outline(call):
+    """The call without its fractions, whose last digits may depend on the machine."""
+    return re.sub(r"-?\d+\.\d{5,}(e-?\d+)?", "float", str(call))
+
+
+def summary(calls):
+    """A line for each overload: how many calls it has, and a checksum of their outlines."""
+    groups = defaultdict(list)
+    for call in calls:
+        groups[call.name].append(outline(call))
+    return [
+        f"{name} {len(group)} {zlib.crc32(repr(sorted(group)).encode()):08x}"
+        for name, group in sorted(groups.items())
+    ]
+
+
+def assert_pinned(name, lines):
+    """Compare with a file in tests/replay. With OPKIT_WRITE_PINS=1, write that file first."""
+    file = Path(__file__).parent / "replay" / name
+    if os.environ.get("OPKIT_WRITE_PINS"):
+        file.write_text("".join(f"{line}\n" for line in lines))
+    changes = "\n".join(
+        difflib.unified_diff(file.read_text().splitlines(), lines, n=0, lineterm="")
+    )
+    assert not changes, f"{name} has changed. If that is meant, set OPKIT_WRITE_PINS=1.\n{changes}"
+
+
+if __name__ == "__main__":
+    _record_into(Path(sys.argv[1]))

@@ -95,14 +95,17 @@ def test_recorded_calls_agree_with_pytorch(torch, cuda_device, recorded_calls):
     with_kernel = {each for each in definitions if getattr(each, "has_cuda", False)}
     calls = [*recorded_calls, *borrowed(recorded_calls)]
     calls = [call for call in calls if definition_of(call) in with_kernel]
-    if not os.environ.get("OPKIT_ALL_CALLS"):
-        calls = list(sample(oracle, calls))
+    few = list(sample(oracle, calls))
+    opinfo.assert_pinned("cuda.txt", opinfo.summary(few))  # an operator that loses its kernel shows
+    calls = calls if os.environ.get("OPKIT_ALL_CALLS") else few
     problems, known, ran = [], [], set()
     for call in calls:
         with ok.trace() as trace:
             found = opinfo.disagreement(oracle, call, cuda_device)
         if found:
-            is_known = found.startswith("values") and is_as_on_the_cpu(call, cuda_device)
+            is_known = opinfo.is_explained(oracle, call, found) and is_as_on_the_cpu(
+                call, cuda_device
+            )
             (known if is_known else problems).append(f"{call}\n    {found}")
         if any(each.library == "CUDA" and each.op == f"aten::{call.name}" for each in trace):
             ran.add(definition_of(call))
