@@ -1,4 +1,4 @@
-// From a thread's number to its elements. A kernel gets bare pointers, so strides come in an Iterator.
+// From a thread's number to its elements. A kernel gets bare pointers, and this has the strides.
 //
 // Settings: Index is int, or int64 where an offset or a count needs it; most_axes.
 

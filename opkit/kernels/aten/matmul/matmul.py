@@ -16,6 +16,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.copy.copies import filler, require_broadcasts_to
 from opkit.kernels.aten.matmul import cpu
 from opkit.kernels.cuda.launch import launch_tiles
+from opkit.kernels.patterns.gradients import as_stored, wide
 
 
 def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str]) -> Shape:
@@ -60,10 +61,10 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
         f"{_name}(Tensor self, Tensor mat2) -> Tensor",
         same(NUMBERS),
         lambda self, mat2, rank=_rank: _product_shape(self.lens, mat2.lens, rank, ("self", "mat2")),
-        grad={
-            "self": lambda grad, mat2: grad @ _flipped(mat2),
-            "mat2": lambda grad, self: _flipped(self) @ grad,
-        },
+        grad=as_stored(
+            self=lambda grad, mat2: grad @ _flipped(mat2),
+            mat2=lambda grad, self: _flipped(self) @ grad,
+        ),
         cuda=_specialize,
         optimized=_specialize,
     )(lambda self, mat2: interruptible.matmul(self, mat2))
@@ -76,7 +77,12 @@ def _addmm_shape(self: TensorDescriptor, mat1: TensorDescriptor, mat2: TensorDes
 
 
 def _scaled(tensor: Tensor, factor: float) -> Any:
-    return tensor if factor == 1 else tensor * factor
+    return tensor if factor == 1 else wide(tensor) * factor
+
+
+def _scaled_product(left: Tensor, right: Tensor, alpha: float) -> Any:
+    """With a small `alpha`, the product alone may be too large for 16 bits."""
+    return left @ right if alpha == 1 else (wide(left) @ wide(right)) * alpha
 
 
 def _specialize_addmm(
@@ -99,11 +105,11 @@ def _specialize_addmm(
     same(NUMBERS),
     _addmm_shape,
     in_place=True,
-    grad={
-        "self": lambda grad, beta: _scaled(grad, beta),
-        "mat1": lambda grad, mat2, alpha: _scaled(grad @ _flipped(mat2), alpha),
-        "mat2": lambda grad, mat1, alpha: _scaled(_flipped(mat1) @ grad, alpha),
-    },
+    grad=as_stored(
+        self=lambda grad, beta: _scaled(grad, beta),
+        mat1=lambda grad, mat2, alpha: _scaled_product(grad, _flipped(mat2), alpha),
+        mat2=lambda grad, mat1, alpha: _scaled_product(_flipped(mat1), grad, alpha),
+    ),
     cuda=_specialize_addmm,
     optimized=_specialize_addmm,
 )

@@ -29,10 +29,10 @@ from opkit.kernels.aten.normalization.normalization import (
     scale_and_shift,
     standardized,
     through_standardizing,
-    wide,
 )
 from opkit.kernels.aten.reduce.variance import Moments, moments
 from opkit.kernels.patterns.composite import store
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.ordering import image_order
 
 
@@ -77,9 +77,9 @@ def _input_gradient(
     running_var: Any = None,
     training: bool = False,
 ) -> Any:
-    scaled = wide(grad[0]) if weight is None else wide(grad[0]) * weight.reshape(_channels(input))
+    scaled = grad[0] if weight is None else grad[0] * weight.reshape(_channels(input))
     if not training:
-        return scaled * aten.rsqrt(wide(running_var) + eps).reshape(_channels(input))
+        return scaled * aten.rsqrt(running_var + eps).reshape(_channels(input))
     axes = _other_axes(input)
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
@@ -96,7 +96,7 @@ def _weight_gradient(
     if training:
         unit = standardized(input, _other_axes(input), eps)[0]
     else:
-        mean, variance = (wide(x).reshape(_channels(input)) for x in (running_mean, running_var))
+        mean, variance = (x.reshape(_channels(input)) for x in (running_mean, running_var))
         unit = (input - mean) * aten.rsqrt(variance + eps)
     return aten.sum(grad[0] * unit, _other_axes(input)).reshape(weight_shape)
 
@@ -176,11 +176,12 @@ def _specialize_inference(
 
 
 def _train(batch: Moments, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
-    mean, variance, out, _ = batch
     # With nothing at all to divide by, PyTorch makes a constant channel 0, and not NaN.
-    rstd = np.where((variance == 0) & (eps == 0), 0, 1 / np.sqrt(variance + eps))
+    rstd = np.where((batch.variance == 0) & (eps == 0), 0, batch.rstd(eps))
+    out = batch.centred
     out *= rstd.astype(out.dtype)
-    return scale_and_shift(out, weight, bias, _channels(out)), mean.ravel(), rstd.ravel()
+    out = scale_and_shift(out, weight, bias, _channels(out))
+    return out, batch.mean.ravel(), (rstd * batch.scale).ravel()
 
 
 def no_stats(input: Array, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:

@@ -15,6 +15,7 @@ from opkit.kernels.aten.conv.windows import exactly, require_shape
 from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.pooling.pooling import launch_pooling
 from opkit.kernels.aten.resize.resampling import Taps, covering, resampled, returned
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 
 
@@ -45,7 +46,7 @@ def _on_cuda(schedule: Schedule, self: Buffer, out: Buffer) -> None:
     same(FLOATS),
     _shape,
     order=lambda self: image_order(self),
-    grad={"self": lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)},
+    grad=as_stored(self=lambda grad, self: aten._adaptive_avg_pool2d_backward(grad, self)),
     cuda=_on_cuda,
     optimized=cpu.adaptive_avg_pool,
 )
