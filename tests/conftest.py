@@ -45,13 +45,12 @@ def onnxruntime():
 def recorded_calls(torch, tmp_path_factory):
     """The calls of opkit's operators that PyTorch's own operator samples make."""
     import opinfo
-    from oracle import Oracle
 
     # Recording is slow, so a worker takes what another has saved in the folder above its own.
     own = tmp_path_factory.getbasetemp()
     shared = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "calls.pickle"
     if not shared.exists():
-        found = opinfo.record(Oracle(torch), lambda name: ok.find_op(f"aten::{name}") is not None)
+        found = opinfo.record()
         (own / "calls.partial").write_bytes(pickle.dumps(found))
         (own / "calls.partial").replace(shared)
     found = pickle.loads(shared.read_bytes())

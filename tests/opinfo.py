@@ -117,8 +117,8 @@ def _run(torch, info, sample):
         first.backward(first.detach())
 
 
-def record(oracle, wanted):
-    """The distinct calls of each overload whose name is `wanted`.
+def record():
+    """The distinct calls of each overload that opkit has.
 
     A process of its own records them. Some samples come in the order of a set, and their random
     values depend on the processor's vector instructions.
@@ -129,7 +129,7 @@ def record(oracle, wanted):
         command = [sys.executable, "-W", "ignore", __file__, file]
         subprocess.run(command, env=os.environ | settings, check=True)
         found = pickle.loads(file.read_bytes())
-    return {name: [Call(*call) for call in calls] for name, calls in found.items() if wanted(name)}
+    return {name: [Call(*call) for call in calls] for name, calls in found.items()}
 
 
 def _record_into(file):
