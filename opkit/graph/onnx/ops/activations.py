@@ -4,21 +4,22 @@ ONNX defines many of them by function bodies, but opkit does not use those. They
 and constant to the input's dtype, and some lose digits by subtracting 1 from an exponential.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 from opkit.core.conditions import wrap_axis
 from opkit.core.dims import product
 from opkit.core.dtypes import FLOATS, float64, int64
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
-from opkit.graph.onnx.ops.common import as_float32, expect, rounded_once, same_as, wide
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import as_float32, aten_op, require_shape, rounded_once, upcast
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 _LEAK, _HARD_SLOPE = as_float32(0.01), as_float32(0.2)
 _SELU_ALPHA, _SELU_GAMMA = as_float32(1.6732632423543772), as_float32(1.0507009873554805)
 
 for _name in ("Relu", "Sigmoid", "Tanh"):
-    operator(_name)(same_as(_name.lower()))
+    operator(_name)(aten_op(_name.lower()))
 
 
 @operator("LeakyRelu", since=6)
@@ -39,8 +40,8 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Shrink", since=9)
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
-    """Integers are cut to whole numbers after the shift, not the attributes before it."""
-    real = wide(x) if x.dtype in FLOATS else x.to(float64)
+    """For integers, the result is truncated after the shift; the attributes are not truncated."""
+    real = upcast(x) if x.dtype in FLOATS else x.to(float64)
     is_whole = x.dtype == int64 and bias.is_integer()  # float64 would lose an int64's last digits
     start, shift = (x, int(bias)) if is_whole else (real, bias)
     y = aten.where(real < -lambd, start + shift, aten.where(real > lambd, start - shift, 0))
@@ -60,7 +61,7 @@ def selu(x: Tensor, *, alpha: float = _SELU_ALPHA, gamma: float = _SELU_GAMMA) -
 @operator("Celu", since=12)
 @rounded_once
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    """The sign of x picks the side. ONNX's body asks x / alpha, and alpha may be negative."""
+    """The sign of x chooses the branch. ONNX's body tests x / alpha, which fails if alpha < 0."""
     return aten.where(x < 0, alpha * aten.expm1(x / alpha), x)
 
 
@@ -109,30 +110,32 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @operator("SwiGLU", since=28)
 @rounded_once
 def swiglu(gate: Tensor, value: Tensor, *, alpha: float = 1.0) -> Tensor:
-    expect(value, gate.shape, "B")
-    return swish(gate, alpha=alpha) * wide(value)
+    require_shape(value, gate.shape, "B")
+    return swish(gate, alpha=alpha) * upcast(value)
 
 
 @operator("GeGLU", since=29)
 @rounded_once
 def geglu(gate: Tensor, value: Tensor, *, approximate: str = "none") -> Tensor:
-    expect(value, gate.shape, "B")
-    return gelu(gate, approximate=approximate) * wide(value)
+    require_shape(value, gate.shape, "B")
+    return gelu(gate, approximate=approximate) * upcast(value)
 
 
-def _hardmax(x: Tensor, axis: int) -> Any:
-    if x.device == "meta" or not x.descriptor.numel:  # argmax would want elements
+def _hardmax(x: Tensor, axis: int) -> Tensor:
+    if x.device == "meta" or not x.descriptor.numel:  # argmax refuses an empty axis
         return StandIn(x.shape, x.dtype) if x.device == "meta" else x
     return aten.scatter.value(aten.full_like(x, 0), axis, aten.argmax(x, axis, True), 1)
 
 
-def _along_an_axis(name: str, function: Any) -> None:
+def _along_an_axis(name: str, function: Callable[[Tensor, int], Tensor]) -> None:
+    """Register both forms. Before opset 13, the operator flattened all axes from `axis` on."""
+
     @operator(name, since=13)
-    def along_one_axis(x: Tensor, *, axis: int = -1) -> Any:
+    def along_one_axis(x: Tensor, *, axis: int = -1) -> Tensor:
         return function(x, wrap_axis(axis, x.ndim, "axis"))
 
     @operator(name)
-    def over_all_axes_from(x: Tensor, *, axis: int = 1) -> Any:
+    def over_all_axes_from(x: Tensor, *, axis: int = 1) -> Tensor:
         axis = wrap_axis(axis, x.ndim, "axis")
         rows = aten.reshape(x, [*x.shape[:axis], product(x.shape[axis:])])
         return aten.reshape(function(rows, axis), x.shape)

@@ -13,15 +13,16 @@ from opkit.core.dtypes import bool_, float64, int64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import (
-    counting,
+    arange_along,
     dtype_of,
-    expect,
-    one_of,
     padded,
+    require_one_of,
+    require_shape,
     rounded_once,
-    wide,
+    upcast,
 )
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 
 def _split_heads(x: Tensor, heads: int, name: str) -> Tensor:
@@ -41,12 +42,12 @@ def _joined_heads(x: Tensor) -> Tensor:
     return aten.reshape(aten.transpose(x, 1, 2), [batch, length, heads * size])
 
 
-def _after(past: Tensor | None, new: Tensor) -> Tensor:
+def _with_past(past: Tensor | None, new: Tensor) -> Tensor:
     return new if past is None else aten.cat([past, new], 2)
 
 
-def _by_groups(x: Tensor, shared: Tensor) -> Tensor:
-    """`x @ shared`, where neighbouring heads of `x` use one head of `shared`. It is not copied."""
+def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
+    """`x @ shared`, where a group of heads of `x` uses one head of `shared`, without copying it."""
     (batch, heads, rows, inner), groups = x.shape, shared.shape[1]
     if known(heads == groups):
         return aten.matmul(x, shared)
@@ -54,15 +55,15 @@ def _by_groups(x: Tensor, shared: Tensor) -> Tensor:
     return aten.reshape(aten.matmul(stacked, shared), [batch, heads, rows, shared.shape[3]])
 
 
-def _hiding(is_hidden: Tensor, scores: Tensor) -> Tensor:
+def _bias_for(is_masked: Tensor, scores: Tensor) -> Tensor:
     """The bias that takes these keys out of the softmax."""
     return aten.where(
-        is_hidden, -math.inf, aten.zeros([], dtype=scores.dtype, device=scores.device)
+        is_masked, -math.inf, aten.zeros([], dtype=scores.dtype, device=scores.device)
     )
 
 
 def _mask_bias(mask: Tensor, scores: Tensor, may_be_short: bool) -> Tensor:
-    bias = _hiding(~mask, scores) if mask.dtype == bool_ else mask.to(scores.dtype)
+    bias = _bias_for(~mask, scores) if mask.dtype == bool_ else mask.to(scores.dtype)
     if may_be_short and mask.ndim:
         missing = scores.shape[3] - mask.shape[-1]
         require(missing >= 0, f"'attn_mask' {mask.shape} has more than {scores.shape[3]} keys.")
@@ -71,23 +72,23 @@ def _mask_bias(mask: Tensor, scores: Tensor, may_be_short: bool) -> Tensor:
     return bias
 
 
-def _hidden_keys(
+def _masked_keys(
     scores: Tensor, earlier: Dim, lengths: Tensor | None, left: int, right: int
 ) -> list[Tensor]:
-    """Those past `lengths`, and those outside each query's window. A reach of -1 has no end."""
+    """Masks of the keys past `lengths` and outside each query's window. -1 means no limit."""
     batch, _, queries, keys = scores.shape
-    key, query = counting(keys, 3, 4, scores.device), counting(queries, 2, 4, scores.device)
+    key, query = arange_along(keys, 3, 4, scores.device), arange_along(queries, 2, 4, scores.device)
     if lengths is None:
-        hidden, query = [], query + earlier
+        masked, query = [], query + earlier
     else:  # the queries are the last of each sequence
-        expect(lengths, (batch,), "nonpad_kv_seqlen")
+        require_shape(lengths, (batch,), "nonpad_kv_seqlen")
         ends = aten.reshape(lengths, [batch, 1, 1, 1])
-        hidden, query = [key >= ends], query + (ends - queries)
+        masked, query = [key >= ends], query + (ends - queries)
     if left >= 0:
-        hidden.append(query - key > left)
+        masked.append(query - key > left)
     if right >= 0:
-        hidden.append(key - query > right)
-    return hidden
+        masked.append(key - query > right)
+    return masked
 
 
 def _weights(scores: Tensor, biases: list[Tensor]) -> tuple[Tensor, Tensor]:
@@ -131,27 +132,29 @@ def _attention(since: int) -> None:
         softmax_precision: int = 1,
         outputs: int,
     ) -> list[Tensor]:
-        one_of(qk_matmul_output_mode, range(4), "qk_matmul_output_mode")
+        require_one_of(qk_matmul_output_mode, range(4), "qk_matmul_output_mode")
         if min(left_window_size, right_window_size) < -1:
             raise InvalidValueError("a window's size must be 0 or more, or -1 for no limit.")
         if past_key is not None and lengths is not None:
             raise InvalidValueError("'nonpad_kv_seqlen' cannot be given together with 'past_key'.")
-        q = wide(_split_heads(query, q_num_heads, "Q"))
-        k = _after(past_key, _split_heads(key, kv_num_heads, "K"))
-        v = _after(past_value, _split_heads(value, kv_num_heads, "V"))
+        q = upcast(_split_heads(query, q_num_heads, "Q"))
+        k = _with_past(past_key, _split_heads(key, kv_num_heads, "K"))
+        v = _with_past(past_value, _split_heads(value, kv_num_heads, "V"))
         _check_heads(q.shape, k.shape, v.shape)
-        if scale is None:  # a size is a name on "meta" alone, where no value depends on it
+        if scale is None:  # a symbolic size occurs only on "meta", where the scale is not used
             scale = max(q.shape[3], 1) ** -0.5 if isinstance(q.shape[3], int) else 1.0
-        raw = _by_groups(q * scale, aten.transpose(wide(k), 2, 3))
+        raw = _grouped_matmul(q * scale, aten.transpose(upcast(k), 2, 3))
         scores = softcap * aten.tanh(raw / softcap) if softcap > 0 else raw
         scores = scores.to(float64) if dtype_of(softmax_precision) == float64 else scores
         earlier = 0 if past_key is None else past_key.shape[2]
         reach = left_window_size, 0 if is_causal else right_window_size
-        biases = [_hiding(each, scores) for each in _hidden_keys(scores, earlier, lengths, *reach)]
+        biases = [
+            _bias_for(each, scores) for each in _masked_keys(scores, earlier, lengths, *reach)
+        ]
         if mask is not None:
             biases.append(_mask_bias(mask, scores, may_be_short=since >= 24))
         biased, weights = _weights(scores, biases)
-        y = _by_groups(weights.to(q.dtype), v.to(q.dtype)).to(query.dtype)
+        y = _grouped_matmul(weights.to(q.dtype), v.to(q.dtype)).to(query.dtype)
         shown = (raw, scores, biased, weights)[qk_matmul_output_mode]
         results = [y if query.ndim == 4 else _joined_heads(y), k, v]
         return [*results, shown.to(query.dtype)] if outputs > 3 else results
@@ -168,7 +171,7 @@ def _per_token(cache: Tensor, positions: Tensor | None, shape: Shape, name: str)
     require(cache.shape[-1] >= shape[2], f"{name!r} {cache.shape} needs {shape[2]} columns.")
     angles = aten.narrow(cache, -1, 0, shape[2])
     angles = angles if positions is None else aten.index(angles, [positions.to(int64)])
-    return aten.unsqueeze(aten.expand(wide(angles), shape), 1)
+    return aten.unsqueeze(aten.expand(upcast(angles), shape), 1)
 
 
 @operator("RotaryEmbedding", since=23)
@@ -183,20 +186,20 @@ def rotary_embedding(
     num_heads: int = 0,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    """Each pair of a head's elements is a point, which turns by its token's angle."""
+    """Each pair of a head's elements is a point in the plane, rotated by its token's angle."""
     heads = _split_heads(x, num_heads, "X")
     batch, count, length, size = heads.shape
-    turning = rotary_embedding_dim or size
-    problem = f"{turning} elements of a head of {size} cannot turn in pairs."
-    require((turning % 2 == 0) & (turning >= 0) & (turning <= size), problem)
-    pairs = turning // 2
+    rotary_dim = rotary_embedding_dim or size
+    problem = f"{rotary_dim} elements of a head of {size} cannot turn in pairs."
+    require((rotary_dim % 2 == 0) & (rotary_dim >= 0) & (rotary_dim <= size), problem)
+    pairs = rotary_dim // 2
     cos = _per_token(cos_cache, positions, (batch, length, pairs), "cos_cache")
     sin = _per_token(sin_cache, positions, (batch, length, pairs), "sin_cache")
     axis, layout = (4, [pairs, 2]) if interleaved else (3, [2, pairs])
     points = aten.reshape(aten.narrow(heads, 3, 0, 2 * pairs), [batch, count, length, *layout])
     real, imaginary = aten.unbind(points, axis)
-    turned = aten.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], axis)
-    y = aten.reshape(turned, [batch, count, length, turning])
-    if not known(turning == size):
-        y = aten.cat([y, aten.narrow(heads, 3, turning, size - turning)], 3)
+    rotated = aten.stack([cos * real - sin * imaginary, sin * real + cos * imaginary], axis)
+    y = aten.reshape(rotated, [batch, count, length, rotary_dim])
+    if not known(rotary_dim == size):
+        y = aten.cat([y, aten.narrow(heads, 3, rotary_dim, size - rotary_dim)], 3)
     return y if x.ndim == 4 else _joined_heads(y)

@@ -14,7 +14,7 @@ from opkit.core.errors import GraphError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
 from opkit.graph.ir import Graph
-from opkit.graph.onnx.ops.common import wide
+from opkit.graph.onnx.ops.common import upcast
 from opkit.graph.shapes import TensorShape
 from opkit.graph.subgraphs import Body
 
@@ -86,7 +86,7 @@ def from_body(name: str, opset: int) -> Callable[..., Any]:
 
     def call(*inputs: Tensor | None, outputs: int, device: str, **attributes: Any) -> list[Any]:
         """A body rounds each of its steps, so it gets 16-bit floats as float32."""
-        widened = [None if tensor is None else wide(tensor) for tensor in inputs]
+        widened = [None if tensor is None else upcast(tensor) for tensor in inputs]
         results = from_its_nodes(widened, outputs, device, attributes)
         if all(new is old for new, old in zip(widened, inputs, strict=True)):
             return results

@@ -1,8 +1,8 @@
 """What the files of operators share: checks of operands, small tensors, and precision."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, Concatenate, ParamSpec
+from collections.abc import Callable, Collection, Sequence
+from typing import Concatenate, ParamSpec
 
 import numpy as np
 
@@ -18,12 +18,13 @@ from opkit.core.dims import (
     Dim,
     Shape,
 )
-from opkit.core.dtypes import int64, widened
+from opkit.core.dtypes import DType, int64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import (
     StandIn,
     lengths,
+    numbers,
     unknown_length,
 )
 from opkit.kernels.typed import aten
@@ -34,31 +35,32 @@ Others = ParamSpec("Others")
 Unary = Callable[Concatenate[Tensor, Others], Tensor]
 
 
-def same_as(aten_name: str) -> Any:
+def aten_op(aten_name: str) -> Callable[..., Tensor]:
+    """The function for an ONNX operator that is one call of an aten operator."""
     return lambda *inputs: getattr(aten, aten_name)(*inputs)
 
 
-def one_of(value: Any, choices: Any, name: str) -> None:
+def require_one_of(value: object, choices: Collection[object], name: str) -> None:
     if value not in choices:
         raise InvalidValueError(f"{name!r} must be one of {list(choices)}, found {value!r}.")
 
 
-def expect(tensor: Tensor | None, shape: Sequence[Dim], name: str) -> None:
-    """Require a shape of an operand, unless it is left out."""
+def require_shape(tensor: Tensor | None, shape: Sequence[Dim], name: str) -> None:
+    """Require that an operand has this shape. An optional operand may be None."""
     if tensor is not None:
         problem = f"{name!r} must have shape {tuple(shape)}, found {tensor.shape}."
         require_same_shape(tensor.shape, shape, problem)
 
 
-def option(values: Ints, count: int, name: str, least: int) -> Sequence[int]:
-    """An attribute with a value for each axis, by default the least that is allowed."""
+def per_axis(values: Ints, count: int, name: str, least: int) -> Sequence[int]:
+    """The values of an attribute that has one for each axis. Each defaults to `least`."""
     if values and (len(values) != count or min(values) < least):
         raise InvalidValueError(f"{name!r} needs {count} values of {least} or more, not {values}.")
     return values or [least] * count
 
 
-def scalar(tensor: Tensor, name: str) -> Any:
-    """An operand of one element, without its axes, so that it cannot raise the result's rank."""
+def scalar(tensor: Tensor, name: str) -> Tensor:
+    """An operand of one element as a 0-dim tensor, so that it cannot raise the result's rank."""
     require(tensor.descriptor.numel == 1, f"{name!r} must be one number, found {tensor.shape}.")
     return aten.reshape(tensor, [])
 
@@ -68,21 +70,28 @@ def require_list(tensor: Tensor, name: str) -> Tensor:
     return tensor
 
 
-def given_shape(tensor: Tensor, name: str) -> Shape:
-    """A shape that comes as an operand."""
+def shape_operand(tensor: Tensor, name: str) -> Shape:
+    """The lengths that a tensor holds, such as the second input of Expand."""
     lens = lengths(require_list(tensor, name), name)
     for length in lens:
         require(length >= 0, f"{name!r} must not be negative, found {list(lens)}.")
     return lens
 
 
-def one_axis(tensor: Tensor, axis: int) -> int:
+def known_ints(tensor: Tensor, name: str) -> list[int] | None:
+    """The elements of an integer operand, or None if any is unknown or symbolic."""
+    found = numbers(tensor, name)
+    ints = [int(number) for number in found if number is not None]
+    return ints if len(ints) == len(found) else None
+
+
+def axis_of(tensor: Tensor, axis: int) -> int:
     require(tensor.ndim > 0, "its input needs an axis, found a 0-dim tensor.")
     return wrap_axis(axis, tensor.ndim, "axis")
 
 
-def dtype_of(code: int, attribute: str = "") -> dtypes.DType:
-    """The dtype for one of ONNX's numbers for element types."""
+def dtype_of(code: int, attribute: str = "") -> DType:
+    """The dtype for a value of ONNX's `TensorProto.DataType`."""
     from onnx import TensorProto, helper
 
     for dtype in dtypes.REAL:
@@ -94,47 +103,53 @@ def dtype_of(code: int, attribute: str = "") -> dtypes.DType:
     raise UnsupportedError(f"opkit has no dtype {TensorProto.DataType.Name(code).lower()}{asked}.")
 
 
-def of_rank(rank: int, like: Tensor, name: str) -> Tensor:
-    """A result whose every length the unknown operand `name` decides."""
+def unknown_shape(rank: int, like: Tensor, name: str) -> Tensor:
+    """A result of known rank whose lengths all depend on the unknown operand `name`."""
     return StandIn(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
 
 
-def holds_nothing(shape: Sequence[Dim], like: Tensor) -> bool:
-    """Whether a result has no elements to compute. aten refuses some sizes that ONNX takes."""
+def is_meta_or_empty(shape: Sequence[Dim], like: Tensor) -> bool:
+    """Whether there are no elements to compute.
+
+    Operators return early in that case, since aten refuses some empty inputs that ONNX accepts.
+    """
     return like.storage.device is META or 0 in shape
 
 
-def zeros(shape: Sequence[Dim], like: Tensor, dtype: Any = None) -> Any:
+def zeros(shape: Sequence[Dim], like: Tensor, dtype: DType | None = None) -> Tensor:
     return aten.zeros(shape, dtype=like.dtype if dtype is None else dtype, device=like.device)
 
 
-def padded(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Any:
-    """`widths` is for the last axes, in their own order. A negative one cuts."""
+def padded(x: Tensor, widths: Sequence[tuple[Dim, Dim]], value: float = 0) -> Tensor:
+    """Pad the last axes, with a (before, after) pair for each. A negative width crops."""
     pad = [width for pair in reversed(widths) for width in pair]
     return x if all(known(width == 0) for width in pad) else aten.constant_pad_nd(x, pad, value)
 
 
-def counting(length: Dim, axis: int, rank: int, device: str) -> Any:
-    """0, 1, 2... along one axis, ready to broadcast along the others."""
+def arange_along(length: Dim, axis: int, rank: int, device: str) -> Tensor:
+    """0, 1, 2... along one axis of a tensor whose other axes have length 1."""
     shape = [length if other == axis else 1 for other in range(rank)]
     return aten.reshape(aten.arange(length, dtype=int64, device=device), shape)
 
 
-def wide(x: Tensor) -> Tensor:
-    """In float32, if it has 16-bit floats."""
+def upcast(x: Tensor) -> Tensor:
+    """`x` in float32 if it holds 16-bit floats. PyTorch calls that dtype "opmath"."""
     return x.to(widened(x.dtype))
 
 
 def rounded_once(function: Unary[Others]) -> Unary[Others]:
-    """Decorate a function to get its first input `wide`. The result has that input's own dtype."""
+    """Decorate an operator of several steps, so that it does not round to 16 bits after each.
+
+    The function gets its first input upcast, and its result is cast back to that input's dtype.
+    """
 
     @functools.wraps(function)
     def call(x: Tensor, /, *others: Others.args, **attributes: Others.kwargs) -> Tensor:
-        return function(wide(x), *others, **attributes).to(x.dtype)
+        return function(upcast(x), *others, **attributes).to(x.dtype)
 
     return call
 
 
 def as_float32(default: float) -> float:
-    """ONNX's float attributes have 32 bits, and so do their defaults. It shows in float64."""
+    """Round an attribute's default to 32 bits, as ONNX stores it. That shows in float64."""
     return float(np.float32(default))

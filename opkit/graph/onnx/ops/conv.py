@@ -1,33 +1,31 @@
 """Conv, ConvTranspose and Col2Im."""
 
-import math
-from typing import Any
-
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.dims import Dim, maximum, product
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import (
     Ints,
-    given_shape,
-    holds_nothing,
-    option,
+    is_meta_or_empty,
     padded,
+    per_axis,
     rounded_once,
-    wide,
+    shape_operand,
+    upcast,
     zeros,
 )
-from opkit.graph.onnx.ops.sliding_window import Axis, axes_of, column, taps
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.sliding_window import WindowAxis, all_windows, window_axes
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 
-def check_window(axes: list[Axis], kernel_shape: Ints, weight: Tensor) -> None:
-    for size, axis in zip(option(kernel_shape, len(axes), "kernel_shape", 1), axes, strict=True):
+def check_window(axes: list[WindowAxis], kernel_shape: Ints, weight: Tensor) -> None:
+    for size, axis in zip(per_axis(kernel_shape, len(axes), "kernel_shape", 1), axes, strict=True):
         if kernel_shape:
             require_equal(size, axis.size, f"'kernel_shape' and the window of 'W' {weight.shape}")
 
 
-def with_bias(y: Tensor, bias: Tensor | None) -> Any:
+def with_bias(y: Tensor, bias: Tensor | None) -> Tensor:
     if bias is None:
         return y
     require(bias.ndim == 1, f"'B' must have one axis, found shape {bias.shape}.")
@@ -38,17 +36,18 @@ def with_bias(y: Tensor, bias: Tensor | None) -> Any:
 def _convolved(
     x: Tensor,
     weight: Tensor,
-    bias: Any,
-    axes: list[Axis],
+    bias: Tensor | None,
+    axes: list[WindowAxis],
     padding: list[Dim],
     transposed: bool,
     group: int,
-) -> Any:
+) -> Tensor:
     if len(axes) > 3:
         raise UnsupportedError(f"opkit convolves 1 to 3 axes, but 'X' has shape {x.shape}.")
     if group < 1:
         raise InvalidValueError(f"'group' must be 1 or more, found {group}.")
-    options = column(axes, "stride"), padding, column(axes, "dilation"), transposed, [0], group
+    strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
+    options = strides, padding, dilations, transposed, [0], group
     if all(known(channels > 0) for channels in weight.shape[:2]):
         return aten.convolution(x, weight, bias, *options)
     # ONNX allows no channels at all, and aten does not, so each group gets a spare one.
@@ -58,9 +57,9 @@ def _convolved(
     return with_bias(padded(y, [(0, -group), *rest]), bias)
 
 
-def _keeping_length(axis: Axis, auto_pad: str) -> Axis:
+def _with_same_padding(axis: WindowAxis, auto_pad: str) -> WindowAxis:
     if isinstance(axis.length, int):
-        return axis.keeping_length(auto_pad, axis.span)
+        return axis.with_same_padding(auto_pad, axis.span)
     return axis._replace(after=axis.span - 1)  # as many windows, with a simpler expression
 
 
@@ -76,19 +75,19 @@ def conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Any:
-    axes = axes_of(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
+) -> Tensor:
+    axes = window_axes(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
     check_window(axes, kernel_shape, weight)
     if auto_pad.startswith("SAME"):
-        axes = [_keeping_length(axis, auto_pad) for axis in axes]
-    padding = column(axes, "before")
+        axes = [_with_same_padding(axis, auto_pad) for axis in axes]
+    padding = [axis.before for axis in axes]
     if not all(map(_aten_can_pad, axes)):
         x, padding = padded(x, [(axis.before, axis.after) for axis in axes]), [0]
     return _convolved(x, weight, bias, axes, padding, False, group)
 
 
-def _aten_can_pad(axis: Axis) -> bool:
-    """It also refuses an empty axis, which matters if a window fits into the padding alone."""
+def _aten_can_pad(axis: WindowAxis) -> bool:
+    """aten pads both ends alike, and refuses an empty axis even if a window fits the padding."""
     has_input = known(2 * axis.before < axis.span) or known(axis.length > 0)
     return has_input and known(axis.before == axis.after) and known(axis.before >= 0)
 
@@ -108,26 +107,28 @@ def conv_transpose(
     output_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Any:
-    axes = axes_of(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
+) -> Tensor:
+    axes = window_axes(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
     check_window(axes, kernel_shape, weight)
-    extras = option(output_padding, len(axes), "output_padding", 0)
+    extras = per_axis(output_padding, len(axes), "output_padding", 0)
     if output_shape and len(output_shape) == x.ndim:  # old models name N and C too
         output_shape = output_shape[2:]
-    wanted: Any = option(output_shape, len(axes), "output_shape", 1)
-    kept = [
-        _kept(axis, extra, auto_pad, length if output_shape else None)
+    wanted = per_axis(output_shape, len(axes), "output_shape", 1)
+    spans = [
+        _output_span(axis, extra, auto_pad, length if output_shape else None)
         for axis, extra, length in zip(axes, extras, wanted, strict=True)
     ]
     # aten refuses an empty axis, and a zero at the end changes nothing that is kept.
     x = padded(x, [(0, int(not known(axis.length > 0))) for axis in axes])
-    y = _convolved(x, wide(weight), None, axes, [0], True, group)
-    cuts = [(-start, start + n - full) for (start, n), full in zip(kept, y.shape[2:], strict=True)]
+    y = _convolved(x, upcast(weight), None, axes, [0], True, group)
+    cuts = [(-start, start + n - full) for (start, n), full in zip(spans, y.shape[2:], strict=True)]
     return with_bias(padded(y, cuts), bias)
 
 
-def _kept(axis: Axis, extra: int, auto_pad: str, wanted: int | None) -> tuple[Dim, Dim]:
-    """Where the output starts in all that the windows cover, and its length."""
+def _output_span(
+    axis: WindowAxis, extra: int, auto_pad: str, wanted: int | None
+) -> tuple[Dim, Dim]:
+    """The start and the length of ConvTranspose's output, within all that its windows cover."""
     if extra >= max(axis.stride, axis.dilation):
         raise InvalidValueError(
             f"'output_padding' must be less than the stride or the dilation, found {extra}."
@@ -155,23 +156,26 @@ def col2im(
     dilations: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Any:
+) -> Tensor:
     require(columns.ndim == 3, f"'input' must have three axes, found shape {columns.shape}.")
-    image: Any = given_shape(image_shape, "image_shape")
-    block = given_shape(block_shape, "block_shape")
+    image = shape_operand(image_shape, "image_shape")
+    block = shape_operand(block_shape, "block_shape")
     batch, rows, count = columns.shape
-    axes, size = axes_of((1, 1, *image), block, "NOTSET", pads, strides, dilations), product(block)
+    axes, size = (
+        window_axes((1, 1, *image), block, "NOTSET", pads, strides, dilations),
+        product(block),
+    )
     require(size > 0, f"'block_shape' {block} is empty.")
     require(rows % size == 0, f"axis 1 of 'input' {columns.shape} must hold blocks of {block}.")
     counts = [axis.room // axis.stride + 1 for axis in axes]
     require_equal(count, product(counts), f"the columns of 'input' and the blocks in {image}")
     shape = (batch, rows // size, *image)
-    if holds_nothing((*shape, count), columns):
+    if is_meta_or_empty((*shape, count), columns):
         return zeros(shape, columns)
-    # Each element goes where the same place of a window over the pixels' numbers points.
-    pixels = math.prod(image)
+    # Unfolding an image of pixel indices tells which pixel each element of the columns is added to.
+    pixels = int(product(image))
     numbers = aten.arange(pixels, device=columns.device).reshape(1, 1, *image)
-    places = taps(numbers, axes, counts, pixels).reshape(count, size).t()
+    places = all_windows(numbers, axes, counts, pixels).reshape(count, size).t()
     parts = columns.reshape(batch, rows // size, size * count)
     spare = zeros((*shape[:2], pixels + 1), columns)  # the last takes what lands in the padding
     sums = aten.scatter_add(spare, 2, places.reshape(1, 1, -1).expand(parts.shape), parts)

@@ -3,37 +3,44 @@
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 
 from opkit.core.conditions import fresh_dim, require
 from opkit.core.devices import META
-from opkit.core.dtypes import int64, widened
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array, int64, widened
 from opkit.core.errors import IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn, numbers, tensor_of
-from opkit.graph.onnx.ops.common import expect, holds_nothing, one_of, option, zeros
-from opkit.graph.onnx.ops.grid_sample import Neighbour, corners, linear_neighbours
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import (
+    is_meta_or_empty,
+    per_axis,
+    require_one_of,
+    require_shape,
+    zeros,
+)
+from opkit.graph.onnx.ops.grid_sample import Neighbour, linear_neighbours, weighted_corners
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 
-def _pooled_shape(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> tuple[Any, ...]:
+def _pooled_shape(x: Tensor, rois: Tensor, columns: int, bins: Sequence[int]) -> Shape:
     require(x.ndim == 4, f"'X' must be N, C, H, W; found {x.shape}.")
     require(rois.ndim == 2, f"'rois' must have two axes, found shape {rois.shape}.")
-    expect(rois, (rois.shape[0], columns), "rois")
-    return (rois.shape[0], x.shape[1], *option(bins, 2, "the output's lengths", 1))
+    require_shape(rois, (rois.shape[0], columns), "rois")
+    return (rois.shape[0], x.shape[1], *per_axis(bins, 2, "the output's lengths", 1))
 
 
-def _image(x: Any, number: float) -> Any:
+def _image(x: Tensor, number: float) -> Tensor:
     if not 0 <= number < x.shape[0]:
         raise IndexingError(f"a box names image {number}, but 'X' has shape {x.shape}.")
     require(x.descriptor.numel > 0, f"'X' {x.shape} has an empty spatial axis.")
     return x[int(number)].to(widened(x.dtype))
 
 
-def _rows(boxes: Tensor, scale: float) -> Any:
-    """Boxes decide how much is computed, so they are read here. Scaling rounds as in float32."""
+def _rows(boxes: Tensor, scale: float) -> Array:
+    """The boxes, scaled in float32. They are read here, since they decide what is computed."""
     found = np.array(numbers(boxes, "rois"), np.float32).reshape(boxes.shape[0], -1)
     if not np.isfinite(found).all():
         raise InvalidValueError("'rois' must be finite.")
@@ -51,7 +58,7 @@ def roi_align_by_corners(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> Any:
+) -> Tensor:
     bins = output_height, output_width
     return _aligned(x, rois, batch_indices, bins, mode, sampling_ratio, spatial_scale, False)
 
@@ -68,15 +75,15 @@ def roi_align(
     output_width: int = 1,
     sampling_ratio: int = 0,
     spatial_scale: float = 1.0,
-) -> Any:
+) -> Tensor:
     origin = coordinate_transformation_mode
-    one_of(origin, ("half_pixel", "output_half_pixel"), "coordinate_transformation_mode")
+    require_one_of(origin, ("half_pixel", "output_half_pixel"), "coordinate_transformation_mode")
     bins, centred = (output_height, output_width), origin == "half_pixel"
     return _aligned(x, rois, batch_indices, bins, mode, sampling_ratio, spatial_scale, centred)
 
 
 def _aligned(
-    x: Any,
+    x: Tensor,
     rois: Tensor,
     batch_indices: Tensor,
     bins: tuple[int, int],
@@ -84,11 +91,11 @@ def _aligned(
     samples: int,
     scale: float,
     centred: bool,
-) -> Any:
-    one_of(mode, ("avg", "max"), "mode")
+) -> Tensor:
+    require_one_of(mode, ("avg", "max"), "mode")
     shape = _pooled_shape(x, rois, 4, bins)
-    expect(batch_indices, shape[:1], "batch_indices")
-    if holds_nothing(shape, x):
+    require_shape(batch_indices, shape[:1], "batch_indices")
+    if is_meta_or_empty(shape, x):
         return zeros(shape, x)
     found, images = [], numbers(batch_indices, "batch_indices")
     for number, box in zip(images, _rows(rois, scale) - np.float32(centred / 2), strict=True):
@@ -104,7 +111,7 @@ def _aligned(
             for n, count, step, start in zip(bins, counts, steps, starts, strict=True)
         )
         grid = [each.expand(len(ys), len(xs)).reshape(1, 1, -1) for each in (ys.unsqueeze(1), xs)]
-        terms = corners(image.unsqueeze(0), list(map(_near_border, grid, x.shape[2:])))
+        terms = weighted_corners(image.unsqueeze(0), list(map(_near_border, grid, x.shape[2:])))
         # As ONNX defines it, "max" is over the weighted pixels, not over interpolated values.
         values = functools.reduce(aten.add if mode == "avg" else aten.maximum, terms)
         values = values.reshape(-1, bins[0], counts[0], bins[1], counts[1])
@@ -112,26 +119,26 @@ def _aligned(
     return aten.stack(found).to(x.dtype)
 
 
-def _near_border(place: Any, length: int) -> list[Neighbour]:
-    """A place within one pixel of the image reads its border, and one further out reads 0."""
-    far = (place < -1) | (place > length)
-    inside = linear_neighbours(aten.clamp(place, 0, length - 1), length)
+def _near_border(coordinate: Tensor, length: Dim) -> list[Neighbour]:
+    """A point within one pixel of the image reads its border, and one further out reads 0."""
+    far = (coordinate < -1) | (coordinate > length)
+    inside = linear_neighbours(aten.clamp(coordinate, 0, length - 1), length)
     return [(index, outside | far, weight) for index, outside, weight in inside]
 
 
 @operator("MaxRoiPool")
 def max_roi_pool(
-    x: Any, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
-) -> Any:
+    x: Tensor, rois: Tensor, *, pooled_shape: Sequence[int], spatial_scale: float = 1.0
+) -> Tensor:
     shape = _pooled_shape(x, rois, 5, pooled_shape)
-    if holds_nothing(shape, x):
+    if is_meta_or_empty(shape, x):
         return zeros(shape, x)
     found = []
     for number, box in zip(_rows(rois, 1)[:, 0], _rows(rois, spatial_scale)[:, 1:], strict=True):
         left, top, right, bottom = (int(math.copysign(abs(float(n)) + 0.5, n)) for n in box)
         image = _image(x, number)
-        for rows in _bins(top, bottom, shape[2]):
-            for columns in _bins(left, right, shape[3]):
+        for rows in _bins(top, bottom, pooled_shape[0]):
+            for columns in _bins(left, right, pooled_shape[1]):
                 part = image[:, rows, columns]
                 found.append(zeros(shape[1:2], image) if 0 in part.shape else part.amax([1, 2]))
     pooled = aten.stack(found).reshape(shape[0], *shape[2:], shape[1])
@@ -146,16 +153,16 @@ def _bins(first: int, last: int, count: int) -> list[slice]:
 
 @operator("NonMaxSuppression", since=10)
 def non_max_suppression(
-    boxes: Any,
-    scores: Any,
+    boxes: Tensor,
+    scores: Tensor,
     most: Tensor | None = None,
     iou_threshold: Tensor | None = None,
     score_threshold: Tensor | None = None,
     *,
     center_point_box: int = 0,
-) -> Any:
+) -> Tensor:
     require(scores.ndim == 3, f"'scores' must have three axes, found shape {scores.shape}.")
-    expect(boxes, (scores.shape[0], scores.shape[2], 4), "boxes")
+    require_shape(boxes, (scores.shape[0], scores.shape[2], 4), "boxes")
     if most is None:
         return zeros((0, 3), boxes, int64)
     if boxes.storage.device is META:
@@ -181,13 +188,15 @@ def non_max_suppression(
     return tensor_of(kept, (len(kept), 3), int64, boxes.device)
 
 
-def _setting(tensor: Tensor | None, name: str, default: float) -> Any:
-    found = (default,) if tensor is None else numbers(tensor, name)
-    require(len(found) == 1, f"{name!r} must hold one element, found {len(found)}.")
-    return found[0]
+def _setting(tensor: Tensor | None, name: str, default: float) -> float:
+    if tensor is None:
+        return default
+    count = tensor.descriptor.numel
+    require(count == 1, f"{name!r} must hold one element, found {count}.")
+    return float(tensor)
 
 
-def _overlaps(lows: Any, highs: Any, box: int) -> Any:
+def _overlaps(lows: Tensor, highs: Tensor, box: int) -> Tensor:
     """Intersection over union, of one box with each."""
     sides = aten.relu(aten.minimum(highs, highs[box]) - aten.maximum(lows, lows[box]))
     shared, areas = aten.prod(sides, 1), aten.prod(highs - lows, 1)

@@ -1,7 +1,6 @@
 """Operators that make a tensor from a few numbers: ConstantOfShape, Range and cosine windows."""
 
 import math
-from typing import Any
 
 from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim, known, require
@@ -12,42 +11,48 @@ from opkit.core.tensor import Tensor
 from opkit.graph.constants import Constant
 from opkit.graph.contents import contents_of, lengths, unknown_length
 from opkit.graph.element_rules import as_ratio
-from opkit.graph.onnx.ops.common import as_float32, dtype_of, given_shape, scalar
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import as_float32, dtype_of, scalar, shape_operand
+from opkit.graph.onnx.ops.table import operator
+from opkit.graph.shapes import Element, Ratio
+from opkit.kernels.typed import aten
 
 _HAMMING_ALPHA, _HAMMING_BETA = as_float32(0.54), as_float32(0.46)
 
 
 @operator("ConstantOfShape", since=9)
-def constant_of_shape(shape: Tensor, *, value: Constant | None = None) -> Any:
+def constant_of_shape(shape: Tensor, *, value: Constant | None = None) -> Tensor:
     number, dtype = (0, "float32") if value is None else (value.tensor.item(), value.tensor.dtype)
-    return aten.full(given_shape(shape, "input"), number, dtype=dtype, device=shape.device)
+    return aten.full(shape_operand(shape, "input"), number, dtype=dtype, device=shape.device)
 
 
 @operator("Range", since=11)
-def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Any:
+def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     operands = {"start": start, "limit": limit, "delta": delta}
     for name, tensor in operands.items():
         require(tensor.descriptor.numel == 1, f"{name!r} is one number, not shape {tensor.shape}.")
         operands[name] = aten.reshape(tensor, [])
     count = _steps({name: contents_of(tensor)[0] for name, tensor in operands.items()})
-    wide = dtypes.widened(start.dtype)
-    steps = aten.arange(count, dtype=wide, device=start.device)
-    return (steps * operands["delta"].to(wide) + operands["start"].to(wide)).to(start.dtype)
+    opmath = dtypes.widened(start.dtype)
+    steps = aten.arange(count, dtype=opmath, device=start.device)
+    return (steps * operands["delta"].to(opmath) + operands["start"].to(opmath)).to(start.dtype)
 
 
-def _steps(given: dict[str, Any]) -> Dim:
+def _steps(given: dict[str, Element]) -> Dim:
     if missing := [name for name, element in given.items() if element is None]:
         return unknown_length(missing[0])
     start, limit, delta = given.values()
-    if all(isinstance(element, float) for element in given.values()):
+    if isinstance(start, float) and isinstance(limit, float) and isinstance(delta, float):
         if delta == 0 or not abs((limit - start) / delta) < 2**63:
             raise InvalidValueError(f"a range from {start} to {limit} by {delta} has no end.")
         return max(math.ceil((limit - start) / delta), 0)
-    ratios: list[Any] = [as_ratio(element) for element in given.values()]
-    start, limit, delta = ratios
-    if not all(ratio and ratio.is_exact for ratio in ratios):
+    ratios = [ratio for ratio in map(as_ratio, given.values()) if ratio and ratio.is_exact]
+    if len(ratios) < len(given):
         return fresh_dim("its length depends on how floats are rounded.")
+    return _exact_steps(*ratios)
+
+
+def _exact_steps(start: Ratio, limit: Ratio, delta: Ratio) -> Dim:
+    """`ceil((limit - start) / delta)` in integers, which may be symbolic."""
     span = (limit.top * start.bottom - start.top * limit.bottom) * delta.bottom
     step = delta.top * start.bottom * limit.bottom
     require(step != 0, "'delta' cannot be 0.")
@@ -57,7 +62,7 @@ def _steps(given: dict[str, Any]) -> Dim:
 
 
 def _cosine_window(size: Tensor, periodic: int, dtype: int, *weights: float) -> Tensor:
-    """`a - b cos(t) + c cos(2t)` over one turn. A symmetric window of one element is its peak."""
+    """`a - b cos(t) + c cos(2t)` over one period. A symmetric window of length 1 holds its peak."""
     (length,) = lengths(scalar(size, "size"), "size")
     require(length >= 0, f"'size' must not be negative, found {length}.")
     steps = aten.arange(length, dtype=float64, device=size.device)

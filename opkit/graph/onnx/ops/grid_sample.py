@@ -1,37 +1,38 @@
 """GridSample and DeformConv, which read an image between its pixels, and AffineGrid."""
 
+import functools
 import itertools
-import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from opkit.core.conditions import require, require_equal
-from opkit.core.dims import Dim, maximum
+from opkit.core.dims import Dim, maximum, product
 from opkit.core.dtypes import FLOATS, float64, int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import (
     Ints,
-    counting,
-    expect,
-    given_shape,
-    holds_nothing,
-    one_of,
+    arange_along,
+    is_meta_or_empty,
+    require_one_of,
+    require_shape,
     rounded_once,
+    shape_operand,
+    upcast,
     zeros,
 )
 from opkit.graph.onnx.ops.conv import check_window, with_bias
-from opkit.graph.onnx.ops.sliding_window import Axis, axes_of
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.sliding_window import WindowAxis, window_axes
+from opkit.graph.onnx.ops.table import operator
 from opkit.kernels.aten.resize.grid_sampler import along_axis
+from opkit.kernels.typed import aten
 
-Neighbour = tuple[Any, Any, Any]  # a safe index, whether it lies outside, and its weight
+Neighbour = tuple[Tensor, Tensor, Tensor]  # a safe index, whether it lies outside, and its weight
 
 _MODES = {"linear": "bilinear", "cubic": "bicubic"}  # their names before opset 20
 
 
 def _centres(steps: Tensor, length: Dim, align_corners: int) -> Tensor:
-    """Where pixels lie, from -1 to 1. A lone pixel that is aligned is at 1, as in ONNX Runtime."""
+    """Pixel centres from -1 to 1. With `align_corners` a lone pixel is at 1, as in ONNX Runtime."""
     span = maximum(length - 1, 1) if align_corners else length
     offset = span - 2 * (length - 1) if align_corners else 1 - length
     return (2 * steps + offset).to(float64) / span
@@ -40,22 +41,25 @@ def _centres(steps: Tensor, length: Dim, align_corners: int) -> Tensor:
 @operator("AffineGrid", since=20)
 @rounded_once
 def affine_grid(theta: Tensor, size: Tensor, *, align_corners: int = 0) -> Tensor:
-    shape = given_shape(size, "size")
+    shape = shape_operand(size, "size")
     require(len(shape) in (4, 5), f"'size' must be N, C, H, W or N, C, D, H, W; found {shape}.")
     image, rank = shape[2:], len(shape) - 2
-    expect(theta, (shape[0], rank, rank + 1), "theta")
+    require_shape(theta, (shape[0], rank, rank + 1), "theta")
     batch = theta.shape[0]
     columns = aten.unbind(aten.reshape(theta, [batch, *[1] * rank, rank, rank + 1]), -1)
     grid = columns[-1]
     for axis, length in enumerate(image):  # a point is (x, y, z), so the last axis is the first
-        steps = counting(length, axis + 1, rank + 2, theta.device)
+        steps = arange_along(length, axis + 1, rank + 2, theta.device)
         centres = _centres(steps, length, align_corners).to(theta.dtype)
         grid = grid + centres * columns[rank - 1 - axis]
     return grid
 
 
-def corners(images: Any, neighbours: Sequence[list[Neighbour]]) -> Iterator[Any]:
-    """Each weighted pixel around some points: (N, C, points), for neighbours of (N, 1, points)."""
+def weighted_corners(images: Tensor, neighbours: Sequence[list[Neighbour]]) -> Iterator[Tensor]:
+    """The pixels around some points, one corner at a time, each multiplied by its weight.
+
+    Each has the shape (N, C, points), for neighbours of shape (N, 1, points).
+    """
     planes = images.reshape(*images.shape[:2], -1)
     for corner in itertools.product(*neighbours):
         index, outside, weight = corner[0]
@@ -65,9 +69,9 @@ def corners(images: Any, neighbours: Sequence[list[Neighbour]]) -> Iterator[Any]
         yield aten.masked_fill(pixels, outside, 0) * weight
 
 
-def linear_neighbours(place: Any, length: int) -> list[Neighbour]:
-    left, found = aten.floor(place), []
-    for pixel, weight in ((left, 1 - (place - left)), (left + 1, place - left)):
+def linear_neighbours(coordinate: Tensor, length: Dim) -> list[Neighbour]:
+    left, found = aten.floor(coordinate), []
+    for pixel, weight in ((left, 1 - (coordinate - left)), (left + 1, coordinate - left)):
         outside = ~((pixel >= 0) & (pixel < length))
         found.append((aten.masked_fill(pixel, outside, 0).to(int64), outside, weight))
     return found
@@ -75,31 +79,37 @@ def linear_neighbours(place: Any, length: int) -> list[Neighbour]:
 
 @operator("GridSample", since=16)
 def grid_sample(
-    x: Any, grid: Any, *, align_corners: int = 0, mode: str = "linear", padding_mode: str = "zeros"
-) -> Any:
-    one_of(mode, ("nearest", *_MODES, *_MODES.values()), "mode")
-    one_of(padding_mode, ("zeros", "border", "reflection"), "padding_mode")
+    x: Tensor,
+    grid: Tensor,
+    *,
+    align_corners: int = 0,
+    mode: str = "linear",
+    padding_mode: str = "zeros",
+) -> Tensor:
+    require_one_of(mode, ("nearest", *_MODES, *_MODES.values()), "mode")
+    require_one_of(padding_mode, ("zeros", "border", "reflection"), "padding_mode")
     require(x.ndim == grid.ndim > 2, f"'X' {x.shape} and 'grid' {grid.shape} need one rank over 2.")
-    expect(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2), "grid")
+    require_shape(grid, (x.shape[0], *grid.shape[1:-1], x.ndim - 2), "grid")
     shape = (*x.shape[:2], *grid.shape[1:-1])
-    if holds_nothing(shape, x):
+    if is_meta_or_empty(shape, x):
         return zeros(shape, x)
     require(x.descriptor.numel > 0, f"'X' {x.shape} has an empty spatial axis.")
     points = grid.to(widened(grid.dtype)).reshape(x.shape[0], 1, -1, x.ndim - 2)
     options = _MODES.get(mode, mode), padding_mode, bool(align_corners)
     # A point names the last axis first.
     neighbours = [along_axis(points[..., -1 - a], n, *options) for a, n in enumerate(x.shape[2:])]
-    total: Any = sum(corners(x.to(widened(x.dtype) if x.dtype in FLOATS else float64), neighbours))
+    images = upcast(x) if x.dtype in FLOATS else x.to(float64)
+    total = functools.reduce(aten.add, weighted_corners(images, neighbours))
     return total.reshape(shape).to(x.dtype)
 
 
 @operator("DeformConv", since=19)
-def deformed_conv(
-    x: Any,
-    weight: Any,
-    offset: Any,
+def deform_conv(
+    x: Tensor,
+    weight: Tensor,
+    offset: Tensor,
     bias: Tensor | None = None,
-    mask: Any = None,
+    mask: Tensor | None = None,
     *,
     dilations: Ints = None,
     group: int = 1,
@@ -107,38 +117,41 @@ def deformed_conv(
     offset_group: int = 1,
     pads: Ints = None,
     strides: Ints = None,
-) -> Any:
+) -> Tensor:
     if min(group, offset_group) < 1:
         raise InvalidValueError(f"groups must be 1 or more, found {group} and {offset_group}.")
-    axes = axes_of(x.shape, weight.shape[2:], "NOTSET", pads, strides, dilations)
+    axes = window_axes(x.shape, weight.shape[2:], "NOTSET", pads, strides, dilations)
     check_window(axes, kernel_shape, weight)
-    (batch, channels), filters, size = x.shape[:2], weight.shape[0], math.prod(weight.shape[2:])
+    (batch, channels), filters, size = x.shape[:2], weight.shape[0], product(weight.shape[2:])
     require_equal(channels, weight.shape[1] * group, "the channels of 'X' and those that 'W' takes")
     require(filters % group == 0, f"axis 0 of 'W' {weight.shape} must split into {group} groups.")
     require(channels % offset_group == 0, f"'X' {x.shape} must split into {offset_group} groups.")
     counts = [axis.pooled(False) for axis in axes]
-    expect(offset, (batch, offset_group * size * len(axes), *counts), "offset")
-    expect(mask, (batch, offset_group * size, *counts), "mask")
+    require_shape(offset, (batch, offset_group * size * len(axes), *counts), "offset")
+    require_shape(mask, (batch, offset_group * size, *counts), "mask")
     shape = (batch, filters, *counts)
-    if holds_nothing((*shape, *x.shape), x):
+    if is_meta_or_empty((*shape, *x.shape), x):
         return with_bias(zeros(shape, x), bias)
-    wide, parts = widened(x.dtype), batch * offset_group
-    shifts = offset.to(wide).reshape(parts, size, len(axes), -1)
+    opmath, parts = widened(x.dtype), batch * offset_group
+    shifts = offset.to(opmath).reshape(parts, size, len(axes), -1)
     neighbours = [
-        linear_neighbours((shifts[:, :, a] + _places(axes, counts, a, x)).reshape(parts, 1, -1), n)
+        linear_neighbours(
+            (shifts[:, :, a] + _tap_coordinates(axes, counts, a, x)).reshape(parts, 1, -1), n
+        )
         for a, n in enumerate(x.shape[2:])
     ]
-    columns: Any = sum(corners(x.to(wide).reshape(parts, -1, *x.shape[2:]), neighbours))
+    images = x.to(opmath).reshape(parts, -1, *x.shape[2:])
+    columns = functools.reduce(aten.add, weighted_corners(images, neighbours))
     columns = columns if mask is None else columns * mask.reshape(parts, 1, -1)
-    columns = columns.reshape(batch, group, -1, math.prod(counts))
-    y = weight.to(wide).reshape(group, filters // group, -1) @ columns
+    columns = columns.reshape(batch, group, -1, product(counts))
+    y = weight.to(opmath).reshape(group, filters // group, -1) @ columns
     return with_bias(y.reshape(shape).to(x.dtype), bias)
 
 
-def _places(axes: list[Axis], counts: list[Any], which: int, x: Tensor) -> Any:
+def _tap_coordinates(axes: list[WindowAxis], counts: list[Dim], which: int, x: Tensor) -> Tensor:
     """Where each tap of each window lies along one axis, before its offset: (taps, windows)."""
 
-    def positions(lens: list[int]) -> Any:
+    def positions(lens: list[Dim]) -> Tensor:
         line = aten.arange(lens[which], device=x.device)
         return line.reshape(-1, *[1] * (len(lens) - which - 1)).expand(lens).reshape(-1)
 

@@ -1,9 +1,8 @@
 """Linear algebra: MatMul, Gemm, Trilu, EyeLike, Det and Einsum."""
 
-import math
 import re
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from opkit.core.conditions import broadcast, require, require_equal
 from opkit.core.dims import Dim, product
@@ -11,15 +10,16 @@ from opkit.core.dtypes import FLOATS, float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
-from opkit.graph.onnx.ops.common import counting, dtype_of, same_as, scalar
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import arange_along, aten_op, dtype_of, scalar
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 Labels: TypeAlias = list[str]  # one for each axis
 Operand: TypeAlias = tuple[Tensor, Labels]
 
 _TERM = r"[a-zA-Z]*(?:\.\.\.)?[a-zA-Z]*"
 
-operator("MatMul")(same_as("matmul"))
+operator("MatMul")(aten_op("matmul"))
 
 
 @operator("Gemm", since=7)
@@ -32,7 +32,7 @@ def gemm(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Any:
+) -> Tensor:
     require(a.ndim == b.ndim == 2, f"'A' {a.shape} and 'B' {b.shape} must be matrices.")
     if a.dtype not in FLOATS and (alpha % 1 or beta % 1):
         raise UnsupportedError("opkit's Gemm of integers needs a whole 'alpha' and 'beta'.")
@@ -52,7 +52,7 @@ def gemm_of_any_rank(
     beta: float = 1.0,
     transA: int = 0,
     transB: int = 0,
-) -> Any:
+) -> Tensor:
     require(a.ndim > 0 and b.ndim == 2, f"'A' {a.shape} needs an axis, and 'B' {b.shape} two.")
     if a.ndim == 2:
         return gemm(a, b, c, alpha=alpha, beta=beta, transA=transA, transB=transB)
@@ -64,27 +64,27 @@ def gemm_of_any_rank(
     return aten.reshape(y, shape)
 
 
-def _diagonal_numbers(x: Tensor) -> Any:
-    """0 on the main diagonal, positive above it."""
-    return counting(x.shape[-1], 1, 2, x.device) - counting(x.shape[-2], 0, 2, x.device)
+def _diagonal_offsets(x: Tensor) -> Tensor:
+    """Each element's diagonal: 0 is the main one, and those above it are positive."""
+    return arange_along(x.shape[-1], 1, 2, x.device) - arange_along(x.shape[-2], 0, 2, x.device)
 
 
 @operator("Trilu", since=14)
-def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Any:
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
     require(x.ndim >= 2, f"'input' needs two axes or more, found shape {x.shape}.")
-    numbers, edge = _diagonal_numbers(x), 0 if k is None else scalar(k, "k")
+    numbers, edge = _diagonal_offsets(x), 0 if k is None else scalar(k, "k")
     return aten.masked_fill(x, numbers < edge if upper else numbers > edge, 0)
 
 
 @operator("EyeLike", since=9)
-def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Any:
+def eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     require(x.ndim == 2, f"'input' must be a matrix, found shape {x.shape}.")
-    return (_diagonal_numbers(x) == k).to(x.dtype if dtype is None else dtype_of(dtype))
+    return (_diagonal_offsets(x) == k).to(x.dtype if dtype is None else dtype_of(dtype))
 
 
 @operator("Det", since=11)
-def det(x: Tensor) -> Any:
-    """Gaussian elimination. Each turn takes away the first column, and the row with its pivot."""
+def det(x: Tensor) -> Tensor:
+    """Gaussian elimination. Each step removes the first column and the row that holds its pivot."""
     require(x.ndim >= 2, f"'X' needs two axes or more, found shape {x.shape}.")
     size = require_equal(x.shape[-2], x.shape[-1], "the last two lengths of 'X'")
     if x.device == "meta":
@@ -95,7 +95,7 @@ def det(x: Tensor) -> Any:
         row = aten.gather(rest, -2, aten.expand(best, [*x.shape[:-2], 1, left]))
         pivot = row[..., :1]
         result = result * aten.where(best == 0, pivot, -pivot)
-        swapped = aten.where(counting(left, 0, 2, x.device) == best, rest[..., :1, :], rest)
+        swapped = aten.where(arange_along(left, 0, 2, x.device) == best, rest[..., :1, :], rest)
         factors = swapped[..., 1:, :1] / aten.where(pivot == 0, 1, pivot)
         rest = swapped[..., 1:, 1:] - factors * row[..., 1:]
     return result[..., 0, 0].to(x.dtype)
@@ -127,7 +127,8 @@ def _parsed(equation: str, inputs: Sequence[Tensor]) -> tuple[list[Labels], Labe
 
 
 @operator("Einsum", since=12)
-def einsum(*inputs: Tensor, equation: str, device: str) -> Any:
+def einsum(*inputs: Tensor, equation: str, device: str) -> Tensor:
+    """The equation becomes diagonals, sums and batched matrix products, from left to right."""
     labelled, result = _parsed(equation, inputs)
     lengths: dict[str, Dim] = {}
     for tensor, labels in zip(inputs, labelled, strict=True):
@@ -145,7 +146,7 @@ def einsum(*inputs: Tensor, equation: str, device: str) -> Any:
 
 
 def _prepared(x: Tensor, labels: Labels, lengths: dict[str, Dim]) -> Operand:
-    """With each label once, at its full length."""
+    """Take the diagonal for each repeated label, and broadcast every axis to its full length."""
     while repeated := [label for label in labels if labels.count(label) > 1]:
         a, b = [axis for axis, label in enumerate(labels) if label == repeated[0]][:2]
         x = aten.diagonal(x, 0, a, b)
@@ -154,15 +155,18 @@ def _prepared(x: Tensor, labels: Labels, lengths: dict[str, Dim]) -> Operand:
 
 
 def _arranged(
-    operand: Operand, groups: list[Labels], lengths: dict[str, Any], flatten: bool = True
-) -> Any:
-    """Its axes in the order of `groups`, one axis a group if flattened. The others are summed."""
+    operand: Operand, groups: list[Labels], lengths: dict[str, Dim], flatten: bool = True
+) -> Tensor:
+    """Sum over the labels that no group names, and put the other axes in the order of `groups`.
+
+    With `flatten`, each group becomes one axis.
+    """
     x, labels = operand
     order = [label for group in groups for label in group]
     if others := [axis for axis, label in enumerate(labels) if label not in order]:
         x, labels = aten.sum(x, others, dtype=x.dtype), [each for each in labels if each in order]
     x = aten.permute(x, [labels.index(label) for label in order])
-    sizes = [math.prod(lengths[label] for label in group) for group in groups]
+    sizes = [product([lengths[label] for label in group]) for group in groups]
     return aten.reshape(x, sizes) if flatten else x
 
 

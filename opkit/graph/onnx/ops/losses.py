@@ -4,8 +4,9 @@ from opkit.core.conditions import require
 from opkit.core.dims import maximum
 from opkit.core.dtypes import float64, int64
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.common import expect, one_of, wide
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import require_one_of, require_shape, upcast
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 
 @operator("NegativeLogLikelihoodLoss", since=12)
@@ -19,10 +20,10 @@ def negative_log_likelihood(
 ) -> Tensor:
     """The sums are in float64, since they may be far larger than their ratio."""
     shape, dtype = log_probabilities.shape, log_probabilities.dtype
-    one_of(reduction, ("none", "sum", "mean"), "reduction")
+    require_one_of(reduction, ("none", "sum", "mean"), "reduction")
     require(len(shape) >= 2, f"the scores need the axes N and C, found shape {shape}.")
-    expect(labels, (shape[0], *shape[2:]), "target")
-    expect(weights, shape[1:2], "weight")
+    require_shape(labels, (shape[0], *shape[2:]), "target")
+    require_shape(weights, shape[1:2], "weight")
     labels = labels.to(int64)
     ignored = aten.full_like(labels, False, dtype="bool")
     if ignore_index is not None:
@@ -49,7 +50,7 @@ def softmax_cross_entropy(
     reduction: str = "mean",
 ) -> tuple[Tensor, Tensor]:
     require(scores.ndim >= 2, f"the scores need the axes N and C, found shape {scores.shape}.")
-    log_probabilities = aten._log_softmax(wide(scores), 1, False)
+    log_probabilities = aten._log_softmax(upcast(scores), 1, False)
     loss = negative_log_likelihood(
         log_probabilities, labels, weights, ignore_index=ignore_index, reduction=reduction
     )

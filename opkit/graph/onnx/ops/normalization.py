@@ -5,17 +5,16 @@ loses every digit when the mean is large, and they round float64 to `stash_type`
 can only raise the precision.
 """
 
-from typing import Any
-
 from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dims import Dim, product
 from opkit.core.dtypes import float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import StandIn
-from opkit.graph.onnx.ops.common import as_float32, dtype_of, rounded_once, wide
+from opkit.graph.onnx.ops.common import as_float32, dtype_of, rounded_once, upcast
 from opkit.graph.onnx.ops.reductions import scaled_norm
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 _EPSILON, _MVN_EPSILON = as_float32(1e-5), as_float32(1e-9)
 _MOMENTUM, _LRN_ALPHA = as_float32(0.9), as_float32(1e-4)
@@ -25,19 +24,21 @@ def _stashed(x: Tensor, stash_type: int) -> Tensor:
     return x.to(float64) if dtype_of(stash_type, "stash_type") == float64 else x
 
 
-def _column(vector: Tensor, length: Dim, rank: int, name: str) -> Tensor:
-    """A value for each place on axis 1 of a tensor of this rank."""
+def _per_channel(vector: Tensor, length: Dim, rank: int, name: str) -> Tensor:
+    """A vector in the shape that broadcasts along axis 1 of a tensor of this rank."""
     fits = vector.ndim == 1 and vector.shape[0] == length
     require(fits, f"{name!r} must have shape ({length},), found {vector.shape}.")
-    return aten.reshape(wide(vector), [length, *[1] * (rank - 2)])
+    return aten.reshape(upcast(vector), [length, *[1] * (rank - 2)])
 
 
 def _scaled_and_shifted(x: Tensor, scale: Tensor, bias: Tensor) -> Tensor:
-    return x * _column(scale, x.shape[1], x.ndim, "scale") + _column(bias, x.shape[1], x.ndim, "B")
+    return x * _per_channel(scale, x.shape[1], x.ndim, "scale") + _per_channel(
+        bias, x.shape[1], x.ndim, "B"
+    )
 
 
 def _standardized(x: Tensor, epsilon: float) -> Tensor:
-    """At mean 0 and variance 1 over all axes but the first two."""
+    """Bring `x` to mean 0 and variance 1 over all axes but the first two."""
     if x.ndim == 2:
         return aten.squeeze(_standardized(aten.unsqueeze(x, 2), epsilon), 2)
     return aten.native_layer_norm(x, x.shape[2:], None, None, epsilon)[0]
@@ -50,7 +51,7 @@ def batch_normalization(
     epsilon: float = _EPSILON,
     momentum: float = _MOMENTUM,
     spatial: int = 1,
-) -> Any:
+) -> Tensor:
     if not spatial:
         raise UnsupportedError("opkit's BatchNormalization needs spatial=1.")
     converted = [parameter.to(widened(x.dtype)) for parameter in parameters]
@@ -60,13 +61,13 @@ def batch_normalization(
 
 
 @operator("BatchNormalization", since=14)
-def batch_normalization_that_trains(
+def batch_normalization_with_training(
     x: Tensor,
     *parameters: Tensor,
     epsilon: float = _EPSILON,
     momentum: float = _MOMENTUM,
     training_mode: int = 0,
-) -> Any:
+) -> Tensor | tuple[Tensor, ...]:
     if not training_mode:
         return batch_normalization(x, *parameters, epsilon=epsilon)
     exact = (aten.unsqueeze(x, 1) if x.ndim == 1 else x).to(float64)
@@ -90,7 +91,7 @@ def instance_normalization(
 
 
 def _in_groups(x: Tensor, groups: int) -> Tensor:
-    """With the axes N, group, and all that a group holds."""
+    """Reshape to (N, groups, elements of a group)."""
     require(x.ndim >= 2, f"'X' needs the axes N and C, found shape {x.shape}.")
     if groups < 1:
         raise InvalidValueError(f"'num_groups' must be 1 or more, found {groups}.")
@@ -134,7 +135,7 @@ def layer_normalization(
     stash_type: int = 1,
 ) -> tuple[Tensor, Tensor, Tensor]:
     require(x.ndim > 0, "'X' needs an axis, found a scalar.")
-    stashed, row = wide(_stashed(x, stash_type)), x.shape[wrap_axis(axis, x.ndim, "axis") :]
+    stashed, row = upcast(_stashed(x, stash_type)), x.shape[wrap_axis(axis, x.ndim, "axis") :]
     given = [scale] if bias is None else [scale, bias]
     if all(each.ndim == len(row) for each in given) and all(
         known(a == b) for each in given for a, b in zip(each.shape, row, strict=True)
@@ -156,7 +157,7 @@ def rms_normalization(
     require(x.ndim > 0, "'X' needs an axis, found a scalar.")
     exact, axes = x.to(float64), list(range(wrap_axis(axis, x.ndim, "axis"), x.ndim))
     root = aten.sqrt(aten.mean(exact * exact, axes, True) + epsilon)
-    stashed = wide(_stashed(x, stash_type))
+    stashed = upcast(_stashed(x, stash_type))
     return (stashed / root.to(stashed.dtype) * aten.expand(scale, x.shape)).to(scale.dtype)
 
 
@@ -189,9 +190,9 @@ def local_response_normalization(
 ) -> Tensor:
     require(x.ndim >= 2, f"'X' needs the axes N and C, found shape {x.shape}.")
     require(size > 0, f"'size' must be positive, found {size}.")
-    if x.device == "meta" or not x.descriptor.numel:  # the pooling would want elements
+    if x.device == "meta" or not x.descriptor.numel:  # pooling refuses an empty input
         return StandIn(x.shape, x.dtype) if x.device == "meta" else x
-    exact = x.to(float64)  # which holds the squares
+    exact = x.to(float64)  # so that the squares cannot overflow
     # With the channels as the rows of one image, the mean over neighbouring channels is a pooling.
     rows = aten.reshape(exact * exact, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
     padded = aten.constant_pad_nd(rows, [0, 0, (size - 1) // 2, size // 2])

@@ -1,7 +1,5 @@
 """Quantization, in which an integer stands for `(integer - zero_point) * scale`, and Pack."""
 
-from typing import Any
-
 import numpy as np
 
 from opkit.core.conditions import known, require, wrap_axis
@@ -9,16 +7,17 @@ from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uin
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.contents import tensor_of
-from opkit.graph.onnx.ops.common import Ints, dtype_of, holds_nothing, padded, scalar, zeros
+from opkit.graph.onnx.ops.common import Ints, dtype_of, is_meta_or_empty, padded, scalar, zeros
 from opkit.graph.onnx.ops.conv import conv, with_bias
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 
 def _is_single(parameter: Tensor) -> bool:
     return parameter.ndim == 0 or (parameter.ndim == 1 and known(parameter.shape[0] == 1))
 
 
-def _spread(parameter: Any, x: Tensor, axis: int, block: int, name: str) -> Any:
+def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int, name: str) -> Tensor:
     """A scale or a zero point, in a shape that broadcasts to that of `x`."""
     if block < 0:
         raise InvalidValueError(f"'block_size' cannot be negative, found {block}.")
@@ -35,7 +34,7 @@ def _spread(parameter: Any, x: Tensor, axis: int, block: int, name: str) -> Any:
     return aten.index_select(parameter, axis, aten.arange(x.shape[axis], device=x.device) // block)
 
 
-def _saturated(scaled: Any, zero_point: Any, dtype: DType) -> Any:
+def _saturated(scaled: Tensor, zero_point: Tensor | int, dtype: DType) -> Tensor:
     """Round, halves to even, and shift into the range of `dtype`. NaN becomes its lowest value."""
     limits = np.iinfo(dtype)
     shifted = aten.round(scaled.to(widened(scaled.dtype))) + zero_point
@@ -45,7 +44,7 @@ def _saturated(scaled: Any, zero_point: Any, dtype: DType) -> Any:
 
 @operator("QuantizeLinear", since=10)
 def quantize(
-    x: Any,
+    x: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
@@ -54,40 +53,44 @@ def quantize(
     output_dtype: int = 0,
     precision: int = 0,
     saturate: int = 1,
-) -> Any:
+) -> Tensor:
     given = uint8 if zero_point is None else zero_point.dtype
     dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else given
     if dtype.kind not in "iu" or (zero_point is not None and dtype != given):
         raise DTypeError(f"'output_dtype' must be the zero point's {given}, found {dtype}.")
     working = dtype_of(precision, "precision") if precision else scale.dtype
     working = working if working in FLOATS else float32
-    divisor = _spread(scale, x, axis, block_size, "y_scale")
-    shift = 0 if zero_point is None else _spread(zero_point, x, axis, block_size, "y_zero_point")
-    if holds_nothing(x.shape, x):
+    divisor = _broadcastable(scale, x, axis, block_size, "y_scale")
+    shift = (
+        0 if zero_point is None else _broadcastable(zero_point, x, axis, block_size, "y_zero_point")
+    )
+    if is_meta_or_empty(x.shape, x):
         return zeros(x.shape, x, dtype)
     return _saturated(x.to(working) / divisor.to(working), shift, dtype)
 
 
 @operator("DequantizeLinear", since=10)
 def dequantize(
-    x: Any,
+    x: Tensor,
     scale: Tensor,
     zero_point: Tensor | None = None,
     *,
     axis: int = 1,
     block_size: int = 0,
     output_dtype: int = 0,
-) -> Any:
+) -> Tensor:
     dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else scale.dtype
-    factor = _spread(scale, x, axis, block_size, "x_scale")
-    shift = 0 if zero_point is None else _spread(zero_point, x, axis, block_size, "x_zero_point")
-    if holds_nothing(x.shape, x):
+    factor = _broadcastable(scale, x, axis, block_size, "x_scale")
+    shift = (
+        0 if zero_point is None else _broadcastable(zero_point, x, axis, block_size, "x_zero_point")
+    )
+    if is_meta_or_empty(x.shape, x):
         return zeros(x.shape, x, dtype)
     return ((x.to(int32) - shift).to(float32) * factor.to(float32)).to(dtype)
 
 
 @operator("DynamicQuantizeLinear", since=11)
-def quantize_dynamically(x: Any) -> Any:
+def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     values = padded(x.reshape([x.descriptor.numel]), [(0, 1)])  # the range always holds 0
     low, high = aten.amin(values, [0]), aten.amax(values, [0])
     scale = aten.masked_fill((high - low) / 255, high == low, 1)
@@ -95,10 +98,10 @@ def quantize_dynamically(x: Any) -> Any:
     return _saturated(x / scale, zero_point, uint8), scale, zero_point
 
 
-def _of_matrix(parameter: Any, x: Tensor, axis: int, name: str) -> Any:
+def _matrix_parameter(parameter: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
     """One value, or one for each row (`axis` -2) or column (-1), perhaps for each matrix."""
     if parameter.ndim < 2:
-        return _spread(parameter, x, axis, 0, name)
+        return _broadcastable(parameter, x, axis, 0, name)
     problem = f"{name!r} {parameter.shape} does not fit {x.shape}."
     require(parameter.ndim <= x.ndim, problem)
     for place in range(-parameter.ndim, 0):
@@ -109,12 +112,12 @@ def _of_matrix(parameter: Any, x: Tensor, axis: int, name: str) -> Any:
 
 @operator("MatMulInteger", since=10)
 def matmul_integer(
-    a: Any, b: Any, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
-) -> Any:
+    a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
+) -> Tensor:
     # float64 holds every such sum exactly, and BLAS has no integers.
     a, b = a.to(float64), b.to(float64)
-    a = a if a_zero_point is None else a - _of_matrix(a_zero_point, a, -2, "a_zero_point")
-    b = b if b_zero_point is None else b - _of_matrix(b_zero_point, b, -1, "b_zero_point")
+    a = a if a_zero_point is None else a - _matrix_parameter(a_zero_point, a, -2, "a_zero_point")
+    b = b if b_zero_point is None else b - _matrix_parameter(b_zero_point, b, -1, "b_zero_point")
     return aten.matmul(a, b).to(int64).to(int32)
 
 
@@ -128,21 +131,24 @@ def quantized_matmul(
     b_zero_point: Tensor,
     y_scale: Tensor,
     y_zero_point: Tensor,
-) -> Any:
+) -> Tensor:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
-    rows, columns = _of_matrix(a_scale, a, -2, "a_scale"), _of_matrix(b_scale, b, -1, "b_scale")
+    rows, columns = (
+        _matrix_parameter(a_scale, a, -2, "a_scale"),
+        _matrix_parameter(b_scale, b, -1, "b_scale"),
+    )
     if min(a.ndim, b.ndim) == 1 and max(rows.ndim, columns.ndim) > (b.ndim > 1):
         raise UnsupportedError("with a vector, opkit needs one scale, or one for each column.")
     factor = rows.to(float32) * columns.to(float32)
-    factor = factor / _of_matrix(y_scale, sums, -2, "y_scale").to(float32)
-    shift = _of_matrix(y_zero_point, sums, -2, "y_zero_point")
+    factor = factor / _matrix_parameter(y_scale, sums, -2, "y_scale").to(float32)
+    shift = _matrix_parameter(y_zero_point, sums, -2, "y_zero_point")
     return _saturated(sums.to(float32) * factor, shift, y_zero_point.dtype)
 
 
 @operator("ConvInteger", since=10)
 def conv_integer(
-    x: Any,
-    w: Any,
+    x: Tensor,
+    w: Tensor,
     x_zero_point: Tensor | None = None,
     w_zero_point: Tensor | None = None,
     *,
@@ -152,12 +158,12 @@ def conv_integer(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Any:
+) -> Tensor:
     x, w = x.to(float64), w.to(float64)
     x = x if x_zero_point is None else x - scalar(x_zero_point, "x_zero_point")
-    w = w if w_zero_point is None else w - _spread(w_zero_point, w, 0, 0, "w_zero_point")
-    window: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    return conv(x, w, auto_pad=auto_pad, group=group, pads=pads, **window).to(int64).to(int32)
+    w = w if w_zero_point is None else w - _broadcastable(w_zero_point, w, 0, 0, "w_zero_point")
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
+    return conv(x, w, None, auto_pad=auto_pad, group=group, pads=pads, **window).to(int64).to(int32)
 
 
 @operator("QLinearConv", since=10)
@@ -178,17 +184,19 @@ def quantized_conv(
     kernel_shape: Ints = None,
     pads: Ints = None,
     strides: Ints = None,
-) -> Any:
-    window: Any = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    window |= {"auto_pad": auto_pad, "group": group, "pads": pads}
-    sums = with_bias(conv_integer(x, w, x_zero_point, w_zero_point, **window), bias)
-    factor = scalar(x_scale, "x_scale") * _spread(w_scale, sums, 1, 0, "w_scale")
+) -> Tensor:
+    window = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
+    sums = conv_integer(
+        x, w, x_zero_point, w_zero_point, auto_pad=auto_pad, group=group, pads=pads, **window
+    )
+    sums = with_bias(sums, bias)
+    factor = scalar(x_scale, "x_scale") * _broadcastable(w_scale, sums, 1, 0, "w_scale")
     scaled = sums.to(float32) * (factor / scalar(y_scale, "y_scale"))
     return _saturated(scaled, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
 
 
-def _radix(bits: int, radix: int, group_size: int) -> tuple[int, int]:
-    """Pack's two spellings as one: the base of the codes, and how many make one number."""
+def _base_and_count(bits: int, radix: int, group_size: int) -> tuple[int, int]:
+    """The base of Pack's codes and how many make one number, from `bits` or from `radix`."""
     if 1 <= bits <= 8 and not radix and not group_size:
         return 2**bits, 1
     if not bits and 2 <= radix <= 256 and 1 <= group_size < 63 and radix**group_size < 2**63:
@@ -222,7 +230,7 @@ def pack(
     if dtype_of(output_type, "output_type") != uint8:
         raise DTypeError(f"'output_type' must be uint8, found {dtype_of(output_type)}.")
     require(x.ndim > 0, "'X' needs an axis, found a scalar.")
-    axis, (base, count) = wrap_axis(axis, x.ndim, "axis"), _radix(bits, radix, group_size)
+    axis, (base, count) = wrap_axis(axis, x.ndim, "axis"), _base_and_count(bits, radix, group_size)
     numbers = _as_numbers(aten.transpose(x, axis, -1).to(int64), base, count)
     width = (base**count - 1).bit_length()
     stream = (aten.unsqueeze(numbers, -1) >> aten.arange(width, device=x.device)) & 1

@@ -8,7 +8,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,14 +19,15 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.assumptions import assume
 from opkit.graph.contents import numbers, unknown_length
-from opkit.graph.onnx.ops.common import Ints, given_shape, holds_nothing, one_of, zeros
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import Ints, is_meta_or_empty, require_one_of, shape_operand, zeros
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
-_TIE = 1e-6  # a place this near the middle of two pixels has missed it by rounding alone
+_TIE = 1e-6  # a coordinate this near the middle of two pixels counts as a tie
 
 
-class Stretch(NamedTuple):
-    """One axis of a call. `start` and `end` are the share of it that a crop keeps."""
+class ResizeAxis(NamedTuple):
+    """One axis, resized from `length` to `size`. A crop keeps the part from `start` to `end`."""
 
     axis: int
     length: int
@@ -40,78 +41,80 @@ class Stretch(NamedTuple):
         return self.given_scale or float(np.float32(self.size / self.length))
 
 
-def _half_pixel(place: Any, s: Stretch) -> Any:
-    return (place + 0.5) / s.scale - 0.5
+def _half_pixel(coordinate: Tensor, s: ResizeAxis) -> Tensor:
+    return (coordinate + 0.5) / s.scale - 0.5
 
 
-def _symmetric(place: Any, s: Stretch) -> Any:
+def _symmetric(coordinate: Tensor, s: ResizeAxis) -> Tensor:
     kept = np.float32(s.size) / (np.float32(s.scale) * np.float32(s.length))
-    return (_half_pixel(place.to(float64), s) + float(s.length / 2 * (1 - kept))).to(float32)
+    return (_half_pixel(coordinate.to(float64), s) + float(s.length / 2 * (1 - kept))).to(float32)
 
 
-def _cropped(place: Any, s: Stretch) -> Any:
+def _cropped(coordinate: Tensor, s: ResizeAxis) -> Tensor:
     last = s.length - 1
     if s.size == 1:
-        return place + (s.start + s.end) * last / 2
-    return place * (s.end - s.start) * last / (s.size - 1) + s.start * last
+        return coordinate + (s.start + s.end) * last / 2
+    return coordinate * (s.end - s.start) * last / (s.size - 1) + s.start * last
 
 
-# From a place in the result to the place in the input that it shows.
-_COORDINATES: dict[str, Callable[[Any, Stretch], Any]] = {
+# For each coordinate_transformation_mode, the input's coordinate for one of the output's.
+_COORDINATES: dict[str, Callable[[Tensor, ResizeAxis], Tensor]] = {
     "half_pixel": _half_pixel,
     "half_pixel_symmetric": _symmetric,
-    "pytorch_half_pixel": lambda place, s: _half_pixel(place, s) if s.size > 1 else place,
-    "align_corners": lambda place, s: place * (s.length - 1) / max(s.size - 1, 1),
-    "asymmetric": lambda place, s: place / s.scale,
-    "tf_half_pixel_for_nn": lambda place, s: (place + 0.5) / s.scale,
+    "pytorch_half_pixel": lambda coordinate, s: (
+        _half_pixel(coordinate, s) if s.size > 1 else coordinate
+    ),
+    "align_corners": lambda coordinate, s: coordinate * (s.length - 1) / max(s.size - 1, 1),
+    "asymmetric": lambda coordinate, s: coordinate / s.scale,
+    "tf_half_pixel_for_nn": lambda coordinate, s: (coordinate + 0.5) / s.scale,
     "tf_crop_and_resize": _cropped,
 }
-_ROUNDINGS: dict[str, Callable[[Any], Any]] = {
-    "round_prefer_floor": lambda place: aten.ceil(place.to(float64) - 0.5 - _TIE),
-    "round_prefer_ceil": lambda place: aten.floor(place.to(float64) + 0.5 + _TIE),
-    "floor": lambda place: aten.floor(place),
-    "ceil": lambda place: aten.ceil(place),
+_ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "round_prefer_floor": lambda coordinate: aten.ceil(coordinate.to(float64) - 0.5 - _TIE),
+    "round_prefer_ceil": lambda coordinate: aten.floor(coordinate.to(float64) + 0.5 + _TIE),
+    "floor": lambda coordinate: aten.floor(coordinate),
+    "ceil": lambda coordinate: aten.ceil(coordinate),
 }
 
 
-class Method(NamedTuple):
+class Interpolation(NamedTuple):
     """The attributes that say how to interpolate. Before opset 11, the scale chose the rounding."""
 
     mode: str
     coordinates: str
     rounding: str | None
-    sharpness: float = -0.75
+    cubic_coeff_a: float = -0.75
     antialias: bool = False
     exclude_outside: bool = False
     extrapolation: float = 0.0
 
     def check(self) -> None:
-        one_of(self.mode, ("nearest", "linear", "cubic"), "mode")
-        one_of(self.coordinates, _COORDINATES, "coordinate_transformation_mode")
-        one_of(self.rounding or "floor", _ROUNDINGS, "nearest_mode")
+        require_one_of(self.mode, ("nearest", "linear", "cubic"), "mode")
+        require_one_of(self.coordinates, _COORDINATES, "coordinate_transformation_mode")
+        require_one_of(self.rounding or "floor", _ROUNDINGS, "nearest_mode")
 
-    def weight(self, distance: Any) -> Any:
+    def weight(self, distance: Tensor) -> Tensor:
         if self.mode == "linear":
             return aten.relu(1 - distance)
-        a, d = self.sharpness, aten.clamp(distance, None, 2)
+        a, d = self.cubic_coeff_a, aten.clamp(distance, None, 2)
         near, far = ((a + 2) * d - (a + 3)) * d * d + 1, a * (d - 1) * (d - 2) * (d - 2)
         return aten.where(d <= 1, near, far)
 
 
-def interpolated(x: Any, stretches: list[Stretch], method: Method) -> Any:
+def _interpolated(x: Tensor, resized_axes: list[ResizeAxis], method: Interpolation) -> Tensor:
     dtype, outside = x.dtype, []
     if method.mode != "nearest":
         x = x.to(widened(dtype) if dtype in FLOATS else float64)
-    for s in stretches:
+    for s in resized_axes:
         if (s.size, s.scale, s.start, s.end) == (s.length, 1, 0, 1):
             continue
-        # Places are float32, as in ONNX Runtime: their rounding decides which pixel is nearest.
-        place = _COORDINATES[method.coordinates](
+        # Coordinates are float32, as in ONNX Runtime: their rounding decides the nearest pixel.
+        coordinate = _COORDINATES[method.coordinates](
             aten.arange(s.size, device=x.device).to(float32), s
         )
-        x = (_nearest if method.mode == "nearest" else _blended)(x, place, s, method)
+        x = (_nearest if method.mode == "nearest" else _filtered)(x, coordinate, s, method)
         if method.coordinates == "tf_crop_and_resize":
-            outside.append(_along((place < 0) | (place > s.length - 1), s.axis, x))
+            outside.append(_along((coordinate < 0) | (coordinate > s.length - 1), s.axis, x))
     for mask in outside:
         x = aten.masked_fill(x, mask, method.extrapolation)
     if x.dtype != dtype and np.issubdtype(dtype, np.integer):
@@ -120,35 +123,38 @@ def interpolated(x: Any, stretches: list[Stretch], method: Method) -> Any:
     return x.to(dtype)
 
 
-def _along(vector: Any, axis: int, x: Any) -> Any:
+def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
     return vector.reshape(-1, *[1] * (x.ndim - axis - 1))
 
 
-def _pixels(x: Any, place: Any, s: Stretch) -> Any:
-    return aten.index_select(x, s.axis, aten.clamp(place, 0, s.length - 1).to(int64))
+def _pixels(x: Tensor, coordinate: Tensor, s: ResizeAxis) -> Tensor:
+    return aten.index_select(x, s.axis, aten.clamp(coordinate, 0, s.length - 1).to(int64))
 
 
-def _nearest(x: Any, place: Any, s: Stretch, method: Method) -> Any:
+def _nearest(x: Tensor, coordinate: Tensor, s: ResizeAxis, method: Interpolation) -> Tensor:
     rounding = method.rounding or ("ceil" if s.scale < 1 else "floor")
-    return _pixels(x, _ROUNDINGS[rounding](place), s)
+    return _pixels(x, _ROUNDINGS[rounding](coordinate), s)
 
 
-def _blended(x: Any, place: Any, s: Stretch, method: Method) -> Any:
-    """Against aliasing, the filter widens as much as the axis shrinks."""
+def _filtered(x: Tensor, coordinate: Tensor, s: ResizeAxis, method: Interpolation) -> Tensor:
+    """A weighted sum of neighbouring pixels. With `antialias`, the filter widens as the axis
+    shrinks.
+    """
     shrink = min(s.scale, 1) if method.antialias else 1
     reach = math.ceil((1 if method.mode == "linear" else 2) / shrink)
-    place = place.to(x.dtype)
-    pixels = [aten.floor(place) + offset for offset in range(1 - reach, reach + 1)]
-    weights = [method.weight(abs(pixel - place) * shrink) for pixel in pixels]
+    coordinate = coordinate.to(x.dtype)
+    pixels = [aten.floor(coordinate) + offset for offset in range(1 - reach, reach + 1)]
+    weights = [method.weight(abs(pixel - coordinate) * shrink) for pixel in pixels]
     if method.exclude_outside:
         masks = [(pixel < 0) | (pixel >= s.length) for pixel in pixels]
         weights = [aten.masked_fill(w, mask, 0) for w, mask in zip(weights, masks, strict=True)]
-    total = sum(weights)
+    total = functools.reduce(aten.add, weights)
     pairs = zip(pixels, weights, strict=True)
-    return sum(_pixels(x, pixel, s) * _along(w / total, s.axis, x) for pixel, w in pairs)
+    terms = (_pixels(x, pixel, s) * _along(w / total, s.axis, x) for pixel, w in pairs)
+    return functools.reduce(aten.add, terms)
 
 
-_LONGEST = 1 << 20  # a scale's fraction is checked for every length up to this
+_MAX_CHECKED_LENGTH = 1 << 20  # a scale's fraction is checked for every length up to this
 
 
 def _scaled(length: Dim, scale: float | None) -> Dim:
@@ -173,14 +179,14 @@ def _longest(fraction: Fraction, scale: float) -> int:
     if fraction == scale and fraction.numerator <= 16:
         lowest_bit = fraction.numerator & -fraction.numerator  # a factor of 2 takes no digit
         return 2**24 // (fraction.numerator // lowest_bit)
-    return int(_LONGEST / max(scale, 1))
+    return int(_MAX_CHECKED_LENGTH / max(scale, 1))
 
 
 @functools.lru_cache(maxsize=256)
 def _as_fraction(scale: float) -> Fraction | None:
     """A fraction with which integers give the same lengths, if there is one."""
     fraction = Fraction(scale).limit_denominator(1024)
-    if scale > _LONGEST:
+    if scale > _MAX_CHECKED_LENGTH:
         return None
     if fraction == scale and fraction.numerator <= 16:  # no product is rounded up to `_longest`
         return fraction
@@ -196,8 +202,8 @@ def _by_scales(lens: Sequence[Dim], scales: Tensor) -> list[tuple[Dim, float | N
     return [(_scaled(length, scale), scale) for length, scale in zip(lens, found, strict=True)]
 
 
-def _by_sizes(lens: Sequence[Any], sizes: Tensor, policy: str) -> list[tuple[Dim, float | None]]:
-    wanted: Any = given_shape(sizes, "sizes")
+def _by_sizes(lens: Sequence[Dim], sizes: Tensor, policy: str) -> list[tuple[Dim, float | None]]:
+    wanted = shape_operand(sizes, "sizes")
     require(len(wanted) == len(lens), f"'sizes' needs {len(lens)} values, found {len(wanted)}.")
     pairs = list(zip(lens, wanted, strict=True))
     if policy == "stretch" or len(pairs) == 1:
@@ -219,39 +225,39 @@ def _resized(
     x: Tensor,
     axes: Sequence[int],
     targets: list[tuple[Dim, float | None]],
-    method: Method,
+    method: Interpolation,
     roi: Tensor | None = None,
-) -> Any:
+) -> Tensor:
     method.check()
-    shape: list[Any] = list(x.shape)
+    shape = list(x.shape)
     for axis, (length, _) in zip(axes, targets, strict=True):
         shape[axis] = length
-    if holds_nothing(shape, x):
+    if is_meta_or_empty(shape, x):
         return zeros(shape, x)
     require(x.descriptor.numel > 0, f"shape {x.shape} has no elements to resize to {shape}.")
-    ends: Any = [0.0] * len(axes) + [1.0] * len(axes)
+    ends = (0.0,) * len(axes) + (1.0,) * len(axes)
     if method.coordinates == "tf_crop_and_resize":
-        ends = () if roi is None else numbers(roi, "roi")
+        ends = () if roi is None else tuple(roi.numpy().astype(float).ravel().tolist())
         require(len(ends) == 2 * len(axes), f"'roi' needs {2 * len(axes)} values, found {ends}.")
     elif tuple(shape) == x.shape:  # ONNX Runtime then ignores the scales
         return x
-    stretches = [
-        Stretch(axis, int(x.shape[axis]), shape[axis], scale, *ends[place :: len(axes)])
-        for place, (axis, (_, scale)) in enumerate(zip(axes, targets, strict=True))
+    resized_axes = [
+        ResizeAxis(axis, int(x.shape[axis]), int(shape[axis]), scale, *ends[i :: len(axes)])
+        for i, (axis, (_, scale)) in enumerate(zip(axes, targets, strict=True))
     ]
-    return interpolated(x, stretches, method)
+    return _interpolated(x, resized_axes, method)
 
 
 @operator("Upsample", since=9)
-def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Any:
+def upsample(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
     if any(scale is not None and scale < 1 for scale in numbers(scales, "scales")):
         raise InvalidValueError(f"'scales' must be 1 or more, found {numbers(scales, 'scales')}.")
     return resize_by_scales(x, scales, mode=mode)
 
 
 @operator("Resize", since=10)
-def resize_by_scales(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Any:
-    method = Method(mode, "asymmetric", rounding=None)
+def resize_by_scales(x: Tensor, scales: Tensor, *, mode: str = "nearest") -> Tensor:
+    method = Interpolation(mode, "asymmetric", rounding=None)
     return _resized(x, range(x.ndim), _by_scales(x.shape, scales), method)
 
 
@@ -271,9 +277,9 @@ def resize(
     keep_aspect_ratio_policy: str = "stretch",
     mode: str = "nearest",
     nearest_mode: str = "round_prefer_floor",
-) -> Any:
+) -> Tensor:
     policy = keep_aspect_ratio_policy
-    one_of(policy, ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy")
+    require_one_of(policy, ("stretch", "not_larger", "not_smaller"), "keep_aspect_ratio_policy")
     require(x.ndim > 0, "'X' needs an axis, found a 0-dim tensor.")
     chosen = wrap_axes(axes or range(x.ndim), x.ndim, "axes")
     lens = [x.shape[axis] for axis in chosen]
@@ -285,7 +291,7 @@ def resize(
     else:
         raise InvalidValueError("it needs either 'scales' or 'sizes', and not both.")
     details = cubic_coeff_a, bool(antialias), bool(exclude_outside), extrapolation_value
-    method = Method(mode, coordinate_transformation_mode, nearest_mode, *details)
+    method = Interpolation(mode, coordinate_transformation_mode, nearest_mode, *details)
     return _resized(x, chosen, targets, method, roi)
 
 

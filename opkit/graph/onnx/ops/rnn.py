@@ -5,22 +5,24 @@ The three layers share one loop over time, and differ in the cell that it calls 
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from opkit.core.conditions import require
 from opkit.core.dims import Dim
 from opkit.core.dtypes import int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import numbers
 from opkit.graph.onnx.ops.activations import hard_sigmoid, softplus, softsign, thresholded_relu
-from opkit.graph.onnx.ops.common import expect, holds_nothing, one_of, zeros
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import is_meta_or_empty, require_one_of, require_shape, zeros
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 Floats = Sequence[float] | None
+# X, W and R, then the optional B, sequence_lens and P.
+Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
-# A function of x, and the defaults of the alpha and beta that it takes as well.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
+# Each activation, with the defaults for its alpha and beta if it takes them.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (lambda x: aten.relu(x), ()),
     "tanh": (lambda x: aten.tanh(x), ()),
     "sigmoid": (lambda x: aten.sigmoid(x), ()),
@@ -36,28 +38,28 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Any], tuple[float, ...]]] = {
 
 
 class Cell(NamedTuple):
-    """A step from the states to the next, its number of gates and its usual activations."""
+    """One kind of layer: its step from states to states, its gates and its default activations."""
 
-    step: Callable[..., list[Any]]
+    step: Callable[..., list[Tensor]]
     gates: int
     activations: list[str]
 
 
 class Weights(NamedTuple):
-    """All that a cell needs for one direction, but for the input's share of its gates."""
+    """What a cell needs for one direction. The input's part of the gates is computed beforehand."""
 
-    recurrence: Any
-    bias: Any  # of the recurrence
-    peepholes: Any
-    activations: list[Callable[[Any], Any]]
-    clipped: Callable[[Any], Any]
+    recurrence: Tensor
+    bias: Tensor  # of the recurrence
+    peepholes: Tensor
+    activations: list[Callable[[Tensor], Tensor]]
+    clipped: Callable[[Tensor], Tensor]
 
 
-def rnn_cell(x: Any, states: list[Any], w: Weights) -> list[Any]:
+def rnn_cell(x: Tensor, states: list[Tensor], w: Weights) -> list[Tensor]:
     return [w.activations[0](w.clipped(x + states[0] @ w.recurrence.t() + w.bias))]
 
 
-def gru_cell(x: Any, states: list[Any], w: Weights, linear_before_reset: int) -> list[Any]:
+def gru_cell(x: Tensor, states: list[Tensor], w: Weights, linear_before_reset: int) -> list[Tensor]:
     (h,), (f, g), size = states, w.activations, states[0].shape[1]
     gates = x[:, : 2 * size] + h @ w.recurrence[: 2 * size].t() + w.bias[: 2 * size]
     update, reset = aten.split(f(w.clipped(gates)), size, 1)
@@ -66,7 +68,7 @@ def gru_cell(x: Any, states: list[Any], w: Weights, linear_before_reset: int) ->
     return [(1 - update) * g(w.clipped(x[:, 2 * size :] + memory)) + update * h]
 
 
-def lstm_cell(x: Any, states: list[Any], w: Weights, input_forget: int) -> list[Any]:
+def lstm_cell(x: Tensor, states: list[Tensor], w: Weights, input_forget: int) -> list[Tensor]:
     (h, c), (f, g, squash), size = states, w.activations, states[0].shape[1]
     to_input, to_output, to_forget, to_cell = aten.split(x + h @ w.recurrence.t() + w.bias, size, 1)
     peep_input, peep_output, peep_forget = aten.split(w.peepholes, size)
@@ -78,21 +80,25 @@ def lstm_cell(x: Any, states: list[Any], w: Weights, input_forget: int) -> list[
 
 def activations_of(
     names: Sequence[str], alphas: Floats, betas: Floats
-) -> list[Callable[[Any], Any]]:
+) -> list[Callable[[Tensor], Tensor]]:
     """Each function takes the next alpha and beta, if it has a use for them."""
     found, supplies = [], (iter(alphas or ()), iter(betas or ()))
     for name in names:
-        one_of(name.lower(), _ACTIVATIONS, "activations")
+        require_one_of(name.lower(), _ACTIVATIONS, "activations")
         function, defaults = _ACTIVATIONS[name.lower()]
         values = list(map(next, supplies, defaults))
         found.append(functools.partial(lambda f, values, x: f(x, *values), function, values))
     return list(found)
 
 
-def _walk(
-    cell: Callable[..., list[Any]], gates: Any, states: list[Any], lens: Any, backwards: bool
-) -> list[Any]:
-    """Every step's output, then the last states. A sequence that has ended stands still."""
+def _over_time(
+    cell: Callable[..., list[Tensor]],
+    gates: Tensor,
+    states: list[Tensor],
+    lens: Tensor | None,
+    backwards: bool,
+) -> list[Tensor]:
+    """The outputs of all steps, then the last states. A sequence that has ended keeps its state."""
     steps = range(gates.shape[0])
     outputs = []
     for step in reversed(steps) if backwards else steps:
@@ -110,8 +116,8 @@ def _walk(
 
 def _layer(
     cell: Cell,
-    operands: tuple[Any, ...],
-    initial: dict[str, Any],
+    operands: Operands,
+    initial: dict[str, Tensor | None],
     activation_alpha: Floats,
     activation_beta: Floats,
     activations: Sequence[str] | None,
@@ -119,53 +125,59 @@ def _layer(
     direction: str,
     hidden_size: int | None,
     layout: int,
-) -> list[Any]:
+) -> list[Tensor]:
     (x, weight, recurrence, bias, lens, peepholes), (step, gates, defaults) = operands, cell
-    one_of(direction, ("forward", "reverse", "bidirectional"), "direction")
+    require_one_of(direction, ("forward", "reverse", "bidirectional"), "direction")
     require(
         x.ndim == recurrence.ndim == 3, f"'X' {x.shape} and 'R' {recurrence.shape} need 3 axes."
     )
-    ways, size = 1 + (direction == "bidirectional"), hidden_size or recurrence.shape[2]
+    directions, size = 1 + (direction == "bidirectional"), hidden_size or recurrence.shape[2]
     x = x.transpose(0, 1) if layout else x
     steps, batch, features = x.shape
-    expect(weight, (ways, gates * size, features), "W")
-    expect(recurrence, (ways, gates * size, size), "R")
-    expect(bias, (ways, 2 * gates * size), "B")
-    expect(lens, (batch,), "sequence_lens")
-    expect(peepholes, (ways, 3 * size), "P")
+    require_shape(weight, (directions, gates * size, features), "W")
+    require_shape(recurrence, (directions, gates * size, size), "R")
+    require_shape(bias, (directions, 2 * gates * size), "B")
+    require_shape(lens, (batch,), "sequence_lens")
+    require_shape(peepholes, (directions, 3 * size), "P")
     for name, state in initial.items():
-        expect(state, (batch, ways, size) if layout else (ways, batch, size), name)
-    functions = activations_of(activations or defaults * ways, activation_alpha, activation_beta)
-    if len(functions) not in (len(defaults) * ways, 2 if gates == 1 else 0):
-        raise InvalidValueError(f"'activations' needs {len(defaults) * ways}, found {activations}.")
+        require_shape(
+            state, (batch, directions, size) if layout else (directions, batch, size), name
+        )
+    functions = activations_of(
+        activations or defaults * directions, activation_alpha, activation_beta
+    )
+    if len(functions) not in (len(defaults) * directions, 2 if gates == 1 else 0):
+        raise InvalidValueError(
+            f"'activations' needs {len(defaults) * directions}, found {activations}."
+        )
 
-    def one_way(way: int) -> list[Any]:
-        def part(tensor: Any, *shape: Dim) -> Any:
-            return (zeros(shape, x) if tensor is None else tensor[way]).to(widened(x.dtype))
+    def one_direction(index: int) -> list[Tensor]:
+        def part(tensor: Tensor | None, *shape: Dim) -> Tensor:
+            return (zeros(shape, x) if tensor is None else tensor[index]).to(widened(x.dtype))
 
         before, after = aten.split(part(bias, 2 * gates * size), gates * size)
-        own = functions[way * len(defaults) :][: len(defaults)]
+        own = functions[index * len(defaults) :][: len(defaults)]
         clipped = (lambda t: t) if clip is None else (lambda t: aten.clamp(t, -clip, clip))
         w = Weights(part(recurrence), after, part(peepholes, 3 * size), own, clipped)
         given = [s.transpose(0, 1) if layout and s is not None else s for s in initial.values()]
         states = [part(state, batch, size) for state in given]
         inputs = x.to(widened(x.dtype)) @ part(weight).t() + before
-        backwards = way == 1 or direction == "reverse"
-        return _walk(functools.partial(step, w=w), inputs, states, _column(lens, steps), backwards)
+        backwards = index == 1 or direction == "reverse"
+        ends = None if lens is None else _sequence_lengths(lens, steps)
+        return _over_time(functools.partial(step, w=w), inputs, states, ends, backwards)
 
-    shape = (steps, ways, batch, size)
-    if holds_nothing(shape, x):
+    shape = (steps, directions, batch, size)
+    if is_meta_or_empty(shape, x):
         y, *last = zeros(shape, x), *(zeros(shape[1:], x) for _ in initial)
     else:
-        both = zip(*map(one_way, range(ways)), strict=True)
+        both = zip(*map(one_direction, range(directions)), strict=True)
         y, *last = (aten.stack(list(each), -3).to(x.dtype) for each in both)
     return [y.permute(2, 0, 1, 3), *(s.transpose(0, 1) for s in last)] if layout else [y, *last]
 
 
-def _column(lens: Any, steps: int) -> Any:
-    if lens is None:
-        return None
-    found: Any = numbers(lens, "sequence_lens")
+def _sequence_lengths(lens: Tensor, steps: Dim) -> Tensor:
+    """The checked lengths as a column, with a row for each sequence."""
+    found = lens.tolist()
     if not 0 <= min(found) <= max(found) <= steps:
         raise InvalidValueError(f"'sequence_lens' must be from 0 to {steps}, found {list(found)}.")
     return lens.to(int64).unsqueeze(1)
@@ -187,7 +199,7 @@ def rnn(
     direction: str = "forward",
     hidden_size: int | None = None,
     layout: int = 0,
-) -> Any:
+) -> list[Tensor]:
     cell = Cell(rnn_cell, 1, ["Tanh"])
     operands = x, weight, recurrence, bias, lens, None
     options = activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout
@@ -211,7 +223,7 @@ def gru(
     hidden_size: int | None = None,
     layout: int = 0,
     linear_before_reset: int = 0,
-) -> Any:
+) -> list[Tensor]:
     cell = Cell(
         functools.partial(gru_cell, linear_before_reset=linear_before_reset), 3, ["Sigmoid", "Tanh"]
     )
@@ -239,7 +251,7 @@ def lstm(
     hidden_size: int | None = None,
     layout: int = 0,
     input_forget: int = 0,
-) -> Any:
+) -> list[Tensor]:
     cell = Cell(
         functools.partial(lstm_cell, input_forget=input_forget), 4, ["Sigmoid", "Tanh", "Tanh"]
     )
@@ -249,14 +261,14 @@ def lstm(
 
 
 @operator("ReverseSequence", since=10)
-def reverse_sequence(x: Any, lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Any:
-    one_of((batch_axis, time_axis), [(1, 0), (0, 1)], "batch_axis and time_axis")
+def reverse_sequence(x: Tensor, lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    require_one_of((batch_axis, time_axis), [(1, 0), (0, 1)], "batch_axis and time_axis")
     require(x.ndim > 1, f"'input' needs a batch and a time axis, found shape {x.shape}.")
-    expect(lens, (x.shape[batch_axis],), "sequence_lens")
-    if holds_nothing(x.shape, x):
+    require_shape(lens, (x.shape[batch_axis],), "sequence_lens")
+    if is_meta_or_empty(x.shape, x):
         return zeros(x.shape, x)
     ends, steps = (
-        _column(lens, x.shape[time_axis]),
+        _sequence_lengths(lens, x.shape[time_axis]),
         aten.arange(x.shape[time_axis], device=x.device),
     )
     places = aten.where(steps < ends, ends - 1 - steps, steps).permute(batch_axis, time_axis)

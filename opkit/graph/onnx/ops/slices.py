@@ -4,7 +4,6 @@ import functools
 import itertools
 import operator as python
 from collections.abc import Sequence
-from typing import Any
 
 from opkit.core.conditions import fresh_dim, known, require, require_equal, wrap_axes
 from opkit.core.dims import (
@@ -27,23 +26,31 @@ from opkit.graph.contents import (
     partial_elements,
     unknown_length,
 )
-from opkit.graph.onnx.ops.common import given_shape, of_rank, one_axis, require_list
-from opkit.graph.onnx.ops.table import aten, operator
+from opkit.graph.onnx.ops.common import (
+    axis_of,
+    known_ints,
+    require_list,
+    shape_operand,
+    unknown_shape,
+)
+from opkit.graph.onnx.ops.table import operator
+from opkit.kernels.typed import aten
 
 _BEYOND = 2**62  # exporters write "to the end" as a number near the limits of int64
-_MOST_CHOICES = 8  # inputs of a Concat among which an expression chooses a length
-_TO_THE_END = (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so whichever way the step goes
+_MAX_CHOICES = 8  # inputs of a Concat among which an expression chooses a length
+_TO_THE_END = (2**31 - 1, 2**63 - 1)  # ONNX Runtime reads these so for a negative step too
 
 _MODES = ("constant", "edge", "reflect", "wrap")
 
-Widths = list[tuple[Any, Any]]  # before and after, for every axis
+Operand = Sequence[Dim | None]  # its elements, with None for each that is unknown
+Widths = list[tuple[Dim | None, Dim | None]]  # before and after, for every axis
 
 
 @operator("Slice")
 def slice_(
-    data: Tensor, *, starts: Sequence[Any], ends: Sequence[Any], axes: Sequence[Any] | None = None
-) -> Any:
-    return _sliced(data, starts, ends, axes, None)
+    data: Tensor, *, starts: Sequence[int], ends: Sequence[int], axes: Sequence[int] = ()
+) -> Tensor:
+    return _sliced(data, starts, ends, axes, ())
 
 
 @operator("Slice", since=10)
@@ -53,18 +60,21 @@ def slice_by_inputs(
     ends: Tensor,
     axes: Tensor | None = None,
     steps: Tensor | None = None,
-) -> Any:
-    operands: dict[str, Any] = {"starts": starts, "ends": ends, "axes": axes, "steps": steps}
-    for name, tensor in operands.items():
+) -> Tensor:
+    found: dict[str, Operand] = {}
+    for name, tensor in {"starts": starts, "ends": ends, "axes": axes, "steps": steps}.items():
         if tensor is not None and not isinstance(require_list(tensor, name).shape[0], int):
-            return of_rank(data.ndim, data, name)
-        operands[name] = None if tensor is None else partial_elements(tensor, name)
-    if not all(isinstance(axis, int) for axis in operands["axes"] or ()):
-        return of_rank(data.ndim, data, "axes")
-    return _sliced(data, **operands)
+            return unknown_shape(data.ndim, data, name)
+        found[name] = () if tensor is None else partial_elements(tensor, name)
+    chosen = [axis for axis in found["axes"] if isinstance(axis, int)]
+    if len(chosen) < len(found["axes"]):
+        return unknown_shape(data.ndim, data, "axes")
+    return _sliced(data, found["starts"], found["ends"], chosen, found["steps"])
 
 
-def _sliced(data: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:
+def _sliced(
+    data: Tensor, starts: Operand, ends: Operand, axes: Sequence[int], steps: Operand
+) -> Tensor:
     require(data.ndim > 0, "a 0-dim tensor cannot be sliced.")
     axes, steps = axes or range(len(starts)), steps or [1] * len(starts)
     counts = [len(each) for each in (starts, ends, axes, steps)]
@@ -74,12 +84,13 @@ def _sliced(data: Tensor, starts: Any, ends: Any, axes: Any, steps: Any) -> Any:
     return data
 
 
-def _slice_axis(data: Tensor, axis: int, start: Any, end: Any, step: Any) -> Any:
+def _slice_axis(
+    data: Tensor, axis: int, start: Dim | None, end: Dim | None, step: Dim | None
+) -> Tensor:
     length = data.shape[axis]
     require(step is None or step != 0, "a step cannot be 0.")
-    missing = [name for name, n in (("starts", start), ("ends", end)) if n is None]
-    if missing or step is None or not isinstance(step > 0, bool):
-        count = unknown_length(missing[0] if missing else "steps")
+    if start is None or end is None or step is None or not isinstance(step > 0, bool):
+        count = unknown_length("starts" if start is None else "ends" if end is None else "steps")
         require(count <= length, "a slice cannot grow.")
         return StandIn(replaced(data.shape, axis, count), data.dtype)
     if isinstance(end, int) and end in _TO_THE_END:
@@ -102,8 +113,8 @@ def _clamped(place: Dim, length: Dim, least: int, most: Dim) -> Dim:
 
 
 @operator("Split", since=2)
-def split(x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[Dim] = ()) -> Any:
-    axis = one_axis(x, axis)
+def split(x: Tensor, *, outputs: int, axis: int = 0, split: Sequence[Dim] = ()) -> list[Tensor]:
+    axis = axis_of(x, axis)
     length = x.shape[axis]
     if not split:
         problem = f"axis {axis} of {x.shape} does not split into {outputs} equal parts."
@@ -121,30 +132,30 @@ def split_by_input(
     outputs: int,
     axis: int = 0,
     num_outputs: int | None = None,
-) -> Any:
-    lens: Sequence[Dim] = () if sizes is None else given_shape(sizes, "split")
+) -> list[Tensor]:
+    lens: Sequence[Dim] = () if sizes is None else shape_operand(sizes, "split")
     if num_outputs is not None:
         require(not lens, "it takes 'split' or 'num_outputs', not both.")
         require_equal(num_outputs, outputs, "'num_outputs' and the number of outputs")
-        length = x.shape[one_axis(x, axis)]
+        length = x.shape[axis_of(x, axis)]
         size = (length + outputs - 1) // outputs
         lens = [size] * (outputs - 1) + [length - size * (outputs - 1)]
     return split(x, outputs=outputs, axis=axis, split=lens)
 
 
 @operator("Concat", since=4)
-def concat(*inputs: Tensor, axis: int) -> Any:
-    """ONNX Runtime lets a tensor's other lengths differ where it adds no element to the result."""
+def concat(*inputs: Tensor, axis: int) -> Tensor:
+    """ONNX Runtime lets an input's other lengths differ if it adds no element to the result."""
     shapes = [tensor.shape for tensor in inputs]
     for shape in shapes:
         if len(shape) != len(shapes[0]):
             raise ShapeError(f"shapes {shapes[0]} and {shape} must have the same rank.")
-    axis = one_axis(inputs[0], axis)
+    axis = axis_of(inputs[0], axis)
     if not _agree(shapes, axis):
         _require_all_joinable(shapes, axis)
     if _agree(shapes, axis):
         return aten.cat(list(inputs), axis)
-    lens = replaced(_first_filled(shapes, axis), axis, total([shape[axis] for shape in shapes]))
+    lens = replaced(_first_nonempty(shapes, axis), axis, total([shape[axis] for shape in shapes]))
     filled = [tensor for tensor in inputs if not known(tensor.descriptor.numel == 0)]
     if filled and all(known(tensor.descriptor.numel > 0) for tensor in filled):
         return aten.reshape(aten.cat(filled, axis), lens)
@@ -168,16 +179,16 @@ def _are_empty(*shapes: Shape) -> Truth:
     return functools.reduce(python.and_, (product(shape) == 0 for shape in shapes))
 
 
-def _first_filled(shapes: list[Shape], axis: int) -> Shape:
-    """The lengths beside `axis` of the first shape that has elements, or else of the very first."""
-    # If one that has length on the axis is empty, so are all that may join it.
+def _first_nonempty(shapes: list[Shape], axis: int) -> Shape:
+    """The shape of the first input that has elements, or of the very first if none has any."""
+    # If an input is empty although its length on the axis is not 0, then all the others are too.
     last = next((i for i, shape in enumerate(shapes) if known(shape[axis] > 0)), len(shapes))
     choices = shapes[: last + 1]
     lens = list(shapes[0])
     for other in (other for other in range(len(lens)) if other != axis):
         if all(known(shape[other] == lens[other]) for shape in choices):
             continue
-        if len(choices) > _MOST_CHOICES:
+        if len(choices) > _MAX_CHOICES:
             lens[other] = fresh_dim(
                 "a length is that of the first of many inputs to have elements."
             )
@@ -201,7 +212,7 @@ def _require_joinable(a: Shape, b: Shape, axis: int, is_excused: Truth) -> None:
 
 
 @operator("Pad", since=2)
-def pad(data: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Any:
+def pad(data: Tensor, *, pads: Sequence[int], mode: str = "constant", value: float = 0.0) -> Tensor:
     return _padded(data, _widths(data, pads, range(data.ndim)), mode, value)
 
 
@@ -213,18 +224,18 @@ def pad_by_inputs(
     axes: Tensor | None = None,
     *,
     mode: str = "constant",
-) -> Any:
+) -> Tensor:
     for name, operand in (("pads", pads), ("axes", axes)):
         if operand is not None and not isinstance(operand.descriptor.numel, int):
-            return of_rank(data.ndim, data, name)
-    chosen: Any = range(data.ndim) if axes is None else numbers(axes, "axes")
-    if None in chosen:
-        return of_rank(data.ndim, data, "axes")
-    filler: float | None = 0
+            return unknown_shape(data.ndim, data, name)
+    chosen = range(data.ndim) if axes is None else known_ints(axes, "axes")
+    if chosen is None:
+        return unknown_shape(data.ndim, data, "axes")
+    fill: float | None = 0
     if value is not None and mode == "constant":
         require(value.descriptor.numel == 1, f"'constant_value' is one number, not {value.shape}.")
-        filler = numbers(aten.reshape(value, []), "constant_value")[0]
-    return _padded(data, _widths(data, partial_elements(pads, "pads"), chosen), mode, filler)
+        fill = numbers(aten.reshape(value, []), "constant_value")[0]
+    return _padded(data, _widths(data, partial_elements(pads, "pads"), chosen), mode, fill)
 
 
 def _widths(data: Tensor, pads: Sequence[Dim | None], axes: Sequence[int]) -> Widths:
@@ -236,23 +247,26 @@ def _widths(data: Tensor, pads: Sequence[Dim | None], axes: Sequence[int]) -> Wi
     return widths
 
 
-def _padded(data: Tensor, widths: Widths, mode: str, filler: float | None) -> Any:
+def _padded(data: Tensor, widths: Widths, mode: str, fill: float | None) -> Tensor:
+    """A negative width crops first, and what is left is padded."""
     if mode not in _MODES:
         raise InvalidValueError(f"'mode' must be one of {list(_MODES)}, found {mode!r}.")
     lens = tuple(_length(data, axis, *pair, mode) for axis, pair in enumerate(widths))
-    flat = [width for pair in reversed(widths) for width in pair]
-    if filler is None or not all(n is not None and isinstance(n >= 0, bool) for n in flat):
+    pairs = [(a, b) for a, b in widths if a is not None and b is not None]
+    flat = [width for pair in reversed(pairs) for width in pair]
+    are_signs_known = len(pairs) == len(widths) and all(isinstance(n >= 0, bool) for n in flat)
+    if fill is None or not are_signs_known:
         return StandIn(lens, data.dtype)
     if mode != "constant":
-        return _repeating(data, widths, mode, lens)
+        return _padded_from_data(data, pairs, mode, lens)
     # In two steps, since a cut may reach into the padding at the other end.
     for step in ([maximum(n, 0) for n in flat], [minimum(n, 0) for n in flat]):
         if not all(known(width == 0) for width in step):
-            data = aten.constant_pad_nd(data, step, filler)
+            data = aten.constant_pad_nd(data, step, fill)
     return data
 
 
-def _length(data: Tensor, axis: int, before: Any, after: Any, mode: str) -> Dim:
+def _length(data: Tensor, axis: int, before: Dim | None, after: Dim | None, mode: str) -> Dim:
     if before is None or after is None:
         return unknown_length("pads")
     length, where = data.shape[axis], f"axis {axis} of {data.shape}"
@@ -268,7 +282,10 @@ def _length(data: Tensor, axis: int, before: Any, after: Any, mode: str) -> Dim:
     return padded
 
 
-def _repeating(data: Tensor, widths: Widths, mode: str, lens: Shape) -> Any:
+def _padded_from_data(
+    data: Tensor, widths: list[tuple[Dim, Dim]], mode: str, lens: Shape
+) -> Tensor:
+    """The modes "edge", "reflect" and "wrap", which gather the padding from the input."""
     if not known(data.descriptor.numel > 0):
         return aten.empty(lens, dtype=data.dtype, device=data.device)
     for axis, (before, after) in enumerate(widths):
