@@ -1,6 +1,5 @@
 """Storage: the bytes that a tensor and all its views share."""
 
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,17 +8,19 @@ from opkit.core.devices import Device, address_of
 from opkit.core.dims import Dim
 from opkit.core.dtypes import Array, tensor_dtype, uint8
 from opkit.core.errors import AllocationError, DeviceError, ShapeError
+from opkit.core.locks import cached_property
 
 
 class Storage:
     """A device's buffer. `version` counts writes, so that autograd can notice them."""
+
+    version = 0
 
     def __init__(self, device: Device, buffer: Any, nbytes: Dim, writable: bool = True) -> None:
         self.device = device
         self.buffer = buffer
         self.nbytes = nbytes
         self.writable = writable
-        self.version = 0
 
     @cached_property
     def address(self) -> int:
@@ -52,7 +53,7 @@ class Storage:
         start, other_start = self.address, other.address
         if not (start and other_start):
             return self is other
-        return bool(-other.nbytes < other_start - start < self.nbytes)
+        return -other.nbytes < other_start - start < self.nbytes  # type: ignore[return-value,unused-ignore]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _restored, (self.device, self.buffer, self.nbytes)
@@ -69,12 +70,13 @@ def _restored(device: Device, buffer: Any, nbytes: Dim) -> Storage:
 
 def allocate(device: Device, nbytes: Dim) -> Storage:
     """New storage, with whatever bytes the memory held before."""
-    if device.memory is None:
+    memory = device.memory
+    if memory is None:
         return Storage(device, None, nbytes)
     if not isinstance(nbytes, int):
         raise ShapeError(f"cannot allocate {nbytes} bytes: symbolic lengths need device='meta'.")
     try:
-        return Storage(device, device.memory.allocate(nbytes), nbytes)
+        return Storage(device, memory.allocate(nbytes), nbytes)
     except AllocationError:  # the backend has said it better
         raise
     except (MemoryError, ValueError, OverflowError):

@@ -4,24 +4,24 @@ A call stays one node. Its body is a graph apart, so the model's values are the 
 """
 
 import functools
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from opkit.core.devices import META
 from opkit.core.dtypes import DType, float32
 from opkit.core.errors import GraphError, UndecidedError
+from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn
-from opkit.graph.ir import Graph
+from opkit.graph.inference.subgraphs import Body
+from opkit.graph.ir.fake_tensor import FakeTensor
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.ops.common import upcast
-from opkit.graph.shapes import TensorShape
-from opkit.graph.subgraphs import Body
 
 if TYPE_CHECKING:
     from onnx.defs import OpSchema
 
-_lock = threading.RLock()  # models share ONNX's bodies, and inference writes shapes on them
+_lock = new_lock()  # models share ONNX's bodies, and inference writes shapes on them
 
 
 class LocalFunction:
@@ -61,7 +61,7 @@ def _called(graph: Graph, inputs: Sequence[Tensor | None], device: str) -> list[
 
 def _kept(shape: Any, why: str) -> Tensor | Lost:
     if shape is not None and shape.dims is not None and shape.dtype is not None:
-        return StandIn(shape.dims, shape.dtype, shape.contents)
+        return FakeTensor(shape.dims, shape.dtype, shape.contents)
     lost = Lost(None)
     lost.why = why
     return lost

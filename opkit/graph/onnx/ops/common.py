@@ -21,8 +21,8 @@ from opkit.core.dims import (
 from opkit.core.dtypes import DType, int64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import (
-    StandIn,
+from opkit.graph.ir.fake_tensor import (
+    FakeTensor,
     lengths,
     numbers,
     unknown_length,
@@ -105,7 +105,7 @@ def dtype_of(code: int, attribute: str = "") -> DType:
 
 def unknown_shape(rank: int, like: Tensor, name: str) -> Tensor:
     """A result of known rank whose lengths all depend on the unknown operand `name`."""
-    return StandIn(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
+    return FakeTensor(tuple(unknown_length(name) for _ in range(rank)), like.dtype)
 
 
 def is_meta_or_empty(shape: Sequence[Dim], like: Tensor) -> bool:

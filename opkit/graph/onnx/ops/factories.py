@@ -8,12 +8,12 @@ from opkit.core.dims import Dim, maximum
 from opkit.core.dtypes import float64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.constants import Constant
-from opkit.graph.contents import contents_of, lengths, unknown_length
-from opkit.graph.element_rules import as_ratio
+from opkit.graph.inference.element_rules import as_ratio
+from opkit.graph.ir.fake_tensor import contents_of, lengths, unknown_length
+from opkit.graph.ir.nodes import Constant
+from opkit.graph.ir.shapes import Element, Ratio
 from opkit.graph.onnx.ops.common import as_float32, dtype_of, scalar, shape_operand
 from opkit.graph.onnx.ops.table import operator
-from opkit.graph.shapes import Element, Ratio
 from opkit.kernels.typed import aten
 
 _HAMMING_ALPHA, _HAMMING_BETA = as_float32(0.54), as_float32(0.46)

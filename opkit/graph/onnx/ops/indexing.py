@@ -8,7 +8,7 @@ from opkit.core.dims import Dim, replaced
 from opkit.core.dtypes import FLOATS, bool_, float64, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import StandIn, ends_of, is_followed, lengths, partial_elements
+from opkit.graph.ir.fake_tensor import FakeTensor, ends_of, is_small, lengths, partial_elements
 from opkit.graph.onnx.ops.common import (
     arange_along,
     aten_op,
@@ -27,7 +27,7 @@ _COMBINERS = {"mul": "mul", "max": "maximum", "min": "minimum"}
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(data, axis)
     length = data.shape[axis]
-    found = partial_elements(indices, "indices") if is_followed(indices.shape) else ()
+    found = partial_elements(indices, "indices") if is_small(indices.shape) else ()
     for index in (index for index in found if index is not None):
         problem = f"index {index} is outside axis {axis} of {data.shape}."
         require((index < length) & (index >= -length), problem)
@@ -143,7 +143,7 @@ def _scattered(data: Tensor, index: list[Tensor], updates: Tensor, reduction: st
     if reduction == "mean":
         return _scattered_mean(data, index, updates)
     if data.device == "meta":
-        return StandIn(data.shape, data.dtype)
+        return FakeTensor(data.shape, data.dtype)
     combine = aten_op(_COMBINERS[reduction])
     serial = aten.reshape(aten.arange(data.descriptor.numel, device=data.device), data.shape)
     targets, flat = aten.reshape(aten.index(serial, index), [-1]), aten.reshape(data, [-1])
@@ -230,9 +230,9 @@ def unique(
     axis = wrap_axis(axis, x.ndim, "axis")
     if device == "meta":
         count = fresh_dim("how many elements differ depends on the data.")
-        each = StandIn((count,), int64)
+        each = FakeTensor((count,), int64)
         shape = (*x.shape[:axis], count, *x.shape[axis + 1 :])
-        return StandIn(shape, x.dtype), each, StandIn((x.shape[axis],), int64), each
+        return FakeTensor(shape, x.dtype), each, FakeTensor((x.shape[axis],), int64), each
     firsts, groups = _unique_slices(
         aten.permute(x, [axis, *(a for a in range(x.ndim) if a != axis)])
     )

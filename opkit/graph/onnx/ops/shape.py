@@ -7,7 +7,7 @@ from opkit.core.conditions import broadcast, known, require, require_equal, wrap
 from opkit.core.dims import Dim, maximum, product, select
 from opkit.core.errors import InvalidValueError, UndecidedError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import partial_elements, tensor_of, unknown_length
+from opkit.graph.ir.fake_tensor import partial_elements, tensor_of, unknown_length
 from opkit.graph.onnx.ops.common import (
     is_meta_or_empty,
     known_ints,

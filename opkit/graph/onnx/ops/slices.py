@@ -20,8 +20,8 @@ from opkit.core.dims import (
 )
 from opkit.core.errors import InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
-from opkit.graph.contents import (
-    StandIn,
+from opkit.graph.ir.fake_tensor import (
+    FakeTensor,
     numbers,
     partial_elements,
     unknown_length,
@@ -92,7 +92,7 @@ def _slice_axis(
     if start is None or end is None or step is None or not isinstance(step > 0, bool):
         count = unknown_length("starts" if start is None else "ends" if end is None else "steps")
         require(count <= length, "a slice cannot grow.")
-        return StandIn(replaced(data.shape, axis, count), data.dtype)
+        return FakeTensor(replaced(data.shape, axis, count), data.dtype)
     if isinstance(end, int) and end in _TO_THE_END:
         end = _BEYOND if step > 0 else -_BEYOND
     if step > 0:
@@ -256,7 +256,7 @@ def _padded(data: Tensor, widths: Widths, mode: str, fill: float | None) -> Tens
     flat = [width for pair in reversed(pairs) for width in pair]
     are_signs_known = len(pairs) == len(widths) and all(isinstance(n >= 0, bool) for n in flat)
     if fill is None or not are_signs_known:
-        return StandIn(lens, data.dtype)
+        return FakeTensor(lens, data.dtype)
     if mode != "constant":
         return _padded_from_data(data, pairs, mode, lens)
     # In two steps, since a cut may reach into the padding at the other end.
