@@ -30,7 +30,7 @@ from opkit.graph.ir.graph import Graph, verify
 from opkit.graph.ir.nodes import Node, Value
 from opkit.graph.ir.shapes import NoShape, TensorShape
 from opkit.graph.onnx import dialect as _onnx_dialect  # noqa: F401  (it registers itself)
-from opkit.graph.onnx.ops.registered import register_onnx
+from opkit.graph.onnx.table import register_onnx
 
 __all__ = [
     "Graph",

@@ -12,7 +12,7 @@ from opkit.core.dims import SymDim
 from opkit.core.errors import GraphError
 from opkit.graph.ir.shapes import TensorShape, symbols
 from opkit.graph.onnx import external_data, files
-from opkit.graph.onnx.files import inside
+from opkit.graph.onnx.files import descendants
 from opkit.graph.onnx.importer import is_length_name
 
 Shapes: TypeAlias = Mapping[str, TensorShape | None]
@@ -44,7 +44,7 @@ def write_shapes(source: Path, shapes: Shapes, target: Path, resized: Collection
 
 def _check_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
     """The copy must find the same external weights, and must not take their place."""
-    tensors = (each for each in inside(model, onnx.TensorProto) if each.external_data)
+    tensors = (each for each in descendants(model, onnx.TensorProto) if each.external_data)
     for location in {external_data.entries(tensor)["location"] for tensor in tensors}:
         weights = external_data.real_path(source, location)
         if files.is_same_file(target, weights):
@@ -59,14 +59,14 @@ def _check_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
 
 
 def _forget_lengths(model: onnx.ModelProto, shapes: Shapes, resized: Container[str]) -> None:
-    """What was stored held for other input sizes. A name that owes nothing to them stays."""
+    """Clear the stored lengths, which held for other input sizes. Names of other lengths stay."""
     graph = model.graph
-    of_inputs = {dim.dim_param for info in graph.input for dim in inside(info, Dimension)}
+    of_inputs = {dim.dim_param for info in graph.input for dim in descendants(info, Dimension)}
     of_inputs.update(name for info in graph.input for name in symbols(shapes.get(info.name)))
     new_inputs = [info for info in graph.input if info.name in resized]
-    inner = (each for part in (*graph.node, *model.functions) for each in inside(part, Info))
+    inner = (each for part in (*graph.node, *model.functions) for each in descendants(part, Info))
     for info in (*new_inputs, *graph.output, *graph.value_info, *inner):
-        for dim in inside(info, Dimension):
+        for dim in descendants(info, Dimension):
             if dim.dim_param in of_inputs or not re.fullmatch(r"[\w ]+", dim.dim_param):
                 dim.ClearField("value")
 
@@ -97,13 +97,13 @@ class _Labels:
         return not length.symbols <= self.inputs
 
     def text(self, length: SymDim) -> str:
-        """A runtime takes equal texts for equal lengths, so ours must not pose as theirs."""
+        """A runtime takes equal names for equal lengths, so ours must differ from the model's."""
         text = str(length)
         return self._theirs.get(text, f"({text})" if text in self._taken else text)
 
 
 def _store(shape: TensorShape, info: Info, labels: _Labels) -> None:
-    """Where data decides a length, the model's author knew more, so what is stored stays."""
+    """Write a shape. A stored length that depends on data stays, since its author knew more."""
     stored = info.type.tensor_type
     if shape.dtype is not None:
         stored.elem_type = helper.np_dtype_to_tensor_dtype(shape.dtype)

@@ -1,12 +1,10 @@
 """The ONNX dialect: what the interpreter, inference and the compiler ask about an ONNX node."""
 
-import functools
 from collections.abc import Hashable, Iterable
-from typing import Any
 
 from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim, known
-from opkit.core.dims import Dim, select
+from opkit.core.dims import Dim, SymDim, select
 from opkit.core.errors import OpkitError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
@@ -21,10 +19,9 @@ from opkit.graph.ir.dialect import (
 from opkit.graph.ir.graph import subgraphs_of
 from opkit.graph.ir.nodes import ONNX, PULL, PUSH, Node, Value, is_a
 from opkit.graph.ir.shapes import TensorShape
-from opkit.graph.onnx.ops.bodies import LocalFunction
-from opkit.graph.onnx.ops.common import dtype_of
-from opkit.graph.onnx.ops.registered import registered
-from opkit.graph.onnx.ops.table import TAGS, CustomOp, OnnxOp, function_of, types_of
+from opkit.graph.onnx.calls import function_of
+from opkit.graph.onnx.schemas import dtype_of, schema_of, types_of
+from opkit.graph.onnx.table import TAGS, CustomOp, LocalFunction, OnnxOp, Output, registered
 
 _FIXED = {"tensor(int64)": dtypes.int64, "tensor(bool)": dtypes.bool_}
 _SHAPED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot", "If", "Loop")
@@ -36,7 +33,7 @@ class Onnx(TensorDialect):
     def function(self, node: Node) -> NodeFunction:
         function = function_of(node)
 
-        def call(*args: Tensor | None, device: str, **attributes: object) -> list[Any]:
+        def call(*args: Tensor | None, device: str, **attributes: object) -> list[Output]:
             inputs, options = with_bodies(node, args, attributes, device)
             return list(function(*inputs, **options, device=device))
 
@@ -67,7 +64,7 @@ class Onnx(TensorDialect):
     def operands(self, node: Node) -> dict[str, Value]:
         if not isinstance(node.op, OnnxOp):
             return {}
-        pairs = zip(_schema(node.op).inputs, node.arguments, strict=False)
+        pairs = zip(schema_of(node.op).inputs, node.arguments, strict=False)
         return {formal.name: value for formal, value in pairs if value is not None}
 
     def shape_depends_on_floats(self, node: Node) -> bool:
@@ -96,7 +93,7 @@ def is_registered(operators: Iterable[tuple[str, int]]) -> bool:
 
 def _partial_shapes(node: Node) -> list[TensorShape | None]:
     """For each output: its dtype, and its lengths where the input's do not matter."""
-    found: list[Any] = [None] * len(node.outputs)
+    found: list[dtypes.DType | None] = [None] * len(node.outputs)
     if isinstance(node.op, OnnxOp) and all(value.shape is not None for value in node.inputs):
         found = [_dtype(node, place) for place in range(len(node.outputs))]
     dims = _dims(node) if isinstance(node.op, OnnxOp) else None
@@ -106,40 +103,34 @@ def _partial_shapes(node: Node) -> list[TensorShape | None]:
 def _dims(node: Node) -> list[Dim] | None:
     if node.op_name in ("Size", "Shape") and node.inputs[0].shape is not None:
         return [] if node.op_name == "Size" else [fresh_dim("its input's rank is not known.")]
-    operand: Any = node.inputs[-1].shape if node.op_name == "Reshape" else None
-    if operand is None or operand.contents is None or len(operand.dims) != 1:
+    operand = node.inputs[-1].shape if node.op_name == "Reshape" else None
+    if operand is None or operand.contents is None or len(operand.dims or ()) != 1:
         return None
     least = 0 if node.attributes.get("allowzero") else 1
-    return [_given(length, least) for length in operand.contents]
+    return [_given(n if isinstance(n, int | SymDim) else None, least) for n in operand.contents]
 
 
-def _given(length: Any, least: int) -> Dim:
+def _given(length: Dim | None, least: int) -> Dim:
+    """A length in Reshape's 'shape'. One below `least` refers to the input's unknown lengths."""
     if length is not None and known(length >= least):
-        return length  # type: ignore[no-any-return]
+        return length
     unknown = fresh_dim("a length depends on those of its input, which are not known.")
     return unknown if length is None else select(length >= least, length, unknown)
 
 
-@functools.cache
-def _schema(op: OnnxOp) -> Any:
-    from onnx import defs
-
-    return defs.get_schema(op.name, op.opset)
-
-
-def _dtype(node: Node, place: int) -> Any:
+def _dtype(node: Node, place: int) -> dtypes.DType | None:
     """By ONNX's schema: the only one allowed, or that of an input with the same type variable."""
     if node.op_name == "Cast":
         try:
             return dtype_of(node.attributes["to"])
         except OpkitError:
             return None
-    inputs, outputs = _schema(node.op).inputs, _schema(node.op).outputs
+    inputs, outputs = schema_of(node.op).inputs, schema_of(node.op).outputs
     result = outputs[min(place, len(outputs) - 1)]
-    if len(allowed := types_of(result, _schema(node.op))) == 1:
+    if len(allowed := types_of(result, schema_of(node.op))) == 1:
         return _FIXED.get(min(allowed))
     for index, value in enumerate(node.arguments if result.is_homogeneous else ()):
         is_alike = inputs[min(index, len(inputs) - 1)].type_str == result.type_str
         if is_alike and value is not None and value.shape.dtype is not None:
-            return value.shape.dtype
+            return dtypes.tensor_dtype(value.shape.dtype)
     return None

@@ -14,7 +14,7 @@ from opkit.core.dtypes import DType
 from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
 
-_MOST_MAPPED = 128  # files of one model. Each map holds a file open, and a process may have few
+_MAX_MAPPED = 128  # files of one model. Each map uses one of the process's file descriptors
 
 
 def entries(tensor: onnx.TensorProto) -> dict[str, str]:
@@ -28,7 +28,7 @@ def real_path(model: Path, location: str) -> Path:
 
 
 def is_allowed(model: Path, location: str) -> bool:
-    """Whether the file lies in the model's folder, or in the one that the model is a link into.
+    """Whether the file lies in the model's folder or, if the model is a link, in its target's.
 
     The second is ONNX Runtime's rule for Hugging Face's cache, where both are links into blobs/.
     """
@@ -61,9 +61,9 @@ class DataFile:
         self._map: mmap.mmap | None = None
 
     def check(self) -> None:
-        """A map shows what is written to its file, and reading past a new end kills the process."""
+        """Raise if the mapped file has changed. Reading past its new end would kill the process."""
         then, now = self._version, self._map is not None and _version(self._path)
-        if then and now and now != then and now.inode == then.inode:  # else the old file lives on
+        if then and now and now != then and now.inode == then.inode:  # a replaced file stays mapped
             raise self._changed()
 
     def _changed(self) -> GraphError:
@@ -73,7 +73,7 @@ class DataFile:
         )
 
     def tensor(self, proto: onnx.TensorProto, dtype: DType) -> Tensor:
-        """Read-only where it is mapped."""
+        """The tensor's data. It is read-only if it is mapped."""
         try:
             return from_numpy(self._array(proto, dtype).reshape(proto.dims))
         except GraphError:
@@ -127,6 +127,6 @@ class DataFiles:
     def of(self, tensor: onnx.TensorProto) -> DataFile:
         location = entries(tensor)["location"]
         if location not in self._files:
-            is_mapped = len(self._files) < _MOST_MAPPED
+            is_mapped = len(self._files) < _MAX_MAPPED
             self._files[location] = DataFile(self._model, location, is_mapped)
         return self._files[location]

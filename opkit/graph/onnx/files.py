@@ -1,4 +1,4 @@
-"""Reading an ONNX file, binary or text, and writing one whole or not at all."""
+"""Reading an ONNX file, binary or text, and writing one atomically."""
 
 import io
 import os
@@ -45,7 +45,7 @@ _NUMBER_ERRORS = (ValueError, IndexError, RuntimeError)
 
 
 class ModelFile(NamedTuple):
-    """A model without its external weights, and what else is to be known about its file."""
+    """A model without its external weights, and the file that it came from."""
 
     path: Path
     model: onnx.ModelProto
@@ -128,7 +128,7 @@ def _format_of_text(code: str) -> str:
 
 def _from_text(text: str, form: str) -> onnx.ModelProto:
     try:
-        with warnings.catch_warnings(action="ignore"):  # that ONNX's text is experimental
+        with warnings.catch_warnings(action="ignore"):  # onnx warns that its text is experimental
             return serialization.registry.get(form).deserialize_proto(text, onnx.ModelProto())
     except (*_PARSE_ERRORS, *_NUMBER_ERRORS, DecodeError) as error:
         said = error.args[0] if error.args else ""
@@ -136,18 +136,18 @@ def _from_text(text: str, form: str) -> onnx.ModelProto:
         raise GraphError(f"its text does not parse: {' '.join(words)[:300].rstrip('.')}.") from None
 
 
-def inside(message: Message, kind: type[Part]) -> Iterator[Part]:
+def descendants(message: Message, kind: type[Part]) -> Iterator[Part]:
     """Every message of that kind, at any depth below `message`."""
     for field, value in () if isinstance(message, onnx.TensorProto) else message.ListFields():
         if field.message_type is not None:
             for child in [value] if isinstance(value, Message) else value:
                 if isinstance(child, kind):
                     yield child
-                yield from inside(child, kind)
+                yield from descendants(child, kind)
 
 
 def is_same_file(a: Path, b: Path) -> bool:
-    """Also through links, and where neither exists yet."""
+    """Whether two paths name one file. This follows links, and the file need not exist."""
     with suppress(OSError):
         return a.samefile(b)
     return os.path.realpath(a) == os.path.realpath(b)
@@ -183,7 +183,7 @@ def _serialized(model: onnx.ModelProto, form: str) -> bytes:
 
 
 def _difference(a: Message, b: Message, place: str = "model") -> str | None:
-    """The first part of `a` that `b` does not have alike. A default counts as left out."""
+    """The first field in which `a` and `b` differ. A default value equals an omitted one."""
     if a.SerializeToString() == b.SerializeToString():
         return None
     if len(unknown_fields.UnknownFieldSet(a)):
@@ -219,12 +219,12 @@ def _with_raw_data(tensor: onnx.TensorProto) -> onnx.TensorProto:
 
 
 def _replace(target: Path, data: bytes) -> None:
-    """Written aside and renamed, so never left half done."""
+    """Write a temporary file and rename it, so that the target is never left half written."""
     if os.path.lexists(target) and not target.is_file():
         raise GraphError("it is not a regular file.")
     old = target.stat() if target.exists() else None
     if old and not (old.st_mode & 0o222 and os.access(target, os.W_OK)):
-        raise GraphError("it is read-only.")  # which would not stop a rename
+        raise GraphError("it is read-only.")  # a rename would replace it all the same
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with partial.open("xb") as file:

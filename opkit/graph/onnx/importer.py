@@ -1,10 +1,15 @@
-"""From an ONNX model to a graph. Of the stored shapes, only the inputs' are built upon."""
+"""From an ONNX model to a graph.
+
+Inference starts from the shapes of the inputs alone. The shapes that a file stores for other values
+are kept only to be compared with the inferred ones.
+"""
 
 import copy
+import functools
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 import onnx
@@ -12,23 +17,47 @@ from onnx import checker, defs, helper, numpy_helper
 
 from opkit.core import dtypes
 from opkit.core.creation import tensor
-from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError, did_you_mean
+from opkit.core.errors import (
+    ArgumentError,
+    GraphError,
+    OpkitError,
+    UndecidedError,
+    UnsupportedError,
+    did_you_mean,
+)
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.graph import Declared, Fixed, Graph, Signature, identifier, unused_name
 from opkit.graph.ir.nodes import ONNX, Constant
 from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.external_data import DataFiles
-from opkit.graph.onnx.functions import MOST_CALLS, MOST_NESTED, CallCounts, key_of, specialised
-from opkit.graph.onnx.ops import OnnxOp
-from opkit.graph.onnx.ops.bodies import LocalFunction, defining_schema
-from opkit.graph.onnx.ops.table import FUNCTIONS, NEWEST_OPSET, CustomOp, standard_form
-from opkit.graph.onnx.order import captured_names, free_names, in_running_order, node_name
+from opkit.graph.onnx.functions import (
+    MAX_CALLS,
+    MAX_DEPTH,
+    CallCounts,
+    FunctionKey,
+    bound_body,
+    key_of,
+    serialized_type,
+    standard_call,
+    standard_function,
+)
+from opkit.graph.onnx.schemas import has_body, has_varying_body, schema_of, standard_form
+from opkit.graph.onnx.table import FUNCTIONS, NEWEST_OPSET, CustomOp, LocalFunction, OnnxOp
+from opkit.graph.onnx.topological_sort import (
+    captured_names,
+    free_names,
+    node_name,
+    topological_order,
+)
+
+Dims: TypeAlias = Sequence[int | str | None]  # None for a length that has no name
+InputShapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
 _NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
 _NEWEST_OPSETS[""] = min(_NEWEST_OPSETS[""], NEWEST_OPSET)
 _DEFAULTS_SINCE = 4  # the IR version. Before it, every weight had to be listed as an input
-_MOST_SHARED = 16  # elements of a constant
+_MAX_SHARED = 16  # elements of a constant
 _CONSTANT_ATTRIBUTES = {
     "value_float": np.float32,
     "value_floats": np.float32,
@@ -47,9 +76,9 @@ class Importer:
         self._use_opsets(model.opset_import)
         self.functions = {key_of(f.domain, f.name, f.overload): f for f in model.functions}
         self.calls = CallCounts(self.functions)
-        self.callers: tuple[tuple[str, str, str], ...] = ()  # the functions being read
-        self.constants: dict[tuple[Any, ...], Constant] = {}
-        self.bodies: dict[bytes, Graph] = {}  # calls that are alike share one
+        self.callers: tuple[FunctionKey, ...] = ()  # the functions being read
+        self.constants: dict[tuple[object, ...], Constant] = {}
+        self.bodies: dict[bytes, Graph] = {}  # calls with the same attributes share one
         self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
 
     def _use_opsets(self, entries: Iterable[onnx.OperatorSetIdProto]) -> None:
@@ -59,7 +88,7 @@ class Importer:
         self.context.ir_version = self.model.ir_version or onnx.IR_VERSION
         self.context.opset_imports = self.opsets
 
-    def graph(self, input_shapes: Mapping[str, Sequence[Any]]) -> Graph:
+    def graph(self, input_shapes: InputShapes) -> Graph:
         """The main graph, with `input_shapes` in place of the declared ones."""
         proto = self.model.graph
         inputs = [info.name for info in _true_inputs(proto, input_shapes)]
@@ -71,7 +100,7 @@ class Importer:
         graph._signature = self._signature(graph, input_shapes)
         return graph
 
-    def _signature(self, graph: Graph, shapes: Mapping[str, Sequence[Any]]) -> Signature:
+    def _signature(self, graph: Graph, shapes: InputShapes) -> Signature:
         """An initializer that is listed as an input is that input's default."""
         proto = self.model.graph
         weights = {each.name for each in proto.initializer if each.data_type in _DTYPES}
@@ -90,8 +119,8 @@ class Importer:
             defaults[info.name] = TensorShape(dims and self._renamed(dims), default.shape.dtype)
         return Signature(defaults=defaults, declared=declared)
 
-    def _declared(self, graph: Graph, shapes: Mapping[str, Sequence[Any]]) -> dict[str, Declared]:
-        """What is stored for the outputs and inner values, as far as it holds at `shapes`."""
+    def _declared(self, graph: Graph, shapes: InputShapes) -> dict[str, Declared]:
+        """The stored types of the outputs and inner values, where they hold at `shapes`."""
         proto, are_stale = self.model.graph, False
         meanings: dict[int | str | None, int | str | None] = {}
         for info in (info for info in proto.input if info.name in shapes):
@@ -113,12 +142,12 @@ class Importer:
                 declared[info.name] = said
         return declared
 
-    def _renamed(self, dims: Sequence[int | str | None]) -> list[int | str | None]:
-        """With our names for the inputs' lengths. Any other name stays as it is."""
+    def _renamed(self, dims: Dims) -> list[int | str | None]:
+        """Replace the model's names for the inputs' lengths with ours, and leave other names."""
         return [self.symbols.get(dim, dim) if isinstance(dim, str) else dim for dim in dims]
 
     def _graph(
-        self, proto: onnx.GraphProto, shapes: Mapping[str, Any], captured: Sequence[str] | None
+        self, proto: onnx.GraphProto, shapes: InputShapes, captured: Sequence[str] | None
     ) -> Graph:
         _check_names(proto)
         graph = Graph()
@@ -130,7 +159,7 @@ class Importer:
         for sparse in proto.sparse_initializer:
             graph.add(ONNX, "a sparse tensor", outputs=[sparse.values.name])
         taken = {*graph.values, *(name for node in proto.node for name in node.output)}
-        for node in in_running_order(proto, set(graph.values)):
+        for node in topological_order(proto, set(graph.values)):
             try:
                 self._add_node(graph, node, taken)
             except OpkitError as error:
@@ -142,11 +171,11 @@ class Importer:
         return graph
 
     def _add_inputs(
-        self, graph: Graph, infos: list[Any], shapes: Mapping[str, Any], is_inner: bool
+        self, graph: Graph, infos: list[onnx.ValueInfoProto], shapes: InputShapes, is_inner: bool
     ) -> None:
         declared = {info.name: shapes.get(info.name, _declared_dims(info)) for info in infos}
         labels = [dim for dims in declared.values() for dim in dims or () if isinstance(dim, str)]
-        # Those that need no change first, so that they keep their names.
+        # Names that are identifiers already come first, so that they stay as they are.
         for label in sorted(labels, key=lambda label: identifier(label) != label):
             if label not in self.symbols:
                 self.symbols[label] = unused_name(identifier(label), self.symbols.values())
@@ -159,8 +188,9 @@ class Importer:
             else:
                 graph.pull(info.name, dtype, dims and self._named(info.name, dims))
 
-    def _named(self, input_name: str, dims: Sequence[Any]) -> list[Any]:
-        named = []
+    def _named(self, input_name: str, dims: Dims) -> list[int | str]:
+        """An input's lengths, with a new name for each that has none."""
+        named: list[int | str] = []
         for axis, dim in enumerate(dims):
             if dim is None:
                 dim = unused_name(identifier(f"{input_name}_{axis}"), self.symbols.values())
@@ -176,7 +206,7 @@ class Importer:
 
     def _constant(self, proto: onnx.TensorProto) -> Constant:
         """Exporters repeat a few small constants thousands of times, so equal ones are shared."""
-        if math.prod(proto.dims) > _MOST_SHARED or proto.external_data or not proto.raw_data:
+        if math.prod(proto.dims) > _MAX_SHARED or proto.external_data or not proto.raw_data:
             return self._new_constant(proto)
         if (key := (proto.data_type, proto.raw_data, *proto.dims)) not in self.constants:
             self.constants[key] = self._new_constant(proto)
@@ -205,12 +235,11 @@ class Importer:
         op: OnnxOp | CustomOp = OnnxOp(name, opset)
         if not defs.has(name, opset):
             op = CustomOp(name, opset, tuple(i for i, each in enumerate(node.output) if not each))
-        schema = defining_schema(name, opset)
-        is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or schema is not None)
+        is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or has_body(op))
         if (standard := standard_form(op)) is not None:
             self._check(node, standard)
         # The checker refuses a deprecated function, such as GroupNormalization 18. Runtimes do not.
-        if (is_known and not (schema and schema.deprecated)) or op.name == "Constant":
+        if (is_known and not (has_body(op) and schema_of(op).deprecated)) or op.name == "Constant":
             self._check(node)
         if op.name == "Constant" and self._add_constant_node(graph, node):
             return
@@ -229,13 +258,16 @@ class Importer:
         kind = f"an attribute of type {_dtype_name(lacking[0])}" if lacking else op
         graph.add(ONNX, kind, arguments, attributes=attributes, outputs=outputs, name=node.name)
 
-    def _local_function(self, key: Any, name: str, call: onnx.NodeProto) -> LocalFunction | str:
+    def _local_function(
+        self, key: FunctionKey, name: str, call: onnx.NodeProto
+    ) -> LocalFunction | str:
+        """The node's operator, or else a description of why opkit cannot represent the call."""
         if key in self.callers:
             raise GraphError(f"the function {name} calls itself, which ONNX does not allow.")
-        if len(self.callers) >= MOST_NESTED:
-            return f"functions that are nested more than {MOST_NESTED} deep"
+        if len(self.callers) >= MAX_DEPTH:
+            return f"functions that are nested more than {MAX_DEPTH} deep"
         if not self.callers and self.calls.is_too_many(key):
-            return f"a call of {name}, which expands into more than {MOST_CALLS:,} calls"
+            return f"a call of {name}, which expands into more than {MAX_CALLS:,} calls"
         if captured_names(call):
             return f"a call of {name} with a graph that reads values around it"
         alike = onnx.NodeProto(op_type=repr(key), attribute=call.attribute)
@@ -247,13 +279,19 @@ class Importer:
             self.bodies[signature] = inner.body(function, call, function.attribute_proto)
         return LocalFunction(name, self.bodies[signature])
 
-    def body(self, function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Any) -> Graph:
-        """The function as `call` uses it. From here on, its opsets are this importer's."""
+    def body(
+        self,
+        function: onnx.FunctionProto,
+        call: onnx.NodeProto,
+        defaults: Iterable[onnx.AttributeProto],
+    ) -> Graph:
+        """The function's body for `call`. This importer uses the function's opsets from here on."""
         self._use_opsets(function.opset_import)
-        proto, inputs = specialised(function, call, defaults)
+        proto, inputs = bound_body(function, call, defaults)
         return self._graph(proto, {}, inputs)
 
     def _add_constant_node(self, graph: Graph, node: onnx.NodeProto) -> bool:
+        """Add a Constant node as a constant. False for the sparse and string attributes."""
         for attribute in node.attribute:
             if attribute.name == "value":
                 self._add_constant(graph, attribute.t, node.output[0])
@@ -264,7 +302,7 @@ class Importer:
         return False
 
     def _check(self, node: onnx.NodeProto, standard: OnnxOp | None = None) -> None:
-        """Have ONNX check the counts of inputs and the attributes, so that no function need."""
+        """Have ONNX check the inputs' count and the attributes, so that `ops/` need not."""
         if any(attribute.t.data_location == attribute.t.EXTERNAL for attribute in node.attribute):
             return  # the checker would look for the file in the working directory
         if node.domain or any(attribute.HasField("g") for attribute in node.attribute):
@@ -283,7 +321,7 @@ class Importer:
         except checker.ValidationError as error:
             raise GraphError(str(error).partition("\n")[0]) from None
 
-    def _attribute(self, attribute: onnx.AttributeProto) -> Any:
+    def _attribute(self, attribute: onnx.AttributeProto) -> object:
         try:
             value = helper.get_attribute_value(attribute)
         except ValueError:
@@ -298,9 +336,36 @@ class Importer:
 
 
 def standard_body(
-    function: onnx.FunctionProto, call: onnx.NodeProto, defaults: Iterable[Any], opset: int
+    op: OnnxOp | CustomOp,
+    attributes: Mapping[str, object],
+    inputs: Sequence[Tensor | None],
+    outputs: int,
 ) -> Graph:
-    """One of ONNX's own functions, which belongs to no model."""
+    """The body by which ONNX defines an operator. It may depend on the inputs' types and shapes."""
+    hashable = tuple((k, tuple(v) if isinstance(v, list) else v) for k, v in attributes.items())
+    types = tuple(map(serialized_type, inputs)) if has_varying_body(op) else ()
+    given = tuple(tensor is not None for tensor in inputs)
+    if (graph := _standard_body(op, hashable, given, types, outputs)) is not None:
+        return graph
+    if all(isinstance(n, int) for each in inputs if each is not None for n in each.shape):
+        raise GraphError("ONNX has no body for it with these attributes and inputs.")
+    raise UndecidedError("ONNX has no body for it while its inputs' lengths are names.")
+
+
+@functools.lru_cache(maxsize=256)
+def _standard_body(
+    op: OnnxOp | CustomOp,
+    attributes: tuple[tuple[str, object], ...],
+    given: tuple[bool, ...],
+    types: tuple[bytes, ...],
+    outputs: int,
+) -> Graph | None:
+    schema = schema_of(op)
+    call = standard_call(schema, dict(attributes), given, outputs)
+    function, opset = standard_function(schema, op.opset, call, types)
+    if not function.node:
+        return None
+    defaults = [each.default_value for each in schema.attributes.values()]
     model = onnx.ModelProto(opset_import=[helper.make_opsetid("", opset)])
     return Importer(model, None).body(function, call, [each for each in defaults if each.name])
 
@@ -321,7 +386,7 @@ def _check_names(graph: onnx.GraphProto) -> None:
 
 
 def _true_inputs(graph: onnx.GraphProto, shapes: Container[str]) -> list[onnx.ValueInfoProto]:
-    """Those with no initializer, and those that the caller gave shapes for."""
+    """The inputs that have no initializer, and those that the caller gave shapes for."""
     weights = {initializer.name for initializer in graph.initializer}
     return [info for info in graph.input if info.name not in weights or info.name in shapes]
 
@@ -332,7 +397,7 @@ def is_length_name(label: object) -> bool:
 
 
 def _check_versions(ir_version: int, opsets: Mapping[str, int]) -> None:
-    """A newer version may give a new meaning to anything."""
+    """Refuse versions newer than the known ones, since they may give anything a new meaning."""
     if ir_version > onnx.IR_VERSION:
         raise UnsupportedError(
             f"the model has IR version {ir_version}, but the newest known is {onnx.IR_VERSION}."
@@ -367,7 +432,7 @@ def _type_name(kind: onnx.TypeProto) -> str:
 
 
 def _new_name(taken: set[str]) -> str:
-    """For an optional output that the model leaves out, before one that it keeps."""
+    """A name for an optional output that the model leaves out before one that it keeps."""
     name = unused_name("unused", taken, len(taken))
     taken.add(name)
     return name

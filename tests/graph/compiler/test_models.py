@@ -13,7 +13,7 @@ from random_graphs import Generator
 import opkit as ok
 from opkit import graph
 from opkit.course.networks import network
-from opkit.graph.onnx.ops.table import FUNCTIONS, TAGS
+from opkit.graph.onnx.table import FUNCTIONS, TAGS
 
 
 def checked(g, *feeds):

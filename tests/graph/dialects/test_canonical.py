@@ -197,7 +197,7 @@ def test_the_verifier_lists_every_problem_in_dead_nodes_too(b):
 
 
 def test_dialects_mix_in_one_graph(b):
-    from opkit.graph.onnx.ops import OnnxOp
+    from opkit.graph.onnx.table import OnnxOp
 
     rectified = b.ReLU(b.input(2, 3))
     flat = b.g.add("onnx", OnnxOp("Flatten", 13), [rectified], attributes={"axis": 0})

@@ -139,7 +139,7 @@ def test_a_file_that_is_written_over_is_noticed(tmp_path, data):
 
 
 def test_files_beyond_those_that_may_stay_open_are_read(tmp_path, monkeypatch):
-    monkeypatch.setattr(external_data, "_MOST_MAPPED", 2)
+    monkeypatch.setattr(external_data, "_MAX_MAPPED", 2)
     weights = {name: np.full(2, 2**place, "f") for place, name in enumerate("abcd")}
     text = "g (float[2] x) => (y) { y = Sum(x, a, b, c, d) }"
     g = graph.from_onnx(saved(tmp_path, text, one_file=False, **weights))

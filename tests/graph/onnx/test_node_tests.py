@@ -23,7 +23,7 @@ from onnx_node_tests import (
 from packaging.version import Version
 
 from opkit import graph
-from opkit.graph.onnx.ops.table import FUNCTIONS
+from opkit.graph.onnx.table import FUNCTIONS
 
 # These graphs take the logarithm of a sum that has been rounded to 1 already, yet expect the value
 # of the exact sum. Run node by node in their own dtype, they give 0.

@@ -12,7 +12,7 @@ from opkit.core.dtypes import FLOATS, float64, int64
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.onnx.ops.common import as_float32, aten_op, require_shape, rounded_once, upcast
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 _LEAK, _HARD_SLOPE = as_float32(0.01), as_float32(0.2)

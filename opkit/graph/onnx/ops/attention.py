@@ -14,14 +14,14 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import (
     arange_along,
-    dtype_of,
     padded,
     require_one_of,
     require_shape,
     rounded_once,
     upcast,
 )
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 

@@ -6,7 +6,6 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from opkit.core import dtypes
 from opkit.core.conditions import (
     known,
     require,
@@ -19,7 +18,7 @@ from opkit.core.dims import (
     Shape,
 )
 from opkit.core.dtypes import DType, int64, widened
-from opkit.core.errors import InvalidValueError, UnsupportedError
+from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import (
     FakeTensor,
@@ -88,19 +87,6 @@ def known_ints(tensor: Tensor, name: str) -> list[int] | None:
 def axis_of(tensor: Tensor, axis: int) -> int:
     require(tensor.ndim > 0, "its input needs an axis, found a 0-dim tensor.")
     return wrap_axis(axis, tensor.ndim, "axis")
-
-
-def dtype_of(code: int, attribute: str = "") -> DType:
-    """The dtype for a value of ONNX's `TensorProto.DataType`."""
-    from onnx import TensorProto, helper
-
-    for dtype in dtypes.REAL:
-        if helper.np_dtype_to_tensor_dtype(dtype) == code:
-            return dtype
-    if code not in TensorProto.DataType.values():
-        raise InvalidValueError(f"ONNX has no element type {code}.")
-    asked = f", which {attribute!r} asks for" if attribute else ""
-    raise UnsupportedError(f"opkit has no dtype {TensorProto.DataType.Name(code).lower()}{asked}.")
 
 
 def unknown_shape(rank: int, like: Tensor, name: str) -> Tensor:

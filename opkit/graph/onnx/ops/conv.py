@@ -15,7 +15,7 @@ from opkit.graph.onnx.ops.common import (
     zeros,
 )
 from opkit.graph.onnx.ops.sliding_window import WindowAxis, all_windows, window_axes
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 

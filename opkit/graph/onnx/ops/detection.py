@@ -21,7 +21,7 @@ from opkit.graph.onnx.ops.common import (
     zeros,
 )
 from opkit.graph.onnx.ops.grid_sample import Neighbour, linear_neighbours, weighted_corners
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 

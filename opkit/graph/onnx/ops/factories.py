@@ -12,8 +12,9 @@ from opkit.graph.inference.element_rules import as_ratio
 from opkit.graph.ir.fake_tensor import contents_of, lengths, unknown_length
 from opkit.graph.ir.nodes import Constant
 from opkit.graph.ir.shapes import Element, Ratio
-from opkit.graph.onnx.ops.common import as_float32, dtype_of, scalar, shape_operand
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.ops.common import as_float32, scalar, shape_operand
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 _HAMMING_ALPHA, _HAMMING_BETA = as_float32(0.54), as_float32(0.46)

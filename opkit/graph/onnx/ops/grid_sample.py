@@ -22,7 +22,7 @@ from opkit.graph.onnx.ops.common import (
 )
 from opkit.graph.onnx.ops.conv import check_window, with_bias
 from opkit.graph.onnx.ops.sliding_window import WindowAxis, window_axes
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.aten.resize.grid_sampler import along_axis
 from opkit.kernels.typed import aten
 

@@ -10,8 +10,9 @@ from opkit.core.dtypes import FLOATS, float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import FakeTensor
-from opkit.graph.onnx.ops.common import arange_along, aten_op, dtype_of, scalar
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.ops.common import arange_along, aten_op, scalar
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 Labels: TypeAlias = list[str]  # one for each axis

@@ -5,7 +5,7 @@ from opkit.core.dims import maximum
 from opkit.core.dtypes import float64, int64
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import require_one_of, require_shape, upcast
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 

@@ -12,8 +12,9 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import FLOATS, bool_, float64, int64, uint8
 from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.ops.common import aten_op, dtype_of, scalar, upcast
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.ops.common import aten_op, scalar, upcast
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 for _name in (

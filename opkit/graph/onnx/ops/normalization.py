@@ -11,9 +11,10 @@ from opkit.core.dtypes import float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import FakeTensor
-from opkit.graph.onnx.ops.common import as_float32, dtype_of, rounded_once, upcast
+from opkit.graph.onnx.ops.common import as_float32, rounded_once, upcast
 from opkit.graph.onnx.ops.reductions import scaled_norm
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 _EPSILON, _MVN_EPSILON = as_float32(1e-5), as_float32(1e-9)

@@ -22,7 +22,7 @@ from opkit.graph.onnx.ops.common import (
 )
 from opkit.graph.onnx.ops.reductions import norm
 from opkit.graph.onnx.ops.sliding_window import WindowAxis, all_windows, unfolded, window_axes
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.aten.conv.windows import Slide
 from opkit.kernels.typed import aten
 

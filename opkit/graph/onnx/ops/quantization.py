@@ -7,9 +7,10 @@ from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uin
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import tensor_of
-from opkit.graph.onnx.ops.common import Ints, dtype_of, is_meta_or_empty, padded, scalar, zeros
+from opkit.graph.onnx.ops.common import Ints, is_meta_or_empty, padded, scalar, zeros
 from opkit.graph.onnx.ops.conv import conv, with_bias
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 

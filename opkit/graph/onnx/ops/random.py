@@ -7,8 +7,9 @@ from opkit.core.errors import DTypeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.graph.ir.fake_tensor import FakeTensor
-from opkit.graph.onnx.ops.common import dtype_of, scalar, upcast
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.ops.common import scalar, upcast
+from opkit.graph.onnx.schemas import dtype_of
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 _FLOAT, _INT32 = 1, 6  # values of TensorProto.DataType

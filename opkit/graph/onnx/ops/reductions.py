@@ -16,7 +16,7 @@ from opkit.core.dtypes import FLOATS, bool_, float64
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import FakeTensor, partial_elements, unknown_length
 from opkit.graph.onnx.ops.common import aten_op, known_ints, scalar, upcast
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 Reduce: TypeAlias = Callable[[Tensor, list[int], bool], Tensor]  # data, axes, whether to keep them

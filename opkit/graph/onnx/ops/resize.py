@@ -20,7 +20,7 @@ from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import numbers, unknown_length
 from opkit.graph.ir.shapes import assume
 from opkit.graph.onnx.ops.common import Ints, is_meta_or_empty, require_one_of, shape_operand, zeros
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 _TIE = 1e-6  # a coordinate this near the middle of two pixels counts as a tie

@@ -14,7 +14,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.activations import hard_sigmoid, softplus, softsign, thresholded_relu
 from opkit.graph.onnx.ops.common import is_meta_or_empty, require_one_of, require_shape, zeros
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 Floats = Sequence[float] | None

@@ -17,7 +17,7 @@ from opkit.graph.onnx.ops.common import (
     unknown_shape,
     zeros,
 )
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 

@@ -33,7 +33,7 @@ from opkit.graph.onnx.ops.common import (
     shape_operand,
     unknown_shape,
 )
-from opkit.graph.onnx.ops.table import operator
+from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 _BEYOND = 2**62  # exporters write "to the end" as a number near the limits of int64

@@ -11,7 +11,7 @@ from onnx_models import check_named, named, one_node, parse, run_in_runtime
 
 import opkit as ok
 from opkit import graph
-from opkit.graph.onnx.ops.table import FUNCTIONS
+from opkit.graph.onnx.table import FUNCTIONS
 
 DTYPES = {"float16": "float16", "bfloat16": ml_dtypes.bfloat16, "float": "f4", "double": "f8"}
 OUTPUTS = {"BatchNormalization": 3, "CausalConvWithState": 2, "LinearAttention": 2}

@@ -1,33 +1,94 @@
-"""ONNX operators that a user has registered. They are looked up at each use, never at import."""
+"""The table from ONNX operators to the Python functions that compute them.
+
+opkit's own functions enter it through `@operator`, in `ops/`. Users add theirs with
+`register_onnx`. Both are looked up each time that a node is used, and not when it is imported.
+"""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple, TypeAlias, TypeVar
 
 from opkit.core.creation import empty
 from opkit.core.errors import ArgumentError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.annotations import signature_of
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.library import Library, Registration, attach
-from opkit.dispatch.lookup import ops
+from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Constant, Node, substituted
+from opkit.graph.ir.shapes import TensorShape
+from opkit.kernels.typed import aten
+
+Output: TypeAlias = Tensor | TensorShape  # a shape stands for a result of unknown rank, on "meta"
+OpFunction: TypeAlias = Callable[..., Tensor | Sequence[Output]]
+Function = TypeVar("Function", bound=OpFunction)
+
+NEWEST_OPSET = 29  # the newest that the functions have been tested against
+FUNCTIONS: dict[str, dict[int, OpFunction]] = {}  # by name, then by the first opset that it serves
+TAGS: dict[str, frozenset[Tag]] = {}  # by name
+
+
+class OnnxOp(NamedTuple):
+    """One of ONNX's operators. Its meaning depends on the model's opset as well as on its name."""
+
+    name: str
+    opset: int
+
+
+class CustomOp(NamedTuple):
+    """An operator for which ONNX has no schema, such as a vendor's. Its name holds its domain."""
+
+    name: str
+    opset: int
+    omitted: tuple[int, ...] = ()  # the positions of the outputs that the node leaves out
+
+
+class LocalFunction:
+    """One call of a model's function. No two are equal, since a body may draw random numbers."""
+
+    def __init__(self, name: str, body: Graph) -> None:
+        self.name = name
+        self.body = body
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+def operator(name: str, since: int = 1, tags: Iterable[Tag] = ()) -> Callable[[Function], Function]:
+    """Decorate the function that computes the operator `name` from opset `since` on.
+
+    It returns all the outputs that it can give, and a node takes as many as it has.
+    """
+
+    def register(function: Function) -> Function:
+        FUNCTIONS.setdefault(name, {})[since] = function
+        TAGS[name] = TAGS.get(name, frozenset()).union(tags)
+        return function
+
+    return register
 
 
 @dataclass(frozen=True, eq=False)
 class Registered:
-    """A user's function. Unlike opkit's own, it has no ONNX schema to check the node first."""
+    """A user's function. It has no schema, so its signature and results are checked instead."""
 
     name: str
     since: int
-    function: Callable[..., Any]
+    function: Callable[..., object]
     signature: inspect.Signature | None
 
-    def call(self, node: Node, inputs: Any, attributes: dict[str, Any], device: str) -> list[Any]:
+    def call(
+        self,
+        node: Node,
+        inputs: Sequence[Tensor | None],
+        attributes: Mapping[str, object],
+        device: str,
+    ) -> list[Tensor]:
         """One tensor for each of the node's outputs."""
         subject, count = f"the function registered for {self.name}", len(node.outputs)
         options = substituted(
-            attributes, Constant, lambda each: ops.aten._to_copy(each.tensor, device=device)
+            attributes, Constant, lambda each: aten._to_copy(each.tensor, device=device)
         )
         if self.signature is not None:
             extras = {"outputs": count, "device": device}
@@ -40,21 +101,25 @@ class Registered:
         results = (list(found) if isinstance(found, list | tuple) else [found])[:count]
         if len(results) < count:
             raise UnsupportedError(f"{subject} gives {len(results)} of its {count} outputs.")
+        omitted = node.op.omitted if isinstance(node.op, CustomOp) else ()
+        tensors = []
         for place, result in enumerate(results):
-            if result is None and place in getattr(node.op, "omitted", ()):
-                results[place] = empty((0,), device=device)
-            elif not isinstance(result, Tensor):
+            if isinstance(result, Tensor):
+                tensors.append(result)
+            elif result is None and place in omitted:
+                tensors.append(empty((0,), device=device))
+            else:
                 raise ArgumentError(
                     f"{subject} must return tensors, found {type(result).__name__}."
                 )
-        return results
+        return tensors
 
 
 _registered: dict[str, list[Registered]] = {}  # oldest first
 
 
 def register_onnx(
-    library: Library, name: str, function: Callable[..., Any], *, since: int = 1
+    library: Library, name: str, function: Callable[..., object], *, since: int = 1
 ) -> Registration:
     """Give the ONNX operator `name`, such as "acme.Refine", a meaning while `library` is open.
 
@@ -83,7 +148,7 @@ def register_onnx(
 
 
 def registered(name: str, opset: int) -> Registered | None:
-    """Of those that the opset allows, the one for the latest version, and then the newest."""
+    """The user's function with the latest `since` that the opset allows. The newest wins a tie."""
     opset = max(opset, 1)  # 0 where the model does not list the domain
     allowed = [each for each in _registered.get(name, [])[::-1] if each.since <= opset]
     return max(allowed, key=lambda each: each.since, default=None)

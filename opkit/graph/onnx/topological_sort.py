@@ -1,4 +1,6 @@
-"""Putting an ONNX graph's nodes in an order in which they can run. Files are not always sorted."""
+"""Sorting an ONNX graph's nodes. The format asks for a topological order, but not all files have
+one.
+"""
 
 import heapq
 from collections import defaultdict
@@ -29,8 +31,8 @@ def free_names(graph: onnx.GraphProto) -> list[str]:
     return [name for name in dict.fromkeys(used) if name and name not in defined]
 
 
-def in_running_order(graph: onnx.GraphProto, given: Container[str]) -> Iterator[onnx.NodeProto]:
-    """Each node after those that it reads from, and otherwise in the file's order."""
+def topological_order(graph: onnx.GraphProto, given: Container[str]) -> Iterator[onnx.NodeProto]:
+    """Kahn's algorithm, which keeps the file's order where it can. `given` is defined already."""
     nodes = list(graph.node)
     waits_for = [
         {name for name in (*node.input, *captured_names(node)) if name and name not in given}
@@ -50,20 +52,20 @@ def in_running_order(graph: onnx.GraphProto, given: Container[str]) -> Iterator[
                 if not waits_for[place]:
                     heapq.heappush(ready, place)
     if readers:
-        raise _stuck(nodes, waits_for)
+        raise _why_unsortable(nodes, waits_for)
 
 
-def _stuck(nodes: list[onnx.NodeProto], waits_for: list[set[str]]) -> GraphError:
-    """Follow what one stuck node waits for, to a name that nobody makes or round a cycle."""
-    maker = {name: place for place, node in enumerate(nodes) for name in node.output}
+def _why_unsortable(nodes: list[onnx.NodeProto], waits_for: list[set[str]]) -> GraphError:
+    """Follow an unsorted node's missing inputs, until one has no producer or they form a cycle."""
+    producer = {name: place for place, node in enumerate(nodes) for name in node.output}
     place = next(place for place, names in enumerate(waits_for) if names)
     seen = set()
     while place not in seen:
         seen.add(place)
         name = min(waits_for[place])
-        if name not in maker:
+        if name not in producer:
             return GraphError(
                 f"node {node_name(nodes[place])!r} reads {name!r}, which nothing makes."
             )
-        place = maker[name]
+        place = producer[name]
     return GraphError(f"the graph has a cycle through node {node_name(nodes[place])!r}.")
