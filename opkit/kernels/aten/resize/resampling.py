@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opkit.core.dtypes import Array
-from opkit.kernels.aten.reductions import accumulator
+from opkit.kernels.aten.reduce.reductions import accumulator
 
 _MOST_ROUNDS = 64
 
