@@ -2,7 +2,7 @@
 
 A seeded few of each by default. For all of them:
 
-    OPKIT_ALL_CALLS=1 pytest -s tests/cuda/test_library_replay.py
+    OPKIT_ALL_CALLS=1 pytest -s tests/kernels/cuda/test_opinfo_replay.py
 """
 
 import os
