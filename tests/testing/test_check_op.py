@@ -416,6 +416,12 @@ def test_a_gradient_is_checked_in_16_bits(dtype, name):
     )
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+@pytest.mark.parametrize("name", ["fmod.Tensor", "_softmax"])
+def test_teeth_and_lost_changes_are_no_wrong_gradient_in_16_bits(dtype, name):
+    assert "gradients" in check_op(ok.find_op(f"aten::{name}"), dtypes=[dtype]).checked
+
+
 def test_results_that_vary_do_not_excuse_a_kernel_whose_reference_is_steady():
     noisy = floats_only(lambda x: x + np.random.default_rng().random(x.shape))
     assert failure(lambda x: noisy(x), lambda x: x).cause == "wrong result"

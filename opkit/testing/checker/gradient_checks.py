@@ -114,6 +114,8 @@ class _Derivative:
         if abs(found) > abs(slope) and self._may_overwrite():
             return  # of two writes to one place, either may win, so both get the gradient
         if np.isfinite([slope, allowed]).all() and not abs(found - slope) <= allowed:
+            if self.scale.is_coarse and self._shortest_steps_give(found, at, slope):
+                return
             name = self.trial.script(self.outcome).at(self.operand.path)
             index = list(at) if at else ""
             raise self._finding(
@@ -121,6 +123,14 @@ class _Derivative:
                 f"differences give {slope:.5g}.",
                 f"assert abs(gradient{index}.item() - {slope:.7g}) <= {allowed:.2g}",
             )
+
+    def _shortest_steps_give(self, found: float, at: tuple[int, ...], slope: float) -> bool:
+        """Rather than `slope`, whose long steps can span whole teeth of a remainder."""
+        step = self.scale.ulp * 2.0 ** np.frexp(float(self.values[at]))[1] / 2
+        move = np.zeros(self.values.shape)
+        move[at] = step
+        sides = self._rise(move)[0] / step, self._rise(-move)[0] / -step
+        return any(abs(side - found) < abs(slope - found) / 10 for side in sides)
 
     def _may_overwrite(self) -> bool:
         """Whether it could be scattering one floating tensor into another by repeated indices."""
@@ -197,7 +207,9 @@ class _Derivative:
             total += float(np.sum(weights * change, where=counts))
             terms = np.abs(np.where(counts, weights * before, 0))
             changed = terms[counts & (change != 0)]
-            magnitude += float(np.linalg.norm(changed) if changed.size else terms.max(initial=0))
+            # A large term may have lost its change altogether, which in 16 bits is the rule.
+            hidden = terms.max(initial=0) if self.scale.is_coarse or not changed.size else 0
+            magnitude += max(float(np.linalg.norm(changed)), float(hidden))
         return total, magnitude
 
     def _finding(self, detail: str, assertion: str | None, cause: str = CAUSE) -> Finding:
