@@ -169,6 +169,7 @@ def _attach() -> None:
         "grad": property(attributes.get_grad, attributes.set_grad),
         "grad_fn": property(attributes.grad_fn),
         "is_leaf": property(attributes.is_leaf),
+        "__copy__": attributes.shallow_copy,
         "__deepcopy__": attributes.deep_copy,
         "backward": engine.backward,
     }

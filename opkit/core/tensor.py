@@ -147,11 +147,10 @@ class Tensor:
         return self.numpy().__dlpack_device__()
 
     def __getstate__(self) -> tuple[None, dict[str, Any]]:
-        """As in PyTorch, `copy.copy` and `pickle` make a new leaf, which has no `.grad` yet."""
+        _ = self.requires_grad  # brings a view's history up to date, if its base was written to
         # A copy of the cached array would no longer look at the copy of the storage.
         kept = [name for name in Tensor.__slots__ if not name.startswith("_")]
-        fresh = {"_array_source": None, "autograd": None, "requires_grad": self.requires_grad}
-        return None, {name: getattr(self, name) for name in kept} | fresh
+        return None, {name: getattr(self, name) for name in kept} | {"_array_source": None}
 
     if TYPE_CHECKING:  # the methods of `opkit.methods`
 
@@ -194,6 +193,7 @@ class Tensor:
         def __eq__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
         def __ne__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
         def __repr__(self) -> str: ...
+        def __copy__(self) -> "Tensor": ...
         def __deepcopy__(self, memo: dict[int, object]) -> "Tensor": ...
         def __len__(self) -> int: ...
         def __index__(self) -> int: ...

@@ -5,6 +5,7 @@ import gc
 import pickle
 import threading
 import weakref
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -287,12 +288,31 @@ def test_copies_are_as_in_pytorch(torch, duplicate, kind):
             twin = duplicate(original)
         except RuntimeError:
             return "refused"
+        if duplicate is pickled:  # PyTorch's pickles drop the gradient, and opkit's keep it
+            twin.grad = None
         found = [twin.requires_grad, twin.is_leaf, twin.grad is None, twin.tolist()]
         (twin.requires_grad_() * 2).sum().backward()
         twin.detach().zero_()
         return *found, twin.grad.tolist(), w.grad.tolist(), w.requires_grad, original.tolist()
 
     assert facts(ok) == facts(torch)
+
+
+def test_a_pickled_leaf_keeps_its_gradient():
+    x = leaf(3.0)
+    (x * x).backward()
+    twin = pickled(x)
+    (twin * 2).backward()
+    assert (x.grad.tolist(), twin.grad.tolist()) == ([6.0], [8.0])
+
+
+def test_tensors_that_the_first_release_pickled_come_back_whole():
+    stored = pickle.loads(Path(__file__).with_name("stored_tensors.pickle").read_bytes())
+    (stored["weight"] * 2).sum().backward()
+    stored["column"].zero_()
+    assert stored["weight"].grad.tolist() == [8, 10]
+    assert stored["base"].tolist() == [[1, 0], [3, 0]]
+    assert (stored["half"].dtype, stored["half"].tolist()) == (ok.bfloat16, [1.5])
 
 
 def test_a_deep_copy_keeps_what_its_tensors_share():

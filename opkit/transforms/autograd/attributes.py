@@ -91,6 +91,13 @@ def set_grad(self: Tensor, grad: Tensor | None) -> None:
     _accumulator(self).grad = grad
 
 
+def shallow_copy(self: Tensor) -> Tensor:
+    """A new leaf that shares the storage and has no `.grad` yet, as in PyTorch."""
+    twin = Tensor(self.descriptor, self.storage, self.offset, self.dynamism)
+    twin.bound = self.bound
+    return requires_grad_(twin, requires_grad(self))
+
+
 def deep_copy(self: Tensor, memo: dict[int, object]) -> Tensor:
     """A leaf with its own copy of the storage and of `.grad`."""
     if (node := grad_fn(self)) is not None:
@@ -98,7 +105,7 @@ def deep_copy(self: Tensor, memo: dict[int, object]) -> Tensor:
             f"only leaves can be deep-copied, but this tensor comes from {node}.\n"
             "Use .clone() to stay in the graph, or .detach().clone() to leave it."
         )
-    memo[id(self)] = twin = copy.copy(self)
+    memo[id(self)] = twin = shallow_copy(self)
     twin.storage = copy.deepcopy(self.storage, memo)
     if (grad := get_grad(self)) is not None:
         _accumulator(twin).grad = copy.deepcopy(grad, memo)

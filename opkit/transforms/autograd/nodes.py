@@ -82,6 +82,19 @@ class History:
         """Whether it only ties a view to a base, and neither has anything to do with gradients."""
         return self.edge is None and (self.base is None or self.base.autograd is None)
 
+    def __reduce__(self) -> tuple[object, tuple[object, ...]]:
+        """A pickled tensor comes back as a leaf. Stored pickles name `_leaf_history`."""
+        form = self.edge and (self.edge.descriptor, self.edge.device)
+        return _leaf_history, (form, self.accumulator and self.accumulator.grad)
+
+
+def _leaf_history(form: tuple[TensorDescriptor, str] | None, grad: Tensor | None) -> History:
+    history = History()
+    history.accumulator = AccumulateGrad()
+    history.accumulator.grad = grad
+    history.edge = form and Edge(history.accumulator, 0, *form)
+    return history
+
 
 def history_of(tensor: Tensor) -> History:
     """The tensor's history, which is made on first need."""
