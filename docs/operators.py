@@ -71,7 +71,7 @@ def page():
     rows = defaultdict(list)
     for first, *others in forms_by_definition():
         names = [f"`{op.name.removeprefix('aten::')}`" for op in (first, *others)]
-        family = Path(first.table()["CPU"].kernel.site.file).name
+        family = "/".join(Path(first.table()["CPU"].kernel.site.file).parts[-2:])
         rows[family].append(" | ".join(["", names[0], ", ".join(names[1:]), *support(first), ""]))
     parts = [INTRODUCTION]
     for family in sorted(rows):

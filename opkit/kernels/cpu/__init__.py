@@ -1,1 +1,1 @@
-"""What the optimized kernels of several families share."""
+"""What the optimized CPU kernels share: C++ headers, launch helpers, and the copy kernel."""

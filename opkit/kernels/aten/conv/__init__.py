@@ -1,1 +1,5 @@
-"""Convolution and its gradients."""
+"""Convolution and its gradients.
+
+`windows` has the geometry of sliding windows, which pooling uses too. `cpu` chooses among the
+optimized CPU kernels.
+"""

@@ -1,1 +1,1 @@
-"""Operators that copy elements to other places: casts, joins, padding and rearrangements."""
+"""Operators that copy elements: clone, casts, fill, cat, stack, padding, flip, roll and repeat."""

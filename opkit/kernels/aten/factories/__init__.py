@@ -1,1 +1,1 @@
-"""Operators that make a tensor out of nothing."""
+"""Factory operators, which create a tensor: empty, full, zeros, ones and arange."""

@@ -18,7 +18,7 @@ from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
 from opkit.kernels import PROMOTE, DtypeRule, general
 from opkit.kernels.aten import library
-from opkit.kernels.aten.copy.copies import LIKE_SELF, add_fill, filled, own_shape
+from opkit.kernels.aten.copy.copy import LIKE_SELF, add_fill, filled, own_shape
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.definition import Plan

@@ -13,7 +13,7 @@ from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, interruptible, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import filler, require_broadcasts_to
+from opkit.kernels.aten.copy.copy import filler, require_broadcasts_to
 from opkit.kernels.aten.matmul import cpu
 from opkit.kernels.cuda.launch import launch_tiles
 from opkit.kernels.patterns.gradients import as_stored, wide

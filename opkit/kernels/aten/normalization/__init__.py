@@ -1,1 +1,1 @@
-"""Softmax, and layer, group and batch normalization."""
+"""Softmax, layer and group normalization (in `normalization`), and batch normalization."""

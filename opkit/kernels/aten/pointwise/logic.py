@@ -1,18 +1,12 @@
 """Comparisons, logical and bitwise operators, and choosing elements by a mask."""
 
-from typing import Any
-
 import numpy as np
 
-from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Shape
-from opkit.core.dtypes import INTEGERS, Array, bool_, uint8
-from opkit.kernels import TO_BOOL, DtypeRule, elementwise, general, pointwise, require
+from opkit.core.dtypes import INTEGERS, bool_, uint8
+from opkit.kernels import TO_BOOL, DtypeRule, pointwise
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import LIKE_SELF
 from opkit.kernels.aten.pointwise.arithmetic import binary
 from opkit.kernels.numbers import require_fits
-from opkit.kernels.patterns.ordering import requested_order
 
 binary("eq", TO_BOOL, np.equal, "self == other", grad={})
 binary("ne", TO_BOOL, np.not_equal, "self != other", grad={})
@@ -76,25 +70,3 @@ pointwise(
     keeps_order=False,
     grad={"self": lambda grad, mask: aten.where.self(mask, 0, grad)},
 )
-
-
-def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
-    require(not value.lens, f"'value' must be 0-dim, found shape {value.lens}.")
-    return self.lens
-
-
-@general(
-    library,
-    "fill.Tensor(Tensor self, Tensor value) -> Tensor",
-    LIKE_SELF,
-    _fill_shape,
-    order=lambda self: requested_order(self, "preserve"),
-    out="Tensor_out",
-    in_place=True,
-    widens=False,
-    crosses_devices=True,
-    grad={"self": lambda: None, "value": lambda grad: grad.sum()},
-    cuda=lambda schedule, value, strided_out: elementwise.copy(schedule, value, strided_out),
-)
-def fill(value: Array, result: Any) -> Array:
-    return np.broadcast_to(value, result.lens)

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, NUMBERS, Array, bool_, float64, int8
+from opkit.core.dtypes import FLOATS, INTEGERS, NUMBERS, Array, bool_, float64, int8
 from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.pointwise.arithmetic import flat_gradient
@@ -150,3 +150,17 @@ pointwise(
     out_dtype="exact",
     in_place=False,
 )
+
+
+# `round` takes halves to the even neighbour. Integers are whole already.
+_TO_WHOLE = {"ceil": np.ceil, "floor": np.floor, "round": np.rint, "trunc": np.trunc}
+for _name, _numpy in _TO_WHOLE.items():
+    pointwise(
+        library,
+        f"{_name}(Tensor self) -> Tensor",
+        same(NUMBERS),
+        numpy=lambda x, to_whole=_numpy: to_whole(x) if x.dtype in FLOATS else x,
+        c=f"ok::{_name}(self)",
+        out_dtype="exact",
+        grad={"self": flat_gradient},
+    )

@@ -1,1 +1,1 @@
-"""Pooling and its gradients."""
+"""Max, average and adaptive pooling, and their gradients. `cpu` launches pooling.cpp."""

@@ -14,7 +14,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.conv.windows import exactly, require_shape
 from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.pooling.pooling import launch_pooling
-from opkit.kernels.aten.resize.resampling import Taps, covering, resampled, returned
+from opkit.kernels.aten.resize.taps import Taps, covering, resampled, returned
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 

@@ -1,5 +1,9 @@
-"""Pooling over the last two axes. The backward operators are in `pooling_backward`."""
+"""Max and average pooling over the last two axes, and their backward operators.
 
+A backward operator reads only the shape and the layout of `self`.
+"""
+
+import math
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +16,21 @@ from opkit.backends.iterator import (
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
-from opkit.core.dims import Shape
+from opkit.core.dims import Shape, product
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
-from opkit.core.errors import InvalidValueError
+from opkit.core.errors import IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.conv.windows import Slide, patches, per_axis, require_images, slides
+from opkit.kernels.aten.conv.windows import (
+    Slide,
+    add_patches,
+    patches,
+    per_axis,
+    require_images,
+    require_shape,
+    slides,
+)
 from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.reduce.reductions import accumulator, without_overflow
 from opkit.kernels.cuda import launch as cuda
@@ -29,7 +41,7 @@ _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
 _TAPS = (-4, -3)  # the window's own axes, in what `patches` returns
 
 
-def pool_slides(
+def _pool_slides(
     size: list[int], stride: list[int], padding: list[int], dilation: Any
 ) -> list[Slide]:
     along = slides(per_axis(size, 2, "kernel_size", 1), stride or size, padding, dilation)
@@ -40,7 +52,7 @@ def pool_slides(
     return along
 
 
-def pooled(
+def _pooled_shape(
     self: TensorDescriptor,
     kernel_size: list[int],
     stride: list[int],
@@ -48,7 +60,7 @@ def pooled(
     ceil_mode: bool,
     dilation: Any = (1,),
 ) -> Shape:
-    along = pool_slides(kernel_size, stride, padding, dilation)
+    along = _pool_slides(kernel_size, stride, padding, dilation)
     require_images(self, 2)
     counts = (slide.fitting(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
     return (*self.lens[:-2], *counts)
@@ -83,7 +95,7 @@ def _specialize_max(
     out: Buffer | tuple[Buffer, Buffer],
 ) -> None:
     values, indices = (out, None) if isinstance(out, Buffer) else out
-    along = pool_slides(kernel_size, stride, padding, dilation)
+    along = _pool_slides(kernel_size, stride, padding, dilation)
     if schedule.device is CPU:
         return cpu.max_pool(schedule, self, values, indices, along)
     outs = values, indices or schedule.scratch(int64, values.lens, values.order)
@@ -111,7 +123,7 @@ def _max_gradient(
     " -> (Tensor, Tensor)",
     same(NUMBERS, results=(None, int64)),
     lambda self, kernel_size, stride, padding, ceil_mode, dilation: (
-        [pooled(self, kernel_size, stride, padding, ceil_mode, dilation)] * 2
+        [_pooled_shape(self, kernel_size, stride, padding, ceil_mode, dilation)] * 2
     ),
     order=lambda self: image_order(self),
     out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
@@ -128,7 +140,7 @@ def max_pool2d_with_indices(
     dilation: list[int],
     result: Any,
 ) -> tuple[Array, Array]:
-    along, counts = pool_slides(kernel_size, stride, padding, dilation), result.lens[-2:]
+    along, counts = _pool_slides(kernel_size, stride, padding, dilation), result.lens[-2:]
     values = np.ascontiguousarray(patches(self, along, counts, _lowest(self.dtype)))
     best = values.max(_TAPS)
     # An index counts within one image plane. Padding gets one past the end, so that it never wins.
@@ -160,7 +172,7 @@ def _values_gradient(
     library,
     f"max_pool2d({_WINDOW}, int[2] dilation=1, bool ceil_mode=False) -> Tensor",
     same(NUMBERS),
-    pooled,
+    _pooled_shape,
     order=lambda self: image_order(self),
     out=None,
     grad=as_stored(self=_values_gradient),
@@ -170,7 +182,7 @@ def _values_gradient(
 def max_pool2d(
     self: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
 ) -> Any:
-    along = pool_slides(kernel_size, stride, padding, dilation)
+    along = _pool_slides(kernel_size, stride, padding, dilation)
     return patches(self, along, result.lens[-2:], _lowest(self.dtype)).max(_TAPS)
 
 
@@ -181,7 +193,7 @@ def _divisors(slide: Slide, length: int, count: int, count_include_pad: bool) ->
     return np.minimum(starts + slide.size, length + margin) - np.maximum(starts, -margin)  # type: ignore[no-any-return]
 
 
-def divided(
+def _divided(
     sums: Array, along: list[Slide], lens: Any, count_include_pad: bool, override: int | None
 ) -> Any:
     """Each window's value over its divisor, in an image of `lens`. Integers round towards 0."""
@@ -190,7 +202,7 @@ def divided(
     return sums / divisor if sums.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
 
 
-def averaged(
+def _average_shape(
     self: TensorDescriptor,
     kernel_size: list[int],
     stride: list[int],
@@ -200,7 +212,7 @@ def averaged(
 ) -> Shape:
     if divisor_override == 0:
         raise InvalidValueError("'divisor_override' must not be 0.")
-    return pooled(self, kernel_size, stride, padding, ceil_mode)
+    return _pooled_shape(self, kernel_size, stride, padding, ceil_mode)
 
 
 def _average_gradient(
@@ -227,7 +239,7 @@ def _specialize_average(
     divisor_override: int | None,
     out: Buffer,
 ) -> None:
-    along, divisor = pool_slides(kernel_size, stride, padding, [1]), divisor_override or 0
+    along, divisor = _pool_slides(kernel_size, stride, padding, [1]), divisor_override or 0
     if schedule.device is CPU:
         return cpu.avg_pool(schedule, self, out, along, count_include_pad, divisor)
     size, step, pads, _ = zip(*along, strict=True)
@@ -240,7 +252,7 @@ def _specialize_average(
     f"avg_pool2d({_WINDOW}, bool ceil_mode=False, bool count_include_pad=True,"
     " int? divisor_override=None) -> Tensor",
     same((int64, *FLOATS)),
-    averaged,
+    _average_shape,
     order=lambda self: image_order(self),
     grad=as_stored(self=_average_gradient),
     cuda=_specialize_average,
@@ -255,10 +267,115 @@ def avg_pool2d(
     divisor_override: int | None,
     result: Any,
 ) -> Any:
-    along, counts = pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
+    along, counts = _pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
 
     def averages(array: Array) -> Any:
         sums = patches(array, along, counts).sum(_TAPS, accumulator(array))
-        return divided(sums, along, self.shape, count_include_pad, divisor_override)
+        return _divided(sums, along, self.shape, count_include_pad, divisor_override)
 
     return without_overflow(averages, self)
+
+
+_BACKWARD = "Tensor grad_output, Tensor self, int[2] kernel_size, int[2] stride, int[2] padding"
+_MAX_BACKWARD = f"{_BACKWARD}, int[2] dilation, bool ceil_mode, Tensor indices"
+_AVG_BACKWARD = f"{_BACKWARD}, bool ceil_mode, bool count_include_pad, int? divisor_override"
+_INTO = "*, Tensor(a!) grad_input) -> Tensor(a!)"
+
+
+def _max_backward_shape(
+    grad_output: TensorDescriptor,
+    self: TensorDescriptor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: list[int],
+    ceil_mode: bool,
+    indices: TensorDescriptor,
+) -> Shape:
+    shape = _pooled_shape(self, kernel_size, stride, padding, ceil_mode, dilation)
+    require_shape(grad_output, shape, "grad_output")
+    require_shape(indices, shape, "indices")
+    return self.lens
+
+
+def _max_backward_gradient(grad: Tensor, indices: Tensor) -> Any:
+    planes, places = (
+        aten.reshape(x, [*x.shape[:-2], product(x.shape[-2:])]) for x in (grad, indices)
+    )
+    return aten.reshape(aten.gather(planes, -1, places), indices.shape)
+
+
+@general(
+    library,
+    f"max_pool2d_with_indices_backward({_MAX_BACKWARD}) -> Tensor",
+    same(FLOATS, fixed={"indices": (int64,)}),
+    _max_backward_shape,
+    order=lambda self: image_order(self),
+    out=f"max_pool2d_with_indices_backward.grad_input({_MAX_BACKWARD}, {_INTO}",
+    grad={"grad_output": _max_backward_gradient, "self": lambda: None},
+)
+def max_pool2d_with_indices_backward(grad_output: Array, indices: Array, result: Any) -> Array:
+    *planes, height, width = result.lens
+    outside = indices[(indices < 0) | (indices >= height * width)]
+    if outside.size:
+        raise IndexingError(
+            f"'indices' count within one {height} by {width} plane of 'self', so from 0 to "
+            f"{height * width - 1}; found {outside[0]}."
+        )
+    starts = np.arange(math.prod(planes)).reshape(*planes, 1, 1) * (height * width)
+    # Windows overlap, so one element can win several times. `bincount` adds up all its shares.
+    sums = np.bincount((starts + indices).ravel(), grad_output.ravel(), result.numel)
+    return sums.reshape(result.lens)
+
+
+def _average_backward_shape(
+    grad_output: TensorDescriptor,
+    self: TensorDescriptor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    divisor_override: int | None,
+) -> Shape:
+    shape = _average_shape(self, kernel_size, stride, padding, ceil_mode, divisor_override)
+    require_shape(grad_output, shape, "grad_output")
+    return self.lens
+
+
+def _average_backward_gradient(
+    grad: Tensor,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    ceil_mode: bool,
+    count_include_pad: bool,
+    divisor_override: int | None,
+) -> Any:
+    options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
+    return aten.avg_pool2d(grad, *options)
+
+
+@general(
+    library,
+    f"avg_pool2d_backward({_AVG_BACKWARD}) -> Tensor",
+    same((int64, *FLOATS)),
+    _average_backward_shape,
+    order=lambda self: image_order(self),
+    out=f"avg_pool2d_backward.grad_input({_AVG_BACKWARD}, {_INTO}",
+    grad={"grad_output": _average_backward_gradient, "self": lambda: None},
+)
+def avg_pool2d_backward(
+    grad_output: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    count_include_pad: bool,
+    divisor_override: int | None,
+    result: Any,
+) -> Array:
+    along = _pool_slides(kernel_size, stride, padding, [1])
+    shares = _divided(grad_output, along, result.lens, count_include_pad, divisor_override)
+    shape = (*shares.shape[:-2], *(slide.size for slide in along), *shares.shape[-2:])
+    return add_patches(
+        np.broadcast_to(shares[..., None, None, :, :], shape), along, result.lens[-2:]
+    )

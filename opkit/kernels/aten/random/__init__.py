@@ -1,1 +1,1 @@
-"""Operators that draw random numbers."""
+"""Operators that draw random numbers: rand, randn and dropout."""

@@ -169,7 +169,7 @@ def extreme(
     if stored == int8:
         stored, flip = uint8, flip ^ _sign_bit(int8)
     struct = "Largest<{}>" if indices is None else "LargestAndWhere<{}>"
-    op = Op("extremes.cpp", struct, compute, flip, has_position=indices is not None)
+    op = Op("min_max.cpp", struct, compute, flip, has_position=indices is not None)
     _reduce(schedule, op, source, axes, values, indices, (stored, stored))
 
 

@@ -1,1 +1,4 @@
-"""Operators that give another view of the same storage."""
+"""Operators that return a view: a tensor with other lengths and strides over the same storage.
+
+They move no data, so each is a rule over descriptors and has no kernel.
+"""

@@ -21,7 +21,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copies import filler
+from opkit.kernels.aten.copy.copy import filler
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.cuda.reduce import search
 

@@ -17,7 +17,7 @@ from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.definition import Tag
 from opkit.kernels import elementwise, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.indexing.gathering import (
+from opkit.kernels.aten.indexing.gather_scatter import (
     INDEX_DTYPES,
     check_on_cuda,
     launch_gather,

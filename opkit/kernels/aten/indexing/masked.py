@@ -13,7 +13,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.indexing.gathering import zeros
+from opkit.kernels.aten.indexing.gather_scatter import zeros
 
 _MASKED = same(fixed={"mask": (bool_,)})
 

@@ -15,8 +15,8 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import elementwise, general, same
 from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.indexing.gathering import INDEX_DTYPES
-from opkit.kernels.aten.views.slicing import need_an_axis
+from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES
+from opkit.kernels.aten.views.slice import need_an_axis
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
 
 

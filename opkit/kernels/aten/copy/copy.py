@@ -137,3 +137,25 @@ def copy(src: Array, result: Any) -> Array:
 )
 def fill(value: Any, result: Any) -> Array:
     return filled(value, result, "value")
+
+
+def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
+    require(not value.lens, f"'value' must be 0-dim, found shape {value.lens}.")
+    return self.lens
+
+
+@general(
+    library,
+    "fill.Tensor(Tensor self, Tensor value) -> Tensor",
+    LIKE_SELF,
+    _fill_shape,
+    order=lambda self: requested_order(self, "preserve"),
+    out="Tensor_out",
+    in_place=True,
+    widens=False,
+    crosses_devices=True,
+    grad={"self": lambda: None, "value": lambda grad: grad.sum()},
+    cuda=lambda schedule, value, strided_out: elementwise.copy(schedule, value, strided_out),
+)
+def fill_tensor(value: Array, result: Any) -> Array:
+    return np.broadcast_to(value, result.lens)
