@@ -312,7 +312,7 @@ def test_tensors_that_the_first_release_pickled_come_back_whole():
     stored["column"].zero_()
     assert stored["weight"].grad.tolist() == [8, 10]
     assert stored["base"].tolist() == [[1, 0], [3, 0]]
-    assert (stored["half"].dtype, stored["half"].tolist()) == (ok.bfloat16, [1.5])
+    assert (stored["half"].dtype.name, stored["half"].tolist()) == ("bfloat16", [1.5])
 
 
 def test_a_deep_copy_keeps_what_its_tensors_share():
