@@ -216,7 +216,7 @@ class Schedule:
         self.constants: dict[int, Tensor] = {}  # by slot
         self.scratch_slots: dict[int, TensorDescriptor] = {}
         self._scratch_names: dict[tuple[str, DType], int] = {}
-        self._loaded: _Loaded | None = None
+        self._runner: Runner | None = None
 
     def operand(self, like: Operand | TensorDescriptor) -> Buffer:
         """Add a slot for operands such as this one. They come before all other slots."""
@@ -275,32 +275,34 @@ class Schedule:
             homes[slot] = self.scratch(other.slots[slot].dtype, other.slots[slot].lens)
         self.launches += [launch.moved(lambda b: _within(b, homes)) for launch in other.launches]
 
-    def run(self, operands: list[Operand]) -> None:
-        """Run every launch. All are compiled first, so a compile error leaves `out` alone.
+    def run(self, operands: Sequence[Operand]) -> None:
+        """Run every launch. All are compiled first, so a compile error leaves `out` alone."""
+        (self._runner or self._load())(operands)
 
-        The schedule's own slots are appended to `operands`.
-        """
-        runners, own, pack = self._loaded or self._load()
-        for each in own:
-            operands.append(each if isinstance(each, Tensor) else new_tensor(each, self.device))
-        words = None
-        if pack:
-            values = []
-            for operand in operands:  # in CPython, a plain loop is the quickest way to call
-                values.append(word(operand))
-            words = pack(*values)
-        for runner, takes_words in runners:
-            runner(words if takes_words else operands)
-
-    def _load(self) -> "_Loaded":
-        own = self.constants | self.scratch_slots
-        pack = None
-        if any(launch.takes_words for launch in self.launches):
-            codes = (_NUMBER_CODES[x.dtype.kind] if x.home == "number" else "q" for x in self.slots)
-            pack = struct.Struct("=" + "".join(codes)).pack
+    def _load(self) -> Runner:
+        """The function that runs the schedule. Most have one launch, and need no loop."""
         runners = [(launch.load(self.slots), launch.takes_words) for launch in self.launches]
-        self._loaded = _Loaded(runners, [own[slot] for slot in sorted(own)], pack)
-        return self._loaded
+        own = [each for _, each in sorted((self.constants | self.scratch_slots).items())]
+        needs_words = any(launch.takes_words for launch in self.launches)
+        codes = (_NUMBER_CODES[x.dtype.kind] if x.home == "number" else "q" for x in self.slots)
+        pack, device = struct.Struct("=" + "".join(codes)).pack, self.device
+
+        def run(given: Sequence[Operand]) -> None:
+            operands = [*given]
+            for each in own:
+                operands.append(each if isinstance(each, Tensor) else new_tensor(each, device))
+            words = pack(*_words(operands)) if needs_words else None
+            for runner, takes_words in runners:
+                runner(words if takes_words else operands)
+
+        if own or len(runners) != 1:
+            self._runner = run
+        elif needs_words:
+            only = runners[0][0]
+            self._runner = lambda operands: only(pack(*_words(operands)))
+        else:
+            self._runner = runners[0][0]
+        return self._runner
 
     def lines(self) -> Iterator[str]:
         """The launches as text, after a line for the slots that they use."""
@@ -315,26 +317,26 @@ class Schedule:
         return "\n".join(self.lines())
 
 
-class _Loaded(NamedTuple):
-    runners: list[tuple[Runner, bool]]  # each with whether it takes words
-    own: list[Tensor | TensorDescriptor]  # the constants and the scratch, in the order of the slots
-    pack: Callable[..., bytes] | None  # makes the words, if a launch is native code on the CPU
-
-
 def _within(buffer: Buffer, homes: Mapping[int, Buffer]) -> Buffer:
     home = homes[buffer.slot]
     return buffer._replace(slot=home.slot, offset=home.offset + buffer.offset, home=home.home)
 
 
-def word(operand: Operand) -> int | float:
-    """What native code is told of an operand: the address of its first element, or its value."""
-    if not isinstance(operand, Tensor):
-        return operand
-    if not operand.offset:
-        return operand.storage.address
-    return operand.storage.address + int(operand.offset) * operand.dtype.itemsize
+def word(tensor: Tensor) -> int:
+    """What native code is told of a tensor: the address of its first element."""
+    return tensor.storage.address + int(tensor.offset) * tensor.dtype.itemsize
+
+
+def _words(operands: Sequence[Operand]) -> list[int | float]:
+    words = []
+    for each in operands:  # in CPython 3.11, a plain loop is quicker than a comprehension
+        if isinstance(each, Tensor):
+            words.append(word(each) if each.offset else each.storage.address)
+        else:
+            words.append(each)
+    return words
 
 
 def misalignment(tensor: Tensor) -> int:
     """How far its first element lies past an address from which a GPU can load a whole vector."""
-    return int(word(tensor)) % VECTOR_BYTES
+    return word(tensor) % VECTOR_BYTES

@@ -1,6 +1,7 @@
 """Devices: a name, a dispatch key, and a way to get memory."""
 
 import ctypes
+from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
@@ -10,6 +11,7 @@ from opkit.core.errors import DeviceError, ErrorCode, did_you_mean
 from opkit.core.keys import tensor_keys
 
 _LINE, _WORTH_ALIGNING = 64, 1 << 14  # bytes
+_from_buffer: Callable[[Any], ctypes.c_char] = ctypes.c_char.from_buffer
 
 
 class Memory(Protocol):
@@ -28,7 +30,7 @@ class Memory(Protocol):
 def address_of(memory: Array) -> int:
     """Of a flat array's first byte."""
     try:
-        return ctypes.addressof(ctypes.c_char.from_buffer(memory.data))
+        return ctypes.addressof(_from_buffer(memory))
     except (TypeError, ValueError):  # read-only or empty; this way takes three times as long
         return memory.ctypes.data
 

@@ -16,10 +16,9 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 T = TypeVar("T")
 
@@ -50,9 +49,14 @@ def awaited_lock() -> threading.RLock:
 class cached_property(functools.cached_property[T]):
     """As in Python 3.12. In 3.11, all instances of a class share a lock while one computes."""
 
-    def __init__(self, func: Callable[[Any], T]) -> None:
-        super().__init__(func)
-        self.lock = nullcontext()
+    if not TYPE_CHECKING:  # the base class has the precise types
+
+        def __get__(self, instance, owner=None):
+            if instance is None:
+                return self
+            value = self.func(instance)
+            object.__setattr__(instance, self.attrname, value)  # a frozen class may have one too
+            return value
 
 
 class _Fork(threading.local):

@@ -223,10 +223,12 @@ def require_few_axes(shape: Shape) -> None:
 def strided_array(memory: Array, descriptor: TensorDescriptor, offset: Any) -> Array:
     """NumPy's view of what a descriptor picks out of flat memory. NumPy checks the bounds."""
     lens: Any = descriptor.lens
-    if len(lens) > MOST_AXES:
-        require_few_axes(lens)
     start = offset * descriptor.dtype.itemsize if offset and descriptor.numel else 0
-    return np.ndarray(lens, descriptor.dtype, memory, start, descriptor.byte_strides)
+    try:
+        return np.ndarray(lens, descriptor.dtype, memory, start, descriptor.byte_strides)
+    except ValueError:
+        require_few_axes(lens)
+        raise
 
 
 def host_array(tensor: Tensor) -> Array:

@@ -40,9 +40,12 @@ class Specialization:
     places: tuple[int, ...] = ()
     has_lists: bool = False  # whether one of those arguments holds tensors, and is not one itself
     in_place: bool = False  # whether a result may be an input, element for element
+    takes_all: bool = False  # whether the arguments are the operands, as they stand
 
     def operands(self, args: Stack) -> list[Operand]:
         """The schedule's first operands, out of a call's arguments."""
+        if self.takes_all:
+            return args
         if self.has_lists:
             return [tensor for place in self.places for _, tensor in located(args[place])]
         operands = []
@@ -154,7 +157,10 @@ class Computation(Definition[PlanType]):
                 buffers[place] = buffer.view(buffer.lens, cast(tuple[int, ...], result.strides))
         self.add_launches(library, schedule, plan, values, buffers)
         in_place = self.works_in_place(library)
-        return Specialization(plan, library, why, schedule, tuple(places), has_lists, in_place)
+        takes_all = not has_lists and places == [*range(len(args))]
+        return Specialization(
+            plan, library, why, schedule, tuple(places), has_lists, in_place, takes_all
+        )
 
     def specialization_into(
         self, args: Stack, device: Device, outs: Sequence[Tensor]
@@ -181,11 +187,10 @@ class Computation(Definition[PlanType]):
         """Allocate a call's results, and run its launches."""
         if call.schedule is None:
             return self.compute_open(cast(PlanType, call.plan), args, device)
-        operands, results = call.operands(args), []
+        results = []
         for descriptor in call.plan.results:
             results.append(Tensor(descriptor, allocate(device, descriptor.nbytes), 0, "unbound"))
-        operands += results
-        call.schedule.run(operands)
+        call.schedule.run(call.operands(args) + results)
         return results
 
 

@@ -84,14 +84,17 @@ class Overload:
         names = [self.definition.names[place] for place in call.places]
         if not set(names) <= set(self.names):  # a number that this schema leaves at its default
             return replace(call, schedule=None)
-        return replace(call, places=(*map(self.names.index, names), *self.written.values()))
+        places = (*map(self.names.index, names), *self.written.values())
+        takes_all = not call.has_lists and places == (*range(len(stack)),)
+        return replace(call, places=places, takes_all=takes_all)
 
     def _into_outs(self, call: Specialization, stack: Stack, device: Device) -> Sequence[Tensor]:
         """Write straight into the caller's tensors if that is safe, or else by way of new ones."""
         if call.schedule is not None:
             operands = call.operands(stack)
-            outs: list[Any] = operands[-len(self.written) :]
-            if can_write(outs, operands[: -len(outs)], call.in_place):
+            first_out = len(operands) - len(self.written)
+            outs: list[Any] = operands[first_out:]
+            if can_write(outs, operands[:first_out], call.in_place):
                 call.schedule.run(operands)
                 return outs
         args = self._functional_args(stack)
