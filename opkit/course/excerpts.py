@@ -5,13 +5,20 @@ import builtins
 import inspect
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from opkit.core.errors import ArgumentError, InvalidValueError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
+_LANGUAGES = {".py": "python", ".h": "cpp", ".cpp": "cpp", ".cu": "cpp", ".cuh": "cpp"}
+_NOT_FOUND = (
+    "This version of opkit has no excerpt that starts at {first!r} and ends as asked.\n"
+    "If your lesson comes from an earlier version, the code has been rewritten since.\n"
+    "`opkit lab NEW_FOLDER` makes a copy of the current lessons, and leaves yours alone."
+)
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +30,7 @@ class Excerpt:
     language: str = "python"
 
     def _repr_markdown_(self) -> str:
-        block = f"{'#' if self.language == 'python' else '//'} {self.heading}\n{self.code}"
+        block = f"{'//' if self.language == 'cpp' else '#'} {self.heading}\n{self.code}"
         fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", block))])
         return f"{fence}{self.language}\n{block}\n{fence}"
 
@@ -32,14 +39,26 @@ class Excerpt:
 
 
 def source(
-    subject: Any, first: str | None = None, last: str | None = None, *, decorators: bool = True
+    subject: object, first: str | None = None, last: str | None = None, *, decorators: bool = True
 ) -> Excerpt:
     """The source of a function, class, property or module, or of a file such as "core/keys.py".
 
     `first` and `last` narrow it to the lines from the one that holds `first` to the next that
     holds `last`. They are pieces of text, since line numbers would change with every edit.
+
+    A learner's copy of a lesson outlives the version of opkit that it was written for. So lines
+    that have left the named file are looked for in the others, and if they are in none, the
+    excerpt is a note that says so: an error here would stop Run All before the exercises.
     """
-    file, lines, number = _read(subject)
+    if not isinstance(subject, str):
+        file, lines, number = _definition(subject)
+    elif first is None:
+        file = _path(subject, must_exist=True)
+        lines, number = _lines(file), 1
+    elif found := _locate(_path(subject, must_exist=False), first, last):
+        file, lines, number = found, _lines(found), 1
+    else:
+        return Excerpt(subject, _NOT_FOUND.format(first=first), "text")
     name = f"opkit/{file.relative_to(_PACKAGE).as_posix()}" if _is_ours(file) else file.name
     start = 0 if decorators or file.suffix != ".py" else _after_decorators(lines)
     if first is not None:
@@ -48,8 +67,7 @@ def source(
     if lines[stop : stop + 1] == [")\n"]:  # a call shown without its closing line looks cut off
         stop += 1
     code = textwrap.dedent("".join(lines[start:stop])).rstrip()
-    language = "cpp" if file.suffix in (".h", ".cpp", ".cu", ".cuh") else "python"
-    return Excerpt(f"{name}:{number + start}", code, language)
+    return Excerpt(f"{name}:{number + start}", code, _LANGUAGES.get(file.suffix, "python"))
 
 
 def pasteable(code: str) -> str:
@@ -75,19 +93,43 @@ def _is_ours(file: Path) -> bool:
     return file.is_relative_to(_PACKAGE)
 
 
-def _read(subject: Any) -> tuple[Path, list[str], int]:
-    """The file, the subject's lines, and the number of the first."""
-    if isinstance(subject, str):
-        file = (_PACKAGE / subject.removeprefix("opkit/")).resolve()
-        if not (_is_ours(file) and file.is_file()):
-            raise InvalidValueError(f"opkit has no file {subject!r}; name one like 'core/keys.py'.")
-        return file, file.read_text(encoding="utf-8").splitlines(keepends=True), 1
+def _path(name: str, *, must_exist: bool) -> Path:
+    file = (_PACKAGE / name.removeprefix("opkit/")).resolve()
+    if not _is_ours(file) or (must_exist and not file.is_file()):
+        raise InvalidValueError(f"opkit has no file {name!r}; name one like 'core/keys.py'.")
+    return file
+
+
+def _lines(file: Path) -> list[str]:
+    return file.read_text(encoding="utf-8").splitlines(keepends=True)
+
+
+def _locate(named: Path, first: str, last: str | None) -> Path | None:
+    """The file that holds the excerpt: the named one, or else its only namesake that does, or
+    else the only file in that language that does. Between two that match, it does not guess."""
+
+    def holds_excerpt(file: Path) -> bool:
+        lines = _lines(file)
+        start = next((n for n, line in enumerate(lines) if first in line), None)
+        return start is not None and any((last or "") in line for line in lines[start:])
+
+    if named.is_file() and holds_excerpt(named):
+        return named
+    suffixes = [each for each in _LANGUAGES if _LANGUAGES[each] == _LANGUAGES.get(named.suffix)]
+    files = [file for suffix in suffixes for file in _PACKAGE.rglob(f"*{suffix}")]
+    matches = [file for file in files if holds_excerpt(file)]
+    matches = [file for file in matches if file.name == named.name] or matches
+    return matches[0] if len(matches) == 1 else None
+
+
+def _definition(subject: object) -> tuple[Path, list[str], int]:
+    """The file that defines `subject`, the definition's lines, and the number of the first."""
     for wrapper in ("fget", "func"):  # a property, a cached one, a partial
         subject = getattr(subject, wrapper, subject) if not inspect.isclass(subject) else subject
     try:
-        subject = inspect.unwrap(subject)
-        lines, number = inspect.getsourcelines(subject)
-        return Path(inspect.getfile(subject)).resolve(), lines, max(number, 1)
+        defined = inspect.unwrap(cast("Callable[..., object]", subject))  # or inspect refuses it
+        lines, number = inspect.getsourcelines(defined)
+        return Path(inspect.getfile(defined)).resolve(), lines, max(number, 1)
     except (TypeError, OSError):
         raise ArgumentError(
             f"found no Python source for this {type(subject).__name__}.\n"

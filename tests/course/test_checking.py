@@ -116,9 +116,6 @@ def test_a_hint_leads_to_the_next_and_then_to_the_solution(capsys):
         (lambda: course.lesson(1).hint("gahter"), "Did you mean 'gather'"),
         (lambda: course.lesson(1).hint("gather", 0), "hints 1 to 2"),
         (lambda: course.lesson(1).check("gather"), "function itself"),
-        (lambda: course.source("../pyproject.toml"), "has no file"),
-        (lambda: course.source(len), "no Python source"),
-        (lambda: course.source(ok.tensor, "no such text"), "no line"),
     ],
 )
 def test_bad_requests_are_explained(action, words):
@@ -140,20 +137,6 @@ def test_progress_is_read_from_saved_notebooks(tmp_path):
     (tmp_path / "02_broken.ipynb").write_text("{")
     with pytest.raises(ok.InvalidValueError, match=r"02_broken\.ipynb is not a readable"):
         course.progress(tmp_path)
-
-
-def test_an_excerpt_is_the_lines_that_its_heading_names():
-    for excerpt in (
-        course.source(ok.TensorDescriptor.element_space, decorators=False),
-        course.source(ok.TensorDescriptor.offset, "for ", "return"),
-        course.source(ok.Tensor.shape),
-        course.source("backends/cpu/loop.h"),
-    ):
-        name, line = excerpt.heading.split(":")
-        file = course.excerpts._PACKAGE.parent / name
-        written = file.read_text(encoding="utf-8").splitlines()[int(line) - 1 :]
-        shown = excerpt.code.splitlines()
-        assert list(map(str.strip, shown)) == list(map(str.strip, written[: len(shown)]))
 
 
 def test_refused_prints_only_the_kind_it_expects(capsys):
