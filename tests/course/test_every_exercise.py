@@ -15,7 +15,9 @@ every_exercise = pytest.mark.parametrize(("number", "name"), EXERCISES)
 def test_a_lesson_has_two_to_four_exercises_and_tests_each(number):
     names = course.Lesson(number).exercises
     assert 2 <= len(names) <= 4
-    tests = Path(__file__).with_name(f"test_lesson{number:02}.py").read_text(encoding="utf-8")
+    tests = (Path(__file__).parent / f"lessons/test_lesson{number:02}.py").read_text(
+        encoding="utf-8"
+    )
     assert [name for name in names if name not in tests] == []
 
 

@@ -45,7 +45,7 @@ def without_negative_zero(x):
 
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_functions(name, torch):
-    """tests/backends/test_prelude.py holds the optimized kernels to the true values."""
+    """tests/backends/cpu/test_maths.py holds the optimized kernels to the true values."""
     for dtype in REAL:
         Oracle(torch, ulps=2).check(name, edge_values(dtype))
     for dtype in FLOATS:

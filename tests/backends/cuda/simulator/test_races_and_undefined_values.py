@@ -8,7 +8,7 @@ import pytest
 
 import opkit as ok
 
-TEXT = Path(__file__).with_name("small_cases.cu").read_text()
+TEXT = Path(__file__).with_name("races_and_undefined_values.cu").read_text()
 SIZES = {n: (int(b), int(t)) for n, b, t in re.findall(r"^CASE\((\w+), (\d+), (\d+)", TEXT, re.M)}
 RIGHT = {name: int(value) for name, value in re.findall(r"  // (\w+) = (\d+)$", TEXT, re.M)}
 WRONG = {

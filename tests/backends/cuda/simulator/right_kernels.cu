@@ -1,4 +1,4 @@
-// Right kernels, in the styles that people write. test_simulator.py has what each must compute.
+// Right kernels, in the styles that people write. test_faults.py has what each must compute.
 #include <cuda_runtime.h>
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
