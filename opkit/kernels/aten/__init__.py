@@ -2,12 +2,27 @@
 
 import importlib
 import pkgutil
+from typing import Protocol, TypeAlias
 
+from opkit.core.dims import Dim
+from opkit.core.dtypes import DType
 from opkit.dispatch.library import BuiltinLibrary
-from opkit.dispatch.lookup import ops
 
 library = BuiltinLibrary("aten")
-aten = ops.aten  # for gradients and composites, which are written over other operators
+
+Scalar: TypeAlias = float | Dim  # a schema's Scalar: a bool, an int, a float or a symbolic int
+
+
+class ConcreteDescriptor(Protocol):
+    """A descriptor with no symbolic lengths, such as the `result` that a NumPy kernel asks for."""
+
+    @property
+    def dtype(self) -> DType: ...
+    @property
+    def lens(self) -> tuple[int, ...]: ...
+    @property
+    def numel(self) -> int: ...
+
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

@@ -20,7 +20,7 @@ OK_INLINE void copy_rows(const T* x, T* out, Side rows, Side columns) {
   }
 }
 
-// The widest vector that fits into a row.
+// Copies the rows with the widest vector that is no longer than a row.
 template <int N, int Step, class T>
 OK_INLINE void copy_widest(const T* x, T* out, Side rows, Side columns) {
   if constexpr (N > 1) {
@@ -30,8 +30,8 @@ OK_INLINE void copy_widest(const T* x, T* out, Side rows, Side columns) {
 }
 
 template <class T> OK_INLINE void transpose(const T* x, T* out, Side rows, Side columns) {
-  in_runs_of<4>(0, rows.length, [&](int64 row) OK_METHOD {
-    in_runs_of<8>(0, columns.length, [&](int64 i) OK_METHOD {
+  in_blocks_of<4>(0, rows.length, [&](int64 row) OK_METHOD {
+    in_blocks_of<8>(0, columns.length, [&](int64 i) OK_METHOD {
       transpose_block(x + row + i * columns.from, columns.from, out + row * rows.to + i, rows.to);
     });
   });
@@ -72,8 +72,8 @@ template <class T> OK_INLINE void copy_tile(const T* x, T* out, Side rows, Side 
   copy_singly(x, out, is_tall ? columns : rows, is_tall ? rows : columns);
 }
 
-// `axes` counts the tiles: across, down, and then along the other axes. `tile` has the sides of a
-// whole one, and `plane` the lengths that cut the last ones short.
+// `axes` iterates over the tiles: across, down, and then along the other axes. `tile` has the two
+// sides of a whole tile, and `plane` the lengths of those two axes, which clip the last tiles.
 template <class T>
 void copy(ok::Range tiles, const void* source, void* target, const int64* axes, int64 rank,
           const int64* tile, const int64* plane) {

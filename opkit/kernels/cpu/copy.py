@@ -21,7 +21,7 @@ _STREAM_BYTES = 16 << 20  # beyond this, a generated loop is faster: it writes p
 
 
 def copy(schedule: Schedule, source: Buffer, target: Buffer) -> None:
-    """`source` has the shape of `target`, which has elements."""
+    """Copy `source` into `target`, which has the same shape and is not empty."""
     axes = list(coalesce(target.lens, source.strides, target.strides, leader=-1).axes)
     size = target.dtype.itemsize
     is_large = target.numel * size >= _STREAM_BYTES
@@ -46,7 +46,7 @@ def copy(schedule: Schedule, source: Buffer, target: Buffer) -> None:
 
 
 def _cast(schedule: Schedule, source: Buffer, target: Buffer, by_loop: bool) -> None:
-    """cast.cpp serves dense tensors of all dtypes, where a loop is compiled for each pair."""
+    """Cast by a generated loop, compiled for this pair of dtypes, or by the shared cast.cpp."""
     if by_loop:
         loop = _casting(source.dtype, target.dtype)
         return schedule.add(LoopLaunch(loop.name, (source, target), loop))
@@ -76,7 +76,7 @@ def _tile(axes: list[Axis], size: int) -> tuple[Axis, Axis, int, int]:
 
 
 def _even(length: int, most: int) -> int:
-    """A side near `most` that leaves no sliver at the end, in whole cache lines."""
+    """A tile side near `most`, in whole cache lines, that leaves no tiny last tile."""
     side = math.ceil(length / max(round(length / most), 1))
     return min(length, math.ceil(side / 16) * 16 if side > 16 else side)
 

@@ -2,7 +2,7 @@
 
 using ok::int64, ok::uint64;
 
-// For a kernel that is told a dtype when it runs.
+// The dtypes, for a kernel that takes a dtype as an argument at run time.
 enum class Dtype { boolean, uint8, int8, int16, int32, int64, float16, bfloat16, float32, float64 };
 
 #define OK_METHOD __attribute__((always_inline))  // OK_INLINE, for a method or a lambda
@@ -14,7 +14,8 @@ enum class Dtype { boolean, uint8, int8, int16, int32, int64, float16, bfloat16,
 #define OK_ONCE _Pragma("clang loop interleave_count(1) unroll(disable)")
 #define OK_SCALAR_LOOP OK_ONCE _Pragma("clang loop vectorize(disable)")
 #define OK_VECTOR_LOOP OK_ONCE _Pragma("clang loop vectorize(assume_safety)")
-// Where floats meet doubles, the compiler would take only as many as there are doubles in a vector.
+// In a loop that mixes floats and doubles, the compiler would otherwise take only as many elements
+// at a time as there are doubles in a vector.
 #define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP _Pragma("clang loop vectorize_width(8)")
 #else
 #define OK_SCALAR_LOOP
@@ -24,4 +25,5 @@ enum class Dtype { boolean, uint8, int8, int16, int32, int64, float16, bfloat16,
 
 template <class T> OK_INLINE T least(T a, T b) { return b < a ? b : a; }
 template <class T> OK_INLINE T greatest(T a, T b) { return b > a ? b : a; }
-OK_INLINE int64 least(int64 a, int64 b) { return a < b ? a : b; }  // also for an int beside one
+// This overload takes mixed integer types.
+OK_INLINE int64 least(int64 a, int64 b) { return a < b ? a : b; }

@@ -8,7 +8,7 @@ struct Iterator {
   int64 rank, from = 0, to = 0;
   int64 index[66];
 
-  // Only the start divides. After that, moving on is an addition.
+  // Only the constructor needs divisions. After that, `advance` uses additions alone.
   Iterator(const int64* fields, int64 rank, int64 start)
       : axes(reinterpret_cast<const Axis*>(fields)), rank(rank) {
     for (int axis = 0; axis < rank; start /= axes[axis++].length) {

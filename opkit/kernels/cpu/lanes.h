@@ -4,7 +4,7 @@
 // at a time, each waiting for the last. Here the order is spelled out: each lane of a few vectors
 // keeps a sum of its own, and the lanes meet at the end. That is faster, and more accurate too.
 
-#include "cpu/runs.h"
+#include "cpu/chunks.h"
 #include "cpu/vectors.h"
 
 // Joins the halves of a vector until one element is left.
@@ -20,7 +20,7 @@ OK_INLINE T reduce_lanes(Vector<T, count> vector, Join join) {
   }
 }
 
-// Folds `of(x[i])` by `join`. Both functions take vectors.
+// Reduces `of(x[i])` with `join`. Both functions take vectors.
 template <class T, class Of, class Join> struct Chains {
   static constexpr int width = lanes<T>;
   const T* x;
@@ -31,8 +31,9 @@ template <class T, class Of, class Join> struct Chains {
 
   int64 steps() const { return uint64(n) / (4 * width); }
 
-  // Four chains, since each step of one waits for the step before. In a long run each takes a
-  // quarter: the processor fetches four streams from memory faster than one.
+  // It keeps four accumulators, since each step of one must wait for the step before. In a long
+  // chunk each takes a quarter, because the processor fetches four streams from memory faster than
+  // one.
   OK_METHOD Vector<T> four(int64 begin, int64 end) const {
     const bool is_long = n * sizeof(T) >= 65536;
     const int64 gap = is_long ? steps() * width : width, advance = is_long ? width : 4 * width;
@@ -47,7 +48,7 @@ template <class T, class Of, class Join> struct Chains {
     return join(join(a, b), join(c, d));
   }
 
-  // Everything from step `begin` on, with the elements that make no whole step.
+  // Reduces everything from step `begin` on, including the elements after the last whole step.
   OK_METHOD T from(int64 begin) const {
     const Vector<T> nothing = repeated(neutral);
     Vector<T> all = nothing;
@@ -58,7 +59,7 @@ template <class T, class Of, class Join> struct Chains {
     if (begin < steps()) all = four(begin, steps());
     int64 i = steps() * 4 * width;
     OK_SCALAR_LOOP for (; i + width <= n; i += width) all = join(all, of(load(x + i)));
-    if (i < n) {  // The last vector reaches back. The lanes that were seen already are left out.
+    if (i < n) {  // The last vector overlaps the one before, so its repeated lanes are masked out.
       Vector<T> lane;
       for (int k = 0; k < width; ++k) lane[k] = k;
       all = join(all, lane < repeated(T(i + width - n)) ? nothing : of(load(x + n - width)));
@@ -68,7 +69,7 @@ template <class T, class Of, class Join> struct Chains {
 };
 
 template <class T, class Of, class Join>
-OK_INLINE T reduce_run(const T* x, int64 n, T neutral, Of of, Join join) {
+OK_INLINE T reduce_chunk(const T* x, int64 n, T neutral, Of of, Join join) {
   return Chains<T, Of, Join>{x, n, neutral, of, join}.from(0);
 }
 
@@ -86,7 +87,7 @@ template <class Mask> OK_INLINE unsigned true_bytes(Mask mask) {
 
 // out[i] = f(x[i], more[i]...). `f` takes vectors and scalars, and `out` may be one of the inputs.
 template <class T, class F, class... More>
-OK_INLINE void map_run(T* out, int64 n, F f, const T* x, const More*... more) {
+OK_INLINE void map_chunk(T* out, int64 n, F f, const T* x, const More*... more) {
   constexpr int width = lanes<T>;
   if (n < width) {
     OK_SCALAR_LOOP for (int64 i = 0; i < n; ++i) out[i] = f(x[i], more[i]...);
@@ -124,11 +125,12 @@ template <> struct Total<double> {
     const ok::Pair sum = ok::exact_sum(value, other.value);
     return {sum.high, sum.low + (lost + other.lost)};
   }
-  double rounded() const { return lost == lost ? value + lost : value; }  // NaN beside an infinity
+  // `lost` is NaN if the value is infinite.
+  double rounded() const { return lost == lost ? value + lost : value; }
 };
 
 // The sum of `of(x[i])`. No lane adds more than 16 numbers in T before it joins the wider total.
-template <class T, class Of> OK_INLINE Total<T> sum_run(const T* x, int64 n, Of of) {
+template <class T, class Of> OK_INLINE Total<T> sum_chunk(const T* x, int64 n, Of of) {
   const Chains<T, Of, decltype(plus)> chains = {x, n, 0, of, plus};
   Total<T> total = {};
   int64 step = 0;

@@ -1,5 +1,5 @@
-// The heart of a matrix product: any left matrix times a panel, which is a few columns of the right
-// matrix, copied so that its rows follow one another in memory.
+// The inner kernel of a matrix product. It multiplies any left matrix by a panel: a few columns of
+// the right matrix, packed so that their rows are adjacent in memory.
 
 #include "cpu/vectors.h"
 
@@ -41,8 +41,9 @@ static __attribute__((noinline)) void multiply_panel(Matrix<const T> left, int64
                                          out_row, columns);
   };
   int64 i = 0;
-  for (; i + 6 <= rows && i + 8 != rows; i += 6) tile(Count<6>(), i);  // eight are two fours
-  if (rows >= 4) in_runs_of<4>(i, rows, [&](int64 first) OK_METHOD { tile(Count<4>(), first); });
+  // Eight remaining rows are done as two tiles of four.
+  for (; i + 6 <= rows && i + 8 != rows; i += 6) tile(Count<6>(), i);
+  if (rows >= 4) in_blocks_of<4>(i, rows, [&](int64 first) OK_METHOD { tile(Count<4>(), first); });
   else
     for (; i < rows; ++i) tile(Count<1>(), i);
 }

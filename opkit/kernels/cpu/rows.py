@@ -1,4 +1,4 @@
-"""The Python side of runs.h: iterators over rows, and the axis that vectors follow.
+"""The Python side of chunks.h: iterators over rows, and the axis that vectors follow.
 
 A row is the elements that go into one result, or share their statistics. `along` iterates through a
 row, and `across` from row to row. The first operand of both is the input.
@@ -12,18 +12,21 @@ from opkit.backends.launch import Buffer
 from opkit.core.dtypes import DType
 from opkit.kernels.cpu.launch import KERNELS
 
-RUN_LENGTH = sources.constant(KERNELS / "cpu/runs.h", "run_length")
+CHUNK_LENGTH = sources.constant(KERNELS / "cpu/chunks.h", "chunk_length")
 _DTYPES = sources.enumerators(KERNELS / "cpu/hints.h", "Dtype")
-_RUN_CYCLES = 12  # to start and finish a run
+_CHUNK_CYCLES = 12  # to start and finish a chunk
 
 
 def code(dtype: DType) -> int:
-    """Its value in the C++ enum `Dtype`."""
+    """The dtype's value in the C++ enum `Dtype`."""
     return _DTYPES.index("boolean" if dtype.kind == "b" else dtype.name)
 
 
 def iterator(lens: Ints, axes: Sequence[int], *strides: Ints) -> TensorIterator:
-    """The axis that is cheapest to follow goes innermost. With none, it has one of length 1."""
+    """An iterator over `axes`, with the axis that is cheapest to vectorize innermost.
+
+    If there are no axes, it has one of length 1.
+    """
     found = coalesce_axes(lens, axes, *strides)
     every = list(found.axes) or [Axis(1, (1,) * len(strides))]
     every.insert(0, every.pop(every.index(min(every, key=cycles))))
@@ -34,11 +37,11 @@ def cycles(axis: Axis) -> float:
     """A rough cost for each element, if vectors follow `axis`."""
     step = axis.strides[0]
     # Other steps are gathered one by one, and the longer they are the less of a cache line is used.
-    return _RUN_CYCLES / axis.length + (0 if step == 1 else 1 + min(abs(step) / 16, 3))
+    return _CHUNK_CYCLES / axis.length + (0 if step == 1 else 1 + min(abs(step) / 16, 3))
 
 
 def packed(over: TensorIterator) -> Ints:
-    """The fields of `Axes`."""
+    """The iterator as the fields of the C++ struct `Axes`."""
     return (over.size, len(over.axes), *flat(over.axes))
 
 

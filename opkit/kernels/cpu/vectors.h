@@ -11,7 +11,7 @@ template <class T, int N> struct VectorOf {
 };
 template <class T, int N = lanes<T>> using Vector = typename VectorOf<T, N>::type;
 
-// What arithmetic on a stored type is done in: float for the 16-bit floats.
+// The type in which arithmetic on T is done: float for the 16-bit floats, and otherwise T.
 template <class T> using Widened = decltype(ok::widen(T()));
 
 template <int N, class T> OK_INLINE Vector<T, N> repeated(T x) {
@@ -67,9 +67,10 @@ template <class V> OK_INLINE V multiply_add(V a, V b, V c) {
   return result;
 }
 
-// Call `body` for each run of N from `begin` to `end`, which is N or more. The last run steps back
-// to end there: doing a few elements twice is faster than doing the rest one by one.
-template <int N, class Body> OK_INLINE void in_runs_of(int64 begin, int64 end, Body body) {
+// Calls `body` with the start of each block of N from `begin` to `end`, which is N or more. The
+// last block overlaps the one before: doing a few elements twice is faster than doing the rest one
+// by one.
+template <int N, class Body> OK_INLINE void in_blocks_of(int64 begin, int64 end, Body body) {
   for (int64 i = begin; i < end; i += N) body(least(i, end - N));
 }
 

@@ -1,4 +1,4 @@
-// A kernel cannot raise. So what an operator must refuse is searched for first, by a reduction.
+// A kernel cannot raise an exception, so a reduction first searches the input for invalid values.
 
 struct Search {
   using Partial = int;

@@ -47,7 +47,7 @@ OK_INLINE void map(const Iterator<operands>& iterator, Function function, Out* o
     }
     return;
   }
-  // Neighbouring threads take neighbouring packs, so a warp's request is one run of memory. All
+  // Neighbouring threads take neighbouring packs, so a warp's request is contiguous. All
   // loads come before any store: `out` may be an input, so the compiler would not move them there.
   Pack<Out, width> results[packs_each];
   Index places[packs_each];

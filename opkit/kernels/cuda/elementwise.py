@@ -1,4 +1,4 @@
-"""A loop in the frame of elementwise.cuh: every pointwise kernel, and copies and fills."""
+"""Pointwise kernels, copies and fills on CUDA. Each is a generated call of elementwise.cuh."""
 
 import functools
 
@@ -15,7 +15,7 @@ _SIDE = sources.constant(_TRANSPOSE, "side")
 
 
 def run_loop(schedule: Schedule, loop: Loop, *operands: Buffer) -> None:
-    """The loop has one output, which may have any strides."""
+    """Add the launch of a loop. Its one output, the last operand, may have any strides."""
     *inputs, out = operands
     tensors = [out, *(each for each in inputs if each.home == "device")]
     over = coalesce(out.lens, *(each.broadcast_strides(out.ndim) for each in tensors))
@@ -76,7 +76,7 @@ def generate(loop: Loop, access: tuple[str, ...]) -> str:
 
 
 def copy(schedule: Schedule, source: Buffer, target: Buffer) -> None:
-    """Between any strides and dtypes. `source` broadcasts."""
+    """Copy between any strides and dtypes. `source` broadcasts to `target`."""
     over = coalesce(target.lens, target.strides, source.broadcast_strides(target.ndim))
     dense = [a for a, axis in enumerate(over.axes) if axis.strides[1] == 1 and axis.length >= 16]
     if dense and dense[0] and over.axes[0].strides[0] == 1 and over.axes[0].length >= 16:

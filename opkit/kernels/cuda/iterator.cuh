@@ -1,4 +1,5 @@
-// From a thread's number to its elements. A kernel gets bare pointers, and this has the strides.
+// Maps an element's number to its offset in each operand. A kernel gets bare pointers, so the
+// strides are passed in this iterator.
 //
 // Settings: Index is int, or int64 where an offset or a count needs it; most_axes.
 
@@ -42,7 +43,8 @@ template <int operands> struct Iterator {
 
 OK_INLINE Index thread_number() { return Index(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Neighbours in memory. Its alignment lets one instruction move all of it, up to 16 bytes.
+// A pack is n adjacent elements. Its alignment lets one instruction move all of them, up to 16
+// bytes.
 template <class T, int n> struct alignas(n * sizeof(T)) Pack {
   static constexpr int size = n;
   T items[n];

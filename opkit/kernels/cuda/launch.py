@@ -1,4 +1,4 @@
-"""From a `.cu` file and its settings to a launch, through the same `Kernel` that users have."""
+"""Launching the built-in `.cu` files, through the same `Kernel` class that users have."""
 
 import math
 import re
@@ -34,13 +34,13 @@ SHARED = Path(__file__).parent  # the files that all families share
 THREADS = 256  # in a block, unless there is less work than that
 
 _HEADERS = {r"\bfloat16": "cuda_fp16.h", r"\bbfloat16": "cuda_bf16.h"}
-_MOST_FOR_INT32 = 1 << 30  # half of what fits, since a thread may count past the end
+_MOST_FOR_INT32 = 1 << 30  # half of the range, since a thread may count past the end
 _FEWEST_FOR_OWN_RANK = 1 << 16  # elements; smaller calls of up to 6 axes share one kernel
 _FEWEST_FOR_PACKS = 1 << 12  # elements; below that, a second kernel is not worth compiling
-_SECONDS_A_BLOCK = 3600.0  # these kernels end, however long a row takes on the simulator
+_SECONDS_A_BLOCK = 3600.0  # a long timeout, since these kernels end but are slow on the simulator
 _TILE_SIDE = sources.constant(SHARED / "tiles.cuh", "side")
 
-kernels: dict[object, Kernel] = {}  # every one that a schedule has had
+kernels: dict[object, Kernel] = {}  # every kernel made so far, by source and settings
 
 
 @dataclass(frozen=True, repr=False)
@@ -54,18 +54,18 @@ class CudaLaunch(Launch):
     grid: Size
     block: Size
     index: DType  # the type in which the kernel counts
-    most_axes: int  # that its iterators have room for
+    most_axes: int  # the number of axes that its iterators have room for
     casts: Mapping[int, tuple[DType, ...]]
 
     def load(self, slots: Sequence[Buffer]) -> Runner:
         arguments = [_argument(value, self.index, self.most_axes) for value in self.arguments]
         buffers = {place: each for place, each in enumerate(arguments) if isinstance(each, Buffer)}
-        pick = picker([*buffers.values()], slots)
+        operands_of = picker([*buffers.values()], slots)
 
         @np.errstate(all="ignore")
         def run(operands: Sequence[Operand]) -> None:
             values = list(arguments)
-            for place, operand in zip(buffers, pick(operands), strict=True):
+            for place, operand in zip(buffers, operands_of(operands), strict=True):
                 casts = self.casts.get(place)
                 values[place] = converted(as_array(operand), casts).item() if casts else operand
             self.kernel.launch(self.grid, self.block, *values, timeout=_SECONDS_A_BLOCK)
@@ -161,7 +161,10 @@ def pack_width(
 
 
 def _reach(value: object) -> int:
-    """It is the span that decides the width of an index: 6 elements can lie 2**31 apart."""
+    """The largest offset or count in an argument, which decides the type of an index.
+
+    The element count alone would not do, since 6 elements can lie 2**31 apart.
+    """
     if isinstance(value, Buffer):
         return max(int(value.descriptor.element_space), value.numel)
     if isinstance(value, TensorIterator):

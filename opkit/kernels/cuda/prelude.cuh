@@ -1,7 +1,8 @@
 // What a C expression may use, for CUDA: the names of the CPU's prelude, over the device's own
 // maths. NVRTC has no math.h, no <cstdint> and no INFINITY, so nothing here needs them.
 
-// Their headers take longer to compile than most kernels, so only a kernel that names one gets it.
+// The headers of the 16-bit floats take longer to compile than most kernels, so only a kernel that
+// uses such a type includes its header.
 struct __half;
 struct __nv_bfloat16;
 

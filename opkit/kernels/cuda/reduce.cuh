@@ -2,10 +2,10 @@
 //
 // Settings: In, Out and Second, as stored; Source, the input's dtype; Common, the one that elements
 // are converted to; Wide, the type to reduce in; has_second; and Op, which has
-//   Partial                      what is known about some of a row's elements
-//   start()                      that of none
-//   of(x, position, option)      that of one
-//   join(a, b)                   that of two sets together
+//   Partial                      the partial result for some of a row's elements
+//   start()                      the Partial of no elements
+//   of(x, position, option)      the Partial of one element
+//   join(a, b)                   the Partial of two sets together
 //   first(all, count, option)    the result; and second(all), if has_second
 
 #include "reduce_config.cuh"
@@ -28,11 +28,11 @@ extern "C" __global__ void reduce(const In* input, Out* out, Second* second, lon
                                   ok::Iterator<2> rows, ok::Iterator<2> along, bool along_x,
                                   double option) {
   const ok::ReduceConfig config = {along_x};
-  const bool has_row = config.row() < rows.count;  // even without, it must reach the barriers
+  const bool has_row = config.row() < rows.count;  // if not, it must still reach the barriers
   const auto row = rows.at(has_row ? config.row() : 0);
   const Index step = along.axes[0].strides[1];
   Partial mine = Op::start();
-  const auto take = [&](const auto pack, const ok::Numbers<2> at) {
+  const auto add = [&](const auto pack, const ok::Numbers<2> at) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) {
       const Wide x = ok::to<Wide>(ok::to<Common>(ok::to<Source>(pack[k])));
@@ -41,7 +41,7 @@ extern "C" __global__ void reduce(const In* input, Out* out, Second* second, lon
   };
   if (has_row) {
     const Index thread = blockIdx.y * config.threads_per_row() + config.thread_in_row();
-    ok::visit_share(input + row[0], along, thread, gridDim.y * config.threads_per_row(), take);
+    ok::visit_share(input + row[0], along, thread, gridDim.y * config.threads_per_row(), add);
   }
   mine = config.join<Op>(mine);
   if (!has_row || config.thread_in_row() != 0) return;

@@ -15,9 +15,9 @@ from opkit.backends.loop_ir import stored
 from opkit.core.dtypes import DType, bool_, int64
 from opkit.kernels.cuda.launch import SHARED, THREADS, Setting, accumulator, launch, pack_width
 
-_ENOUGH_BLOCKS = 4096  # a few rounds of what a large GPU runs at once
+_ENOUGH_BLOCKS = 4096  # a few waves of blocks on a large GPU
 _LEAST_EACH = 16  # packs for a thread, below which a second launch does not pay
-_MOST_EACH = 4096  # and above which a running sum in float32 drifts
+_MOST_EACH = 4096  # packs for a thread, above which a running sum in float32 loses accuracy
 _PARTIAL_WORDS = sources.constant(SHARED / "reduce.cuh", "most_partial_words")
 
 

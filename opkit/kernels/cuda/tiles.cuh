@@ -24,7 +24,7 @@ OK_INLINE Tile find_tile(Index rows, Index depth, Index columns) {
   return {rows, depth, columns, block / across / down, top, left};
 }
 
-// strip[k][i] = read(first + i, start + k). Neighbouring threads go the way that memory does.
+// strip[k][i] = read(first + i, start + k). Neighbouring threads read neighbouring addresses.
 template <int length, class Read>
 OK_INLINE void fill_strip(Wide (*strip)[length + 1], Index first, Index end, Index start,
                           Index depth, bool dense_in_depth, Read read) {
@@ -41,7 +41,7 @@ OK_INLINE void fill_strip(Wide (*strip)[length + 1], Index first, Index end, Ind
 template <class Left, class Right, class Write>
 OK_INLINE void multiply(const Tile tile, Left left, bool left_dense_in_depth, Right right,
                         bool right_dense_in_depth, Write write) {
-  // With one more in each row, a warp that fills a column spreads over the banks.
+  // One element of padding in each row avoids bank conflicts when a warp fills a column.
   __shared__ Wide lefts[side][tile_rows + 1];
   __shared__ Wide rights[side][tile_columns + 1];
   const int x = threadIdx.x, y = threadIdx.y;

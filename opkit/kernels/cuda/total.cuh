@@ -1,6 +1,6 @@
-// A sum that survives an overflow on the way, as in the mean of many values near the largest float.
-// It is kept twice, once scaled down. A thread waits for memory anyway, and doubles are slow on
-// most GPUs.
+// A sum that survives an intermediate overflow, as in the mean of many values near the largest
+// float. It is kept twice, once as it is and once scaled down. The extra addition is nearly free,
+// since a thread waits for memory anyway, whereas doubles are slow on most GPUs.
 
 struct Total {
   static constexpr Wide shrink = ok::is_integer<Wide> ? 0 : 0x1p-64;  // integers wrap instead

@@ -23,7 +23,7 @@ from opkit.graph.onnx.ops.common import (
 from opkit.graph.onnx.ops.reductions import norm
 from opkit.graph.onnx.ops.sliding_window import WindowAxis, all_windows, unfolded, window_axes
 from opkit.graph.onnx.table import operator
-from opkit.kernels.aten.conv.windows import Slide
+from opkit.kernels.aten.conv.windows import Slide, window_count
 from opkit.kernels.typed import aten
 
 
@@ -89,7 +89,9 @@ def _aten_pool(
     if any(a.length + 2 * a.before < a.span for a in plane):
         return None
     for ceil_mode in (False, True):
-        counts = tuple(s.fitting(a.length, ceil_mode) for s, a in zip(along, plane, strict=True))
+        counts = tuple(
+            window_count(s, a.length, ceil_mode) for s, a in zip(along, plane, strict=True)
+        )
         if counts == (1, *shape[2:])[-2:]:
             options = *map(list, zip(*along, strict=True)), ceil_mode
             if len(axes) == 2:

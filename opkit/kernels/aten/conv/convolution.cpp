@@ -14,7 +14,7 @@ template <class T>
 OK_INLINE void unfold(const T* x, const int64* taps, int64 count, const int64* pixels, T* panel) {
   constexpr int width = panel_width<T>;
   const int64 step = pixels[1] - pixels[0];
-  bool is_even = true;  // unless they go round the end of a row
+  bool is_even = true;  // The pixels are evenly spaced unless they cross the end of a row.
   for (int j = 2; j < 8; ++j) is_even &= pixels[j] - pixels[j - 1] == step;
   const T* first = x + pixels[0];
   if (is_even && step == 1) {
@@ -37,13 +37,13 @@ OK_INLINE void unfold(const T* x, const int64* taps, int64 count, const int64* p
   }
 }
 
-// From a row of `width` for each filter, to the filters of each pixel.
+// Transposes `sums`, which has a row of pixels for each filter, into a channels-last result.
 template <class T>
 OK_INLINE void store_pixels(const T* sums, int64 filters, int64 pixels, T* out, int64 step) {
   constexpr int width = panel_width<T>;
   if (filters >= 8 && pixels == width) {
     for (int j = 0; j < width; j += 4)
-      in_runs_of<8>(0, filters, [&](int64 i) OK_METHOD {
+      in_blocks_of<8>(0, filters, [&](int64 i) OK_METHOD {
         transpose_block(sums + i * width + j, width, out + j * step + i, step);
       });
   } else {

@@ -1,12 +1,16 @@
-"""Convolution in 1 to 3 dimensions: every window becomes a column, and BLAS does the rest."""
+"""Convolution in 1 to 3 dimensions.
+
+The portable kernel turns every window into a column of a matrix (im2col), and multiplies that
+matrix by the filters with BLAS.
+"""
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from opkit.backends.iterator import (
+    Ints,
     coalesce,
     coordinate,
 )
@@ -18,12 +22,13 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, interruptible, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.conv import cpu
-from opkit.kernels.aten.conv.windows import Slide, add_patches, patches, per_axis, slides
+from opkit.kernels.aten.conv.windows import Slide, col2im, im2col, per_axis, slides, window_count
 from opkit.kernels.cuda.launch import launch_tiles
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import aten
 
 OPTIONS = (
     "SymInt[] stride, SymInt[] padding, SymInt[] dilation, bool transposed,"
@@ -62,10 +67,11 @@ def output_shape(
         is_empty_anyway = (input.lens[0] == 0) | (input.lens[1] == 0)
         require((length > 0) | is_empty_anyway, f"'input' {input.lens} has an empty spatial axis.")
     extras = per_axis(output_padding, len(along), "output_padding", 0)
-    channels = select(weight.lens[1] == 0, 0, channels)  # as in PyTorch: none in, none out
+    # As in PyTorch, an input with no channels gives an output with none.
+    channels = select(weight.lens[1] == 0, 0, channels)
     if transposed:
-        return (input.lens[0], channels, *map(_spread_length, along, input.lens[2:], extras))
-    return (input.lens[0], channels, *map(Slide.fitting, along, input.lens[2:]))
+        return (input.lens[0], channels, *map(_transposed_length, along, input.lens[2:], extras))
+    return (input.lens[0], channels, *map(window_count, along, input.lens[2:]))
 
 
 def _channels(input: Shape, weight: Shape, transposed: bool, groups: Dim) -> Dim:
@@ -75,19 +81,22 @@ def _channels(input: Shape, weight: Shape, transposed: bool, groups: Dim) -> Dim
         (weight[0] >= groups) & (weight[0] % groups == 0),
         f"axis 0 of 'weight' {weight} must split into {groups} equal groups.",
     )
-    takes, gives = weight[1] * groups, weight[0]
+    in_channels, out_channels = weight[1] * groups, weight[0]
     if transposed:
-        takes, gives = gives, takes
+        in_channels, out_channels = out_channels, in_channels
     require(
-        input[1] == takes,
+        input[1] == in_channels,
         f"'input' {input} has {input[1]} channels, but 'weight' {weight} with groups={groups} "
-        f"takes {takes}.",
+        f"takes {in_channels}.",
     )
-    return gives
+    return out_channels
 
 
-def _spread_length(slide: Slide, length: Dim, extra: Dim) -> Dim:
-    """Several lengths convolve to `length`; `extra` says which of them to go back to."""
+def _transposed_length(slide: Slide[Dim], length: Dim, extra: Dim) -> Dim:
+    """The output length of a transposed convolution along one axis.
+
+    With a stride, several lengths convolve to `length`. The output padding `extra` chooses one.
+    """
     require(
         (extra < slide.stride) | (extra < slide.dilation),
         f"'output_padding' must be less than the stride or the dilation, found {extra}.",
@@ -97,35 +106,39 @@ def _spread_length(slide: Slide, length: Dim, extra: Dim) -> Dim:
     return spread
 
 
-def _gathered(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
+def _direct(
+    images: Array, weight: Array, along: list[Slide[int]], groups: int, lens: Ints
+) -> Array:
     filters = weight.reshape(groups, len(weight) // groups, -1)
-    columns = patches(images, along, lens).reshape(len(images), groups, filters.shape[2], -1)
+    columns = im2col(images, along, lens).reshape(len(images), groups, filters.shape[2], -1)
     return interruptible.matmul(filters, columns).reshape(len(images), -1, *lens)
 
 
-def _spread(images: Array, weight: Array, along: list[Slide], groups: int, lens: Any) -> Array:
+def _transposed(
+    images: Array, weight: Array, along: list[Slide[int]], groups: int, lens: Ints
+) -> Array:
     filters = weight.reshape(groups, len(weight) // groups, -1)
     columns = interruptible.matmul(
         filters.mT, images.reshape(len(images), groups, filters.shape[1], -1)
     )
     parts = columns.reshape(len(images), -1, *weight.shape[2:], *images.shape[2:])
-    return add_patches(parts, along, lens)
+    return col2im(parts, along, lens)
 
 
 def batches(images: Array, others: Array, weight: Array, groups: int) -> list[slice]:
-    """Columns repeat the input, so a large batch goes in parts."""
+    """Slices of the batch that keep the im2col matrix small, since it repeats the input."""
     columns = weight[0].size * groups * max(images[0, 0].size, others[0, 0].size)
     step = max(_MOST_COLUMN_ELEMENTS // max(columns, weight.size), 1)
     return [slice(first, first + step) for first in range(0, len(images), step)]
 
 
-def convolved(
-    images: Array, weight: Array, along: list[Slide], transposed: bool, groups: int, lens: Any
+def convolve(
+    images: Array, weight: Array, along: list[Slide[int]], transposed: bool, groups: int, lens: Ints
 ) -> Array:
     """The convolution without its bias. `lens` is the result's shape."""
     out = np.zeros(lens, images.dtype)
     if images.size and out.size:
-        convolve = _spread if transposed else _gathered
+        convolve = _transposed if transposed else _direct
         for part in batches(images, out, weight, groups):
             out[part] = convolve(images[part], weight, along, groups, lens[2:])
     return out
@@ -142,7 +155,7 @@ def _gradient(
     transposed: bool,
     output_padding: list[Dim],
     groups: Dim,
-) -> Any:
+) -> Tensor:
     options = stride, padding, dilation, transposed, output_padding, groups
     mask = [each == place for each in range(3)]
     return aten.convolution_backward(grad, input, weight, None, *options, mask)[place]
@@ -160,25 +173,34 @@ def _on_cuda(
     groups: int,
     out: Buffer,
 ) -> None:
-    """See convolution.cu. A transposed weight has its channels the other way round."""
+    """Launch convolution.cu. A transposed convolution's weight has its two channel axes swapped."""
     along, rank = slides(weight.lens[2:], stride, padding, dilation), input.ndim - 1
     x, w, o = input.broadcast_strides(), weight.broadcast_strides(), out.broadcast_strides()
     b = 0 if bias is None else bias.broadcast_strides()[0]
-    takes, gives, sign = input.lens[1] // groups, out.lens[1] // groups, -1 if transposed else 1
-    w_gives, w_takes = (w[1], w[0]) if transposed else w[:2]
+    in_channels, out_channels, sign = (
+        input.lens[1] // groups,
+        out.lens[1] // groups,
+        -1 if transposed else 1,
+    )
+    w_out, w_in = (w[1], w[0]) if transposed else w[:2]
     in_window = [coordinate(a, rank, sign * s.dilation) for a, s in enumerate(along, 1)]
     in_image = [coordinate(a, rank, 1 if transposed else s.stride) for a, s in enumerate(along, 1)]
     taps = coalesce(
-        (takes, *weight.lens[2:]), (w_takes, *w[2:]), coordinate(0, rank, x[1]), *in_window
+        (in_channels, *weight.lens[2:]), (w_in, *w[2:]), coordinate(0, rank, x[1]), *in_window
     )
     images = coordinate(0, rank, x[0])
     pixels = coalesce((out.lens[0], *out.lens[2:]), (o[0], *o[2:]), images, *in_image)
-    per_group = gives * o[1], weight.lens[0] // groups * w[0], gives * b, takes * x[1]
+    per_group = (
+        out_channels * o[1],
+        weight.lens[0] // groups * w[0],
+        out_channels * b,
+        in_channels * x[1],
+    )
     shift, step = tuple(-sign * s.padding for s in along), tuple(s.stride for s in along)
-    values = out, input, weight, bias, taps, pixels, gives, per_group, (o[1], w_gives, b, 0)
+    values = out, input, weight, bias, taps, pixels, out_channels, per_group, (o[1], w_out, b, 0)
     geometry = input.lens[2:], x[2:], shift, step
     settings = {"spatial": len(along), "transposed": transposed}
-    size = groups, gives, pixels.size
+    size = groups, out_channels, pixels.size
     launch_tiles(
         schedule, Path(__file__).with_suffix(".cu"), size, out.dtype, *values, *geometry, **settings
     )
@@ -223,10 +245,10 @@ def convolution(
     dilation: list[int],
     transposed: bool,
     groups: int,
-    result: Any,
+    result: ConcreteDescriptor,
 ) -> Array:
     along = slides(weight.shape[2:], stride, padding, dilation)
-    out = convolved(input, weight, along, transposed, groups, result.lens)
+    out = convolve(input, weight, along, transposed, groups, result.lens)
     if bias is not None and out.size:
         out += bias.reshape(len(bias), *[1] * len(along))
     return out

@@ -1,20 +1,22 @@
 """The three gradients of a convolution, as one operator. `output_mask` says which are wanted."""
 
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import Ints
 from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.conv.convolution import OPTIONS, batches, convolved, output_shape
-from opkit.kernels.aten.conv.windows import Slide, exactly, patches, require_shape, slides
+from opkit.kernels.aten import library
+from opkit.kernels.aten.conv.convolution import OPTIONS, batches, convolve, output_shape
+from opkit.kernels.aten.conv.windows import Slide, im2col, require_shape, slides
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import aten
 
 
 def _shapes(
@@ -33,17 +35,19 @@ def _shapes(
     require_shape(grad_output, output_shape(input, weight, None, *options), "grad_output")
     channels = weight.lens[1] * groups if transposed else weight.lens[0]
     shapes = input.lens, weight.lens, (channels,)
-    wanted = zip(shapes, exactly(output_mask, 3, "output_mask"), strict=True)
+    wanted = zip(shapes, require_count(output_mask, 3, "output_mask"), strict=True)
     return [shape if is_wanted else None for shape, is_wanted in wanted]
 
 
-def _for_weight(seen: Array, made: Array, along: list[Slide], groups: int, lens: Any) -> Array:
-    """Each weight has multiplied one place of every window: sum those products over all windows."""
-    total = np.zeros(lens, seen.dtype)
-    if seen.size and made.size:
-        for part in batches(seen, made, total, groups):
-            rows = made[part].reshape(len(made[part]), groups, lens[0] // groups, -1)
-            columns = patches(seen[part], along, made.shape[2:])
+def _weight_gradient(
+    images: Array, outputs: Array, along: list[Slide[int]], groups: int, lens: Ints
+) -> Array:
+    """A weight multiplies one element of every window, so its gradient sums over the windows."""
+    total = np.zeros(lens, images.dtype)
+    if images.size and outputs.size:
+        for part in batches(images, outputs, total, groups):
+            rows = outputs[part].reshape(len(outputs[part]), groups, lens[0] // groups, -1)
+            columns = im2col(images[part], along, outputs.shape[2:])
             columns = columns.reshape(len(rows), groups, -1, rows.shape[3])
             total += (rows @ columns.mT).sum(0).reshape(lens)
     return total
@@ -51,7 +55,7 @@ def _for_weight(seen: Array, made: Array, along: list[Slide], groups: int, lens:
 
 def _second_order(
     place: int,
-    grad: tuple[Any, Any, Any],
+    grad: Sequence[Tensor | None],
     grad_output: Tensor,
     input: Tensor,
     weight: Tensor,
@@ -61,7 +65,7 @@ def _second_order(
     transposed: bool,
     output_padding: list[Dim],
     groups: Dim,
-) -> Any:
+) -> Tensor | None:
     """The gradient for the argument at `place`. The operator is linear in each of the three."""
     options = stride, padding, dilation, transposed, output_padding, groups
     of_input, of_weight, of_bias = grad
@@ -108,10 +112,10 @@ def convolution_backward(
     along = slides(weight.shape[2:], stride, padding, dilation)
     found: list[Array | None] = [None] * 3
     if output_mask[0]:  # a convolution and the transposed one are each other's gradient
-        found[0] = convolved(grad_output, weight, along, not transposed, groups, input.shape)
+        found[0] = convolve(grad_output, weight, along, not transposed, groups, input.shape)
     if output_mask[1]:
-        seen, made = (grad_output, input) if transposed else (input, grad_output)
-        found[1] = _for_weight(seen, made, along, groups, weight.shape)
+        images, outputs = (grad_output, input) if transposed else (input, grad_output)
+        found[1] = _weight_gradient(images, outputs, along, groups, weight.shape)
     if output_mask[2]:
         channels = weight.shape[1] * groups if transposed else len(weight)
         sums = grad_output.sum((0, *range(2, input.ndim)), np.float64)

@@ -1,7 +1,7 @@
-"""Specializing a convolution: pad, view every window, reshape that view into a matrix, multiply.
+"""The optimized CPU convolution: pad, view every window, reshape to a matrix, and multiply.
 
-The reshape is what is called im2col. For a window of one element it is a view, and copies nothing.
-Where the matrix would be multiplied by only a few filters, or by one, a kernel reads the view.
+The reshape is known as im2col. For a window of one element it is a view, and copies nothing. A
+depthwise convolution, or one with few filters, skips the matrix: a C++ kernel reads the windows.
 """
 
 import math
@@ -22,13 +22,13 @@ _CPP, _DEPTHWISE = (
     Path(__file__).with_name(f"{name}.cpp") for name in ("convolution", "depthwise")
 )
 _MOST_TAPS, _MOST_FILTERS = (sources.constant(_CPP, name) for name in ("most_taps", "most_filters"))
-_PIECE_BYTES = 1 << 23  # of scratch, so that it is still in the last cache when it is read
-_LEAST_PIXELS = 1024  # in a piece: BLAS rearranges all the weights for each one
+_PIECE_BYTES = 1 << 23  # of scratch memory, so that it stays in the last-level cache
+_LEAST_PIXELS = 1024  # in a piece, since BLAS packs all the weights again for each piece
 _MOST_ELEMENTS = 1 << 33  # of the padded images; the pieces of more would take long to plan
 
 
 def _pieces(length: int, most: int) -> Iterator[tuple[int, int]]:
-    """Starts and lengths that are nearly equal."""
+    """The start and length of each piece, when `length` is cut into nearly equal pieces."""
     step = math.ceil(length / math.ceil(length / max(most, 1)))
     return ((start, min(step, length - start)) for start in range(0, length, step))
 
@@ -37,7 +37,9 @@ def _is_channels_last(out: Buffer) -> bool:
     return out.strides[1] == 1 and out.lens[1] > 1
 
 
-def _windows(schedule: Schedule, images: Buffer, along: Sequence[Slide], out: Buffer) -> Buffer:
+def _windows(
+    schedule: Schedule, images: Buffer, along: Sequence[Slide[int]], out: Buffer
+) -> Buffer:
     """A view with the axes (N, C, *window, *pixels), of a padded copy if there is padding."""
     if any(slide.padding for slide in along):
         befores = (0, 0, *(slide.padding for slide in along))
@@ -55,7 +57,7 @@ def _windows(schedule: Schedule, images: Buffer, along: Sequence[Slide], out: Bu
 
 
 def _filters(schedule: Schedule, weight: Buffer, groups: int, out: Buffer) -> Buffer:
-    """As (groups, results, taps), with the taps in the order that the input has them in."""
+    """The weight as (groups, filters, taps), with the taps in the input's memory order."""
     rank = len(weight.lens)
     if _is_channels_last(out):
         weight = weight.permute(0, *range(2, rank), 1)
@@ -85,7 +87,7 @@ def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer)
 def _by_blas(
     schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer
 ) -> None:
-    """The matrix repeats the input, so that of a large image is made a few rows at a time."""
+    """Multiply by BLAS. The matrix repeats the input, so it is built a few image rows at a time."""
     height, size = out.lens[2], out.dtype.itemsize
     pixels = out.numel // out.lens[1]
     most = max(height * _PIECE_BYTES // (windows.numel * size), height * _LEAST_PIXELS // pixels)
@@ -98,7 +100,7 @@ def _by_blas(
 
 
 def _offsets(buffer: Buffer, axes: Sequence[int]) -> tuple[int, ...]:
-    """Of every element along those axes, in order."""
+    """The offset of every element along those axes, in order."""
     offsets = [0]
     for axis in axes:
         steps = [i * buffer.strides[axis] for i in range(buffer.lens[axis])]
@@ -109,13 +111,13 @@ def _offsets(buffer: Buffer, axes: Sequence[int]) -> tuple[int, ...]:
 def _few_filters(
     schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer
 ) -> None:
-    rank, last, (groups, gives, _) = len(out.lens) - 2, _is_channels_last(out), filters.lens
+    rank, last, (groups, per_group, _) = len(out.lens) - 2, _is_channels_last(out), filters.lens
     windows, out = windows.unflatten(1, groups), out.unflatten(1, groups)
     window = range(3, 3 + rank)
     taps = _offsets(windows, (*window, 2) if last else (2, *window))
     pixels = [Axis(windows.lens[a], (windows.strides[a], 0)) for a in range(-1, -rank - 1, -1)]
     count, width = math.prod(out.lens[3:]), matmul.PANEL_BYTES // out.dtype.itemsize
-    pixel_step = groups * gives if last else 1
+    pixel_step = groups * per_group if last else 1
     panels = Axis(math.ceil(count / width), (0, width * pixel_step))
     batch, group = (Axis(out.lens[a], (windows.strides[a], out.strides[a])) for a in (0, 1))
     items = (group, panels, batch) if last else (panels, group, batch)
@@ -124,9 +126,9 @@ def _few_filters(
         kernel(_CPP, "few_filters", out.dtype),
         math.prod(axis.length for axis in items),
         *(windows, filters, bias, out),
-        (gives, len(taps), count, out.strides[2], pixel_step),
+        (per_group, len(taps), count, out.strides[2], pixel_step),
         *(taps, flat(items), flat(pixels), rank, int(not last)),
-        cost=1 + gives / 16,
+        cost=1 + per_group / 16,
     )
 
 
@@ -158,8 +160,8 @@ def _dense(schedule: Schedule, buffer: Buffer) -> Buffer:
 
 
 def _has_few_filters(weight: Buffer, groups: int, out: Buffer) -> bool:
-    taps, gives = weight.numel // weight.lens[0], weight.lens[0] // groups
-    return taps <= _MOST_TAPS and gives <= _MOST_FILTERS and math.prod(out.lens[2:]) >= 16
+    taps, per_group = weight.numel // weight.lens[0], weight.lens[0] // groups
+    return taps <= _MOST_TAPS and per_group <= _MOST_FILTERS and math.prod(out.lens[2:]) >= 16
 
 
 def convolve(
@@ -168,10 +170,10 @@ def convolve(
     weight: Buffer,
     bias: Buffer | None,
     result: Buffer,
-    along: Sequence[Slide],
+    along: Sequence[Slide[int]],
     groups: int,
 ) -> None:
-    """Choose among the three ways, and take the batch a few images at a time."""
+    """Choose the depthwise kernel, the few-filters kernel or BLAS, and split a large batch."""
     matmul.require_floats(result)
     spatial = (n + 2 * slide.padding for n, slide in zip(images.lens[2:], along, strict=True))
     if math.prod((images.lens[0], *spatial)) * max(images.lens[1], result.lens[1]) > _MOST_ELEMENTS:
@@ -179,7 +181,8 @@ def convolve(
     images, weight = elementwise.widened(schedule, images), elementwise.widened(schedule, weight)
     bias = bias and _dense(schedule, elementwise.widened(schedule, bias))
     out = matmul.wide_result(schedule, result)
-    scratch = 4 * images.numel  # the padded copy is read at once, so it should stay in a near cache
+    # The padded copy is read right after it is written, so it should stay in the cache.
+    scratch = 4 * images.numel
     method: Callable[[Schedule, Buffer, Buffer, Buffer | None, Buffer], None]
     if images.lens[1] == groups == out.lens[1] > 1:
         method, weight = _depthwise, weight.permute(*range(1, len(weight.lens)), 0)

@@ -1,5 +1,5 @@
-// Depthwise convolution: each result has one channel under its window. That is too little for a
-// matrix product, so the windows are summed where they lie, in an input that is padded already.
+// Depthwise convolution: each result reads a window of one channel. That is too little work for a
+// matrix product, so the windows are summed directly. The input is already padded.
 
 #include "cpu/vectors.h"
 #include "cpu/iterator.h"
@@ -10,11 +10,12 @@ template <class T> struct Taps {
   const T *weight, *bias;  // the weight is (count, channels); the bias may be null
 };
 
-// Several vectors of N results: independent sums, so that no addition waits for the one before.
-// Lanes are channels if those are last, and else neighbours in a row, which share their weights.
+// Computes several vectors of N results. Their sums are independent, so no addition waits for the
+// one before. The lanes are channels in channels-last memory. Otherwise they are neighbouring
+// pixels of a row, which share their weights.
 template <int Vectors, int N, int Step, bool channels_last, class T>
-OK_INLINE void weigh(const T* x, int64 step, T* out, const Taps<T>& taps, int64 channel,
-                     int64 x_apart, int64 out_apart) {
+OK_INLINE void convolve_vectors(const T* x, int64 step, T* out, const Taps<T>& taps, int64 channel,
+                                int64 x_apart, int64 out_apart) {
   const auto of_channel = [&](const T* values) OK_METHOD {
     return channels_last ? load<N>(values + channel) : repeated<N>(values[channel]);
   };
@@ -33,16 +34,16 @@ OK_INLINE void weigh(const T* x, int64 step, T* out, const Taps<T>& taps, int64 
 struct Tile { int64 lines, x_apart, length, step; };
 
 template <int N, int Step, bool channels_last, class T>
-OK_INLINE void weigh_tile(const T* x, T* out, Tile tile, const Taps<T>& taps, int64 channel) {
+OK_INLINE void convolve_tile(const T* x, T* out, Tile tile, const Taps<T>& taps, int64 channel) {
   const auto some_lines = [&](auto vectors, int64 line) OK_METHOD {
-    in_runs_of<N>(0, tile.length, [&](int64 i) OK_METHOD {
-      weigh<vectors, N, Step, channels_last>(
+    in_blocks_of<N>(0, tile.length, [&](int64 i) OK_METHOD {
+      convolve_vectors<vectors, N, Step, channels_last>(
           x + line * tile.x_apart + i * tile.step, tile.step, out + line * tile.length + i, taps,
           channels_last ? i : channel, tile.x_apart, tile.length);
     });
   };
   if (tile.lines >= 7)
-    in_runs_of<7>(0, tile.lines, [&](int64 line) OK_METHOD { some_lines(Count<7>(), line); });
+    in_blocks_of<7>(0, tile.lines, [&](int64 line) OK_METHOD { some_lines(Count<7>(), line); });
   else
     for (int64 line = 0; line < tile.lines; ++line) some_lines(Count<1>(), line);
 }
@@ -59,12 +60,12 @@ void depthwise(ok::Range tiles, const T* x, const T* weight, const T* bias, T* o
     const T* from = x + at.from;
     T* to = out + at.to;
     const int64 channel = channels_last ? 0 : at.index[rank - 2];
-    if (tile.length < 4) weigh_tile<1, 1, channels_last>(from, to, tile, taps, channel);
+    if (tile.length < 4) convolve_tile<1, 1, channels_last>(from, to, tile, taps, channel);
     else if (tile.length < 8 && tile.step == 1)
-      weigh_tile<4, 1, channels_last>(from, to, tile, taps, channel);
-    else if (tile.step == 1) weigh_tile<8, 1, channels_last>(from, to, tile, taps, channel);
+      convolve_tile<4, 1, channels_last>(from, to, tile, taps, channel);
+    else if (tile.step == 1) convolve_tile<8, 1, channels_last>(from, to, tile, taps, channel);
     else if (tile.step == 2 && tile.length >= 8)
-      weigh_tile<8, 2, channels_last>(from, to, tile, taps, channel);
-    else weigh_tile<4, any_step, channels_last>(from, to, tile, taps, channel);
+      convolve_tile<8, 2, channels_last>(from, to, tile, taps, channel);
+    else convolve_tile<4, any_step, channels_last>(from, to, tile, taps, channel);
   }
 }

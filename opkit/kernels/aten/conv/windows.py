@@ -1,7 +1,8 @@
-"""Sliding windows, which convolution and pooling share: how many fit, and what each one covers."""
+"""The geometry of sliding windows, which convolution and pooling share."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import EllipsisType
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -12,37 +13,41 @@ from opkit.core.dims import Dim, Shape, select
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 
+Length = TypeVar("Length", int, Dim)  # shape rules allow symbols, and kernels have only ints
+Item = TypeVar("Item")
 
-class Slide(NamedTuple):
+
+class Slide(NamedTuple, Generic[Length]):
     """How a window moves along one axis."""
 
-    size: Any
-    stride: Any
-    padding: Any
-    dilation: Any
+    size: Length
+    stride: Length
+    padding: Length
+    dilation: Length
 
     @property
-    def span(self) -> Any:
+    def span(self) -> Length:
         """The distance that one window covers, gaps included."""
         return self.dilation * (self.size - 1) + 1
 
-    def fitting(self, length: Dim, ceil_mode: bool = False) -> Dim:
-        """How many windows fit. With `ceil_mode` the last may hang over the far end."""
-        room = length + 2 * self.padding - self.span + (self.stride - 1 if ceil_mode else 0)
-        require(
-            room >= 0,
-            f"a window of {self.span} does not fit an axis of {length} with padding "
-            f"{self.padding}.\nUse a larger input or more padding.",
-        )
-        count: Dim = room // self.stride + 1
-        if not ceil_mode:
-            return count
-        starts_in_padding = (count - 1) * self.stride >= length + self.padding
-        return select(starts_in_padding, count - 1, count)
+
+def window_count(slide: Slide[Dim] | Slide[int], length: Dim, ceil_mode: bool = False) -> Dim:
+    """The length of the output along one axis. With `ceil_mode` the last window may overhang."""
+    room = length + 2 * slide.padding - slide.span + (slide.stride - 1 if ceil_mode else 0)
+    require(
+        room >= 0,
+        f"a window of {slide.span} does not fit an axis of {length} with padding "
+        f"{slide.padding}.\nUse a larger input or more padding.",
+    )
+    count: Dim = room // slide.stride + 1
+    if not ceil_mode:
+        return count
+    starts_in_padding = (count - 1) * slide.stride >= length + slide.padding
+    return select(starts_in_padding, count - 1, count)
 
 
 def require_images(self: TensorDescriptor, rank: int) -> None:
-    """Channels and `rank` spatial axes, none of them empty, with or without a batch in front."""
+    """Require a channel axis and `rank` spatial axes, none of them empty. A batch is optional."""
     axes = ", ".join("C" + "DHW"[-rank:])
     require(
         len(self.lens) - rank in (1, 2), f"'self' must be {axes} or N, {axes}; found {self.lens}."
@@ -52,20 +57,20 @@ def require_images(self: TensorDescriptor, rank: int) -> None:
 
 
 def require_shape(found: TensorDescriptor, shape: Shape, name: str) -> None:
-    """For a backward operator's arguments that stand for a result of the forward one."""
+    """Require that an argument of a backward operator has the shape of the forward result."""
     problem = f"'{name}' must have the forward result's shape {shape}, found {found.lens}."
     require_same_shape(found.lens, shape, problem)
 
 
-def exactly(values: list[Any], count: int, name: str) -> list[Any]:
-    """A schema's `int[2]` takes a list of any length, so the operator has to check."""
+def require_count(values: list[Item], count: int, name: str) -> list[Item]:
+    """Return `values` if there are `count` of them. A schema's `int[2]` does not check that."""
     if len(values) != count:
         raise InvalidValueError(f"'{name}' must hold {count} values, found {values}.")
     return values
 
 
-def per_axis(values: Sequence[Dim], rank: int, name: str, least: int) -> list[Dim]:
-    """An option for each spatial axis. A single value serves them all."""
+def per_axis(values: Sequence[Length], rank: int, name: str, least: int) -> list[Length]:
+    """An option's value for each spatial axis. A single value applies to all of them."""
     if len(values) not in (1, rank):
         raise InvalidValueError(
             f"'{name}' needs one value, or one for each of {rank} axes; found {list(values)}."
@@ -76,9 +81,12 @@ def per_axis(values: Sequence[Dim], rank: int, name: str, least: int) -> list[Di
 
 
 def slides(
-    size: Sequence[Dim], stride: Sequence[Dim], padding: Sequence[Dim], dilation: Sequence[Dim]
-) -> list[Slide]:
-    """One for each axis of `size`."""
+    size: Sequence[Length],
+    stride: Sequence[Length],
+    padding: Sequence[Length],
+    dilation: Sequence[Length],
+) -> list[Slide[Length]]:
+    """A `Slide` for each axis of the window `size`."""
     rank = len(size)
     return list(
         map(
@@ -91,8 +99,15 @@ def slides(
     )
 
 
-def patches(array: Array, along: list[Slide], counts: Sequence[Any], fill: Any = 0) -> Array:
-    """Every window of the last axes, with shape (..., *window, *counts). Only padding copies."""
+def _on_last_axes(*slices: slice) -> tuple[EllipsisType | slice, ...]:
+    return (..., *slices)
+
+
+def im2col(array: Array, along: list[Slide[int]], counts: Sequence[int], fill: float = 0) -> Array:
+    """A view of every window over the last axes, with shape (..., *window, *counts).
+
+    The array is copied only if it needs padding.
+    """
     rank = len(along)
     lead = array.ndim - rank
     widths = [
@@ -101,15 +116,15 @@ def patches(array: Array, along: list[Slide], counts: Sequence[Any], fill: Any =
     ]
     if any(map(any, widths)):
         array = np.pad(array, [(0, 0)] * lead + widths, constant_values=fill)
-    spatial: Any = tuple(range(lead, array.ndim))
+    spatial = tuple(range(lead, array.ndim))
     windows = sliding_window_view(array, [s.span for s in along], spatial)
-    starts: Any = [slice(0, n * s.stride, s.stride) for s, n in zip(along, counts, strict=True)]
-    taps: Any = [slice(None, None, s.dilation) for s in along]
-    return np.moveaxis(windows[(..., *starts, *taps)], spatial, range(-rank, 0))
+    starts = [slice(0, n * s.stride, s.stride) for s, n in zip(along, counts, strict=True)]
+    taps = [slice(None, None, s.dilation) for s in along]
+    return np.moveaxis(windows[_on_last_axes(*starts, *taps)], spatial, range(-rank, 0))
 
 
-def add_patches(parts: Array, along: list[Slide], lens: Sequence[Any]) -> Array:
-    """The transpose of `patches`: add each window back where it came from, in axes of `lens`."""
+def col2im(parts: Array, along: list[Slide[int]], lens: Sequence[int]) -> Array:
+    """The transpose of `im2col`: add the windows up into an image of spatial shape `lens`."""
     rank = len(along)
     counts = parts.shape[-rank:]
     reach = [(n - 1) * s.stride + 1 for s, n in zip(along, counts, strict=True)]
@@ -117,12 +132,13 @@ def add_patches(parts: Array, along: list[Slide], lens: Sequence[Any]) -> Array:
         max(r + s.span - 1, s.padding + n) for r, s, n in zip(reach, along, lens, strict=True)
     ]
     total = np.zeros((*parts.shape[: -2 * rank], *padded), parts.dtype)
-    # Windows overlap, so `+=` on all at once would lose sums. One place in the window never does.
+    # Windows overlap, so one `+=` over all of them would lose terms. The elements at one position
+    # of the window never coincide, so the loop goes over those positions.
     for tap in np.ndindex(*(s.size for s in along)):
-        targets: Any = [
+        targets = [
             slice(t * s.dilation, t * s.dilation + r, s.stride)
             for t, s, r in zip(tap, along, reach, strict=True)
         ]
-        total[(..., *targets)] += parts[(..., *tap, *[slice(None)] * rank)]
-    inside: Any = [slice(s.padding, s.padding + n) for s, n in zip(along, lens, strict=True)]
-    return total[(..., *inside)]
+        total[_on_last_axes(*targets)] += parts[(..., *tap, *[slice(None)] * rank)]
+    inside = [slice(s.padding, s.padding + n) for s, n in zip(along, lens, strict=True)]
+    return total[_on_last_axes(*inside)]

@@ -1,6 +1,4 @@
-"""Joining tensors along an axis that they have, or along a new one."""
-
-from typing import Any
+"""`cat` joins tensors along an axis that they have, and `stack` along a new one."""
 
 import numpy as np
 
@@ -15,15 +13,17 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import PROMOTE, elementwise, general
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.views.views import unsqueeze
 from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
+from opkit.kernels.typed import aten
 
-_FEW_PARTS, _LEAST_PART = 16, 1024  # the second counts elements
+# On the CPU, more parts than the first number must average the second number of elements.
+_FEW_PARTS, _LEAST_PART = 16, 1024
 
 
-def _counts(shape: Shape) -> bool:
-    """PyTorch once had no empty tensor but shape (0,), and still lets that join anything."""
+def _takes_part(shape: Shape) -> bool:
+    """Whether `cat` uses an input. As in PyTorch, one of shape (0,) is skipped at any rank."""
     return not (len(shape) == 1 and known(shape[0] == 0))
 
 
@@ -31,7 +31,7 @@ def _cat_shape(tensors: list[TensorDescriptor], dim: int) -> Shape:
     if not tensors:
         raise InvalidValueError("'tensors' must hold at least one tensor.")
     require(all(t.lens for t in tensors), "a 0-dim tensor has no axis to join; unsqueeze it first.")
-    first, *rest = [t.lens for t in tensors if _counts(t.lens)] or [()]
+    first, *rest = [t.lens for t in tensors if _takes_part(t.lens)] or [()]
     if not first:
         return (0,)
     axis, joined = wrap_axis(dim, len(first)), list(first)
@@ -49,11 +49,11 @@ def cat_order(tensors: list[TensorDescriptor]) -> Order:
     return image_order(tensors[0]) if all(map(looks_channels_last, tensors)) else ()
 
 
-def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[Any]:
+def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[Tensor]:
     parts = []
     start: Dim = 0
     for shape in tensors_shape:
-        if _counts(shape):
+        if _takes_part(shape):
             parts.append(aten.slice(grad, dim, start, start + shape[dim]))
             start = start + shape[dim]
         else:
@@ -62,7 +62,7 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[An
 
 
 def _specialize(schedule: Schedule, tensors: list[Buffer], dim: int, strided_out: Buffer) -> None:
-    """A copy for each part. It is `stack` if the result has one more axis than they have."""
+    """Add a copy for each input. For `stack`, an input first gets an axis of length 1."""
     if schedule.device is CPU and len(tensors) > max(_FEW_PARTS, strided_out.numel // _LEAST_PART):
         raise Declined("each part would be a launch, and there are many tiny ones")
     axis, start = dim % strided_out.ndim, 0
@@ -88,7 +88,7 @@ def _specialize(schedule: Schedule, tensors: list[Buffer], dim: int, strided_out
     tags=[Tag.data_movement],
 )
 def cat(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
-    parts = [dtypes.cast(array, result.dtype) for array in tensors if _counts(array.shape)]
+    parts = [dtypes.cast(array, result.dtype) for array in tensors if _takes_part(array.shape)]
     return np.concatenate(parts, dim) if parts else np.empty(0)
 
 
@@ -106,7 +106,11 @@ def _stack_shape(tensors: list[TensorDescriptor], dim: int) -> Shape:
 
 
 def _stack_order(tensors: list[TensorDescriptor], dim: int) -> Order:
-    """PyTorch joins with `cat` along `dim` and splits that axis in two. A last one it adds."""
+    """The memory order of PyTorch's result.
+
+    PyTorch calls `cat` along `dim` and splits that axis in two. If the new axis is the last, it
+    unsqueezes the inputs first.
+    """
     rank = len(tensors[0].lens)
     axis = wrap_axis(dim, rank + 1)
     if axis == rank:

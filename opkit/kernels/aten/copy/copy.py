@@ -1,6 +1,4 @@
-"""Copies: to new memory, another dtype or another device, or into an existing tensor."""
-
-from typing import Any
+"""Copies to new memory, another dtype, another device or an existing tensor, and `fill`."""
 
 import numpy as np
 
@@ -12,14 +10,14 @@ from opkit.core.dims import Shape
 from opkit.core.dtypes import Array, DType
 from opkit.dispatch.definition import Tag
 from opkit.kernels import elementwise, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
 from opkit.kernels.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, requested_order
 
 LIKE_SELF = same(operands=("self",))
 
 
-def own_shape(self: TensorDescriptor) -> Shape:
+def same_shape(self: TensorDescriptor) -> Shape:
     return self.lens
 
 
@@ -28,32 +26,32 @@ def _order(self: TensorDescriptor, memory_format: str | None = None) -> Order:
 
 
 def require_broadcasts_to(shape: Shape, target: Shape, name: str) -> None:
-    """Only `shape` may stretch, as when it is written into a tensor of shape `target`."""
+    """Require that `shape` broadcasts to `target`, which must not itself have to grow."""
     problem = f"'{name}' of shape {shape} does not broadcast to {target}."
     require(len(shape) <= len(target), problem)
     for length, full in zip(reversed(shape), reversed(target), strict=False):
         require((length == full) | (length == 1), problem)
 
 
-def filler(value: Any, dtype: DType, name: str) -> Array:
+def scalar_array(value: Scalar, dtype: DType, name: str) -> Array:
     """A number as a 0-dim array. One that the dtype cannot hold is refused, as in PyTorch."""
     require_fits(value, dtype, name)
     return dtypes.cast(number_array(value), dtype)
 
 
-def _fill_number(value: Any, result: Any, name: str) -> Array:
-    """As in PyTorch, a single 16-bit float may overflow."""
+def _fill_number(value: Scalar, result: ConcreteDescriptor, name: str) -> Array:
+    """The number to fill with. As in PyTorch, it may overflow if it fills one 16-bit float."""
     is_lenient = result.numel == 1 and dtypes.widened(result.dtype) != result.dtype
-    return filler(value, dtypes.float64 if is_lenient else result.dtype, name)
+    return scalar_array(value, dtypes.float64 if is_lenient else result.dtype, name)
 
 
-def filled(value: Any, result: Any, name: str) -> Array:
-    """`filler` in every element."""
+def filled(value: Scalar, result: ConcreteDescriptor, name: str) -> Array:
+    """An array of the result's shape, with `value` in every element."""
     return np.broadcast_to(_fill_number(value, result, name), result.lens)
 
 
-def add_fill(schedule: Schedule, out: Buffer, value: Any, name: str) -> None:
-    """`filled`, as launches."""
+def add_fill(schedule: Schedule, out: Buffer, value: Scalar, name: str) -> None:
+    """Add the launches that write `value` into every element of `out`."""
     elementwise.fill(schedule, _fill_number(value, out, name), out)
 
 
@@ -65,7 +63,7 @@ def _specialize_copy(schedule: Schedule, src: Buffer, strided_out: Buffer) -> No
     elementwise.copy(schedule, src, strided_out)
 
 
-def _specialize_fill(schedule: Schedule, value: Any, strided_out: Buffer) -> None:
+def _specialize_fill(schedule: Schedule, value: Scalar, strided_out: Buffer) -> None:
     add_fill(schedule, strided_out, value, "value")
 
 
@@ -74,7 +72,7 @@ def _specialize_fill(schedule: Schedule, value: Any, strided_out: Buffer) -> Non
     "_to_copy(Tensor self, *, ScalarType? dtype=None, Layout? layout=None, Device? device=None,"
     " bool? pin_memory=None, bool non_blocking=False, MemoryFormat? memory_format=None) -> Tensor",
     LIKE_SELF,
-    own_shape,
+    same_shape,
     order=_order,
     out="_to_copy.out(Tensor self, *, bool non_blocking=False, MemoryFormat? memory_format=None,"
     " Tensor(a!) out) -> Tensor(a!)",
@@ -89,7 +87,7 @@ def _specialize_fill(schedule: Schedule, value: Any, strided_out: Buffer) -> Non
     library,
     "clone(Tensor self, *, MemoryFormat? memory_format=None) -> Tensor",
     LIKE_SELF,
-    own_shape,
+    same_shape,
     order=_order,
     widens=False,
     grad={"self": lambda grad: grad},
@@ -98,7 +96,7 @@ def _specialize_fill(schedule: Schedule, value: Any, strided_out: Buffer) -> Non
     tags=[Tag.data_movement],
 )
 def clone(self: Array) -> Array:
-    return self  # storing a kernel's result is the copy
+    return self  # The pattern stores a kernel's result in new memory, which makes the copy.
 
 
 def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
@@ -119,7 +117,7 @@ def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
     cuda=_specialize_copy,
     optimized=_specialize_copy,
 )
-def copy(src: Array, result: Any) -> Array:
+def copy(src: Array, result: ConcreteDescriptor) -> Array:
     return np.broadcast_to(src, result.lens)
 
 
@@ -127,7 +125,7 @@ def copy(src: Array, result: Any) -> Array:
     library,
     "fill.Scalar(Tensor self, Scalar value) -> Tensor",
     LIKE_SELF,
-    own_shape,
+    same_shape,
     order=_order,
     out="Scalar_out",
     in_place=True,
@@ -135,7 +133,7 @@ def copy(src: Array, result: Any) -> Array:
     cuda=_specialize_fill,
     optimized=_specialize_fill,
 )
-def fill(value: Any, result: Any) -> Array:
+def fill(value: Scalar, result: ConcreteDescriptor) -> Array:
     return filled(value, result, "value")
 
 
@@ -157,5 +155,5 @@ def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
     grad={"self": lambda: None, "value": lambda grad: grad.sum()},
     cuda=lambda schedule, value, strided_out: elementwise.copy(schedule, value, strided_out),
 )
-def fill_tensor(value: Array, result: Any) -> Array:
+def fill_tensor(value: Array, result: ConcreteDescriptor) -> Array:
     return np.broadcast_to(value, result.lens)

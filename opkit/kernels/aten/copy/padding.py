@@ -5,30 +5,32 @@ removes elements. In reflection and replication, those can still appear in the o
 """
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, minimum
-from opkit.core.dtypes import FLOATS, NUMBERS, Array
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType
 from opkit.core.errors import InvalidValueError
 from opkit.kernels import elementwise, general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.conv.windows import exactly, require_images, require_shape
-from opkit.kernels.aten.copy.copy import filler
-from opkit.kernels.aten.resize.taps import copying, returned
+from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
+from opkit.kernels.aten.conv.windows import Length, require_count, require_images, require_shape
+from opkit.kernels.aten.copy.copy import scalar_array
+from opkit.kernels.aten.resize.taps import copy_taps, resample_backward
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
+from opkit.kernels.typed import aten
 
 
-def _pairs(pad: list[Any], rank: int) -> list[tuple[Any, Any]]:
-    """A pair for every axis, in the axes' own order."""
+def _pairs(pad: list[Length], rank: int) -> list[tuple[Length, Length]]:
+    """A pair (before, after) for every axis, starting from the first axis."""
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise InvalidValueError(f"'pad' must hold pairs for up to {rank} axes, found {pad}.")
-    return [(0, 0)] * (rank - len(pad) // 2) + [*zip(pad[::2], pad[1::2], strict=True)][::-1]
+    full: list[Length] = [*pad, *[0] * (2 * rank - len(pad))]
+    return [*zip(full[::2], full[1::2], strict=True)][::-1]
 
 
 def _constant_padded_shape(self: TensorDescriptor, pad: list[Dim]) -> Shape:
@@ -46,13 +48,13 @@ def _order(self: TensorDescriptor, pad: list[Dim]) -> Order:
     return requested_order(self, "preserve") if only_cuts else image_order(self)
 
 
-def _value(pad: list[int], value: Any, dtype: Any) -> Array:
+def _value(pad: list[int], value: Scalar, dtype: DType) -> Array:
     only_cuts = all(width <= 0 for width in pad)  # then `value` need not fit the dtype
-    return filler(0 if only_cuts else value, dtype, "value")
+    return scalar_array(0 if only_cuts else value, dtype, "value")
 
 
 def _specialize(
-    schedule: Schedule, self: Buffer, pad: list[int], value: Any, strided_out: Buffer
+    schedule: Schedule, self: Buffer, pad: list[int], value: Scalar, strided_out: Buffer
 ) -> None:
     kept, pairs = self, _pairs(pad, self.ndim)
     for axis, (before, after) in enumerate(pairs):
@@ -72,7 +74,9 @@ def _specialize(
     cuda=_specialize,
     optimized=_specialize,
 )
-def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Array:
+def constant_pad_nd(
+    self: Array, pad: list[int], value: Scalar, result: ConcreteDescriptor
+) -> Array:
     out = np.full(result.lens, _value(pad, value, result.dtype))
     source, target = [], []
     for length, (before, after) in zip(self.shape, _pairs(pad, self.ndim), strict=True):
@@ -82,21 +86,22 @@ def constant_pad_nd(self: Array, pad: list[int], value: Any, result: Any) -> Arr
     return out
 
 
-EdgeRule = Callable[[Array, int], Array]  # brings places that lie outside an axis back into it
+EdgeRule = Callable[[Array, int], Array]  # maps indices that lie outside an axis into it
 
 
-def _reflected(places: Array, length: int) -> Any:
+def _reflected(places: Array, length: int) -> Array:
     """The edge is the mirror, so it does not repeat: `a b c` becomes `c b a b c b a`."""
     last = length - 1
-    return last - np.abs(last - np.abs(places))
+    reflected: Array = last - np.abs(last - np.abs(places))
+    return reflected
 
 
 def _replicated(places: Array, length: int) -> Array:
     return np.clip(places, 0, length - 1)
 
 
-def _sources(rule: EdgeRule, lens: Any, padding: list[int]) -> list[Array]:
-    """For each spatial axis, the input place that each output place copies."""
+def _sources(rule: EdgeRule, lens: Ints, padding: list[int]) -> list[Array]:
+    """For each spatial axis, the index in the input that each output element copies."""
     rank = len(padding) // 2
     return [
         rule(np.arange(-before, length + after), length)
@@ -108,7 +113,7 @@ def _edge_padded_shape(
     rule: EdgeRule, rank: int, self: TensorDescriptor, padding: list[Dim]
 ) -> Shape:
     require_images(self, rank)
-    pairs = _pairs(exactly(padding, 2 * rank, "padding"), rank)
+    pairs = _pairs(require_count(padding, 2 * rank, "padding"), rank)
     lens = []
     for length, (before, after) in zip(self.lens[-rank:], pairs, strict=True):
         if rule is _reflected:
@@ -124,7 +129,7 @@ def _edge_padded_shape(
 
 
 def _define_edge_padding(name: str, rule: EdgeRule, rank: int) -> None:
-    """The operator and its backward operator. Both are linear, so each is the other's gradient."""
+    """Define the operator and its backward operator. Each is the other's gradient."""
     arguments = f"Tensor self, SymInt[{2 * rank}] padding"
 
     def backward_shape(
@@ -162,9 +167,9 @@ def _define_edge_padding(name: str, rule: EdgeRule, rank: int) -> None:
             "self": lambda: None,
         },
     )
-    def backward(grad_output: Array, padding: list[int], result: Any) -> Array:
-        taps = list(map(copying, _sources(rule, result.lens, padding)))
-        return returned(grad_output, taps, result.lens)
+    def backward(grad_output: Array, padding: list[int], result: ConcreteDescriptor) -> Array:
+        taps = list(map(copy_taps, _sources(rule, result.lens, padding)))
+        return resample_backward(grad_output, taps, result.lens)
 
 
 for _rank in (1, 2, 3):

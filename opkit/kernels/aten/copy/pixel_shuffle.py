@@ -1,6 +1,4 @@
-"""Trading channels for resolution: `r * r` channels become one, `r` times as high and wide."""
-
-from typing import Any
+"""Pixel shuffle turns `r * r` channels into one, `r` times as high and wide, and back again."""
 
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
@@ -8,8 +6,9 @@ from opkit.core.dims import Shape
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 from opkit.kernels import general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.patterns.ordering import Order, image_order
+from opkit.kernels.typed import aten
 
 
 def _check(self: TensorDescriptor, factor: int, name: str) -> None:
@@ -20,7 +19,7 @@ def _check(self: TensorDescriptor, factor: int, name: str) -> None:
         )
 
 
-def _shuffled(self: TensorDescriptor, upscale_factor: int) -> Shape:
+def _shuffle_shape(self: TensorDescriptor, upscale_factor: int) -> Shape:
     _check(self, upscale_factor, "upscale_factor")
     *batch, channels, height, width = self.lens
     block = upscale_factor**2
@@ -32,7 +31,7 @@ def _shuffled(self: TensorDescriptor, upscale_factor: int) -> Shape:
     return (*batch, channels // block, height * upscale_factor, width * upscale_factor)
 
 
-def _unshuffled(self: TensorDescriptor, downscale_factor: int) -> Shape:
+def _unshuffle_shape(self: TensorDescriptor, downscale_factor: int) -> Shape:
     _check(self, downscale_factor, "downscale_factor")
     *batch, channels, height, width = self.lens
     r = downscale_factor
@@ -51,12 +50,12 @@ def _order(self: TensorDescriptor) -> Order:
     library,
     "pixel_shuffle(Tensor self, int upscale_factor) -> Tensor",
     same(),
-    _shuffled,
+    _shuffle_shape,
     order=_order,
     widens=False,
     grad={"self": lambda grad, upscale_factor: aten.pixel_unshuffle(grad, upscale_factor)},
 )
-def pixel_shuffle(self: Array, upscale_factor: int, result: Any) -> Array:
+def pixel_shuffle(self: Array, upscale_factor: int, result: ConcreteDescriptor) -> Array:
     r, (height, width) = upscale_factor, self.shape[-2:]
     if self.size:
         self = self.reshape(-1, r, r, height, width).transpose(0, 3, 1, 4, 2)
@@ -67,12 +66,12 @@ def pixel_shuffle(self: Array, upscale_factor: int, result: Any) -> Array:
     library,
     "pixel_unshuffle(Tensor self, int downscale_factor) -> Tensor",
     same(),
-    _unshuffled,
+    _unshuffle_shape,
     order=_order,
     widens=False,
     grad={"self": lambda grad, downscale_factor: aten.pixel_shuffle(grad, downscale_factor)},
 )
-def pixel_unshuffle(self: Array, downscale_factor: int, result: Any) -> Array:
+def pixel_unshuffle(self: Array, downscale_factor: int, result: ConcreteDescriptor) -> Array:
     r, (height, width) = downscale_factor, result.lens[-2:]
     if self.size:
         self = self.reshape(-1, height, r, width, r).transpose(0, 2, 4, 1, 3)

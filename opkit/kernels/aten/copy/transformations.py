@@ -1,7 +1,6 @@
-"""Copies that reverse, rotate, repeat or blank elements, by their places alone."""
+"""Copies that rearrange elements: flip, roll, tril, repeat and repeat_interleave."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
@@ -14,13 +13,14 @@ from opkit.core.errors import AllocationError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import elementwise, general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES
-from opkit.kernels.aten.views.slice import need_an_axis
+from opkit.kernels.aten.views.slice import require_an_axis
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
+from opkit.kernels.typed import aten
 
 
-def _flipped_shape(self: TensorDescriptor, dims: list[int]) -> Shape:
+def _flip_shape(self: TensorDescriptor, dims: list[int]) -> Shape:
     wrap_axes(dims, len(self.lens), "dims")
     return self.lens
 
@@ -38,7 +38,7 @@ def _flip_on_cpu(schedule: Schedule, self: Buffer, dims: list[int], out: Buffer)
     library,
     "flip(Tensor self, int[] dims) -> Tensor",
     same(),
-    _flipped_shape,
+    _flip_shape,
     order=lambda self: requested_order(self, "preserve"),
     widens=False,
     grad={"self": lambda grad, dims: aten.flip(grad, dims)},
@@ -49,27 +49,27 @@ def flip(self: Array, dims: list[int]) -> Array:
     return np.flip(self, tuple(dims)) if self.ndim else self
 
 
-def _rolled_shape(self: TensorDescriptor, shifts: list[Dim], dims: list[int]) -> Shape:
+def _roll_shape(self: TensorDescriptor, shifts: list[Dim], dims: list[int]) -> Shape:
     require(
         len(shifts) == max(len(dims), 1),
         f"'shifts' needs one number for each of 'dims', or a single one with no 'dims'; "
         f"found {shifts} and {dims}.",
     )
-    if not known(self.numel == 0):  # PyTorch takes any axes then
+    if not known(self.numel == 0):  # PyTorch checks no axes of an empty tensor
         for dim in dims:
-            need_an_axis(self)
+            require_an_axis(self)
             wrap_axis(dim, len(self.lens), "dims")
     return self.lens
 
 
-def _rolled_order(self: TensorDescriptor, dims: list[int]) -> Order:
+def _roll_order(self: TensorDescriptor, dims: list[int]) -> Order:
     return image_order(self) if dims else ()
 
 
 def _roll_on_cpu(
     schedule: Schedule, self: Buffer, shifts: list[int], dims: list[int], out: Buffer
 ) -> None:
-    """A rolled axis is two blocks that change places."""
+    """Rolling an axis swaps two blocks, so there is a copy for each combination of blocks."""
     source, target = self, out
     if not dims:
         source, dims = elementwise.flattened(schedule, self, self.ndim), [0]
@@ -93,8 +93,8 @@ def _roll_on_cpu(
     library,
     "roll(Tensor self, SymInt[1] shifts, int[1] dims=[]) -> Tensor",
     same(),
-    _rolled_shape,
-    order=_rolled_order,
+    _roll_shape,
+    order=_roll_order,
     widens=False,
     grad={"self": lambda grad, shifts, dims: aten.roll(grad, [-n for n in shifts], dims)},
     optimized=_roll_on_cpu,
@@ -110,7 +110,7 @@ def roll(self: Array, shifts: list[int], dims: list[int]) -> Array:
     return rolled.reshape(self.shape)
 
 
-def _lower_shape(self: TensorDescriptor) -> Shape:
+def _tril_shape(self: TensorDescriptor) -> Shape:
     require(len(self.lens) >= 2, f"'self' must have at least 2 axes, found shape {self.lens}.")
     return self.lens
 
@@ -119,7 +119,7 @@ def _lower_shape(self: TensorDescriptor) -> Shape:
     library,
     "tril(Tensor self, SymInt diagonal=0) -> Tensor",
     same(),
-    _lower_shape,
+    _tril_shape,
     in_place=True,
     widens=False,
     grad={"self": lambda grad, diagonal: aten.tril(grad, diagonal)},
@@ -137,7 +137,7 @@ def _tiles(shape: Shape, repeats: list[Dim]) -> list[tuple[Dim, Dim]]:
     return list(zip(repeats, (1,) * (len(repeats) - len(shape)) + shape, strict=True))
 
 
-def _repeated_shape(self: TensorDescriptor, repeats: list[Dim]) -> Shape:
+def _repeat_shape(self: TensorDescriptor, repeats: list[Dim]) -> Shape:
     require(
         len(repeats) >= len(self.lens),
         f"'repeats' needs a count for each axis of {self.lens}, found {repeats}.",
@@ -147,13 +147,13 @@ def _repeated_shape(self: TensorDescriptor, repeats: list[Dim]) -> Shape:
     return tuple(count * length for count, length in _tiles(self.lens, repeats))
 
 
-def _repeated_gradient(grad: Tensor, self_shape: Shape, repeats: list[Dim]) -> Any:
+def _repeat_gradient(grad: Tensor, self_shape: Shape, repeats: list[Dim]) -> Tensor:
     apart = aten.reshape(grad, [dim for pair in _tiles(self_shape, repeats) for dim in pair])
     return aten.reshape(aten.sum(apart, list(range(0, apart.ndim, 2))), self_shape)
 
 
 def _repeat_on_cpu(schedule: Schedule, self: Buffer, repeats: list[int], out: Buffer) -> None:
-    """Split each axis of the result into tiles and their elements: the input broadcasts to that."""
+    """Split each axis of the result into (repeats, length), and broadcast the input to that."""
     source = self.expand((1,) * (len(repeats) - self.ndim) + self.lens)
     for axis in reversed(range(len(repeats))):
         source, out = source.unflatten(axis, 1), out.unflatten(axis, repeats[axis])
@@ -164,13 +164,13 @@ def _repeat_on_cpu(schedule: Schedule, self: Buffer, repeats: list[int], out: Bu
     library,
     "repeat(Tensor self, SymInt[] repeats) -> Tensor",
     same(),
-    _repeated_shape,
+    _repeat_shape,
     widens=False,
-    grad={"self": _repeated_gradient},
+    grad={"self": _repeat_gradient},
     optimized=_repeat_on_cpu,
     tags=[Tag.data_movement],
 )
-def repeat(self: Array, repeats: list[int], result: Any) -> Array:
+def repeat(self: Array, repeats: list[int], result: ConcreteDescriptor) -> Array:
     return np.tile(self, repeats) if result.numel else np.empty(result.lens, self.dtype)
 
 
@@ -189,7 +189,7 @@ def _interleaved_shape(repeats: TensorDescriptor, output_size: Dim | None) -> tu
     tags=[Tag.dynamic_output_shape],
 )
 def repeat_interleave(repeats: Array, output_size: int | None) -> Array:
-    """Each number `i`, `repeats[i]` times. `output_size` tells the length without the data."""
+    """Each index `i`, `repeats[i]` times. `output_size` gives the length without reading data."""
     if (repeats < 0).any():
         raise InvalidValueError(f"'repeats' must not be negative, found {repeats.min()}.")
     if repeats.sum(dtype=np.float64) >= 2**59:  # summed in floats, which cannot wrap around

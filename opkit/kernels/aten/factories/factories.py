@@ -1,4 +1,4 @@
-"""Operators that make a tensor out of nothing. BackendSelect routes them by their `device`."""
+"""Factory operators. With no tensor to dispatch on, BackendSelect routes them by `device`."""
 
 import math
 from collections.abc import Callable
@@ -17,8 +17,8 @@ from opkit.core.layouts import dense_strides, format_order
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
 from opkit.kernels import PROMOTE, DtypeRule, general
-from opkit.kernels.aten import library
-from opkit.kernels.aten.copy.copy import LIKE_SELF, add_fill, filled, own_shape
+from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
+from opkit.kernels.aten.copy.copy import LIKE_SELF, add_fill, filled, same_shape
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.definition import Plan
@@ -40,16 +40,24 @@ def _factory(
     out: str | None = "out",
     dtype: DtypeRule = PROMOTE,
     shape: Callable[..., Shape] = _sized,
-    optimized: Callable[..., Any] | None = None,
-) -> Callable[[Any], Any]:
-    """Its `out=` overload has none of the options: `out` gives the dtype and the device."""
+    optimized: Callable[..., None] | None = None,
+) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
+    """Define a factory. Its `out=` overload takes the dtype and the device from `out`."""
     schema = f"{name}({arguments}, *, {_OPTIONS}) -> Tensor"
     out = out and f"{name.partition('.')[0]}.{out}({arguments}, *, Tensor(a!) out) -> Tensor(a!)"
-    kernels: Any = {"cuda": cuda, "optimized": optimized}
-    return general(library, schema, dtype, shape, out=out, out_dtype="accumulator", **kernels)
+    return general(
+        library,
+        schema,
+        dtype,
+        shape,
+        out=out,
+        out_dtype="accumulator",
+        cuda=cuda,
+        optimized=optimized,
+    )
 
 
-def _specialize_full(schedule: Schedule, strided_out: Buffer, fill_value: Any = 0) -> None:
+def _specialize_full(schedule: Schedule, strided_out: Buffer, fill_value: Scalar = 0) -> None:
     add_fill(schedule, strided_out, fill_value, "fill_value")
 
 
@@ -59,12 +67,12 @@ def _specialize_ones(schedule: Schedule, strided_out: Buffer) -> None:
 
 @_factory("full", "SymInt[] size, Scalar fill_value", _specialize_full, optimized=_specialize_full)
 @_factory("zeros", "SymInt[] size", _specialize_full, optimized=_specialize_full)
-def full(result: Any, fill_value: Any = 0) -> Array:
+def full(result: ConcreteDescriptor, fill_value: Scalar = 0) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
 @_factory("ones", "SymInt[] size", _specialize_ones, optimized=_specialize_ones)
-def ones(result: Any) -> Array:
+def ones(result: ConcreteDescriptor) -> Array:
     return filled(1, result, "value")
 
 
@@ -75,7 +83,7 @@ def ones(result: Any) -> Array:
     dtype=DtypeRule(operands=()),
     shape=lambda: (),
 )
-def scalar_tensor(s: Any, result: Any) -> Array:
+def scalar_tensor(s: Scalar, result: ConcreteDescriptor) -> Array:
     """Unlike `full`, it gives float32 whatever kind of number it gets."""
     return filled(s, result, "s")
 
@@ -84,7 +92,7 @@ def scalar_tensor(s: Any, result: Any) -> Array:
     library,
     f"full_like(Tensor self, Scalar fill_value, *, {_OPTIONS}, {_FORMAT}) -> Tensor",
     LIKE_SELF,
-    own_shape,
+    same_shape,
     order=lambda self, memory_format: requested_order(self, memory_format),
     out=f"full_like.out(Tensor self, Scalar fill_value, *, {_FORMAT}, Tensor(a!) out)"
     " -> Tensor(a!)",
@@ -94,7 +102,7 @@ def scalar_tensor(s: Any, result: Any) -> Array:
     cuda=_specialize_full,
     optimized=_specialize_full,
 )
-def full_like(fill_value: Any, result: Any) -> Array:
+def full_like(fill_value: Scalar, result: ConcreteDescriptor) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
@@ -148,14 +156,15 @@ def _count(end: Any, dtype: DType | None, start: Any = 0, step: Any = 1) -> Shap
         return (-((start - end) // step),)
     if isinstance(start, SymDim) or isinstance(end, SymDim):
         raise UndecidedError(f"a range with a symbolic end must be of ints, found {given}.")
-    return (math.ceil(min((end - start) / step, 2**63)),)  # too long either way, but not infinite
+    # The limit keeps an infinite quotient from reaching `ceil`. Such a length is refused later.
+    return (math.ceil(min((end - start) / step, 2**63)),)
 
 
 def _range_rule(*operands: str) -> DtypeRule:
     return DtypeRule(NUMBERS, lifts_to=int64, operands=operands)
 
 
-def _arange_on_cuda(schedule: Schedule, out: Buffer, start: Any = 0, step: Any = 1) -> None:
+def _arange_on_cuda(schedule: Schedule, out: Buffer, start: float = 0, step: float = 1) -> None:
     if out.dtype not in FLOATS:
         start, step = int(start), int(step)
     wide = float64 if isinstance(start + step, float) else int64
@@ -174,7 +183,7 @@ def _arange_on_cuda(schedule: Schedule, out: Buffer, start: Any = 0, step: Any =
     _count,
 )
 @_factory("arange", "Scalar end", _arange_on_cuda, "out", _range_rule("end"), _count)
-def arange(result: Any, start: Any = 0, step: Any = 1) -> Any:
+def arange(result: ConcreteDescriptor, start: float = 0, step: float = 1) -> Array:
     if result.dtype not in FLOATS:
         start, step = int(start), int(step)
     return start + step * np.arange(result.lens[0])

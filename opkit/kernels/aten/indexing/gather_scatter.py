@@ -1,7 +1,6 @@
-"""Reading and writing along one axis, at the places that a tensor of integers names."""
+"""Gather and scatter: reading and writing along one axis, at a tensor of indices."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,10 +19,11 @@ from opkit.core.errors import IndexingError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copy import filler
+from opkit.kernels.aten import Scalar, library
+from opkit.kernels.aten.copy.copy import scalar_array
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.cuda.reduce import search
+from opkit.kernels.typed import aten
 
 INDEX_DTYPES = (dtypes.int32, dtypes.int64)
 
@@ -42,8 +42,8 @@ def require_inside(
         )
 
 
-def zeros(shape: Shape, like: Tensor) -> Any:
-    """Where the gradient of an operator that picks elements starts from."""
+def zeros(shape: Shape, like: Tensor) -> Tensor:
+    """Zeros with the dtype and device of `like`, into which a gradient can be scattered."""
     return aten.zeros(shape, dtype=like.dtype, device=like.device)
 
 
@@ -67,7 +67,7 @@ def _require_within(
 
 
 def _coordinates(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array, ...]:
-    """Where each element of `index` points: at its own place, but at its value on axis `dim`."""
+    """The coordinates that `index` selects: each element's own, but its value on axis `dim`."""
     shape, index = shape or (1,), np.atleast_1d(index)
     axis = dim % len(shape)
     require_inside(index, shape[axis], "index", axis)
@@ -77,7 +77,7 @@ def _coordinates(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array,
 
 
 def _positions(shape: tuple[int, ...], dim: int, index: Array) -> Array:
-    """The same as one row of flat positions, which fixes the order of the writes."""
+    """Those coordinates as a vector of flat positions, which fixes the order of the writes."""
     return np.ravel(np.ravel_multi_index(_coordinates(shape, dim, index), shape or (1,)))
 
 
@@ -86,12 +86,12 @@ def _gather_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> 
     return index.lens
 
 
-def _gather_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Any:
+def _gather_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Tensor:
     return aten.scatter_add(zeros(self_shape, grad), dim, index, grad)
 
 
 def check_on_cuda(schedule: Schedule, index: Buffer, length: int, name: str, axis: int) -> None:
-    """The device looks. Only if it finds a bad index do they come to the host, for the message."""
+    """Check the indices on the device. They are copied to the host only to word an error."""
 
     def check(found: Tensor, index: Tensor) -> None:
         if found:
@@ -105,7 +105,7 @@ def check_on_cuda(schedule: Schedule, index: Buffer, length: int, name: str, axi
 def launch_gather(
     schedule: Schedule, out: Buffer, index: Buffer, steps: Ints, source: Buffer, axis: int
 ) -> None:
-    """Over `out`, the index has the strides `steps`, and `source` its own except on `axis`."""
+    """Launch the gather kernel. `steps` are the strides of `index` along the axes of `out`."""
     strides = list(source.broadcast_strides() or (0,))
     stride, strides[axis] = strides[axis], 0
     over = coalesce(out.lens, out.strides, steps, strides[: out.ndim])
@@ -150,11 +150,11 @@ def _scatter_shape(
 
 
 def _used(src: Array, index: Array) -> Array:
-    """The corner of `src` that `index` covers, in order."""
+    """The part of `src` that has the shape of `index`, flattened."""
     return np.atleast_1d(src)[tuple(map(slice, index.shape or (1,)))].ravel()
 
 
-def _src_gradient(grad: Tensor, dim: int, index: Tensor, src_shape: Shape) -> Any:
+def _src_gradient(grad: Tensor, dim: int, index: Tensor, src_shape: Shape) -> Tensor | None:
     if known(index.descriptor.numel == 0):
         return None
     used = aten.reshape(aten.gather(grad, dim, index), index.shape or (1,))
@@ -164,7 +164,7 @@ def _src_gradient(grad: Tensor, dim: int, index: Tensor, src_shape: Shape) -> An
     return aten.reshape(aten.constant_pad_nd(used, pad), src_shape)
 
 
-def _overwritten(grad: Tensor, dim: int, index: Tensor) -> Any:
+def _self_gradient(grad: Tensor, dim: int, index: Tensor) -> Tensor:
     return aten.scatter.value(grad, dim, index, 0)
 
 
@@ -176,7 +176,7 @@ def _overwritten(grad: Tensor, dim: int, index: Tensor) -> Any:
     out="src_out",
     in_place=True,
     widens=False,
-    grad={"self": _overwritten, "src": _src_gradient},
+    grad={"self": _self_gradient, "src": _src_gradient},
 )
 def scatter(self: Array, dim: int, index: Array, src: Array) -> Array:
     """Where an index repeats, the last one wins."""
@@ -194,12 +194,12 @@ def scatter(self: Array, dim: int, index: Array, src: Array) -> Array:
     out="value_out",
     in_place=True,
     widens=False,
-    grad={"self": _overwritten},
+    grad={"self": _self_gradient},
 )
-def scatter_value(self: Array, dim: int, index: Array, value: Any) -> Array:
+def scatter_value(self: Array, dim: int, index: Array, value: Scalar) -> Array:
     flat = self.flatten()
     if index.size:
-        flat[_positions(self.shape, dim, index)] = filler(value, self.dtype, "value")
+        flat[_positions(self.shape, dim, index)] = scalar_array(value, self.dtype, "value")
     return flat.reshape(self.shape)
 
 

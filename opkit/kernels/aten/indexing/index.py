@@ -7,10 +7,11 @@ That block replaces the indexed axes if they are adjacent, and goes first if the
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
 
+from opkit.backends.iterator import Ints
 from opkit.core import dtypes
 from opkit.core.conditions import broadcast, known
 from opkit.core.descriptor import TensorDescriptor
@@ -22,29 +23,37 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copy import filler, require_broadcasts_to
+from opkit.kernels.aten import library
+from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
 from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES, require_inside, zeros
 from opkit.kernels.aten.views.slice import require_index
 from opkit.kernels.patterns.general import General, GeneralPlan
 from opkit.kernels.patterns.ordering import Order, requested_order, sorted_order
 from opkit.kernels.patterns.overloads import register
+from opkit.kernels.typed import aten
 
 _MASK_DTYPES = (dtypes.bool_, dtypes.uint8)
 
 
+Item = TypeVar("Item")
+Index = TypeVar("Index", Array, TensorDescriptor)  # kernels have arrays, and rules descriptors
+
+
 class _Selection(NamedTuple):
-    """The axes of `self` that stay, before and after the block. A mask's count is None."""
+    """The axes of `self` that are not indexed, before and after the block of indexed ones.
+
+    A length in the block is None if it is a mask's count of True elements.
+    """
 
     before: list[int]
     block: tuple[Dim | None, ...]
     after: list[int]
 
-    def around(self, dims: Shape, block: tuple[Any, ...]) -> tuple[Any, ...]:
+    def around(self, dims: Shape, block: tuple[Item, ...]) -> tuple[Dim | Item, ...]:
         return (*(dims[a] for a in self.before), *block, *(dims[a] for a in self.after))
 
 
-def _entries(indices: list[Any]) -> Iterator[tuple[str, range, Any]]:
+def _entries(indices: list[Index | None]) -> Iterator[tuple[str, range, Index]]:
     """Each tensor's name, the axes that it indexes, and the tensor, as an array or a descriptor."""
     axis = 0
     for place, index in enumerate(indices):
@@ -61,7 +70,7 @@ def _common_shape(shapes: list[Shape]) -> Shape:
         raise IndexingError(f"among 'indices', {error}") from None
 
 
-def _selection(self: TensorDescriptor, indices: list[Any]) -> _Selection:
+def _selection(self: TensorDescriptor, indices: list[TensorDescriptor | None]) -> _Selection:
     rank, entries = len(self.lens), list(_entries(indices))
     indexed = [axis for _, axes, _ in entries for axis in axes]
     require_index(bool(indexed), "'indices' must hold a tensor that indexes an axis.")
@@ -85,13 +94,15 @@ def _selection(self: TensorDescriptor, indices: list[Any]) -> _Selection:
     return _Selection([*range(first)], block, [a for a in range(first, rank) if a not in indexed])
 
 
-def _indexed_shape(self: TensorDescriptor, indices: list[Any]) -> tuple[Dim | None, ...]:
+def _indexed_shape(
+    self: TensorDescriptor, indices: list[TensorDescriptor | None]
+) -> tuple[Dim | None, ...]:
     selection = _selection(self, indices)
     return selection.around(self.lens, selection.block)
 
 
-def _indexed_order(self: TensorDescriptor, indices: list[Any]) -> Order:
-    """As for a pointwise operator over `self` and the indices, each stretched to the result."""
+def _indexed_order(self: TensorDescriptor, indices: list[TensorDescriptor | None]) -> Order:
+    """The memory order that a pointwise operator over `self` and the indices would choose."""
     selection = _selection(self, indices)
     block = tuple(2 if length is None else length for length in selection.block)
     shape, ones = selection.around(self.lens, block), (1,) * len(selection.after)
@@ -104,14 +115,16 @@ def _indexed_order(self: TensorDescriptor, indices: list[Any]) -> Order:
     return sorted_order(shape, operands)
 
 
-def _numpy_subscript(shape: tuple[int, ...], indices: list[Array | None]) -> tuple[Any, ...]:
-    """A checked NumPy subscript of integer arrays and slices. NumPy places the block alike."""
+def _numpy_subscript(
+    shape: tuple[int, ...], indices: list[Array | None]
+) -> tuple[Array | slice, ...]:
+    """Check the indices and make them a NumPy subscript. NumPy places the block as PyTorch does."""
     found: dict[int, tuple[str, Array]] = {}
     for name, axes, index in _entries(indices):
         coordinates = np.nonzero(index) if index.dtype in _MASK_DTYPES else [index]
         found |= {axis: (name, each) for axis, each in zip(axes, coordinates, strict=True)}
-    block: Any = _common_shape([index.shape for _, index in found.values()])
-    subscript: list[Any] = [slice(None)] * len(shape)
+    block = cast(Ints, _common_shape([index.shape for _, index in found.values()]))
+    subscript: list[Array | slice] = [slice(None)] * len(shape)
     for axis, (name, index) in found.items():
         if math.prod(block):
             require_inside(index, shape[axis], name, axis, from_the_end=True)
@@ -123,7 +136,7 @@ def _numpy_subscript(shape: tuple[int, ...], indices: list[Array | None]) -> tup
 _FIXED = {"indices": (*INDEX_DTYPES, *_MASK_DTYPES)}
 
 
-def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None]) -> Any:
+def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None]) -> Tensor:
     return aten.index_put(zeros(self_shape, grad), indices, grad, True)
 
 
@@ -138,25 +151,35 @@ def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None
     grad={"self": _index_gradient},
     tags=[Tag.data_movement, Tag.dynamic_output_shape],
 )
-def index(self: Array, indices: list[Array | None]) -> Any:
+def index(self: Array, indices: list[Array | None]) -> Array:
     return self[_numpy_subscript(self.shape, indices)]
 
 
-def _fills(indices: list[Any], values: Any, accumulate: bool) -> bool:
-    """One value through one mask. PyTorch calls masked_fill then, which takes it as a number."""
+def _is_masked_fill(indices: list[Index | None], values: Index, accumulate: bool) -> bool:
+    """Whether one value is written through one mask.
+
+    PyTorch then calls `masked_fill`, which takes the value as a number.
+    """
     kinds = [index.dtype in _MASK_DTYPES for _, _, index in _entries(indices)]
     return kinds == [True] and not accumulate and all(known(n == 1) for n in values.shape)
 
 
-def _put_dtypes(indices: list[Any], values: TensorDescriptor, accumulate: bool) -> DtypeRule:
-    return same(fixed=_FIXED, operands=("self",) if _fills(indices, values, accumulate) else None)
+def _put_dtypes(
+    indices: list[TensorDescriptor | None], values: TensorDescriptor, accumulate: bool
+) -> DtypeRule:
+    return same(
+        fixed=_FIXED, operands=("self",) if _is_masked_fill(indices, values, accumulate) else None
+    )
 
 
 def _put_shape(
-    self: TensorDescriptor, indices: list[Any], values: TensorDescriptor, accumulate: bool
+    self: TensorDescriptor,
+    indices: list[TensorDescriptor | None],
+    values: TensorDescriptor,
+    accumulate: bool,
 ) -> Shape:
     selected = _indexed_shape(self, indices)
-    if not _fills(indices, values, accumulate):
+    if not _is_masked_fill(indices, values, accumulate):
         # A mask's count is not known yet, so any length will do there until the kernel runs.
         given = (1,) * len(selected) + values.lens
         target = tuple(given[a] if n is None else n for a, n in enumerate(selected, -len(selected)))
@@ -164,30 +187,32 @@ def _put_shape(
     return self.lens
 
 
-def _kept_gradient(grad: Tensor, indices: list[Tensor | None], accumulate: bool) -> Any:
+def _self_gradient(grad: Tensor, indices: list[Tensor | None], accumulate: bool) -> Tensor:
     return grad if accumulate else aten.index_put(grad, indices, zeros((), grad))
 
 
-def _values_gradient(grad: Tensor, indices: list[Tensor | None], values_shape: Shape) -> Any:
-    picked = aten.index(grad, indices)
-    shape = [*[1] * (len(values_shape) - picked.ndim), *picked.shape]
+def _values_gradient(grad: Tensor, indices: list[Tensor | None], values_shape: Shape) -> Tensor:
+    selected = aten.index(grad, indices)
+    shape = [*[1] * (len(values_shape) - selected.ndim), *selected.shape]
     for axis, length in enumerate(values_shape, -len(values_shape)):
-        if known(length != 1):  # on meta, that says more than a new symbol for a mask's count
+        # On meta, this length is more precise than a new symbol for a mask's count.
+        if known(length != 1):
             shape[axis] = length
-    return aten.reshape(picked, shape)
+    return aten.reshape(selected, shape)
 
 
 def put(target: Array, indices: list[Array | None], values: Array, accumulate: bool) -> Array:
     """Check everything, then write. Without `accumulate`, the last of a repeated index wins."""
     subscript = _numpy_subscript(target.shape, indices)
-    if _fills(indices, values, accumulate):
-        values = filler(values.item(), target.dtype, "values")
+    if _is_masked_fill(indices, values, accumulate):
+        values = scalar_array(values.item(), target.dtype, "values")
     old = target[subscript]
     require_broadcasts_to(values.shape, old.shape, "values")
     values = np.broadcast_to(values.copy(), old.shape)  # a copy, as it may be a view of `target`
     if accumulate:  # not `target[subscript] += values`, which adds a repeated index only once
         sums = dtypes.cast(target, dtypes.widened(target.dtype))
-        np.add.at(sums, subscript, dtypes.cast(values, sums.dtype))
+        # NumPy's stubs leave out the slices that `at` accepts.
+        np.add.at(sums, subscript, dtypes.cast(values, sums.dtype))  # type: ignore[arg-type]
         values = dtypes.cast(sums[subscript], target.dtype)
     target[subscript] = values
     return target
@@ -198,7 +223,7 @@ def index_put(self: Array, indices: list[Array | None], values: Array, accumulat
 
 
 class _IndexPut(General):
-    """In place it touches only what it selects: one row of a cache must not cost a copy of all."""
+    """In place it writes only the selected elements, so updating one row copies no others."""
 
     @np.errstate(all="ignore")
     def run_portable(self, plan: GeneralPlan, args: Stack, outs: Sequence[Tensor]) -> None:
@@ -214,7 +239,7 @@ _definition = _IndexPut(
     _put_shape,
     index_put,
     order=lambda self: requested_order(self, "preserve"),
-    grad={"self": _kept_gradient, "values": _values_gradient},
+    grad={"self": _self_gradient, "values": _values_gradient},
 )
 _definition.widens = False
 register(library, _definition, out="out", in_place=True)

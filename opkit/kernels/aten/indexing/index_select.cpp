@@ -5,7 +5,7 @@
 template <class T> OK_INLINE void copy_slice(const T* x, int64 step, T* out, int64 length) {
   constexpr int N = 32 / sizeof(T);
   if (step == 1 && length >= N)
-    in_runs_of<N>(0, length, [&](int64 i) OK_METHOD { store(out + i, load<N>(x + i)); });
+    in_blocks_of<N>(0, length, [&](int64 i) OK_METHOD { store(out + i, load<N>(x + i)); });
   else
     for (int64 i = 0; i < length; ++i) out[i] = x[i * step];
 }

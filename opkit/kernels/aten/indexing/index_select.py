@@ -1,7 +1,6 @@
-"""Picking whole slices by their numbers: `index_select`, and `embedding`, which picks rows."""
+"""`index_select` copies whole slices by their indices, and `embedding` copies rows of a table."""
 
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,7 +15,7 @@ from opkit.core.dtypes import Array, int64
 from opkit.core.tensor import Tensor, host_array
 from opkit.dispatch.definition import Tag
 from opkit.kernels import elementwise, general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.indexing.gather_scatter import (
     INDEX_DTYPES,
     check_on_cuda,
@@ -27,6 +26,7 @@ from opkit.kernels.aten.indexing.gather_scatter import (
 from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu.copy import OF_SIZE
 from opkit.kernels.patterns.gradients import wide
+from opkit.kernels.typed import aten
 
 
 def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
@@ -38,7 +38,7 @@ def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -
     return (*self.lens[:axis], index.numel, *self.lens[axis + 1 :])
 
 
-def _selected_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Any:
+def _selected_gradient(grad: Tensor, self_shape: Shape, dim: int, index: Tensor) -> Tensor:
     if not self_shape:
         return grad
     indices = [*[None] * (dim % len(self_shape)), aten.reshape(index, [index.descriptor.numel])]
@@ -73,7 +73,9 @@ def _take_on_cpu(
         elementwise.copy(schedule, narrow, index)
     index = elementwise.flattened(schedule, index, index.ndim)
     kernel = cpu.kernel(Path(__file__).with_suffix(".cpp"), "take", OF_SIZE[out.dtype.itemsize])
-    read = table.view(out.lens, (0,) * out.ndim)  # as much as is written, for the count of threads
+    # The thread count follows from the buffers' sizes, so this view is as large as the part that is
+    # read.
+    read = table.view(out.lens, (0,) * out.ndim)
     settings = index.numel, inner, (*table.strides, *index.strides)
     cpu.launch(schedule, kernel, outer * index.numel, read, index, out, *settings, cost=2)
 
@@ -93,7 +95,7 @@ def _select_on_cpu(schedule: Schedule, self: Buffer, dim: int, index: Buffer, ou
     optimized=_select_on_cpu,
     tags=[Tag.data_movement],
 )
-def index_select(self: Array, dim: int, index: Array, result: Any) -> Array:
+def index_select(self: Array, dim: int, index: Array, result: ConcreteDescriptor) -> Array:
     self = np.atleast_1d(self)
     require_inside(index, self.shape[dim], "index", dim % self.ndim)
     return np.take(self, index.ravel(), dim).reshape(result.lens)
@@ -105,9 +107,9 @@ def _embedded_shape(weight: TensorDescriptor, indices: TensorDescriptor) -> Shap
 
 
 def _embedding_gradient(
-    grad: Tensor, weight_shape: Shape, indices: Any, padding_idx: Dim, scale_grad_by_freq: bool
-) -> Any:
-    """It is dense, whatever `sparse` says: opkit has no sparse tensors."""
+    grad: Tensor, weight_shape: Shape, indices: Tensor, padding_idx: Dim, scale_grad_by_freq: bool
+) -> Tensor:
+    """The gradient is dense, whatever `sparse` says, because opkit has no sparse tensors."""
     if scale_grad_by_freq:
         counts = aten.zeros(weight_shape[:1], dtype=int64, device=grad.device)
         one = aten.ones([], dtype=int64, device=grad.device)

@@ -1,6 +1,7 @@
-"""Operators that go through a mask in order. Only the data can tell how many elements it picks."""
+"""`nonzero`, `masked_select` and `masked_scatter`, which visit a mask's True elements in order.
 
-from typing import Any
+The number of those elements depends on the data, so a shape rule gives it as None.
+"""
 
 import numpy as np
 
@@ -12,8 +13,9 @@ from opkit.core.errors import ShapeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.indexing.gather_scatter import zeros
+from opkit.kernels.typed import aten
 
 _MASKED = same(fixed={"mask": (bool_,)})
 
@@ -40,7 +42,7 @@ def _selected_shape(self: TensorDescriptor, mask: TensorDescriptor) -> tuple[Non
     return (None,)
 
 
-def _selected_gradient(grad: Tensor, self_shape: Shape, mask: Tensor) -> Any:
+def _selected_gradient(grad: Tensor, self_shape: Shape, mask: Tensor) -> Tensor:
     return aten.masked_scatter(zeros(self_shape, grad), mask, grad)
 
 
@@ -53,12 +55,13 @@ def _selected_gradient(grad: Tensor, self_shape: Shape, mask: Tensor) -> Any:
     grad={"self": _selected_gradient},
     tags=[Tag.dynamic_output_shape],
 )
-def masked_select(self: Array, mask: Array) -> Any:
+def masked_select(self: Array, mask: Array) -> Array:
     self, mask = np.broadcast_arrays(self, mask)
-    return self[mask]
+    selected: Array = self[mask]
+    return selected
 
 
-def _source_gradient(grad: Tensor, mask: Tensor, source_shape: Shape) -> Any:
+def _source_gradient(grad: Tensor, mask: Tensor, source_shape: Shape) -> Tensor:
     used = aten.masked_select(grad, mask)
     padded = aten.constant_pad_nd(used, [0, product(source_shape) - used.shape[0]])
     return aten.reshape(padded, source_shape)
@@ -77,7 +80,7 @@ def _source_gradient(grad: Tensor, mask: Tensor, source_shape: Shape) -> Any:
     },
 )
 def masked_scatter(self: Array, mask: Array, source: Array) -> Array:
-    """The True places take the elements of `source` one after another, whatever its shape."""
+    """Where the mask is True, take the next element of the flattened `source`."""
     self, mask = np.broadcast_arrays(self, mask)
     count = np.count_nonzero(mask)
     if count > source.size:

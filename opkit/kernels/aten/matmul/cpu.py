@@ -1,4 +1,4 @@
-"""Specializing matrix products: for NumPy's BLAS, or for matmul.cpp if they are many and small."""
+"""Optimized CPU matrix products: NumPy's BLAS, or matmul.cpp for many small products."""
 
 import math
 from pathlib import Path
@@ -15,7 +15,7 @@ from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 PANEL_BYTES = sources.constant(KERNELS / "cpu/panels.h", "panel_bytes")
 _CPP = Path(__file__).with_name("matmul.cpp")
 _MOST_INNER = sources.constant(_CPP, "most_inner")
-_MOST_LEFT_BYTES = 1 << 17  # the left matrix is read once for each panel, from the second cache
+_MOST_LEFT_BYTES = 1 << 17  # the left matrix is read once for each panel, so it must stay in L2
 
 
 def product(
@@ -47,7 +47,7 @@ def require_floats(out: Buffer) -> None:
 
 
 def wide_result(schedule: Schedule, out: Buffer) -> Buffer:
-    """Where sums go: into `out`, unless it holds 16-bit floats."""
+    """The buffer to accumulate in: `out`, or float32 scratch memory if `out` has 16-bit floats."""
     wide = dtypes.widened(out.dtype)
     return out if wide == out.dtype else schedule.scratch(wide, out.lens, out.order)
 
@@ -60,7 +60,7 @@ def add_scaled(
     alpha: Array | float = 1,
     beta: Array | float = 1,
 ) -> None:
-    """`out = x * alpha + y * beta`. It may be `x` itself."""
+    """`out = x * alpha + y * beta`, where `out` may be `x`."""
     expression = "x * alpha + y * beta"
     elementwise.evaluate(schedule, out, expression, x.dtype, x=x, y=y, alpha=alpha, beta=beta)
 
@@ -79,7 +79,7 @@ def _blas(arrays: list[Array]) -> None:
 
 
 def _for_blas(schedule: Schedule, matrices: Buffer, name: str) -> Buffer:
-    """BLAS takes dense rows or dense columns as they lie. Anything else needs a copy."""
+    """BLAS reads row-major and column-major matrices in place. Any other strides need a copy."""
     (rows, columns), (down, across) = matrices.lens[-2:], matrices.strides[-2:]
     if (across == 1 or columns == 1) and (down >= columns or rows == 1):
         return matrices

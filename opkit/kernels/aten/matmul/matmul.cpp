@@ -14,7 +14,7 @@ OK_INLINE void fill_panel(T* panel, const T* b, Matrices in, int64 inner, int64 
       __builtin_memcpy(panel + k * Width, b + k * in.row, Width * sizeof(T));
   } else if (Width >= 8 && columns == Width && in.row == 1 && inner >= 4) {
     for (int j = 0; j < Width; j += 8)
-      in_runs_of<4>(0, inner, [&](int64 k) OK_METHOD {
+      in_blocks_of<4>(0, inner, [&](int64 k) OK_METHOD {
         transpose_block(b + j * in.column + k, in.column, panel + k * Width + j, Width);
       });
   } else {

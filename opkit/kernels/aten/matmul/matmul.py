@@ -1,7 +1,6 @@
 """Matrix products. NumPy hands the floating ones to its BLAS."""
 
 from pathlib import Path
-from typing import Any
 
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import broadcast, require, require_equal
@@ -12,11 +11,12 @@ from opkit.core.dtypes import NUMBERS, Array, widened
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, interruptible, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.copy.copy import filler, require_broadcasts_to
+from opkit.kernels.aten import library
+from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
 from opkit.kernels.aten.matmul import cpu
 from opkit.kernels.cuda.launch import launch_tiles
 from opkit.kernels.patterns.gradients import as_stored, wide
+from opkit.kernels.typed import aten
 
 
 def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str]) -> Shape:
@@ -28,7 +28,7 @@ def _product_shape(left: Shape, right: Shape, rank: int, names: tuple[str, str])
     return (*batch, left[-2], right[-1])
 
 
-def _flipped(matrices: Tensor) -> Any:
+def _transposed(matrices: Tensor) -> Tensor:
     return aten.transpose(matrices, -1, -2)
 
 
@@ -62,8 +62,8 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
         same(NUMBERS),
         lambda self, mat2, rank=_rank: _product_shape(self.lens, mat2.lens, rank, ("self", "mat2")),
         grad=as_stored(
-            self=lambda grad, mat2: grad @ _flipped(mat2),
-            mat2=lambda grad, self: _flipped(self) @ grad,
+            self=lambda grad, mat2: grad @ _transposed(mat2),
+            mat2=lambda grad, self: _transposed(self) @ grad,
         ),
         cuda=_specialize,
         optimized=_specialize,
@@ -76,11 +76,11 @@ def _addmm_shape(self: TensorDescriptor, mat1: TensorDescriptor, mat2: TensorDes
     return shape
 
 
-def _scaled(tensor: Tensor, factor: float) -> Any:
+def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else wide(tensor) * factor
 
 
-def _scaled_product(left: Tensor, right: Tensor, alpha: float) -> Any:
+def _scaled_product(left: Tensor, right: Tensor, alpha: float) -> Tensor:
     """With a small `alpha`, the product alone may be too large for 16 bits."""
     return left @ right if alpha == 1 else (wide(left) @ wide(right)) * alpha
 
@@ -95,7 +95,7 @@ def _specialize_addmm(
     out: Buffer,
 ) -> None:
     dtype = widened(out.dtype)
-    factors = filler(alpha, dtype, "alpha").item(), filler(beta, dtype, "beta").item()
+    factors = scalar_array(alpha, dtype, "alpha").item(), scalar_array(beta, dtype, "beta").item()
     _add_product(schedule, mat1, mat2, out, None if beta == 0 else self, *factors)
 
 
@@ -107,19 +107,19 @@ def _specialize_addmm(
     in_place=True,
     grad=as_stored(
         self=lambda grad, beta: _scaled(grad, beta),
-        mat1=lambda grad, mat2, alpha: _scaled_product(grad, _flipped(mat2), alpha),
-        mat2=lambda grad, mat1, alpha: _scaled_product(_flipped(mat1), grad, alpha),
+        mat1=lambda grad, mat2, alpha: _scaled_product(grad, _transposed(mat2), alpha),
+        mat2=lambda grad, mat1, alpha: _scaled_product(_transposed(mat1), grad, alpha),
     ),
     cuda=_specialize_addmm,
     optimized=_specialize_addmm,
 )
-def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Any:
-    result = interruptible.matmul(mat1, mat2) * filler(alpha, self.dtype, "alpha")
+def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Array:
+    result = interruptible.matmul(mat1, mat2) * scalar_array(alpha, self.dtype, "alpha")
     # With beta 0, `self` is not read at all: a NaN in it must not reach the result.
-    return result if beta == 0 else result + self * filler(beta, self.dtype, "beta")
+    return result if beta == 0 else result + self * scalar_array(beta, self.dtype, "beta")
 
 
-def matmul(self: Tensor, other: Tensor) -> Any:
+def matmul(self: Tensor, other: Tensor) -> Tensor:
     """NumPy's `@`, as `mm` or `bmm` between views."""
     try:
         require(self.ndim > 0 and other.ndim > 0, "both operands need an axis; use mul for 0-dim.")
@@ -140,7 +140,7 @@ def matmul(self: Tensor, other: Tensor) -> Any:
     return aten.view(result, (*batch, *rows, *columns))
 
 
-def _stacked(matrices: Tensor, batch: Shape) -> Any:
+def _stacked(matrices: Tensor, batch: Shape) -> Tensor:
     size = matrices.shape[-2:]
     return aten.reshape(aten.expand(matrices, (*batch, *size)), (product(batch), *size))
 

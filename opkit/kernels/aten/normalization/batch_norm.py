@@ -4,7 +4,7 @@ Training takes them from the batch, and returns that mean and rstd. Inference ta
 statistics, and returns two empty tensors in their place.
 """
 
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -23,17 +23,18 @@ from opkit.dispatch.binding import Stack
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import EXPLICIT
 from opkit.kernels import elementwise, general
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.normalization.normalization import (
     norm_dtypes,
     scale_and_shift,
+    standardize_backward,
     standardized,
-    through_standardizing,
 )
 from opkit.kernels.aten.reduce.variance import Moments, moments
 from opkit.kernels.patterns.composite import store
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import aten
 
 
 def _shapes(
@@ -64,48 +65,55 @@ def _other_axes(input: Array | Tensor) -> tuple[int, ...]:
     return (0, *range(2, input.ndim))
 
 
-def _channels(input: Array | Tensor) -> Any:
+def _channel_shape(input: Array | Tensor) -> Shape:
     """The shape in which one value for each channel broadcasts against the input."""
     return (input.shape[1], *[1] * (input.ndim - 2))
 
 
 def _input_gradient(
-    grad: Any,
+    grad: Sequence[Tensor],
     input: Tensor,
     weight: Tensor | None,
     eps: float,
-    running_var: Any = None,
+    running_var: Tensor | None = None,
     training: bool = False,
-) -> Any:
-    scaled = grad[0] if weight is None else grad[0] * weight.reshape(_channels(input))
+) -> Tensor:
+    scaled = grad[0] if weight is None else grad[0] * weight.reshape(_channel_shape(input))
     if not training:
-        return scaled * aten.rsqrt(running_var + eps).reshape(_channels(input))
+        assert running_var is not None  # the shape rule requires it
+        return scaled * aten.rsqrt(running_var + eps).reshape(_channel_shape(input))
     axes = _other_axes(input)
-    return through_standardizing(scaled, *standardized(input, axes, eps), axes)
+    return standardize_backward(scaled, *standardized(input, axes, eps), axes)
 
 
 def _weight_gradient(
-    grad: Any,
+    grad: Sequence[Tensor],
     input: Tensor,
     weight_shape: Shape,
     eps: float,
-    running_mean: Any = None,
-    running_var: Any = None,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
     training: bool = False,
-) -> Any:
+) -> Tensor:
     if training:
         unit = standardized(input, _other_axes(input), eps)[0]
     else:
-        mean, variance = (x.reshape(_channels(input)) for x in (running_mean, running_var))
+        assert running_mean is not None and running_var is not None  # the shape rule requires them
+        mean, variance = (x.reshape(_channel_shape(input)) for x in (running_mean, running_var))
         unit = (input - mean) * aten.rsqrt(variance + eps)
     return aten.sum(grad[0] * unit, _other_axes(input)).reshape(weight_shape)
 
 
-def _bias_gradient(grad: Any, bias_shape: Shape) -> Any:
+def _bias_gradient(grad: Sequence[Tensor], bias_shape: Shape) -> Tensor:
     return aten.sum(wide(grad[0]), _other_axes(grad[0])).reshape(bias_shape)
 
 
-def _define(schema: str, out: str | None, shape: Any = _shapes, **kernels: Any) -> Any:
+def _define(
+    schema: str,
+    out: str | None,
+    shape: Callable[..., list[Shape]] = _shapes,
+    specialize: Callable[..., None] | None = None,
+) -> Callable[[Callable[..., object]], object]:
     return general(
         library,
         schema,
@@ -115,7 +123,8 @@ def _define(schema: str, out: str | None, shape: Any = _shapes, **kernels: Any) 
         out=out,
         grad={"input": _input_gradient, "weight": _weight_gradient, "bias": _bias_gradient},
         constant_results=(1, 2, 3, 4),
-        **kernels,
+        cuda=specialize,
+        optimized=specialize,
     )
 
 
@@ -133,10 +142,16 @@ def _outs(a: str, b: str, c: str) -> str:
 
 
 def inference(
-    input: Array, weight: Any, bias: Any, running_mean: Array, running_var: Array, eps: float
+    input: Array,
+    weight: Array | None,
+    bias: Array | None,
+    running_mean: Array,
+    running_var: Array,
+    eps: float,
 ) -> tuple[Array, Array, Array]:
-    # Folded into one scale and one shift for each channel, so the large array is read only twice.
-    channels = _channels(input)
+    # One scale and one shift for each channel are computed first, so the input takes only two
+    # passes.
+    channels = _channel_shape(input)
     scale = 1 / np.sqrt(running_var.reshape(channels) + eps)
     scale = scale if weight is None else scale * weight.reshape(channels)
     out = input * scale
@@ -154,7 +169,7 @@ def _specialize_inference(
     eps: float,
     out: tuple[Buffer, Buffer, Buffer],
 ) -> None:
-    """The same two steps as generated loops, on the CPU or on CUDA."""
+    """Compute the scale and shift, and apply them, as generated loops on the CPU or on CUDA."""
     dtype = widened(input.dtype)
 
     def per_channel(expression: str, **inputs: Buffer | float) -> Buffer:
@@ -175,16 +190,20 @@ def _specialize_inference(
     elementwise.evaluate(schedule, out[0], "x * scale + shift", dtype, **terms)
 
 
-def _train(batch: Moments, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
-    # With nothing at all to divide by, PyTorch makes a constant channel 0, and not NaN.
+def _train(
+    batch: Moments, weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
+    # If the variance and eps are both 0, PyTorch gives 0 for the channel, and not NaN.
     rstd = np.where((batch.variance == 0) & (eps == 0), 0, batch.rstd(eps))
     out = batch.centred
     out *= rstd.astype(out.dtype)
-    out = scale_and_shift(out, weight, bias, _channels(out))
+    out = scale_and_shift(out, weight, bias, _channel_shape(out))
     return out, batch.mean.ravel(), (rstd * batch.scale).ravel()
 
 
-def no_stats(input: Array, weight: Any, bias: Any, eps: float) -> tuple[Array, Array, Array]:
+def no_stats(
+    input: Array, weight: Array | None, bias: Array | None, eps: float
+) -> tuple[Array, Array, Array]:
     return _train(moments(input, _other_axes(input)), weight, bias, eps)
 
 
@@ -202,7 +221,7 @@ def functional(
         results = inference(input, weight, bias, running_mean, running_var, eps)
         return *results, running_mean, running_var
     batch = moments(input, _other_axes(input))
-    # The batch is divided by its own variance, but the running one estimates that of all data.
+    # The batch is normalized by its biased variance, but the running variance is the unbiased one.
     new_mean = (1 - momentum) * running_mean + momentum * batch.mean.ravel()
     new_var = (1 - momentum) * running_var + momentum * batch.corrected(1).ravel()
     return *_train(batch, weight, bias, eps), new_mean, new_var
@@ -211,8 +230,7 @@ def functional(
 _define(
     f"{_NAME}_no_training({_INPUTS}, {_RUNNING}, float momentum, float eps) -> ({_RESULTS})",
     "out",
-    cuda=_specialize_inference,
-    optimized=_specialize_inference,
+    specialize=_specialize_inference,
 )(inference)
 _define(
     f"{_NAME}.no_stats({_INPUTS}, {_OPTIONS}) -> ({_RESULTS})",
@@ -230,8 +248,8 @@ _define(
 )(functional)
 
 
-def updating(op: Operator, keys: KeySet, stack: Stack) -> Any:
-    """The functional form, and then one store, so that a refusal changes no tensor."""
+def _update_running_stats(op: Operator, keys: KeySet, stack: Stack) -> tuple[Tensor, ...]:
+    """Call the functional form and then store its results, so that an error changes no tensor."""
     input, weight, bias, running_mean, running_var, training, momentum, eps, *outs = stack
     # Autograd saves copies, since the originals are about to change, and does not see that change.
     before = aten.clone(running_mean), aten.clone(running_var)
@@ -250,6 +268,6 @@ def updating(op: Operator, keys: KeySet, stack: Stack) -> Any:
 
 _UPDATING = f"{_INPUTS}, Tensor(a!) running_mean, Tensor(b!) running_var, {_OPTIONS}"
 library.define(f"{_NAME}({_UPDATING}) -> ({_RESULTS})")
-library.impl(_NAME, updating, boxed=True)
+library.impl(_NAME, _update_running_stats, boxed=True)
 library.define(f"{_NAME}.out({_UPDATING}, {_outs('d', 'e', 'f')}")
-library.impl(f"{_NAME}.out", updating, EXPLICIT, boxed=True)
+library.impl(f"{_NAME}.out", _update_running_stats, EXPLICIT, boxed=True)

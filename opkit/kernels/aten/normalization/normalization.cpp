@@ -4,8 +4,8 @@
 // waits for memory: the mean, the squares of the distances from it, and the results. The one-pass
 // E[x^2] - E[x]^2 would lose every digit when the mean is large.
 //
-// Each pass needs the last one's result, which takes a division or a square root. So short rows go
-// through a pass several at a time, and the processor works on one while another's is on its way.
+// Each pass needs the result of the one before, which takes a division or a square root. Short rows
+// therefore go through each pass several at a time, which hides that latency.
 //
 // The sums of huge values overflow, though the results are near 1. Such a row is done again: floats
 // in doubles, and doubles scaled down by a power of 2, which is exact.
@@ -15,21 +15,22 @@
 constexpr int most_rows = 64;
 enum Operand { input, output, weights, biases, statistics };
 
-constexpr double shrink = 0x1p-526;  // after which the squares of the largest doubles have a sum
+// After scaling by this, the sum of the squares of any doubles is finite.
+constexpr double shrink = 0x1p-526;
 
 template <class T> OK_APART const T* scaled(T* out, int64 n, const T* x, T factor) {
-  map_run(out, n, [=](auto value) { return value * factor; }, x);
+  map_chunk(out, n, [=](auto value) { return value * factor; }, x);
   return out;
 }
 
-// A weight or a bias. It remembers what its buffer holds, since rows often share it.
+// A weight or a bias. It caches the chunk that it read last, since rows often share that chunk.
 template <class T> struct Parameter {
   Source<T> source;
   int64 step, offset = 0, n = 0;
   const T* values = nullptr;
-  alignas(64) T buffer[run_length];
+  alignas(64) T buffer[chunk_length];
 
-  // An absent one has the strides 0, and a value that changes nothing.
+  // An absent parameter has strides of 0, and reads as `neutral`, which changes nothing.
   Parameter(const void* data, Dtype dtype, int64 step, const T& neutral)
       : source(data ? Source<T>{data, dtype} : Source<T>{&neutral, dtype_of<T>}), step(step) {}
 
@@ -51,7 +52,7 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
   const T one = 1, zero = -0.0;
   Parameter<T> scales(weight, Dtype(parameter_dtype), along.step(weights), one);
   Parameter<T> shifts(bias, Dtype(parameter_dtype), along.step(biases), zero);
-  alignas(64) T buffer[run_length];
+  alignas(64) T buffer[chunk_length];
   T means[most_rows], rests[most_rows], rstds[most_rows];
   double averages[most_rows], variances[most_rows], shrinks[most_rows];
 
@@ -60,11 +61,11 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
     const int64 rows = start.room;
     bool any_is_shrunk = false;
 
-    // Calls use(j, x, n, where) for each run of each row j. where(operand) is the run's offset.
-    const auto each_run = [&](auto use) {
+    // Calls use(j, x, n, where) for each chunk of each row j. where(operand) is the chunk's offset.
+    const auto each_chunk = [&](auto use) {
       for (int64 i = 0, n; i < along.size; i += n) {
         const auto place = along.locate(i);
-        n = least(place.room, run_length);
+        n = least(place.room, chunk_length);
         for (int64 j = 0; j < rows; ++j) {
           const auto where = [&](int k) {
             return start.offset[k] + place.offset[k] + j * across.step(k);
@@ -74,12 +75,12 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
         }
       }
     };
-    // Of each row j, the average of of(x, j).
+    // Sets results[j] to the average of of(x, j) over row j.
     const auto average = [&](double* results, auto of) {
       Total<T> totals[most_rows];
       OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) totals[j] = {};
-      each_run([&](int64 j, const T* x, int64 n, auto) {
-        totals[j] = totals[j] + sum_run(x, n, [&](auto value) { return of(value, j); });
+      each_chunk([&](int64 j, const T* x, int64 n, auto) {
+        totals[j] = totals[j] + sum_chunk(x, n, [&](auto value) { return of(value, j); });
       });
       OK_VECTOR_LOOP for (int64 j = 0; j < rows; ++j) results[j] = totals[j].rounded() / along.size;
     };
@@ -112,7 +113,8 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
       }
     }
 
-    // Far from 0, the mean's rounding error is not small beside the spread. One more pass finds it.
+    // When the mean is far from 0, its rounding error is not small compared with the standard
+    // deviation. One more pass measures that error.
     bool any_is_far = false;
     OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) any_is_far |= is_far_from_zero(j);
     if (any_is_far) average(averages, [&](auto x, int64 j) { return x - means[j]; });
@@ -124,7 +126,7 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
       rstds[j] = T(1 / ok::sqrt(variance + eps * scale * scale));
     }
 
-    each_run([&](int64 j, const T* x, int64 n, auto where) {
+    each_chunk([&](int64 j, const T* x, int64 n, auto where) {
       const T mean = means[j], rest = rests[j], rstd = rstds[j];
       const auto result = [=](auto x, auto scale, auto shift) {
         return (x - mean - rest) * rstd * scale + shift;
@@ -132,10 +134,10 @@ void normalize(ok::Range tiles, const void* data, const void* weight, const void
       T* results = target.place(where(output), along.step(output), buffer);
       if (scales.step || shifts.step) {
         const T *scale = scales.read(where(weights), n), *shift = shifts.read(where(biases), n);
-        map_run(results, n, result, x, scale, shift);
-      } else {  // the same for the whole run, as within a channel of an image
+        map_chunk(results, n, result, x, scale, shift);
+      } else {  // the same for the whole chunk, as within a channel of an image
         const T scale = *scales.read(where(weights), 1), shift = *shifts.read(where(biases), 1);
-        map_run(results, n, [=](auto x) { return result(x, scale, shift); }, x);
+        map_chunk(results, n, [=](auto x) { return result(x, scale, shift); }, x);
       }
       target.write(where(output), along.step(output), n, results);
     });

@@ -18,17 +18,18 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
   const auto row = rows.at(has_row ? config.row() : 0);
 
   Moments::Partial mine = Moments::start();
-  const auto take = [&](const auto pack, ok::Numbers<4>) {
+  const auto add = [&](const auto pack, ok::Numbers<4>) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) mine = Moments::join(mine, Moments::of(ok::widen(pack[k])));
   };
   if (has_row)
-    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), take);
+    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), add);
   Moments::Partial all = config.join<Moments>(mine);
   if (!has_row) return;
 
-  // The variance of huge values overflows, though the results are near 1. That is rare, and a
-  // barrier is for all rows or none, so each thread goes over the row again alone, scaled down.
+  // The variance of huge values overflows, though the results are near 1. In that rare case each
+  // thread reads the whole row again by itself, scaled down. It cannot share the work, since a
+  // barrier needs every row of the block to take part.
   Wide scale = 1;
   if (ok::isinf(Wide(all.squares))) {
     scale = sizeof(Wide) == 4 ? 0x1p-72 : 0x1p-526, all = Moments::start();
@@ -38,12 +39,13 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
   }
 
   const Wide rstd = 1 / ok::sqrt(Wide(all.squares / all.count) + eps * scale * scale);
-  const Wide mean = all.mean, rest = all.mean - mean;  // which counts where the spread is small
+  // `rest` is the rounding error of the mean. It matters when the variance is small.
+  const Wide mean = all.mean, rest = all.mean - mean;
   if (config.thread_in_row() == 0) {
     means[row[2]] = ok::to<Parameter>(all.mean / scale);
     rstds[row[2]] = ok::to<Parameter>(rstd * scale);
   }
-  const auto give = [&](auto pack, const ok::Numbers<4> at) {
+  const auto write = [&](auto pack, const ok::Numbers<4> at) {
     constexpr int n = decltype(pack)::size;
     ok::Pack<Parameter, n> weights = {}, biases = {};
     if (weight) weights = ok::load<n>(weight + at[2]);
@@ -57,5 +59,5 @@ extern "C" __global__ void layer_norm(const T* input, const Parameter* weight,
     }
     ok::store(out + row[1] + at[1], pack);
   };
-  ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), give);
+  ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), write);
 }

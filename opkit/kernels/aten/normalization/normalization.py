@@ -6,7 +6,6 @@ They differ in the axes over which they take the statistics.
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -25,8 +24,8 @@ from opkit.core.dtypes import FLOATS, Array
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.reduce.reductions import shared
+from opkit.kernels.aten import library
+from opkit.kernels.aten.reduce.reductions import mean_gradient
 from opkit.kernels.aten.reduce.variance import moments
 from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu import rows
@@ -34,6 +33,7 @@ from opkit.kernels.cuda import launch as cuda
 from opkit.kernels.cuda.reduce import configure
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import aten
 
 _CPP, _CU = Path(__file__).with_suffix(".cpp"), Path(__file__).with_suffix(".cu")
 _MOST_ROWS = sources.constant(_CPP, "most_rows")
@@ -63,8 +63,8 @@ def norm_dtypes(
     return same(FLOATS, operands=("input",), results=(None, *allowed[:1] * 4))
 
 
-def scale_and_shift(array: Array, weight: Array | None, bias: Array | None, shape: Any) -> Array:
-    """In place. The parameters are read in `shape`."""
+def scale_and_shift(array: Array, weight: Array | None, bias: Array | None, shape: Shape) -> Array:
+    """Apply the weight and the bias in place, each reshaped to `shape`."""
     if weight is not None:
         array *= weight.reshape(shape)
     if bias is not None:
@@ -76,11 +76,12 @@ def _standardize(array: Array, axes: tuple[int, ...], eps: float) -> tuple[Array
     found = moments(array.astype(dtypes.float64, copy=False), axes)
     unit, rstd = found.centred, found.rstd(eps)
     unit *= rstd
-    mean = found.mean if found.size else np.zeros_like(found.mean)  # PyTorch's mean of nothing
+    # PyTorch gives 0 as the mean of an empty row.
+    mean = found.mean if found.size else np.zeros_like(found.mean)
     return unit, mean, rstd * found.scale
 
 
-def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
+def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor]:
     """The input at mean 0 and variance 1, and rstd.
 
     They are computed again from the input: saved statistics would be constants to a second
@@ -91,8 +92,12 @@ def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, A
     return centred * rstd, rstd
 
 
-def through_standardizing(grad: Tensor, unit: Tensor, rstd: Tensor, axes: Sequence[int]) -> Any:
-    """No change of the input can shift or stretch `unit`, so those parts of `grad` drop out."""
+def standardize_backward(grad: Tensor, unit: Tensor, rstd: Tensor, axes: Sequence[int]) -> Tensor:
+    """The gradient of `standardized` for its input.
+
+    `unit` always has mean 0 and variance 1, so the parts of `grad` that would shift or scale it are
+    subtracted.
+    """
     return rstd * (grad - aten.mean(grad, axes, True) - unit * aten.mean(grad * unit, axes, True))
 
 
@@ -119,11 +124,15 @@ def _last_axes(normalized_shape: Sequence[Dim]) -> tuple[int, ...]:
 
 
 def _layer_input_gradient(
-    grad: Any, input: Tensor, normalized_shape: list[Dim], weight: Tensor | None, eps: float
-) -> Any:
+    grad: Sequence[Tensor],
+    input: Tensor,
+    normalized_shape: list[Dim],
+    weight: Tensor | None,
+    eps: float,
+) -> Tensor:
     axes, scaled = _last_axes(normalized_shape), grad[0]
     scaled = scaled if weight is None else scaled * weight
-    return through_standardizing(scaled, *standardized(input, axes, eps), axes)
+    return standardize_backward(scaled, *standardized(input, axes, eps), axes)
 
 
 def _normalize_on_cpu(
@@ -239,30 +248,37 @@ def _group_shapes(
 
 
 def _group_input_gradient(
-    grad: Any, input: Tensor, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
-) -> Any:
-    """Alone among the norms, PyTorch's group norm lets gradients in through its statistics."""
+    grad: Sequence[Tensor | None],
+    input: Tensor,
+    weight: Tensor | None,
+    N: Dim,
+    C: Dim,
+    HxW: Dim,
+    group: int,
+    eps: float,
+) -> Tensor:
+    """Unlike its other norms, PyTorch's group norm is differentiable in `mean` and `rstd` too."""
     of_output, of_mean, of_rstd = grad
     shape = (N, group, C // group * HxW)
     unit, rstd = standardized(input.reshape(shape), [2], eps)
     parts = []
     if of_output is not None:
         scaled = of_output if weight is None else of_output.reshape(N, C, HxW) * weight[:, None]
-        parts.append(through_standardizing(scaled.reshape(shape), unit, rstd, [2]))
+        parts.append(standardize_backward(scaled.reshape(shape), unit, rstd, [2]))
     if of_mean is not None:
-        parts.append(shared(of_mean, shape, [2]))
+        parts.append(mean_gradient(of_mean, shape, [2]))
     if of_rstd is not None:
-        parts.append(shared(of_rstd, shape, [2]) * -(rstd * rstd) * unit)
+        parts.append(mean_gradient(of_rstd, shape, [2]) * -(rstd * rstd) * unit)
     return sum(parts[1:], parts[0]).reshape(input.shape)
 
 
-def _group_bias_gradient(grad: Any, N: Dim, C: Dim, HxW: Dim) -> Any:
+def _group_bias_gradient(grad: Sequence[Tensor | None], N: Dim, C: Dim, HxW: Dim) -> Tensor | None:
     return None if grad[0] is None else aten.sum(wide(grad[0]).reshape(N, C, HxW), [0, 2])
 
 
 def _group_weight_gradient(
-    grad: Any, input: Tensor, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
-) -> Any:
+    grad: Sequence[Tensor | None], input: Tensor, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
+) -> Tensor | None:
     if grad[0] is None:
         return None
     unit = standardized(input.reshape(N, group, C // group * HxW), [2], eps)[0]
@@ -305,7 +321,14 @@ def _group_norm_on_cpu(
     optimized=_group_norm_on_cpu,
 )
 def group_norm(
-    input: Array, weight: Any, bias: Any, N: int, C: int, HxW: int, group: int, eps: float
+    input: Array,
+    weight: Array | None,
+    bias: Array | None,
+    N: int,
+    C: int,
+    HxW: int,
+    group: int,
+    eps: float,
 ) -> tuple[Array, Array, Array]:
     unit, mean, rstd = _standardize(input.reshape(N, group, C // group, HxW), (2, 3), eps)
     output = scale_and_shift(unit, weight, bias, (group, C // group, 1))

@@ -9,13 +9,13 @@
 
 #include "cpu/lanes.h"
 
-constexpr int short_row = 384;    // the longest of those
-constexpr int most_kept = 8192;   // weights of one row
+constexpr int short_row = 384;  // the longest row that `short_rows` takes
+constexpr int most_kept = 8192;  // the longest row whose weights stay in the buffer
 constexpr int exp_block = 32;
 
-constexpr auto no_top = [](auto weight) { return weight == 1 ? decltype(weight){} : weight; };
-// NaN counts too, so that every row has at least one.
-constexpr auto count_tops = [](auto weight) {
+constexpr auto without_ones = [](auto weight) { return weight == 1 ? decltype(weight){} : weight; };
+// It counts NaN as a one too, so that every row has at least one.
+constexpr auto count_ones = [](auto weight) {
   const decltype(weight) zero = {};
   return weight < 1 ? zero : zero + 1;
 };
@@ -26,26 +26,26 @@ template <class T> struct Softmax {
   const Axes<2>& across;  // the operands of both are the input and the result
   const Axes<2>& along;
   bool logarithm;
-  alignas(64) T shifted[run_length], weights[most_kept];
-  alignas(64) T tops[run_length], factors[run_length];
+  alignas(64) T shifted[chunk_length], weights[most_kept];
+  alignas(64) T tops[chunk_length], factors[chunk_length];
 
   Softmax(Source<T> source, Target<T> target, const Axes<2>& across, const Axes<2>& along,
           bool logarithm)
       : source(source), target(target), across(across), along(along), logarithm(logarithm) {}
 
   static T largest(const T* x, int64 n) {
-    return reduce_run(x, n, -ok::infinity<T>, itself, larger);
+    return reduce_chunk(x, n, -ok::infinity<T>, itself, larger);
   }
 
   static void subtract(T* out, int64 n, const T* x, T amount) {
-    map_run(out, n, [=](auto value) { return value - amount; }, x);
+    map_chunk(out, n, [=](auto value) { return value - amount; }, x);
   }
   static void multiply(T* out, int64 n, const T* x, T factor) {
-    map_run(out, n, [=](auto value) { return value * factor; }, x);
+    map_chunk(out, n, [=](auto value) { return value * factor; }, x);
   }
 
-  // out = exp(x - top). Memory would be idle meanwhile, so it fetches n elements of what is read
-  // and written next: into the second-level cache, as they would crowd this row out of the first.
+  // out = exp(x - top). Memory would be idle meanwhile, so it prefetches the n elements that are
+  // read and written next. They go to the L2 cache, since they would evict this row from L1.
   __attribute__((noinline)) void exponentiate(T* out, int64 n, const T* x, T top, int64 next_read,
                                               int64 next_written) {
     const int size = source.dtype == dtype_of<T> ? sizeof(T) : 2;
@@ -62,22 +62,23 @@ template <class T> struct Softmax {
     OK_SCALAR_LOOP for (; at + exp_block <= n; at += exp_block) block(out + at, x + at, at);
     if (at == n) return;
     T rest[exp_block] = {};  // padded, so that no element is left to a scalar exp
-    map_run(rest, n - at, itself, x + at);
+    map_chunk(rest, n - at, itself, x + at);
     block(rest, rest, at);
-    map_run(out + at, n - at, itself, rest);
+    map_chunk(out + at, n - at, itself, rest);
   }
 
-  // The sum of a run of weights. If `owes_one`, it takes off the row's 1 as soon as it can.
-  OK_INLINE Total<T> sum_weights(const T* run, int64 n, bool& owes_one) {
-    const Total<T> all = sum_run(run, n, itself);
-    if (!owes_one || !(all.value >= 1)) return all;
-    if (all.value >= 2) return owes_one = false, all + Total<T>{-1};  // little cancels
-    const Total<T> others = sum_run(run, n, no_top);
-    owes_one = others.value == all.value;
+  // The sum of a chunk of weights. While `must_drop_one` is set, the row's weight of 1 has yet to
+  // be left out of the sum. This function leaves it out if it can, and then clears the flag.
+  OK_INLINE Total<T> sum_weights(const T* chunk, int64 n, bool& must_drop_one) {
+    const Total<T> all = sum_chunk(chunk, n, itself);
+    if (!must_drop_one || !(all.value >= 1)) return all;
+    if (all.value >= 2) return must_drop_one = false, all + Total<T>{-1};  // little cancels
+    const Total<T> others = sum_chunk(chunk, n, without_ones);
+    must_drop_one = others.value == all.value;
     return others;
   }
 
-  // From the sums of the weights to what the last pass subtracts, or multiplies by.
+  // Turns each sum of weights into the number that the last pass subtracts or multiplies by.
   __attribute__((noinline)) void finish_factors(int64 n) {
     if (logarithm) {
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = ok::log1p(factors[j]);
@@ -96,14 +97,14 @@ template <class T> struct Softmax {
     }
     const int64 next_read = at[0] + rows * across.step(0);
     exponentiate(weights, rows * n, shifted, 0, next_read, at[1] + rows * across.step(1));
-    if (logarithm && sum_run(weights, rows * n, count_tops).value == rows) {  // one in each row
+    if (logarithm && sum_chunk(weights, rows * n, count_ones).value == rows) {  // one in each row
       for (int64 j = 0; j < rows; ++j) {
-        factors[j] = T(sum_run(weights + j * n, n, no_top).rounded());
+        factors[j] = T(sum_chunk(weights + j * n, n, without_ones).rounded());
       }
     } else {
       for (int64 j = 0; j < rows; ++j) {
-        bool owes_one = logarithm;
-        factors[j] = T(sum_weights(weights + j * n, n, owes_one).rounded());
+        bool must_drop_one = logarithm;
+        factors[j] = T(sum_weights(weights + j * n, n, must_drop_one).rounded());
       }
     }
     finish_factors(rows);
@@ -116,36 +117,36 @@ template <class T> struct Softmax {
     }
   }
 
-  // One row, a run at a time. Its weights wait in the buffer if they fit, or else in the result.
-  // If neither will do, they are computed again.
+  // One row, a chunk at a time. Between passes its weights are kept in the buffer if they fit, or
+  // else in the result if that is dense and of type T. Otherwise they are computed again.
   void long_row(int64 from, int64 to) {
     T* kept = along.size <= most_kept ? weights : target.place(to, along.step(1), nullptr);
     if (logarithm) kept = nullptr;
-    const auto length = [&](int64 i) { return least(along.size - i, run_length); };
+    const auto length = [&](int64 i) { return least(along.size - i, chunk_length); };
     const auto read = [&](int64 i) {
       return source.read(from + i * along.step(0), along.step(0), length(i), shifted);
     };
     T top = -ok::infinity<T>;
-    for (int64 i = 0; i < along.size; i += run_length) {
+    for (int64 i = 0; i < along.size; i += chunk_length) {
       top = larger(top, largest(read(i), length(i)));
     }
 
     Total<T> total = {};
-    bool owes_one = logarithm;
-    for (int64 i = 0; i < along.size; i += run_length) {
-      T* run = kept ? kept + i : weights;
-      const int64 next_written = to + i + (kept && kept != weights ? run_length : 0);
-      exponentiate(run, length(i), read(i), top, from + across.step(0) + i, next_written);
-      total = total + sum_weights(run, length(i), owes_one);
+    bool must_drop_one = logarithm;
+    for (int64 i = 0; i < along.size; i += chunk_length) {
+      T* chunk = kept ? kept + i : weights;
+      const int64 next_written = to + i + (kept && kept != weights ? chunk_length : 0);
+      exponentiate(chunk, length(i), read(i), top, from + across.step(0) + i, next_written);
+      total = total + sum_weights(chunk, length(i), must_drop_one);
     }
     factors[0] = T(total.rounded());
     finish_factors(1);
 
-    for (int64 i = 0; i < along.size; i += run_length) {
+    for (int64 i = 0; i < along.size; i += chunk_length) {
       const int64 n = length(i), place = to + i * along.step(1);
       T* out = target.place(place, along.step(1), shifted);
       if (logarithm) {
-        map_run(out, n, [=, log = factors[0]](auto x) { return x - top - log; }, read(i));
+        map_chunk(out, n, [=, log = factors[0]](auto x) { return x - top - log; }, read(i));
       } else {
         if (!kept) exponentiate(weights, n, read(i), top, from + i + n, place);
         multiply(out, n, kept ? kept + i : weights, factors[0]);
@@ -161,26 +162,26 @@ template <class T> struct Softmax {
       return source.read(at[0] + i * along.step(0), across.step(0), n, shifted);
     };
     const auto next_line = [&](int64 i) { return at[0] + (i + 1) * along.step(0); };
-    Total<T> totals[run_length];
+    Total<T> totals[chunk_length];
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = -ok::infinity<T>, totals[j] = {};
     for (int64 i = 0; i < along.size; ++i) {
       const T* x = read(i);
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) tops[j] = ok::maximum(tops[j], x[j]);
     }
 
-    T* owed = factors;  // 1, until the row's first weight of 1 has been left out
-    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) owed[j] = 1;
+    T* to_drop = factors;  // 1, until the row's first weight of 1 has been left out
+    OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) to_drop[j] = 1;
     for (int64 i = 0; i < along.size; ++i) {
-      map_run(shifted, n, minus, read(i), tops);
+      map_chunk(shifted, n, minus, read(i), tops);
       exponentiate(weights, n, shifted, 0, next_line(i), at[1] + i * along.step(1));
       if (logarithm) {
         OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-          const T due = owed[j], paid = weights[j] == 1 ? due : 0;
-          weights[j] -= paid, owed[j] = due - paid;
+          const T pending = to_drop[j], dropped = weights[j] == 1 ? pending : 0;
+          weights[j] -= dropped, to_drop[j] = pending - dropped;
         }
       }
       OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) totals[j] = totals[j] + Total<T>{weights[j]};
-      if (keeps) map_run(target.place(at[1] + i * along.step(1), 1, weights), n, itself, weights);
+      if (keeps) map_chunk(target.place(at[1] + i * along.step(1), 1, weights), n, itself, weights);
     }
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) factors[j] = T(totals[j].rounded());
     finish_factors(n);
@@ -188,10 +189,10 @@ template <class T> struct Softmax {
     for (int64 i = 0; i < along.size; ++i) {
       const int64 to = at[1] + i * along.step(1);
       T* out = target.place(to, across.step(1), weights);
-      if (!keeps) map_run(shifted, n, minus, read(i), tops);
+      if (!keeps) map_chunk(shifted, n, minus, read(i), tops);
       if (!keeps && !logarithm) exponentiate(weights, n, shifted, 0, next_line(i), to);
-      if (logarithm) map_run(out, n, minus, shifted, factors);
-      else map_run(out, n, times, keeps ? out : weights, factors);
+      if (logarithm) map_chunk(out, n, minus, shifted, factors);
+      else map_chunk(out, n, times, keeps ? out : weights, factors);
       target.write(to, across.step(1), n, out);
     }
   }

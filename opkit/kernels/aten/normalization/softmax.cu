@@ -28,17 +28,17 @@ extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows,
   const auto row = rows.at(has_row ? config.row() : 0);
 
   Weights::Partial mine = {-ok::infinity<Wide>, 0};
-  const auto take = [&](const auto pack, ok::Numbers<2>) {
+  const auto add = [&](const auto pack, ok::Numbers<2>) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) mine = Weights::join(mine, {ok::widen(pack[k]), 0});
   };
   if (has_row)
-    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), take);
+    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), add);
   const Weights::Partial all = config.join<Weights>(mine);
 
   const Wide others = all.others + (all.top - all.top);  // NaN if top is infinite, as its weight is
   const Wide scale = logarithm ? ok::log1p(others) : 1 / (1 + others);
-  const auto give = [&](auto pack, const ok::Numbers<2> at) {
+  const auto write = [&](auto pack, const ok::Numbers<2> at) {
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) {
       const Wide shifted = ok::widen(pack[k]) - all.top;
@@ -47,5 +47,5 @@ extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows,
     ok::store(out + row[1] + at[1], pack);
   };
   if (has_row)
-    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), give);
+    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), write);
 }

@@ -2,7 +2,6 @@
 
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,13 +20,14 @@ from opkit.core.dtypes import FLOATS, Array
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.reduce.reductions import total
 from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu import rows
 from opkit.kernels.cuda import launch as cuda
 from opkit.kernels.cuda.reduce import configure
 from opkit.kernels.patterns.reduction import reduced_axes
+from opkit.kernels.typed import aten
 
 _CPP, _CU = Path(__file__).with_suffix(".cpp"), Path(__file__).with_suffix(".cu")
 _ARGUMENTS = "(Tensor self, int dim, bool half_to_float) -> Tensor"
@@ -40,17 +40,18 @@ def _shape(self: TensorDescriptor, dim: int, half_to_float: bool) -> Shape:
     return self.lens
 
 
-def _shifted(array: Array, dim: int) -> Any:
+def _shifted(array: Array, dim: int) -> Array:
     """With the largest value at 0, exp cannot overflow, and the ratios stay the same."""
-    return array - array.max(dim, keepdims=True, initial=-np.inf)
+    shifted: Array = array - array.max(dim, keepdims=True, initial=-np.inf)
+    return shifted
 
 
-def _total(array: Array, dim: int) -> Any:
+def _total(array: Array, dim: int) -> Array:
     return total(array, reduced_axes(dim, array.ndim))
 
 
 def _cycles(over: TensorIterator) -> float:
-    """For reading and for writing an element, if vectors follow this iterator."""
+    """The estimated cost of reading and writing an element, if this iterator is vectorized."""
     length, strides = over.axes[0]
     return sum(rows.cycles(Axis(length, (step,))) for step in strides)
 
@@ -59,8 +60,8 @@ def _on_cpu(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: Bu
     across, along = rows.across_and_along(self, reduced_axes(dim, self.ndim), out)
     by_columns = _cycles(across) < _cycles(along)
     # Wide tiles of columns read memory best, but one tile would keep only one thread busy.
-    columns = min(max(across.size // 4, 128), rows.RUN_LENGTH // 2)
-    most = columns if by_columns else max(rows.RUN_LENGTH // along.size, 1)
+    columns = min(max(across.size // 4, 128), rows.CHUNK_LENGTH // 2)
+    most = columns if by_columns else max(rows.CHUNK_LENGTH // along.size, 1)
     count, width = rows.tiles(across, most)
     kernel = cpu.kernel(_CPP, "softmax", dtypes.widened(self.dtype))
     settings = rows.code(self.dtype), rows.packed(across), rows.packed(along), width
@@ -82,8 +83,8 @@ def _on_cuda(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: B
     )
 
 
-def _softmax_gradient(grad: Tensor, result: Tensor, dim: int) -> Any:
-    """Once rounded, the weights do not quite add up to 1, which the subtraction magnifies."""
+def _softmax_gradient(grad: Tensor, result: Tensor, dim: int) -> Tensor:
+    """Rounded probabilities do not add up to exactly 1, so the average is divided by their sum."""
     average = aten.sum(grad * result, [dim], True) / aten.sum(result, [dim], True)
     return result * (grad - average)
 
@@ -97,9 +98,10 @@ def _softmax_gradient(grad: Tensor, result: Tensor, dim: int) -> Any:
     cuda=partial(_on_cuda, False),
     optimized=partial(_on_cpu, False),
 )
-def softmax(self: Array, dim: int) -> Any:
+def softmax(self: Array, dim: int) -> Array:
     weights = np.exp(_shifted(self, dim))
-    return weights / _total(weights, dim).astype(self.dtype)
+    probabilities: Array = weights / _total(weights, dim).astype(self.dtype)
+    return probabilities
 
 
 @general(
@@ -111,10 +113,11 @@ def softmax(self: Array, dim: int) -> Any:
     cuda=partial(_on_cuda, True),
     optimized=partial(_on_cpu, True),
 )
-def log_softmax(self: Array, dim: int) -> Any:
+def log_softmax(self: Array, dim: int) -> Array:
     shifted = _shifted(self, dim)
     # The largest weight is 1, and adding it would round the others away: log(1 + 1e-9) would be 0.
     is_top = shifted == 0
     ties = np.count_nonzero(is_top, dim, keepdims=True) - 1
     others = _total(np.exp(shifted) - is_top, dim) + ties
-    return shifted - np.log1p(others).astype(self.dtype)
+    logarithms: Array = shifted - np.log1p(others).astype(self.dtype)
+    return logarithms

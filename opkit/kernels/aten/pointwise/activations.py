@@ -1,7 +1,6 @@
 """Activation functions with options, and `logit`. relu, sigmoid and tanh are in unary.py."""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -11,13 +10,14 @@ from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, composite, pointwise, require, same, wrap_axis
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import Scalar, library
 from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.aten.pointwise.unary import sigmoid
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
+from opkit.kernels.typed import aten
 
 
-def _check_factors(result: TensorDescriptor, **factors: Any) -> None:
+def _check_factors(result: TensorDescriptor, **factors: Scalar) -> None:
     for name, factor in factors.items():
         require_fits(factor, dtypes.widened(result.dtype), name)
 
@@ -42,7 +42,9 @@ def _elu(x: Array, alpha: Array, scale: Array, input_scale: Array) -> Array:
     return np.where(x < 0, np.expm1(x * input_scale) * (alpha * scale), x * scale)
 
 
-def _elu_gradient(grad: Tensor, self: Tensor, alpha: Any, scale: Any, input_scale: Any) -> Any:
+def _elu_gradient(
+    grad: Tensor, self: Tensor, alpha: float, scale: float, input_scale: float
+) -> Tensor:
     # An exp that overflowed on the side not taken would make the second derivative NaN.
     slope = aten.exp(aten.clamp(self, None, 0) * input_scale) * (input_scale * alpha * scale)
     return aten.where.self(self > 0, grad * scale, grad * slope)
@@ -67,10 +69,11 @@ pointwise(
 _ROOT_HALF, _STEEPNESS, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 
 
-def _gelu(x: Array, approximate: str) -> Any:
+def _gelu(x: Array, approximate: str) -> Array:
     if approximate == "tanh":
         return x * sigmoid(2 * _STEEPNESS * (x + _CUBIC * x * x * x))
-    return x / 2 * (1 + erf(x * _ROOT_HALF))
+    exact: Array = x / 2 * (1 + erf(x * _ROOT_HALF))
+    return exact
 
 
 def _gelu_in_c(approximate: str) -> str:
@@ -85,7 +88,7 @@ def _check_approximation(approximate: str) -> None:
         raise InvalidValueError(f"'approximate' must be 'none' or 'tanh', found {approximate!r}.")
 
 
-def _gelu_gradient(grad: Tensor, self: Tensor, approximate: str) -> Any:
+def _gelu_gradient(grad: Tensor, self: Tensor, approximate: str) -> Tensor:
     if approximate == "tanh":
         curve = aten.tanh(_STEEPNESS * (self + _CUBIC * self * self * self))
         slope = (1 - curve * curve) * _STEEPNESS * (1 + 3 * _CUBIC * self * self)
@@ -107,7 +110,7 @@ pointwise(
 
 
 @composite(library, "glu(Tensor self, int dim=-1) -> Tensor", out_dtype="castable")
-def glu(self: Tensor, dim: int) -> Any:
+def glu(self: Tensor, dim: int) -> Tensor:
     """The first half of an axis, gated by the sigmoid of the second."""
     if self.dtype not in FLOATS:
         raise DTypeError(
@@ -123,8 +126,8 @@ def glu(self: Tensor, dim: int) -> Any:
     return (value * aten.sigmoid(gate)).to(self.dtype)
 
 
-def _logit(x: Array, eps: Array | None, *, result: TensorDescriptor) -> Any:
-    """A negative `eps` is none. PyTorch rounds each 16-bit step, which shows near 0.5."""
+def _logit(x: Array, eps: Array | None, *, result: TensorDescriptor) -> Array:
+    """A negative `eps` means no clamping. As in PyTorch, 16-bit floats are rounded at each step."""
     if eps is not None and not eps < 0:
         highest = round_step(1 - eps, result.dtype)
         x = np.where(x < eps, eps, np.where(x > highest, highest, x))
@@ -140,7 +143,7 @@ def _logit_in_c(eps: float | None, result: TensorDescriptor) -> str:
     return f"ok::log({round_step_in_c(odds, result.dtype)})"
 
 
-def _logit_gradient(grad: Tensor, self: Tensor, eps: float | None) -> Any:
+def _logit_gradient(grad: Tensor, self: Tensor, eps: float | None) -> Tensor:
     lowest, outside = (0, math.nan) if eps is None or eps < 0 else (eps, 0)
     is_inside = (self >= lowest) & (self <= 1 - lowest)
     return aten.where.self(is_inside, grad / (self * (1 - self)), outside)

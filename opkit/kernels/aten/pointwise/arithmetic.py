@@ -13,20 +13,22 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, bool_, float32, float64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, known, pointwise
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import Scalar, library
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
 from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.outputs import OutDtype
+from opkit.kernels.typed import aten
 
-# PyTorch generates Scalar_out for the four basic operations, and what it generates never casts.
+# PyTorch generates the Scalar_out overloads of add, sub, mul and div, and a generated overload
+# never casts its result.
 _BASIC: dict[str, Any] = {"out": "out", "scalar_out": "exact"}
 
 
 def binary(
     name: str,
     dtype: DtypeRule,
-    numpy: Callable[..., Any],
+    numpy: Callable[..., Array],
     c: str | None = None,
     *,
     out: str = "Tensor_out",
@@ -42,7 +44,7 @@ def binary(
     pointwise(library, schema, dtype, numpy, c, out="Scalar_out", out_dtype=scalar_out, **options)
 
 
-def _check_alpha(alpha: Any, result: TensorDescriptor) -> None:
+def _check_alpha(alpha: Scalar, result: TensorDescriptor) -> None:
     if isinstance(alpha, float) and result.dtype not in FLOATS:
         raise DTypeError(
             f"'alpha' must be an int when the result is {result.dtype}, found a float."
@@ -54,7 +56,12 @@ def _check_alpha(alpha: Any, result: TensorDescriptor) -> None:
     require_fits(alpha, result.dtype, "alpha")
 
 
-def _check_subtraction(self: Any, other: Any, alpha: Any, result: TensorDescriptor) -> None:
+def _check_subtraction(
+    self: TensorDescriptor | Scalar,
+    other: TensorDescriptor | Scalar,
+    alpha: Scalar,
+    result: TensorDescriptor,
+) -> None:
     for name, operand in (("self", self), ("other", other)):
         if isinstance(operand, bool) or getattr(operand, "dtype", None) == bool_:
             raise DTypeError(f"'{name}' must be a number, found bool.\nFor masks, use ~ or ^.")
@@ -119,8 +126,8 @@ _QUOTIENT: Gradients = {
 binary("div", INT_TO_FLOAT, np.divide, "self / other", **_BASIC, wide_numbers=True, grad=_QUOTIENT)
 
 
-def flat_gradient(grad: Tensor) -> Any:
-    """Zeros. `0 * grad` would be NaN where `grad` is infinite."""
+def flat_gradient(grad: Tensor) -> Tensor:
+    """The zero gradient of a step function. `0 * grad` would be NaN where `grad` is infinite."""
     return aten.zeros(grad.shape, dtype=grad.dtype, device=grad.device)
 
 
@@ -135,18 +142,21 @@ def _rounding_rule(rounding_mode: str | None) -> DtypeRule:
     return INT_TO_FLOAT if rounding_mode is None else _PROMOTE_NUMBERS
 
 
-def _divide(a: Array, b: Array, rounding_mode: str | None, *, result: TensorDescriptor) -> Any:
+def _divide(a: Array, b: Array, rounding_mode: str | None, *, result: TensorDescriptor) -> Array:
     if rounding_mode is None:
         return a / b
     if rounding_mode == "floor":
         return a // b
     if a.dtype not in FLOATS:
-        return (a - np.fmod(a, b)) // b
+        truncated: Array = (a - np.fmod(a, b)) // b
+        return truncated
     # PyTorch rounds a 16-bit quotient first, so 253 / 1.5 gives 169, unless `b` is one value.
     return np.trunc(a / b if b.size == 1 else round_step(a / b, result.dtype))
 
 
-def _divide_in_c(other: Any, rounding_mode: str | None, result: TensorDescriptor) -> str:
+def _divide_in_c(
+    other: TensorDescriptor | Scalar, rounding_mode: str | None, result: TensorDescriptor
+) -> str:
     if rounding_mode is None:
         return "self / other"
     if rounding_mode == "floor":
@@ -190,7 +200,7 @@ pointwise(
 )
 
 
-def _remainder(a: Array, b: Array) -> Any:
+def _remainder(a: Array, b: Array) -> Array:
     rest = np.fmod(a, b)  # NumPy's % would give a zero the sign of b
     return np.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
 
@@ -217,7 +227,7 @@ binary(
 )
 
 
-def _power(base: Array, exponent: Array) -> Any:
+def _power(base: Array, exponent: Array) -> Array:
     if base.dtype in FLOATS:
         return base**exponent
     # NumPy refuses negative exponents. The true value truncates to 0 unless the base is 1 or -1.
@@ -226,7 +236,7 @@ def _power(base: Array, exponent: Array) -> Any:
 
 
 # PyTorch's shortcuts, in NumPy and in C. A root, unlike a power, is NaN at -inf.
-_SHORTCUTS: dict[float, tuple[Callable[[Array], Any], str]] = {
+_SHORTCUTS: dict[float, tuple[Callable[[Array], Array], str]] = {
     2: (lambda x: x * x, "self * self"),
     3: (lambda x: x * x * x, "self * self * self"),
     -1: (lambda x: 1 / x, "1 / self"),
@@ -237,31 +247,34 @@ _SHORTCUTS: dict[float, tuple[Callable[[Array], Any], str]] = {
 _IN_C = "ok::pow(self, exponent)"
 
 
-def _power_by_number(base: Array, exponent: Array) -> Any:
+def _power_by_number(base: Array, exponent: Array) -> Array:
     shortcut = _SHORTCUTS.get(exponent.item())
     return shortcut[0](base) if shortcut else base ** exponent[()]
 
 
-def _power_by_number_in_c(exponent: Any) -> str:
-    is_short = isinstance(exponent, int | float) and exponent in _SHORTCUTS
-    return _SHORTCUTS[exponent][1] if is_short else _IN_C
+def _power_by_number_in_c(exponent: Scalar) -> str:
+    if isinstance(exponent, int | float) and exponent in _SHORTCUTS:
+        return _SHORTCUTS[exponent][1]
+    return _IN_C
 
 
-def _check_exponent(exponent: Any, result: TensorDescriptor) -> None:
+def _check_exponent(exponent: Scalar, result: TensorDescriptor) -> None:
     if result.dtype not in FLOATS and known(exponent < 0):
         raise InvalidValueError("integers cannot be raised to a negative 'exponent'; use floats.")
-    # PyTorch alone keeps the exponent of a float32 in 64 bits.
+    # PyTorch keeps the exponent of a float32 tensor in 64 bits.
     require_fits(exponent, float64 if result.dtype == float32 else result.dtype, "exponent")
 
 
-def _base_gradient(grad: Tensor, self: Tensor, exponent: Any) -> Any:
+def _base_gradient(grad: Tensor, self: Tensor, exponent: Tensor | float) -> Tensor:
     if not isinstance(exponent, Tensor) and exponent == 0:
         return flat_gradient(grad)
     slope = grad * (exponent * self ** (exponent - 1))
     return aten.where.self(exponent == 0, 0, slope) if isinstance(exponent, Tensor) else slope
 
 
-def _exponent_gradient(grad: Tensor, self: Any, exponent: Tensor, result: Tensor) -> Any:
+def _exponent_gradient(
+    grad: Tensor, self: Tensor | Scalar, exponent: Tensor, result: Tensor
+) -> Tensor:
     base = self if isinstance(self, Tensor) else aten.full([], self, dtype=result.dtype)
     return grad * aten.where.self((exponent >= 0) & (base == 0), 0, result * aten.log(base))
 

@@ -1,6 +1,6 @@
-"""Choosing the larger or the smaller of two values. NaN in either of them wins."""
+"""maximum, minimum, clamp and hardtanh. A NaN in any operand gives NaN."""
 
-from typing import Any
+from typing import TypeAlias
 
 import numpy as np
 
@@ -9,9 +9,12 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, known, pointwise, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import Scalar, library
 from opkit.kernels.numbers import require_fits
 from opkit.kernels.patterns.gradients import as_stored
+from opkit.kernels.typed import aten
+
+Bound: TypeAlias = TensorDescriptor | Scalar | None  # as a rule sees `min` or `max`
 
 
 # Of 0 and -0 these keep the first. Which one np.maximum keeps depends on the processor.
@@ -23,8 +26,8 @@ def _smaller(a: Array, b: Array) -> Array:
     return np.where((b < a) | (b != b), b, a)
 
 
-def _share(grad: Tensor, loses: Tensor, ties: Tensor) -> Any:
-    """The winner takes the gradient, and equal operands take half each."""
+def _extremum_gradient(grad: Tensor, loses: Tensor, ties: Tensor) -> Tensor:
+    """The chosen operand gets the whole gradient, and equal operands get half each."""
     return aten.where.self(loses, 0, aten.where.self(ties, grad / 2, grad))
 
 
@@ -36,8 +39,8 @@ pointwise(
     c="ok::maximum(self, other)",
     in_place=False,
     grad={
-        "self": lambda grad, self, other: _share(grad, self < other, self == other),
-        "other": lambda grad, self, other: _share(grad, self > other, self == other),
+        "self": lambda grad, self, other: _extremum_gradient(grad, self < other, self == other),
+        "other": lambda grad, self, other: _extremum_gradient(grad, self > other, self == other),
     },
 )
 pointwise(
@@ -48,8 +51,8 @@ pointwise(
     c="ok::minimum(self, other)",
     in_place=False,
     grad={
-        "self": lambda grad, self, other: _share(grad, self > other, self == other),
-        "other": lambda grad, self, other: _share(grad, self < other, self == other),
+        "self": lambda grad, self, other: _extremum_gradient(grad, self > other, self == other),
+        "other": lambda grad, self, other: _extremum_gradient(grad, self < other, self == other),
     },
 )
 
@@ -60,12 +63,12 @@ def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
     return x if high is None else _smaller(x, high)
 
 
-def _clamp_in_c(min: Any, max: Any) -> str:
+def _clamp_in_c(min: Bound, max: Bound) -> str:
     raised = "self" if min is None else "ok::maximum(self, min)"
     return raised if max is None else f"ok::minimum({raised}, max)"
 
 
-def _clamp_rule(min: Any, max: Any) -> DtypeRule:
+def _clamp_rule(min: Bound, max: Bound) -> DtypeRule:
     bounds = [bound for bound in (min, max) if bound is not None]
     if not bounds:
         raise InvalidValueError("'min' and 'max' are both None; give at least one of them.")
@@ -74,23 +77,25 @@ def _clamp_rule(min: Any, max: Any) -> DtypeRule:
     return DtypeRule(NUMBERS, operands=("self", "min", "max"))
 
 
-def _check_bounds(min: Any, max: Any, result: TensorDescriptor) -> None:
+def _check_bounds(min: Scalar | None, max: Scalar | None, result: TensorDescriptor) -> None:
     bounds = {name: bound for name, bound in (("min", min), ("max", max)) if bound is not None}
     if not any(isinstance(bound, float) and np.isnan(bound) for bound in bounds.values()):
         for name, bound in bounds.items():
             require_fits(bound, result.dtype, name)
 
 
-def _inside_gradient(grad: Tensor, self: Tensor, min: Any, max: Any) -> Any:
+def _inside_gradient(
+    grad: Tensor, self: Tensor, min: Tensor | Scalar | None, max: Tensor | Scalar | None
+) -> Tensor:
     grad = grad if min is None else aten.where.self(self >= min, grad, 0)
     return grad if max is None else aten.where.self(self <= max, grad, 0)
 
 
-def _min_gradient(grad: Tensor, self: Tensor, min: Tensor, max: Tensor | None) -> Any:
+def _min_gradient(grad: Tensor, self: Tensor, min: Tensor, max: Tensor | None) -> Tensor:
     return aten.where.self(self < min if max is None else (self < min) & (min < max), grad, 0)
 
 
-def _max_gradient(grad: Tensor, self: Tensor, min: Tensor | None, max: Tensor) -> Any:
+def _max_gradient(grad: Tensor, self: Tensor, min: Tensor | None, max: Tensor) -> Tensor:
     return aten.where.self(self > max if min is None else (self > max) | (max < min), grad, 0)
 
 
@@ -115,7 +120,7 @@ pointwise(
 )
 
 
-def _check_limits(min_val: Any, max_val: Any, result: TensorDescriptor) -> None:
+def _check_limits(min_val: Scalar, max_val: Scalar, result: TensorDescriptor) -> None:
     """Unlike `clamp`, it does not promote: for integers, a limit loses its fraction."""
     if result.dtype in FLOATS and (min_val != min_val or max_val != max_val):
         return

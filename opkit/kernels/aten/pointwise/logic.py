@@ -4,9 +4,10 @@ import numpy as np
 
 from opkit.core.dtypes import INTEGERS, bool_, uint8
 from opkit.kernels import TO_BOOL, DtypeRule, pointwise
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.pointwise.arithmetic import binary
 from opkit.kernels.numbers import require_fits
+from opkit.kernels.typed import aten
 
 binary("eq", TO_BOOL, np.equal, "self == other", grad={})
 binary("ne", TO_BOOL, np.not_equal, "self != other", grad={})

@@ -1,19 +1,19 @@
-"""Trigonometric and hyperbolic functions, their inverses, the kin of exp and log, and erf."""
+"""Trigonometric and hyperbolic functions, their inverses, expm1, log1p, log2, log10 and erf."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 from opkit.core.dtypes import Array, float64
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, pointwise
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
+from opkit.kernels.typed import aten
 
 
-def _function(name: str, numpy: Callable[[Array], Any], gradient: Callable[..., Any]) -> None:
+def _function(name: str, numpy: Callable[[Array], Array], gradient: Callable[..., Tensor]) -> None:
     """Define `name` as unary.py defines exp: in float64 with NumPy, and as `ok::name` in C."""
     pointwise(
         library,
@@ -42,7 +42,7 @@ _function("log2", np.log2, lambda grad, self: grad / (self * math.log(2)))
 _function("log10", np.log10, lambda grad, self: grad / (self * math.log(10)))
 
 
-def _over_squared_radius(y: Tensor, x: Tensor) -> Any:
+def _over_squared_radius(y: Tensor, x: Tensor) -> Tensor:
     """1 / (x^2 + y^2), but 0 at the origin, where the angle has no slope."""
     square = y * y + x * x
     return aten.where.self(square == 0, 0, aten.reciprocal(square))
@@ -61,7 +61,7 @@ pointwise(
 )
 
 _ERF_END = 6  # from here on, erf rounds to 1
-_ERF_SPACING = 2**-10  # of the centres: so near to one, six terms of a series fill a float64
+_ERF_SPACING = 2**-10  # This close to a centre, six terms of its series are accurate to float64.
 
 
 @functools.cache

@@ -4,15 +4,14 @@ NumPy's float32 exp, log and tanh miss the last bit or two, and differently on e
 So the portable kernels work in float64, and the result is rounded when it is stored.
 """
 
-from typing import Any
-
 import numpy as np
 
 from opkit.core.dtypes import FLOATS, INTEGERS, NUMBERS, Array, bool_, float64, int8
 from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.pointwise.arithmetic import flat_gradient
 from opkit.kernels.patterns.gradients import as_stored
+from opkit.kernels.typed import aten
 
 pointwise(
     library,
@@ -56,10 +55,11 @@ pointwise(
 )
 
 
-def sigmoid(x: Array) -> Any:
-    """1 / (1 + exp(-x)). As it stands, that would overflow where the result is subnormal."""
+def sigmoid(x: Array) -> Array:
+    """1 / (1 + exp(-x)), rearranged so that exp does not overflow where the result is subnormal."""
     small = np.exp(-np.abs(x), dtype=float64)
-    return np.where(x < 0, small, 1) / (1 + small)
+    result: Array = np.where(x < 0, small, 1) / (1 + small)
+    return result
 
 
 pointwise(

@@ -1,7 +1,5 @@
 """Adaptive pooling: the caller gives the size of the result, and the windows follow from it."""
 
-from typing import Any
-
 import numpy as np
 
 from opkit.backends.launch import Buffer, Schedule
@@ -10,20 +8,21 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.kernels import general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.conv.windows import exactly, require_shape
+from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten.conv.windows import require_count, require_shape
 from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.pooling.pooling import launch_pooling
-from opkit.kernels.aten.resize.taps import Taps, covering, resampled, returned
+from opkit.kernels.aten.resize.taps import Taps, resample, resample_backward, window_taps
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import aten
 
 
-def _means(length: int, count: int) -> Taps:
+def _average_taps(length: int, count: int) -> Taps:
     """Cut the axis into equal parts and round each outwards, so that neighbours may overlap."""
     cuts = np.arange(count) * length
     starts, ends = cuts // count, -(-(cuts + length) // count)
-    taps = covering(starts, ends - starts)
+    taps = window_taps(starts, ends - starts)
     return taps._replace(weights=1 / (ends - starts)[taps.targets])
 
 
@@ -31,7 +30,7 @@ def _shape(self: TensorDescriptor, output_size: list[Dim]) -> Shape:
     require(len(self.lens) in (3, 4), f"'self' must be C, H, W or N, C, H, W; found {self.lens}.")
     for length in self.lens[-2:]:
         require(length > 0, f"'self' {self.lens} has an empty spatial axis.")
-    for length in exactly(output_size, 2, "output_size"):
+    for length in require_count(output_size, 2, "output_size"):
         require(length >= 0, f"'output_size' must not be negative, found {output_size}.")
     return (*self.lens[:-2], *output_size)
 
@@ -51,7 +50,7 @@ def _on_cuda(schedule: Schedule, self: Buffer, out: Buffer) -> None:
     optimized=cpu.adaptive_avg_pool,
 )
 def adaptive_avg_pool2d(self: Array, output_size: list[int]) -> Array:
-    return resampled(self, list(map(_means, self.shape[-2:], output_size)), output_size)
+    return resample(self, list(map(_average_taps, self.shape[-2:], output_size)), output_size)
 
 
 def _backward_shape(grad_output: TensorDescriptor, self: TensorDescriptor) -> Shape:
@@ -72,6 +71,6 @@ def _backward_shape(grad_output: TensorDescriptor, self: TensorDescriptor) -> Sh
         "self": lambda: None,
     },
 )
-def adaptive_avg_pool2d_backward(grad_output: Array, result: Any) -> Array:
-    taps = list(map(_means, result.lens[-2:], grad_output.shape[-2:]))
-    return returned(grad_output, taps, result.lens)
+def adaptive_avg_pool2d_backward(grad_output: Array, result: ConcreteDescriptor) -> Array:
+    taps = list(map(_average_taps, result.lens[-2:], grad_output.shape[-2:]))
+    return resample_backward(grad_output, taps, result.lens)

@@ -1,4 +1,4 @@
-"""Specializing the kernels of pooling.cpp."""
+"""The launches of the optimized CPU pooling kernels, which are in pooling.cpp."""
 
 import math
 from collections.abc import Sequence
@@ -16,8 +16,8 @@ _LANES = 8
 _MOST_PADDING = 1 << 16  # the kernel steps over it one tap at a time
 
 
-def _whole(slide: Slide, length: int, count: int, least: int) -> tuple[int, int]:
-    """The run of windows that touch no padding, if there are at least so many."""
+def _unpadded_windows(slide: Slide[int], length: int, count: int, least: int) -> tuple[int, int]:
+    """The range of windows that touch no padding, or (-1, -1) if there are fewer than `least`."""
     if not slide.size:
         return -1, -1
     first = math.ceil(slide.padding / slide.stride)
@@ -30,7 +30,7 @@ def _pool(
     function: BuiltinKernel,
     x: Buffer,
     out: Buffer,
-    along: Sequence[Slide],
+    along: Sequence[Slide[int]],
     counts_padding: bool,
     last_argument: Buffer | int | None,
 ) -> None:
@@ -45,7 +45,9 @@ def _pool(
         blocks, block, whole = 1, channels, (-1, -1)
     else:
         blocks, block = max(channels // _LANES, 1), _LANES
-        whole = _whole(along[1], x.lens[-1], out.lens[-1], _LANES if channels >= _LANES else 1)
+        whole = _unpadded_windows(
+            along[1], x.lens[-1], out.lens[-1], _LANES if channels >= _LANES else 1
+        )
     launch(
         schedule,
         function,
@@ -56,7 +58,7 @@ def _pool(
 
 
 def max_pool(
-    schedule: Schedule, x: Buffer, out: Buffer, indices: Buffer | None, along: Sequence[Slide]
+    schedule: Schedule, x: Buffer, out: Buffer, indices: Buffer | None, along: Sequence[Slide[int]]
 ) -> None:
     """The largest element of each window and, if they are wanted, their indices."""
     if indices is not None and x.lens[-2] * x.lens[-1] >= 2**31:
@@ -69,7 +71,7 @@ def avg_pool(
     schedule: Schedule,
     x: Buffer,
     out: Buffer,
-    along: Sequence[Slide],
+    along: Sequence[Slide[int]],
     counts_padding: bool = False,
     divisor: int = 0,
 ) -> None:
@@ -78,7 +80,7 @@ def avg_pool(
 
 
 def adaptive_avg_pool(schedule: Schedule, self: Buffer, out: Buffer) -> None:
-    """Where the lengths divide, the windows are ordinary ones, and can go along a row."""
+    """Where the output length divides the input's, the windows are regular and vectorize better."""
     if out.lens[-2:] == (1, 1):  # as in PyTorch, this is a mean, whose sums are the more accurate
         return reduce.total(schedule, "Mean", self, (self.ndim - 2, self.ndim - 1), out)
     pairs = zip(self.lens[-2:], out.lens[-2:], strict=True)

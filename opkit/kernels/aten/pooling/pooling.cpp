@@ -3,7 +3,7 @@
 
 #include "cpu/vectors.h"
 
-constexpr int most_taps = 256;  // that are added one after another in float32
+constexpr int most_taps = 256;  // the largest window that is summed in float32
 
 // The part of a window that lies inside the image, along one axis.
 struct Span { int64 first, count, divisor; };
@@ -13,7 +13,7 @@ struct Span { int64 first, count, divisor; };
 struct Slide {
   int64 length, count, size, stride, padding, dilation, margin, step;
 
-  int64 taps() const { return size ? least(size, length) : length / count + 1; }  // about
+  int64 taps() const { return size ? least(size, length) : length / count + 1; }  // an estimate
 
   Span span(int64 i) const {
     if (size == 0) {
@@ -32,9 +32,9 @@ struct Slide {
 
 struct Image { int64 channels, batch_step, channel_step; Slide down, across; };
 
-// `count` windows. From one to the next, the input moves on by `step`, the result by `out_step`,
-// and the window by `columns_apart` within its plane.
-template <class T> struct Run {
+// A strip is `count` windows of one shape. From one to the next, the input advances by `step`, the
+// result by `out_step`, and the window by `columns_apart` within its plane.
+template <class T> struct Strip {
   const T* plane;
   Span rows, columns;
   int64 count, step, columns_apart, out, out_step;
@@ -52,7 +52,7 @@ template <class T, bool with_indices> struct Maximum {
   Widened<T> lowest;
   static constexpr bool is_ordinary = true;  // so it is worth compiling for each step
 
-  // A place is an index into the plane, as if the lane's window were the run's first.
+  // `place` is an index into the plane, computed as if the lane's window were the strip's first.
   template <int N> struct Lanes {
     Vector<Widened<T>, N> best;
     Vector<int, N> place;
@@ -66,34 +66,36 @@ template <class T, bool with_indices> struct Maximum {
     }
   };
 
-  // If nothing beats `lowest`, the first tap has it. Dilation can leave a window with no tap.
-  template <int N> OK_METHOD Lanes<N> start(const Image& image, const Run<T>& run) const {
+  // If no element exceeds `lowest`, the index is that of the first tap. With dilation, a window may
+  // have no tap inside the image.
+  template <int N> OK_METHOD Lanes<N> start(const Image& image, const Strip<T>& strip) const {
     const int64 width = image.across.length;
-    const bool has_taps = run.rows.count > 0 && run.columns.count > 0;
+    const bool has_taps = strip.rows.count > 0 && strip.columns.count > 0;
     const int first =
-        has_taps ? run.rows.first * width + run.columns.first : image.down.length * width - 1;
+        has_taps ? strip.rows.first * width + strip.columns.first : image.down.length * width - 1;
     return {repeated<N>(lowest), repeated<N>(first)};
   }
 
-  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, int64 i) const {
-    put<N>(out + run.out + i * run.out_step, run.out_step, lanes.best);
+  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Strip<T>& strip, int64 i) const {
+    put<N>(out + strip.out + i * strip.out_step, strip.out_step, lanes.best);
     if (!with_indices) return;
     Vector<int, N> counting;
     for (int lane = 0; lane < N; ++lane) counting[lane] = lane;
-    if (run.columns_apart && run.rows.count > 0)
-      lanes.place += (counting + int(i)) * int(run.columns_apart);
-    put<N>(indices + run.out + i * run.out_step, run.out_step,
+    if (strip.columns_apart && strip.rows.count > 0)
+      lanes.place += (counting + int(i)) * int(strip.columns_apart);
+    put<N>(indices + strip.out + i * strip.out_step, strip.out_step,
            __builtin_convertvector(lanes.place, Vector<int64, N>));
   }
 };
 
-// A careful one adds in doubles, scaled down by a power of 2, so it neither drifts nor overflows.
-template <class T, class Sum = Widened<T>, bool is_careful = false> struct Average {
-  static constexpr bool is_ordinary = !is_careful;
-  static constexpr Sum shrink = is_careful ? 0x1p-40 : 1;
+// With `is_precise` it adds in doubles, scaled down by a power of 2, so that the sum neither loses
+// accuracy nor overflows.
+template <class T, class Sum = Widened<T>, bool is_precise = false> struct Average {
+  static constexpr bool is_ordinary = !is_precise;
+  static constexpr Sum shrink = is_precise ? 0x1p-40 : 1;
   T* out;
   int64 divisor;                      // or 0 for the window's own
-  mutable Vector<Sum, 8> alarm = {};  // NaN once any sum has not been finite
+  mutable Vector<Sum, 8> nonfinite = {};  // NaN once any sum has not been finite
 
   template <int N> struct Lanes {
     Vector<Sum, N> sums;
@@ -102,57 +104,57 @@ template <class T, class Sum = Widened<T>, bool is_careful = false> struct Avera
     }
   };
 
-  template <int N> OK_METHOD Lanes<N> start(const Image&, const Run<T>&) const {
+  template <int N> OK_METHOD Lanes<N> start(const Image&, const Strip<T>&) const {
     return {repeated<N>(Sum(0))};
   }
 
-  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Run<T>& run, int64 i) const {
-    const Sum by = Sum(divisor ? divisor : run.rows.divisor * run.columns.divisor) * shrink;
-    const bool could_trap = Sum(0.5) == 0 && by == -1;  // the lowest integer over -1 does
+  template <int N> OK_METHOD void finish(Lanes<N> lanes, const Strip<T>& strip, int64 i) const {
+    const Sum by = Sum(divisor ? divisor : strip.rows.divisor * strip.columns.divisor) * shrink;
+    const bool could_trap = Sum(0.5) == 0 && by == -1;  // Dividing the lowest integer by -1 traps.
     const Vector<Sum, N> means = could_trap ? -lanes.sums : lanes.sums / by;
-    put<N>(out + run.out + i * run.out_step, run.out_step,
+    put<N>(out + strip.out + i * strip.out_step, strip.out_step,
            __builtin_convertvector(means, Vector<Widened<T>, N>));
-    if constexpr (N == 8) alarm += lanes.sums - lanes.sums;
-    else alarm[0] += lanes.sums[0] - lanes.sums[0];
+    if constexpr (N == 8) nonfinite += lanes.sums - lanes.sums;
+    else nonfinite[0] += lanes.sums[0] - lanes.sums[0];
   }
 };
 
 // Several vectors at once share the cost of the loops, which for a small window is most of it.
 template <int Vectors, int N, int Step, class T, class Pool>
-OK_INLINE void pool_vectors(const Image& image, const Run<T>& run, const Pool& pool) {
+OK_INLINE void pool_vectors(const Image& image, const Strip<T>& strip, const Pool& pool) {
   const Slide &down = image.down, &across = image.across;
-  const int64 step = Step == any_step ? run.step : Step;
+  const int64 step = Step == any_step ? strip.step : Step;
   const int64 row_gap = down.dilation * down.step, gap = across.dilation * across.step;
-  const T* corner = run.plane + run.rows.first * down.step + run.columns.first * across.step;
-  in_runs_of<Vectors * N>(0, run.count, [&](int64 i) OK_METHOD {
+  const T* corner = strip.plane + strip.rows.first * down.step + strip.columns.first * across.step;
+  in_blocks_of<Vectors * N>(0, strip.count, [&](int64 i) OK_METHOD {
     typename Pool::template Lanes<N> lanes[Vectors];
-    for (auto& each : lanes) each = pool.template start<N>(image, run);
-    OK_SCALAR_LOOP for (int64 row = 0; row < run.rows.count; ++row) {
-      const T* x = corner + i * run.step + row * row_gap;
-      int tap = (run.rows.first + row * down.dilation) * across.length + run.columns.first;
-      OK_SCALAR_LOOP for (int64 left = run.columns.count; left > 0;
+    for (auto& each : lanes) each = pool.template start<N>(image, strip);
+    OK_SCALAR_LOOP for (int64 row = 0; row < strip.rows.count; ++row) {
+      const T* x = corner + i * strip.step + row * row_gap;
+      int tap = (strip.rows.first + row * down.dilation) * across.length + strip.columns.first;
+      OK_SCALAR_LOOP for (int64 left = strip.columns.count; left > 0;
                           --left, x += gap, tap += across.dilation)
         for (int k = 0; k < Vectors; ++k)
           lanes[k].take(load_every<N, Step>(x + k * N * step, step), tap);
     }
-    for (int k = 0; k < Vectors; ++k) pool.template finish<N>(lanes[k], run, i + k * N);
+    for (int k = 0; k < Vectors; ++k) pool.template finish<N>(lanes[k], strip, i + k * N);
   });
 }
 
 template <class T, class Pool>
-OK_INLINE void pool_run(const Image& image, const Run<T>& run, const Pool& pool) {
-  if (run.count < 8) pool_vectors<1, 1, 1>(image, run, pool);
-  else if constexpr (!Pool::is_ordinary) pool_vectors<1, 8, any_step>(image, run, pool);
-  else if (run.step == 1 && run.count >= 32) pool_vectors<4, 8, 1>(image, run, pool);
-  else if (run.step == 1) pool_vectors<1, 8, 1>(image, run, pool);
-  else if (run.step == 2 && run.count >= 48) pool_vectors<2, 8, 2>(image, run, pool);
-  else if (run.step == 2) pool_vectors<1, 8, 2>(image, run, pool);
-  else pool_vectors<1, 8, any_step>(image, run, pool);
+OK_INLINE void pool_strip(const Image& image, const Strip<T>& strip, const Pool& pool) {
+  if (strip.count < 8) pool_vectors<1, 1, 1>(image, strip, pool);
+  else if constexpr (!Pool::is_ordinary) pool_vectors<1, 8, any_step>(image, strip, pool);
+  else if (strip.step == 1 && strip.count >= 32) pool_vectors<4, 8, 1>(image, strip, pool);
+  else if (strip.step == 1) pool_vectors<1, 8, 1>(image, strip, pool);
+  else if (strip.step == 2 && strip.count >= 48) pool_vectors<2, 8, 2>(image, strip, pool);
+  else if (strip.step == 2) pool_vectors<1, 8, 2>(image, strip, pool);
+  else pool_vectors<1, 8, any_step>(image, strip, pool);
 }
 
 // The result's strides, and how the work is cut up. An item is one row of results in a block of
 // channels. The windows from `whole` to `whole_end` touch no padding, and go along the row.
-struct Cuts {
+struct Split {
   int64 batch_step, channel_step, row_step, column_step, blocks, block, whole, whole_end;
 };
 
@@ -160,27 +162,29 @@ template <class T, class Pool>
 OK_INLINE void pool_rows(ok::Range items, const T* x, const int64* input, const int64* result,
                          const Pool& pool) {
   const Image image = *reinterpret_cast<const Image*>(input);
-  const Cuts cuts = *reinterpret_cast<const Cuts*>(result);
+  const Split split = *reinterpret_cast<const Split*>(result);
   const Slide &down = image.down, &across = image.across;
   for (int64 item = items.begin; item < items.end; ++item) {
     const int64 row = item % down.count, blocks = item / down.count;
-    const int64 n = blocks / cuts.blocks, block = blocks % cuts.blocks;
-    const int64 channel = block * cuts.block;
-    const int64 channels = block + 1 < cuts.blocks ? cuts.block : image.channels - channel;
+    const int64 n = blocks / split.blocks, block = blocks % split.blocks;
+    const int64 channel = block * split.block;
+    const int64 channels = block + 1 < split.blocks ? split.block : image.channels - channel;
     const T* plane = x + n * image.batch_step + channel * image.channel_step;
-    const int64 out = n * cuts.batch_step + channel * cuts.channel_step + row * cuts.row_step;
+    const int64 out = n * split.batch_step + channel * split.channel_step + row * split.row_step;
     const Span rows = down.span(row);
     for (int64 column = 0; column < across.count; ++column) {
-      Run<T> run{plane, rows, across.span(column), channels, image.channel_step, 0,
-                 out + column * cuts.column_step, cuts.channel_step};
-      int64 runs = 1;
-      if (column == cuts.whole) {  // one run along the row for each channel
-        runs = channels, column = cuts.whole_end - 1;
-        run.count = cuts.whole_end - cuts.whole, run.out_step = cuts.column_step;
-        run.step = across.stride * across.step, run.columns_apart = across.stride;
+      Strip<T> strip{plane, rows, across.span(column), channels, image.channel_step, 0,
+                     out + column * split.column_step, split.channel_step};
+      int64 strips = 1;
+      if (column == split.whole) {  // one strip along the row for each channel
+        strips = channels, column = split.whole_end - 1;
+        strip.count = split.whole_end - split.whole, strip.out_step = split.column_step;
+        strip.step = across.stride * across.step, strip.columns_apart = across.stride;
       }
-      for (; runs > 0; --runs, run.plane += image.channel_step, run.out += cuts.channel_step)
-        pool_run(image, run, pool);
+      for (; strips > 0; --strips) {
+        pool_strip(image, strip, pool);
+        strip.plane += image.channel_step, strip.out += split.channel_step;
+      }
     }
   }
 }
@@ -202,13 +206,13 @@ void avg_pool(ok::Range items, const T* x, const int64* input, const int64* resu
   const bool would_drift = sizeof(T) <= 4 && image.down.taps() * image.across.taps() > most_taps;
   const Average<T> average = {out, divisor};
   for (int64 item = items.begin; item < items.end; ++item) {
-    average.alarm = Vector<Widened<T>, 8>{};
+    average.nonfinite = Vector<Widened<T>, 8>{};
     if (!would_drift) pool_rows({item, item + 1}, x, input, result, average);
     if constexpr (Widened<T>(0.5) != 0) {
       bool again = would_drift;
-      for (int lane = 0; lane < 8; ++lane) again |= average.alarm[lane] != 0;
-      const Average<T, double, true> careful = {out, divisor};
-      if (again) pool_rows({item, item + 1}, x, input, result, careful);
+      for (int lane = 0; lane < 8; ++lane) again |= average.nonfinite[lane] != 0;
+      const Average<T, double, true> precise = {out, divisor};
+      if (again) pool_rows({item, item + 1}, x, input, result, precise);
     }
   }
 }

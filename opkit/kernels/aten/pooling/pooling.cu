@@ -40,11 +40,11 @@ OK_INLINE Total window_sum(const T* plane, Pair strides, Range ys, Range xs) {
   Total sum = {};
   for (Index y = ys.start; y < ys.end; ++y) {
     for (Index x = xs.start; x < xs.end;) {
-      Total run = {};  // apart, so that a large window's sum does not drift
+      Total block_sum = {};  // Summing in blocks limits the rounding error of a large window.
       for (int k = 0; k < 256 && x < xs.end; ++k, ++x) {
-        run = run + Total::of(ok::widen(plane[y * strides[0] + x * strides[1]]));
+        block_sum = block_sum + Total::of(ok::widen(plane[y * strides[0] + x * strides[1]]));
       }
-      sum = sum + run;
+      sum = sum + block_sum;
     }
   }
   return sum;

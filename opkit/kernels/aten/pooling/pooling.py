@@ -4,12 +4,13 @@ A backward operator reads only the shape and the layout of `self`.
 """
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from opkit.backends.iterator import (
+    Ints,
     coalesce,
     coordinate,
 )
@@ -17,33 +18,35 @@ from opkit.backends.launch import Buffer, Schedule
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dims import Shape, product
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.errors import IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.conv.windows import (
     Slide,
-    add_patches,
-    patches,
+    col2im,
+    im2col,
     per_axis,
     require_images,
     require_shape,
     slides,
+    window_count,
 )
 from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.reduce.reductions import accumulator, without_overflow
 from opkit.kernels.cuda import launch as cuda
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import aten
 
 _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
-_TAPS = (-4, -3)  # the window's own axes, in what `patches` returns
+_TAPS = (-4, -3)  # the window's own axes, in what `im2col` returns
 
 
 def _pool_slides(
-    size: list[int], stride: list[int], padding: list[int], dilation: Any
-) -> list[Slide]:
+    size: list[int], stride: list[int], padding: list[int], dilation: Sequence[int]
+) -> list[Slide[int]]:
     along = slides(per_axis(size, 2, "kernel_size", 1), stride or size, padding, dilation)
     if any(slide.padding > slide.size // 2 for slide in along):
         raise InvalidValueError(
@@ -58,11 +61,13 @@ def _pooled_shape(
     stride: list[int],
     padding: list[int],
     ceil_mode: bool,
-    dilation: Any = (1,),
+    dilation: Sequence[int] = (1,),
 ) -> Shape:
     along = _pool_slides(kernel_size, stride, padding, dilation)
     require_images(self, 2)
-    counts = (slide.fitting(n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True))
+    counts = (
+        window_count(slide, n, ceil_mode) for slide, n in zip(along, self.lens[-2:], strict=True)
+    )
     return (*self.lens[:-2], *counts)
 
 
@@ -81,7 +86,7 @@ def launch_pooling(
     )
 
 
-def _lowest(dtype: Any) -> Any:
+def _lowest(dtype: DType) -> float:
     return -np.inf if dtype in FLOATS else np.iinfo(dtype).min
 
 
@@ -112,7 +117,7 @@ def _max_gradient(
     padding: list[int],
     dilation: list[int],
     ceil_mode: bool,
-) -> Any:
+) -> Tensor:
     options = kernel_size, stride, padding, dilation, ceil_mode
     return aten.max_pool2d_with_indices_backward(grad[0], self, *options, result[1])
 
@@ -138,15 +143,15 @@ def max_pool2d_with_indices(
     stride: list[int],
     padding: list[int],
     dilation: list[int],
-    result: Any,
+    result: ConcreteDescriptor,
 ) -> tuple[Array, Array]:
     along, counts = _pool_slides(kernel_size, stride, padding, dilation), result.lens[-2:]
-    values = np.ascontiguousarray(patches(self, along, counts, _lowest(self.dtype)))
+    values = np.ascontiguousarray(im2col(self, along, counts, _lowest(self.dtype)))
     best = values.max(_TAPS)
     # An index counts within one image plane. Padding gets one past the end, so that it never wins.
     end = self.shape[-2] * self.shape[-1]
     plane = np.arange(end, dtype=np.min_scalar_type(end)).reshape(self.shape[-2:])
-    places = patches(plane, along, counts, end)
+    places = im2col(plane, along, counts, end)
     first = np.where(values == np.expand_dims(best, _TAPS), places, end).min(_TAPS)
     if np.isnan(best).any():  # of equal values PyTorch keeps the first, but of NaNs the last
         first = np.where(np.isnan(best), np.where(np.isnan(values), places, 0).max(_TAPS), first)
@@ -156,13 +161,13 @@ def max_pool2d_with_indices(
 def _values_gradient(
     grad: Tensor,
     self: Tensor,
-    kernel_size: Any,
-    stride: Any,
-    padding: Any,
-    dilation: Any,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: Sequence[int],
     ceil_mode: bool,
-) -> Any:
-    """The indices are found again, so that a call with no gradient need not pay for them."""
+) -> Tensor:
+    """It computes the indices again, so that the forward call need not store them."""
     options = kernel_size, stride, padding, dilation, ceil_mode
     indices = aten.max_pool2d_with_indices(self, *options)[1]
     return aten.max_pool2d_with_indices_backward(grad, self, *options, indices)
@@ -180,26 +185,35 @@ def _values_gradient(
     optimized=_specialize_max,
 )
 def max_pool2d(
-    self: Array, kernel_size: Any, stride: Any, padding: Any, dilation: Any, result: Any
-) -> Any:
+    self: Array,
+    kernel_size: list[int],
+    stride: list[int],
+    padding: list[int],
+    dilation: Sequence[int],
+    result: ConcreteDescriptor,
+) -> Array:
     along = _pool_slides(kernel_size, stride, padding, dilation)
-    return patches(self, along, result.lens[-2:], _lowest(self.dtype)).max(_TAPS)
+    largest: Array = im2col(self, along, result.lens[-2:], _lowest(self.dtype)).max(_TAPS)
+    return largest
 
 
-def _divisors(slide: Slide, length: int, count: int, count_include_pad: bool) -> Array:
-    """How many places each window averages over. What hangs over the padding never counts."""
+def _divisors(slide: Slide[int], length: int, count: int, count_include_pad: bool) -> Array:
+    """How many elements each window averages. Any overhang beyond the padding never counts."""
     margin = slide.padding if count_include_pad else 0
     starts = np.arange(count) * slide.stride - slide.padding
-    return np.minimum(starts + slide.size, length + margin) - np.maximum(starts, -margin)  # type: ignore[no-any-return]
+    return np.minimum(starts + slide.size, length + margin) - np.maximum(starts, -margin)
 
 
 def _divided(
-    sums: Array, along: list[Slide], lens: Any, count_include_pad: bool, override: int | None
-) -> Any:
-    """Each window's value over its divisor, in an image of `lens`. Integers round towards 0."""
+    sums: Array, along: list[Slide[int]], lens: Ints, count_include_pad: bool, override: int | None
+) -> Array:
+    """Divide each window's sum by its divisor, for an image of `lens`. Integers round towards 0."""
     sides = map(_divisors, along, lens[-2:], sums.shape[-2:], [count_include_pad] * 2)
     divisor = np.asarray(override or np.outer(*sides), sums.dtype)
-    return sums / divisor if sums.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
+    means: Array = (
+        sums / divisor if sums.dtype in FLOATS else (sums - np.fmod(sums, divisor)) // divisor
+    )
+    return means
 
 
 def _average_shape(
@@ -224,7 +238,7 @@ def _average_gradient(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int | None,
-) -> Any:
+) -> Tensor:
     options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     return aten.avg_pool2d_backward(grad, self, *options)
 
@@ -265,12 +279,12 @@ def avg_pool2d(
     padding: list[int],
     count_include_pad: bool,
     divisor_override: int | None,
-    result: Any,
-) -> Any:
+    result: ConcreteDescriptor,
+) -> Array:
     along, counts = _pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
 
-    def averages(array: Array) -> Any:
-        sums = patches(array, along, counts).sum(_TAPS, accumulator(array))
+    def averages(array: Array) -> Array:
+        sums = im2col(array, along, counts).sum(_TAPS, accumulator(array))
         return _divided(sums, along, self.shape, count_include_pad, divisor_override)
 
     return without_overflow(averages, self)
@@ -298,7 +312,7 @@ def _max_backward_shape(
     return self.lens
 
 
-def _max_backward_gradient(grad: Tensor, indices: Tensor) -> Any:
+def _max_backward_gradient(grad: Tensor, indices: Tensor) -> Tensor:
     planes, places = (
         aten.reshape(x, [*x.shape[:-2], product(x.shape[-2:])]) for x in (grad, indices)
     )
@@ -314,7 +328,9 @@ def _max_backward_gradient(grad: Tensor, indices: Tensor) -> Any:
     out=f"max_pool2d_with_indices_backward.grad_input({_MAX_BACKWARD}, {_INTO}",
     grad={"grad_output": _max_backward_gradient, "self": lambda: None},
 )
-def max_pool2d_with_indices_backward(grad_output: Array, indices: Array, result: Any) -> Array:
+def max_pool2d_with_indices_backward(
+    grad_output: Array, indices: Array, result: ConcreteDescriptor
+) -> Array:
     *planes, height, width = result.lens
     outside = indices[(indices < 0) | (indices >= height * width)]
     if outside.size:
@@ -350,7 +366,7 @@ def _average_backward_gradient(
     ceil_mode: bool,
     count_include_pad: bool,
     divisor_override: int | None,
-) -> Any:
+) -> Tensor:
     options = kernel_size, stride, padding, ceil_mode, count_include_pad, divisor_override
     return aten.avg_pool2d(grad, *options)
 
@@ -371,11 +387,9 @@ def avg_pool2d_backward(
     padding: list[int],
     count_include_pad: bool,
     divisor_override: int | None,
-    result: Any,
+    result: ConcreteDescriptor,
 ) -> Array:
     along = _pool_slides(kernel_size, stride, padding, [1])
     shares = _divided(grad_output, along, result.lens, count_include_pad, divisor_override)
     shape = (*shares.shape[:-2], *(slide.size for slide in along), *shares.shape[-2:])
-    return add_patches(
-        np.broadcast_to(shares[..., None, None, :, :], shape), along, result.lens[-2:]
-    )
+    return col2im(np.broadcast_to(shares[..., None, None, :, :], shape), along, result.lens[-2:])

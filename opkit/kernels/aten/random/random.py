@@ -1,7 +1,6 @@
 """Random operators. A seed fixes what they draw, but the numbers are not PyTorch's."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import ml_dtypes
 import numpy as np
@@ -14,12 +13,12 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.generator import generator
 from opkit.kernels.patterns.ordering import requested_order
 
 
-def _sampler(name: str) -> Callable[[Any], Any]:
+def _sampler(name: str) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
     return general(
         library,
         f"{name}(SymInt[] size, *, ScalarType? dtype=None, Layout? layout=None,"
@@ -33,19 +32,20 @@ def _sampler(name: str) -> Callable[[Any], Any]:
 
 
 @_sampler("rand")
-def rand(result: Any) -> Any:
-    wide: Any = dtypes.widened(result.dtype)
+def rand(result: ConcreteDescriptor) -> Array:
+    wide = dtypes.widened(result.dtype)
     values = generator().random(result.lens, wide)
     if wide == result.dtype:
         return values
     # Rounding to the nearest 16-bit float would turn 0.9999 into 1, so extra bits are cut off.
     steps = 2 ** (ml_dtypes.finfo(result.dtype).nmant + 1)
-    return np.floor(values * steps) / steps
+    truncated: Array = np.floor(values * steps) / steps
+    return truncated
 
 
 @_sampler("randn")
-def randn(result: Any) -> Any:
-    wide: Any = dtypes.widened(result.dtype)
+def randn(result: ConcreteDescriptor) -> Array:
+    wide = dtypes.widened(result.dtype)
     return generator().standard_normal(result.lens, wide)
 
 
@@ -54,7 +54,7 @@ def _drops(train: bool | None) -> bool:
 
 
 def _scale(p: float) -> float:
-    """What makes up for the dropped elements, so that the expected value stays."""
+    """The factor on the kept elements that leaves the expected value unchanged."""
     return 0.0 if p == 1 else 1 / (1 - p)
 
 
@@ -64,7 +64,9 @@ def _dropout_shapes(input: TensorDescriptor, p: float, train: bool | None) -> li
     return [input.lens, input.lens]
 
 
-def _dropout_gradient(grad: Any, result1: Tensor, p: float, train: bool | None) -> Any:
+def _dropout_gradient(
+    grad: Sequence[Tensor], result1: Tensor, p: float, train: bool | None
+) -> Tensor:
     return grad[0] * result1 * _scale(p) if _drops(train) else grad[0]
 
 
@@ -77,9 +79,9 @@ def _dropout_gradient(grad: Any, result1: Tensor, p: float, train: bool | None) 
     grad={"input": _dropout_gradient},
     tags=[Tag.nondeterministic_seeded],
 )
-def dropout(input: Array, p: float, train: bool | None) -> tuple[Any, Any]:
+def dropout(input: Array, p: float, train: bool | None) -> tuple[Array, Array]:
     """Returns the output, and the mask of what was kept."""
     if not _drops(train):
         return input, np.ones(input.shape, bool)
-    kept = generator().random(input.shape) >= p
+    kept = np.greater_equal(generator().random(input.shape), p)
     return input * kept * _scale(p), kept  # a product, so a dropped NaN is still NaN

@@ -1,6 +1,7 @@
-"""Specializing the CPU's reductions: which operation, by rows or by columns, and in how many parts.
+"""The launches of the optimized CPU reductions, which are built on reduce.h.
 
-Few types are compiled for. The others are converted on the way in, a run at a time.
+This module chooses the operation, whether to go by rows or by columns, and into how many parts to
+split each row. Kernels are compiled for a few types, and convert other inputs a chunk at a time.
 """
 
 from collections.abc import Sequence
@@ -41,8 +42,8 @@ class Op(NamedTuple):
     cost: float = 1.0
 
 
-class _Cuts(NamedTuple):
-    """The second half of `ReducePlan`."""
+class _Partition(NamedTuple):
+    """How the work is split: the fields `width` to `part_size` of `ReducePlan` in reduce.h."""
 
     width: int
     group: int
@@ -51,7 +52,7 @@ class _Cuts(NamedTuple):
 
 
 def _group(across: TensorIterator, along: TensorIterator) -> int:
-    """How many lines pass for one: 1 unless they are short and adjacent. 0 to go by rows."""
+    """How many lines to treat as one: 1, unless they are short and adjacent. 0 means by rows."""
     line, row = across.axes[0], along.axes[0]
     group = 1
     if row.strides[0] == line.length * line.strides[0] and line.length > 1:
@@ -60,25 +61,25 @@ def _group(across: TensorIterator, along: TensorIterator) -> int:
     return group if by_columns else 0
 
 
-def _cut(
+def _partition(
     across: TensorIterator, along: TensorIterator, compute: DType, converts: bool
-) -> tuple[int, _Cuts]:
+) -> tuple[int, _Partition]:
     group = _group(across, along)
     if not group:
         most = max(_TILE_SIZE // along.axes[0].length, 1)
     elif converts or across.axes[0].strides[0] != 1:
         most = _LINE_BYTES // compute.itemsize
     else:
-        most = rows.RUN_LENGTH
-    count, width = rows.tiles(across, min(most, rows.RUN_LENGTH))
+        most = rows.CHUNK_LENGTH
+    count, width = rows.tiles(across, min(most, rows.CHUNK_LENGTH))
     wanted = min(_ENOUGH_ITEMS // count, along.size * width // _LEAST_PART)
     parts = 1 << max(wanted.bit_length() - 1, 0)  # a power of two goes evenly into threads
     part_size = -(-along.size // (parts * 64)) * 64
-    return count, _Cuts(width, group, -(-along.size // part_size), part_size)
+    return count, _Partition(width, group, -(-along.size // part_size), part_size)
 
 
 def _reversed(lens: Ints, strides: Ints, axes: Sequence[int]) -> tuple[int, Ints]:
-    """Where to start, and the strides, so as to go through `axes` from their ends."""
+    """The offset and the strides with which `axes` are traversed backwards."""
     start = sum(strides[axis] * (lens[axis] - 1) for axis in axes)
     return start, tuple(-step if axis in axes else step for axis, step in enumerate(strides))
 
@@ -97,7 +98,7 @@ def _reduce(
     `seen_as` gives other dtypes, of the same sizes, for the input and the first result.
     """
     lens, kept = source.lens, other_axes(axes, source.ndim)
-    # Go in the direction of memory, except where "the first of equals" depends on the direction.
+    # Follow the direction of memory, except along axes where ties go to the first index.
     free = kept if op.has_position else range(len(lens))
     backwards = [axis for axis in free if source.strides[axis] < 0]
     start, strides = _reversed(lens, source.strides, backwards)
@@ -105,16 +106,18 @@ def _reduce(
     across = rows.iterator(lens, kept, strides, out_strides)
     along = rows.iterator(lens, axes, strides, linear_index(lens, axes if op.has_position else ()))
     dtype, out_dtype = seen_as or (source.dtype, (first or source).dtype)
-    count, cuts = _cut(across, along, op.compute, dtype != op.compute)
+    count, partition = _partition(across, along, op.compute, dtype != op.compute)
 
-    plan = (start, out_start, rows.code(dtype), rows.code(out_dtype), *cuts, op.bits)
+    plan = (start, out_start, rows.code(dtype), rows.code(out_dtype), *partition, op.bits)
     settings = plan, rows.packed(across), rows.packed(along), float(op.option)
     reduce = kernel(_FOLDER / op.file, "reduce", op.name.format(f"ok::{op.compute.name}"))
-    if cuts.parts == 1:
+    if partition.parts == 1:
         launch(schedule, reduce, count, source, first, second, None, *settings, False, cost=op.cost)
         return
-    partials = schedule.scratch(int64, (count * cuts.parts * cuts.width * _PARTIAL_WORDS,))
-    parts = count * cuts.parts
+    partials = schedule.scratch(
+        int64, (count * partition.parts * partition.width * _PARTIAL_WORDS,)
+    )
+    parts = count * partition.parts
     launch(schedule, reduce, parts, source, None, None, partials, *settings, False, cost=op.cost)
     launch(schedule, reduce, count, None, first, second, partials, *settings, True, cost=0.1)
 
@@ -168,7 +171,7 @@ def extreme(
     stored = source.dtype
     if stored == int8:
         stored, flip = uint8, flip ^ _sign_bit(int8)
-    struct = "Largest<{}>" if indices is None else "LargestAndWhere<{}>"
+    struct = "Largest<{}>" if indices is None else "LargestWithIndex<{}>"
     op = Op("min_max.cpp", struct, compute, flip, has_position=indices is not None)
     _reduce(schedule, op, source, axes, values, indices, (stored, stored))
 
@@ -182,14 +185,14 @@ def variance(
 
 
 def cumsum(schedule: Schedule, source: Buffer, axes: Sequence[int], out: Buffer) -> None:
-    """It adds in float64 or int64."""
+    """A cumulative sum, accumulated in float64 or int64."""
     compute = float64 if source.dtype in FLOATS else int64
     if out.dtype not in (source.dtype, compute):
         raise Declined(f"the optimized kernel cannot round each element to {out.dtype} first")
     across, along = rows.across_and_along(source, axes, out)
     # Rows that are interleaved in memory share a tile, or threads would share cache lines.
     is_dense = along.axes[0].strides == (1, 1)
-    count, width = rows.tiles(across, max(rows.RUN_LENGTH // along.size, 1) if is_dense else 512)
+    count, width = rows.tiles(across, max(rows.CHUNK_LENGTH // along.size, 1) if is_dense else 512)
     keeps_dtype = out.dtype == source.dtype != int64  # for int64, either kernel will do
     function = kernel(_FOLDER / "cumsum.cpp", "cumsum", compute, keeps_dtype)
     settings = rows.code(source.dtype), rows.packed(across), rows.packed(along), width

@@ -1,6 +1,6 @@
 // Running sums along one axis, in float64 or int64.
 
-#include "cpu/runs.h"
+#include "cpu/chunks.h"
 
 constexpr int most_rows = 1024;
 
@@ -10,7 +10,8 @@ template <class T, class In> OK_INLINE T as(In x) {
   return value;
 }
 
-// Each sum would wait for the one before it. Within a group of four, only the last has to.
+// In a plain loop, each addition waits for the one before. Summing groups of four first leaves only
+// one such dependency for each group.
 template <class T, class In, class Out>
 OK_INLINE T scan(const In* x, int64 step, Out* out, int64 out_step, int64 n, T sum) {
   OK_SCALAR_LOOP for (; n >= 4; n -= 4, x += 4 * step, out += 4 * out_step) {
@@ -39,7 +40,7 @@ OK_INLINE void scan_tile(const In* x, Out* out, int64 rows, const Axes<2>& acros
     }
     return;
   }
-  // A run of each row in turn, in case they share cache lines.
+  // A chunk of each row in turn, in case they share cache lines.
   const int64 most = step == 1 && out_step == 1 ? length : 32;
   for (int64 i = 0; i < length; i += most, x += most * step, out += most * out_step) {
     const int64 n = least(length - i, most);

@@ -5,10 +5,10 @@ blocks of rows, and the gradients on blocks of features.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
+from opkit.backends.iterator import Ints
 from opkit.core.conditions import broadcast, known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, Truth, product
@@ -16,10 +16,11 @@ from opkit.core.dtypes import FLOATS, Array, float32, float64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.typed import aten
 
-_BLOCK = 1 << 17  # elements in a temporary, unless one step alone makes more
-_FEW_ROWS = 25  # up to here, PyTorch finds a matrix product not worth its cancellation
+_BLOCK = 1 << 17  # elements in a temporary array, unless one row or feature needs more
+_FEW_ROWS = 25  # up to this many rows, PyTorch avoids the less accurate matrix product
 
 
 def _blocks(length: Dim, size: Dim) -> list[slice]:
@@ -30,39 +31,43 @@ def _blocks(length: Dim, size: Dim) -> list[slice]:
     return [slice(start, start + step) for start in range(0, length, step)]
 
 
-def _norms(differences: Array, p: float) -> Any:
-    """Along the last axis. It may overwrite its argument."""
+def _norms(differences: Array, p: float) -> Array:
+    """The p-norms along the last axis. It may overwrite `differences`."""
     gaps = differences if p == 2 else np.abs(differences, out=differences)
     if p == math.inf:
-        return gaps.max(-1, initial=0)
+        largest: Array = gaps.max(-1, initial=0)
+        return largest
     if p == 0:
-        return np.sign(gaps).sum(-1)  # how many features differ
+        count: Array = np.sign(gaps).sum(-1)  # how many features differ
+        return count
     totals = np.vecdot(gaps, gaps) if p == 2 else (gaps**p).sum(-1)
-    norms = totals ** (1 / p)
-    # Powers leave the range long before the norm does. Those rows go again, with the largest at 1.
-    is_lost = (totals < np.finfo(totals.dtype).tiny) | np.isinf(totals)
-    if is_lost.any():
-        rows = np.abs(gaps[is_lost])
+    norms: Array = totals ** (1 / p)
+    # Powers overflow or underflow long before the norm does. Such rows are computed again, divided
+    # by their largest element.
+    is_out_of_range = (totals < np.finfo(totals.dtype).tiny) | np.isinf(totals)
+    if is_out_of_range.any():
+        rows = np.abs(gaps[is_out_of_range])
         largest = rows.max(-1, initial=0)
         scale = np.where((largest > 0) & (largest < math.inf), largest, 1)
-        norms[is_lost] = ((rows / scale[:, None]) ** p).sum(-1) ** (1 / p) * scale
+        norms[is_out_of_range] = ((rows / scale[:, None]) ** p).sum(-1) ** (1 / p) * scale
     return norms
 
 
-def _from_differences(x1: Array, x2: Array, p: float, shape: Any) -> Array:
+def _from_differences(x1: Array, x2: Array, p: float, shape: Ints) -> Array:
     distances = np.empty(shape, x1.dtype)
     for rows in _blocks(shape[-2], distances[..., :1, :].size * x1.shape[-1]):
         distances[..., rows, :] = _norms(x1[..., rows, None, :] - x2[..., None, :, :], p)
     return distances
 
 
-def _from_products(x1: Array, x2: Array) -> Any:
+def _from_products(x1: Array, x2: Array) -> Array:
     """|a - b|² = |a|² - 2 a·b + |b|². That cancels for close rows, hence float64 and the clamp."""
     left, right = x1.astype(float64), x2.astype(float64).mT
     squares = -2 * left @ right
     squares += (left * left).sum(-1, keepdims=True)
     squares += (right * right).sum(-2, keepdims=True)
-    return np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+    distances: Array = np.sqrt(np.maximum(squares, 0, out=squares), out=squares)
+    return distances
 
 
 def _avoids_products(x1: Shape, x2: Shape, p: float, compute_mode: int | None) -> Truth:
@@ -72,8 +77,10 @@ def _avoids_products(x1: Shape, x2: Shape, p: float, compute_mode: int | None) -
     return (x1[-2] <= _FEW_ROWS) & (x2[-2] <= _FEW_ROWS)
 
 
-def _pull(grad: Tensor, x1: Tensor, x2: Tensor, distances: Tensor, p: float) -> Any:
-    """The gradient for `x1`. Where a difference is 0 there is a kink, and PyTorch takes 0."""
+def _x1_gradient(
+    grad: Tensor, x1: Tensor, x2: Tensor, distances: Tensor, p: float
+) -> Tensor | None:
+    """The gradient for `x1`. It is undefined where a difference is 0, and PyTorch takes 0 there."""
     if p == 0:
         return None
     distances = aten.where(distances == 0, 1, distances)[..., None]
@@ -116,7 +123,7 @@ def _cdist_dtypes(
     return same((float32, float64) if is_direct else FLOATS)
 
 
-def _turned(matrices: Tensor) -> Any:
+def _transposed(matrices: Tensor) -> Tensor:
     return aten.transpose(matrices, -1, -2)
 
 
@@ -126,11 +133,15 @@ def _turned(matrices: Tensor) -> Any:
     _cdist_dtypes,
     _cdist_shape,
     grad={
-        "x1": lambda grad, x1, x2, result, p: _pull(grad, x1, x2, result, p),
-        "x2": lambda grad, x1, x2, result, p: _pull(_turned(grad), x2, x1, _turned(result), p),
+        "x1": lambda grad, x1, x2, result, p: _x1_gradient(grad, x1, x2, result, p),
+        "x2": lambda grad, x1, x2, result, p: _x1_gradient(
+            _transposed(grad), x2, x1, _transposed(result), p
+        ),
     },
 )
-def cdist(x1: Array, x2: Array, p: float, compute_mode: int | None, result: Any) -> Any:
+def cdist(
+    x1: Array, x2: Array, p: float, compute_mode: int | None, result: ConcreteDescriptor
+) -> Array:
     if _avoids_products(x1.shape, x2.shape, p, compute_mode):
         return _from_differences(x1, x2, p, result.lens)
     return _from_products(x1, x2)
@@ -143,17 +154,17 @@ def _pdist_shape(self: TensorDescriptor, p: float) -> Shape:
     return (rows * (rows - 1) // 2,)
 
 
-def _square(pairs: Tensor, rows: Dim) -> Any:
+def _square(pairs: Tensor, rows: Dim) -> Tensor:
     """The symmetric matrix that has `pairs` above its diagonal, and 0 on it."""
     index = aten.arange(rows, device=pairs.device)
     zeros = aten.zeros([rows, rows], dtype=pairs.dtype, device=pairs.device)
     upper = aten.masked_scatter(zeros, index[:, None] < index, pairs)
-    return upper + _turned(upper)
+    return upper + _transposed(upper)
 
 
-def _pdist_gradient(grad: Tensor, self: Tensor, result: Tensor, p: float) -> Any:
+def _pdist_gradient(grad: Tensor, self: Tensor, result: Tensor, p: float) -> Tensor | None:
     rows = self.shape[0]
-    return _pull(_square(grad, rows), self, self, _square(result, rows), p)
+    return _x1_gradient(_square(grad, rows), self, self, _square(result, rows), p)
 
 
 @general(
@@ -163,7 +174,7 @@ def _pdist_gradient(grad: Tensor, self: Tensor, result: Tensor, p: float) -> Any
     _pdist_shape,
     grad={"self": _pdist_gradient},
 )
-def pdist(self: Array, p: float) -> Any:
+def pdist(self: Array, p: float) -> Array:
     """The pairs (0, 1), (0, 2), ... (1, 2), ...: what lies above the diagonal of `cdist`."""
     parts = []
     for rows in _blocks(len(self), self.size):

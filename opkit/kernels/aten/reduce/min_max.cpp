@@ -6,14 +6,14 @@
 
 #include "aten/reduce/reduce.h"
 
-// The integer of T's size, and the largest type of T's kind.
-template <class T> struct Kin { using Bits = T; using Widest = int64; };
-template <> struct Kin<float> { using Bits = ok::int32; using Widest = double; };
-template <> struct Kin<double> { using Bits = int64; using Widest = double; };
+// Bits is the integer type of T's size. Widest is double for floats, and int64 for integers.
+template <class T> struct TypesOf { using Bits = T; using Widest = int64; };
+template <> struct TypesOf<float> { using Bits = ok::int32; using Widest = double; };
+template <> struct TypesOf<double> { using Bits = int64; using Widest = double; };
 
 template <class T> struct Largest : Basic<T> {
   using Partial = T;
-  using Bits = typename Kin<T>::Bits;
+  using Bits = typename TypesOf<T>::Bits;
   static constexpr bool reads_integers = false;
   Bits flip;
   Largest(int64 flip, double) : flip(Bits(flip)) {}
@@ -37,10 +37,12 @@ template <class T> struct Largest : Basic<T> {
   }
   T start() const { return lowest(); }
   T join(T a, T b) const { return ok::maximum(a, b); }
-  T of_run(const T* x, int64 n) const { return reduce_run(x, n, lowest(), keys(), larger_or_nan); }
+  T of_chunk(const T* x, int64 n) const {
+    return reduce_chunk(x, n, lowest(), keys(), larger_or_nan);
+  }
 
-  void add_run(T& best, const T* x, int64 n, int64, int64) const {
-    best = join(best, of_run(x, n));
+  void add_chunk(T& best, const T* x, int64 n, int64, int64) const {
+    best = join(best, of_chunk(x, n));
   }
 
   template <int lines> void add_lines(T* best, const T* x, int64 gap, int64 n, int64, int64) const {
@@ -54,20 +56,20 @@ template <class T> struct Largest : Basic<T> {
 };
 
 // NaN beats every number, and among equals the first wins.
-template <class T> struct LargestAndWhere : Largest<T> {
+template <class T> struct LargestWithIndex : Largest<T> {
   using Values = Largest<T>;
   using Values::Values, Values::key;
   using Bits = typename Values::Bits;
   using Second = int64;
   // The value is as wide as the position, so that one comparison of vectors chooses both.
-  struct Partial { typename Kin<T>::Widest value; int64 position; };
+  struct Partial { typename TypesOf<T>::Widest value; int64 position; };
   static constexpr int width = lanes<T>, block = 4 * width;
-  static constexpr int run_bytes = 1 << 15;  // so that a byte can number its blocks
+  static constexpr int chunk_bytes = 1 << 15;  // so that a byte can number its blocks
   static constexpr bool has_second = true, has_position = true;
 
   template <class U> static bool beats(U a, U b) { return !(a <= b) & (b == b); }
 
-  // So far on that it loses even to an element of the same value.
+  // The position is past every real one, so that this loses a tie with any element.
   Partial start() const { return {Values::lowest(), 1LL << 62}; }
 
   // Elements do not come in the order of their positions, so "the first" has to be spelled out.
@@ -77,30 +79,30 @@ template <class T> struct LargestAndWhere : Largest<T> {
     return {wins ? b.value : a.value, wins ? b.position : a.position};
   }
 
-  // Carrying a position for each element would slow the loop. Each lane notes only the block in
-  // which it last rose, and the winning block is searched afterwards.
-  void add_run(Partial& best, const T* x, int64 n, int64 position, int64 step) const {
+  // Tracking a position for each element would slow the loop. Each lane records only the block in
+  // which its maximum last grew, and the winning block is searched afterwards.
+  void add_chunk(Partial& best, const T* x, int64 n, int64 position, int64 step) const {
     int64 begin = 0;
     T top;
     if (n < 2 * block) {
-      top = Values::of_run(x, n);
+      top = Values::of_chunk(x, n);
     } else {
       const auto start_of = [n](int64 number) { return least(number * block, n - block); };
       Vector<T> tops = repeated(Values::lowest());
-      Vector<Bits> leaders = {}, number = {}, nans = {};
+      Vector<Bits> best_blocks = {}, number = {}, nans = {};
       OK_SCALAR_LOOP for (int64 k = 0; k * block < n; ++k, number += 1) {
         const auto part = [&](int i) { return key(load(x + start_of(k) + i * width)); };
         const Vector<T> a = part(0), b = part(1), c = part(2), d = part(3);
         const Vector<T> most = larger(larger(a, b), larger(c, d));
         nans |= Vector<Bits>(((a != a) | (b != b)) | ((c != c) | (d != d)));
-        leaders = most > tops ? number : leaders;
+        best_blocks = most > tops ? number : best_blocks;
         tops = larger(tops, most);
       }
       top = reduce_lanes<T, width>(tops, larger);
       if constexpr (is_float<T>) top = true_bytes(nans) ? ok::nan<T> : top;
       if (beats<decltype(best.value)>(best.value, top)) return;
       if (top == top) {
-        const Vector<Bits> candidates = tops == top ? leaders : number - 1;
+        const Vector<Bits> candidates = tops == top ? best_blocks : number - 1;
         begin = start_of(reduce_lanes<Bits, width>(candidates, smaller)), n = block;
       }
     }
@@ -115,7 +117,7 @@ template <class T> struct LargestAndWhere : Largest<T> {
       OK_SCALAR_LOOP while (x[first] != wanted && x[first] == x[first]) ++first;
       return first;
     }
-    // Backwards and to the very start, since a wrong guess of where to stop would cost more.
+    // It scans all the vectors, backwards, since a mispredicted early exit would cost more.
     const auto matches = [&](int64 i) { return true_bytes(load(x + i) == wanted); };
     OK_SCALAR_LOOP for (int64 i = n - width; i > 0; i -= width) first = matches(i) ? i : first;
     first = matches(0) ? 0 : first;
@@ -125,20 +127,20 @@ template <class T> struct LargestAndWhere : Largest<T> {
   template <int lines>
   void add_lines(Partial* best, const T* x, int64 gap, int64 n, int64 position, int64 step) const {
     T tops[most_columns];
-    Bits leaders[most_columns];
+    Bits best_lines[most_columns];
     const Values values = *this;
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
       T top = values.key(x[j]);
-      Bits leader = 0;
+      Bits best_line = 0;
       _Pragma("GCC unroll 8") for (int k = 1; k < lines; ++k) {
         const T value = values.key(x[k * gap + j]);
         const bool leads = beats(value, top);
-        top = leads ? value : top, leader = leads ? k : leader;
+        top = leads ? value : top, best_line = leads ? k : best_line;
       }
-      tops[j] = top, leaders[j] = leader;
+      tops[j] = top, best_lines[j] = best_line;
     }
     OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
-      best[j] = join(best[j], {tops[j], position + leaders[j] * step});
+      best[j] = join(best[j], {tops[j], position + best_lines[j] * step});
     }
   }
 

@@ -12,11 +12,11 @@ struct Value {
 
 struct ValueAndIndex {
   struct Partial { Wide value; Index position; };
-  // At the last position of all, it loses even to an element that has the same value.
+  // The position is the largest Index, so that this loses a tie with any element.
   OK_INLINE Partial start() { return {Value::start(), Index(~0ULL >> (65 - 8 * sizeof(Index)))}; }
   OK_INLINE Partial of(Wide x, Index position, double) { return {x, position}; }
 
-  // Threads meet in no particular order, so "the first of equals" has to be spelled out.
+  // Partial results are joined in no particular order, so a tie must compare the positions.
   OK_INLINE Partial join(Partial a, Partial b) {
     const bool a_is_nan = a.value != a.value, b_is_nan = b.value != b.value;
     const bool is_tie = a.value == b.value || (a_is_nan && b_is_nan);

@@ -1,12 +1,11 @@
-"""The largest and smallest elements, and where they are.
+"""min, max, amin, amax, argmin, argmax and topk.
 
-NaN beats every number, in a minimum too, and among equals the first one wins.
+A NaN is chosen over every number, in a minimum too. Among equal elements the first is chosen.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -21,29 +20,32 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import general, interruptible, reduction, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.reduce import cpu
-from opkit.kernels.aten.reduce.reductions import spread
+from opkit.kernels.aten.reduce.reductions import sum_gradient
 from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
+from opkit.kernels.typed import aten
 
 _CU = Path(__file__).with_suffix(".cu")
 _VALUES_AND_INDICES = "(Tensor values, Tensor indices)"
 _WRITTEN = "(Tensor(a!) values, Tensor(b!) indices)"
 
 
-def _among_ties(grad: Tensor, self: Tensor, result: Tensor, dim: list[int]) -> Any:
-    wins = self == spread(result, self.shape, dim)
-    return spread(grad, self.shape, dim) * wins / aten.sum(wins, dim, True)
+def _amax_gradient(grad: Tensor, self: Tensor, result: Tensor, dim: list[int]) -> Tensor:
+    wins = self == sum_gradient(result, self.shape, dim)
+    return sum_gradient(grad, self.shape, dim) * wins / aten.sum(wins, dim, True)
 
 
-def _among_all_ties(grad: Tensor, self: Tensor, result: Tensor) -> Any:
+def _max_gradient(grad: Tensor, self: Tensor, result: Tensor) -> Tensor:
     """Unlike in `amax`, NaNs tie with each other, and the losers get 0 whatever `grad` is."""
     wins = (self == result) | (self != self)
     return aten.where(wins, grad / aten.sum(wins), 0)
 
 
-def _to_the_chosen(grad: Any, result1: Tensor, self_shape: Shape, dim: int) -> Any:
+def _gradient_by_indices(
+    grad: Sequence[Tensor], result1: Tensor, self_shape: Shape, dim: int
+) -> Tensor:
     """Only the elements that the indices name get a gradient, even if others are equal."""
     values, indices = grad[0], result1
     if indices.ndim < len(self_shape):
@@ -52,7 +54,7 @@ def _to_the_chosen(grad: Any, result1: Tensor, self_shape: Shape, dim: int) -> A
     return aten.scatter.src(zeros, dim, indices, values)
 
 
-def _index(find: Callable[..., Any], array: Array, axes: tuple[int, ...]) -> Any:
+def _index(find: Callable[..., Array], array: Array, axes: tuple[int, ...]) -> Array:
     return find(array, axes[0] if len(axes) == 1 else None)  # over all axes: the flat index
 
 
@@ -61,7 +63,9 @@ def _pair_shapes(self: TensorDescriptor, dim: int, keepdim: bool) -> list[Shape]
     return [reduced_shape(self.lens, axes, keepdim, needs_elements=True)] * 2
 
 
-def _pair(find: Callable[..., Any], self: Array, dim: int, result: Any) -> tuple[Array, Array]:
+def _pair(
+    find: Callable[..., Array], self: Array, dim: int, result: ConcreteDescriptor
+) -> tuple[Array, Array]:
     array = np.atleast_1d(self)
     indices = find(array, dim, keepdims=True)
     values = np.take_along_axis(array, indices, dim)
@@ -113,7 +117,7 @@ for _name, _reduce, _find, _second_out in (
         same(),
         _reduce,
         needs_elements=True,
-        grad={"self": _among_ties},
+        grad={"self": _amax_gradient},
         cuda=partial(_on_cuda, "Value", _largest),
         optimized=partial(_value_on_cpu, _largest),
     )
@@ -125,7 +129,7 @@ for _name, _reduce, _find, _second_out in (
         needs_elements=True,
         out="unary_out",
         out_dtype="castable",
-        grad={"self": _among_all_ties},
+        grad={"self": _max_gradient},
         cuda=partial(_on_cuda, "Value", _largest),
         optimized=partial(_value_on_cpu, _largest),
     )
@@ -146,7 +150,7 @@ for _name, _reduce, _find, _second_out in (
         _pair_shapes,
         out=f"{_name}.dim_{_name}(Tensor self, int dim, bool keepdim=False, *,"
         f" Tensor(a!) {_name}, Tensor(b!) {_second_out}) -> {_WRITTEN}",
-        grad={"self": _to_the_chosen},
+        grad={"self": _gradient_by_indices},
         cuda=partial(_pair_on_cuda, _largest),
         optimized=partial(_pair_on_cpu, _largest),
         tags=[Tag.reduction],
@@ -173,8 +177,8 @@ def _sort_keys(array: Array) -> Array:
     return keys
 
 
-def _smallest(keys: Array, k: int) -> Any:
-    """Where the k smallest of the last axis are, in order. Only those k are sorted."""
+def _smallest(keys: Array, k: int) -> Array:
+    """The indices of the k smallest keys along the last axis, in order. Only those are sorted."""
     if k == 0:
         return np.empty((*keys.shape[:-1], 0), int64)
     limit = np.partition(keys, k - 1)[..., k - 1 : k]
@@ -195,9 +199,9 @@ _TOP = "Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True"
     same(NUMBERS, results=(None, int64)),
     _top_shapes,
     out=f"topk.values({_TOP}, *, Tensor(a!) values, Tensor(b!) indices) -> {_WRITTEN}",
-    grad={"self": _to_the_chosen},
+    grad={"self": _gradient_by_indices},
 )
-def topk(self: Array, k: int, dim: int, largest: bool) -> tuple[Any, Any]:
+def topk(self: Array, k: int, dim: int, largest: bool) -> tuple[Array, Array | int]:
     """NaN is the largest value here. The results are sorted even where they need not be."""
     if self.ndim == 0:
         return self, 0

@@ -5,22 +5,22 @@
 //   by rows     a row's elements are neighbours, as in x.sum(-1): a vector holds 8 of one row
 //   by columns  different rows' elements are, as in x.sum(0): a vector holds one each of 8 rows
 //
-// What is computed is an `Op`:
+// An `Op` says what is computed:
 //
 //   T, Result               the type that it reads, and that of its first result
-//   Partial                 what it knows of some of a row's elements
-//   start(), join(a, b)     that of none, and of two sets together
-//   add_run                 takes in n elements of one row
-//   add_lines<k>            takes in k elements of each of n rows, from lines `gap` apart
+//   Partial                 the partial result for some of a row's elements
+//   start(), join(a, b)     the Partial of no elements, and that of two sets together
+//   add_chunk               accumulates n elements of one row
+//   add_lines<k>            accumulates k elements of each of n rows, from lines `gap` apart
 //   first, second           the results, from a whole row's Partial and its size
 //
 // An Op whose vector loops may overflow on the way to a finite result says `can_overflow`, and has:
 //
 //   is_finite(partial)      if not, the row is reduced again
-//   carefully(each)         that second reduce; `each(take)` calls `take` with every element
+//   reduce_precisely(each)  the second attempt; `each(take)` calls `take` with every element
 //   shrunk(partial)         a finite partial, made small enough to be joined with other parts
 //
-// Both ways of adding are told their first element's position in the row, and the step to the next.
+// add_chunk and add_lines also get their first element's position in the row, and the step in it.
 
 #include "cpu/lanes.h"
 
@@ -41,12 +41,12 @@ OK_INLINE T reduce_column(const T* x, int64 gap, Of of, Join join) {
   }
 }
 
-// What an Op has unless it says otherwise.
+// The defaults that every Op inherits.
 template <class Type> struct Basic {
   using T = Type;
   using Result = T;
   using Second = T;
-  static constexpr int run_bytes = 1 << 17;  // the most that add_run gets
+  static constexpr int chunk_bytes = 1 << 17;  // the most that add_chunk gets
   static constexpr bool has_second = false, has_position = false, can_overflow = false;
   static constexpr bool reads_integers = dtype_of<T> == Dtype::int64;
   template <class Partial> bool is_settled(Partial) const { return false; }
@@ -77,7 +77,8 @@ template <class Op> struct Reducer {
 
   // Elements `begin` to `end` of `width` rows, the first of which starts at `offset`.
   void by_rows(int64 offset, int64 width, int64 begin, int64 end) {
-    const int64 most = (source.is_dense(along.step(0)) ? Op::run_bytes : buffer_bytes) / sizeof(T);
+    const int64 most =
+        (source.is_dense(along.step(0)) ? Op::chunk_bytes : buffer_bytes) / sizeof(T);
     clear(width);
     for (int64 n; begin < end; begin += n) {
       const auto [at, room] = along.locate(begin);
@@ -85,13 +86,13 @@ template <class Op> struct Reducer {
       for (int64 j = 0; j < width; ++j) {
         if (op.is_settled(partials[j])) continue;
         const T* x = source.read(offset + at[0] + j * gap, along.step(0), n, buffer);
-        op.add_run(partials[j], x, n, at[1], along.step(1));
+        op.add_chunk(partials[j], x, n, at[1], along.step(1));
       }
     }
   }
 
-  // The same. A line is one element of each row. Where lines are too short for vectors but follow
-  // one another in memory, as in a tall, thin matrix, `group` of them pass for one.
+  // The same by columns. A line is one element of each row. Where lines are too short for vectors
+  // but adjacent, as in a tall, thin matrix, `group` of them are treated as one.
   void by_columns(int64 offset, int64 width, int64 begin, int64 end, int64 group) {
     const int64 full = width * group;
     const int64 line_gap = along.step(0) * group, step = along.step(1) * group;
@@ -126,7 +127,8 @@ template <class Op> struct Reducer {
     }
   }
 
-  // Looking at the partials afterwards costs the ordinary path nothing for each element.
+  // Reduces again each row whose partial result is not finite. Checking afterwards keeps the check
+  // out of the inner loop.
   void redo_overflows(int64 offset, int64 width, int64 begin, int64 end) {
     int64 overflows = 0;
     OK_VECTOR_LOOP for (int64 j = 0; j < width; ++j) {
@@ -134,7 +136,7 @@ template <class Op> struct Reducer {
     }
     OK_SCALAR_LOOP for (int64 j = 0; overflows && j < width; ++j) {
       if (op.is_finite(partials[j])) continue;
-      partials[j] = op.carefully([&](auto take) {
+      partials[j] = op.reduce_precisely([&](auto take) {
         for (int64 i = begin, n; i < end; i += n) {
           const auto [at, room] = along.locate(i);
           n = least(least(room, end - i), buffer_bytes / sizeof(T));
@@ -166,9 +168,9 @@ struct ReducePlan {
   int64 bits;             // a setting of the Op's
 };
 
-// An item is one part of a tile of rows. With several parts the partials go to `scratch`, and a
-// second launch, in which an item is a tile, `joins` them in order. The cuts depend on the shape
-// alone, so the bits do not depend on the threads.
+// An item is one part of a tile of rows. With several parts, the partial results go to `scratch`. A
+// second launch with `joins` set, in which an item is a tile, then combines them in order. The
+// parts depend on the shape alone, so the result is the same with any number of threads.
 template <class Op>
 void reduce(ok::Range items, const void* x, void* first, void* second, void* scratch,
           const int64* settings, const int64* across_axes, const int64* along_axes, double option,

@@ -5,8 +5,9 @@
 template <class T> struct Sum : Basic<T> {
   using Partial = Total<T>;
   static constexpr bool can_overflow = is_float<T>, has_wider_type = sizeof(T) < sizeof(double);
-  double divisor;     // a mean's
-  double shrink = 1;  // a power of 2, so it is exact, that keeps a mean's sum of doubles in range
+  double divisor;  // the count for a mean, and 1 for a sum
+  // A power of 2, so that scaling is exact. It keeps the sum of a float64 mean in range.
+  double shrink = 1;
   Sum(int64, double divisor) : divisor(divisor) {
     while (!has_wider_type && divisor * shrink > 1) shrink /= 2;
   }
@@ -14,8 +15,8 @@ template <class T> struct Sum : Basic<T> {
   Partial start() const { return {}; }
   Partial join(Partial a, Partial b) const { return a + b; }
 
-  void add_run(Partial& total, const T* x, int64 n, int64, int64) const {
-    total = total + sum_run(x, n, itself);
+  void add_chunk(Partial& total, const T* x, int64 n, int64, int64) const {
+    total = total + sum_chunk(x, n, itself);
   }
 
   template <int lines>
@@ -33,7 +34,7 @@ template <class T> struct Sum : Basic<T> {
   }
   Partial shrunk(Partial total) const { return scaled(total, shrink); }
 
-  template <class Each> Partial carefully(Each each) const {
+  template <class Each> Partial reduce_precisely(Each each) const {
     constexpr double small = has_wider_type ? 1 : 0x1p-64;
     Partial total = {};
     each([&](T x) { total = total + Partial{x * small}; });
@@ -55,8 +56,8 @@ template <class T> struct Product : Basic<T> {
   T start() const { return 1; }
   T join(T a, T b) const { return a * b; }
 
-  void add_run(T& product, const T* x, int64 n, int64, int64) const {
-    product *= reduce_run(x, n, T(1), itself, times);
+  void add_chunk(T& product, const T* x, int64 n, int64, int64) const {
+    product *= reduce_chunk(x, n, T(1), itself, times);
   }
 
   template <int lines>
@@ -68,7 +69,7 @@ template <class T> struct Product : Basic<T> {
 
   bool is_finite(T product) const { return ok::abs(product) < ok::infinity<T>; }
 
-  template <class Each> T carefully(Each each) const {
+  template <class Each> T reduce_precisely(Each each) const {
     double product = 1;
     each([&](T x) { product *= x; });
     return T(product);
@@ -89,7 +90,8 @@ template <class T> struct Any : Basic<T> {
   using Partial = T;
   using Result = ok::uint8;
   static constexpr bool reads_integers = false;
-  static constexpr int run_bytes = 1 << 15;  // it stops after the run that settles it
+  // It stops after the first chunk with a nonzero element.
+  static constexpr int chunk_bytes = 1 << 15;
   static constexpr auto either = [](auto a, auto b) { return a | b; };
   T mask;
   Any(int64 mask, double) : mask(T(mask)) {}
@@ -98,8 +100,8 @@ template <class T> struct Any : Basic<T> {
   T join(T a, T b) const { return a | b; }
   bool is_settled(T bits) const { return bits & mask; }
 
-  void add_run(T& bits, const T* x, int64 n, int64, int64) const {
-    bits |= reduce_run(x, n, T(0), itself, either);
+  void add_chunk(T& bits, const T* x, int64 n, int64, int64) const {
+    bits |= reduce_chunk(x, n, T(0), itself, either);
   }
 
   template <int lines> void add_lines(T* bits, const T* x, int64 gap, int64 n, int64, int64) const {

@@ -1,10 +1,9 @@
-"""Sums, means, products and `any`: the reductions to which every element contributes."""
+"""sum, mean, prod, any and cumsum."""
 
 import math
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -20,11 +19,12 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import TO_BOOL, DtypeRule, general, interruptible, reduction, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
+from opkit.kernels.typed import aten
 
 _CU = Path(__file__).with_suffix(".cu")
 _LONG_ROW = 128  # below this, NumPy does not add pairwise along any axis
@@ -36,34 +36,38 @@ def accumulator(array: Array) -> DType:
 
 
 def total(array: Array, axes: tuple[int, ...]) -> Array:
-    """The sum, with the axes kept. float64 has no wider dtype, so its long rows are made dense."""
+    """The sum, with the reduced axes kept.
+
+    float64 has no wider accumulator, so its long rows are made dense, and NumPy adds them pairwise.
+    """
     axes = tuple(axis % array.ndim for axis in axes)
     if array.dtype != float64 or math.prod(array.shape[axis] for axis in axes) < _LONG_ROW:
         return np.expand_dims(interruptible.reduce(np.add, array, axes, accumulator(array)), axes)
     last = tuple(range(array.ndim - len(axes), array.ndim))
     rows = np.moveaxis(array, axes, last)
-    rows = rows if 0 in array.strides else np.ascontiguousarray(rows)  # an expanded one may not fit
+    # A copy of an expanded array might not fit in memory.
+    rows = rows if 0 in array.strides else np.ascontiguousarray(rows)
     return np.expand_dims(interruptible.reduce(np.add, rows, last), axes)
 
 
 def without_overflow(linear: Callable[[Array], Array], array: Array) -> Array:
-    """A sum or an average. Any result that overflowed on the way is found again, scaled down."""
+    """Apply a sum or an average. A result that overflowed is computed again, scaled down."""
     found = linear(array)
     if array.dtype != float64 or np.isfinite(found).all():  # narrower floats add up in float64
         return found
     return np.where(np.isfinite(found), found, linear(array * 2.0**-64) * 2.0**64)
 
 
-def _sum(array: Array, axes: tuple[int, ...]) -> Any:
+def _sum(array: Array, axes: tuple[int, ...]) -> Array:
     return without_overflow(partial(total, axes=axes), array)
 
 
-def _mean(array: Array, axes: tuple[int, ...]) -> Any:
+def _mean(array: Array, axes: tuple[int, ...]) -> Array:
     count = math.prod(array.shape[axis] for axis in axes)
     return without_overflow(lambda x: total(x, axes) / count, array)
 
 
-def _prod(array: Array, axes: tuple[int, ...]) -> Any:
+def _prod(array: Array, axes: tuple[int, ...]) -> Array:
     return interruptible.reduce(np.multiply, array, axes, accumulator(array))
 
 
@@ -84,40 +88,40 @@ def reduced_count(shape: Shape, dim: list[int] | None) -> Dim:
     return product([shape[axis] for axis in reduced_axes(dim, len(shape))])
 
 
-def spread(grad: Tensor, self_shape: Shape, dim: list[int] | int | None = None) -> Any:
-    """Give each input element the value of the result that it went into."""
+def sum_gradient(grad: Tensor, self_shape: Shape, dim: list[int] | int | None = None) -> Tensor:
+    """The gradient of a sum: each input element gets that of the result that it went into."""
     kept = reduced_shape(self_shape, reduced_axes(dim, len(self_shape)), keepdim=True)
     return aten.expand(aten.reshape(grad, kept), self_shape)
 
 
-def shared(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Any:
+def mean_gradient(grad: Tensor, self_shape: Shape, dim: list[int] | None = None) -> Tensor:
     """The gradient of a mean."""
-    return spread(wide(grad), self_shape, dim) / reduced_count(self_shape, dim)
+    return sum_gradient(wide(grad), self_shape, dim) / reduced_count(self_shape, dim)
 
 
-def _times_the_others(grad: Tensor, self: Tensor, dim: int | None = None) -> Any:
-    """The gradient of a product. It is `result / self` only without zeros, so they go apart."""
+def _prod_gradient(grad: Tensor, self: Tensor, dim: int | None = None) -> Tensor:
+    """The gradient of a product is `result / self`, except that zeros need their own case."""
     self, axes = self.to(grad.dtype), None if dim is None else [dim]
     is_zero = self == 0
     factors, zeros = aten.where(is_zero, 1, self), aten.where(is_zero, self, 0)
     whole = aten.prod(factors) if dim is None else aten.prod(factors, dim, True)
     other_zeros = aten.sum(is_zero, axes, True) - is_zero.to(int64)
-    # A lone other zero stays a factor, and not the constant 0, for the second derivative's sake.
+    # If exactly one other element is 0, it stays a factor, so that the second derivative is right.
     lone_zero = (aten.sum(zeros, axes, True) - zeros) * (other_zeros == 1)
     others = whole / factors * aten.where(other_zeros == 0, 1, lone_zero)
-    return spread(grad, self.shape, dim) * others
+    return sum_gradient(grad, self.shape, dim) * others
 
 
 _TO_INT64 = DtypeRule(lifts_to=int64)
 _ALONG = "Tensor self, int[1]? dim, bool keepdim=False"
 _ALONG_ONE = "Tensor self, int dim, bool keepdim=False"
 for _name, _arguments, _out, _rule, _numpy, _operation, _gradient in (
-    ("sum", "Tensor self", "out", _TO_INT64, _sum, "Sum", spread),
-    ("sum.dim_IntList", _ALONG, "IntList_out", _TO_INT64, _sum, "Sum", spread),
-    ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, "Mean", shared),
-    ("mean.dim", _ALONG, "out", same(FLOATS), _mean, "Mean", shared),
-    ("prod", "Tensor self", "out", _TO_INT64, _prod, "Product", _times_the_others),
-    ("prod.dim_int", _ALONG_ONE, "int_out", _TO_INT64, _prod, "Product", _times_the_others),
+    ("sum", "Tensor self", "out", _TO_INT64, _sum, "Sum", sum_gradient),
+    ("sum.dim_IntList", _ALONG, "IntList_out", _TO_INT64, _sum, "Sum", sum_gradient),
+    ("mean", "Tensor self", "dtype_out", same(FLOATS), _mean, "Mean", mean_gradient),
+    ("mean.dim", _ALONG, "out", same(FLOATS), _mean, "Mean", mean_gradient),
+    ("prod", "Tensor self", "out", _TO_INT64, _prod, "Product", _prod_gradient),
+    ("prod.dim_int", _ALONG_ONE, "int_out", _TO_INT64, _prod, "Product", _prod_gradient),
 ):
     reduction(
         library,
@@ -136,21 +140,27 @@ def _any_axes(dim: list[int] | int | None, rank: int) -> tuple[int, ...]:
     return () if dim == [] else reduced_axes(dim, rank)  # here the empty list means none, not all
 
 
-def _any_shape(self: TensorDescriptor, dim: Any = None, keepdim: bool = False) -> Shape:
+def _any_shape(
+    self: TensorDescriptor, dim: list[int] | int | None = None, keepdim: bool = False
+) -> Shape:
     return reduced_shape(self.lens, _any_axes(dim, len(self.lens)), keepdim)
 
 
-def _any(self: Array, result: Any, dim: Any = None) -> Any:
+def _any(self: Array, result: ConcreteDescriptor, dim: list[int] | int | None = None) -> Array:
     return interruptible.reduce(np.logical_or, self, _any_axes(dim, self.ndim), bool_).reshape(
         result.lens
     )
 
 
-def _any_on_cpu(schedule: Schedule, self: Buffer, out: Buffer, dim: Any = None) -> None:
+def _any_on_cpu(
+    schedule: Schedule, self: Buffer, out: Buffer, dim: list[int] | int | None = None
+) -> None:
     cpu.any_nonzero(schedule, self, _any_axes(dim, self.ndim), out)
 
 
-def _any_on_cuda(schedule: Schedule, self: Buffer, out: Buffer, dim: Any = None) -> None:
+def _any_on_cuda(
+    schedule: Schedule, self: Buffer, out: Buffer, dim: list[int] | int | None = None
+) -> None:
     reduce(schedule, _CU, "Any", self, _any_axes(dim, self.ndim), [out], bool_)
 
 
@@ -162,7 +172,8 @@ for _schema, _out in (
     general(
         library,
         f"{_schema} -> Tensor",
-        lambda self: same() if self.dtype == uint8 else TO_BOOL,  # masks were uint8 before bool
+        # As in PyTorch, uint8 gives uint8, since that was once the dtype of masks.
+        lambda self: same() if self.dtype == uint8 else TO_BOOL,
         _any_shape,
         out=_out,
         out_dtype=(bool_, uint8),
@@ -173,12 +184,12 @@ for _schema, _out in (
     )(_any)
 
 
-def _running_shape(self: TensorDescriptor, dim: int) -> Shape:
+def _cumsum_shape(self: TensorDescriptor, dim: int) -> Shape:
     wrap_axis(dim, len(self.lens))
     return self.lens
 
 
-def _summed_from_the_end(grad: Tensor, dim: int) -> Any:
+def _cumsum_gradient(grad: Tensor, dim: int) -> Tensor:
     return aten.flip(aten.cumsum(aten.flip(wide(grad), [dim]), dim), [dim])
 
 
@@ -190,14 +201,14 @@ def _cumsum_on_cpu(schedule: Schedule, self: Buffer, dim: int, out: Buffer) -> N
     library,
     "cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
     DtypeRule(NUMBERS, lifts_to=int64),
-    _running_shape,
+    _cumsum_shape,
     out_dtype="accumulator",
     in_place=True,
     widens=False,
-    grad={"self": _summed_from_the_end},
+    grad={"self": _cumsum_gradient},
     optimized=_cumsum_on_cpu,
 )
-def cumsum(self: Array, dim: int, result: Any) -> Any:
+def cumsum(self: Array, dim: int, result: ConcreteDescriptor) -> Array:
     array = np.atleast_1d(dtypes.cast(self, result.dtype))
     sums = np.cumsum(array, dim, dtype=accumulator(array))
     if self.ndim:

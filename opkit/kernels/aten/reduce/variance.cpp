@@ -1,15 +1,15 @@
 // The variance, and the mean with it, as an operation for reduce.h. All of it is in float64.
 //
 // The one-pass E[x^2] - E[x]^2 loses every digit when the mean is large. Two passes do not, but
-// would read memory twice. So each run gets two passes while it is in the cache, and Chan's rule
-// joins the runs.
+// would read memory twice. So each chunk gets two passes while it is in the cache, and Chan's rule
+// joins the chunks.
 
 #include "aten/reduce/reduce.h"
 
 struct Variance : Basic<double> {
   struct Partial { double count, mean, variance; };  // not sums, which would overflow sooner
   static constexpr bool has_second = true, can_overflow = true;
-  static constexpr int run_bytes = 1 << 14;  // to stay in the cache for the second pass
+  static constexpr int chunk_bytes = 1 << 14;  // to stay in the cache for the second pass
   double correction;
   Variance(int64, double correction) : correction(correction) {}
 
@@ -27,9 +27,9 @@ struct Variance : Basic<double> {
     return [mean](auto x) { return (x - mean) * (x - mean); };
   }
 
-  void add_run(Partial& all, const double* x, int64 n, int64, int64) const {
-    const double mean = sum_run(x, n, itself).rounded() / n, each = 1.0 / n;
-    all = join(all, {double(n), mean, sum_run(x, n, squares_about(mean)).rounded() * each});
+  void add_chunk(Partial& all, const double* x, int64 n, int64, int64) const {
+    const double mean = sum_chunk(x, n, itself).rounded() / n, each = 1.0 / n;
+    all = join(all, {double(n), mean, sum_chunk(x, n, squares_about(mean)).rounded() * each});
   }
 
   template <int lines>
@@ -43,7 +43,7 @@ struct Variance : Basic<double> {
 
   bool is_finite(Partial all) const { return all.variance < ok::infinity<double>; }
 
-  template <class Each> Partial carefully(Each each) const {
+  template <class Each> Partial reduce_precisely(Each each) const {
     Partial all = start();
     each([&](double x) { all = join(all, {1, x, x - x}); });  // NaN if it is infinite
     return all;

@@ -1,8 +1,9 @@
-"""Variance."""
+"""`var` and `var_mean`, and the mean and variance that the normalization kernels use."""
 
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,12 +15,13 @@ from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import general, same
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.reduce import cpu
-from opkit.kernels.aten.reduce.reductions import reduced_count, shared, spread, total
+from opkit.kernels.aten.reduce.reductions import mean_gradient, reduced_count, sum_gradient, total
 from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.numbers import number_array
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
+from opkit.kernels.typed import aten
 
 
 class Moments(NamedTuple):
@@ -34,18 +36,19 @@ class Moments(NamedTuple):
     size: int
     scale: Array | float = 1.0
 
-    def corrected(self, correction: Any) -> Any:
+    def corrected(self, correction: Array | float) -> Array:
         """The variance when divided by `size - correction`; a sample's has a correction of 1."""
         factor = self.size / np.fmax(self.size - np.float64(correction), 0)
-        return self.variance * factor / self.scale / self.scale
+        variance: Array = self.variance * factor / self.scale / self.scale
+        return variance
 
     def rstd(self, eps: float) -> Array:
-        """What brings `centred` to a variance of 1."""
+        """The reciprocal standard deviation, by which `centred` gets a variance of 1."""
         return 1 / np.sqrt(self.variance + eps * self.scale * self.scale)
 
 
 def moments(array: Array, axes: tuple[int, ...]) -> Moments:
-    """Where the squares overflow, it starts again with the values scaled down by a power of 2."""
+    """The mean and variance over `axes`. If squares overflow, it retries on a scaled input."""
     found = _in_two_passes(array, axes)
     if np.isfinite(found.variance).all():
         return found
@@ -60,14 +63,15 @@ def _in_two_passes(array: Array, axes: tuple[int, ...]) -> Moments:
     """The one-pass E[x²] - E[x]² loses every digit when the mean is large."""
     size = math.prod(array.shape[axis] for axis in axes)
 
-    def average(values: Array) -> Any:
+    def average(values: Array) -> Array:
         return total(values, axes) / size
 
     mean = average(array)
     rounded = mean.astype(array.dtype)
     centred = array - rounded
     variance = average(centred * centred)
-    # Far from 0, the mean's rounding error is not small beside the spread. One more pass finds it.
+    # When the mean is far from 0, its rounding error is not small compared with the standard
+    # deviation. One more pass measures that error.
     if (is_far := 16 * variance < mean * mean).any():
         rest = np.where(is_far, average(centred), 0)
         centred -= rest.astype(array.dtype)
@@ -79,20 +83,25 @@ def _shape(self: TensorDescriptor, dim: list[int] | None, keepdim: bool) -> Shap
     return reduced_shape(self.lens, reduced_axes(dim, len(self.lens)), keepdim)
 
 
-def _variance_gradient(grad: Tensor, self: Tensor, dim: list[int] | None, correction: Any) -> Any:
-    # As a tensor, since a symbolic count cannot lose a fraction.
+def _variance_gradient(
+    grad: Tensor, self: Tensor, dim: list[int] | None, correction: float | None
+) -> Tensor:
+    # The count is a tensor, since a symbolic int cannot have a fractional correction subtracted.
     count = aten.full([], reduced_count(self.shape, dim), dtype=float64, device=grad.device)
-    freedom = aten.relu(count - (1 if correction is None else correction))
+    degrees_of_freedom = aten.relu(count - (1 if correction is None else correction))
     centred = self - aten.mean(self, dim, True)
-    return spread(grad, self.shape, dim) * centred * (2 / freedom)
+    return sum_gradient(grad, self.shape, dim) * centred * (2 / degrees_of_freedom)
 
 
-def _both_gradients(grad: Any, self: Tensor, dim: list[int] | None, correction: Any) -> Any:
+def _var_mean_gradient(
+    grad: Sequence[Tensor | None], self: Tensor, dim: list[int] | None, correction: float | None
+) -> Tensor:
     of_variance, of_mean = grad
     if of_variance is None:
-        return shared(of_mean, self.shape, dim)
+        assert of_mean is not None  # a formula is called only if some result has a gradient
+        return mean_gradient(of_mean, self.shape, dim)
     found = _variance_gradient(of_variance, self, dim, correction)
-    return found if of_mean is None else found + shared(of_mean, self.shape, dim)
+    return found if of_mean is None else found + mean_gradient(of_mean, self.shape, dim)
 
 
 def _specialize(
@@ -121,12 +130,14 @@ _ARGUMENTS = "Tensor self, int[1]? dim=None, *, Scalar? correction=None, bool ke
     same(FLOATS),
     lambda self, dim, keepdim: [_shape(self, dim, keepdim)] * 2,
     out="correction_out",
-    grad={"self": _both_gradients},
+    grad={"self": _var_mean_gradient},
     cuda=_specialize,
     optimized=_specialize,
     tags=[Tag.reduction],
 )
-def var_mean(self: Array, dim: list[int] | None, correction: Any, result: Any) -> tuple[Any, Any]:
+def var_mean(
+    self: Array, dim: list[int] | None, correction: float | None, result: ConcreteDescriptor
+) -> tuple[Array, Array]:
     found = moments(self.astype(float64, copy=False), reduced_axes(dim, self.ndim))
     variance = found.corrected(1 if correction is None else number_array(correction))
     return variance.reshape(result.lens), found.mean.reshape(result.lens)

@@ -1,12 +1,12 @@
-"""Reading an image at any places. `grid` holds (x, y) pairs; -1 and 1 are the image's edges.
+"""Sampling an image at the (x, y) pairs in `grid`, where -1 and 1 are the image's edges.
 
-It is a weighted sum of gathered pixels. Written over operators, it needs no gradient formula,
-either for the image or for the places. As on PyTorch's CPU, places and cubic weights are rounded
-to the grid's dtype, which is coarse in 16 bits. The sum is taken in float32 at least.
+It is a weighted sum of gathered pixels. Written over operators, it needs no gradient formula for
+either argument. As on PyTorch's CPU, positions and cubic weights are rounded to the grid's dtype,
+which is coarse in 16 bits. The sum is taken in float32 at least.
 """
 
 from collections.abc import Callable
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 from opkit.core.conditions import require, require_equal
 from opkit.core.dims import Dim, maximum
@@ -14,27 +14,28 @@ from opkit.core.dtypes import FLOATS, DType, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.outputs import common_device
+from opkit.kernels.typed import aten
 
-Neighbours: TypeAlias = list[tuple[Any, Any]]  # along one axis: whole places and their weights
+Neighbours: TypeAlias = list[tuple[Tensor, Tensor]]  # pixels along one axis, and their weights
 
 _INTERPOLATIONS = ("bilinear", "nearest", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
 _SHARPNESS = -0.75  # of the cubic; Keys' paper has -0.5, PyTorch and OpenCV have this
 
 
-def _linear(place: Any) -> Neighbours:
-    left = aten.floor(place)
-    return [(left, 1 - (place - left)), (left + 1, place - left)]
+def _linear(position: Tensor) -> Neighbours:
+    left = aten.floor(position)
+    return [(left, 1 - (position - left)), (left + 1, position - left)]
 
 
-def _nearest(place: Any) -> Neighbours:
-    return [(aten.round(place), aten.fill(place, 1))]  # a tie goes to the even pixel
+def _nearest(position: Tensor) -> Neighbours:
+    return [(aten.round(position), aten.fill(position, 1))]  # a tie goes to the even pixel
 
 
-def _rounded_in(dtype: DType, function: Callable[[Any], Any], x: Any) -> Any:
+def _rounded_in(dtype: DType, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """`function(x)`, with every step in `dtype`. Only the value is rounded, not the gradient."""
     if dtype == x.dtype:
         return function(x)
@@ -45,53 +46,54 @@ def _rounded_in(dtype: DType, function: Callable[[Any], Any], x: Any) -> Any:
     return aten.where(aten.isinf(exact), value, value + (exact - exact.detach()))
 
 
-def _near(d: Any) -> Any:
+def _near(d: Tensor) -> Tensor:
     return ((_SHARPNESS + 2) * d - (_SHARPNESS + 3)) * d * d + 1
 
 
-def _far(d: Any) -> Any:
+def _far(d: Tensor) -> Tensor:
     return ((_SHARPNESS * d - 5 * _SHARPNESS) * d + 8 * _SHARPNESS) * d - 4 * _SHARPNESS
 
 
-def _cubic(place: Any, dtype: DType) -> Neighbours:
-    left = aten.floor(place)
+def _cubic(position: Tensor, dtype: DType) -> Neighbours:
+    left = aten.floor(position)
     weights = lambda t: _far(1 + t), _near, lambda t: _near(1 - t), lambda t: _far(2 - t)
-    pixels, t = (left - 1, left, left + 1, left + 2), place - left
+    pixels, t = (left - 1, left, left + 1, left + 2), position - left
     return [(p, _rounded_in(dtype, w, t)) for p, w in zip(pixels, weights, strict=True)]
 
 
-def _clipped(place: Any, length: Dim) -> Any:
+def _clipped(position: Tensor, length: Dim) -> Tensor:
     # Not `clamp`: here NaN must become 0, and the border itself must pass no gradient.
-    place = aten.masked_fill(place, ~(place > 0), 0)
-    return aten.masked_fill(place, place >= length - 1, length - 1)
+    position = aten.masked_fill(position, ~(position > 0), 0)
+    return aten.masked_fill(position, position >= length - 1, length - 1)
 
 
-def _padded(place: Any, length: Dim, padding: str, align_corners: bool) -> Any:
-    """The place inside the image that stands for one outside it."""
+def _padded(position: Tensor, length: Dim, padding: str, align_corners: bool) -> Tensor:
+    """Map a position outside the image to the one inside it that the padding mode reads."""
     if padding == "reflection":
         # The mirrors stand at -1 and 1: in the outermost pixels' centres, or at their outer edges.
         low, period = (0.0, maximum(2 * length - 2, 1)) if align_corners else (-0.5, 2 * length)
-        phase = aten.fmod(abs(place - low), period)
-        place = aten.where(2 * phase <= period, phase, period - phase) + low
-    return place if padding == "zeros" else _clipped(place, length)
+        phase = aten.fmod(abs(position - low), period)
+        position = aten.where(2 * phase <= period, phase, period - phase) + low
+    return position if padding == "zeros" else _clipped(position, length)
 
 
 def along_axis(
-    coordinate: Any, length: Dim, interpolation: str, padding: str, align_corners: bool
-) -> list[tuple[Any, Any, Any]]:
+    coordinate: Tensor, length: Dim, interpolation: str, padding: str, align_corners: bool
+) -> list[tuple[Tensor, Tensor, Tensor]]:
     """For each neighbour along one axis: a safe index, whether it lies outside, and its weight."""
 
-    def in_pixels(coordinate: Any) -> Any:
+    def in_pixels(coordinate: Tensor) -> Tensor:
         half = (coordinate + 1) / 2
         return half * (length - 1) if align_corners else half * length - 0.5
 
-    place = _rounded_in(coordinate.dtype, in_pixels, wide(coordinate))
-    if interpolation == "bicubic":  # it pads each neighbour, where the others pad the place itself
-        four = _cubic(place, coordinate.dtype)
+    position = _rounded_in(coordinate.dtype, in_pixels, wide(coordinate))
+    # Bicubic interpolation pads each neighbour. The other modes pad the position itself.
+    if interpolation == "bicubic":
+        four = _cubic(position, coordinate.dtype)
         neighbours = [(_padded(p, length, padding, align_corners), w) for p, w in four]
     else:
-        around: Callable[[Any], Neighbours] = _nearest if interpolation == "nearest" else _linear
-        neighbours = around(_padded(place, length, padding, align_corners))
+        around: Callable[[Tensor], Neighbours] = _nearest if interpolation == "nearest" else _linear
+        neighbours = around(_padded(position, length, padding, align_corners))
     found = []
     for pixel, weight in neighbours:
         outside = ~((pixel >= 0) & (pixel < length))  # NaN too
@@ -101,7 +103,7 @@ def along_axis(
 
 def _mode(number: int, modes: tuple[str, ...], name: str) -> str:
     if not 0 <= number < len(modes):
-        choices = ", ".join(f"{place} ({mode})" for place, mode in enumerate(modes))
+        choices = ", ".join(f"{code} ({mode})" for code, mode in enumerate(modes))
         raise InvalidValueError(f"'{name}' must be one of {choices}; found {number}.")
     return modes[number]
 
@@ -128,8 +130,8 @@ def _check(input: Tensor, grid: Tensor) -> None:
     " bool align_corners) -> Tensor",
 )
 def grid_sampler_2d(
-    input: Any, grid: Any, interpolation_mode: int, padding_mode: int, align_corners: bool
-) -> Any:
+    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+) -> Tensor:
     _check(input, grid)
     interpolation = _mode(interpolation_mode, _INTERPOLATIONS, "interpolation_mode")
     options = interpolation, _mode(padding_mode, _PADDINGS, "padding_mode"), align_corners

@@ -1,7 +1,7 @@
-"""Weighted sums along one axis, which upsampling, adaptive pooling and edge padding all are.
+"""Weighted sums along one axis: the kernel of upsampling, adaptive pooling and edge padding.
 
-Each of them says where every output element reads and with what weight. Reading the same table the
-other way round gives its backward operator.
+Each of those operators makes a table of taps, which says what input elements each output element
+reads, and with what weights. The transposed table gives its backward operator.
 """
 
 from collections.abc import Sequence
@@ -27,12 +27,12 @@ class Taps(NamedTuple):
         return Taps(self.sources[order], self.targets[order], self.weights[order])
 
 
-def copying(sources: Array) -> Taps:
+def copy_taps(sources: Array) -> Taps:
     """Output element `i` is input element `sources[i]`."""
     return Taps(np.arange(len(sources)), sources, np.ones(len(sources), np.int8))
 
 
-def covering(starts: Array, counts: Array) -> Taps:
+def window_taps(starts: Array, counts: Array) -> Taps:
     """Output element `i` is the sum of `counts[i]` neighbours, from `starts[i]` on."""
     targets = np.repeat(np.arange(len(starts)), counts)
     steps = np.arange(len(targets)) - (np.cumsum(counts) - counts)[targets]
@@ -48,7 +48,8 @@ def weighted_sums(array: Array, axis: int, taps: Taps, length: int) -> Array:
     firsts = np.cumsum(counts) - counts
     sums = np.zeros((length, *rows.shape[1:]), array.dtype)
     if counts.max(initial=0) > _MOST_ROUNDS:
-        terms = rows[taps.sources] * weights  # so many would drift in float32
+        # a sum of so many terms would be inaccurate in float32
+        terms = rows[taps.sources] * weights
         sums[counts > 0] = np.add.reduceat(terms, firsts[counts > 0], dtype=accumulator(array))
     else:  # several times faster: every target's first tap, then every second one, and so on
         for step in range(counts.max(initial=0)):
@@ -60,13 +61,13 @@ def weighted_sums(array: Array, axis: int, taps: Taps, length: int) -> Array:
     return np.moveaxis(sums, 0, axis)
 
 
-def resampled(array: Array, taps: Sequence[Taps], lens: Sequence[int]) -> Array:
+def resample(array: Array, taps: Sequence[Taps], lens: Sequence[int]) -> Array:
     """Apply one table to each of the last axes, innermost first. `lens` is the result's shape."""
     for axis in range(-1, -len(taps) - 1, -1):
         array = weighted_sums(array, axis, taps[axis], lens[axis])
     return array
 
 
-def returned(grad: Array, taps: Sequence[Taps], lens: Sequence[int]) -> Array:
-    """The transpose of `resampled`: each element of `grad` goes back to where it was read."""
-    return resampled(grad, [each.transposed() for each in taps], lens)
+def resample_backward(grad: Array, taps: Sequence[Taps], lens: Sequence[int]) -> Array:
+    """The transpose of `resample`: each element of `grad` is added to the inputs that it read."""
+    return resample(grad, [each.transposed() for each in taps], lens)

@@ -6,9 +6,9 @@ rounding could move them to another pixel.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from fractions import Fraction
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -19,28 +19,31 @@ from opkit.core.dtypes import FLOATS, Array, DType, float32, float64, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, general, same
-from opkit.kernels.aten import aten, library
-from opkit.kernels.aten.conv.windows import exactly, require_shape
+from opkit.kernels.aten import library
+from opkit.kernels.aten.conv.windows import require_count, require_shape
 from opkit.kernels.aten.resize.taps import (
     Taps,
-    copying,
-    covering,
-    resampled,
-    returned,
+    copy_taps,
+    resample,
+    resample_backward,
     weighted_sums,
+    window_taps,
 )
 from opkit.kernels.patterns.ordering import image_order
+from opkit.kernels.typed import Returns, aten
+
+Real: TypeAlias = type[np.floating]  # np.float32 or np.float64
 
 
 class Resize(NamedTuple):
-    """One axis, on its way from `old` pixels to `new`."""
+    """One axis that is resized from `old` pixels to `new`."""
 
     old: int
     new: int
     scale: float | None  # the factor that was asked for, before `new` was rounded down
     align_corners: bool
 
-    def step(self, real: Any) -> Any:
+    def step(self, real: Real) -> np.floating:
         """How far apart two output pixels lie, in input pixels."""
         if self.align_corners:
             return real(self.old - 1) / real(self.new - 1) if self.new > 1 else real(0)
@@ -49,15 +52,15 @@ class Resize(NamedTuple):
         return real(self.old) / real(self.new)
 
 
-def nearest(axis: Resize, real: Any) -> Taps:
-    """Despite the name it rounds down. It does so in float32, whatever the image's dtype."""
+def nearest(axis: Resize, real: Real) -> Taps:
+    """Nearest-neighbour taps. As in PyTorch, coordinates are rounded down, always in float32."""
     if axis.new in (axis.old, 2 * axis.old):  # PyTorch ignores the scale for these two
-        return copying(np.arange(axis.new) * axis.old // axis.new)
+        return copy_taps(np.arange(axis.new) * axis.old // axis.new)
     places = np.arange(axis.new, dtype=np.float32) * axis.step(np.float32)
-    return copying(_pixel(places, axis.old - 1))
+    return copy_taps(_pixel(places, axis.old - 1))
 
 
-def linear(axis: Resize, real: Any) -> Taps:
+def linear(axis: Resize, real: Real) -> Taps:
     """The two pixels on either side, each weighted by how near it is."""
     places = np.arange(axis.new, dtype=real)
     last = axis.old - 1
@@ -66,7 +69,7 @@ def linear(axis: Resize, real: Any) -> Taps:
     else:
         if axis.align_corners:  # the centres of the outermost pixels coincide
             places = places * axis.step(real)
-        else:  # their outer edges do; rounded once, as by PyTorch's fused multiply-add
+        else:  # their outer edges coincide; it rounds once, like PyTorch's fused multiply-add
             places = np.maximum((places + 0.5) * np.float64(axis.step(real)) - 0.5, 0).astype(real)
         left = _pixel(places, last)
         right = np.minimum(left + 1, last)
@@ -75,35 +78,36 @@ def linear(axis: Resize, real: Any) -> Taps:
     return Taps(np.arange(axis.new).repeat(2), *(pair.ravel() for pair in pairs))
 
 
-def antialiased(axis: Resize, real: Any) -> Taps:
+def antialiased(axis: Resize, real: Real) -> Taps:
     """A triangle that widens as the image shrinks, so that no input pixel is skipped."""
     if axis.new == axis.old:
-        return copying(np.arange(axis.new))
+        return copy_taps(np.arange(axis.new))
     reach = max(axis.step(real), real(1))
     centres = (np.arange(axis.new, dtype=real) + 0.5) * axis.step(real)
     starts, ends = (_pixel(centres + side + 0.5, axis.old) for side in (-reach, reach))
-    taps = covering(starts, ends - starts)
+    taps = window_taps(starts, ends - starts)
     heights = np.maximum(1 - np.abs(taps.sources + 0.5 - centres[taps.targets]) / reach, 0)
     totals = np.bincount(taps.targets, heights)[taps.targets]
     return taps._replace(weights=heights / np.where(totals > 0, totals, 1))
 
 
-def _pixel(places: Array, last: int) -> Any:
+def _pixel(places: Array, last: int) -> Array:
     # In float64, since float32 may round `last` up.
     return np.clip(places.astype(np.float64), 0, last).astype(np.int64)
 
 
-def _in_fixed_point(image: Array, axis: int, taps: Taps, length: int) -> Any:
+def _in_fixed_point(image: Array, axis: int, taps: Taps, length: int) -> Array:
     """`weighted_sums` for uint8, as in Pillow: weights are int16, and each axis rounds anew."""
     reads_twice = (np.diff(taps.targets) == 0) & (np.diff(taps.sources) == 0)  # at the far edge
     largest = 1.0 if reads_twice.any() else float(taps.weights.max(initial=0))
     bits = next((n for n in range(22) if largest * 2 ** (n + 1) + 0.5 >= 2**15), 22)
     whole = taps._replace(weights=np.floor(taps.weights * 2.0**bits + 0.5))
     sums = weighted_sums(image.astype(np.int32), axis, whole, length)
-    return np.minimum((sums + 2 ** (bits - 1)) >> bits, 255)
+    rounded: Array = np.minimum((sums + 2 ** (bits - 1)) >> bits, 255)
+    return rounded
 
 
-Interpolation = Callable[[Resize, Any], Taps]
+Interpolation = Callable[[Resize, Real], Taps]
 Scale = float | None
 
 
@@ -111,7 +115,7 @@ def _resized(lens: Shape, output_size: list[Dim], name: str) -> Shape:
     require(len(lens) == 4, f"'{name}' must be N, C, H, W; found {lens}.")
     for length in lens[2:]:
         require(length > 0, f"'{name}' {lens} has an empty spatial axis.")
-    for length in exactly(output_size, 2, "output_size"):
+    for length in require_count(output_size, 2, "output_size"):
         require(length > 0, f"'output_size' must be positive, found {output_size}.")
     return (*lens[:2], *output_size)
 
@@ -137,7 +141,7 @@ def _forward(interpolation: Interpolation) -> Callable[..., Array]:
         scales_h: Scale,
         scales_w: Scale,
         align_corners: bool = False,
-    ) -> Any:
+    ) -> Array:
         axes = map(Resize, self.shape[2:], output_size, (scales_h, scales_w), [align_corners] * 2)
         real = np.float64 if self.dtype == uint8 else self.dtype.type
         rows, columns = taps = [interpolation(axis, real) for axis in axes]
@@ -146,7 +150,7 @@ def _forward(interpolation: Interpolation) -> Callable[..., Array]:
         if self.dtype == uint8:
             wide = _in_fixed_point(self, 3, columns, output_size[1])
             return _in_fixed_point(wide, 2, rows, output_size[0])
-        return resampled(self, taps, output_size)
+        return resample(self, taps, output_size)
 
     return kernel
 
@@ -162,7 +166,7 @@ def _backward(interpolation: Interpolation) -> Callable[..., Array]:
     ) -> Array:
         axes = map(Resize, input_size[2:], output_size, (scales_h, scales_w), [align_corners] * 2)
         taps = [interpolation(axis, grad_output.dtype.type) for axis in axes]
-        return returned(grad_output, taps, input_size)
+        return resample_backward(grad_output, taps, input_size)
 
     return kernel
 
@@ -170,7 +174,8 @@ def _backward(interpolation: Interpolation) -> Callable[..., Array]:
 def _scaled(length: Dim, factor: float) -> Dim:
     """`length * factor`, multiplied in float64 and rounded down."""
     if isinstance(length, int):
-        return int(min(length * factor, 2.0**62))  # too long either way, but not infinite
+        # The limit keeps infinity from reaching `int`. Such a length is refused later.
+        return int(min(length * factor, 2.0**62))
     exact = Fraction(factor)
     if exact.numerator < 2**24:  # the product is not rounded
         return length * exact.numerator // exact.denominator
@@ -182,7 +187,7 @@ def _scaled(length: Dim, factor: float) -> Dim:
 
 def _size_and_scales(
     input: Tensor, output_size: list[Dim] | None, scale_factors: list[float] | None
-) -> tuple[list[Dim], Any]:
+) -> tuple[list[Dim], Sequence[Scale]]:
     require(input.ndim == 4, f"'input' must be N, C, H, W; found {input.shape}.")
     if output_size is not None and scale_factors is None:
         return output_size, (None, None)
@@ -190,7 +195,9 @@ def _size_and_scales(
         raise InvalidValueError(
             "give one of 'output_size' and 'scale_factors', and the other None."
         )
-    if not all(0 < factor < math.inf for factor in exactly(scale_factors, 2, "scale_factors")):
+    if not all(
+        0 < factor < math.inf for factor in require_count(scale_factors, 2, "scale_factors")
+    ):
         raise InvalidValueError(f"'scale_factors' must be finite and positive: {scale_factors}.")
     return list(map(_scaled, input.shape[2:], scale_factors)), scale_factors
 
@@ -203,8 +210,9 @@ def _define(
     options = f"{corners}float? scales_h=None, float? scales_w=None"
     backward = f"Tensor grad_output, SymInt[2] output_size, SymInt[4] input_size, {options}"
 
-    def call(op: str, args: Any, align_corners: bool, *scales: Scale) -> Any:
-        return getattr(aten, op).default(*args, *([align_corners] if corners else []), *scales)
+    def call(op: str, args: Sequence[object], align_corners: bool, *scales: Scale) -> Tensor:
+        overloads: Returns[Tensor] = getattr(aten, op)
+        return overloads.default(*args, *([align_corners] if corners else []), *scales)
 
     def gradient(
         grad: Tensor,
@@ -212,7 +220,7 @@ def _define(
         scales_h: Scale,
         scales_w: Scale,
         align_corners: bool = False,
-    ) -> Any:
+    ) -> Tensor:
         args = grad, grad.shape[2:], self_shape
         return call(f"{name}_backward", args, align_corners, scales_h, scales_w)
 
@@ -222,12 +230,15 @@ def _define(
         scales_h: Scale,
         scales_w: Scale,
         align_corners: bool = False,
-    ) -> Any:
+    ) -> Tensor:
         return call(name, (grad, output_size), align_corners, scales_h, scales_w)
 
     def vec(
-        input: Tensor, output_size: Any, scale_factors: Any, align_corners: bool = False
-    ) -> Any:
+        input: Tensor,
+        output_size: list[Dim] | None,
+        scale_factors: list[float] | None,
+        align_corners: bool = False,
+    ) -> Tensor:
         size, scales = _size_and_scales(input, output_size, scale_factors)
         return call(name, (input, size), align_corners, *scales)
 

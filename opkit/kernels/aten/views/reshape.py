@@ -1,7 +1,5 @@
 """Giving the same elements another shape: `view` if the strides allow it, `reshape` in any case."""
 
-from typing import Any
-
 from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, product
@@ -10,9 +8,10 @@ from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, view
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.patterns.ordering import is_in_format
 from opkit.kernels.patterns.view import Window
+from opkit.kernels.typed import aten
 
 
 def resolved_shape(self: TensorDescriptor, size: list[Dim]) -> Shape:
@@ -31,35 +30,36 @@ def resolved_shape(self: TensorDescriptor, size: list[Dim]) -> Shape:
 
 
 def view_strides(self: TensorDescriptor, shape: Shape) -> Shape:
-    """Strides that walk the same memory in the same order.
+    """The strides with which `shape` visits the same memory in the same order.
 
-    Neighbouring axes form a run when one step of the outer is a whole sweep of the inner. A view
-    can split and merge axes at will within a run, but no new axis can span two runs.
+    Adjacent axes form a contiguous chunk when the outer one's stride is the inner one's stride
+    times its length. A view can split and merge axes freely within a chunk, but no axis can span
+    two.
     """
     if self.is_contiguous:
         return dense_strides(shape)
     axes = [axis for axis, length in enumerate(self.lens) if not known(length == 1)]
     strides: list[Dim] = []
-    run: Dim = 1  # the elements of the current run, and how many of them the new axes cover
+    chunk: Dim = 1  # the elements of the current chunk, and how many of them the new axes cover
     covered: Dim = 1
     step = self.strides[axes[-1]]
     for outer, inner in reversed(list(zip([None, *axes], axes, strict=False))):
-        run = run * self.lens[inner]
-        if outer is not None and known(self.strides[outer] == run * step):
+        chunk = chunk * self.lens[inner]
+        if outer is not None and known(self.strides[outer] == chunk * step):
             continue
         for length in reversed(shape[: len(shape) - len(strides)]):
-            if known(covered >= run) and not known(length == 1):
+            if known(covered >= chunk) and not known(length == 1):
                 break
             strides.append(covered * step)
             covered = covered * length
         if outer is not None:
-            if not known(covered == run):
+            if not known(covered == chunk):
                 raise ShapeError(
                     f"shape {self.lens} with strides {self.strides} has no view as {shape}:\n"
-                    f"axes {outer}-{inner} would merge, so axis {outer} needs stride {run * step}, "
-                    f"but it has {self.strides[outer]}.\nUse reshape, which copies when it must."
+                    f"axes {outer}-{inner} would merge, so axis {outer} needs stride "
+                    f"{chunk * step}, but it has {self.strides[outer]}.\nUse reshape, which copies when it must."
                 )
-            run, covered, step = 1, 1, self.strides[outer]
+            chunk, covered, step = 1, 1, self.strides[outer]
     return tuple(reversed(strides))
 
 
@@ -73,7 +73,7 @@ def view_as(self: TensorDescriptor, size: list[Dim]) -> Window:
     return Window(shape, view_strides(self, shape))
 
 
-def reshape(self: Tensor, shape: Any) -> Any:
+def reshape(self: Tensor, shape: list[Dim]) -> Tensor:
     try:
         lens = resolved_shape(self.descriptor, shape)
     except OpkitError as error:
@@ -86,13 +86,13 @@ def reshape(self: Tensor, shape: Any) -> Any:
 
 
 @composite(library, "view_copy(Tensor self, SymInt[] size) -> Tensor", tags=[Tag.data_movement])
-def view_copy(self: Tensor, size: list[Dim]) -> Any:
+def view_copy(self: Tensor, size: list[Dim]) -> Tensor:
     """Not derived from `view`: as in PyTorch, it copies anyway, so it takes any strides."""
     shape = resolved_shape(self.descriptor, size)
     return aten.clone(aten.reshape(self, shape), memory_format="contiguous")
 
 
-def contiguous(self: Tensor, *, memory_format: str) -> Any:
+def contiguous(self: Tensor, *, memory_format: str) -> Tensor:
     try:
         if is_in_format(self.descriptor, memory_format.replace("preserve", "contiguous")):
             return self

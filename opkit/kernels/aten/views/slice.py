@@ -4,7 +4,6 @@
 """
 
 import itertools
-from typing import Any
 
 from opkit.core.conditions import known, require, require_same_shape, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
@@ -13,13 +12,14 @@ from opkit.core.errors import IndexingError, InvalidValueError, ShapeError, Unde
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.aten.views.views import aten_view
 from opkit.kernels.patterns.view import Window
+from opkit.kernels.typed import Returns, aten
 
 
-def need_an_axis(self: TensorDescriptor) -> None:
+def require_an_axis(self: TensorDescriptor) -> None:
     if not self.lens:
         raise IndexingError("'self' must have an axis, found a 0-dim tensor.")
 
@@ -31,8 +31,8 @@ def require_index(condition: Truth, problem: str) -> None:
     require(condition, problem)
 
 
-def _scattered(grad: Tensor, shape: Shape, view_op: Any, *args: Any) -> Any:
-    """The gradient of a view that leaves elements out: zeros, with `grad` where it looked."""
+def _view_gradient(grad: Tensor, shape: Shape, view_op: Returns[Tensor], *args: object) -> Tensor:
+    """The gradient of a view of a part: zeros, with `grad` copied into that part."""
     whole = aten.zeros(shape, dtype=grad.dtype, device=grad.device)
     view_op(whole, *args).copy_(grad)
     return whole
@@ -41,13 +41,13 @@ def _scattered(grad: Tensor, shape: Shape, view_op: Any, *args: Any) -> Any:
 @aten_view(
     "select.int(Tensor(a) self, int dim, SymInt index) -> Tensor(a)",
     grad={
-        "self": lambda grad, self_shape, dim, index: _scattered(
+        "self": lambda grad, self_shape, dim, index: _view_gradient(
             grad, self_shape, aten.select, dim, index
         )
     },
 )
 def select_index(self: TensorDescriptor, dim: int, index: Dim) -> Window:
-    need_an_axis(self)
+    require_an_axis(self)
     axis = wrap_axis(dim, len(self.lens))
     length = self.lens[axis]
     problem = f"index {index} is outside axis {axis}, of length {length}."
@@ -60,7 +60,7 @@ def select_index(self: TensorDescriptor, dim: int, index: Dim) -> Window:
     "slice.Tensor(Tensor(a) self, int dim=0, SymInt? start=None, SymInt? end=None, SymInt step=1)"
     " -> Tensor(a)",
     grad={
-        "self": lambda grad, self_shape, dim, start, end, step: _scattered(
+        "self": lambda grad, self_shape, dim, start, end, step: _view_gradient(
             grad, self_shape, aten.slice, dim, start, end, step
         )
     },
@@ -68,7 +68,7 @@ def select_index(self: TensorDescriptor, dim: int, index: Dim) -> Window:
 def slice_axis(
     self: TensorDescriptor, dim: int, start: Dim | None, end: Dim | None, step: Dim
 ) -> Window:
-    need_an_axis(self)
+    require_an_axis(self)
     axis = wrap_axis(dim, len(self.lens))
     length, stride = self.lens[axis], self.strides[axis]
     if known(step <= 0):
@@ -90,21 +90,21 @@ def slice_axis(
 
 
 def part(self: TensorDescriptor, axis: int, first: Dim, length: Dim) -> Window:
-    """`length` steps along `axis`, from `first`."""
+    """The view of `length` elements along `axis`, starting at `first`."""
     return Window(replaced(self.lens, axis, length), self.strides, first * self.strides[axis])
 
 
 @aten_view(
     "narrow(Tensor(a) self, int dim, SymInt start, SymInt length) -> Tensor(a)",
     grad={
-        "self": lambda grad, self_shape, dim, start, length: _scattered(
+        "self": lambda grad, self_shape, dim, start, length: _view_gradient(
             grad, self_shape, aten.narrow, dim, start, length
         )
     },
 )
 def narrow(self: TensorDescriptor, dim: int, start: Dim, length: Dim) -> Window:
-    """Unlike a slice, it is refused where it does not fit, and not clamped."""
-    need_an_axis(self)
+    """Unlike `slice`, it raises if the range exceeds the axis, and does not clamp it."""
+    require_an_axis(self)
     axis = wrap_axis(dim, len(self.lens))
     full = self.lens[axis]
     problem = f"'start' must be from {-full} to {full}, found {start}."
@@ -121,13 +121,13 @@ def narrow(self: TensorDescriptor, dim: int, start: Dim, length: Dim) -> Window:
 @aten_view(
     "diagonal(Tensor(a) self, int offset=0, int dim1=0, int dim2=1) -> Tensor(a)",
     grad={
-        "self": lambda grad, self_shape, offset, dim1, dim2: _scattered(
+        "self": lambda grad, self_shape, offset, dim1, dim2: _view_gradient(
             grad, self_shape, aten.diagonal, offset, dim1, dim2
         )
     },
 )
 def diagonal(self: TensorDescriptor, offset: int, dim1: int, dim2: int) -> Window:
-    """The two axes make way for a last one, each step of which is a step along both."""
+    """The two axes are replaced by a last one, whose stride is the sum of theirs."""
     lens, strides = self.lens, self.strides
     a, b = wrap_axis(dim1, len(lens), "dim1"), wrap_axis(dim2, len(lens), "dim2")
     if a == b:
@@ -142,8 +142,8 @@ def diagonal(self: TensorDescriptor, offset: int, dim1: int, dim2: int) -> Windo
     )
 
 
-def _with_part(self: Tensor, src: Tensor, view_op: Any, *args: Any) -> Any:
-    """A copy of `self`, in which the view shows `src`. That is converted, but never broadcast."""
+def _with_part(self: Tensor, src: Tensor, view_op: Returns[Tensor], *args: object) -> Tensor:
+    """A copy of `self` with `src` written into that view of it. `src` is cast, never broadcast."""
     whole = aten.clone(self)
     window = view_op(whole, *args)
     problem = f"'src' must have shape {window.shape}, as the part it replaces; found {src.shape}."
@@ -157,7 +157,7 @@ def _with_part(self: Tensor, src: Tensor, view_op: Any, *args: Any) -> Any:
     "select_scatter(Tensor self, Tensor src, int dim, SymInt index) -> Tensor",
     tags=[Tag.data_movement],
 )
-def select_scatter(self: Tensor, src: Tensor, dim: int, index: Dim) -> Any:
+def select_scatter(self: Tensor, src: Tensor, dim: int, index: Dim) -> Tensor:
     return _with_part(self, src, aten.select, dim, index)
 
 
@@ -169,16 +169,16 @@ def select_scatter(self: Tensor, src: Tensor, dim: int, index: Dim) -> Any:
 )
 def slice_scatter(
     self: Tensor, src: Tensor, dim: int, start: Dim | None, end: Dim | None, step: Dim
-) -> Any:
+) -> Tensor:
     return _with_part(self, src, aten.slice, dim, start, end, step)
 
 
 def _axis(self: TensorDescriptor, dim: int) -> int:
-    need_an_axis(self)
+    require_an_axis(self)
     return wrap_axis(dim, len(self.lens))
 
 
-def _counted(count: Dim) -> range:
+def _result_range(count: Dim) -> range:
     if not isinstance(count, int):
         raise UndecidedError(
             f"the number of results, {count}, is symbolic.\n"
@@ -187,8 +187,10 @@ def _counted(count: Dim) -> range:
     return range(count)
 
 
-def _joined(grad: list[Tensor | None], self_shape: Shape, split_sizes: list[Dim], dim: int) -> Any:
-    """The pieces' gradients side by side. A piece that was never used has none."""
+def _split_gradient(
+    grad: list[Tensor | None], self_shape: Shape, split_sizes: list[Dim], dim: int
+) -> Tensor:
+    """Concatenate the pieces' gradients, with zeros for a piece that was never used."""
     like, axis = next(each for each in grad if each is not None), dim % len(self_shape)
     pieces = [
         zeros(replaced(self_shape, axis, size), like) if each is None else each
@@ -199,7 +201,7 @@ def _joined(grad: list[Tensor | None], self_shape: Shape, split_sizes: list[Dim]
 
 @aten_view(
     "split_with_sizes(Tensor(a -> *) self, SymInt[] split_sizes, int dim=0) -> Tensor(a)[]",
-    grad={"self": _joined},
+    grad={"self": _split_gradient},
 )
 def split_with_sizes(self: TensorDescriptor, split_sizes: list[Dim], dim: int) -> list[Window]:
     axis = _axis(self, dim)
@@ -221,13 +223,13 @@ def _even_sizes(length: Dim, split_size: Dim) -> list[Dim]:
     if known(split_size <= 0):
         raise InvalidValueError(f"'split_size' must be positive, found {split_size}.")
     count = 1 if known(length <= split_size) else (length + split_size - 1) // split_size
-    return [minimum(split_size, length - piece * split_size) for piece in _counted(count)]
+    return [minimum(split_size, length - piece * split_size) for piece in _result_range(count)]
 
 
 @aten_view(
     "split.Tensor(Tensor(a -> *) self, SymInt split_size, int dim=0) -> Tensor(a)[]",
     grad={
-        "self": lambda grad, self_shape, split_size, dim: _joined(
+        "self": lambda grad, self_shape, split_size, dim: _split_gradient(
             grad, self_shape, _even_sizes(self_shape[dim], split_size), dim
         )
     },
@@ -236,19 +238,23 @@ def split(self: TensorDescriptor, split_size: Dim, dim: int) -> list[Window]:
     return split_with_sizes(self, _even_sizes(self.lens[_axis(self, dim)], split_size), dim)
 
 
-def _restacked(grad: list[Tensor | None], dim: int) -> Any:
+def _unbind_gradient(grad: list[Tensor | None], dim: int) -> Tensor:
     like = next(each for each in grad if each is not None)
     unused = zeros(like.shape, like)
     return aten.stack([unused if each is None else each for each in grad], dim)
 
 
-@aten_view("unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", grad={"self": _restacked})
+@aten_view(
+    "unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", grad={"self": _unbind_gradient}
+)
 def unbind(self: TensorDescriptor, dim: int) -> list[Window]:
-    return [select_index(self, dim, index) for index in _counted(self.lens[_axis(self, dim)])]
+    return [select_index(self, dim, index) for index in _result_range(self.lens[_axis(self, dim)])]
 
 
-def _folded(grad: Tensor, self_shape: Shape, dimension: int, size: int, step: int) -> Any:
-    """Each element collects from all the windows that it is in."""
+def _unfold_gradient(
+    grad: Tensor, self_shape: Shape, dimension: int, size: int, step: int
+) -> Tensor:
+    """Each element's gradient is the sum over all the windows that contain it."""
     if not self_shape:
         return aten.sum(grad)
     axis, rank = dimension % len(self_shape), len(self_shape)
@@ -259,7 +265,7 @@ def _folded(grad: Tensor, self_shape: Shape, dimension: int, size: int, step: in
 
 @aten_view(
     "unfold(Tensor(a) self, int dimension, int size, int step) -> Tensor(a)",
-    grad={"self": _folded},
+    grad={"self": _unfold_gradient},
 )
 def unfold(self: TensorDescriptor, dimension: int, size: int, step: int) -> Window:
     """Axis `dimension` counts the windows, and a new last axis runs along each."""

@@ -1,7 +1,6 @@
 """Views that reorder, add or stretch axes. Each rule is arithmetic on lengths and strides."""
 
 from functools import partial
-from typing import Any
 
 from opkit.core.conditions import known, require, wrap_axes, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
@@ -9,8 +8,9 @@ from opkit.core.dims import Dim, select
 from opkit.core.errors import DTypeError, InvalidValueError, ShapeError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.kernels import view
-from opkit.kernels.aten import aten, library
+from opkit.kernels.aten import library
 from opkit.kernels.patterns.view import Window
+from opkit.kernels.typed import aten
 
 aten_view = partial(view, library, copy=True)  # each has its `_copy` operator too
 
@@ -22,12 +22,12 @@ def alias(self: TensorDescriptor) -> Window:
     return Window(self.lens, self.strides)
 
 
-def _unpermuted(grad: Tensor, dims: list[int]) -> Any:
+def _permute_gradient(grad: Tensor, dims: list[int]) -> Tensor:
     axes = wrap_axes(dims, grad.ndim)
     return aten.permute(grad, [axes.index(axis) for axis in range(grad.ndim)])
 
 
-@aten_view("permute(Tensor(a) self, int[] dims) -> Tensor(a)", grad={"self": _unpermuted})
+@aten_view("permute(Tensor(a) self, int[] dims) -> Tensor(a)", grad={"self": _permute_gradient})
 def permute(self: TensorDescriptor, dims: list[int]) -> Window:
     if len(dims) != len(self.lens):
         raise ShapeError(f"'dims' must name each of the {len(self.lens)} axes once, found {dims}.")

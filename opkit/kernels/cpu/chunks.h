@@ -1,12 +1,13 @@
-// Runs: stretches of a tensor along one axis, brought into the form that vector loops want.
+// A chunk is a number of consecutive elements along one axis of a tensor. This header reads and
+// writes chunks in the form that a vectorized loop needs.
 //
-// A kernel computes on dense arrays of one type, T. A run that is such an array already is used
+// A kernel computes on dense arrays of one type, T. A chunk that is such an array already is used
 // in place. Any other stride or dtype goes by way of a buffer that stays in the first-level cache.
 // So strides and dtypes are run-time values, and one compiled kernel serves many of each.
 
 #include "cpu/hints.h"
 
-constexpr int run_length = 1024;  // the most elements in a run
+constexpr int chunk_length = 1024;  // the most elements in a chunk
 
 // Some of the axes of a few tensors, as rows.py packs them. The innermost axis is the first.
 template <int operands> struct Axes {
@@ -15,7 +16,7 @@ template <int operands> struct Axes {
 
   struct Place {
     int64 offset[operands];  // in elements
-    int64 room;              // how many elements the run has from here on
+    int64 room;              // how many elements the chunk has from here on
   };
 
   // Where element number `count` is. With one axis this takes no division.
@@ -30,7 +31,8 @@ template <int operands> struct Axes {
     return place;
   }
 
-  // With the innermost axis cut into tiles of `most` elements: where one is. `room` is its size.
+  // Where tile `number` is, when the innermost axis is cut into tiles of `most` elements. `room` is
+  // the size of that tile.
   Place tile(int64 number, int64 most) const {
     const int64 length = axis[0].length, each = (length + most - 1) / most;
     Place place = locate(rank == 1 ? number * most : number / each * length + number % each * most);
@@ -50,15 +52,16 @@ template <class T> constexpr Dtype dtype_of =
     : sizeof(T) == 4 ? Dtype::int32
                      : Dtype::int64;
 
-// Borrowed memory may hold any byte for True, which a C++ bool must not.
+// A bool as it is stored. In borrowed memory any nonzero byte means True, but a C++ bool may hold
+// only 0 or 1.
 struct Truth { ok::uint8 byte; };
 
 template <class To, class From> OK_INLINE void convert(From x, To& to) { to = ok::to<To>(x); }
 template <class To> OK_INLINE void convert(Truth x, To& to) { to = x.byte != 0; }
 template <class From> OK_INLINE void convert(From x, Truth& to) { to.byte = x != 0; }
 
-// Calls `use` with a value of the C++ type for `dtype`. Only what can go with T is compiled: the
-// narrower types of its own kind, and with `integers` the integers too.
+// Calls `use` with a value of the C++ type for `dtype`. To keep compiles short, only some types are
+// instantiated: T, the narrower floats if T is a float, and with `integers` the integers.
 template <class T, bool integers, class Use> OK_INLINE void with_type(Dtype dtype, Use use) {
   if (dtype == dtype_of<T>) return use(T());
   if constexpr (is_float<T>) {
@@ -83,7 +86,8 @@ template <class T, bool integers = dtype_of<T> == Dtype::int64> struct Source {
 
   bool is_dense(int64 step) const { return step == 1 && dtype == dtype_of<T>; }
 
-  // A run of n elements: the tensor's own memory if that will do, or else `buffer`, filled.
+  // Reads n elements. It returns the tensor's own memory if they are dense and of type T, and
+  // otherwise copies them into `buffer`.
   const T* read(int64 offset, int64 step, int64 n, T* buffer) const {
     if (is_dense(step)) return static_cast<const T*>(data) + offset;
     gather(*this, offset, step, n, buffer);
@@ -102,7 +106,7 @@ template <class T, bool integers = dtype_of<T> == Dtype::int64> struct Source {
   }
 };
 
-// A tensor that is written from T. A run is computed at `place`, and then handed to `write`.
+// A tensor that is written from T. A chunk is computed at `place`, and then handed to `write`.
 template <class T> struct Target {
   void* data;
   Dtype dtype;
