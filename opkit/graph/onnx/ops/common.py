@@ -1,4 +1,4 @@
-"""What the files of operators share: checks of operands, small tensors, and precision."""
+"""Helpers for the operators: checks of operands, small tensors, and precision."""
 
 import functools
 from collections.abc import Callable, Collection, Sequence
@@ -6,26 +6,13 @@ from typing import Concatenate, ParamSpec
 
 import numpy as np
 
-from opkit.core.conditions import (
-    known,
-    require,
-    require_same_shape,
-    wrap_axis,
-)
+from opkit.core.conditions import known, require, require_same_shape, wrap_axis
 from opkit.core.devices import META
-from opkit.core.dims import (
-    Dim,
-    Shape,
-)
+from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import DType, int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.fake_tensor import (
-    FakeTensor,
-    lengths,
-    numbers,
-    unknown_length,
-)
+from opkit.graph.ir.fake_tensor import FakeTensor, lengths, numbers, unknown_length
 from opkit.kernels.typed import aten
 
 Ints = Sequence[int] | None

@@ -77,10 +77,10 @@ def _reduced(
 def _aten_pool(
     pool: Callable[..., Tensor], x: Tensor, axes: list[WindowAxis], shape: Shape
 ) -> Tensor | None:
-    """Call `pool(images, size, stride, padding, dilation, ceil_mode)`, or give None if aten cannot
-    place its windows as ONNX does.
+    """The result of one of aten's 2-D pools, or None if that cannot have the same windows.
 
-    The far end needs no padding of its own, since a window that hangs over it is cut short.
+    The call is `pool(images, size, stride, padding, dilation, ceil_mode)`. The far end needs no
+    padding of its own, since a window that hangs over it is cut short.
     """
     if len(axes) > 2 or not all(0 <= axis.before <= axis.size // 2 for axis in axes):
         return None

@@ -137,9 +137,7 @@ def _nearest(x: Tensor, coordinate: Tensor, s: ResizeAxis, method: Interpolation
 
 
 def _filtered(x: Tensor, coordinate: Tensor, s: ResizeAxis, method: Interpolation) -> Tensor:
-    """A weighted sum of neighbouring pixels. With `antialias`, the filter widens as the axis
-    shrinks.
-    """
+    """A weighted sum of neighbours. With `antialias`, the filter widens as the axis shrinks."""
     shrink = min(s.scale, 1) if method.antialias else 1
     reach = math.ceil((1 if method.mode == "linear" else 2) / shrink)
     coordinate = coordinate.to(x.dtype)

@@ -20,12 +20,7 @@ from opkit.core.dims import (
 )
 from opkit.core.errors import InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.fake_tensor import (
-    FakeTensor,
-    numbers,
-    partial_elements,
-    unknown_length,
-)
+from opkit.graph.ir.fake_tensor import FakeTensor, numbers, partial_elements, unknown_length
 from opkit.graph.onnx.ops.common import (
     axis_of,
     known_ints,
