@@ -119,7 +119,7 @@ def standard_call(
     inputs = [f"x{place}" if is_given else "" for place, is_given in enumerate(given)]
     call = helper.make_node(schema.name, inputs, [f"y{place}" for place in range(outputs)])
     for name, value in attributes.items():
-        kind = onnx.AttributeProto.AttributeType.ValueType(schema.attributes[name].type.value)
+        kind = schema.attributes[name].type.value  # type: ignore[attr-defined]
         call.attribute.append(helper.make_attribute(name, value, attr_type=kind))
     return call
 
