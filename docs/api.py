@@ -120,8 +120,15 @@ def described(name, cls, listed, is_exported):
         if getattr(cls, protocol) is getattr(object, protocol, None):
             raise AttributeError(f"api.toml lists {protocol}, which {name} does not define")
     if issubclass(cls, enum.Enum):
-        members += [Item(each.name, f" = 0x{each:02x}", "") for each in cls]
+        members += [_enumerator(each) for each in cls]
     return Class(Item(name, form, summary(cls)), is_exported, members, protocols)
+
+
+def _enumerator(member):
+    """Its value is a number, or else says what it means."""
+    if isinstance(member, int):
+        return Item(member.name, f" = 0x{member:02x}", "")
+    return Item(member.name, "", f"{member.value.capitalize()}.")
 
 
 def bases(cls):

@@ -165,6 +165,6 @@ def _ask(op: Operator, entry: Entry, stack: Stack) -> Reasons:
     is_fallback = entry.kernel is definition_fallbacks.get(entry.key)  # the definition chose it
     for kernel in op.kernels if is_fallback else filter(None, [entry.kernel]):
         owner = getattr(kernel.function, "__self__", None)
-        if kernel.is_own and isinstance(owner, Explainer):
+        if kernel.is_derived and isinstance(owner, Explainer):
             return owner.explain(entry.key, stack)
     return Reasons()

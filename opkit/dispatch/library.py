@@ -87,16 +87,17 @@ class Library:
         A plain kernel is called with every argument of the schema, defaults filled in. A boxed
         one is called as `kernel(op, keys, stack)`. Both return what the operator returns.
         """
-        return self._impl(name, kernel, IMPLICIT if key is None else key, boxed, self._is_builtin)
+        return self._impl(name, kernel, IMPLICIT if key is None else key, boxed)
 
     def _impl(
-        self, name: str, kernel: Callable[..., Any], key: str, boxed: bool, is_own: bool
+        self, name: str, kernel: Callable[..., Any], key: str, boxed: bool, is_derived: bool = False
     ) -> Registration:
         full_name = self._qualified(parse_name(name))
         try:
-            record = replace(_kernel(kernel, key, boxed, ALIAS_KEYS), is_own=is_own)
+            record = _kernel(kernel, key, boxed, ALIAS_KEYS)
         except OpkitError as error:
             raise error.within(full_name) from None
+        record = replace(record, is_builtin=self._is_builtin, is_derived=is_derived)
         with self._changing():
             undo = registry.add_kernel(full_name, record)
             return self._keep(f"{full_name} on {record.key}", undo)
@@ -236,7 +237,7 @@ def derive(
 
 def impl_derived(library: Library, op: Operator, kernel: BoxedKernel, key: str = IMPLICIT) -> None:
     """For the patterns and autograd: register a boxed kernel that comes from a definition."""
-    library._impl(op.name, kernel, key, True, is_own=True)
+    library._impl(op.name, kernel, key, True, is_derived=True)
 
 
 def attach(library: Library, what: str, add: Callable[[], registry.Undo]) -> Registration:

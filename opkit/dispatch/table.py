@@ -31,7 +31,13 @@ class Kernel:
     boxed: bool
     site: Site
     signature: Signature | None = None  # of a plain kernel, where Python can tell it
-    is_own: bool = False  # whether it is one of opkit's, or was derived from a definition
+    is_builtin: bool = False  # whether one of opkit's own libraries registered it
+    is_derived: bool = False  # whether a pattern made it from a definition
+
+    @property
+    def is_own(self) -> bool:
+        """Whether opkit wrote it, and so knows what it does."""
+        return self.is_builtin or self.is_derived
 
     @property
     def name(self) -> str:

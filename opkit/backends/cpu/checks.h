@@ -59,17 +59,20 @@ template <class Test> OK_INLINE const Region* find(Test test) {
 static const Region* find_stray(int64 base, int64 address, int64 size) {
   if (auto* own = find([&](auto& r) { return holds(r, base, 1); })) fail(out_of_bounds, own);
   if (auto* other = find([&](auto& r) { return holds(r, address, size); })) return other;
-  const auto* near = find([&](auto& r) { return address >= r.start && address - r.start < r.size + padding; });
+  const auto* near =
+      find([&](auto& r) { return address >= r.start && address - r.start < r.size + padding; });
   if (near && !state.has_heap) fail(out_of_bounds, near);
   if (state.has_heap || (frame() < address && address + size <= stack_top)) return nullptr;
-  near = find([&](auto& r) { return r.start - 4096 <= address && address < r.start + r.size + 4096; });
+  near =
+      find([&](auto& r) { return r.start - 4096 <= address && address < r.start + r.size + 4096; });
   near ? fail(out_of_bounds, near) : fail(wild);
 }
 
 // Ranges run one after another here, but at once in the pool. Two that only write the same byte
 // are let pass, since they often write the same value.
 static void note_access(const Region& region, int64 address, int64 size, bool is_write) {
-  for (uint8 *byte = region.shadow + (address - region.start), *end = byte + size; byte < end; ++byte) {
+  for (uint8 *byte = region.shadow + (address - region.start), *end = byte + size; byte < end;
+       ++byte) {
     const int reader = *byte >> 4, writer = *byte & 15, other = is_write ? reader : writer;
     if (other && other != state.range) fail(race, &region);
     *byte = is_write ? reader << 4 | state.range : (reader ? reader : state.range) << 4 | writer;
@@ -80,7 +83,8 @@ static void note_access(const Region& region, int64 address, int64 size, bool is
 // still turns: the one in the shallowest call, and there the one that closes last.
 static void look_at_the_clock() {
   if (!outermost.turns && clock() < deadline) return void(turns = 0);
-  const bool is_outer = depth < outermost.depth || (depth == outermost.depth && state.site > outermost.site);
+  const bool is_outer =
+      depth < outermost.depth || (depth == outermost.depth && state.site > outermost.site);
   if (!outermost.turns || is_outer) outermost.depth = depth, outermost.site = state.site;
   if (++outermost.turns == turns_to_find_the_loop) state.site = outermost.site, fail(timeout);
 }
@@ -93,18 +97,21 @@ OK_HOOK void opkit_at(int64 site) {
 
 OK_HOOK void opkit_access(int64 site, const void* base_pointer, const void* pointer, int64 size,
                           int64 align, int64 is_write) {
-  const int64 base = reinterpret_cast<int64>(base_pointer), address = reinterpret_cast<int64>(pointer);
+  const int64 base = reinterpret_cast<int64>(base_pointer),
+              address = reinterpret_cast<int64>(pointer);
   if (site) state.site = site;
   if (size == 0) return;
   state.address = address, state.is_write = is_write;
-  const Region* region = find([&](auto& r) { return holds(r, address, size) && holds(r, base, 0); });
+  const Region* region =
+      find([&](auto& r) { return holds(r, address, size) && holds(r, base, 0); });
   if (!region) region = find_stray(base, address, size);
   if (region && address & (align - 1)) fail(misaligned, region);
   if (region && region->shadow && state.finds_races) note_access(*region, address, size, is_write);
 }
 
 OK_HOOK void opkit_variable(int64 id, const void* start, int64 size, uint8* shadow) {
-  if (variable_count && variables[variable_count - 1].start == reinterpret_cast<int64>(start)) return;
+  if (variable_count && variables[variable_count - 1].start == reinterpret_cast<int64>(start))
+    return;
   if (variable_count == most_variables) fail(stack);
   variables[variable_count++] = {reinterpret_cast<int64>(start), size, id, shadow};
   for (int64 k = 0; shadow && state.range == 1 && k < size; ++k) shadow[k] = 0;

@@ -64,7 +64,7 @@ class Kernel:
             raise ArgumentError(f"{self.name}: 'count' must be an int, 0 or more; found {found}.")
         if not isinstance(cost, int | float) or not 0 < cost < 2**32:
             raise InvalidValueError(f"{self.name}: 'cost' must be above 0, found {cost!r}.")
-        return _UserLaunch(self, int(count), arguments, cost)
+        return FittedLaunch(self, int(count), arguments, cost)
 
     def _compiled(self) -> Program:
         program = compile_kernel(self.source, self.name, self._is_users)
@@ -146,7 +146,7 @@ def _ints(parameter: Parameter, value: object) -> "array.array[int]":
     return array.array("q", [int(as_number(item, number)) for number in value])
 
 
-class _UserLaunch:
+class FittedLaunch:
     """What `Kernel.fit` returns: a schedule of one launch, and checks of the tensors it gets."""
 
     def __init__(
@@ -159,19 +159,19 @@ class _UserLaunch:
             self._schedule.operand(each) if isinstance(each, TensorDescriptor) else each
             for each in arguments
         ]
-        self._launch = CpuLaunch(kernel.name, tuple(values), kernel, count, cost)
-        self._schedule.add(self._launch)
+        self.launch = CpuLaunch(kernel.name, tuple(values), kernel, count, cost)
+        self._schedule.add(self.launch)
 
     @cached_property
     def _pointers(self) -> list[Parameter]:
         """The parameter that each tensor is passed to."""
-        program = self._launch.kernel._compiled()
-        self._launch.packed(program)  # for its checks
-        pairs = zip(program.parameters, self._launch.arguments, strict=True)
+        program = self.launch.kernel._compiled()
+        self.launch.packed(program)  # for its checks
+        pairs = zip(program.parameters, self.launch.arguments, strict=True)
         return [parameter for parameter, value in pairs if isinstance(value, Buffer)]
 
     def __call__(self, *tensors: Tensor) -> None:
-        launch, operands = self._launch, self._checked(tensors)
+        launch, operands = self.launch, self._checked(tensors)
         try:
             if checked.local.timeout is None:
                 self._schedule.run([*tensors])

@@ -118,7 +118,8 @@ static void on_crash(int signal, void* info, void* context) {
 }
 
 static const char* describe_crash(int signal) {
-  if (signal == SIGFPE) return "crash: the kernel divides an integer by zero, or overflows in dividing.";
+  if (signal == SIGFPE)
+    return "crash: the kernel divides an integer by zero, or overflows in dividing.";
   if (signal == SIGSEGV || signal == SIGBUS) {
     return "crash: the kernel uses a bad address, or overflows its stack.";
   }

@@ -25,7 +25,8 @@ template <class Op> OK_INLINE void finish(Partial all, Out* out, Second* second,
 // leaves its part in `scratch`, and a second launch joins them. Unlike atomicAdd, that gives the
 // same bits on every run.
 extern "C" __global__ void reduce(const In* input, Out* out, Second* second, long long* scratch,
-                                ok::Iterator<2> rows, ok::Iterator<2> along, bool along_x, double option) {
+                                  ok::Iterator<2> rows, ok::Iterator<2> along, bool along_x,
+                                  double option) {
   const ok::ReduceConfig config = {along_x};
   const bool has_row = config.row() < rows.count;  // even without, it must reach the barriers
   const auto row = rows.at(has_row ? config.row() : 0);
@@ -55,7 +56,8 @@ extern "C" __global__ void reduce_parts(const long long* scratch, Out* out, Seco
   const ok::ReduceConfig config = {true};
   const Partial* row = reinterpret_cast<const Partial*>(scratch) + config.row() * parts;
   Partial mine = Op::start();
-  for (Index i = config.thread_in_row(); i < parts; i += config.threads_per_row()) mine = Op::join(mine, row[i]);
+  for (Index i = config.thread_in_row(); i < parts; i += config.threads_per_row())
+    mine = Op::join(mine, row[i]);
   mine = config.join<Op>(mine);
   const Index place = rows.at(config.row())[1];
   if (config.thread_in_row() == 0) finish<Op>(mine, out + place, second + place, count, option);

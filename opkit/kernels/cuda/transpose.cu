@@ -8,8 +8,9 @@
 constexpr int side = 32;
 
 // The source is dense along a row, and the target along a column. `planes` has the other axes.
-extern "C" __global__ void transpose(Out* target, const In* source, ok::Iterator<2> planes, Index rows,
-                                     Index columns, Index row_stride, Index column_stride) {
+extern "C" __global__ void transpose(Out* target, const In* source, ok::Iterator<2> planes,
+                                     Index rows, Index columns, Index row_stride,
+                                     Index column_stride) {
   // With one more in each row, the elements of a column lie in different banks.
   __shared__ In tile[side][side + 1];
   const Index across = (columns + side - 1) / side, down = (rows + side - 1) / side;

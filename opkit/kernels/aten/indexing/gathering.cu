@@ -6,8 +6,8 @@
 
 // Operands: the output, the index, and the source with a stride of 0 on the axis that is indexed.
 // `stride` is its true stride there. Every index has been checked by now.
-extern "C" __global__ void gather(T* out, const Position* index, const T* source, ok::Iterator<3> iterator,
-                                  Index stride) {
+extern "C" __global__ void gather(T* out, const Position* index, const T* source,
+                                  ok::Iterator<3> iterator, Index stride) {
   const Index i = ok::thread_number();
   if (i >= iterator.count) return;
   const auto at = iterator.at(i);

@@ -26,6 +26,7 @@ from opkit.kernels.aten.indexing.gathering import (
 )
 from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu.copy import OF_SIZE
+from opkit.kernels.patterns.gradients import wide
 
 
 def _selected_shape(self: TensorDescriptor, dim: int, index: TensorDescriptor) -> Shape:
@@ -111,7 +112,7 @@ def _embedding_gradient(
         counts = aten.zeros(weight_shape[:1], dtype=int64, device=grad.device)
         one = aten.ones([], dtype=int64, device=grad.device)
         counts = aten.index_put(counts, [indices], one, True)
-        grad = aten.div(grad, aten.unsqueeze(aten.index(counts, [indices]), -1))
+        grad = aten.div(wide(grad), aten.unsqueeze(aten.index(counts, [indices]), -1))
     grad = aten.where(aten.unsqueeze(indices == padding_idx, -1), zeros((), grad), grad)
     return aten.index_put(zeros(weight_shape, grad), [indices], grad, True)
 

@@ -17,10 +17,12 @@ from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
-from opkit.core.dtypes import FLOATS, Array, float64
+from opkit.core.dtypes import FLOATS, Array
 from opkit.core.errors import UnsupportedError
+from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
+from opkit.kernels.aten.reduce.reductions import total
 from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu import rows
 from opkit.kernels.cuda import launch as cuda
@@ -44,7 +46,7 @@ def _shifted(array: Array, dim: int) -> Any:
 
 
 def _total(array: Array, dim: int) -> Any:
-    return array.sum(dim, float64, keepdims=True).astype(array.dtype)
+    return total(array, reduced_axes(dim, array.ndim))
 
 
 def _cycles(over: TensorIterator) -> float:
@@ -80,18 +82,24 @@ def _on_cuda(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: B
     )
 
 
+def _softmax_gradient(grad: Tensor, result: Tensor, dim: int) -> Any:
+    """Once rounded, the weights do not quite add up to 1, which the subtraction magnifies."""
+    average = aten.sum(grad * result, [dim], True) / aten.sum(result, [dim], True)
+    return result * (grad - average)
+
+
 @general(
     library,
     f"_softmax{_ARGUMENTS}",
     same(FLOATS),
     _shape,
-    grad={"self": lambda grad, result, dim: result * (grad - aten.sum(grad * result, [dim], True))},
+    grad={"self": _softmax_gradient},
     cuda=partial(_on_cuda, False),
     optimized=partial(_on_cpu, False),
 )
 def softmax(self: Array, dim: int) -> Any:
     weights = np.exp(_shifted(self, dim))
-    return weights / _total(weights, dim)
+    return weights / _total(weights, dim).astype(self.dtype)
 
 
 @general(
@@ -108,5 +116,5 @@ def log_softmax(self: Array, dim: int) -> Any:
     # The largest weight is 1, and adding it would round the others away: log(1 + 1e-9) would be 0.
     is_top = shifted == 0
     ties = np.count_nonzero(is_top, dim, keepdims=True) - 1
-    others = (np.exp(shifted) - is_top).sum(dim, float64, keepdims=True) + ties
+    others = _total(np.exp(shifted) - is_top, dim) + ties
     return shifted - np.log1p(others).astype(self.dtype)

@@ -11,6 +11,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, known, pointwise, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.numbers import require_fits
+from opkit.kernels.patterns.gradients import as_stored
 
 
 # Of 0 and -0 these keep the first. Which one np.maximum keeps depends on the processor.
@@ -101,7 +102,7 @@ pointwise(
     c=_clamp_in_c,
     check=_check_bounds,
     out_dtype="exact",
-    grad={"self": _inside_gradient},
+    grad=as_stored(self=_inside_gradient),
 )
 pointwise(
     library,
@@ -110,7 +111,7 @@ pointwise(
     numpy=_clamp,
     c=_clamp_in_c,
     out="Tensor_out",
-    grad={"self": _inside_gradient, "min": _min_gradient, "max": _max_gradient},
+    grad=as_stored(self=_inside_gradient, min=_min_gradient, max=_max_gradient),
 )
 
 
