@@ -293,6 +293,16 @@ def test_what_did_not_run_is_named_in_the_first_line(lib, monkeypatch):
     assert "the optimized kernel (there is no compiler)" in first_line(check_op(op.default, **F32))
 
 
+def test_the_report_says_how_far_sizes_went_when_time_ran_out(lib, monkeypatch):
+    op = rowsum(lib, cuda=cuda_rows(0)).default
+    topic, options = "larger sizes in the CUDA kernel", {"examples": [np.ones((2, 3), "f")], **F32}
+    assert topic not in check_op(op, **options).unchecked
+    monkeypatch.setattr(size_checks, "_SECONDS", 0)
+    assert check_op(op, **options).unchecked[topic] == (
+        "an axis stopped growing at (2, 1028): a larger call would take over a second"
+    )
+
+
 def test_a_kernel_that_declines_every_call_is_named(lib):
     report = check_op(rowsum(lib, optimized=cpp_rows(1, lambda x: x.lens == (77, 5))), **F32)
     assert report.not_run == ("the optimized kernel", "the C++ function rows")

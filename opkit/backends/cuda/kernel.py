@@ -2,7 +2,9 @@
 
 import functools
 import math
-from collections.abc import Sequence
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -23,6 +25,28 @@ Size: TypeAlias = SupportsIndex | Sequence[SupportsIndex]  # so that a tensor's 
 MOST_BLOCKS = (2**31 - 1, 65535, 65535)
 MOST_THREADS = (1024, 1024, 64)
 MOST_SHARED_BYTES = 48 * 1024  # what every GPU gives a block without being asked for more
+
+
+class BlockSizeError(InvalidValueError):
+    """A launch asks for a block that CUDA does not allow."""
+
+
+class _Hooks(threading.local):
+    after_launch: tuple[Callable[["Kernel"], None], ...] = ()
+
+
+_hooks = _Hooks()
+
+
+@contextmanager
+def launch_hook(hook: Callable[["Kernel"], None]) -> Iterator[None]:
+    """Inside the block, `hook` is called with each kernel that this thread has run."""
+    outer = _hooks.after_launch
+    _hooks.after_launch = (*outer, hook)
+    try:
+        yield
+    finally:
+        _hooks.after_launch = outer
 
 
 class Kernel:
@@ -56,6 +80,8 @@ class Kernel:
         program, launch = self._prepare(device, grid, block, arguments, shared_bytes, timeout)
         if 0 not in launch.grid + launch.block:  # CuPy would make that a 1, and run the kernel
             driver(device).launch(program, launch)
+            for hook in _hooks.after_launch:
+                hook(self)
 
     def profile(
         self, grid: Size, block: Size, *arguments: Any, shared_bytes: int = 0, timeout: float = 10.0
@@ -141,14 +167,15 @@ def _dim3(label: str, size: Any, limits: Dim3) -> Dim3:
     x, y, z = (*map(int, sizes), 1, 1)[:3]
     for axis, length, limit in zip("xyz", (x, y, z), limits, strict=True):
         if not 0 <= length <= limit:
-            raise InvalidValueError(f"{label}.{axis} must be from 0 to {limit}, found {length}.")
+            error = BlockSizeError if label == "block" else InvalidValueError
+            raise error(f"{label}.{axis} must be from 0 to {limit}, found {length}.")
     return x, y, z
 
 
 def _block(size: Size, program: Program) -> Dim3:
     block = _dim3("block", size, MOST_THREADS)
     if math.prod(block) > program.most_threads:
-        raise InvalidValueError(
+        raise BlockSizeError(
             f"a block of this kernel has {program.most_threads} threads at most, found "
             f"{math.prod(block)}.\nUse smaller blocks, and more of them."
         )

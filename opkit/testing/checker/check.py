@@ -14,7 +14,7 @@ from opkit.core.devices import as_device
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.kernels.libraries import current_library, kernel_library
 from opkit.testing.checker.cases import Case
-from opkit.testing.checker.coverage import launches_watched
+from opkit.testing.checker.coverage import cpu_launches_watched
 from opkit.testing.checker.overload_check import OverloadCheck
 from opkit.testing.checker.randomness import random_state_kept
 from opkit.testing.checker.report import CheckError, CheckReport
@@ -72,7 +72,7 @@ def check_op(
     failure = None
     with warnings.catch_warnings(), np.errstate(all="ignore"), kernel_library("portable"):
         warnings.simplefilter("ignore")  # awkward inputs are bound to overflow
-        with random_state_kept(options.seed), launches_watched(), _cpp_checked():
+        with random_state_kept(options.seed), cpu_launches_watched(), _cpp_checked():
             for subject, example in plan:
                 check = OverloadCheck(subject, options, example, reference, may_compile)
                 try:

@@ -7,15 +7,15 @@ kernels show in a trace. A `Kernel` that plain Python code launches is watched a
 import functools
 import inspect
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CellType, CodeType, FunctionType, MethodType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from unittest.mock import patch
 
 from opkit import cpu, cuda
 from opkit.backends.cpu.kernel import FittedLaunch
-from opkit.backends.cuda.kernel import Size
+from opkit.backends.cuda.kernel import launch_hook
 from opkit.core.keys import BACKEND_KEYS
 from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
@@ -195,7 +195,12 @@ class Watcher:
     def watch(self) -> Iterator[set[Kernel]]:
         """The set is filled when the block ends."""
         ran: set[Kernel] = set()
-        with trace() as calls:
+
+        def on_cuda(kernel: cuda.Kernel) -> None:
+            if kernel not in built_in_cuda_kernels.values():
+                ran.add(_native(kernel))
+
+        with trace() as calls, launch_hook(on_cuda):
             outer, _launched.kernels = _launched.kernels, ran
             try:
                 yield ran
@@ -226,28 +231,14 @@ _launched = _Launched()
 
 
 @contextmanager
-def launches_watched() -> Iterator[None]:
-    """Inside the block, a `Watcher` also sees the launches of the user's own `Kernel`s."""
-    launch_cuda, launch_cpu = cuda.Kernel.launch, FittedLaunch.__call__
-
-    def on_cuda(kernel: cuda.Kernel, grid: Size, *arguments: Any, **options: Any) -> None:
-        launch_cuda(kernel, grid, *arguments, **options)
-        sizes = grid if isinstance(grid, Sequence) else (grid,)
-        if (
-            _launched.kernels is not None
-            and 0 not in sizes
-            and kernel not in built_in_cuda_kernels.values()
-        ):
-            _launched.kernels.add(_native(kernel))
+def cpu_launches_watched() -> Iterator[None]:
+    """Inside the block, a `Watcher` also sees the launches of `cpu.Kernel`s, which have no hook."""
+    launch = FittedLaunch.__call__
 
     def on_cpu(fitted: FittedLaunch, *tensors: Tensor) -> None:
-        launch_cpu(fitted, *tensors)
+        launch(fitted, *tensors)
         if _launched.kernels is not None and fitted.launch.count:
             _launched.kernels.add(_native(fitted.launch.kernel))
 
-    with (
-        _watching,
-        patch.object(cuda.Kernel, "launch", on_cuda),
-        patch.object(FittedLaunch, "__call__", on_cpu),
-    ):
+    with _watching, patch.object(FittedLaunch, "__call__", on_cpu):
         yield

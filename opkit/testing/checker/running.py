@@ -1,7 +1,6 @@
 """Running one case under watch: what it returned or raised, and what it did to memory."""
 
 import dis
-import re
 import time
 import traceback
 from dataclasses import dataclass, field
@@ -12,6 +11,7 @@ import numpy as np
 
 from opkit.backends import parameters
 from opkit.backends.cpu.cache import working_compiler
+from opkit.backends.cuda.kernel import BlockSizeError
 from opkit.backends.faults import KernelFault
 from opkit.core.dtypes import Array
 from opkit.core.errors import (
@@ -20,7 +20,6 @@ from opkit.core.errors import (
     DeviceError,
     ErrorCode,
     ExportError,
-    InvalidValueError,
     OpkitError,
 )
 from opkit.core.tensor import Tensor, untracked
@@ -33,7 +32,6 @@ from opkit.testing.checker.subjects import Subject
 from opkit.testing.guarded import guarded_memory
 
 FILL = 65  # the byte in new memory, and the number in `out`, before a call
-_BLOCK_TOO_LARGE = re.compile(r": (block\.[xyz] must be from|a block of this kernel has)")
 
 
 class Operand(NamedTuple):
@@ -158,7 +156,7 @@ def fault_in(error: BaseException | None) -> OpkitError | None:
         # That a device lacks its compiler, or cannot share memory, is not the kernel's doing.
         is_sharing = _frames(error)[-1].f_code is Tensor.__dlpack_device__.__code__
         return None if is_sharing or error.code == ErrorCode.NotSupported else error
-    if isinstance(error, InvalidValueError) and _BLOCK_TOO_LARGE.search(str(error)):
+    if isinstance(error, BlockSizeError):
         return error  # the launch was not written for more than one block
     cause = fault_in(error.__cause__ or error.__context__)
     return None if isinstance(cause, DeviceError) else cause

@@ -136,14 +136,24 @@ def _climb(trial: Trial, start: Case, resize: Resize, ladder: Ladder, laws: Laws
         if rung >= _ALWAYS:
             trial.checked["long axes"] = None
         results = trial.run(reached).arrays
-        if len(results) > _MOST_RESULTS or sum(array.size for array in results) > FULL.most:
+        if rung == ladder.rungs[-1]:
             return
-        if rung < ladder.rungs[-1] and (rung >= _ALWAYS or reached.size > 4 * _ALWAYS):
+        if len(results) > _MOST_RESULTS or sum(array.size for array in results) > FULL.most:
+            _note_stop(trial, reached, "the results would grow too large")
+            return
+        if rung >= _ALWAYS or reached.size > 4 * _ALWAYS:
             seconds = _seconds(trial, reached, Trial.run)
             growth, before = min(max(4, seconds / before), 16), seconds
             # The first run may have waited for a compiler.
             if seconds * growth > _SECONDS < _seconds(trial, reached, Trial.rerun) * growth:
+                _note_stop(trial, reached, "a larger call would take over a second")
                 return
+
+
+def _note_stop(trial: Trial, largest: Case, why: str) -> None:
+    """Tell the report how far an axis grew, since it stopped before the usual length."""
+    topic = f"larger sizes in the {trial.kind} kernel"
+    trial.unchecked.setdefault(topic, f"an axis stopped growing at {_shapes(largest)}: {why}")
 
 
 def _tries(
