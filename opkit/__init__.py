@@ -55,9 +55,7 @@ from opkit.transforms.autograd.grad_mode import enable_grad, no_grad
 from opkit.transforms.autograd.gradcheck import gradcheck
 from opkit.transforms.autograd.kernels import register_gradient
 from opkit.transforms.autograd.nodes import AutogradError
-from opkit.transforms.flops import FlopCounterMode
-from opkit.transforms.logger import LoggingMode
-from opkit.transforms.modes import DispatchMode
+from opkit.transforms.modes import DispatchMode, FlopCounterMode, LoggingMode
 
 __version__ = "0.1.0"
 __all__ = [

@@ -1,1 +1,1 @@
-"""What rides on dispatch keys: autograd, autocast and modes."""
+"""Autograd, autocast and dispatch modes, each of which is a set of kernels on dispatch keys."""

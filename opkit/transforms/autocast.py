@@ -6,7 +6,7 @@ Every tensor carries its Autocast key, and every thread excludes it. `autocast` 
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ContextDecorator, ExitStack
-from typing import Any
+from types import MethodType
 
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
@@ -18,9 +18,9 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.library import BuiltinLibrary
 from opkit.dispatch.local import masked_keys
-from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import on_tensors
 from opkit.dispatch.operator import Operator
+from opkit.kernels.typed import aten
 
 _DEFAULT_DTYPES = {"CPU": bfloat16, "CUDA": float16}
 
@@ -55,7 +55,7 @@ def autocast(device: str = "cpu", dtype: object = None, *, enabled: bool = True)
 
 
 class _Region(ContextDecorator):
-    """What it must undo is kept with the thread, so it can be entered again and again."""
+    """An autocast block. Its state is kept with the thread, so it can be nested and reused."""
 
     def __init__(self, backend: str, dtype: DType | None, enabled: bool) -> None:
         self.backend, self.dtype, self.enabled = backend, dtype, enabled
@@ -84,28 +84,28 @@ class Policies:
     def __init__(self, backend: str) -> None:
         self.backend = backend
 
-    def lower_precision(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+    def lower_precision(self, op: Operator, keys: KeySet, stack: Stack) -> object:
         """Products gain the most speed from 16 bits, and lose the least."""
         return self._call(op, keys, self._cast(stack, _chosen.dtypes[self.backend]))
 
-    def full_precision(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+    def full_precision(self, op: Operator, keys: KeySet, stack: Stack) -> object:
         """These need the range or the digits of float32."""
         return self._call(op, keys, self._cast(stack, float32))
 
-    def float32_result(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+    def float32_result(self, op: Operator, keys: KeySet, stack: Stack) -> object:
         """A reduction is asked for a float32 result, which spares a copy of its input."""
         place = op.binder.places["dtype"]
         if stack[place] is None and self._is_eligible(stack[0]):
             stack = [*stack[:place], float32, *stack[place + 1 :]]
         return self._call(op, keys, stack)
 
-    def promote(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+    def promote(self, op: Operator, keys: KeySet, stack: Stack) -> object:
         """These need one dtype, so all inputs get the widest."""
         narrow = _chosen.dtypes[self.backend]
         all_narrow = all(x.dtype == narrow for x in tensors_in(stack) if self._is_eligible(x))
         return self._call(op, keys, self._cast(stack, narrow if all_narrow else float32))
 
-    def preview(self, kernel: Any, op: Operator, stack: Stack) -> Any:
+    def preview(self, kernel: MethodType, op: Operator, stack: Stack) -> object:
         """For `explain`: the same policy, with nothing copied and nothing called."""
         return kernel.__func__(_DryRun(self.backend), op, KeySet(), stack)
 
@@ -113,34 +113,34 @@ class Policies:
         is_here = tensor.storage.device.key == self.backend
         return is_here and tensor.dtype in (float16, bfloat16, float32)
 
-    def _cast(self, stack: Stack, dtype: DType) -> Any:
-        def cast(tensor: Tensor) -> Any:
+    def _cast(self, stack: Stack, dtype: DType) -> Stack:
+        def cast(tensor: Tensor) -> Tensor:
             must = self._is_eligible(tensor) and tensor.dtype != dtype
             return self._convert(tensor, dtype) if must else tensor
 
-        return on_tensors(cast, stack)
+        return [on_tensors(cast, value) for value in stack]
 
-    def _convert(self, tensor: Tensor, dtype: DType) -> Any:
+    def _convert(self, tensor: Tensor, dtype: DType) -> Tensor:
         # An ordinary call, which autograd records: so gradients flow back through the cast.
-        return ops.aten._to_copy(tensor, dtype=dtype)
+        return aten._to_copy(tensor, dtype=dtype)
 
-    def _call(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
-        with _switched(self.backend, False):  # the choice stands for whatever this call calls
+    def _call(self, op: Operator, keys: KeySet, stack: Stack) -> object:
+        with _switched(self.backend, False):  # so that inner calls are not cast again
             return op.redispatch(keys.below(f"Autocast{self.backend}"), stack)
 
 
 class _DryRun(Policies):
-    def _convert(self, tensor: Tensor, dtype: DType) -> Any:
+    def _convert(self, tensor: Tensor, dtype: DType) -> Tensor:
         return Tensor(TensorDescriptor(dtype, tensor.shape), tensor.storage, 0, "static")
 
-    def _call(self, op: Operator, keys: KeySet, stack: Stack) -> Any:
+    def _call(self, op: Operator, keys: KeySet, stack: Stack) -> object:
         return stack
 
 
 _cpu, _cuda = Policies("CPU"), Policies("CUDA")
 # PyTorch's lists, for the operators of opkit and of ExecuTorch's portable library. As there, `out=`
 # and in-place overloads are left alone, since their dtype is given.
-POLICY_LISTS: list[tuple[str, Callable[..., Any], str]] = [
+POLICY_LISTS: list[tuple[str, Callable[[Operator, KeySet, Stack], object], str]] = [
     ("AutocastCPU", _cpu.lower_precision, "addmm bmm matmul mm"),
     (
         "AutocastCPU",

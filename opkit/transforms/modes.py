@@ -5,8 +5,10 @@ backward pass and factories, and it sees a catch-all operator as the calls that 
 """
 
 import threading
+from collections.abc import Callable
 from typing import Any, Self
 
+from opkit.core.dims import Dim, product
 from opkit.core.errors import ArgumentError
 from opkit.core.keys import AUTOCAST_KEYS, KeySet
 from opkit.core.tensor import Tensor
@@ -14,6 +16,7 @@ from opkit.dispatch.binding import Stack, unbox
 from opkit.dispatch.library import builtin
 from opkit.dispatch.local import exclude_keys, local
 from opkit.dispatch.operator import Operator
+from opkit.dispatch.tracing import summary
 
 _PYTHON = KeySet.of("Python")
 _ABOVE_PYTHON = ("ADInplaceOrView", "Autograd", *AUTOCAST_KEYS)
@@ -59,7 +62,7 @@ def _set_modes(modes: tuple[DispatchMode, ...]) -> None:
     state.included = state.included | _PYTHON if modes else state.included & ~_PYTHON
 
 
-def run_mode(op: Operator, keys: KeySet, stack: Stack) -> Any:
+def run_mode(op: Operator, keys: KeySet, stack: Stack) -> object:
     modes = _active.modes
     if not modes:  # the key was included by hand
         return op.redispatch(keys.below("Python"), stack)
@@ -74,7 +77,7 @@ def run_mode(op: Operator, keys: KeySet, stack: Stack) -> Any:
     return result
 
 
-def _check_result(mode: DispatchMode, op: Operator, result: Any) -> None:
+def _check_result(mode: DispatchMode, op: Operator, result: object) -> None:
     returns = op.schema.returns
     values = [result] if len(returns) == 1 else () if result is None else result
     tensor = Tensor if len(returns) == 1 else Tensor | None  # one of several may be masked
@@ -95,3 +98,81 @@ def _check_result(mode: DispatchMode, op: Operator, result: Any) -> None:
 
 
 builtin.fallback(run_mode, "Python")
+
+
+class LoggingMode(DispatchMode):
+    """Keeps a line of text for each call in `lines`. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self.lines: list[str] = []
+
+    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        defaults = {argument.name: summary(argument.default) for argument in op.schema.arguments}
+        keywords = {name: summary(value) for name, value in kwargs.items()}
+        changed = [f"{name}={text}" for name, text in keywords.items() if text != defaults[name]]
+        call = f"{op.name}({', '.join([*map(summary, args), *changed])})"
+        try:
+            result = op(*args, **kwargs)
+        except Exception as error:
+            self.lines.append(f"{call} raised {type(error).__name__}")
+            raise
+        self.lines.append(f"{call} -> {summary(result)}")
+        return result
+
+    def __repr__(self) -> str:
+        return "\n".join(self.lines) or "no calls"
+
+
+def _product(left: Tensor, right: Tensor) -> Dim:
+    return 2 * left.descriptor.numel * right.shape[-1]
+
+
+def _convolution(input: Tensor, weight: Tensor, output: Tensor, transposed: bool) -> Dim:
+    """Every weight is used once at each position: the output's, or the input's if transposed."""
+    batch, _, *positions = (input if transposed else output).shape
+    return 2 * batch * product(positions) * weight.descriptor.numel
+
+
+def _convolution_backward(args: tuple[Any, ...], result: object) -> Dim:
+    output, input, weight, *_, transposed, _, groups, wanted = args
+    # PyTorch counts the weight's gradient as if there were one group.
+    count: int = wanted[0] + wanted[1] * groups
+    return count * _convolution(input, weight, output, transposed)
+
+
+_FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Dim]] = {
+    "aten::mm": lambda args, result: _product(args[0], args[1]),
+    "aten::bmm": lambda args, result: _product(args[0], args[1]),
+    "aten::addmm": lambda args, result: _product(args[1], args[2]),
+    "aten::addmm_": lambda args, result: _product(args[1], args[2]),
+    "aten::convolution": lambda args, result: _convolution(args[0], args[1], result, args[6]),
+    "aten::convolution_backward": _convolution_backward,
+}
+
+
+class FlopCounterMode(DispatchMode):
+    """Adds up the operations of each operator in `counts`, and of all in `total`.
+
+    As in `torch.utils.flop_counter`, only products and convolutions count, at 2 for each
+    multiply-add. It reads only shapes, so it works on "meta", and symbolic lengths give a formula.
+    """
+
+    def __init__(self) -> None:
+        self.counts: dict[str, Dim] = {}
+
+    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = op(*args, **kwargs)
+        name = op.schema.name
+        if name in _FORMULAS:
+            self.counts[name] = self.counts.get(name, 0) + _FORMULAS[name](args, result)
+        return result
+
+    @property
+    def total(self) -> Dim:
+        """The operations counted so far."""
+        return sum(self.counts.values())
+
+    def __repr__(self) -> str:
+        rows = [*self.counts.items(), ("total", self.total)]
+        width = max(len(name) for name, _ in rows)
+        return "\n".join(f"{name:{width}}  {count} FLOPs" for name, count in rows)

@@ -6,9 +6,9 @@ from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.nested import mapped
 from opkit.transforms.autograd.engine import reachable
-from opkit.transforms.autograd.formulas import OperatorNode, Saved
+from opkit.transforms.autograd.formulas import OperatorNode, SavedTensor
 from opkit.transforms.autograd.nodes import AccumulateGrad, Node
-from opkit.transforms.autograd.views import edge_of
+from opkit.transforms.autograd.views import gradient_edge
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw
@@ -89,7 +89,7 @@ def _lanes(shown: list[Node]) -> dict[Node, int]:
 def _leaves(names: Mapping[str, Tensor]) -> dict[Node, str]:
     if not isinstance(names, Mapping) or not all(isinstance(x, Tensor) for x in names.values()):
         raise ArgumentError("'names' must be a dict from each leaf's name to the tensor.")
-    edges = {name: edge_of(tensor) for name, tensor in names.items()}
+    edges = {name: gradient_edge(tensor) for name, tensor in names.items()}
     return {
         edge.node: f"{name}.grad" for name, edge in edges.items() if edge and not edge.node.edges
     }
@@ -119,7 +119,7 @@ def _saved(node: Node) -> tuple[str, bool]:
     for place, value in sorted(node.values.items()):
         items: list[object] = []
         mapped(items.append, value)
-        if tensors := [item for item in items if isinstance(item, Saved)]:
+        if tensors := [item for item in items if isinstance(item, SavedTensor)]:
             changed = any(each.data.storage.version != each.version for each in tensors)
             name = names[place] if place < len(names) else "result"
             parts.append(name + " (changed since)" * changed)

@@ -1,1 +1,1 @@
-"""Reverse-mode autograd. Read `nodes`, `kernels` and `engine` first; the rest serves those."""
+"""Reverse-mode autograd. Start with `nodes.py`, `kernels.py` and `engine.py`, in that order."""

@@ -15,17 +15,17 @@ from opkit.transforms.autograd.nodes import (
     AccumulateGrad,
     AutogradError,
     Node,
+    autograd_meta,
     edge_to,
-    history_of,
 )
-from opkit.transforms.autograd.views import edge_of
+from opkit.transforms.autograd.views import gradient_edge
 
 _AUTOGRAD = KeySet.of("Autograd")
 
 
 def requires_grad(self: Tensor) -> bool:
     """Whether operators record a gradient for this tensor."""
-    return edge_of(self) is not None
+    return gradient_edge(self) is not None
 
 
 def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
@@ -43,8 +43,8 @@ def requires_grad_(self: Tensor, requires_grad: bool = True) -> Tensor:
             f"only floating tensors can require a gradient, found {self.dtype}.\n"
             "Convert it with .to('float32')."
         )
-    elif requires_grad != (edge_of(self) is not None):
-        history, leaf = history_of(self), _accumulator(self)
+    elif requires_grad != (gradient_edge(self) is not None):
+        history, leaf = autograd_meta(self), _accumulator(self)
         leaf.is_open = requires_grad
         history.edge = edge_to(leaf, 0, self) if requires_grad else None
         history.base, history.follows_base = None, False  # a leaf has no history but its own
@@ -57,7 +57,7 @@ def set_requires_grad(self: Tensor, value: bool) -> None:
 
 def grad_fn(self: Tensor) -> Node | None:
     """The node that made this tensor; None for a leaf."""
-    edge = edge_of(self)
+    edge = gradient_edge(self)
     return None if edge is None or edge.node is self.autograd.accumulator else edge.node
 
 
@@ -113,17 +113,17 @@ def deep_copy(self: Tensor, memo: dict[int, object]) -> Tensor:
 
 
 def _accumulator(tensor: Tensor) -> AccumulateGrad:
-    history = history_of(tensor)
+    history = autograd_meta(tensor)
     history.accumulator = history.accumulator or AccumulateGrad()
     return history.accumulator
 
 
 def check_exportable(tensor: Tensor) -> None:
-    """What NumPy computes is not recorded, so its share of a gradient would go missing unseen.
+    """Refuse to hand a tensor to NumPy, where its gradient would be lost without notice.
 
     Kernels below autograd may take the array, since their operator is recorded as a whole.
     """
-    if recording.enabled and local.state.allowed & _AUTOGRAD and edge_of(tensor):
+    if recording.enabled and local.state.allowed & _AUTOGRAD and gradient_edge(tensor):
         raise AutogradError(
             "this tensor requires a gradient, which cannot flow through a NumPy array.\n"
             "Use .detach().numpy() for the values. If this is a catch-all kernel, write it over "

@@ -1,20 +1,21 @@
 """The backward pass: a loop over the nodes, newest first."""
 
 from collections.abc import Collection, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from opkit.core.conditions import known, require
 from opkit.core.dynamism import has_shape
 from opkit.core.errors import ArgumentError, InvalidValueError, ShapeError
 from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
-from opkit.dispatch.lookup import ops
 from opkit.kernels.patterns.gradients import wide
+from opkit.kernels.typed import aten
 from opkit.transforms.autograd.grad_mode import GradMode
 from opkit.transforms.autograd.nodes import AccumulateGrad, AutogradError, Edge, Node
-from opkit.transforms.autograd.views import edge_of
+from opkit.transforms.autograd.views import gradient_edge
 
-aten = ops.aten
+Item = TypeVar("Item")
+
 _accumulating = new_lock()  # threads may share parameters
 
 
@@ -74,7 +75,7 @@ def grad(
 
 
 class _Sum(NamedTuple):
-    """The gradients that have come along one edge. In float16, 2048 + 1 would still be 2048."""
+    """The sum of an edge's gradients. It is kept in float32: in float16, 2048 + 1 is 2048."""
 
     total: Tensor
     edge: Edge
@@ -89,7 +90,7 @@ class _Sum(NamedTuple):
 def _run(
     nodes: list[Node], seeds: list[tuple[Edge, Tensor]], targets: Collection[Node]
 ) -> tuple[dict[Node, dict[int, Tensor]], list[Node]]:
-    """The gradients that reach `targets`, and the nodes that ran. Only those on the way do."""
+    """Run the nodes that lead to `targets`. Returns the targets' gradients, and those nodes."""
     needed = set(targets)
     for node in reversed(nodes):
         if any(edge and edge.node in needed for edge in node.edges):
@@ -118,6 +119,7 @@ def _run(
 
 
 def reachable(roots: Iterable[Node]) -> list[Node]:
+    """The roots and every node that they lead to, newest first."""
     seen = set(roots)
     unvisited = list(seen)
     while unvisited:
@@ -125,10 +127,10 @@ def reachable(roots: Iterable[Node]) -> list[Node]:
             if edge is not None and edge.node not in seen:
                 seen.add(edge.node)
                 unvisited.append(edge.node)
-    return sorted(seen, key=lambda node: node.time, reverse=True)
+    return sorted(seen, key=lambda node: node.sequence_nr, reverse=True)
 
 
-def fitted(gradient: Any, edge: Edge) -> Any:
+def validate_gradient(gradient: object, edge: Edge) -> Tensor:
     """A gradient in its tensor's shape, dtype and device. What was broadcast is summed."""
     if not isinstance(gradient, Tensor):
         raise ArgumentError(f"it must be a Tensor or None, found {type(gradient).__name__}.")
@@ -150,8 +152,8 @@ def fitted(gradient: Any, edge: Edge) -> Any:
     return aten._to_copy(gradient, dtype=dtype, device=edge.device)
 
 
-def _own_copy(gradient: Tensor, edge: Edge) -> Any:
-    """`.grad` is written later, so it shares no memory. Its axes lie in the order of the leaf's."""
+def _own_copy(gradient: Tensor, edge: Edge) -> Tensor:
+    """A copy with the leaf's axis order. `.grad` is added to in place, so it shares no memory."""
     if edge.descriptor.is_contiguous or edge.descriptor.overlaps_itself:
         return aten.clone(gradient, memory_format="contiguous")
     order = edge.descriptor.dim_order
@@ -189,13 +191,13 @@ def _seed(output: Tensor, gradient: Tensor | None, subject: str) -> tuple[Edge, 
         )
     if not has_shape(gradient, output.descriptor):
         raise ShapeError(f"{subject} has shape {output.shape}, but its gradient {gradient.shape}.")
-    return edge, fitted(gradient, edge)
+    return edge, validate_gradient(gradient, edge)
 
 
 def _edge(tensor: object, subject: str) -> Edge:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"{subject} must be a Tensor, found {type(tensor).__name__}.")
-    edge = edge_of(tensor)
+    edge = gradient_edge(tensor)
     if edge is None:
         raise AutogradError(
             f"{subject} does not require a gradient.\n"
@@ -204,7 +206,7 @@ def _edge(tensor: object, subject: str) -> Edge:
     return edge
 
 
-def _listed(value: Any, name: str) -> list[Any]:
+def _listed(value: Tensor | Sequence[Item], name: str) -> list[Tensor | Item]:
     if isinstance(value, Tensor):
         return [value]
     if not isinstance(value, list | tuple):

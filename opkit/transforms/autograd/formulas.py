@@ -1,29 +1,30 @@
-"""The node of an operator: its `grad=` formulas, and just the values that they ask for."""
+"""The node of an operator call: its `grad=` formulas, and the values that are saved for them."""
 
 import functools
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.binding import Stack
-from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import Path, located, mapped, on_tensors, part_at
 from opkit.dispatch.schema import Schema
 from opkit.dispatch.tracing import summary
 from opkit.kernels.patterns.definition import ByName
 from opkit.kernels.patterns.gradients import AsStored, wide
-from opkit.transforms.autograd.engine import fitted
+from opkit.kernels.typed import aten
+from opkit.transforms.autograd.engine import validate_gradient
 from opkit.transforms.autograd.grad_mode import recording
-from opkit.transforms.autograd.nodes import AutogradError, Edge, History, Node, edge_to
-from opkit.transforms.autograd.views import edge_of
+from opkit.transforms.autograd.nodes import AutogradError, AutogradMeta, Edge, Node, edge_to
+from opkit.transforms.autograd.views import gradient_edge
 
-# By the place of an argument. Each is called with the arguments, their shapes, result and grad,
-# and then with each result alone.
-Formulas: TypeAlias = Mapping[int, ByName[Any]]
+# Keyed by the position of an argument. A formula chooses its values from one list: the arguments,
+# their shapes, `result`, `grad`, and then each of several results.
+Formulas: TypeAlias = Mapping[int, ByName[object]]
+NO_FORMULA = "has no gradient formula"
 
 
 class Input(NamedTuple):
@@ -37,7 +38,7 @@ class Input(NamedTuple):
         return schema.arguments[place].name + "".join(f"[{index!r}]" for index in indices)
 
 
-class Saved:
+class SavedTensor:
     """A tensor that a formula will read, and the version that it must still have then."""
 
     __slots__ = ("data", "edge", "original", "output", "version")
@@ -47,13 +48,13 @@ class Saved:
         self.original = weakref.ref(tensor)  # a mode may know a tensor by its identity
         self.version = tensor.storage.version
         self.edge = edge
-        self.output = output  # a result's edge leads to the node that holds this: a cycle
+        self.output = output  # which result it is; keeping a result's edge would make a cycle
 
 
 def _widened(values: list[object], grad_place: int) -> list[object]:
     """A formula's values, with 16-bit floats in float32 if it reads a saved float.
 
-    One that does not only moves `grad` about or sums it, and kernels sum in float32 by themselves.
+    Any other formula only moves or sums `grad`, and kernels sum in float32 by themselves.
     """
     saved = located([value for place, value in enumerate(values) if place != grad_place])
     if not any(tensor.dtype in FLOATS for _, tensor in saved):
@@ -62,15 +63,15 @@ def _widened(values: list[object], grad_place: int) -> list[object]:
 
 
 class OperatorNode(Node):
-    """It is made before the call, since an in-place call overwrites what it has to save."""
+    """One recorded call. It is made before the call runs, which may overwrite what it saves."""
 
     def __init__(self, schema: Schema, formulas: Formulas | None, inputs: list[Input]) -> None:
         super().__init__([each.edge for each in inputs])
         self.schema = schema
         self.formulas = formulas
         self.inputs = inputs
-        self.values: dict[int, Any] = {}  # by place among the values that formulas choose from
-        self.outputs: Any = None  # the result, with a number for each tensor
+        self.values: dict[int, object] = {}  # saved, by position in the list of `Formulas`
+        self.outputs: object = None  # the result, with a number for each tensor
         self.holds_tensors = False
         self.asked = {
             place
@@ -92,10 +93,10 @@ class OperatorNode(Node):
             elif place < 2 * count:
                 self.values[place] = on_tensors(lambda tensor: tensor.shape, stack[place - count])
 
-    def save_result(self, result: Any) -> None:
+    def save_result(self, result: object) -> None:
         tensors: list[Tensor] = []
 
-        def number(item: Any) -> int | None:
+        def number(item: object) -> int | None:
             if not isinstance(item, Tensor):
                 return None
             tensors.append(item)
@@ -103,21 +104,21 @@ class OperatorNode(Node):
 
         self.outputs = mapped(number, result)
         if (place := 2 * len(self.schema.arguments)) in self.asked:
-            saved = (Saved(tensor, output=output) for output, tensor in enumerate(tensors))
+            saved = (SavedTensor(tensor, output=output) for output, tensor in enumerate(tensors))
             self.values[place] = on_tensors(lambda _: next(saved), result)
             self.holds_tensors = True
         for output, tensor in enumerate(tensors):
             if place + 2 + output in self.asked:
-                self.values[place + 2 + output] = Saved(tensor, output=output)
+                self.values[place + 2 + output] = SavedTensor(tensor, output=output)
                 self.holds_tensors = True
 
-    def _save(self, tensor: Tensor) -> Saved:
+    def _save(self, tensor: Tensor) -> SavedTensor:
         self.holds_tensors = True
-        return Saved(tensor, edge_of(tensor))
+        return SavedTensor(tensor, gradient_edge(tensor))
 
-    def _save_copy(self, tensor: Tensor) -> Saved:
+    def _save_copy(self, tensor: Tensor) -> SavedTensor:
         self.holds_tensors = True
-        return Saved(ops.aten.clone(tensor), edge_of(tensor))
+        return SavedTensor(aten.clone(tensor), gradient_edge(tensor))
 
     def release(self) -> None:
         if self.holds_tensors:
@@ -136,14 +137,14 @@ class OperatorNode(Node):
             for each, is_wanted in zip(self.inputs, wanted, strict=True)
         ]
 
-    def _apply(self, argument: Input, grads: dict[int, Tensor]) -> Any:
+    def _apply(self, argument: Input, grads: dict[int, Tensor]) -> object:
         if self.formulas == {}:
             return None
         formula = (self.formulas or {}).get(argument.path[0])
         if formula is None:
             raise self._no_formula(argument)
         count = len(self.schema.arguments)
-        values: list[Any] = [None] * (2 * count + 2 + len(self.schema.returns))
+        values: list[object] = [None] * (2 * count + 2 + len(self.schema.returns))
         for name, place in formula.places.items():
             if place == 2 * count + 1:
                 values[place] = mapped(grads.get, self.outputs)
@@ -156,12 +157,12 @@ class OperatorNode(Node):
         except OpkitError as error:
             raise error.within(self._subject(argument)) from None
 
-    def _widens(self, formula: ByName) -> bool:
-        """A user's formula gets tensors as they are: it may call a kernel that takes no others."""
+    def _widens(self, formula: ByName[object]) -> bool:
+        """Only aten's formulas are widened: a user's may call a kernel that takes just 16 bits."""
         return self.schema.name.startswith("aten::") and not isinstance(formula.function, AsStored)
 
-    def _unpack(self, name: str, saved: Any) -> Any:
-        if not isinstance(saved, Saved):
+    def _unpack(self, name: str, saved: object) -> object:
+        if not isinstance(saved, SavedTensor):
             return saved
         if saved.data.storage.version != saved.version:
             raise AutogradError(
@@ -177,12 +178,13 @@ class OperatorNode(Node):
         tensor = untracked(saved.data)
         is_output = saved.output is not None and tensor.dtype in FLOATS
         edge = edge_to(self, saved.output or 0, tensor) if is_output else saved.edge
-        tensor.autograd = History(edge)
+        tensor.autograd = AutogradMeta(edge)
         return tensor
 
-    def _part(self, argument: Input, found: Any) -> Any:
+    def _part(self, argument: Input, found: object) -> Tensor:
         """One tensor's gradient out of its argument's. None stands for zeros."""
-        edge: Any = argument.edge
+        edge = argument.edge
+        assert edge is not None  # or its gradient would not be wanted
         try:
             part = part_at(found, argument.path[1:])
         except LookupError:
@@ -192,9 +194,9 @@ class OperatorNode(Node):
             ) from None
         if part is None:
             lens, dtype = edge.descriptor.lens, edge.descriptor.dtype
-            part = ops.aten.zeros(lens, dtype=dtype, device=edge.device)
+            part = aten.zeros(lens, dtype=dtype, device=edge.device)
         try:
-            return fitted(part, edge)
+            return validate_gradient(part, edge)
         except OpkitError as error:
             raise error.within(self._subject(argument)) from None
 
@@ -204,7 +206,7 @@ class OperatorNode(Node):
     def _no_formula(self, argument: Input) -> AutogradError:
         name = self.schema.arguments[argument.path[0]].name
         return AutogradError(
-            f"{self.schema.full_name} has no gradient formula for '{name}'.\n"
+            f"{self.schema.full_name} {NO_FORMULA} for '{name}'.\n"
             "Add one with grad= in its definition or with ok.register_gradient, "
             "or .detach() that argument."
         )

@@ -37,17 +37,17 @@ class GradMode:
         if not callable(function):
             raise ArgumentError(f"{self!r} decorates a function, found {type(function).__name__}.")
 
-        def plain(*args: Any, **kwargs: Any) -> Any:
+        def plain(*args: object, **kwargs: object) -> object:
             with self:
                 return function(*args, **kwargs)
 
-        def generator(*args: Any, **kwargs: Any) -> Any:
+        def generator(*args: object, **kwargs: object) -> Generator[object, object, object]:
             return (yield from self._steps(function(*args, **kwargs)))
 
         is_generator = inspect.isgeneratorfunction(function)
         return cast(Function, functools.wraps(function)(generator if is_generator else plain))
 
-    def _steps(self, body: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+    def _steps(self, body: Generator[object, object, object]) -> Generator[object, object, object]:
         """A generator's body runs after the call returns, so each of its steps needs the block."""
         resume: Callable[[Any], Any] = body.send
         value = None
@@ -70,7 +70,7 @@ class GradMode:
 def no_grad() -> GradMode: ...
 @overload
 def no_grad(function: Function, /) -> Function: ...
-def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
+def no_grad(function: Function | None = None, /) -> GradMode | Function:
     """Record nothing in a `with` block, or in a function that this decorates."""
     return GradMode(False) if function is None else GradMode(False)(function)
 
@@ -79,6 +79,6 @@ def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
 def enable_grad() -> GradMode: ...
 @overload
 def enable_grad(function: Function, /) -> Function: ...
-def enable_grad(function: Callable[..., Any] | None = None, /) -> Any:
+def enable_grad(function: Function | None = None, /) -> GradMode | Function:
     """Record again inside `no_grad`."""
     return GradMode(True) if function is None else GradMode(True)(function)

@@ -1,7 +1,6 @@
-"""Holding gradients to finite differences."""
+"""`gradcheck`, which compares gradients with finite differences."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -9,8 +8,8 @@ from opkit.core.creation import tensor
 from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor, untracked
-from opkit.dispatch.lookup import ops
 from opkit.dispatch.nested import Path, located, on_tensors
+from opkit.kernels.typed import aten
 from opkit.transforms.autograd.attributes import requires_grad, requires_grad_
 from opkit.transforms.autograd.engine import grad
 from opkit.transforms.autograd.grad_mode import GradMode
@@ -18,8 +17,8 @@ from opkit.transforms.autograd.nodes import AutogradError
 
 
 def gradcheck(
-    function: Callable[..., Any],
-    inputs: Tensor | Sequence[Any],
+    function: Callable[..., object],
+    inputs: Tensor | Sequence[object],
     *,
     eps: float = 1e-6,
     atol: float = 1e-5,
@@ -62,7 +61,7 @@ def gradcheck(
     return True
 
 
-def _checked(arguments: Sequence[Any]) -> dict[Path, Tensor]:
+def _checked(arguments: Sequence[object]) -> dict[Path, Tensor]:
     checked = {path: x for path, x in located(arguments) if requires_grad(x)}
     if not checked:
         raise InvalidValueError("gradcheck: no input requires a gradient; use .requires_grad_().")
@@ -117,10 +116,10 @@ def _moved(x: Tensor, index: tuple[int, ...], step: float) -> Array:
     return values
 
 
-def _copy(x: Tensor) -> Any:
-    return ops.aten.clone(untracked(x))
+def _copy(x: Tensor) -> Tensor:
+    return aten.clone(untracked(x))
 
 
 def _leaf(x: Tensor, values: Array | None) -> Tensor:
     copy = _copy(x)
-    return requires_grad_(copy if values is None else ops.aten.copy_(copy, tensor(values)))
+    return requires_grad_(copy if values is None else aten.copy_(copy, tensor(values)))

@@ -11,9 +11,8 @@ from typing import NamedTuple
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ErrorCode, OpkitError
 from opkit.core.tensor import Tensor
-from opkit.transforms.autograd.grad_mode import recording
 
-_clock = itertools.count()
+_sequence = itertools.count()
 
 
 class AutogradError(OpkitError, RuntimeError):
@@ -23,7 +22,7 @@ class AutogradError(OpkitError, RuntimeError):
 
 
 class Edge(NamedTuple):
-    """Where a tensor's gradient goes: to one output of a node, in the tensor's own form."""
+    """Where a tensor's gradient goes: one output of a node, and the layout to give it in."""
 
     node: "Node"
     output: int
@@ -36,7 +35,7 @@ class Node:
 
     def __init__(self, edges: Sequence[Edge | None] = ()) -> None:
         self.edges = edges
-        self.time = next(_clock)  # later than that of every node that it leads to
+        self.sequence_nr = next(_sequence)  # greater than that of every node that it leads to
 
     def name(self) -> str:
         """Such as "MulBackward"."""
@@ -65,8 +64,8 @@ class AccumulateGrad(Node):
     is_open = True  # False once the leaf no longer requires a gradient
 
 
-class History:
-    """What autograd keeps in `Tensor.autograd`. Read `edge` through `views.edge_of`."""
+class AutogradMeta:
+    """What autograd keeps in `Tensor.autograd`. Read `edge` through `views.gradient_edge`."""
 
     __slots__ = ("accumulator", "base", "base_edge", "edge", "follows_base")
 
@@ -75,11 +74,11 @@ class History:
         self.accumulator: AccumulateGrad | None = None
         self.base: Tensor | None = None  # of a view: the tensor that owns the memory
         self.base_edge: Edge | None = None  # the base's edge when this one was worked out
-        self.follows_base = False  # a view made under no_grad does not
+        self.follows_base = False  # whether it shares the base's history: not under no_grad
 
     @property
     def is_idle(self) -> bool:
-        """Whether it only ties a view to a base, and neither has anything to do with gradients."""
+        """Whether neither the tensor nor its base can require a gradient."""
         return self.edge is None and (self.base is None or self.base.autograd is None)
 
     def __reduce__(self) -> tuple[object, tuple[object, ...]]:
@@ -88,34 +87,21 @@ class History:
         return _leaf_history, (form, self.accumulator and self.accumulator.grad)
 
 
-def _leaf_history(form: tuple[TensorDescriptor, str] | None, grad: Tensor | None) -> History:
-    history = History()
+def _leaf_history(form: tuple[TensorDescriptor, str] | None, grad: Tensor | None) -> AutogradMeta:
+    history = AutogradMeta()
     history.accumulator = AccumulateGrad()
     history.accumulator.grad = grad
     history.edge = form and Edge(history.accumulator, 0, *form)
     return history
 
 
-def history_of(tensor: Tensor) -> History:
-    """The tensor's history, which is made on first need."""
+def autograd_meta(tensor: Tensor) -> AutogradMeta:
+    """The tensor's `AutogradMeta`, which is made when it is first needed."""
     if tensor.autograd is None:
-        tensor.autograd = History()
-    history: History = tensor.autograd
+        tensor.autograd = AutogradMeta()
+    history: AutogradMeta = tensor.autograd
     return history
 
 
 def edge_to(node: Node, output: int, tensor: Tensor) -> Edge:
     return Edge(node, output, tensor.descriptor, tensor.device)
-
-
-def track_view(view: Tensor, parent: Tensor) -> None:
-    """Note that `view` looks at the memory of `parent`.
-
-    This is needed even if neither requires a gradient: `view.add_(x)` may give the base one later.
-    """
-    above = parent.autograd
-    is_root = above is None or above.base is None
-    view.autograd = history = History()
-    history.base = base = parent if is_root else above.base
-    history.base_edge = base.autograd and base.autograd.edge
-    history.follows_base = recording.enabled and (is_root or above.follows_base)
