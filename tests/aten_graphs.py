@@ -6,6 +6,7 @@ import numpy as np
 
 import opkit as ok
 from opkit import graph
+from opkit.graph.ir.nodes import substituted
 
 aten = ok.ops.aten
 DTYPES = ["float32"] * 4 + ["float16", "bfloat16", "float64", "int64", "int32", "uint8", "bool"]
@@ -83,7 +84,7 @@ def random_graph(seed, length=4, nodes=25):
         options = {"dtype": draw.choice(DTYPES[3:7])} if op is aten._to_copy else {}
         try:
             with ok.kernel_library("portable"):
-                found = op(*graph.nodes.substituted(args, graph.Value, tensors.get), **options)
+                found = op(*substituted(args, graph.Value, tensors.get), **options)
             made = g.call(op, *args, **options)
         except ok.OpkitError:
             continue

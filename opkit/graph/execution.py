@@ -25,9 +25,11 @@ from opkit.graph.inference.sizes import holds_at
 from opkit.graph.ir.dialect import function_of
 from opkit.graph.ir.graph import Fixed, Graph, Guard, check_graph, running_order
 from opkit.graph.ir.interpreter import Executor
-from opkit.graph.ir.nodes import CANONICAL, CONSTANT, PULL, Node, errors_name, is_a
+from opkit.graph.ir.nodes import CANONICAL, CONSTANT, PULL, Node, blame, is_a
 from opkit.graph.ir.shapes import TensorShape
 from opkit.transforms.autograd.grad_mode import recording
+
+_PLAIN = ThreadState()
 
 
 def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Tensor]:
@@ -48,7 +50,7 @@ def check_runnable(graph: Graph) -> None:
     check_graph(graph)
     for node in running_order(graph):
         if not is_a(node, PULL, CONSTANT):
-            with errors_name(node):
+            with blame(node):
                 function_of(node)
 
 
@@ -86,7 +88,7 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor
 
 
 def _check_representable(graph: Graph, name: str) -> None:
-    """An input of a type that no tensor holds is a node that cannot run, and says why."""
+    """An ONNX input that is no tensor was imported as a node that cannot run. Raise its error."""
     node = graph[name].node if name in graph.values else None
     if node is not None and isinstance(node.op, str) and node.dialect != CANONICAL:
         try:
@@ -122,7 +124,7 @@ def _check_shape(
     if declared.dims is None:
         return
 
-    def problem() -> str:  # slow to word, and every call of a compiled graph comes through here
+    def problem() -> str:  # made only on failure, as every call of a compiled graph is here
         return f"it must be {declared}, found shape {found.shape}"
 
     if found.ndim != len(declared.dims):
@@ -158,9 +160,6 @@ def _check_guard(guard: Guard, inputs: Mapping[str, Tensor]) -> None:
         )
 
 
-_PLAIN = ThreadState()
-
-
 def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
     """Whether autograd, autocast or a mode wants to see each call."""
     state = local.state
@@ -171,7 +170,7 @@ def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
 
 @contextmanager
 def default_dispatch_state() -> Iterator[None]:
-    """The compiler's own calls are no business of the caller's traces, modes or autocast."""
+    """Hide the calls in the block from the caller's traces, modes and autocast."""
     outer, local.state = local.state, ThreadState()
     try:
         yield

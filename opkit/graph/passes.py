@@ -10,13 +10,13 @@ from opkit.core.progress import slow
 from opkit.graph.compiler.fuse import fuse
 from opkit.graph.compiler.lower import Lowering
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
-from opkit.graph.compiler.schedule import Layout
-from opkit.graph.compiler.simplify import Folds, fold, merge, prune
+from opkit.graph.compiler.schedule import GraphSchedule
+from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
 from opkit.graph.execution import check_runnable, checked_inputs
 from opkit.graph.inference.driver import infer
 from opkit.graph.ir.graph import Graph, check_graph
 from opkit.graph.ir.nodes import Node
-from opkit.graph.ir.rewriter import copied, overriding
+from opkit.graph.ir.rewriter import copied, with_defaults_as_inputs
 
 __all__ = [
     "MemoryPlan",
@@ -32,13 +32,13 @@ __all__ = [
 def lower(graph: Graph, input_shapes: Mapping[str, Sequence[int]] | None = None) -> Graph:
     """The graph as aten calls, for inputs of these shapes. Those of fixed shape may be left out.
 
-    A node that needs elements which only a run can know stays as it is.
+    A node that needs elements which only a run can know stays as it is, as a fallback node.
     """
     check_runnable(graph)
     if isinstance(input_shapes, Mapping) and (
         fed := input_shapes.keys() & graph._signature.defaults
     ):
-        graph = overriding(graph, fed)
+        graph = with_defaults_as_inputs(graph, fed)
     return Lowering(graph, _descriptors(graph, input_shapes)).graph
 
 
@@ -46,13 +46,13 @@ def fold_constants(graph: Graph) -> Graph:
     """Nodes that depend on no input become constants, unless they may be random or they fail."""
     check_graph(graph)
     with slow("folding constants", len(graph.nodes)) as advance:
-        return fold(graph, Folds(graph), advance)
+        return fold(graph, FoldCache(graph), advance)
 
 
 def remove_dead_nodes(graph: Graph) -> Graph:
     """Without the nodes that no output needs. All inputs stay."""
     check_graph(graph)
-    return prune(graph)
+    return remove_dead(graph)
 
 
 def merge_repeated_nodes(graph: Graph) -> Graph:
@@ -76,7 +76,7 @@ def plan_memory(
     """An offset in one arena for each intermediate value of `lower(graph, input_shapes)`."""
     lowered = lower(graph, input_shapes)
     inputs = {pull.name: each for pull, each in _descriptors(lowered, None).items()}
-    return plan_arena(Layout(lowered, inputs))[0]
+    return plan_arena(GraphSchedule(lowered, inputs))[0]
 
 
 def _descriptors(graph: Graph, shapes: Mapping[str, Any] | None) -> dict[Node, TensorDescriptor]:

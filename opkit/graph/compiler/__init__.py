@@ -1,1 +1,1 @@
-"""The graph compiler: one pass a file, and the program that runs what they leave."""
+"""The graph compiler. Start with program.py, which lists the stages."""

@@ -1,4 +1,9 @@
-"""The operator of a fused node: a small graph of pointwise calls, which becomes one C++ loop."""
+"""Fusion: connected pointwise nodes become one loop, and the values between them registers.
+
+`fuse` groups the nodes, and `Fused` is the operator of a group. A group stays open until a node
+outside it reads one of its values, and is written out just before that node. So no other node lies
+on a path between two members, and no cycle can form.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
@@ -17,12 +22,14 @@ from opkit.dispatch.definition import Tag
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.parser import parse_schema
 from opkit.dispatch.schema import Schema
-from opkit.graph.compiler.calls import placeholder, results_of, specialized, stock_definition
-from opkit.graph.dialects.aten import is_stock
+from opkit.graph.compiler.specialize import fake_results, known_definition, specialize_call
+from opkit.graph.dialects.aten import has_known_kernels
 from opkit.graph.execution import needs_dispatcher
 from opkit.graph.ir.dialect import is_pure
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.nodes import ATEN, PULL, PUSH, Node, Value, is_a, substituted
+from opkit.graph.ir.interpreter import Interpreter
+from opkit.graph.ir.nodes import ATEN, PULL, PUSH, Node, Value, is_a, short_name, substituted
 from opkit.graph.ir.rewriter import Rewriter
 from opkit.graph.ir.shapes import NUMBER
 from opkit.kernels import elementwise, libraries
@@ -32,13 +39,19 @@ from opkit.kernels.patterns.pointwise import Pointwise
 
 # Past these, registers spill and the C++ compiler slows down, for hardly any less memory traffic.
 _MOST_NODES, _MOST_INPUTS = 64, 16
+CallOperator: TypeAlias = Callable[[Operator, Sequence[Any], dict[str, Any]], list[Tensor]]
+# Elements from which a step is compiled. It is lower than for an eager call, because a user who
+# compiles a graph is ready to wait for the C++ compiler.
+WORTH_COMPILING = 4096
+_SCHEMA = parse_schema("graph::fused(Tensor[] inputs) -> Tensor[]")
+_COPIES = ("aten::clone", "aten::_to_copy")  # not pointwise, but a loop can do them
 
 
 def fuse(graph: Graph) -> Graph:
-    """Values need their shapes. Only nodes of equal shape join, so nothing is computed twice."""
+    """The graph must have its shapes. Only nodes of equal shape join, so no work is repeated."""
     rewriter = Rewriter(graph)
     uses = Counter(value for node in graph.nodes for value in node.inputs)
-    open_groups: dict[Node, list[Node]] = {}  # each member's, in running order
+    open_groups: dict[Node, list[Node]] = {}  # the group of each member, in running order
 
     def close(group: list[Node]) -> None:
         for member in group:
@@ -85,7 +98,7 @@ def is_fusable(node: Node) -> bool:
         return False
     if not all(map(_is_described, (*node.inputs, *node.outputs))):
         return False
-    with suppress(OpkitError):
+    with suppress(OpkitError):  # a call that its operator refuses stays apart, and fails there
         given = substituted((node.arguments, node.attributes), Value, _one_element)
         return step_of(node.op, *given) is not None
     return False
@@ -100,15 +113,7 @@ def _is_described(value: Value) -> bool:
 
 def _one_element(value: Value) -> Tensor:
     assert value.shape is not None and value.shape.dims is not None
-    return placeholder(TensorDescriptor(value.shape.dtype, (1,) * len(value.shape.dims)))
-
-
-Visit: TypeAlias = Callable[[Operator, Sequence[Any], dict[str, Any]], list[Tensor]]
-
-# Who compiles a graph is ready to wait for the compiler, so less work is enough than in one call.
-WORTH_COMPILING = 4096
-_SCHEMA = parse_schema("graph::fused(Tensor[] inputs) -> Tensor[]")
-_COPIES = ("aten::clone", "aten::_to_copy")  # they are no pointwise operators, but can be steps
+    return FakeTensor.on_cpu(TensorDescriptor(value.shape.dtype, (1,) * len(value.shape.dims)))
 
 
 def is_compiled(numel: int) -> bool:
@@ -126,13 +131,29 @@ class _Call(NamedTuple):
     result: Tensor
 
 
+class _BodyInterpreter(Interpreter):
+    frees_values = False
+
+    def __init__(self, call: CallOperator) -> None:
+        super().__init__()
+        self._call = call
+
+    def run_node(self, node: Node) -> list[Tensor]:
+        args, kwargs = substituted((node.arguments, node.attributes), Value, self.env.__getitem__)
+        return self._call(node.op, args, kwargs)
+
+
 class Fused(Operator):
-    """It is in no registry. Called on anything but plain CPU tensors, it makes its body's calls."""
+    """The operator of a fused node: a small graph of pointwise calls that becomes one C++ loop.
+
+    It is not in the registry. Where the loop will not do, as for meta tensors or under autograd,
+    calling it makes the body's calls one by one.
+    """
 
     def __init__(self, body: Graph) -> None:
         self.body = body
         self.calls = [node for node in body.nodes if not is_a(node, PULL, PUSH)]
-        names = [node.op_name.partition("::")[2].partition(".")[0] for node in self.calls]
+        names = [short_name(node.op) for node in self.calls]
         super().__init__(f"fused[{', '.join(names)}]")
 
     @property
@@ -145,7 +166,11 @@ class Fused(Operator):
 
     def __call__(self, /, *inputs: Any, **_: Any) -> list[Tensor]:
         is_plain = all(each.storage.device is CPU for each in inputs)
-        if not is_plain or needs_dispatcher(inputs) or not all(is_stock(n.op) for n in self.calls):
+        if (
+            not is_plain
+            or needs_dispatcher(inputs)
+            or not all(has_known_kernels(n.op) for n in self.calls)
+        ):
             return self.interpret(inputs, lambda op, args, kwargs: tensors_in(op(*args, **kwargs)))
         key = self, libraries.current_library(), *[each.descriptor.key for each in inputs]
         schedule, descriptors = cache.get(key) or remember(key, self._specialize_eagerly(inputs))
@@ -156,31 +181,26 @@ class Fused(Operator):
     def _specialize_eagerly(
         self, inputs: Sequence[Tensor]
     ) -> tuple[Schedule, list[TensorDescriptor]]:
-        results = [each.descriptor for each in self.results_of(inputs)]
+        results = [each.descriptor for each in self.interpret(inputs, fake_results)]
         return self.specialize(inputs, as_loop=is_compiled(int(results[0].numel))), results
 
-    def interpret(self, inputs: Sequence[Tensor], visit: Visit) -> list[Tensor]:
-        """The body's outputs, where `visit(op, args, kwargs)` gives each node's."""
-        tensors = {p.outputs[0]: each for p, each in zip(self.body.pulls, inputs, strict=True)}
-        for node in self.calls:
-            args, kwargs = substituted((node.arguments, node.attributes), Value, tensors.get)
-            (tensors[node.outputs[0]],) = visit(node.op, args, kwargs)
-        return [tensors[push.inputs[0]] for push in self.body.pushes]
-
-    def results_of(self, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """Fake tensors, with the strides that the calls one by one would give."""
-        return self.interpret(inputs, results_of)
+    def interpret(self, inputs: Sequence[Tensor], call: CallOperator) -> list[Tensor]:
+        """The body's outputs, where `call(op, args, kwargs)` gives each node's results."""
+        interpreter = _BodyInterpreter(call)
+        interpreter.env.update(zip((p.outputs[0] for p in self.body.pulls), inputs, strict=True))
+        interpreter.run(self.calls)
+        return [interpreter.env[push.inputs[0]] for push in self.body.pushes]
 
     def specialize(self, inputs: Sequence[Tensor], as_loop: bool) -> Schedule:
-        """Its operands are the inputs and then the outputs. Without `as_loop`, nothing is fused."""
+        """Its launches, on the inputs and then the outputs: one loop, or those of each call."""
         calls: list[_Call] = []
 
-        def visit(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-            calls.append(_Call(op, args, kwargs, results_of(op, args, kwargs)[0]))
+        def record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+            calls.append(_Call(op, args, kwargs, fake_results(op, args, kwargs)[0]))
             return [calls[-1].result]
 
-        inputs = [placeholder(each.descriptor) for each in inputs]
-        outputs, schedule = self.interpret(inputs, visit), Schedule(CPU)
+        inputs = [FakeTensor.on_cpu(each.descriptor) for each in inputs]
+        outputs, schedule = self.interpret(inputs, record), Schedule(CPU)
         buffers = {id(each): schedule.operand(each) for each in (*inputs, *outputs)}
         if not (as_loop and _add_loop(schedule, calls, inputs, outputs, buffers)):
             _add_one_by_one(schedule, calls, buffers)
@@ -228,12 +248,12 @@ def _identity(operand: Operand) -> Hashable:
 
 
 def _add_one_by_one(schedule: Schedule, calls: list[_Call], buffers: dict[int, Buffer]) -> None:
-    """The values between the calls are scratch memory."""
+    """Add each call's own launches. The values between the calls are scratch memory."""
     for op, args, kwargs, result in calls:
         if id(result) not in buffers:
             lens = tuple(map(int, result.shape))
             buffers[id(result)] = schedule.scratch(result.dtype, lens, result.descriptor.dim_order)
-        own, operands = specialized(op, args, kwargs)
+        own, operands = specialize_call(op, args, kwargs)
         given = [
             buffers[id(x)] if isinstance(x, Tensor) else schedule.constant(number_array(x))
             for x in (*operands, result)
@@ -247,7 +267,7 @@ def step_of(
     """A call as a step of a loop, with the tensor or number behind each parameter, if it is one."""
     if not isinstance(op, Operator) or op.schema.is_mutable:
         return None
-    definition, stack = stock_definition(op), op.binder.bind(args, kwargs)
+    definition, stack = known_definition(op), op.binder.bind(args, kwargs)
     if definition is not None and op.name in _COPIES:
         return _copy_step(stack[0], definition.plan(stack).results[0].dtype)
     if not isinstance(definition, Pointwise):
@@ -288,3 +308,10 @@ def fused_from(nodes: Sequence[Node], outputs: Sequence[Value]) -> tuple[Fused, 
     for value in outputs:
         body.push(value.name, new[value])
     return Fused(body), inputs
+
+
+def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """`fake_results`, for fused nodes too. Theirs have the strides that separate calls give."""
+    if isinstance(op, Fused):
+        return op.interpret(args, fake_results)
+    return fake_results(op, args, kwargs)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opkit.backends.launch import Buffer
-from opkit.graph.compiler.schedule import Layout
+from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.ir.nodes import Node
 
 ALIGNMENT = 64  # bytes: a cache line, and the widest vector
@@ -66,7 +66,7 @@ class MemoryPlan:
 
 
 @dataclass(eq=False)
-class _Life:
+class _Lifetime:
     nbytes: int
     first: int
     last: int
@@ -74,73 +74,84 @@ class _Life:
     slots: list[int] = field(default_factory=list)
 
 
-def plan_arena(layout: Layout) -> tuple[MemoryPlan, dict[int, int]]:
-    """The plan, and the offset of each slot of the layout's schedule that it holds."""
-    lives = _lives(layout)
-    offsets = _greedy_by_size(lives)
-    change = np.zeros(len(layout.steps) + 1, np.int64)
+def plan_arena(scheduled: GraphSchedule) -> tuple[MemoryPlan, dict[int, int]]:
+    """The plan, and the offset of each slot of the schedule that lies in the arena."""
+    lifetimes = _lifetimes(scheduled)
+    offsets = _greedy_by_size(lifetimes)
+    change = np.zeros(len(scheduled.steps) + 1, np.int64)
     blocks, homes = [], {}
-    for life, offset in zip(lives, offsets, strict=True):
-        blocks.append(Block(tuple(life.names), offset, life.nbytes, life.first, life.last))
-        homes.update(dict.fromkeys(life.slots, offset))
-        change[[life.first, life.last + 1]] += life.nbytes, -life.nbytes
-    steps = tuple(node.op_name for node in layout.steps)
+    for lifetime, offset in zip(lifetimes, offsets, strict=True):
+        blocks.append(
+            Block(tuple(lifetime.names), offset, lifetime.nbytes, lifetime.first, lifetime.last)
+        )
+        homes.update(dict.fromkeys(lifetime.slots, offset))
+        change[[lifetime.first, lifetime.last + 1]] += lifetime.nbytes, -lifetime.nbytes
+    steps = tuple(node.op_name for node in scheduled.steps)
     return MemoryPlan(tuple(blocks), steps, tuple(np.cumsum(change)[:-1].tolist())), homes
 
 
-def _lives(layout: Layout) -> list[_Life]:
-    """A view shares its slot, so reading the view keeps the slot alive. Scratch lives for a step.
+def _lifetimes(scheduled: GraphSchedule) -> list[_Lifetime]:
+    """When each slot is in use. Reading a view uses its slot, and scratch memory lasts one step.
 
-    Left out is what the caller or a kernel that we cannot see into might hold on to.
+    Outputs and the inputs of fallback nodes are left out, since the caller or a user's kernel may
+    hold on to them.
     """
-    last = {b.slot: step for step, node in enumerate(layout.steps) for b in _read(node, layout)}
-    escaping = {b.slot for n in (*layout.graph.pushes, *layout.fallbacks) for b in _read(n, layout)}
-    lives: dict[int, _Life] = {}
-    for step, node in enumerate(layout.steps):
-        if node in layout.fallbacks:
+    last = {
+        b.slot: step for step, node in enumerate(scheduled.steps) for b in _read(node, scheduled)
+    }
+    escaping = {
+        b.slot for n in (*scheduled.graph.pushes, *scheduled.fallbacks) for b in _read(n, scheduled)
+    }
+    lifetimes: dict[int, _Lifetime] = {}
+    for step, node in enumerate(scheduled.steps):
+        if node in scheduled.fallbacks:
             continue
-        spare = [b for b in _overwritable(node, layout) if last[b.slot] == step and b.slot in lives]
-        made = [(value.name, layout.buffers[value]) for value in node.outputs]
+        spare = [
+            b
+            for b in _overwritable(node, scheduled)
+            if last[b.slot] == step and b.slot in lifetimes
+        ]
+        made = [(value.name, scheduled.buffers[value]) for value in node.outputs]
         name = f"scratch of {node.outputs[0].name}"
-        made += [(name, layout.schedule.slots[slot]) for slot in layout.scratch[node]]
+        made += [(name, scheduled.schedule.slots[slot]) for slot in scheduled.scratch[node]]
         for name, buffer in made:
             if buffer.slot in escaping or not buffer.numel:
                 continue
-            life = _Life(
+            lifetime = _Lifetime(
                 -(-buffer.numel * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT, step, step
             )
             if old := next((b for b in spare if b._replace(slot=buffer.slot) == buffer), None):
                 spare.remove(old)
-                life = lives[old.slot]
-            life.last = last.get(buffer.slot, step)
-            life.names.append(name)
-            life.slots.append(buffer.slot)
-            lives[buffer.slot] = life
-    return list(dict.fromkeys(lives.values()))
+                lifetime = lifetimes[old.slot]
+            lifetime.last = last.get(buffer.slot, step)
+            lifetime.names.append(name)
+            lifetime.slots.append(buffer.slot)
+            lifetimes[buffer.slot] = lifetime
+    return list(dict.fromkeys(lifetimes.values()))
 
 
-def _read(node: Node, layout: Layout) -> list[Buffer]:
-    return [layout.buffers[value] for value in node.inputs if value in layout.buffers]
+def _read(node: Node, scheduled: GraphSchedule) -> list[Buffer]:
+    return [scheduled.buffers[value] for value in node.inputs if value in scheduled.buffers]
 
 
-def _overwritable(node: Node, layout: Layout) -> list[Buffer]:
+def _overwritable(node: Node, scheduled: GraphSchedule) -> list[Buffer]:
     """A loop reads an element before it writes it, so a result may replace an input just like it.
 
     Gives each input that is the whole of its slot, where the slot is read in no other way.
     """
-    read = list(dict.fromkeys(_read(node, layout))) if layout.loop_of(node) else []
+    read = list(dict.fromkeys(_read(node, scheduled))) if scheduled.loop_of(node) else []
     slots = [buffer.slot for buffer in read]
-    wholes = layout.schedule.slots
+    wholes = scheduled.schedule.slots
     return [b for b in read if slots.count(b.slot) == 1 and b.numel == wholes[b.slot].numel]
 
 
-def _greedy_by_size(lives: list[_Life]) -> list[int]:
+def _greedy_by_size(lifetimes: list[_Lifetime]) -> list[int]:
     """Largest first, each into the tightest gap among those placed that live at the same time."""
     sizes, first, last = (
-        np.array([getattr(life, name) for life in lives], np.int64)
+        np.array([getattr(lifetime, name) for lifetime in lifetimes], np.int64)
         for name in ("nbytes", "first", "last")
     )
-    offsets = np.full(len(lives), -1, np.int64)
+    offsets = np.full(len(lifetimes), -1, np.int64)
     for place in np.argsort(-sizes, kind="stable"):
         (others,) = np.nonzero((offsets >= 0) & (first <= last[place]) & (last >= first[place]))
         others = others[np.argsort(offsets[others])]

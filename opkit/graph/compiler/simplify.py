@@ -1,8 +1,7 @@
 """Simplifying a graph: constant folding, dead code elimination, and common subexpressions."""
 
 import hashlib
-from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
@@ -19,7 +18,7 @@ from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import is_small
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.interpreter import evaluate
+from opkit.graph.ir.interpreter import Interpreter, evaluate
 from opkit.graph.ir.nodes import (
     CONSTANT,
     PULL,
@@ -37,10 +36,10 @@ from opkit.graph.ir.rewriter import Rewriter, copied, has_default
 from opkit.kernels.libraries import current_library
 
 
-class Folds:
-    """The results of folding, by how they were made, for as long as anyone holds them.
+class FoldCache:
+    """The results of folding, by a digest of how they were made, while any program holds them.
 
-    So all sizes of a model share one transposed weight.
+    So the programs for all sizes of a model share one transposed weight.
     """
 
     def __init__(self, source: Graph) -> None:
@@ -48,93 +47,88 @@ class Folds:
         self._weights = {node.attributes["value"]: node.outputs[0].name for node in weights}
         self._results: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
 
-    def recipe(self, node: Node, recipes: dict[Value, bytes]) -> bytes | None:
-        """A digest of all that the node's results depend on."""
-        if is_a(node, CONSTANT):
-            constant = node.attributes["value"]
-            if constant in self._weights:
-                return _digest(self._weights[constant])
-            return _digest(constant.tensor.descriptor.key, constant.tensor.numpy().tobytes())
+    def constant_key(self, constant: Constant) -> bytes:
+        """A weight of the model is known by its name, and any other constant by its elements."""
+        if constant in self._weights:
+            return _digest(self._weights[constant])
+        return _digest(constant.tensor.descriptor.key, constant.tensor.numpy().tobytes())
+
+    def call_key(self, node: Node, keys: Mapping[Value, bytes]) -> bytes | None:
+        """None unless the node calls a registered operator, on inputs that have keys."""
         is_named = isinstance(node.op, Operator) and not isinstance(node.op, Fused)
-        if not is_named or any(value not in recipes for value in node.inputs):
+        if not is_named or any(value not in keys for value in node.inputs):
             return None
-        given = substituted((node.arguments, node.attributes), Value, recipes.__getitem__)
+        given = substituted((node.arguments, node.attributes), Value, keys.__getitem__)
         return _digest((node.op_name, given, current_library()))
 
-    def shared(self, recipe: bytes, tensor: Tensor) -> Tensor:
-        return self._results.setdefault(recipe, tensor)
+    def share(self, key: bytes, tensor: Tensor) -> Tensor:
+        """The tensor that is there under the key already, or else this one."""
+        return self._results.setdefault(key, tensor)
 
-    def find(self, recipes: list[bytes]) -> list[Any] | None:
-        found = [self._results.get(recipe) for recipe in recipes]
-        return None if any(tensor is None for tensor in found) else found
+    def find(self, keys: list[bytes]) -> list[Tensor] | None:
+        found = [tensor for key in keys if (tensor := self._results.get(key)) is not None]
+        return found if len(found) == len(keys) else None
 
 
 def _digest(item: object, data: bytes = b"") -> bytes:
     return hashlib.blake2b(repr(item).encode() + data, digest_size=16).digest()
 
 
-def fold(graph: Graph, folds: Folds, advance: Callable[[], None]) -> Graph:
-    """Each pure node whose inputs are all constant becomes a constant."""
-    rewriter = Rewriter(graph)
-    uses_left = Counter(value for node in graph.nodes for value in node.inputs)
-    known: dict[Value, Tensor] = {}  # folded, and still to be read
-    recipes: dict[Value, bytes] = {}
+def fold(graph: Graph, cache: FoldCache, advance: Callable[[], None]) -> Graph:
+    """Constant folding: each pure node whose inputs are all constant becomes a constant."""
+    folder = _Folder(graph, cache)
+    with default_dispatch_state():
+        folder.run(graph.nodes, advance)
+    return folder.rewriter.graph
 
-    def is_constant(node: Node) -> bool:
-        return is_a(node, CONSTANT) and not has_default(node, graph)
 
-    def place(value: Value) -> None:
-        if value not in rewriter.new:
-            rewriter.replace_by_constant(value, constant_of(known[value]))
+class _Folder(Interpreter):
+    """`env` has the folded values. Those that an unfolded node reads become constant nodes."""
 
-    for node in graph.nodes:
-        is_ready = all(value in known or is_constant(value.node) for value in node.inputs)
-        is_call = not is_a(node, PULL, PUSH, CONSTANT)
-        results = _results(node, known, recipes, folds) if is_ready and is_call else None
-        if results is None:
-            for value in node.inputs:
-                place(value)
-            rewriter.copy(node)
-        else:
-            known.update((v, r) for v, r in zip(node.outputs, results, strict=True) if uses_left[v])
+    def __init__(self, graph: Graph, cache: FoldCache) -> None:
+        super().__init__()
+        self.rewriter = Rewriter(graph)
+        self._cache = cache
+        self._keys: dict[Value, bytes] = {}  # in the cache
+
+    def run_node(self, node: Node) -> Sequence[Tensor | None]:
+        if not is_a(node, PULL, PUSH, CONSTANT) and self._can_fold(node):
+            with suppress(OpkitError):  # a node that fails stays, and fails when the graph runs
+                results = self._compute(node)
+                if all(isinstance(each, Tensor) for each in results):
+                    return results
         for value in node.inputs:
-            uses_left[value] -= 1
-            if not uses_left[value]:
-                known.pop(value, None)
-        advance()
-    return rewriter.graph
+            if value not in self.rewriter.new:
+                self.rewriter.replace_by_constant(value, constant_of(self.env[value]))
+        self.rewriter.copy(node)
+        return [None] * len(node.outputs)
 
+    def _can_fold(self, node: Node) -> bool:
+        unfolded = [value.node for value in node.inputs if value not in self.env]
+        graph = self.rewriter.old
+        are_constant = all(is_a(n, CONSTANT) and not has_default(n, graph) for n in unfolded)
+        return are_constant and is_pure(node)
 
-def _results(
-    node: Node, known: dict[Value, Tensor], recipes: dict[Value, bytes], folds: Folds
-) -> list[Tensor] | None:
-    if not is_pure(node):
-        return None
+    def _tensor(self, value: Value) -> Tensor:
+        return self.env[value] if value in self.env else value.node.attributes["value"].tensor
 
-    def tensor_of(value: Value) -> Tensor:
-        return known[value] if value in known else value.node.attributes["value"].tensor
-
-    with (
-        suppress(OpkitError),
-        default_dispatch_state(),
-    ):  # a node that fails stays, to fail when it runs
+    def _compute(self, node: Node) -> list[Tensor]:
+        cache, keys = self._cache, self._keys
         for value in node.inputs:
-            if value not in recipes and is_a(value.node, CONSTANT):
-                recipes[value] = folds.recipe(value.node, recipes) or b""
-        if (recipe := folds.recipe(node, recipes)) is None:
-            results = evaluate(node, tensor_of, CPU.name)
-            return results if all(isinstance(each, Tensor) for each in results) else None
-        keys = [recipe + b"%d" % place for place in range(len(node.outputs))]
-        results = folds.find(keys) or evaluate(node, tensor_of, CPU.name)
-        recipes.update(zip(node.outputs, keys, strict=True))
-        return list(map(folds.shared, keys, results))
-    return None
+            if value not in keys and is_a(value.node, CONSTANT):
+                keys[value] = cache.constant_key(value.node.attributes["value"])
+        if (key := cache.call_key(node, keys)) is None:
+            return evaluate(node, self._tensor, CPU.name)
+        own = [key + b"%d" % place for place in range(len(node.outputs))]
+        results = cache.find(own) or evaluate(node, self._tensor, CPU.name)
+        keys.update(zip(node.outputs, own, strict=True))
+        return list(map(cache.share, own, results))
 
 
-def prune(graph: Graph, also: Sequence[Node] = ()) -> Graph:
-    """Only the inputs, and what feeds an output, a check or one of `also`."""
-    kept = [node for node in graph.nodes if is_check(node) or has_default(node, graph)]
-    live = set(post_order([*graph.pulls, *graph.pushes, *kept, *also]))
+def remove_dead(graph: Graph, also: Sequence[Node] = ()) -> Graph:
+    """Dead code elimination: only the inputs stay, and what feeds an output, a check or `also`."""
+    roots = [node for node in graph.nodes if is_check(node) or has_default(node, graph)]
+    live = set(post_order([*graph.pulls, *graph.pushes, *roots, *also]))
     return copied(graph, [node for node in graph.nodes if node in live])
 
 

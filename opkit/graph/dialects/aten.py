@@ -1,7 +1,10 @@
-"""The aten dialect: calls of registered operators, and arithmetic on the lengths that they take.
+"""The aten dialect: calls of registered operators, arithmetic on lengths, and checks.
 
 A program that is exported for any size computes with its sizes: `x.view(x.size(0) * 2, -1)`. The
-nodes named sym_* do that. Each holds its number in a 0-dim tensor, which inference follows.
+nodes named sym_* do that. Each holds its number in a 0-dim tensor, which data propagation knows.
+
+A check tests, each time the graph runs, what export or capture assumed about a value. It gives a
+0-dim bool, which inference knows to be true if the inputs' sizes settle the check.
 """
 
 import math
@@ -43,7 +46,7 @@ from opkit.graph.ir.shapes import NUMBER, TENSOR
 
 
 class _Unknown(NamedTuple):
-    """A number that inference could not follow."""
+    """A number that data propagation could not work out."""
 
     name: str
     example: Any  # of the same type
@@ -57,7 +60,7 @@ def _number(tensor: Tensor, name: str) -> Any:
     return kind(element) if isinstance(element, int | float) else _Unknown(name, kind(1))
 
 
-# What keeps symbols, and then what can only be done on plain numbers.
+# The operators that work on symbolic lengths, and then those that need plain numbers.
 _SYMBOLIC: dict[str, Callable[..., Any]] = {
     "sym_size": lambda x, dim: x.shape[wrap_axis(dim, x.ndim)],
     "sym_numel": lambda x: x.descriptor.numel,
@@ -83,6 +86,7 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "sym_abs": abs,
 }
 NUMBER_OPS = {*_SYMBOLIC, *_PLAIN}
+_SIZED_BY_SCALARS = {"aten::arange"}  # the others take their sizes as SymInts
 
 
 class Aten(TensorDialect):
@@ -120,14 +124,14 @@ dialects[ATEN] = Aten()
 _CPU_PATH = {"CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU", *ALIAS_KEYS}
 
 
-def is_stock(op: Operator) -> bool:
+def has_known_kernels(op: Operator) -> bool:
     """Whether every kernel that a CPU call passes is opkit's own, or derived by a pattern."""
     kernels = [kernel for kernel in op.kernels if kernel.key in _CPU_PATH]
     return bool(kernels) and all(kernel.is_own for kernel in kernels)
 
 
 def is_pure_op(op: Operator) -> bool:
-    """Its tag holds only as long as nobody overrides one of its kernels."""
+    """Whether it is tagged pure, and nobody has overridden one of its kernels since."""
     return Tag.pure in op.tags and all(k.is_own for k in op.kernels if k.key in _CPU_PATH)
 
 
@@ -159,15 +163,17 @@ def _call(op: Operator, args: Any, kwargs: dict[str, Any], device: str, has_numb
 
 
 def _usable(op: Operator, argument: Argument, value: Any) -> Any:
-    """An unknown operand changes no shape, so any of its type will do. An unknown size does."""
-    is_operand = argument.type.leaf.kind in ("Tensor", "Scalar") and "arange" not in op.name
+    """An unknown operand is replaced by any number of its type. An unknown size is an error."""
+    is_operand = (
+        argument.type.leaf.kind in ("Tensor", "Scalar") and op.schema.name not in _SIZED_BY_SCALARS
+    )
 
-    def stand_in(unknown: _Unknown | Condition) -> Any:
+    def example(unknown: _Unknown | Condition) -> Any:
         if not is_operand:
             raise UndecidedError(not_known(getattr(unknown, "name", argument.name)))
         return _example(unknown)
 
-    return substituted(value, _Unknown | Condition, stand_in)
+    return substituted(value, _Unknown | Condition, example)
 
 
 def _example(number: Any) -> Any:
@@ -209,7 +215,7 @@ def _is_true(x: Tensor) -> Truth | None:
 
 
 def _are_equal(x: Tensor, other: Tensor) -> Truth | None:
-    """Bit for bit, since Python code can tell 0.0 from -0.0, and NaN must match itself."""
+    """Compares bits, since Python code can tell 0.0 from -0.0, and NaN must match itself."""
     if META in (x.storage.device, other.storage.device):
         return None
     return x.shape == other.shape and np.array_equal(_bits(x), _bits(other))

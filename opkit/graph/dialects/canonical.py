@@ -7,21 +7,20 @@ operators' own rules check every length.
 import functools
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from opkit.core.conditions import require, require_equal, wrap_axis
 from opkit.core.dims import Dim, as_shape
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import DTypeError, InvalidValueError, did_you_mean
 from opkit.core.tensor import Tensor
-from opkit.dispatch.lookup import ops
 from opkit.graph.ir.dialect import Dialect, NodeFunction, dialects
 from opkit.graph.ir.nodes import CANONICAL, CONSTANT, PULL, Node, Value
 from opkit.graph.ir.shapes import BIAS, DEPTHWISE_FILTER, FEATURE, FILTER, MATRIX, TENSOR
-
-aten = ops.aten
+from opkit.kernels.typed import aten
 
 ANY = "any"  # every input in one domain, which the result keeps
+Function = TypeVar("Function", bound=Callable[..., Tensor])
 Pair = Sequence[int]  # along the height, then the width
 Pad = Sequence[int]  # top, bottom, left, right
 
@@ -31,23 +30,23 @@ class NodeType(NamedTuple):
 
     takes: tuple[str, ...]
     gives: str
-    function: Callable[..., Any]
+    function: Callable[..., Tensor]
 
 
-SIGNATURES: dict[str, NodeType] = {}  # Pull and ConstGen compute nothing, so they have none
+NODE_TYPES: dict[str, NodeType] = {}  # Pull and ConstGen compute nothing, so they have none
 
 
-def _node(name: str, takes: Sequence[str], gives: str) -> Callable[[Any], Any]:
-    def register(function: Any) -> Any:
-        SIGNATURES[name] = NodeType(tuple(takes), gives, function)
+def _node(name: str, takes: Sequence[str], gives: str) -> Callable[[Function], Function]:
+    def register(function: Function) -> Function:
+        NODE_TYPES[name] = NodeType(tuple(takes), gives, function)
         return function
 
     return register
 
 
-def _eltwise(name: str, function: Callable[[Tensor, Tensor], Any]) -> None:
+def _eltwise(name: str, function: Callable[[Tensor, Tensor], Tensor]) -> None:
     @_node(f"Eltwise{name}", [ANY, ANY], ANY)
-    def without_broadcasting(lhs: Tensor, rhs: Tensor) -> Any:
+    def without_broadcasting(lhs: Tensor, rhs: Tensor) -> Tensor:
         both = f"shapes {lhs.shape} and {rhs.shape}"
         require(lhs.ndim == rhs.ndim, f"{both} must be equal; loco never broadcasts unasked.")
         for axis, lengths in enumerate(zip(lhs.shape, rhs.shape, strict=True)):
@@ -78,12 +77,12 @@ def _codec(name: str, domain: str, letters: str) -> None:
         return layout
 
     @_node(f"{name}Encode", [TENSOR], domain)
-    def encode(x: Tensor, *, layout: str = letters) -> Any:
+    def encode(x: Tensor, *, layout: str = letters) -> Tensor:
         require(x.ndim == len(letters), f"shape {x.shape} does not have the axes {layout}.")
         return aten.permute(x, [checked(layout).index(letter) for letter in letters])
 
     @_node(f"{name}Decode", [domain], TENSOR)
-    def decode(x: Tensor, *, layout: str = letters) -> Any:
+    def decode(x: Tensor, *, layout: str = letters) -> Tensor:
         return aten.permute(x, [letters.index(letter) for letter in checked(layout)])
 
 
@@ -95,7 +94,7 @@ _codec("Bias", BIAS, "C")
 
 
 @_node("TensorBiasAdd", [TENSOR, BIAS], TENSOR)
-def bias_add(value: Tensor, bias: Tensor, *, axis: int) -> Any:
+def bias_add(value: Tensor, bias: Tensor, *, axis: int) -> Tensor:
     require(value.ndim > 0, "a 0-dim tensor has no axis to add a bias along.")
     axis = wrap_axis(axis, value.ndim, "axis")
     require_equal(bias.shape[0], value.shape[axis], f"the bias and axis {axis} of {value.shape}")
@@ -112,7 +111,7 @@ def _ints(values: Any, count: int, least: int, name: str) -> list[int]:
     return list(values)
 
 
-def _padded(ifm: Tensor, window: Sequence[Dim], stride: Pair, pad: Pad, value: float = 0) -> Any:
+def _padded(ifm: Tensor, window: Sequence[Dim], stride: Pair, pad: Pad, value: float = 0) -> Tensor:
     """loco wants the last window to end exactly at the edge, where ONNX would drop a remainder."""
     top, bottom, left, right = _ints(pad, 4, 0, "pad")
     padded = aten.constant_pad_nd(ifm, [left, right, top, bottom], value)
@@ -129,7 +128,7 @@ _NO_PAD = (0, 0, 0, 0)
 
 
 @_node("MaxPool2D", [FEATURE], FEATURE)
-def max_pool(ifm: Tensor, *, window: Pair, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Any:
+def max_pool(ifm: Tensor, *, window: Pair, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Tensor:
     padded = _padded(ifm.to("float64"), _ints(window, 2, 1, "window"), stride, pad, -float("inf"))
     return aten.max_pool2d_with_indices(padded, window, stride)[0].to(ifm.dtype)
 
@@ -142,26 +141,26 @@ def avg_pool(
     stride: Pair = (1, 1),
     pad: Pad = _NO_PAD,
     convention: str = "valid",
-) -> Any:
+) -> Tensor:
     """With "full" the padding counts as zeros; with "valid" it does not count."""
     if convention not in ("valid", "full"):
         raise InvalidValueError(f"'convention' must be 'valid' or 'full', found {convention!r}.")
     size = _ints(window, 2, 1, "window")
 
-    def means(x: Tensor) -> Any:
+    def means(x: Tensor) -> Tensor:
         return aten.avg_pool2d(_padded(x, size, stride, pad), size, stride)
 
     return means(ifm) if convention == "full" else means(ifm) / means(aten.full_like(ifm, 1))
 
 
 @_node("Conv2D", [FEATURE, FILTER], FEATURE)
-def conv(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Any:
+def conv(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Tensor:
     padded = _padded(ifm, ker.shape[2:], stride, pad)
     return aten.convolution(padded, ker, None, stride, [0], [1], False, [0], 1)
 
 
 @_node("DepthwiseConv2D", [FEATURE, DEPTHWISE_FILTER], FEATURE)
-def depthwise(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Any:
+def depthwise(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Tensor:
     multiplier, depth, *window = ker.shape
     require_equal(ifm.shape[1], depth, "the depths of the feature and the filter")
     weight = aten.reshape(aten.transpose(ker, 0, 1), [depth * multiplier, 1, *window])
@@ -170,7 +169,7 @@ def depthwise(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO
 
 
 @_node("TransposedConv2D", [FEATURE, FILTER], FEATURE)
-def transposed(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Any:
+def transposed(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _NO_PAD) -> Tensor:
     top, bottom, left, right = _ints(pad, 4, 0, "pad")
     weight, steps = aten.transpose(ker, 0, 1), _ints(stride, 2, 1, "stride")
     whole = aten.convolution(ifm, weight, None, steps, [0], [1], True, [0], 1)
@@ -178,23 +177,23 @@ def transposed(ifm: Tensor, ker: Tensor, *, stride: Pair = (1, 1), pad: Pad = _N
 
 
 @_node("FixedReshape", [TENSOR], TENSOR)
-def fixed_reshape(x: Tensor, *, dims: Sequence[int]) -> Any:
+def fixed_reshape(x: Tensor, *, dims: Sequence[int]) -> Tensor:
     return aten.reshape(x, _ints(dims, len(as_shape(dims, "dims")), 0, "dims"))
 
 
 @_node("TensorSoftmax", [TENSOR], TENSOR)
-def softmax(x: Tensor, *, axis: int) -> Any:
+def softmax(x: Tensor, *, axis: int) -> Tensor:
     return aten._softmax(x, axis, False)
 
 
 @_node("TensorConcat", [TENSOR, TENSOR], TENSOR)
-def concat(lhs: Tensor, rhs: Tensor, *, axis: int) -> Any:
+def concat(lhs: Tensor, rhs: Tensor, *, axis: int) -> Tensor:
     require(lhs.ndim == rhs.ndim, f"shapes {lhs.shape} and {rhs.shape} must have the same rank.")
     return aten.cat([lhs, rhs], axis)
 
 
 @_node("TensorBroadcast", [TENSOR], TENSOR)
-def broadcast(x: Tensor, *, mapping: Mapping[int, int]) -> Any:
+def broadcast(x: Tensor, *, mapping: Mapping[int, int]) -> Tensor:
     """`mapping` gives the new length of each axis that stretches."""
     if not isinstance(mapping, Mapping) or not all(axis in range(x.ndim) for axis in mapping):
         raise InvalidValueError(f"'mapping' must map axes of {x.shape} to lengths: {mapping!r}.")
@@ -202,18 +201,18 @@ def broadcast(x: Tensor, *, mapping: Mapping[int, int]) -> Any:
 
 
 @_node("TensorReduce", [TENSOR], TENSOR)
-def reduce(x: Tensor, *, axes: Sequence[int]) -> Any:
+def reduce(x: Tensor, *, axes: Sequence[int]) -> Tensor:
     """The mean, which is loco's only reduction. The axes stay, at length 1."""
     return aten.mean(x, axes, True) if axes else x
 
 
 @_node("TensorTranspose", [TENSOR], TENSOR)
-def transpose(x: Tensor, *, perm: Sequence[int]) -> Any:
+def transpose(x: Tensor, *, perm: Sequence[int]) -> Tensor:
     return aten.permute(x, perm)
 
 
 @_node("TensorConstantPad", [TENSOR, TENSOR], TENSOR)
-def constant_pad(x: Tensor, constant: Tensor, *, padding: Sequence[Pair]) -> Any:
+def constant_pad(x: Tensor, constant: Tensor, *, padding: Sequence[Pair]) -> Tensor:
     """`padding` has a pair (front, back) for each axis."""
     require(constant.descriptor.numel == 1, f"the constant has shape {constant.shape}, not one.")
     is_list = isinstance(padding, list | tuple) and len(padding) == x.ndim
@@ -233,7 +232,7 @@ class Canonical(Dialect):
             first, *others = (tensor.dtype for tensor in inputs)
             if any(dtype != first for dtype in others):
                 raise DTypeError(f"its inputs must have one dtype, found {first} and {others[0]}.")
-            result = SIGNATURES[node.op].function(*inputs, **attributes)
+            result = NODE_TYPES[node.op].function(*inputs, **attributes)
             if result.dtype != first:
                 raise DTypeError(f"its input must be floating, found {first}.")
             return [result]
@@ -241,15 +240,15 @@ class Canonical(Dialect):
         return checked
 
     def domain(self, node: Node) -> str | None:
-        gives = SIGNATURES[node.op].gives if node.op in SIGNATURES else TENSOR
+        gives = NODE_TYPES[node.op].gives if node.op in NODE_TYPES else TENSOR
         return next((value.domain for value in node.inputs), None) if gives == ANY else gives
 
     def problems(self, node: Node) -> Iterator[str]:
-        if node.op in SIGNATURES:
+        if node.op in NODE_TYPES:
             yield from _argument_problems(node)
             yield from _attribute_problems(node)
         elif not (node.op in (PULL, CONSTANT) and node.attributes):
-            hint = did_you_mean(node.op, SIGNATURES)
+            hint = did_you_mean(node.op, NODE_TYPES)
             advice = "for data, use g.pull or g.constant"
             yield f"there is no canonical node {node.op!r}; {advice}.{hint}"
 
@@ -261,7 +260,7 @@ dialects[CANONICAL] = Canonical()
 
 
 def _argument_problems(node: Node) -> Iterator[str]:
-    takes = SIGNATURES[node.op].takes
+    takes = NODE_TYPES[node.op].takes
     if len(node.arguments) > len(takes):
         yield f"it takes {len(takes)} arguments, found {len(node.arguments)}."
     for place, wanted in enumerate(takes):
@@ -286,5 +285,5 @@ def _attribute_problems(node: Node) -> Iterator[str]:
 
 @functools.cache
 def _attributes(op: str) -> dict[str, bool]:
-    parameters = inspect.signature(SIGNATURES[op].function).parameters.values()
+    parameters = inspect.signature(NODE_TYPES[op].function).parameters.values()
     return {p.name: p.default is p.empty for p in parameters if p.kind is p.KEYWORD_ONLY}

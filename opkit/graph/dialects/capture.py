@@ -16,7 +16,6 @@ from typing import Any
 
 import numpy as np
 
-from opkit.core.creation import empty
 from opkit.core.devices import META
 from opkit.core.dims import Shape
 from opkit.core.errors import ArgumentError, GraphError, OpkitError
@@ -27,10 +26,17 @@ from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.dialects.aten import add_check, without_defaults
-from opkit.graph.dialects.traced_tensor import descriptor_of, is_watched, plain, unwatch, watch
+from opkit.graph.dialects.read_hooks import (
+    add_read_hooks,
+    descriptor_of,
+    has_read_hooks,
+    remove_read_hooks,
+    unhooked,
+)
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.inference.driver import infer
 from opkit.graph.inference.rules import shape_erase
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph, Signature
 from opkit.graph.ir.nodes import (
     ASSERT_EQUAL,
@@ -44,283 +50,11 @@ from opkit.graph.ir.nodes import (
 )
 from opkit.graph.ir.shapes import TensorShape
 from opkit.kernels.generator import generator
+from opkit.kernels.typed import aten
 from opkit.transforms.modes import DispatchMode
 
 _SHOWN = 8  # elements of a tensor, in a check's message
 _is_capturing = ContextVar("is_capturing", default=False)
-
-
-@dataclass
-class _Seen:
-    """A tensor, and the value that stands for it. Held here, its id cannot go to another."""
-
-    tensor: Tensor
-    value: Value
-    writes: int  # to its storage, by then
-    digest: bytes | None = None  # of its elements, if Python code can write to them
-
-
-class Capture(DispatchMode):
-    """Runs each call, and adds it to `graph` with values in place of the tensors."""
-
-    def __init__(self) -> None:
-        self.graph = Graph()
-        self.is_busy = False
-        self._seen: dict[int, _Seen] = {}
-        self._views: dict[Storage, list[_Seen]] = defaultdict(list)
-        self._by_window: dict[Hashable, dict[Value, None]] = defaultdict(dict)
-        self._writes: Counter[Storage] = Counter()
-        self._foreign: set[Storage] = set()  # what neither a call nor an input brought
-        self._shared: dict[Storage, list[Tensor]] = {}  # what Python holds an array of
-        self._pinned: set[Value] = set()
-        self._shapes_read: dict[Value, Shape] = {}
-        self._strides_read: set[Value] = set()
-        self._generator = generator()
-        self._index: Value | None = None  # of the `select` in hand
-
-    def add_input(self, name: str, example: Tensor) -> Tensor:
-        """A copy with the same strides, so that the inputs share no memory, as in a graph."""
-        storage = allocate(example.storage.device, example.storage.nbytes)
-        if storage.device.memory is not None:
-            storage.device.memory.write(storage.buffer, example.storage.numpy())
-        tensor = Tensor(example.descriptor, storage, example.offset, example.dynamism)
-        self._remember(tensor, as_value(self.graph.pull(name, example.dtype, example.shape)))
-        return tensor
-
-    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self._busy():
-            recorded = _functional(op) if op.schema.is_mutable else op
-            given = tensors_in([*args, *kwargs.values()])
-            arguments, attributes = substituted(
-                (args, without_defaults(op, kwargs)), Tensor, self.value_of
-            )
-            result = op(*args, **kwargs)
-            if any(each.type.leaf.kind != "Tensor" for each in op.schema.returns):
-                for tensor in given:
-                    self._pin(tensor, f"through {op.name}")
-            if not (tensors := tensors_in(result)):
-                return result
-            if self._index is not None:  # as an operator whose index is a tensor
-                recorded, arguments = ops.aten.index.Tensor, [arguments[0], [None] * args[1]]
-                arguments[1].append(self._index)
-            node = self.graph.add(
-                ATEN, recorded, arguments, attributes=attributes, outputs=len(tensors)
-            )
-            if "as_strided" in op.name:
-                self._strides_read.add(arguments[0])
-            if Tag.nondeterministic_seeded in recorded.tags:
-                self._keep_in_order(node, tensors[0])
-            if op.schema.is_mutable:
-                self._written(result, recorded, node, args, kwargs)
-                return result
-            if given and op.schema.returns[0].type.kind == "List":
-                self.read_shape(given[0])  # it decides how many results there are
-            for tensor, value in zip(tensors, node.outputs, strict=True):
-                self._remember(tensor, value)
-            return result
-
-    def _keep_in_order(self, draw: Node, result: Tensor) -> None:
-        """Checks run in order, needed or not. So after one seed, a run draws what a call does."""
-        if generator() is not self._generator:
-            raise GraphError(
-                "cannot capture a function that calls ok.manual_seed: a graph keeps no state.\n"
-                "Set the seed before each run instead."
-            )
-        message = f"the random numbers {draw.name!r} must have shape {result.shape}."
-        add_check(self.graph, ASSERT_SHAPE, draw.outputs[:1], message, shape=result.shape)
-
-    def _written(
-        self,
-        target: Tensor,
-        op: Operator,
-        node: Node,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> None:
-        """From here on, the target of an in-place call stands for the functional one's result."""
-        self._writes[target.storage] += 1
-        if op(*substituted(args, Tensor, _on_meta), **kwargs).dtype != target.dtype:
-            node = self.graph.call(ops.aten._to_copy, node, dtype=target.dtype)
-        self._remember(target, as_value(node))
-        for view in self._shared.get(target.storage, ()):
-            self._pin(view, "as an array")
-
-    def _remember(self, tensor: Tensor, value: Value) -> None:
-        storage = tensor.storage
-        seen = self._seen[id(tensor)] = _Seen(tensor, value, self._writes[storage])
-        self._views[storage].append(seen)
-        self._by_window[self._window(tensor)][value] = None
-        if storage in self._foreign or storage in self._shared:
-            seen.digest = _digest(tensor)
-        if storage not in self._foreign or self._writes[storage]:
-            watch(tensor, self)
-
-    def value_of(self, tensor: Tensor) -> Value:
-        """A tensor that no call made, such as a weight, becomes a constant."""
-        if id(tensor) not in self._seen and is_watched(tensor.storage):
-            self._remember(tensor, self._twin(tensor))
-        elif id(tensor) not in self._seen:
-            self._foreign.add(tensor.storage)
-            self._remember(tensor, self._constant(tensor))
-            return self._seen[id(tensor)].value
-        seen = self._seen[id(tensor)]
-        if seen.writes != self._writes[tensor.storage]:
-            raise _changed("in place through another view of it")
-        if seen.digest is not None and seen.digest != _digest(tensor):
-            raise _changed("outside an operator call, as through an array that shares its memory")
-        return seen.value
-
-    def _constant(self, tensor: Tensor) -> Value:
-        """Copied as an array, which takes no call that this mode would record."""
-        return as_value(self.graph.constant(plain(tensor).numpy()))
-
-    def _twin(self, tensor: Tensor) -> Value:
-        """The value of a second handle on a view, such as autograd saves and `copy.copy` makes."""
-        if not (alike := list(self._by_window.get(self._window(tensor), ()))):
-            raise _changed("in place through another view of it")
-        for other in alike[1:]:  # as x[i] and x[0] are, while i is 0
-            message = f"{other.name!r} must equal {alike[0].name!r}, as it did at capture."
-            add_check(self.graph, ASSERT_EQUAL, [other, alike[0]], message)
-        self._by_window[self._window(tensor)] = {alike[0]: None}
-        return alike[0]
-
-    def _window(self, tensor: Tensor) -> Hashable:
-        """Which elements of which storage it shows, and since which write."""
-        storage = tensor.storage
-        return storage, self._writes[storage], descriptor_of(tensor).key, tensor.offset
-
-    def read(self, tensor: Tensor, how: str, shares: bool = False) -> Tensor:
-        with self._busy():
-            self._pin(tensor, how)
-            if shares:
-                is_first = tensor.storage not in self._shared
-                self._shared.setdefault(tensor.storage, []).append(tensor)
-                for seen in self._views[tensor.storage] if is_first else ():
-                    seen.digest = _digest(seen.tensor)
-        return plain(tensor)
-
-    def _pin(self, tensor: Tensor, how: str) -> None:
-        """Have each run check that the value is what it is now."""
-        value, found = self.value_of(tensor), plain(tensor)
-        if value in self._pinned or not is_watched(tensor.storage) or found.storage.device is META:
-            return
-        self._pinned.add(value)
-        now = found.tolist() if found.descriptor.numel <= _SHOWN else "what the examples gave"
-        message = f"the captured function read {value.name!r} {how}, so it must be {now}."
-        add_check(self.graph, ASSERT_EQUAL, [value, self._constant(tensor)], message)
-
-    def read_shape(self, tensor: Tensor) -> None:
-        if seen := self._seen.get(id(tensor)):
-            self._shapes_read[seen.value] = descriptor_of(tensor).lens
-
-    def read_strides(self, tensor: Tensor) -> None:
-        if seen := self._seen.get(id(tensor)):
-            self._strides_read.add(seen.value)
-
-    def select(self, x: Tensor, axis: int, index: Tensor) -> Tensor:
-        """`x[index]` for a 0-dim index, which the graph can follow unless autograd notes it too."""
-        if x.requires_grad or x.device != index.device:
-            return ops.aten.select(x, axis, int(index))  # type: ignore[no-any-return]
-        position = index.to("int64")
-        with self._busy():
-            self._index = self.value_of(position)
-        try:
-            return ops.aten.select(x, axis, int(plain(position)))  # type: ignore[no-any-return]
-        finally:
-            self._index = None
-
-    @contextmanager
-    def _busy(self) -> Iterator[None]:
-        before, self.is_busy = self.is_busy, True
-        try:
-            yield
-        finally:
-            self.is_busy = before
-
-    def add_outputs(self, result: object) -> None:
-        if not (outputs := tensors_in(result)):
-            raise ArgumentError(f"the function must return tensors, found {type(result).__name__}.")
-        with self._busy():
-            for place, output in enumerate(outputs):
-                name = f"output_{place}" if len(outputs) > 1 else "output"
-                self.graph.push(name, self.value_of(output))
-
-    def add_layout_checks(self, inputs: Mapping[str, Tensor]) -> None:
-        """For the strides that were read, and the shapes that were read and that data decides."""
-        sources = set(post_order([value.node for value in self._strides_read]))
-        strided = [pull.name for pull in self.graph.pulls if pull in sources]
-        strides = {name: tuple(map(int, inputs[name].strides)) for name in strided}
-        self.graph._signature = Signature(strides=strides)
-        if not any(value.node.dialect == ATEN for value in self._shapes_read):
-            return
-        with (
-            suppress(OpkitError),
-            default_dispatch_state(),
-        ):  # a shape that is not inferred is checked
-            infer(self.graph)
-        for value, lens in self._shapes_read.items():
-            if value.shape is None or value.shape != TensorShape(lens):
-                message = (
-                    f"the captured function read the shape of {value.name!r}, so it must be {lens}."
-                )
-                add_check(self.graph, ASSERT_SHAPE, [value], message, shape=lens)
-        for node in self.graph.nodes:
-            shape_erase(node)
-
-    def close(self) -> list[weakref.ref[object]]:
-        """Let go of every tensor. Returns the memory from outside that was written to."""
-        for views in self._views.values():
-            for seen in views:
-                unwatch(seen.tensor)
-        written = [weakref.ref(_owner(each)) for each in self._foreign if self._has_changed(each)]
-        for table in (self._seen, self._views, self._by_window, self._writes, self._shared):
-            table.clear()
-        self._foreign.clear()
-        return written
-
-    def _has_changed(self, storage: Storage) -> bool:
-        """A write need not show in a schema: batch norm's to its running mean does not."""
-        first = self._views[storage][:1]
-        return self._writes[storage] > 0 or any(s.digest != _digest(s.tensor) for s in first)
-
-
-def _on_meta(tensor: Tensor) -> Tensor:
-    return empty(tensor.shape, tensor.dtype, "meta")
-
-
-def _digest(tensor: Tensor) -> bytes | None:
-    if tensor.storage.device is META:
-        return None
-    return hashlib.sha1(plain(tensor).numpy().tobytes(), usedforsecurity=False).digest()
-
-
-def _owner(storage: Storage) -> object:
-    """The object whose life is that of the memory."""
-    owner: object = storage.buffer
-    while (base := getattr(owner, "base", None)) is not None and hasattr(
-        base, "__array_interface__"
-    ):
-        owner = base
-    return owner if isinstance(owner, np.ndarray) else storage
-
-
-def _changed(how: str) -> GraphError:
-    return GraphError(
-        f"cannot capture a tensor that was changed {how}: a graph's values share no memory.\n"
-        "Use operators that return new tensors."
-    )
-
-
-def _functional(op: Operator) -> Operator:
-    """`add` for `add_`."""
-    name, overload = op.schema.name, op.schema.overload_name
-    found = name.endswith("_") and find_op(f"{name[:-1]}.{overload or 'default'}")
-    if not found or sum(argument.type.is_written for argument in op.schema.arguments) > 1:
-        raise GraphError(
-            f"cannot capture {op.name}: it writes to an argument, and a graph's values never "
-            "change.\nUse the overload that returns a new tensor."
-        )
-    return found
 
 
 def capture(function: Callable[..., Any], examples: Mapping[str, Tensor]) -> Graph:
@@ -352,3 +86,277 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Tensor]) -> Gra
             "keeps no state.\nPass that tensor as an input, and return its new value."
         )
     return mode.graph
+
+
+@dataclass
+class _Tracked:
+    """A tensor and the value that stands for it. Holding the tensor keeps its id unique."""
+
+    tensor: Tensor
+    value: Value
+    writes: int  # to its storage, by then
+    digest: bytes | None = None  # of its elements, if Python code can write to them
+
+
+class Capture(DispatchMode):
+    """Runs each call, and adds it to `graph` with values in place of the tensors."""
+
+    def __init__(self) -> None:
+        self.graph = Graph()
+        self.is_busy = False
+        self._tracked: dict[int, _Tracked] = {}
+        self._views: dict[Storage, list[_Tracked]] = defaultdict(list)
+        self._by_view: dict[Hashable, dict[Value, None]] = defaultdict(dict)
+        self._writes: Counter[Storage] = Counter()
+        self._external: set[Storage] = set()  # from outside: of neither a call nor an input
+        self._shared: dict[Storage, list[Tensor]] = {}  # those that Python has an array over
+        self._guarded: set[Value] = set()
+        self._shapes_read: dict[Value, Shape] = {}
+        self._strides_read: set[Value] = set()
+        self._generator = generator()
+        self._index: Value | None = None  # of the `select` that is being called
+
+    def add_input(self, name: str, example: Tensor) -> Tensor:
+        """A copy with the same strides, so that the inputs share no memory, as in a graph."""
+        storage = allocate(example.storage.device, example.storage.nbytes)
+        if storage.device.memory is not None:
+            storage.device.memory.write(storage.buffer, example.storage.numpy())
+        tensor = Tensor(example.descriptor, storage, example.offset, example.dynamism)
+        self._track(tensor, as_value(self.graph.pull(name, example.dtype, example.shape)))
+        return tensor
+
+    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with self._busy():
+            recorded = _functional(op) if op.schema.is_mutable else op
+            given = tensors_in([*args, *kwargs.values()])
+            arguments, attributes = substituted(
+                (args, without_defaults(op, kwargs)), Tensor, self.value_of
+            )
+            result = op(*args, **kwargs)
+            if any(each.type.leaf.kind != "Tensor" for each in op.schema.returns):
+                for tensor in given:
+                    self._guard(tensor, f"through {op.name}")
+            if not (tensors := tensors_in(result)):
+                return result
+            if self._index is not None:  # as an operator whose index is a tensor
+                recorded, arguments = ops.aten.index.Tensor, [arguments[0], [None] * args[1]]
+                arguments[1].append(self._index)
+            node = self.graph.add(
+                ATEN, recorded, arguments, attributes=attributes, outputs=len(tensors)
+            )
+            if Tag.reads_storage in op.tags:
+                self._strides_read.add(arguments[0])
+            if Tag.nondeterministic_seeded in recorded.tags:
+                self._keep_in_order(node, tensors[0])
+            if op.schema.is_mutable:
+                self._written(result, recorded, node, args, kwargs)
+                return result
+            if given and op.schema.returns[0].type.kind == "List":
+                self.read_shape(given[0])  # it decides how many results there are
+            for tensor, value in zip(tensors, node.outputs, strict=True):
+                self._track(tensor, value)
+            return result
+
+    def _keep_in_order(self, draw: Node, result: Tensor) -> None:
+        """Add a check on a random node, so that every run draws in the function's order."""
+        if generator() is not self._generator:
+            raise GraphError(
+                "cannot capture a function that calls ok.manual_seed: a graph keeps no state.\n"
+                "Set the seed before each run instead."
+            )
+        message = f"the random numbers {draw.name!r} must have shape {result.shape}."
+        add_check(self.graph, ASSERT_SHAPE, draw.outputs[:1], message, shape=result.shape)
+
+    def _written(
+        self,
+        target: Tensor,
+        op: Operator,
+        node: Node,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> None:
+        """From here on, the target of an in-place call stands for the functional one's result."""
+        self._writes[target.storage] += 1
+        fakes = substituted(args, Tensor, lambda tensor: FakeTensor(tensor.shape, tensor.dtype))
+        if op(*fakes, **kwargs).dtype != target.dtype:
+            node = self.graph.call(ops.aten._to_copy, node, dtype=target.dtype)
+        self._track(target, as_value(node))
+        for view in self._shared.get(target.storage, ()):
+            self._guard(view, "as an array")
+
+    def _track(self, tensor: Tensor, value: Value) -> None:
+        storage = tensor.storage
+        tracked = self._tracked[id(tensor)] = _Tracked(tensor, value, self._writes[storage])
+        self._views[storage].append(tracked)
+        self._by_view[self._view_key(tensor)][value] = None
+        if storage in self._external or storage in self._shared:
+            tracked.digest = _digest(tensor)
+        if storage not in self._external or self._writes[storage]:
+            add_read_hooks(tensor, self)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        """A tensor that no call made, such as a weight, becomes a constant."""
+        if id(tensor) not in self._tracked and has_read_hooks(tensor.storage):
+            self._track(tensor, self._value_of_alias(tensor))
+        elif id(tensor) not in self._tracked:
+            self._external.add(tensor.storage)
+            self._track(tensor, self._constant(tensor))
+            return self._tracked[id(tensor)].value
+        tracked = self._tracked[id(tensor)]
+        if tracked.writes != self._writes[tensor.storage]:
+            raise _changed("in place through another view of it")
+        if tracked.digest is not None and tracked.digest != _digest(tensor):
+            raise _changed("outside an operator call, as through an array that shares its memory")
+        return tracked.value
+
+    def _constant(self, tensor: Tensor) -> Value:
+        """Copied as an array, which takes no call that this mode would record."""
+        return as_value(self.graph.constant(unhooked(tensor).numpy()))
+
+    def _value_of_alias(self, tensor: Tensor) -> Value:
+        """The value of a second handle on a view, such as autograd saves and `copy.copy` makes."""
+        if not (alike := list(self._by_view.get(self._view_key(tensor), ()))):
+            raise _changed("in place through another view of it")
+        for other in alike[1:]:  # as x[i] and x[0] are, while i is 0
+            message = f"{other.name!r} must equal {alike[0].name!r}, as it did at capture."
+            add_check(self.graph, ASSERT_EQUAL, [other, alike[0]], message)
+        self._by_view[self._view_key(tensor)] = {alike[0]: None}
+        return alike[0]
+
+    def _view_key(self, tensor: Tensor) -> Hashable:
+        """Which elements of which storage it shows, and since which write."""
+        storage = tensor.storage
+        return storage, self._writes[storage], descriptor_of(tensor).key, tensor.offset
+
+    def read(self, tensor: Tensor, how: str, shares: bool = False) -> Tensor:
+        with self._busy():
+            self._guard(tensor, how)
+            if shares:
+                is_first = tensor.storage not in self._shared
+                self._shared.setdefault(tensor.storage, []).append(tensor)
+                for tracked in self._views[tensor.storage] if is_first else ():
+                    tracked.digest = _digest(tracked.tensor)
+        return unhooked(tensor)
+
+    def _guard(self, tensor: Tensor, how: str) -> None:
+        """Have each run check that the value is what it is now."""
+        value, found = self.value_of(tensor), unhooked(tensor)
+        if (
+            value in self._guarded
+            or not has_read_hooks(tensor.storage)
+            or found.storage.device is META
+        ):
+            return
+        self._guarded.add(value)
+        now = found.tolist() if found.descriptor.numel <= _SHOWN else "what the examples gave"
+        message = f"the captured function read {value.name!r} {how}, so it must be {now}."
+        add_check(self.graph, ASSERT_EQUAL, [value, self._constant(tensor)], message)
+
+    def read_shape(self, tensor: Tensor) -> None:
+        if tracked := self._tracked.get(id(tensor)):
+            self._shapes_read[tracked.value] = descriptor_of(tensor).lens
+
+    def read_strides(self, tensor: Tensor) -> None:
+        if tracked := self._tracked.get(id(tensor)):
+            self._strides_read.add(tracked.value)
+
+    def select(self, x: Tensor, axis: int, index: Tensor) -> Tensor:
+        """`x[index]` for a 0-dim index, which stays a value unless autograd saves it."""
+        if x.requires_grad or x.device != index.device:
+            return aten.select(x, axis, int(index))
+        position = index.to("int64")
+        with self._busy():
+            self._index = self.value_of(position)
+        try:
+            return aten.select(x, axis, int(unhooked(position)))
+        finally:
+            self._index = None
+
+    @contextmanager
+    def _busy(self) -> Iterator[None]:
+        before, self.is_busy = self.is_busy, True
+        try:
+            yield
+        finally:
+            self.is_busy = before
+
+    def add_outputs(self, result: object) -> None:
+        if not (outputs := tensors_in(result)):
+            raise ArgumentError(f"the function must return tensors, found {type(result).__name__}.")
+        with self._busy():
+            for place, output in enumerate(outputs):
+                name = f"output_{place}" if len(outputs) > 1 else "output"
+                self.graph.push(name, self.value_of(output))
+
+    def add_layout_checks(self, inputs: Mapping[str, Tensor]) -> None:
+        """Check the strides that the function read, and those shapes it read that data decides."""
+        sources = set(post_order([value.node for value in self._strides_read]))
+        strided = [pull.name for pull in self.graph.pulls if pull in sources]
+        strides = {name: tuple(map(int, inputs[name].strides)) for name in strided}
+        self.graph._signature = Signature(strides=strides)
+        if not any(value.node.dialect == ATEN for value in self._shapes_read):
+            return
+        with (
+            suppress(OpkitError),
+            default_dispatch_state(),
+        ):  # a shape that is not inferred is checked
+            infer(self.graph)
+        for value, lens in self._shapes_read.items():
+            if value.shape is None or value.shape != TensorShape(lens):
+                message = (
+                    f"the captured function read the shape of {value.name!r}, so it must be {lens}."
+                )
+                add_check(self.graph, ASSERT_SHAPE, [value], message, shape=lens)
+        for node in self.graph.nodes:
+            shape_erase(node)
+
+    def close(self) -> list[weakref.ref[object]]:
+        """Let go of every tensor. Returns the memory from outside that was written to."""
+        for views in self._views.values():
+            for tracked in views:
+                remove_read_hooks(tracked.tensor)
+        written = [weakref.ref(_owner(each)) for each in self._external if self._has_changed(each)]
+        for table in (self._tracked, self._views, self._by_view, self._writes, self._shared):
+            table.clear()
+        self._external.clear()
+        return written
+
+    def _has_changed(self, storage: Storage) -> bool:
+        """A write need not show in a schema: batch norm's to its running mean does not."""
+        first = self._views[storage][:1]
+        return self._writes[storage] > 0 or any(s.digest != _digest(s.tensor) for s in first)
+
+
+def _digest(tensor: Tensor) -> bytes | None:
+    if tensor.storage.device is META:
+        return None
+    return hashlib.sha1(unhooked(tensor).numpy().tobytes(), usedforsecurity=False).digest()
+
+
+def _owner(storage: Storage) -> object:
+    """The object whose life is that of the memory."""
+    owner: object = storage.buffer
+    while (base := getattr(owner, "base", None)) is not None and hasattr(
+        base, "__array_interface__"
+    ):
+        owner = base
+    return owner if isinstance(owner, np.ndarray) else storage
+
+
+def _changed(how: str) -> GraphError:
+    return GraphError(
+        f"cannot capture a tensor that was changed {how}: a graph's values share no memory.\n"
+        "Use operators that return new tensors."
+    )
+
+
+def _functional(op: Operator) -> Operator:
+    """`add` for `add_`."""
+    name, overload = op.schema.name, op.schema.overload_name
+    found = name.endswith("_") and find_op(f"{name[:-1]}.{overload or 'default'}")
+    if not found or sum(argument.type.is_written for argument in op.schema.arguments) > 1:
+        raise GraphError(
+            f"cannot capture {op.name}: it writes to an argument, and a graph's values never "
+            "change.\nUse the overload that returns a new tensor."
+        )
+    return found

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opkit.core.creation import from_dlpack
 from opkit.core.errors import ArgumentError, OpkitError, UnsupportedError
 from opkit.dispatch.lookup import find_op
+from opkit.dispatch.operator import Operator
 from opkit.graph.dialects.aten import NUMBER_OPS, add_check
 from opkit.graph.inference.sizes import names_in
 from opkit.graph.ir.graph import Fixed, Graph, Guard, Signature, identifier, unused_name
@@ -22,10 +23,8 @@ if TYPE_CHECKING:
     from torch.export import ExportedProgram
 
 _NUMBER_NAMES = {"_local_scalar_dense": "sym_item", "item": "sym_item"}
-_CHECKS = (
-    *("_assert_scalar", "_assert_async", "_assert_tensor_metadata"),
-    *("sym_constrain_range", "sym_constrain_range_for_size"),
-)
+_RANGE_CHECKS = ("sym_constrain_range", "sym_constrain_range_for_size")
+_CHECKS = ("_assert_scalar", "_assert_async", "_assert_tensor_metadata", *_RANGE_CHECKS)
 
 
 def from_torch(program: Any) -> Graph:
@@ -41,7 +40,7 @@ def from_torch(program: Any) -> Graph:
     return _Importer(program).graph
 
 
-def _decomposed(program: Any) -> Any:
+def _decomposed(program: "ExportedProgram") -> "ExportedProgram":
     """First into PyTorch's core operators, which also removes mutation, then further if need be."""
     from torch import _decomp, export
 
@@ -50,28 +49,28 @@ def _decomposed(program: Any) -> Any:
     tried = set(table)
     with warnings.catch_warnings(action="ignore"):  # PyTorch warns of its own deprecations
         program = program.run_decompositions(table)
-        while lacking := _lacking(program, _decomp.decomposition_table.keys() - tried):
-            tried.add(lacking)
-            wider = table | {lacking: _decomp.decomposition_table[lacking]}
+        while missing := _first_missing_op(program, _decomp.decomposition_table.keys() - tried):
+            tried.add(missing)
+            wider = table | {missing: _decomp.decomposition_table[missing]}
             further = program.run_decompositions(wider)
             # Some end in `prims`, which are no nearer to running and are harder to recognise.
-            if not any(_name(node.target).startswith("prims::") for node in further.graph.nodes):
+            if not any(_namespace(node.target) == "prims" for node in further.graph.nodes):
                 program, table = further, wider
     return program
 
 
-def _lacking(program: Any, among: Container[Any]) -> Any:
+def _first_missing_op(program: "ExportedProgram", among: Container[Any]) -> Any:
     targets = (node.target for node in program.graph.nodes if node.target in among)
-    return next((op for op in targets if not (_ours(op) or _number_op(op))), None)
+    return next((op for op in targets if not (_opkit_op(op) or _number_op(op))), None)
 
 
 def _can_keep(op: Any) -> bool:
     """Only opkit's own computations: PyTorch cannot keep an operator that may return a view."""
-    ours = _ours(op)
+    ours = _opkit_op(op)
     return bool(ours and not ours.schema.is_mutable and ours.table()["CPU"].source == "CPU")
 
 
-def _ours(target: Any) -> Any:
+def _opkit_op(target: Any) -> Operator | None:
     return find_op(target.name()) if hasattr(target, "_schema") else None
 
 
@@ -84,12 +83,14 @@ def _number_op(target: Any) -> str | None:
 
 
 class _Importer:
-    def __init__(self, exported: Any) -> None:
+    def __init__(self, exported: "ExportedProgram") -> None:
         self.program = program = _decomposed(exported)
         self.graph = Graph()
-        self.values: dict[Any, Any] = {}  # for each of PyTorch's nodes, a value or a tuple of them
+        self.values: dict[
+            fx.Node, Any
+        ] = {}  # for each of PyTorch's nodes, a value or a tuple of them
         self.symbols: dict[str, str] = {}
-        self.sizes: list[Size] = []
+        self.sizes: list[_Size] = []
         self.fixed: dict[str, Fixed] = {}
         specs = {spec.arg.name: spec for spec in program.graph_signature.input_specs}
         needed = _needed(program.graph)
@@ -106,10 +107,10 @@ class _Importer:
             except OpkitError as error:
                 raise error.within(f"node {node.name!r}") from None
         self._check_repeated_examples(exported.example_inputs)
-        guards = guards_of([exported, program], self.sizes)
+        guards = _guards_of([exported, program], self.sizes)
         self.graph._signature = Signature(guards, fixed=self.fixed)
 
-    def _input(self, node: Any, spec: Any) -> Any:
+    def _input(self, node: "fx.Node", spec: Any) -> Any:
         example = node.meta.get("val")
         if spec is not None and spec.kind.name != "USER_INPUT":
             stored: Any = {**self.program.state_dict, **self.program.constants}.get(spec.target)
@@ -117,7 +118,7 @@ class _Importer:
                 raise UnsupportedError(f"opkit cannot hold a {spec.kind.name.lower()} input.")
             return as_value(self.graph.constant(from_dlpack(stored.detach().cpu()), node.name))
         if type(example).__name__ == "SymInt":
-            self.sizes.append(Size(self._new_name(node.name), node.name, None, example.node.expr))
+            self.sizes.append(_Size(self._new_name(node.name), node.name, None, example.node.expr))
             given = self.graph.pull(node.name, "int64", ())
             return as_value(self.graph.add(ATEN, "sym_item", [given]))
         if not hasattr(example, "shape"):  # a Python value, which export has fixed
@@ -130,21 +131,21 @@ class _Importer:
         """Lengths that export holds equal share a name."""
         expr = dim if isinstance(dim, int) else dim.node.expr
         if str(expr).isdecimal():
-            self.sizes.append(Size(str(expr), pull, axis, None))
+            self.sizes.append(_Size(str(expr), pull, axis, None))
             return int(expr)
         name = self.symbols.get(str(expr)) or self._new_name(f"{pull}_{axis}")
         self.symbols[str(expr)] = name
-        self.sizes.append(Size(name, pull, axis, expr))
+        self.sizes.append(_Size(name, pull, axis, expr))
         return name
 
     def _new_name(self, wanted: str) -> str:
         return unused_name(identifier(wanted), {size.name for size in self.sizes})
 
-    def _call(self, node: Any) -> Any:
+    def _call(self, node: "fx.Node") -> Any:
         args, kwargs = self._argument(node.args), self._argument(node.kwargs)
         if node.target is operator.getitem:
             return args[0][args[1]]
-        op = _number_op(node.target) or _ours(node.target) or _name(node.target)
+        op = _number_op(node.target) or _opkit_op(node.target) or _name(node.target)
         results = node.meta.get("val")
         is_many = isinstance(results, list | tuple)
         outputs = [f"{node.name}.{n}" for n in range(len(results))] if is_many else [node.name]
@@ -159,7 +160,7 @@ class _Importer:
             shape = rest[0] if rest else kwargs["size"]
             message = f"the program asserts that {subject.name!r} has shape {shape}."
             add_check(self.graph, ASSERT_SHAPE, [subject], message, shape=shape)
-        elif "sym_constrain_range" in _name(node.target):
+        elif _check_name(node) in _RANGE_CHECKS:
             least = 0 if _check_name(node) == "sym_constrain_range_for_size" else None
             for op, word, limit in (
                 ("ge", "least", kwargs.get("min", least)),
@@ -230,7 +231,7 @@ def _check_name(node: "fx.Node") -> str | None:
     return None if name == "_assert_tensor_metadata" and size is None else name
 
 
-def _needed(graph: Any) -> set[Any]:
+def _needed(graph: "fx.Graph") -> set["fx.Node"]:
     """The nodes that feed an output, or a check of what export assumed."""
     needed = set()
     for node in reversed(graph.nodes):
@@ -239,9 +240,16 @@ def _needed(graph: Any) -> set[Any]:
     return needed
 
 
+def _namespace(target: object) -> str | None:
+    return getattr(target, "namespace", None)
+
+
 def _name(target: Any) -> str:
     return str(target.name() if callable(getattr(target, "name", None)) else target)
 
+
+# Guards. Export keeps what it assumed about the inputs in three places: their symbolic lengths,
+# `range_constraints`, and Python source for every other branch that the model took on a size.
 
 # Export traces every dynamic length as 2 or more, yet its own programs accept 0 and 1.
 _LEAST_TRACED = 2
@@ -270,7 +278,7 @@ _STRIDES = re.compile(r"\.(stride|storage_offset)\(")
 _MOST_MULTIPLIED = 8  # a higher power is left to floats
 
 
-class Size(NamedTuple):
+class _Size(NamedTuple):
     """An input's length, or with no axis an int input: our name for it, and export's expression."""
 
     name: str
@@ -279,7 +287,7 @@ class Size(NamedTuple):
     expr: "sympy.Expr | None"  # None for a fixed length, whose name is its number
 
 
-def guards_of(programs: Sequence["ExportedProgram"], sizes: Sequence[Size]) -> tuple[Guard, ...]:
+def _guards_of(programs: Sequence["ExportedProgram"], sizes: Sequence[_Size]) -> tuple[Guard, ...]:
     """For a program and its decomposed form, which may have more guards, or have lost some.
 
     `sizes` lists every length of the last one's inputs, and every dynamic int, in order.
@@ -305,7 +313,7 @@ def guards_of(programs: Sequence["ExportedProgram"], sizes: Sequence[Size]) -> t
     return tuple(guards)
 
 
-def _ranges(program: "ExportedProgram", sizes: Sequence[Size]) -> Iterator[str]:
+def _ranges(program: "ExportedProgram", sizes: Sequence[_Size]) -> Iterator[str]:
     for size in sizes:
         if (limits := program.range_constraints.get(size.expr)) is not None:
             low, high = float(limits.lower), float(limits.upper)
@@ -315,7 +323,7 @@ def _ranges(program: "ExportedProgram", sizes: Sequence[Size]) -> Iterator[str]:
                 yield f"{size.name} <= {limits.upper}"
 
 
-def _relations(sizes: Sequence[Size]) -> Iterator[str]:
+def _relations(sizes: Sequence[_Size]) -> Iterator[str]:
     """For lengths such as `2*d` and `d + 1`. If no length is `d` itself, the first gives it."""
     from torch.utils._sympy.printers import PythonPrinter
 

@@ -1,22 +1,32 @@
-"""Following the elements of small tensors through aten operators, while a graph is inferred.
+"""Data propagation: working out the elements of small tensors while a graph is inferred.
 
-It happens below the ONNX functions, in a dispatch mode, so none of them needs a second version.
+An ONNX model computes shapes as data, as in Shape -> Gather -> Concat -> Reshape, so inference must
+know those elements. That happens here, in a dispatch mode that sees each aten call below the ONNX
+functions, so that none of them needs a second version. For a pure operator:
+
+- if all elements are numbers, its kernel runs on the CPU;
+- if it only moves data, it moves symbols too;
+- if it is arithmetic, element_rules.py says what it does to a symbol.
+
+Of a range that is too long for that, the least and the greatest element are propagated. Positions 0
+to `sequence - 1` that index a table of 1,024 rows then show how long a sequence may be.
 """
 
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opkit.core import dtypes
 from opkit.core.devices import META
-from opkit.core.dims import SymDim
+from opkit.core.dims import Dim, SymDim
 from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.local import masked_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph.inference.element_rules import ELEMENT_OPS, applied, converted
@@ -25,51 +35,50 @@ from opkit.graph.ir.fake_tensor import (
     FakeTensor,
     contents_of,
     ends_of,
+    fake_of,
     is_small,
-    shape_of,
     tensor_of,
 )
 from opkit.graph.ir.nodes import substituted
-from opkit.graph.ir.shapes import Contents
+from opkit.graph.ir.shapes import Contents, Element
 from opkit.kernels.libraries import kernel_library
 from opkit.transforms.modes import DispatchMode
 
-_MOVERS = {
-    *("alias", "cat", "clone", "detach", "diagonal", "expand", "flip", "gather", "index"),
-    *("index_select", "narrow", "permute", "repeat", "roll", "select", "select_scatter", "slice"),
-    *("slice_scatter", "split", "split_with_sizes", "squeeze", "stack", "t", "transpose"),
-    *("unbind", "unsqueeze", "view"),
-}
-_REDUCERS = {"sum": "add", "prod": "mul", "any": "logical_or", "all": "logical_and"}
-_REDUCERS |= {"amax": "maximum", "max": "maximum", "amin": "minimum", "min": "minimum"}
-_FILLERS = {"full": "fill_value", "full_like": "fill_value", "scalar_tensor": "s"}
-_SIZED_BY_DATA = {"nonzero", "masked_select"}
-_UNREPEATABLE = ("rand", "empty", "bernoulli", "multinomial", "dropout")
-# With floats, only what every runtime rounds alike: one last bit can change a length.
-_EXACT = {*_MOVERS, *_FILLERS, *_SIZED_BY_DATA, *ELEMENT_OPS} - {"pow"}
-_EXACT |= {"_to", "amax", "amin", "clamp", "constant_pad_nd", "ones", "reciprocal", "sqrt", "zeros"}
+Arguments: TypeAlias = dict[str, Any]  # of one call, by the names in its schema
+ElementRule: TypeAlias = Callable[[Arguments], Element]
 
+# These tables go by an aten operator's name, without its overload.
+_REDUCTIONS = {"sum": "add", "prod": "mul", "any": "logical_or"}  # and the step of each
+_REDUCTIONS |= {"amax": "maximum", "max": "maximum", "amin": "minimum", "min": "minimum"}
+_FILL_ARGUMENTS = {"full": "fill_value", "full_like": "fill_value", "scalar_tensor": "s"}
+_ON_BOOLS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor", "not")}
+# Floats propagate only through what every runtime rounds alike: one last bit can change a length.
+_EXACT = {*_FILL_ARGUMENTS, *ELEMENT_OPS, "ones", "zeros"} - {"pow"}
+_EXACT |= {"_to_copy", "amax", "amin", "clamp", "constant_pad_nd", "reciprocal", "sqrt"}
+# Every element of the input is in the result, so both have the same ends.
+_KEEP_ENDS = {"alias", "expand", "permute", "squeeze", "unsqueeze", "view"}
+_KEEP_ENDS |= {"_to_copy", "clone", "repeat", *(f"{view}_copy" for view in _KEEP_ENDS)}
 
 _AUTOGRAD = KeySet.of("Autograd") & ~BACKEND_BITS
-_is_following = ContextVar("is_following", default=False)
+_is_active = ContextVar("is_active", default=False)
 
 
 @contextmanager
 def data_propagation() -> Iterator[None]:
-    """Follow elements inside the block. A subgraph enters it again, which adds nothing."""
-    if _is_following.get():
+    """Propagate elements inside the block. A subgraph enters it again, which changes nothing."""
+    if _is_active.get():
         yield
         return
-    token = _is_following.set(True)
+    token = _is_active.set(True)
     try:
         # With the autograd keys, a catch-all such as `reshape` is seen as the calls of its body.
-        with masked_keys(_AUTOGRAD, allow=True), _Following():
+        with masked_keys(_AUTOGRAD, allow=True), _DataPropagation():
             yield
     finally:
-        _is_following.reset(token)
+        _is_active.reset(token)
 
 
-class _Following(DispatchMode):
+class _DataPropagation(DispatchMode):
     """Gives the small results of calls on meta tensors the elements that can be known."""
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -78,59 +87,59 @@ class _Following(DispatchMode):
         if op.schema.is_mutable:
             for argument in op.schema.arguments:
                 for tensor in tensors_in(given[argument.name]) if argument.type.is_written else ():
-                    tensor.storage.version += 1
+                    tensor.storage.version += 1  # so that its elements are forgotten
             return result
-        namespace, _, name = op.name.partition(".")[0].removesuffix("_copy").partition("::")
-        results, inputs = tensors_in(result), tensors_in([*given.values()])
-        if namespace != "aten" or any(each.storage.device is not META for each in results):
+        results, inputs, tags = tensors_in(result), tensors_in([*given.values()]), op.tags
+        if Tag.pure not in tags or any(each.storage.device is not META for each in results):
             return result
+        name = op.schema.name.removeprefix("aten::")  # another namespace's is in no table
         if len(results) == 1 and not is_small(results[0].shape):
-            ends = ends_after(name, given, results[0])
+            ends = _ends(name, given, results[0])
             if ends is not None:
                 return FakeTensor.like(results[0], None, ends)
-        if not all(is_small(tensor.shape) for tensor in inputs):
+        if not results or not all(is_small(tensor.shape) for tensor in inputs):
             return result
-        if name in _SIZED_BY_DATA and _is_concrete(given):
-            shape: Any = shape_of(_on_cpu(op, given)[0])
-            return FakeTensor(shape.dims, shape.dtype, shape.contents)
+        if Tag.dynamic_output_shape in tags and _is_concrete(given):
+            real = iter(_on_cpu(op, given))
+            return substituted(result, Tensor, lambda _: fake_of(next(real)))
         if not all(is_small(tensor.shape) for tensor in results):
             return result
-        found = iter(_followed(op, name, given, results) or ())
-        return substituted(result, Tensor, lambda tensor: _knowing(tensor, next(found, None)))
+        found = iter(_elements(op, name, given, results) or ())
+        return substituted(result, Tensor, lambda tensor: _with_elements(tensor, next(found, None)))
 
 
-def _knowing(tensor: Tensor, contents: Contents | None) -> Tensor:
+def _with_elements(tensor: Tensor, contents: Contents | None) -> Tensor:
     return tensor if contents is None else FakeTensor.like(tensor, contents)
 
 
-def _followed(
-    op: Operator, name: str, given: dict[str, Any], results: list[Tensor]
+def _elements(
+    op: Operator, name: str, given: Arguments, results: list[Tensor]
 ) -> list[Contents] | None:
-    inputs, first = tensors_in([*given.values()]), results[0] if results else None
-    if first is None:
-        return None
-    if name in _FILLERS and isinstance(fill := given[_FILLERS[name]], SymDim):
+    """The elements of each result, or None if none is known."""
+    inputs, first = tensors_in([*given.values()]), results[0]
+    moves_data = Tag.data_movement in op.tags
+    if name in _FILL_ARGUMENTS and isinstance(fill := given[_FILL_ARGUMENTS[name]], SymDim):
         return [(converted(fill, first.dtype),) * int(first.descriptor.numel)]
     if _is_concrete(given):
         has_floats = any(tensor.dtype in dtypes.FLOATS for tensor in (*inputs, *results))
-        if name in _EXACT or not (has_floats or any(word in name for word in _UNREPEATABLE)):
+        if moves_data or name in _EXACT or not has_floats:
             return [contents_of(tensor) for tensor in _on_cpu(op, given)]
         return None
     if all(element is None for tensor in inputs for element in contents_of(tensor)):
         return None
-    if name in _MOVERS:
+    if moves_data:
         return _moved(op, given, first)
     if len(results) > 1:
         return None
-    if name in _REDUCERS and first.descriptor.numel == 1 and len(inputs) == 1:
-        head, *rest = (converted(e, first.dtype) for e in contents_of(inputs[0]))
-        step = functools.partial(applied, _REDUCERS[name], dtype=first.dtype)
+    if name in _REDUCTIONS and first.descriptor.numel == 1 and len(inputs) == 1:
+        head, *rest = (converted(element, first.dtype) for element in contents_of(inputs[0]))
+        step = functools.partial(applied, _REDUCTIONS[name], dtype=first.dtype)
         return [(functools.reduce(lambda a, b: step([a, b]), rest, head),)]
     rule = _pointwise_rule(name, given, first.dtype)
     return None if rule is None else [_pointwise(op, given, first, rule)]
 
 
-def _is_concrete(item: Any) -> bool:
+def _is_concrete(item: object) -> bool:
     if isinstance(item, Tensor):
         return all(isinstance(element, int | float) for element in contents_of(item))
     if isinstance(item, dict | list | tuple):
@@ -138,10 +147,10 @@ def _is_concrete(item: Any) -> bool:
     return not isinstance(item, SymDim)
 
 
-def _on_cpu(op: Operator, given: dict[str, Any]) -> list[Tensor]:
+def _on_cpu(op: Operator, given: Arguments) -> list[Tensor]:
     """Run the call for real, with 1 in place of whatever is not a number."""
 
-    def real(item: Tensor | SymDim) -> Any:
+    def real(item: Tensor | SymDim) -> Tensor | int:
         if isinstance(item, SymDim):
             return 1
         found = [each if isinstance(each, int | float) else 1 for each in contents_of(item)]
@@ -152,14 +161,14 @@ def _on_cpu(op: Operator, given: dict[str, Any]) -> list[Tensor]:
         return tensors_in(op(**given | ({"device": "cpu"} if "device" in given else {})))
 
 
-def _moved(op: Operator, given: dict[str, Any], first: Tensor) -> list[Contents] | None:
+def _moved(op: Operator, given: Arguments, first: Tensor) -> list[Contents] | None:
     """An operator that only moves elements can move their serial numbers just as well."""
     data = {key: value for key, value in given.items() if key in ("self", "tensors", "src")}
     if not _is_concrete([value for key, value in given.items() if key not in data]):
         return None
     if any(tensor.dtype != first.dtype for tensor in tensors_in([*data.values()])):
         return None
-    pool: list[Any] = []
+    pool: list[Element] = []
 
     def numbered(tensor: Tensor) -> Tensor:
         start = len(pool)
@@ -170,16 +179,14 @@ def _moved(op: Operator, given: dict[str, Any], first: Tensor) -> list[Contents]
     return [tuple(pool[place] for place in result.numpy().flat) for result in results]
 
 
-def _pointwise_rule(
-    name: str, given: dict[str, Any], dtype: dtypes.DType
-) -> Callable[[dict[str, Any]], Any] | None:
+def _pointwise_rule(name: str, given: Arguments, dtype: dtypes.DType) -> ElementRule | None:
     """A function from one element of each argument to one of the result."""
-    if name == "_to":
+    if name == "_to_copy":
         return lambda at: converted(at["self"], dtype)
     if name == "clamp":
         return lambda at: _clamped(at, given, dtype)
     if dtype == dtypes.bool_:
-        name = name.replace("bitwise", "logical")
+        name = _ON_BOOLS.get(name, name)
     if given.get("rounding_mode"):
         name = f"{name}.{given['rounding_mode']}"
     alpha = given.get("alpha", 1)
@@ -189,19 +196,17 @@ def _pointwise_rule(
     return lambda at: applied(name, [at[key] for key in keys], dtype)
 
 
-def _clamped(at: dict[str, Any], given: dict[str, Any], dtype: dtypes.DType) -> Any:
-    element = at["self"]
+def _clamped(at: Arguments, given: Arguments, dtype: dtypes.DType) -> Element:
+    element: Element = at["self"]
     for limit, name in (("min", "maximum"), ("max", "minimum")):
         if given[limit] is not None:
             element = applied(name, [element, at[limit]], dtype)
     return element
 
 
-def _pointwise(
-    op: Operator, given: dict[str, Any], result: Tensor, rule: Callable[[dict[str, Any]], Any]
-) -> Contents:
-    """The real kernel does the places that hold numbers alone, and `rule` the others."""
-    columns = {key: _stretched(value, result) for key, value in given.items()}
+def _pointwise(op: Operator, given: Arguments, result: Tensor, rule: ElementRule) -> Contents:
+    """The real kernel computes the elements whose operands are numbers, and `rule` the rest."""
+    columns = {key: _broadcast(value, result) for key, value in given.items()}
     operands = [key for key, value in given.items() if isinstance(value, Tensor | SymDim)]
     found = []
     for place, number in enumerate(contents_of(_on_cpu(op, given)[0])):
@@ -211,7 +216,7 @@ def _pointwise(
     return tuple(found)
 
 
-def _stretched(value: Any, result: Any) -> list[Any]:
+def _broadcast(value: Any, result: Any) -> list[Any]:
     if not isinstance(value, Tensor):
         return [int(value) if isinstance(value, bool) else value] * int(result.descriptor.numel)
     found = contents_of(value)
@@ -219,27 +224,14 @@ def _stretched(value: Any, result: Any) -> list[Any]:
     return [found[place] for place in np.broadcast_to(places, result.shape).flat]
 
 
-_KEEPING_ALL = {
-    "_to",
-    "alias",
-    "clone",
-    "expand",
-    "permute",
-    "repeat",
-    "squeeze",
-    "unsqueeze",
-    "view",
-}
-
-
-def ends_after(name: str, given: dict[str, Any], result: Tensor) -> Ends:
+def _ends(name: str, given: Arguments, result: Tensor) -> Ends:
     """The ends of the result of the aten operator `name`, or None."""
     if result.dtype not in (dtypes.int32, dtypes.int64):
         return None
     if name == "arange" and "start" not in given:
         return 0, result.shape[0] - 1
     ends, other = ends_of(given.get("self")), given.get("other")
-    if name in _KEEPING_ALL:
+    if name in _KEEP_ENDS:
         return ends
     if ends is None and name in ("add", "mul"):
         ends, other = ends_of(other), given["self"]
@@ -255,7 +247,7 @@ def ends_after(name: str, given: dict[str, Any], result: Tensor) -> Ends:
     return None
 
 
-def _only_element(operand: Any) -> Any:
+def _only_element(operand: object) -> Dim | None:
     if isinstance(operand, Tensor) and is_small(operand.shape):
         operand = contents_of(operand)[0] if operand.descriptor.numel == 1 else None
     return operand if isinstance(operand, int | SymDim) else None

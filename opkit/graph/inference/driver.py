@@ -1,4 +1,7 @@
-"""Inferring a whole graph: the nodes in turn, each building on the conditions of those before."""
+"""`graph.infer`: the nodes in turn, each building on the conditions of those before it.
+
+The conditions and the fresh symbols are held by the shape environment (`ShapeEnv`).
+"""
 
 import copy
 from collections.abc import Mapping
@@ -10,7 +13,7 @@ from opkit.core.dtypes import FLOATS
 from opkit.core.errors import IndexingError, ShapeError
 from opkit.core.shape_env import ShapeEnv, current, recording
 from opkit.graph.inference.explanations import DataSources, clash
-from opkit.graph.inference.meta_rule import builtin_rule, named
+from opkit.graph.inference.meta_rule import builtin_rule, with_fresh_symbols
 from opkit.graph.inference.report import Report, Requirement, Unknown, disagreements, requirements
 from opkit.graph.inference.rules import Rule, annotate, check_rule, is_ready, shape_erase
 from opkit.graph.inference.sizes import holds_at, names_in
@@ -31,15 +34,15 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
     check_rule(rule)
     declared = [name for pull in graph.pulls for name in symbols(pull.attributes.get("shape"))]
     with recording(ShapeEnv(dict.fromkeys([*declared, *sorted(graph.symbols())]))) as shape_env:
-        walk = _Walk(graph, rule)
+        state = _Inference(graph, rule)
         try:
-            walk.all_nodes({})
+            state.infer_nodes({})
         except (ShapeError, IndexingError) as error:
-            if not walk.node.inputs:  # a guard on an input, which says all there is to say
+            if not state.node.inputs:  # a guard on an input, which says all there is to say
                 raise
-            imposed = list(zip(shape_env.conditions, walk.imposers, strict=False))
+            imposed = list(zip(shape_env.conditions, state.condition_nodes, strict=False))
             shape_env.keep_first(len(imposed))
-            error.args = ("\n".join([str(error), *clash(walk.node, imposed)]),)
+            error.args = ("\n".join([str(error), *clash(state.node, imposed)]),)
             raise
         _simplify_again(graph)
         assumptions = _attach_assumptions(graph)
@@ -47,40 +50,40 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
         differing = list(disagreements(graph._signature.declared, values, shape_env))
     return Report(
         values,
-        requirements(shape_env, walk.imposers) + walk.unsolved,
-        walk.unknowns(),
-        walk.by_symbol,
-        walk.by_value,
+        requirements(shape_env, state.condition_nodes) + state.unsolved,
+        state.unknowns(),
+        state.by_symbol,
+        state.by_value,
         assumptions,
         _open_checks(graph),
-        _shaping_defaults(graph),
+        _defaults_that_decide_shapes(graph),
         differing,
     )
 
 
 def infer_body(graph: Graph, given: Mapping[Node, TensorShape]) -> list[Unknown]:
     """Infer a subgraph from the shapes of its inputs. Returns where its outputs' were lost."""
-    walk = _Walk(graph, builtin_rule())
-    walk.all_nodes(given)
+    state = _Inference(graph, builtin_rule())
+    state.infer_nodes(given)
     pass_on(each for v in graph.values.values() if v.shape for each in v.shape._assumes)
-    causes = (walk.by_value.get(push.inputs[0].name) for push in graph.pushes)
+    causes = (state.by_value.get(push.inputs[0].name) for push in graph.pushes)
     return [cause for cause in causes if cause is not None]
 
 
-class _Walk:
-    """One pass over a graph, which notes who imposed each condition and who lost each length."""
+class _Inference:
+    """One pass over a graph. It notes which node imposed each condition and lost each length."""
 
     def __init__(self, graph: Graph, rule: Rule) -> None:
         self.graph, self.rule = graph, rule
         self.node: Node  # the one being inferred
-        self.imposers: list[str] = []
+        self.condition_nodes: list[str] = []  # for each condition in the shape environment
         self.unsolved: list[Requirement] = []  # guards that are beyond the algebra of lengths
         self.by_value: dict[str, Unknown] = {}
         self.by_symbol: dict[str, Unknown] = {}
         self.losses: list[tuple[Unknown, str | None]] = []  # each with its fresh symbol, if any
         self.data = DataSources(self.by_value)
 
-    def all_nodes(self, given: Mapping[Node, TensorShape]) -> None:
+    def infer_nodes(self, given: Mapping[Node, TensorShape]) -> None:
         shape_env, live = current(), _live(self.graph)
         for node in self.graph.nodes:
             shape_erase(node)
@@ -92,15 +95,15 @@ class _Walk:
                 self._visit(node, shape_env)
                 if not node.inputs:
                     self._require_guards(node)
-                self.imposers += [node.name] * (len(shape_env.conditions) - count)
+                self.condition_nodes += [node.name] * (len(shape_env.conditions) - count)
         # A dead node does not run, so what it needs is neither reported nor built upon.
-        aside = None
+        scratch_env = None
         for node in (node for node in self.graph.nodes if node not in live and node not in given):
-            if aside is None or aside.conditions:
-                aside = ShapeEnv(parent=shape_env)
-                aside.lasting = shape_env.lasting
-            with recording(aside):
-                self._visit(node, aside)
+            if scratch_env is None or scratch_env.conditions:
+                scratch_env = ShapeEnv(parent=shape_env)
+                scratch_env.lasting = shape_env.lasting
+            with recording(scratch_env):
+                self._visit(node, scratch_env)
 
     def _visit(self, node: Node, shape_env: ShapeEnv) -> None:
         self.node = node
@@ -109,7 +112,7 @@ class _Walk:
         why = self._missing_rule(node) if causes else None
         is_own = why is not None or not causes
         if why is None:
-            why = self._ask(node) if is_ready(node) else causes[0].why
+            why = self._apply_rule(node) if is_ready(node) else causes[0].why
         if not any(value.shape for value in node.outputs):
             shape_env.keep_first(conditions)  # they were for an answer that never came
             if self._missing_rule(node) is None:
@@ -121,10 +124,10 @@ class _Walk:
             causes.append(Unknown(node.name, why))
             self.losses.append((causes[-1], None))
         for value in node.outputs if causes else ():
-            if _lack(value.shape):
+            if _what_is_missing(value.shape):
                 self.by_value[value.name] = causes[0]
             if value.shape and any(dim is None for dim in value.shape.dims or ()):
-                named(value)
+                with_fresh_symbols(value)
         for name, reason in shape_env.fresh[fresh:]:
             if causes and why is not None:
                 self.by_symbol[name] = causes[0]
@@ -147,7 +150,7 @@ class _Walk:
             return f"no rule recognizes the dialect {node.dialect!r} of {node.op_name}."
         return dialect_of(node).why_unsupported(node)
 
-    def _ask(self, node: Node) -> str | None:
+    def _apply_rule(self, node: Node) -> str | None:
         """Attach the node's shapes, and say why if a rank or a length is missing."""
         if not self.rule.recognize(node.dialect):
             return self._missing_rule(node)
@@ -156,13 +159,13 @@ class _Walk:
         for value in node.outputs:
             if value.shape is None:
                 return f"the rule gave no shape for {node.op_name}."
-            if lack := _lack(value.shape):
-                why = f"{lack} is not {'known' if node.inputs else 'declared'}."
+            if missing := _what_is_missing(value.shape):
+                why = f"{missing} is not {'known' if node.inputs else 'declared'}."
                 return getattr(value.shape, "why", why)  # a function's body may have said more
         return None
 
     def unknowns(self) -> list[Unknown]:
-        """A fresh symbol counts only if it is left in some shape: a condition may have fixed it."""
+        """The losses. A fresh symbol counts only if no condition has since replaced it."""
         shapes = {id(value.shape): value.shape for value in self.graph.values.values()}
         left = {name for shape in shapes.values() for name in symbols(shape)}
         return list(dict.fromkeys(loss for loss, name in self.losses if not name or name in left))
@@ -173,7 +176,7 @@ def _length(graph: Graph, name: str, axis: int | None) -> Any:
     return dims[axis] if axis is not None and axis < len(dims) else None
 
 
-def _lack(shape: TensorShape | None) -> str | None:
+def _what_is_missing(shape: TensorShape | None) -> str | None:
     if shape is None or shape.dims is None:
         return "its rank"
     return "one of its lengths" if any(dim is None for dim in shape.dims) else None
@@ -206,7 +209,7 @@ def _simplify_again(graph: Graph) -> None:
 
 
 def _attach_assumptions(graph: Graph) -> dict[Assumption, str]:
-    """Give each shape all that it rests on. Returns the assumptions, each with its first node."""
+    """Give each shape its inputs' assumptions too. Returns each with the node that made it."""
     why = "as the program was exported for."
     guards = tuple(Assumption(guard.holds, why) for guard in graph._signature.guards)
     made: dict[Assumption, str] = {}
@@ -218,7 +221,7 @@ def _attach_assumptions(graph: Graph) -> dict[Assumption, str]:
             inherited = (each for source in node.inputs for each in resting.get(source, guards))
             assumes = resting[value] = tuple(dict.fromkeys([*inherited, *own])) or guards
             if assumes or shape._assumes:
-                value.shape = _assuming(shape, assumes)
+                value.shape = _with_assumptions(shape, assumes)
     return made
 
 
@@ -228,7 +231,7 @@ def _is_open(assumption: Assumption) -> bool:
     return holds_at(assumption.holds, lengths) is not True
 
 
-def _assuming(shape: TensorShape, assumes: tuple[Assumption, ...]) -> TensorShape:
+def _with_assumptions(shape: TensorShape, assumes: tuple[Assumption, ...]) -> TensorShape:
     other = copy.copy(shape)  # nodes that are alike share one shape
     other._assumes = assumes
     other.dims = shape.dims and tuple(
@@ -247,8 +250,8 @@ def _open_checks(graph: Graph) -> list[tuple[str, str]]:
     return found
 
 
-def _shaping_defaults(graph: Graph) -> list[str]:
-    """The defaults whose lengths may vary, or whose elements inference may have followed."""
+def _defaults_that_decide_shapes(graph: Graph) -> list[str]:
+    """The defaults whose lengths may vary, or whose elements inference may have used."""
     read = {value for node in graph.nodes if _reads_floats(node) for value in node.inputs}
     found = []
     for name, declared in graph._signature.defaults.items():

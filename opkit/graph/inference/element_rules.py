@@ -1,6 +1,6 @@
 """What pointwise operators do to one element that is symbolic. None stands for "unknown".
 
-Integers and bools are dimension expressions. A float is a Ratio, which is followed only while
+Integers and bools are dimension expressions. A float is a Ratio, which is propagated only while
 floating-point arithmetic is exact, so that no rounding has to be predicted.
 """
 
@@ -17,7 +17,7 @@ from opkit.core.dims import Dim, SymDim, apply, is_too_long, maximum, minimum, s
 from opkit.core.errors import UndecidedError
 from opkit.graph.ir.shapes import Element, Ratio, assume
 
-_LONGEST = 2**20  # floats are followed where they are exact for all named lengths up to this
+_LONGEST = 2**20  # floats propagate where they are exact for all named lengths up to this
 
 
 def converted(element: Any, dtype: dtypes.DType) -> Element:

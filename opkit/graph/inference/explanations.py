@@ -1,7 +1,8 @@
-"""Where a length came from. No operator has to say: its rule is asked again, with probes.
+"""Explaining a shape error or an unknown length: where did each length come from?
 
-A probe is a new symbol in place of an input's length. The conditions that then arise show which
-lengths clash, and the result shows which length went where.
+No operator has to say. Its rule is asked again, with probes: new symbols in place of its inputs'
+lengths. The conditions that then arise show which lengths clash, and the result shows which length
+went where.
 """
 
 import itertools
@@ -39,7 +40,10 @@ def _length(axis: Axis) -> Any:
 
 
 def _trials(node: Node) -> Iterator[_Trial]:
-    """Probe less each time: a rule may need an operand's elements, or to know what is 1."""
+    """Run the node's rule with several sets of probes.
+
+    One set does not do, since a rule may need an operand's elements, or to know that a length is 1.
+    """
     given: dict[Value, Any] = {value: value.shape for value in node.inputs}
     if any(s is None or s.dims is None or s.dtype is None for s in given.values()):
         return
@@ -96,22 +100,22 @@ def _clashing(node: Node) -> list[Axis]:
 
 
 def _unlike(axes: list[Axis]) -> list[Axis]:
-    """A condition may excuse empty tensors, and so mention lengths on which the inputs agree."""
+    """Only the axes at fault. A condition that exempts empty tensors mentions others too."""
 
     def is_shared(axis: Axis) -> bool:
         twins = [other for other in axes if other[1] == axis[1] and other[0] is not axis[0]]
         return bool(twins) and all(known(_length(other) == _length(axis)) for other in twins)
 
-    def is_only_an_excuse(axis: Axis) -> bool:
-        """One input's empty axis clashes by itself. Its others are named for not being empty."""
+    def is_incidental(axis: Axis) -> bool:
+        """Whether it is mentioned only for not being empty, beside an empty axis of its input."""
         empty = [other for other in axes if known(_length(other) == 0)]
         return all(other[0] is axis[0] for other in axes) and bool(empty) and axis not in empty
 
-    return [axis for axis in axes if not (is_shared(axis) or is_only_an_excuse(axis))] or axes
+    return [axis for axis in axes if not (is_shared(axis) or is_incidental(axis))] or axes
 
 
 def _passed_on(value: Value, axis: int) -> tuple[int, int] | None:
-    """The input, by its place, and its axis whose length the node hands on to this axis."""
+    """The index of the input, and its axis, from which this axis gets its length unchanged."""
     node, length = value.node, _length((value, axis))
     for trial in _trials(node) if length is not None else ():
         dims = trial.shapes[node.outputs.index(value)].dims
@@ -209,6 +213,6 @@ class DataSources:
                 stack += waiting
                 continue
             found = [self._first[each] for each in lacking] or [value]
-            # With an input's data in it, following all the rest would not have helped.
+            # With an input's data in it, propagating all the rest would not have helped.
             self._first[stack.pop()] = min(found, key=lambda each: each.node.op != PULL)
         return self._first[start]

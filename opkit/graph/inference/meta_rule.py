@@ -1,4 +1,8 @@
-"""The rule for the aten and onnx dialects. It holds no formulas: a node is run on meta tensors."""
+"""The built-in shape rules. They hold no formulas: a node is run on fake meta tensors.
+
+So inference cannot disagree with running. Nodes that are alike share one answer, and the work on
+one node is limited, since its subgraphs and functions may nest.
+"""
 
 from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping
@@ -40,23 +44,56 @@ from opkit.graph.ir.nodes import (
     post_order,
     substituted,
 )
-from opkit.graph.ir.shapes import NoShape, Ratio, TensorShape, collecting, in_domain
+from opkit.graph.ir.shapes import NoShape, Ratio, TensorShape, collect_assumptions, in_domain
+
+_MOST_VISITS = 200  # to one node
+_MOST_ON_AVERAGE = 8  # a large body may call one small function from many places
+
+
+def builtin_rule() -> MultiDialectRule:
+    """A new rule for the canonical, aten and onnx dialects. Bind your own dialects to it."""
+    meta = MetaRule()
+    return MultiDialectRule().bind(CANONICAL, CanonicalRule()).bind(ATEN, meta).bind(ONNX, meta)
+
+
+class CanonicalRule:
+    """Inputs and constants declare their shapes. The other nodes run on meta tensors."""
+
+    def recognize(self, dialect: str) -> bool:
+        return dialect == CANONICAL
+
+    def infer(self, node: Node) -> Answer:
+        require_well_formed(node)
+        if node.op == PULL:
+            return node.attributes["shape"]  # type: ignore[no-any-return]
+        if node.op == CONSTANT:
+            return constant_shape(node.attributes["value"])
+        if node.op == PUSH:
+            return shape_get(node.inputs[0])
+        answer: Any = MetaRule().infer(node)
+        if answer is None or isinstance(answer, NoShape):
+            return answer
+        return in_domain(answer[0], node.outputs[0].domain)
 
 
 class MetaRule:
-    """Asks the operators' own Meta kernels, so inference cannot disagree with running."""
+    """The rule for aten and ONNX nodes. The operators' own Meta kernels give the answers."""
 
     def recognize(self, dialect: str) -> bool:
         return dialect in (ATEN, ONNX)
 
     def infer(self, node: Node) -> Answer:
         try:
-            return _remembered(node, local.shape_env)
-        except (UndecidedError, UnsupportedError, DeviceError) as error:  # the last: it read data
+            return _cached(node, local.shape_env)
+        except (
+            UndecidedError,
+            UnsupportedError,
+            DeviceError,
+        ) as error:  # DeviceError: it read data
             return NoShape(str(error).partition("\n")[0])
 
 
-def _remembered(node: Node, shape_env: ShapeEnv | None) -> list[TensorShape]:
+def _cached(node: Node, shape_env: ShapeEnv | None) -> list[TensorShape]:
     """Models repeat themselves, and a repeat adds no condition that is not recorded already."""
     key = call_key(node)
     if shape_env is None or key is None:
@@ -105,7 +142,7 @@ def _key(item: Any) -> Any:
 
 
 def _inferred(node: Node) -> list[TensorShape]:
-    inputs = {value: _with_names(value) for value in node.inputs}
+    inputs = {value: _input_shape(value) for value in node.inputs}
     untyped = [value for value, shape in inputs.items() if shape.dtype is None]
     if not untyped:
         return on_shapes(node, inputs)
@@ -124,16 +161,16 @@ def _inferred(node: Node) -> list[TensorShape]:
     return shapes
 
 
-def _with_names(value: Value) -> TensorShape:
+def _input_shape(value: Value) -> TensorShape:
     """Its shape, with a symbol for each length that a rule left unknown."""
     shape = shape_get(value)
     if shape.dims is None:
         raise UndecidedError(f"the rank of its input {value.name!r} is not known.")
-    return named(value) if any(dim is None for dim in shape.dims) else shape
+    return with_fresh_symbols(value) if any(dim is None for dim in shape.dims) else shape
 
 
-def named(value: Value) -> TensorShape:
-    """All users of the value get the same symbols, so that they still know the lengths equal."""
+def with_fresh_symbols(value: Value) -> TensorShape:
+    """Its shape, with a symbol for each unknown length. All its users get the same symbols."""
     shape, lasting = shape_get(value), local.shape_env.lasting if local.shape_env else {}
     if value not in lasting:
         why = "its rule leaves a length unknown."
@@ -148,7 +185,7 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
     # With symbolic lengths, working out a tensor's strides costs more than most rules do.
     made: dict[Hashable, Tensor] = local.shape_env.answers if local.shape_env else {}
 
-    def stand_in(value: Value) -> Tensor:
+    def fake(value: Value) -> Tensor:
         shape = inputs[value]
         if (tensor := made.get(shape.key)) is None:
             contents = shape.contents and tuple(map(simplified, shape.contents))
@@ -156,20 +193,22 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
             tensor = made[shape.key] = FakeTensor(dims, shape.dtype, contents, shape.ends)
         return tensor
 
-    with visiting(node), collecting() as assumed, data_propagation():
-        results = evaluate(node, stand_in, "meta")
-    shapes = [_tidied(shape_of(each)) if isinstance(each, Tensor) else each for each in results]
+    with count_visit(node), collect_assumptions() as assumed, data_propagation():
+        results = evaluate(node, fake, "meta")
+    shapes = [
+        _simplified_shape(shape_of(each)) if isinstance(each, Tensor) else each for each in results
+    ]
     for shape in shapes if assumed else ():
         shape._assumes = tuple(assumed)
     return shapes
 
 
-def _tidied(shape: TensorShape) -> TensorShape:
+def _simplified_shape(shape: TensorShape) -> TensorShape:
     dims = [fresh_dim(TOO_LONG) if _is_long(d) else d for d in map(simplified, shape.dims or ())]
     contents = shape.contents and tuple(None if _is_long(e) else e for e in shape.contents)
-    tidied = TensorShape(dims, shape.dtype, contents=contents)
-    tidied.ends = None if any(map(_is_long, shape.ends or ())) else shape.ends
-    return tidied
+    result = TensorShape(dims, shape.dtype, contents=contents)
+    result.ends = None if any(map(_is_long, shape.ends or ())) else shape.ends
+    return result
 
 
 def _is_long(element: Any) -> bool:
@@ -177,38 +216,8 @@ def _is_long(element: Any) -> bool:
     return isinstance(dim, SymDim) and is_too_long(dim)
 
 
-class CanonicalRule:
-    """Inputs and constants declare their shapes. The other nodes run on meta tensors."""
-
-    def recognize(self, dialect: str) -> bool:
-        return dialect == CANONICAL
-
-    def infer(self, node: Node) -> Answer:
-        require_well_formed(node)
-        if node.op == PULL:
-            return node.attributes["shape"]  # type: ignore[no-any-return]
-        if node.op == CONSTANT:
-            return constant_shape(node.attributes["value"])
-        if node.op == PUSH:
-            return shape_get(node.inputs[0])
-        answer: Any = MetaRule().infer(node)
-        if answer is None or isinstance(answer, NoShape):
-            return answer
-        return in_domain(answer[0], node.outputs[0].domain)
-
-
-def builtin_rule() -> MultiDialectRule:
-    """A new rule for the canonical, aten and onnx dialects. Bind your own dialects to it."""
-    meta = MetaRule()
-    return MultiDialectRule().bind(CANONICAL, CanonicalRule()).bind(ATEN, meta).bind(ONNX, meta)
-
-
-_MOST_VISITS = 200  # to one node
-_MOST_ON_AVERAGE = 8  # a large body may call one small function from many places
-
-
-class _Exhausted(Exception):
-    """No OpkitError, so that the nodes in between let it pass."""
+class _WorkLimitReached(Exception):
+    """It is not an OpkitError, so that the enclosing nodes let it pass."""
 
 
 @dataclass
@@ -221,19 +230,23 @@ _work: ContextVar[_Work | None] = ContextVar("work", default=None)
 
 
 @contextmanager
-def visiting(node: Node) -> Iterator[None]:
-    """Count a visit against the outermost node. Past the limit, that one's shapes are unknown."""
+def count_visit(node: Node) -> Iterator[None]:
+    """Count a visit against the outermost node. Past the limit, that node's shapes are unknown.
+
+    A loop's body is inferred several times, and a function's once for each call, so the work can
+    multiply at every level.
+    """
     if (work := _work.get()) is not None:
         work.total += 1
         work.visits[node] += 1
         if work.visits[node] > _MOST_VISITS and work.total > _MOST_ON_AVERAGE * len(work.visits):
-            raise _Exhausted
+            raise _WorkLimitReached
         yield
         return
     token = _work.set(_Work())
     try:
         yield
-    except _Exhausted:
+    except _WorkLimitReached:
         raise UndecidedError(
             f"its subgraphs and functions reach the limit on work: a node in them was inferred "
             f"more than {_MOST_VISITS} times."
@@ -243,7 +256,7 @@ def visiting(node: Node) -> Iterator[None]:
 
 
 def list_length(call: Node) -> int:
-    """Infer what feeds the call, make it on meta tensors, and put every shape back as it was."""
+    """How many tensors a call such as `split` returns. The graph's shapes are left as they were."""
     op: Operator = call.op
     feeding, rule = list(post_order([value.node for value in call.inputs])), builtin_rule()
     before = [(node, node.problem, [value.shape for value in node.outputs]) for node in feeding]
@@ -253,7 +266,7 @@ def list_length(call: Node) -> int:
                 if rule.recognize(node.dialect) and is_ready(node):
                     shape_erase(node)
                     annotate(node, rule)
-            args, kwargs = substituted((call.arguments, call.attributes), Value, _stand_in)
+            args, kwargs = substituted((call.arguments, call.attributes), Value, _fake)
             return len(op(*args, **kwargs))
     except UndecidedError as error:
         raise UndecidedError(
@@ -267,7 +280,7 @@ def list_length(call: Node) -> int:
                 value.shape = shape
 
 
-def _stand_in(value: Value) -> Tensor:
+def _fake(value: Value) -> Tensor:
     shape: Any = value.shape
     if shape is None or shape.dims is None or shape.dtype is None:
         raise UndecidedError(f"{value.name!r} has no shape.")

@@ -1,4 +1,4 @@
-"""A subgraph as an ONNX function sees it: something to call, which runs or infers."""
+"""Subgraphs, such as the branches of ONNX's If. Calling one runs it, or on "meta" infers it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,7 +9,7 @@ from opkit.core.dims import Truth
 from opkit.core.errors import GraphError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.graph.inference.driver import infer_body
-from opkit.graph.ir.fake_tensor import FakeTensor, shape_of
+from opkit.graph.ir.fake_tensor import FakeTensor, fake_of, shape_of
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import Executor
 from opkit.graph.ir.nodes import Node
@@ -26,8 +26,7 @@ class Body:
 
     def inferring(self) -> "Body":
         """The same subgraph on "meta", for the shapes of a body that never runs."""
-        shapes: Any = {pull.name: shape_of(tensor) for pull, tensor in self.captured.items()}
-        captured = {name: FakeTensor(s.dims, s.dtype, s.contents) for name, s in shapes.items()}
+        captured = {pull.name: fake_of(tensor) for pull, tensor in self.captured.items()}
         return Body(self.graph, captured, META.name)
 
     def __call__(self, *inputs: Tensor, when: Truth | None = True) -> list[Tensor]:

@@ -1,12 +1,17 @@
-"""Meta tensors that know their elements. In ONNX, a shape often comes as a tensor.
+"""Fake tensors, which have a shape and a dtype but no memory, and ways to read their elements.
 
-The readers here work alike while a graph runs and while it is inferred.
+Inference runs each node on fake "meta" tensors. In ONNX a shape often arrives as a tensor, so a
+small fake tensor also holds those of its elements that are known. The functions here that read
+elements take real tensors too, so that an operator needs only one version.
+
+The compiler runs each node on fake CPU tensors, which show the strides of every result and which
+results are views of which.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, Self, TypeAlias
+from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 
@@ -14,12 +19,13 @@ from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim
 from opkit.core.creation import from_numpy
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import META
+from opkit.core.devices import CPU, META
 from opkit.core.dims import Dim, Shape, SymDim, Truth
+from opkit.core.dtypes import Array
 from opkit.core.errors import OpkitError, UndecidedError
-from opkit.core.storage import allocate
+from opkit.core.storage import Storage, allocate
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.nodes import Constant
+from opkit.graph.ir.nodes import Constant, Value
 from opkit.graph.ir.shapes import Contents, Element, Ratio, TensorShape
 
 Ends: TypeAlias = tuple[Dim, Dim] | None
@@ -28,40 +34,78 @@ _MOST_ELEMENTS = 64  # enough for any shape, list of axes or pads
 _MOST_AXES = 64  # as in NumPy. A Gather can double their number
 
 
-class FakeTensor(Tensor):
-    """A meta tensor, with those of its elements that are known."""
+class DataDependent(Exception):
+    """Code asked for a fake CPU tensor's memory. Operators catch OpkitErrors, so it is not one."""
 
-    __slots__ = ("_contents", "_ends", "_version")
+
+class FakeStorage(Storage):
+    """CPU memory that does not exist."""
+
+    def __init__(self, nbytes: Dim) -> None:
+        self.device, self.nbytes, self.writable, self.version = CPU, nbytes, True, 0
+
+    @property
+    def buffer(self) -> NoReturn:  # type: ignore[override]
+        raise DataDependent
+
+
+class FakeTensor(Tensor):
+    """A tensor without memory. The constructor makes one on "meta", and `on_cpu` one on the CPU.
+
+    While the compiler traces a node, `value` is the value of the new graph that the tensor stands
+    for. If that depends on constants alone, `constant` is a function that computes the real tensor.
+    """
+
+    __slots__ = ("_contents", "_ends", "_version", "constant", "value")
 
     def __init__(
         self, dims: Shape, dtype: object, contents: Contents | None = None, ends: Ends = None
     ) -> None:
         descriptor = TensorDescriptor(dtype, dims)
         super().__init__(descriptor, allocate(META, descriptor.nbytes), 0, "static")
-        self._contents, self._ends, self._version = contents, ends, 0
+        self._know(contents, ends)
 
     @classmethod
-    def like(cls, tensor: Tensor, contents: Contents | None, ends: Ends = None) -> Self:
+    def like(cls, tensor: Tensor, contents: Contents | None = None, ends: Ends = None) -> Self:
         """The same view of the same storage."""
         self = cls.__new__(cls)
         Tensor.__init__(self, tensor.descriptor, tensor.storage, tensor.offset, tensor.dynamism)
-        self._contents, self._ends, self._version = contents, ends, tensor.storage.version
+        self._know(contents, ends)
         return self
+
+    @classmethod
+    def on_cpu(cls, descriptor: TensorDescriptor) -> Self:
+        storage = FakeStorage(descriptor.nbytes)
+        return cls.like(Tensor(descriptor, storage, -descriptor.lowest_offset, "unbound"))
+
+    def _know(self, contents: Contents | None, ends: Ends) -> None:
+        self._contents, self._ends, self._version = contents, ends, self.storage.version
+        self.value: Value | None = None
+        self.constant: Callable[[], Tensor] | None = None
 
     @property
     def contents(self) -> Contents | None:
-        """They are forgotten once anything writes to the storage."""
+        """The known elements. They are forgotten once anything writes to the storage."""
         return self._contents if self._version == self.storage.version else None
 
+    def numpy(self) -> Array:
+        return self.constant().numpy() if self.constant else super().numpy()
 
-def ends_of(tensor: Any) -> Ends:
-    """The least and the greatest element, if it stems from a range. Void where it is empty."""
-    is_fresh = isinstance(tensor, FakeTensor) and tensor._version == tensor.storage.version
-    return tensor._ends if is_fresh else None
+
+def has_memory(tensor: Tensor) -> bool:
+    """False for a fake CPU tensor, and for any view of one."""
+    return not isinstance(tensor.storage, FakeStorage)
+
+
+def ends_of(tensor: object) -> Ends:
+    """The least and the greatest element of a non-empty tensor that stems from a range."""
+    if isinstance(tensor, FakeTensor) and tensor._version == tensor.storage.version:
+        return tensor._ends
+    return None
 
 
 def is_small(dims: Sequence[Any] | None) -> bool:
-    """Whether inference keeps track of the elements of a tensor of this shape."""
+    """Whether data propagation keeps track of the elements of a tensor of this shape."""
     if dims is None or len(dims) > _MOST_AXES or not all(isinstance(dim, int) for dim in dims):
         return False
     return bool(math.prod(dims) <= _MOST_ELEMENTS)
@@ -166,3 +210,8 @@ def constant_shape(constant: Constant) -> TensorShape:
         with suppress(OpkitError):  # a missing file matters only to a node that needs the elements
             constant.shape = shape_of(constant.tensor)
     return constant.shape
+
+
+def fake_of(tensor: Tensor) -> FakeTensor:
+    """A fake meta tensor of the same shape and dtype, with the elements if there are few."""
+    return FakeTensor(tensor.shape, tensor.dtype, shape_of(tensor).contents)

@@ -1,4 +1,8 @@
-"""The graph: nodes in an order in which they can run, so that a cycle cannot be built."""
+"""The graph, and the signature that describes its inputs.
+
+A graph lists its nodes in an order in which they can run. A node can read only earlier ones, so a
+cycle cannot be built.
+"""
 
 import keyword
 import re
@@ -8,15 +12,16 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from opkit.core.creation import empty, tensor
+from opkit.core.creation import tensor
 from opkit.core.dims import Dim
-from opkit.core.dtypes import DType
+from opkit.core.dtypes import DType, float32
 from opkit.core.errors import ArgumentError, GraphError, did_you_mean
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import Overloads, resolve
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Schema
 from opkit.graph.ir.dialect import Problem, dialect_of, dialects
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.nodes import (
     ATEN,
     CANONICAL,
@@ -30,6 +35,7 @@ from opkit.graph.ir.nodes import (
     constant_of,
     is_check,
     post_order,
+    short_name,
     substituted,
 )
 from opkit.graph.ir.shapes import TensorShape, symbols
@@ -64,6 +70,11 @@ class Declared(NamedTuple):
 
 @dataclass(frozen=True)
 class Signature:
+    """What a model says about its inputs and values, beyond what its nodes say.
+
+    All of it goes by name, and passes keep names, so a rewritten graph shares its source's.
+    """
+
     guards: tuple[Guard, ...] = ()
     strides: Mapping[str, tuple[int, ...]] = field(default_factory=dict)  # that inputs must have
     fixed: Mapping[str, Fixed] = field(default_factory=dict)
@@ -125,8 +136,8 @@ class Graph:
         name = None if "name" not in kwargs or _takes_name(op) else kwargs.pop("name")
         if name is not None:
             _check_name(name)
-        stand_in = empty((), device="meta")
-        trial = substituted((args, kwargs), Node | Value | np.ndarray, lambda _: stand_in)
+        fake = FakeTensor((), float32)
+        trial = substituted((args, kwargs), Node | Value | np.ndarray, lambda _: fake)
         operator, _ = resolve(op, *trial)
         _check_functional(operator.schema)
         count = len(operator.schema.returns)
@@ -136,7 +147,7 @@ class Graph:
             count = dialects[ATEN].count_outputs(Node("", ATEN, operator, *given, ()))
             if not count:
                 return ()
-        outputs = count if name is None else _numbered(name, count)
+        outputs = count if name is None else numbered_names(name, count)
         node = self.add(ATEN, operator, args, attributes=kwargs, outputs=outputs, name=name)
         return node if count == 1 and not is_list else node.outputs
 
@@ -196,8 +207,7 @@ class Graph:
 
     def _output_names(self, op: Any, outputs: int | Sequence[str]) -> list[str]:
         if isinstance(outputs, int):
-            stem = str(getattr(op, "name", op)).rpartition("::")[2].partition(".")[0]
-            outputs = [self._unused(name) for name in _numbered(stem, outputs)]
+            outputs = [self._unused(name) for name in numbered_names(short_name(op), outputs)]
         if isinstance(outputs, str) or not outputs:
             raise ArgumentError(f"'outputs' must be 1 or more, or a list of names: {outputs!r}.")
         seen = set()
@@ -214,7 +224,7 @@ def _check_name(name: object) -> None:
         raise ArgumentError(f"a name must be a str that is not empty, found {name!r}.")
 
 
-def _numbered(stem: str, count: int) -> list[str]:
+def numbered_names(stem: str, count: int) -> list[str]:
     return [stem] if count == 1 else [f"{stem}.{place}" for place in range(count)]
 
 

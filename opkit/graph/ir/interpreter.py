@@ -14,9 +14,9 @@ from opkit.core.progress import slow
 from opkit.core.storage import Storage
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.dialect import function_of
-from opkit.graph.ir.fake_tensor import FakeTensor, shape_of
+from opkit.graph.ir.fake_tensor import fake_of
 from opkit.graph.ir.graph import Graph, running_order
-from opkit.graph.ir.nodes import CONSTANT, PULL, Node, Value, errors_name, is_a, substituted
+from opkit.graph.ir.nodes import CONSTANT, PULL, Node, Value, blame, is_a, substituted
 from opkit.graph.ir.shapes import TensorShape
 
 
@@ -74,7 +74,7 @@ class Executor(Interpreter):
         return unshared([self.env[push.outputs[0]] for push in graph.pushes], self._borrowed)
 
     def run_node(self, node: Node) -> Sequence[Tensor | None]:
-        with errors_name(node):
+        with blame(node):
             if is_a(node, PULL, CONSTANT):
                 return [self._source(node)]
             results = super().run_node(node)
@@ -87,9 +87,7 @@ class Executor(Interpreter):
             self._given[node] if node in self._given else node.attributes["value"].tensor
         )
         self._borrowed.add(tensor.storage)
-        if self.device == META.name:
-            return FakeTensor(tensor.shape, tensor.dtype, shape_of(tensor).contents)
-        return tensor.to(device=self.device)
+        return fake_of(tensor) if self.device == META.name else tensor.to(device=self.device)
 
 
 def unshared(results: list[Tensor], borrowed: set[Storage]) -> list[Tensor]:

@@ -1,4 +1,4 @@
-"""Nodes and values. There is no class for each operator: an operator is data on a node."""
+"""Nodes, values and constants. An operator has no class of its own: it is data on a node."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -111,10 +111,13 @@ def _values_in(items: Iterable[Any]) -> list[Value]:
     return found
 
 
-def post_order(roots: Sequence[Node]) -> Iterator[Node]:
+def post_order(
+    roots: Sequence[Node], is_done: Callable[[Value], bool] = lambda _: False
+) -> Iterator[Node]:
     """Each node that feeds a root, once, after its inputs. As in loco, the last root goes first.
 
-    The stack is our own: Python's would overflow on a chain of a thousand nodes.
+    The search stops at values that are done. It keeps its own stack, since Python's would overflow
+    on a chain of a thousand nodes.
     """
     seen: set[Node] = set()
     for root in reversed(roots):
@@ -122,13 +125,18 @@ def post_order(roots: Sequence[Node]) -> Iterator[Node]:
         seen.add(root)
         while stack:
             node, inputs = stack[-1]
-            waiting = next((value.node for value in inputs if value.node not in seen), None)
+            waiting = next((v.node for v in inputs if v.node not in seen and not is_done(v)), None)
             if waiting is None:
                 stack.pop()
                 yield node
             else:
                 seen.add(waiting)
                 stack.append((waiting, iter(waiting.inputs)))
+
+
+def short_name(op: object) -> str:
+    """The name without namespace and overload, which is the default name of a node's value."""
+    return str(getattr(op, "name", op)).rpartition("::")[2].partition(".")[0]
 
 
 def is_a(node: Node, *kinds: str) -> bool:
@@ -142,8 +150,8 @@ def is_check(node: Node) -> bool:
 
 
 @contextmanager
-def errors_name(node: Node) -> Iterator[None]:
-    """Name the node in any error."""
+def blame(node: Node) -> Iterator[None]:
+    """Put the node's label in front of any opkit error that the block raises."""
     try:
         yield
     except OpkitError as error:
@@ -151,7 +159,7 @@ def errors_name(node: Node) -> Iterator[None]:
 
 
 class Constant:
-    """A shape now and the elements when they are first needed, so inference reads no weights."""
+    """A constant node's data. The elements load on first use, so inference reads no weights."""
 
     def __init__(
         self,

@@ -1,4 +1,4 @@
-"""What all passes share: a new graph, built node by node from an old one that stays as it is."""
+"""What all passes share: building a new graph, node by node, from an old one that is unchanged."""
 
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
@@ -100,7 +100,7 @@ def has_default(node: Node, graph: Graph) -> bool:
     return node.name in graph._signature.defaults and is_a(node, CONSTANT)
 
 
-def overriding(graph: Graph, names: Collection[str]) -> Graph:
+def with_defaults_as_inputs(graph: Graph, names: Collection[str]) -> Graph:
     """A copy in which these inputs with defaults are plain inputs, and the others constants."""
     rewriter, defaults = Rewriter(graph), graph._signature.defaults
     for node in graph.nodes:

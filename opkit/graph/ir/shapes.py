@@ -1,4 +1,9 @@
-"""What inference knows about a value: its shape, its domain, and the assumptions behind them."""
+"""What inference knows about a value: its shape, its domain, and the assumptions behind them.
+
+Domains are loco's. Outside the tensor domain, axes have names but no layout: a convolution takes a
+feature map, whether that was NCHW or NHWC as a tensor. Only the nodes that encode and decode know a
+layout, so no other node needs a version for each.
+"""
 
 import copy
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -9,20 +14,26 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeAlias
 
 from opkit.core import dtypes
 from opkit.core.conditions import known
+from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, SymDim, Truth, apply, as_shape, identity
 from opkit.core.errors import ArgumentError, ShapeError
 from opkit.core.locks import cached_property
 
 
 class Assumption(NamedTuple):
-    """`holds` is a Python expression over named lengths, and `why` ends the sentence."""
+    """What inference takes for granted about named lengths, such as that float32 holds one exactly.
+
+    It is not a condition: where it fails the model still runs, but with other lengths than the
+    inferred ones. So every shape that rests on it carries it, and `graph.at` refuses those sizes.
+    `holds` is a Python expression, and `why` completes the sentence in the report.
+    """
 
     holds: str
     why: str
 
 
 class AssumingDim(SymDim):
-    """A length in a report, which `graph.at` may be given without its shape."""
+    """A length that carries its shape's assumptions, since `graph.at` may be given it alone."""
 
     __slots__ = ("assumes",)
 
@@ -48,7 +59,7 @@ def pass_on(assumptions: Iterable[Assumption]) -> None:
 
 
 @contextmanager
-def collecting() -> Iterator[dict[Assumption, None]]:
+def collect_assumptions() -> Iterator[dict[Assumption, None]]:
     """The assumptions that are made inside the block, in order."""
     collected: dict[Assumption, None] = {}
     token = _collected.set(collected)
@@ -206,3 +217,11 @@ _CLASSES = {
 def in_domain(shape: TensorShape, domain: str | None) -> TensorShape:
     """The same lengths and dtype, as a shape of that domain."""
     return _CLASSES[domain](shape.dims, shape.dtype) if domain in _CLASSES else shape
+
+
+def static_descriptor(shape: TensorShape | None) -> TensorDescriptor | None:
+    """A dense descriptor for the shape, if its dtype is known and its lengths are numbers."""
+    if shape is None or shape.dtype is None or shape.dims is None:
+        return None
+    lens = [dim for dim in shape.dims if type(dim) is int]
+    return TensorDescriptor(shape.dtype, lens) if len(lens) == len(shape.dims) else None

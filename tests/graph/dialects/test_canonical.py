@@ -5,7 +5,7 @@ import pytest
 
 import opkit as ok
 from opkit import graph
-from opkit.graph.dialects.canonical import SIGNATURES
+from opkit.graph.dialects.canonical import NODE_TYPES
 
 
 class Builder:
@@ -46,7 +46,7 @@ def b():
 
 
 def test_there_are_38_nodes():
-    assert len({*SIGNATURES, "Pull", "ConstGen"}) == 38
+    assert len({*NODE_TYPES, "Pull", "ConstGen"}) == 38
 
 
 def test_named_axes_have_no_layout(b):

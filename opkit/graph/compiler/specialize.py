@@ -1,21 +1,21 @@
-"""Placeholders: CPU tensors with a descriptor and a storage, but no memory.
+"""The two questions that the compiler asks of an operator's definition, about one call.
 
-Calls on them tell the strides of every result, and which results are views of which.
+`fake_results` asks for its plan: the results' shapes and strides. `specialize_call` asks for its
+launches. An eager call asks the same two, so a compiled graph runs the same kernels.
 """
 
 from collections.abc import Sequence
 from typing import Any
 
 from opkit.backends.launch import Operand, Schedule
-from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.keys import KeySet
-from opkit.core.storage import Storage
 from opkit.core.tensor import MOST_AXES, Tensor
 from opkit.dispatch.binding import tensors_in
 from opkit.dispatch.definition import Tag
 from opkit.dispatch.operator import Operator
-from opkit.graph.dialects.aten import is_stock
+from opkit.graph.dialects.aten import has_known_kernels
+from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.definition import Definition, Plan, definition_of
 from opkit.kernels.patterns.view import View
@@ -24,19 +24,20 @@ _MOST_BYTES = 1 << 40
 
 
 class Fallback(Exception):
-    """Says why a node must run as it is. No OpkitError, so that no operator's code catches it."""
+    """The decision to leave a node to the dispatcher, with the reason that the user is shown.
+
+    It passes through operators' code, which catches OpkitErrors, so it is not one.
+    """
 
 
-def placeholder(descriptor: TensorDescriptor) -> Tensor:
-    storage = Storage(CPU, None, descriptor.nbytes)
-    return Tensor(descriptor, storage, -descriptor.lowest_offset, "unbound")
+def known_definition(op: Operator) -> Definition[Plan] | None:
+    """The definition that a CPU call would run, or None if a user's kernel would run instead."""
+    return definition_of(op) if has_known_kernels(op) else None
 
 
-def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """Placeholders for the results of a call."""
-    if hasattr(op, "body"):  # a fused node
-        return op.results_of(args)  # type: ignore[attr-defined, no-any-return]
-    definition = stock_definition(op)
+def fake_results(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+    """Fake tensors for the results of a call. Raises Fallback if only a run can tell them."""
+    definition = known_definition(op)
     if not isinstance(definition, View | Computation):
         raise Fallback(f"{op.name} runs a kernel that was not derived from a definition")
     if op.schema.is_mutable:
@@ -56,20 +57,15 @@ def results_of(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> lis
     for result in plan.results:
         if result.is_symbolic or len(result.lens) > MOST_AXES or int(result.nbytes) >= _MOST_BYTES:
             raise Fallback(f"no memory holds a result of shape {result.lens}")
-    return [placeholder(result) for result in plan.results]
+    return [FakeTensor.on_cpu(result) for result in plan.results]
 
 
-def specialized(
+def specialize_call(
     op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
 ) -> tuple[Schedule, list[Operand]]:
     """The schedule that an eager call would run, and its operands apart from the results."""
-    definition, stack = stock_definition(op), op.binder.bind(args, kwargs)
+    definition, stack = known_definition(op), op.binder.bind(args, kwargs)
     assert isinstance(definition, Computation)
     call = definition.specialization(stack, CPU)
     assert call.schedule is not None
     return call.schedule, call.operands(stack)
-
-
-def stock_definition(op: Operator) -> Definition[Plan] | None:
-    """The definition that a CPU call would run, or None."""
-    return definition_of(op) if is_stock(op) else None

@@ -1,8 +1,8 @@
-"""Noticing what a function reads from its tensors, other than through operators, during a capture.
+"""Hooks that tell a capture what the function reads from its tensors, other than through operators.
 
-While the capture lasts, those tensors and their storages have the classes below in place of their
-own. So nothing outside a capture pays for it, and no way to the elements goes unseen: whatever does
-not pass through a method of the tensor must ask the storage for its buffer.
+Capture runs on real tensors, since the function may branch on their elements. While it lasts, those
+tensors and their storages have the classes below in place of their own. So nothing else pays for
+the hooks, and no read goes unseen: code that avoids the tensor's methods must ask for the buffer.
 """
 
 from typing import Any, Protocol
@@ -17,8 +17,8 @@ from opkit.kernels.indexing import TracedTensor
 from opkit.transforms.autograd.attributes import check_exportable
 
 
-class Watcher(Protocol):
-    """Who is told. While it is busy, the reads are its own or a kernel's."""
+class ReadObserver(Protocol):
+    """It is told of each read. While it is busy, the reads are its own or a kernel's."""
 
     is_busy: bool
 
@@ -32,44 +32,44 @@ class Watcher(Protocol):
     def select(self, x: Tensor, axis: int, index: Tensor) -> Tensor: ...
 
 
-def watch(tensor: Tensor, watcher: Watcher) -> None:
+def add_read_hooks(tensor: Tensor, observer: ReadObserver) -> None:
     if type(tensor) is Tensor:
-        tensor.__class__ = _WatchedTensor
-    vars(tensor.storage)["watcher"] = watcher
-    tensor.storage.__class__ = _WatchedStorage
+        tensor.__class__ = _HookedTensor
+    vars(tensor.storage)["observer"] = observer
+    tensor.storage.__class__ = _HookedStorage
 
 
-def unwatch(tensor: Tensor) -> None:
-    if type(tensor) is _WatchedTensor:
+def remove_read_hooks(tensor: Tensor) -> None:
+    if type(tensor) is _HookedTensor:
         tensor.__class__ = Tensor  # type: ignore[assignment]
     tensor.storage.__class__ = Storage
-    vars(tensor.storage).pop("watcher", None)
+    vars(tensor.storage).pop("observer", None)
 
 
-def is_watched(storage: Storage) -> bool:
-    return isinstance(storage, _WatchedStorage)
+def has_read_hooks(storage: Storage) -> bool:
+    return isinstance(storage, _HookedStorage)
 
 
-def plain(tensor: Tensor) -> Tensor:
-    """A tensor over the same memory that nobody watches."""
+def unhooked(tensor: Tensor) -> Tensor:
+    """A tensor over the same memory that has no hooks."""
     own = tensor.storage
     storage = Storage(own.device, vars(own)["buffer"], own.nbytes, own.writable)
     return Tensor(descriptor_of(tensor), storage, tensor.offset, "static")
 
 
 def descriptor_of(tensor: Tensor) -> TensorDescriptor:
-    """Without a word to the watcher."""
+    """The descriptor, read without telling the observer."""
     return _DESCRIPTOR.__get__(tensor)  # type: ignore[no-any-return]
 
 
 _DESCRIPTOR = vars(Tensor)["descriptor"]  # the slot itself
 
 
-class _WatchedStorage(Storage):
-    watcher: Watcher
+class _HookedStorage(Storage):
+    observer: ReadObserver
 
     def _guarded(self, name: str) -> Any:
-        if not self.watcher.is_busy:
+        if not self.observer.is_busy:
             raise GraphError(
                 "cannot capture code that reaches a tensor's memory outside an operator call, as a "
                 "kernel that is launched directly does: the graph would lack that work.\n"
@@ -90,17 +90,17 @@ class _WatchedStorage(Storage):
         return Storage(self.device, self.buffer, self.nbytes).address
 
 
-class _WatchedTensor(TracedTensor):
+class _HookedTensor(TracedTensor):
     __slots__ = ()
 
     @property
-    def _watcher(self) -> Watcher | None:
+    def _observer(self) -> ReadObserver | None:
         """None for a copy that outlives the capture."""
-        watcher: Watcher | None = vars(self.storage).get("watcher")
-        return None if watcher is None or watcher.is_busy else watcher
+        observer: ReadObserver | None = vars(self.storage).get("observer")
+        return None if observer is None or observer.is_busy else observer
 
     def _read(self, how: str, shares: bool = False) -> Tensor:
-        return self._watcher.read(self, how, shares) if self._watcher else plain(self)
+        return self._observer.read(self, how, shares) if self._observer else unhooked(self)
 
     def numpy(self) -> Array:
         check_exportable(self)
@@ -111,7 +111,7 @@ class _WatchedTensor(TracedTensor):
         return self._read("through DLPack", shares=True).__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return plain(self).__dlpack_device__()
+        return unhooked(self).__dlpack_device__()
 
     def tolist(self) -> Any:
         return self._read("as a list").tolist()
@@ -121,21 +121,21 @@ class _WatchedTensor(TracedTensor):
 
     def __bool__(self) -> bool:
         """All that a branch learns is whether the number is 0."""
-        is_flag = self.dtype.kind == "b" or self._watcher is None
+        is_flag = self.dtype.kind == "b" or self._observer is None
         return bool(self.item() if is_flag else self != 0)
 
     def __repr__(self) -> str:
-        return repr(plain(self))  # to print a tensor while debugging must not change the graph
+        return repr(unhooked(self))  # to print a tensor while debugging must not change the graph
 
     def select_from(self, x: Tensor, axis: int) -> Tensor:
         return (
-            self._watcher.select(x, axis, self) if self._watcher else super().select_from(x, axis)
+            self._observer.select(x, axis, self) if self._observer else super().select_from(x, axis)
         )
 
     @property
     def descriptor(self) -> TensorDescriptor:
-        if self._watcher:
-            self._watcher.read_shape(self)
+        if self._observer:
+            self._observer.read_shape(self)
         return descriptor_of(self)
 
     @descriptor.setter
@@ -144,11 +144,11 @@ class _WatchedTensor(TracedTensor):
 
     @property
     def strides(self) -> Shape:
-        if self._watcher:
-            self._watcher.read_strides(self)
+        if self._observer:
+            self._observer.read_strides(self)
         return self.descriptor.strides
 
-    # No data decides these two.
+    # These two never depend on data, so reading them needs no check.
     @property
     def ndim(self) -> int:
         return len(descriptor_of(self).lens)
@@ -158,4 +158,4 @@ class _WatchedTensor(TracedTensor):
         return descriptor_of(self).dtype
 
 
-_WatchedTensor.__name__ = "Tensor"  # as error messages call it
+_HookedTensor.__name__ = "Tensor"  # as error messages call it
