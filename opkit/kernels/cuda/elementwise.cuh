@@ -37,7 +37,8 @@ OK_INLINE Pack<Out, n> apply(Function function, Packs... packs) {
 }
 
 template <int operands, class Function, class Out, class... Inputs>
-OK_INLINE void map(const Iterator<operands>& iterator, Function function, Out* out, Inputs... inputs) {
+OK_INLINE void map(const Iterator<operands>& iterator, Function function, Out* out,
+                   Inputs... inputs) {
   const Index share = blockDim.x * packs_each * width, first = blockIdx.x * share;
   if (first + share > iterator.count) {  // the last block takes what is left, one element at a time
     for (Index i = first + threadIdx.x; i < iterator.count; i += blockDim.x) {

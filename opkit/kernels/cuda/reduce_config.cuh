@@ -57,8 +57,8 @@ struct ReduceConfig {
 
 // Call visit(pack, offsets) on one thread's share of a row: every `threads`-th pack.
 template <class T, int operands, class Visit>
-OK_INLINE void visit_share(const T* row, const Iterator<operands>& along, Index thread, Index threads,
-                           Visit visit) {
+OK_INLINE void visit_share(const T* row, const Iterator<operands>& along, Index thread,
+                           Index threads, Visit visit) {
   // A load takes hundreds of cycles. Only with several in flight is the memory kept busy.
   constexpr int batch = width > 1 ? 4 : 8;
   const Index packs = along.count / width;

@@ -22,6 +22,7 @@ from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.conv import cpu
 from opkit.kernels.aten.conv.windows import Slide, add_patches, patches, per_axis, slides
 from opkit.kernels.cuda.launch import launch_tiles
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 
 OPTIONS = (
@@ -207,7 +208,9 @@ def _on_cpu(
     _dtype,
     output_shape,
     order=lambda input, weight: image_order(input, weight),
-    grad={name: partial(_gradient, i) for i, name in enumerate(("input", "weight", "bias"))},
+    grad=as_stored(
+        input=partial(_gradient, 0), weight=partial(_gradient, 1), bias=partial(_gradient, 2)
+    ),
     cuda=_on_cuda,
     optimized=_on_cpu,
 )

@@ -32,6 +32,7 @@ from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu import rows
 from opkit.kernels.cuda import launch as cuda
 from opkit.kernels.cuda.reduce import configure
+from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.ordering import image_order
 
 _CPP, _CU = Path(__file__).with_suffix(".cpp"), Path(__file__).with_suffix(".cu")
@@ -72,15 +73,11 @@ def scale_and_shift(array: Array, weight: Array | None, bias: Array | None, shap
 
 
 def _standardize(array: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    mean, variance, centred, size = moments(array.astype(dtypes.float64, copy=False), axes)
-    rstd = 1 / np.sqrt(variance + eps)
-    centred *= rstd
-    return centred, mean if size else np.zeros_like(mean), rstd  # PyTorch's mean of nothing
-
-
-def wide(tensor: Tensor) -> Any:
-    """A gradient's sums and differences need float32 as much as the kernel's do."""
-    return tensor.to(dtypes.widened(tensor.dtype))
+    found = moments(array.astype(dtypes.float64, copy=False), axes)
+    unit, rstd = found.centred, found.rstd(eps)
+    unit *= rstd
+    mean = found.mean if found.size else np.zeros_like(found.mean)  # PyTorch's mean of nothing
+    return unit, mean, rstd * found.scale
 
 
 def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, Any]:
@@ -89,7 +86,6 @@ def standardized(input: Tensor, axes: Sequence[int], eps: float) -> tuple[Any, A
     They are computed again from the input: saved statistics would be constants to a second
     derivative, and might have been rounded to 16 bits.
     """
-    input = wide(input)
     centred = input - aten.mean(input, axes, True)
     rstd = aten.rsqrt(aten.mean(centred * centred, axes, True) + eps)
     return centred * rstd, rstd
@@ -125,7 +121,7 @@ def _last_axes(normalized_shape: Sequence[Dim]) -> tuple[int, ...]:
 def _layer_input_gradient(
     grad: Any, input: Tensor, normalized_shape: list[Dim], weight: Tensor | None, eps: float
 ) -> Any:
-    axes, scaled = _last_axes(normalized_shape), wide(grad[0])
+    axes, scaled = _last_axes(normalized_shape), grad[0]
     scaled = scaled if weight is None else scaled * weight
     return through_standardizing(scaled, *standardized(input, axes, eps), axes)
 
@@ -246,7 +242,7 @@ def _group_input_gradient(
     grad: Any, input: Tensor, weight: Any, N: Dim, C: Dim, HxW: Dim, group: int, eps: float
 ) -> Any:
     """Alone among the norms, PyTorch's group norm lets gradients in through its statistics."""
-    of_output, of_mean, of_rstd = (None if each is None else wide(each) for each in grad)
+    of_output, of_mean, of_rstd = grad
     shape = (N, group, C // group * HxW)
     unit, rstd = standardized(input.reshape(shape), [2], eps)
     parts = []

@@ -33,7 +33,9 @@ template <class T> struct Softmax {
           bool logarithm)
       : source(source), target(target), across(across), along(along), logarithm(logarithm) {}
 
-  static T largest(const T* x, int64 n) { return reduce_run(x, n, -ok::infinity<T>, itself, larger); }
+  static T largest(const T* x, int64 n) {
+    return reduce_run(x, n, -ok::infinity<T>, itself, larger);
+  }
 
   static void subtract(T* out, int64 n, const T* x, T amount) {
     map_run(out, n, [=](auto value) { return value - amount; }, x);
@@ -95,7 +97,9 @@ template <class T> struct Softmax {
     const int64 next_read = at[0] + rows * across.step(0);
     exponentiate(weights, rows * n, shifted, 0, next_read, at[1] + rows * across.step(1));
     if (logarithm && sum_run(weights, rows * n, count_tops).value == rows) {  // one in each row
-      for (int64 j = 0; j < rows; ++j) factors[j] = T(sum_run(weights + j * n, n, no_top).rounded());
+      for (int64 j = 0; j < rows; ++j) {
+        factors[j] = T(sum_run(weights + j * n, n, no_top).rounded());
+      }
     } else {
       for (int64 j = 0; j < rows; ++j) {
         bool owes_one = logarithm;

@@ -21,8 +21,8 @@ struct Weights {
 };
 
 // The operands of both iterators are the input and the output.
-extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows, ok::Iterator<2> along,
-                                   bool along_x) {
+extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows,
+                                   ok::Iterator<2> along, bool along_x) {
   const ok::ReduceConfig config = {along_x};
   const bool has_row = config.row() < rows.count;
   const auto row = rows.at(has_row ? config.row() : 0);
@@ -32,7 +32,8 @@ extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows,
 #pragma unroll
     for (int k = 0; k < pack.size; ++k) mine = Weights::join(mine, {ok::widen(pack[k]), 0});
   };
-  if (has_row) ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), take);
+  if (has_row)
+    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), take);
   const Weights::Partial all = config.join<Weights>(mine);
 
   const Wide others = all.others + (all.top - all.top);  // NaN if top is infinite, as its weight is
@@ -45,5 +46,6 @@ extern "C" __global__ void softmax(const T* input, T* out, ok::Iterator<2> rows,
     }
     ok::store(out + row[1] + at[1], pack);
   };
-  if (has_row) ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), give);
+  if (has_row)
+    ok::visit_share(input + row[0], along, config.thread_in_row(), config.threads_per_row(), give);
 }

@@ -20,7 +20,9 @@ from opkit.kernels import general, same
 from opkit.kernels.aten import aten, library
 from opkit.kernels.aten.conv.windows import Slide, patches, per_axis, require_images, slides
 from opkit.kernels.aten.pooling import cpu
-from opkit.kernels.cuda.launch import accumulator, blocks_for, launch
+from opkit.kernels.aten.reduce.reductions import accumulator, without_overflow
+from opkit.kernels.cuda import launch as cuda
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.patterns.ordering import image_order
 
 _WINDOW = "Tensor self, int[2] kernel_size, int[2] stride=[], int[2] padding=0"
@@ -59,11 +61,11 @@ def launch_pooling(
     strides, rank = self.broadcast_strides(), self.ndim
     places = (*strides[:-2], 0, 0), coordinate(-2, rank), coordinate(-1, rank)
     over = coalesce(outs[0].lens, outs[0].strides, *places)
-    launch(
-        *(schedule, Path(__file__).with_suffix(".cu"), name, *blocks_for(over.size)),
+    cuda.launch(
+        *(schedule, Path(__file__).with_suffix(".cu"), name, *cuda.blocks_for(over.size)),
         *(self, *outs, over, self.lens[-2:], strides[-2:], *options),
         T=self.dtype,
-        Wide=accumulator(self.dtype),
+        Wide=cuda.accumulator(self.dtype),
     )
 
 
@@ -114,7 +116,7 @@ def _max_gradient(
     order=lambda self: image_order(self),
     out=f"max_pool2d_with_indices.out({_WINDOW}, int[2] dilation=1, bool ceil_mode=False, *,"
     " Tensor(a!) out, Tensor(b!) indices) -> (Tensor(a!), Tensor(b!))",
-    grad={"self": _max_gradient},
+    grad=as_stored(self=_max_gradient),
     cuda=_specialize_max,
     optimized=_specialize_max,
 )
@@ -161,7 +163,7 @@ def _values_gradient(
     pooled,
     order=lambda self: image_order(self),
     out=None,
-    grad={"self": _values_gradient},
+    grad=as_stored(self=_values_gradient),
     cuda=_specialize_max,
     optimized=_specialize_max,
 )
@@ -240,7 +242,7 @@ def _specialize_average(
     same((int64, *FLOATS)),
     averaged,
     order=lambda self: image_order(self),
-    grad={"self": _average_gradient},
+    grad=as_stored(self=_average_gradient),
     cuda=_specialize_average,
     optimized=_specialize_average,
 )
@@ -254,5 +256,9 @@ def avg_pool2d(
     result: Any,
 ) -> Any:
     along, counts = pool_slides(kernel_size, stride, padding, [1]), result.lens[-2:]
-    sums = patches(self, along, counts).sum(_TAPS)
-    return divided(sums, along, self.shape, count_include_pad, divisor_override)
+
+    def averages(array: Array) -> Any:
+        sums = patches(array, along, counts).sum(_TAPS, accumulator(array))
+        return divided(sums, along, self.shape, count_include_pad, divisor_override)
+
+    return without_overflow(averages, self)
