@@ -81,7 +81,7 @@ def test_a_view_is_copied_onto_its_own_base(library):
     assert x.tolist() == [[1, 3], [2, 4]]
 
 
-def test_joining(rng):
+def test_cat_and_stack(rng):
     for shape in shapes(rng, 40, (1, 2, 3)):
         axis = int(rng.integers(-len(shape), len(shape)))
         assert_as_portable(aten.stack, [strided(rng, shape) for _ in range(3)], axis)
@@ -128,7 +128,7 @@ def test_a_remembered_plan_keeps_the_sign_of_a_zero(library):
 
 
 @pytest.mark.parametrize("dtype", ["int32", "int64"])
-def test_picking_slices(rng, dtype):
+def test_index_select_and_embedding(rng, dtype):
     for shape in shapes(rng, 40, (1, 2, 3)):
         axis = int(rng.integers(len(shape)))
         places = rng.integers(0, shape[axis], (6, 5)).astype(dtype)

@@ -136,7 +136,7 @@ def test_an_override_is_called_every_time(key):
     assert len(count) == 100
 
 
-def test_a_handwritten_kernel_is_fitted_again_for_a_zero_of_the_other_sign(lib, library):
+def test_a_handwritten_kernel_is_specialized_again_for_a_zero_of_the_other_sign(lib, library):
     kernel = ok.cpu.Kernel(SCALE, "scale")
 
     def fit(x, k, out):

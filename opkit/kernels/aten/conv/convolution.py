@@ -9,11 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    Ints,
-    coalesce,
-    coordinate,
-)
+from opkit.backends.iterator import Ints, coalesce, coordinate
 from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
@@ -101,9 +97,9 @@ def _transposed_length(slide: Slide[Dim], length: Dim, extra: Dim) -> Dim:
         (extra < slide.stride) | (extra < slide.dilation),
         f"'output_padding' must be less than the stride or the dilation, found {extra}.",
     )
-    spread: Dim = (length - 1) * slide.stride - 2 * slide.padding + slide.span + extra
-    require(spread > 0, f"padding {slide.padding} leaves an output of length {spread}.")
-    return spread
+    out_length: Dim = (length - 1) * slide.stride - 2 * slide.padding + slide.span + extra
+    require(out_length > 0, f"padding {slide.padding} leaves an output of length {out_length}.")
+    return out_length
 
 
 def _direct(
@@ -138,9 +134,9 @@ def convolve(
     """The convolution without its bias. `lens` is the result's shape."""
     out = np.zeros(lens, images.dtype)
     if images.size and out.size:
-        convolve = _transposed if transposed else _direct
+        method = _transposed if transposed else _direct
         for part in batches(images, out, weight, groups):
-            out[part] = convolve(images[part], weight, along, groups, lens[2:])
+            out[part] = method(images[part], weight, along, groups, lens[2:])
     return out
 
 
@@ -177,11 +173,8 @@ def _on_cuda(
     along, rank = slides(weight.lens[2:], stride, padding, dilation), input.ndim - 1
     x, w, o = input.broadcast_strides(), weight.broadcast_strides(), out.broadcast_strides()
     b = 0 if bias is None else bias.broadcast_strides()[0]
-    in_channels, out_channels, sign = (
-        input.lens[1] // groups,
-        out.lens[1] // groups,
-        -1 if transposed else 1,
-    )
+    in_channels, out_channels = input.lens[1] // groups, out.lens[1] // groups  # in one group
+    sign = -1 if transposed else 1
     w_out, w_in = (w[1], w[0]) if transposed else w[:2]
     in_window = [coordinate(a, rank, sign * s.dilation) for a, s in enumerate(along, 1)]
     in_image = [coordinate(a, rank, 1 if transposed else s.stride) for a, s in enumerate(along, 1)]

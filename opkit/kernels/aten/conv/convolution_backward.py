@@ -14,7 +14,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.conv.convolution import OPTIONS, batches, convolve, output_shape
-from opkit.kernels.aten.conv.windows import Slide, im2col, require_shape, slides
+from opkit.kernels.aten.conv.windows import Slide, im2col, require_count, require_shape, slides
 from opkit.kernels.patterns.ordering import image_order
 from opkit.kernels.typed import aten
 

@@ -66,11 +66,8 @@ def _filters(schedule: Schedule, weight: Buffer, groups: int, out: Buffer) -> Bu
 
 def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer) -> None:
     rank, groups = len(out.lens) - 2, filters.lens[0]
-    windows, out, last = (
-        windows.unflatten(1, groups),
-        out.unflatten(1, groups),
-        _is_channels_last(out),
-    )
+    last = _is_channels_last(out)
+    windows, out = windows.unflatten(1, groups), out.unflatten(1, groups)
     if last:  # a row for each pixel of each image
         taps, pixels = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
         windows = windows.permute(0, *pixels, 1, *taps, 2)
@@ -95,8 +92,8 @@ def _by_blas(
         part = windows.narrow(len(out.lens), start, length)
         _multiply(schedule, part, filters, out.narrow(2, start, length))
     if bias is not None:
-        spread = bias.view(out.lens, (0, *bias.strides, *[0] * (len(out.lens) - 2)))
-        matmul.add_scaled(schedule, out, spread, out)
+        expanded = bias.view(out.lens, (0, *bias.strides, *[0] * (len(out.lens) - 2)))
+        matmul.add_scaled(schedule, out, expanded, out)
 
 
 def _offsets(buffer: Buffer, axes: Sequence[int]) -> tuple[int, ...]:
@@ -188,10 +185,7 @@ def convolve(
         method, weight = _depthwise, weight.permute(*range(1, len(weight.lens)), 0)
         weight = _dense(schedule, weight)
     elif _has_few_filters(weight, groups, out):
-        method, weight = (
-            _few_filters,
-            _dense(schedule, _filters(schedule, weight, groups, out)),
-        )
+        method, weight = _few_filters, _dense(schedule, _filters(schedule, weight, groups, out))
     else:
         method, weight = _by_blas, _filters(schedule, weight, groups, out)
         scratch = out.numel // out.lens[1] * groups * weight.lens[2]

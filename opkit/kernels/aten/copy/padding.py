@@ -29,8 +29,10 @@ def _pairs(pad: list[Length], rank: int) -> list[tuple[Length, Length]]:
     """A pair (before, after) for every axis, starting from the first axis."""
     if len(pad) % 2 or len(pad) > 2 * rank:
         raise InvalidValueError(f"'pad' must hold pairs for up to {rank} axes, found {pad}.")
-    full: list[Length] = [*pad, *[0] * (2 * rank - len(pad))]
-    return [*zip(full[::2], full[1::2], strict=True)][::-1]
+    pairs: list[tuple[Length, Length]] = [(0, 0)] * rank
+    for i in range(len(pad) // 2):
+        pairs[-1 - i] = pad[2 * i], pad[2 * i + 1]
+    return pairs
 
 
 def _constant_padded_shape(self: TensorDescriptor, pad: list[Dim]) -> Shape:

@@ -4,10 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    Ints,
-    coalesce,
-)
+from opkit.backends.iterator import Ints, coalesce
 from opkit.backends.launch import Buffer, Schedule
 from opkit.backends.loop_ir import stored
 from opkit.core import dtypes

@@ -4,9 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    coordinate,
-)
+from opkit.backends.iterator import coordinate
 from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor

@@ -8,9 +8,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    coordinate,
-)
+from opkit.backends.iterator import coordinate
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require, require_equal
 from opkit.core.descriptor import TensorDescriptor

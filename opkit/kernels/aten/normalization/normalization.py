@@ -10,11 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from opkit.backends import sources
-from opkit.backends.iterator import (
-    Ints,
-    coalesce_axes,
-    linear_index,
-)
+from opkit.backends.iterator import Ints, coalesce_axes, linear_index
 from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import require, require_equal, require_same_shape

@@ -5,12 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    Axis,
-    TensorIterator,
-    coalesce_axes,
-    other_axes,
-)
+from opkit.backends.iterator import Axis, TensorIterator, coalesce_axes, other_axes
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis

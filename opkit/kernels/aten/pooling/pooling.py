@@ -9,11 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    Ints,
-    coalesce,
-    coordinate,
-)
+from opkit.backends.iterator import Ints, coalesce, coordinate
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU

@@ -9,9 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    Ints,
-)
+from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor

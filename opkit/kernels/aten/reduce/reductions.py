@@ -7,9 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from opkit.backends.iterator import (
-    Ints,
-)
+from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis

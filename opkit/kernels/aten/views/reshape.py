@@ -57,7 +57,8 @@ def view_strides(self: TensorDescriptor, shape: Shape) -> Shape:
                 raise ShapeError(
                     f"shape {self.lens} with strides {self.strides} has no view as {shape}:\n"
                     f"axes {outer}-{inner} would merge, so axis {outer} needs stride "
-                    f"{chunk * step}, but it has {self.strides[outer]}.\nUse reshape, which copies when it must."
+                    f"{chunk * step}, but it has {self.strides[outer]}.\n"
+                    "Use reshape, which copies when it must."
                 )
             chunk, covered, step = 1, 1, self.strides[outer]
     return tuple(reversed(strides))

@@ -121,7 +121,7 @@ def test_variance_survives_a_large_mean():
 
 
 def test_the_gradient_of_a_variance_over_the_empty_list_of_axes():
-    """PyTorch is no oracle: it folds every axis, but its gradient counts a single element."""
+    """PyTorch is no oracle: it reduces every axis, but its gradient counts a single element."""
     x = small_values((2, 3), "float64").requires_grad_()
     assert ok.gradcheck(lambda x: aten.var.correction(x, []), [x])
 
@@ -140,7 +140,7 @@ def test_a_running_sum_into_its_own_input():
 
 
 # What each gives for an empty axis. None: it has no neutral value, and refuses.
-FOLDS = {
+REDUCTIONS = {
     "sum": (lambda x, d: aten.sum(x, [d]), 0),
     "mean": (lambda x, d: aten.mean(x, [d]), nan),
     "prod": (aten.prod.dim_int, 1),
@@ -156,16 +156,16 @@ FOLDS = {
 }
 
 
-@pytest.mark.parametrize("name", FOLDS)
+@pytest.mark.parametrize("name", REDUCTIONS)
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_folding_an_empty_tensor(name, dtype):
-    (fold, neutral), x = FOLDS[name], ok.empty((0, 2), dtype)
-    assert fold(x, 1).shape == (0,)
+def test_reducing_an_empty_tensor(name, dtype):
+    (reduce, neutral), x = REDUCTIONS[name], ok.empty((0, 2), dtype)
+    assert reduce(x, 1).shape == (0,)
     if neutral is None:
         with expect_failure(match="axis 0"):
-            fold(x, 0)
+            reduce(x, 0)
     else:
-        assert_equal(fold(x, 0).to("float32"), ok.tensor([neutral] * 2, "float32"))
+        assert_equal(reduce(x, 0).to("float32"), ok.tensor([neutral] * 2, "float32"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
@@ -213,7 +213,7 @@ def test_float16_does_not_overflow_on_the_way():
 
 def test_symbolic_shapes_are_the_real_ones():
     calls = [
-        *(lambda x, fold=fold: fold(x, 1) for fold, _ in FOLDS.values()),
+        *(lambda x, reduce=reduce: reduce(x, 1) for reduce, _ in REDUCTIONS.values()),
         lambda x: aten.any.dims(x, []),
         lambda x: aten.argmax(x, None, True),
         lambda x: aten.max.dim(x, 0, True)[1],
