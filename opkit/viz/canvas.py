@@ -1,23 +1,41 @@
-"""Boxes, lines and text on a sheet that grows to hold them."""
+"""Boxes, lines and text on a canvas that grows to hold them."""
 
 import itertools
 import textwrap
 import unicodedata
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias, TypedDict
 
 from opkit.viz import style
 from opkit.viz.picture import Picture
-from opkit.viz.text import printable
+from opkit.viz.style import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 Point: TypeAlias = tuple[float, float]
 
+
+class BoxStyle(TypedDict, total=False):
+    """The options of `Canvas.box`."""
+
+    fill: str
+    edge: str
+    weight: float
+    hatch: str | None
+
+
 _MARGIN = 10
 _MOST_LINES, _MOST_COLUMNS = 10, 160  # of one text
 _LEFT_OF_ANCHOR = {"left": 0.0, "center": 0.5, "right": 1.0}
+_CHIP = 16  # the height of the box around a name
+_LOOKS = {  # fill, outline, text
+    "runs": (style.PALE_BLUE, style.BLUE, style.INK),
+    "passes": (style.PAPER, style.BLUE, style.INK),
+    "idle": (style.PANEL, style.RULE, style.MUTED),
+    "empty": (style.PAPER, style.RULE, style.MUTED),
+    "fails": (style.PALE_ORANGE, style.ORANGE, style.INK),
+}
 
 
 def text_size(text: str, size: float = style.FONT_SIZE) -> Point:
@@ -27,7 +45,7 @@ def text_size(text: str, size: float = style.FONT_SIZE) -> Point:
 
 
 def _lines(text: str) -> list[str]:
-    """As they are drawn. A longer text would shrink the rest of the picture to nothing."""
+    """The lines to draw, cut short: a longer text would shrink the rest of the picture."""
     lines = [shorten(line, _MOST_COLUMNS) for line in text.expandtabs(4).split("\n")]
     return lines if len(lines) <= _MOST_LINES else [*lines[: _MOST_LINES - 1], "…"]
 
@@ -161,6 +179,13 @@ class Canvas:
             axes.add_collection(PolyCollection(corners, **looks), autolim=False)
         for text in self._texts:
             axes.text(**text, zorder=3)
+
+
+def chip(canvas: Canvas, x: float, y: float, width: float, text: str, look: str) -> None:
+    """A name in a box, coloured by `look`: "runs", "passes", "fails", "idle" or "empty"."""
+    fill, edge, ink = _LOOKS[look]
+    canvas.box(x, y - _CHIP / 2, width, _CHIP, fill=fill, edge=edge, weight=1)
+    canvas.text(x + 6, y, text, colour=ink)
 
 
 def _just_before(start: Point, end: Point) -> Point:

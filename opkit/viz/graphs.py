@@ -3,7 +3,6 @@
 import textwrap
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Any
 
 from opkit.core.errors import GraphError, InvalidValueError, OpkitError
 from opkit.graph.ir.graph import Graph
@@ -20,11 +19,11 @@ _FAILS, _CUT = "fails", "…"
 
 
 @dataclass(eq=False)
-class _Spot:
-    """A place in a layer: for a node, or for an edge that passes by."""
+class _Vertex:
+    """A vertex of the layered layout: a node, or a dummy for an edge that crosses the layer."""
 
     node: Node | None
-    above: list["_Spot"] = field(default_factory=list)
+    above: list["_Vertex"] = field(default_factory=list)
     cut: list[str] = field(default_factory=list)  # its inputs that come from outside the picture
     x: float = 0
     y: float = 0
@@ -58,22 +57,22 @@ def _graph(
     """
     if not 1 <= most <= _MOST_NODES:
         raise InvalidValueError(f"'most' must be from 1 to {_MOST_NODES}, found {most}.")
-    flowing = graph.nodes if constants else _flowing(graph)
+    eligible = graph.nodes if constants else _input_dependent(graph)
     centre = _centre(graph, around)
-    shown = flowing[:most] if centre is None else _nearest(flowing, centre, most)
-    beyond = set(flowing) - set(shown)
+    shown = eligible[:most] if centre is None else _nearest(eligible, centre, most)
+    beyond = set(eligible) - set(shown)
     canvas, layers = Canvas(), _layers(shown, beyond)
     for depth, layer in enumerate(layers):
         _place(layer, depth * _ROW)
-        for spot in layer:
-            _paint(canvas, spot)
+        for vertex in layer:
+            _paint(canvas, vertex)
     lines = [f"{_title(n)}({_sources(n, shown, beyond)}) -> {_edge(n)}" for n in shown]
     for reason in [shorten(_reason(node), 300) for node in shown if _mark(node)][:3]:
         lines.append(reason)
         wrapped = textwrap.fill(reason, 72)
         middle = canvas.bottom + 8 + text_size(wrapped, _SMALL)[1] / 2
         canvas.text(0, middle, wrapped, align="center", size=_SMALL, colour=style.ORANGE)
-    if len(shown) < len(flowing):
+    if len(shown) < len(eligible):
         lines.append(f"{len(shown)} of {len(graph.nodes):,} nodes")
         canvas.text(0, canvas.bottom + 12, lines[-1], align="center", colour=style.MUTED)
     return canvas.picture("\n".join(lines) or "an empty graph")
@@ -92,7 +91,7 @@ def _centre(graph: Graph, around: str | Node | Value | None) -> Node | None:
     return node
 
 
-def _flowing(graph: Graph) -> list[Node]:
+def _input_dependent(graph: Graph) -> list[Node]:
     """The nodes that depend on an input."""
     found = dict.fromkeys(graph.pulls)
     for node in graph.nodes:
@@ -114,43 +113,43 @@ def _nearest(nodes: list[Node], centre: Node, most: int) -> list[Node]:
     return [node for node in (nodes if centre in nodes else neighbours) if node in near]
 
 
-def _layers(nodes: list[Node], beyond: set[Node]) -> list[list[_Spot]]:
-    """Each node lies one layer below its lowest input. A longer edge gets a spot in each layer."""
-    layers: list[list[_Spot]] = [[] for _ in nodes]
-    trails: dict[Node, dict[int, _Spot]] = {}
+def _layers(nodes: list[Node], beyond: set[Node]) -> list[list[_Vertex]]:
+    """Each node lies one layer below its lowest input. A long edge has a dummy in each layer."""
+    layers: list[list[_Vertex]] = [[] for _ in nodes]
+    trails: dict[Node, dict[int, _Vertex]] = {}
     for node in nodes:
         sources = [trails[source] for source in _inputs(node) if source in trails]
         depth = max((min(trail) + 1 for trail in sources), default=0)
         for trail in sources:
             for passed in range(max(trail) + 1, depth):
-                trail[passed] = _Spot(None, [trail[passed - 1]])
+                trail[passed] = _Vertex(None, [trail[passed - 1]])
                 layers[passed].append(trail[passed])
         cut = [value.name for value in dict.fromkeys(node.inputs) if value.node in beyond]
-        trails[node] = {depth: _Spot(node, [trail[depth - 1] for trail in sources], cut)}
+        trails[node] = {depth: _Vertex(node, [trail[depth - 1] for trail in sources], cut)}
         layers[depth].append(trails[node][depth])
     return [layer for layer in layers if layer]
 
 
-def _place(layer: list[_Spot], y: float) -> None:
+def _place(layer: list[_Vertex], y: float) -> None:
     """Side by side, each as nearly under its inputs as the others allow."""
-    for spot in layer:
-        spot.x, spot.y = fmean([above.x for above in spot.above] or [0]), y
-    wanted, edge = fmean(spot.x for spot in layer), float("-inf")
-    for spot in sorted(layer, key=lambda spot: spot.x):
-        spot.x = max(spot.x, edge + _GAP + spot.width / 2)
-        edge = spot.x + spot.width / 2
-    shift = wanted - fmean(spot.x for spot in layer)
-    for spot in layer:
-        spot.x += shift
+    for vertex in layer:
+        vertex.x, vertex.y = fmean([above.x for above in vertex.above] or [0]), y
+    wanted, edge = fmean(vertex.x for vertex in layer), float("-inf")
+    for vertex in sorted(layer, key=lambda vertex: vertex.x):
+        vertex.x = max(vertex.x, edge + _GAP + vertex.width / 2)
+        edge = vertex.x + vertex.width / 2
+    shift = wanted - fmean(vertex.x for vertex in layer)
+    for vertex in layer:
+        vertex.x += shift
 
 
-def _paint(canvas: Canvas, spot: _Spot) -> None:
-    node, below = spot.node, _BOX + 13
-    for above in spot.above:
-        points = [(above.x, above.y + below), (spot.x, spot.y - 7), (spot.x, spot.y)]
+def _paint(canvas: Canvas, vertex: _Vertex) -> None:
+    node, below = vertex.node, _BOX + 13
+    for above in vertex.above:
+        points = [(above.x, above.y + below), (vertex.x, vertex.y - 7), (vertex.x, vertex.y)]
         canvas.line(points, arrow=node is not None)
     if node is None:
-        canvas.line([(spot.x, spot.y), (spot.x, spot.y + below)])
+        canvas.line([(vertex.x, vertex.y), (vertex.x, vertex.y + below)])
         return
     fill, edge = (style.PALE_BLUE, style.BLUE)
     if node.op in (PULL, PUSH):
@@ -158,14 +157,14 @@ def _paint(canvas: Canvas, spot: _Spot) -> None:
     if _mark(node):
         fill, edge = style.PALE_ORANGE, style.ORANGE
     width = text_size(_title(node))[0] + 12
-    canvas.box(spot.x - width / 2, spot.y, width, _BOX, fill=fill, edge=edge, weight=1)
-    canvas.text(spot.x, spot.y + _BOX / 2, _title(node), align="center")
-    canvas.text(spot.x, spot.y + _BOX + 7, _edge(node), align="center", size=_SMALL)
-    if spot.cut:
-        left, middle = spot.x - width / 2, spot.y + _BOX / 2
+    canvas.box(vertex.x - width / 2, vertex.y, width, _BOX, fill=fill, edge=edge, weight=1)
+    canvas.text(vertex.x, vertex.y + _BOX / 2, _title(node), align="center")
+    canvas.text(vertex.x, vertex.y + _BOX + 7, _edge(node), align="center", size=_SMALL)
+    if vertex.cut:
+        left, middle = vertex.x - width / 2, vertex.y + _BOX / 2
         canvas.line([(left - _STUB, middle), (left, middle)], dashed=True, arrow=True)
-        look: Any = {"align": "right", "size": _SMALL, "colour": style.MUTED}
-        canvas.text(left - _STUB - 3, middle, spot.cut_label, **look)
+        x = left - _STUB - 3
+        canvas.text(x, middle, vertex.cut_label, align="right", size=_SMALL, colour=style.MUTED)
 
 
 def _mark(node: Node) -> str | None:

@@ -2,28 +2,24 @@
 
 import base64
 import inspect
-import io
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import singledispatch
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar, overload
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar, overload
 
 from opkit.core.errors import ArgumentError, InvalidValueError
-from opkit.core.locks import awaited_lock, cached_property
+from opkit.core.locks import cached_property
 from opkit.viz import style
-from opkit.viz.text import printable
+from opkit.viz.style import printable
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_DPI = 160
+MimeBundle: TypeAlias = tuple[dict[str, object], dict[str, object]]  # Jupyter's data and metadata
+
 _SCREEN_DPI = 96  # the size it is shown at, so that it stays sharp on a dense screen
-_MOST_PIXELS = 4000  # along one side
 _FORMATS = (".png", ".svg", ".pdf", ".txt")
-_painting = awaited_lock()  # matplotlib's style is global, and explorers paint from a thread
 
 
 class Picture:
@@ -39,16 +35,8 @@ class Picture:
 
     @cached_property
     def png(self) -> bytes:
-        """The image, with a palette: that is smaller, and notebooks hold many."""
-        from PIL import Image
-
-        full, small = io.BytesIO(), io.BytesIO()
-        with self._figure() as figure:
-            dpi = min(_DPI, _MOST_PIXELS / max(figure.get_size_inches()))
-            figure.savefig(full, format="png", dpi=dpi)
-        with Image.open(full) as image:
-            image.convert("RGB").quantize(256, Image.Quantize.MAXCOVERAGE).save(small, "png")
-        return small.getvalue()
+        """The image, as the bytes of a PNG file."""
+        return self._render("png")
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write it as .png, .svg, .pdf or .txt, whichever `path` ends in."""
@@ -58,36 +46,20 @@ class Picture:
             raise InvalidValueError(
                 f"a picture is saved as {', '.join(_FORMATS)}; found {file.name!r}."
             )
-        file.write_bytes(self._encoded(suffix[1:]))  # painted first, so a failure loses no file
+        if suffix == ".txt":
+            data = f"{self.text}\n".encode()
+        else:
+            data = self.png if suffix == ".png" else self._render(suffix[1:])
+        file.write_bytes(data)  # only now, so that a failure in painting loses no file
 
-    def _encoded(self, kind: str) -> bytes:
-        if kind == "png":
-            return self.png
-        if kind == "txt":
-            return f"{self.text}\n".encode()
-        buffer = io.BytesIO()
-        with self._figure() as figure:
-            figure.savefig(buffer, format=kind)
-        return buffer.getvalue()
+    def _render(self, kind: str) -> bytes:
+        from opkit.viz.figure import render  # matplotlib is slow to import
 
-    @contextmanager
-    def _figure(self) -> Iterator["Figure"]:
-        # Not through pyplot, which would keep the figure alive and show it a second time.
-        import matplotlib.style
-        from matplotlib.figure import Figure
+        return render(self._paint, kind)
 
-        from opkit.viz.labels import make_labels_plain
-
-        with _painting, matplotlib.style.context(["default", style.RC]), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph .* missing")  # the text form has it
-            figure = Figure(figsize=(6.4, 3.6), layout="constrained")
-            self._paint(figure)
-            make_labels_plain(figure)
-            yield figure
-
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
-        data = {"image/png": base64.b64encode(self.png).decode(), "text/plain": self.text}
-        return data, {"image/png": {"width": screen_width(self.png)}}
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> MimeBundle:
+        image, size = base64.b64encode(self.png).decode(), {"width": screen_width(self.png)}
+        return {"image/png": image, "text/plain": self.text}, {"image/png": size}
 
     def __repr__(self) -> str:
         return self.text
@@ -95,14 +67,14 @@ class Picture:
 
 def screen_width(png: bytes) -> int:
     """How wide to show a picture's image, in CSS pixels."""
-    return int.from_bytes(png[16:20], "big") * _SCREEN_DPI // _DPI  # from a PNG's first chunk
+    return int.from_bytes(png[16:20], "big") * _SCREEN_DPI // style.DPI  # a PNG's width field
 
 
 Painter = TypeVar("Painter", bound=Callable[..., Picture])
 
 
 @singledispatch
-def _painter(subject: object, /, *args: Any, **options: Any) -> Picture:
+def _painter(subject: object, /, *args: object, **options: object) -> Picture:
     known = sorted(kind.__name__ for kind in _painter.registry if kind is not object)
     raise ArgumentError(
         f"cannot draw a {type(subject).__name__}; there are pictures of {', '.join(known)}."
@@ -124,7 +96,7 @@ class _Draw:
         """Decorate a function that returns the Picture of one more type."""
         return _painter.register(kind_or_painter)
 
-    def __call__(self, subject: object, /, *args: Any, **options: Any) -> Picture:
+    def __call__(self, subject: object, /, *args: object, **options: object) -> Picture:
         painter = _painter.dispatch(type(subject))
         signature = inspect.signature(painter)
         try:

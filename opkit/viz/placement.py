@@ -4,7 +4,8 @@ import itertools
 import math
 import operator
 from collections import defaultdict
-from typing import Any, NamedTuple, TypeAlias
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import Array
@@ -16,12 +17,12 @@ _MOST_ELEMENTS = 96  # a larger tensor is drawn by its first corner
 _CORNER_ELEMENTS = 54
 _MOST_ALONG = 24  # elements along one axis
 _MOST_SLOTS = 64  # memory up to this size is drawn whole
-_LONGEST_GAP = 3  # in larger memory, a longer stretch with nothing to show is folded
+_LONGEST_GAP = 3  # in larger memory, a longer span with nothing to show is elided
 _MOST_TO_SEARCH = 100_000  # elements, when only a search can tell whether two share a slot
 
 
-class Stretch(NamedTuple):
-    """One slot and the elements in it, or a folded run of slots that hold none of those shown."""
+class Span(NamedTuple):
+    """One slot and the elements in it, or an elided run of slots that hold none of those shown."""
 
     start: int
     length: int
@@ -45,7 +46,7 @@ class Placement:
         self.is_whole = self.shown == self.shape or 0 in self.shape
         indices = itertools.product(*map(range, self.shown))
         self.slots = {index: offset + int(descriptor.offset(index)) for index in indices}
-        self.highlighted = _chosen(highlight, self.shape, list(self.slots))
+        self.highlighted = _highlighted(highlight, self.shape, list(self.slots))
 
     @property
     def is_outside(self) -> bool:
@@ -53,23 +54,23 @@ class Placement:
         first, space = self.offset + self.descriptor.lowest_offset, self.descriptor.element_space
         return bool(space and (first < 0 or first + space > self.size))
 
-    def stretches(self) -> list[Stretch]:
+    def spans(self) -> list[Span]:
         """The whole memory, from its first slot to its last, and on to any element outside it."""
         held = defaultdict(list)
         for index, slot in self.slots.items():
             held[slot].append(index)
-        stretches, reached = [], min([0, *held])
+        spans, reached = [], min([0, *held])
         end = max([self.size, *(slot + 1 for slot in held)])
         is_large = end - reached > _MOST_SLOTS
         for slot in [*sorted(held), end]:
             if is_large and slot - reached > _LONGEST_GAP:
-                stretches.append(Stretch(reached, slot - reached, []))
+                spans.append(Span(reached, slot - reached, []))
             else:
-                stretches += [Stretch(idle, 1, []) for idle in range(reached, slot)]
+                spans += [Span(idle, 1, []) for idle in range(reached, slot)]
             if slot < end:
-                stretches.append(Stretch(slot, 1, held[slot]))
+                spans.append(Span(slot, 1, held[slot]))
             reached = slot + 1
-        return stretches
+        return spans
 
     def value(self, slot: int) -> str:
         """What a slot holds, in a few characters; nothing if values are not shown."""
@@ -131,13 +132,13 @@ def _corner(shape: Index) -> Index:
     return tuple(shown)
 
 
-def _chosen(highlight: Any, shape: Index, indices: list[Index]) -> list[Index]:
+def _highlighted(highlight: object, shape: Index, indices: list[Index]) -> list[Index]:
     if highlight is None:
         return []
     parts = tuple(highlight) if isinstance(highlight, tuple | list) else (highlight,)
     if len(parts) > len(shape):
         raise IndexingError(f"'highlight' has {len(parts)} entries, but the shape is {shape}.")
-    allowed: list[Any] = []
+    allowed: list[Sequence[int]] = []
     for part, length in zip(parts, shape, strict=False):
         try:
             along = range(length)

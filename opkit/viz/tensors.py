@@ -1,18 +1,22 @@
-"""Pictures of tensors and descriptors: each element, linked to its slot in memory."""
+"""Pictures of tensors and descriptors: a grid of elements, linked to a strip of memory."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ArgumentError, UndecidedError
 from opkit.core.layouts import as_layout
 from opkit.core.tensor import Tensor
-from opkit.viz import cells, style
-from opkit.viz.canvas import Canvas, shorten
+from opkit.viz import style
+from opkit.viz.canvas import BoxStyle, Canvas, shorten, text_size
 from opkit.viz.picture import Picture, draw
-from opkit.viz.placement import Index, Placement, Stretch
+from opkit.viz.placement import Index, Placement, Span
 
 _LINKS = 46  # the height of the band of lines between elements and slots
+
+_PAGE = 640  # the width at which rows wrap
+_HEIGHT = 22
+_SMALL = 6.5
 
 
 @draw.register
@@ -32,7 +36,7 @@ def _tensor(tensor: Tensor, /, *, highlight: object = None, values: bool = True)
 def _descriptor(descriptor: TensorDescriptor, /, *, highlight: object = None) -> Picture:
     if descriptor.is_symbolic:
         return _axes(title_of(descriptor), descriptor)
-    return picture_of(title_of(descriptor), _alone(descriptor, highlight))
+    return picture_of(title_of(descriptor), _in_least_memory(descriptor, highlight))
 
 
 def draw_layouts(
@@ -46,30 +50,30 @@ def draw_layouts(
     ]
     if descriptors[0].is_symbolic:
         raise UndecidedError(f"layouts can be drawn for numbers only, found shape {tuple(shape)}.")
-    placements = [_alone(descriptor, highlight) for descriptor in descriptors]
+    placements = [_in_least_memory(descriptor, highlight) for descriptor in descriptors]
     first = placements[0]
     numbers = {index: str(_reading_position(index, first.shape)) for index in first.slots}
 
-    def label(stretch: Stretch) -> str:
-        return "".join(numbers[index] for index in stretch.indices)
+    def label(span: Span) -> str:
+        return "".join(numbers[index] for index in span.indices)
 
     lines = [f"shape {first.shape}, numbered in reading order", *_cropping(first)]
-    canvas = _headed(lines)
+    canvas = _with_heading(lines)
     if numbers:
-        cells.grid(canvas, canvas.bottom + 8, first, numbers.__getitem__)
+        _grid(canvas, canvas.bottom + 8, first, numbers.__getitem__)
     slots = [str(slot) for placement in placements for slot in placement.slots.values()]
-    width = cells.cell_width(numbers.values(), slots)
+    width = _cell_width(numbers.values(), slots)
     for name, placement in zip(layouts, placements, strict=True):
         heading = f"{name}: {_strides(placement.descriptor)}"
         if placement.highlighted:
             heading += f"; outlined: {_highlighted_slots(placement)}"
         canvas.text(0, canvas.bottom + 16, shorten(heading, 120), size=8)
-        cells.strip(canvas, canvas.bottom + 4, width, placement, label)
-        lines += [heading, "  " + " ".join(label(s) or "…" for s in placement.stretches())]
+        _strip(canvas, canvas.bottom + 4, width, placement, label)
+        lines += [heading, "  " + " ".join(label(s) or "…" for s in placement.spans())]
     return canvas.picture("\n".join(lines))
 
 
-def _alone(descriptor: TensorDescriptor, highlight: object) -> Placement:
+def _in_least_memory(descriptor: TensorDescriptor, highlight: object) -> Placement:
     """A descriptor in the least memory that holds it."""
     offset, size = -int(descriptor.lowest_offset), int(descriptor.element_space)
     return Placement(descriptor, offset, size, highlight=highlight)
@@ -102,7 +106,7 @@ def _highlighted_slots(placement: Placement) -> str:
     return f"slot{'s' * (len(slots) > 1)} {', '.join(slots)}"
 
 
-def _headed(lines: list[str]) -> Canvas:
+def _with_heading(lines: list[str]) -> Canvas:
     canvas = Canvas()
     for number, line in enumerate(lines):
         ink = style.ORANGE if line.startswith("!") else style.INK
@@ -117,7 +121,7 @@ def _axes(title: str, descriptor: TensorDescriptor) -> Picture:
     lines += [
         f"  axis {axis}: length {length}, stride {stride}" for axis, (length, stride) in pairs
     ]
-    return _headed(lines).picture("\n".join(lines))
+    return _with_heading(lines).picture("\n".join(lines))
 
 
 def picture_of(title: str, placement: Placement, notes: Sequence[str] = ()) -> Picture:
@@ -129,41 +133,41 @@ def picture_of(title: str, placement: Placement, notes: Sequence[str] = ()) -> P
         )
     if placement.highlighted and not notes:
         lines.append(f"outlined: {_highlighted_slots(placement)}")
-    canvas = _headed(lines)
+    canvas = _with_heading(lines)
     if placement.slots:
         _paint(canvas, placement)
     return canvas.picture("\n".join(lines + _rows(placement)))
 
 
 def _paint(canvas: Canvas, placement: Placement) -> None:
-    slots, stretches, value = placement.slots, placement.stretches(), placement.value
+    slots, spans, value = placement.slots, placement.spans(), placement.value
     has_values = placement.memory is not None
-    top = cells.caption(canvas, "the tensor" if has_values else "the slot of each element")
-    cells.grid(canvas, top, placement, lambda index: value(slots[index]) or str(slots[index]))
+    top = _caption(canvas, "the tensor" if has_values else "the slot of each element")
+    _grid(canvas, top, placement, lambda index: value(slots[index]) or str(slots[index]))
 
-    small = [*map(cells.index_text, slots), *(str(stretch.start) for stretch in stretches)]
-    width = cells.cell_width([value(stretch.start) for stretch in stretches], small)
-    if max(len(slots), len(stretches)) * width <= cells.PAGE:
+    small = [*map(_index_text, slots), *(str(span.start) for span in spans)]
+    width = _cell_width([value(span.start) for span in spans], small)
+    if max(len(slots), len(spans)) * width <= _PAGE:
         top = _links(canvas, placement, width)
         if has_values:
-            cells.strip(canvas, top, width, placement, lambda stretch: value(stretch.start))
+            _strip(canvas, top, width, placement, lambda span: value(span.start))
         else:
-            cells.strip(canvas, top, width, placement, _owner, cells.SMALL)
-        cells.caption(canvas, "memory, by slot" + _legend(placement), gap=7)
+            _strip(canvas, top, width, placement, _owner, _SMALL)
+        _caption(canvas, "memory, by slot" + _legend(placement), gap=7)
     else:  # lines across wrapped rows could not be followed, so each slot names its element
-        top = cells.caption(canvas, "memory, with the index in each slot" + _legend(placement))
-        cells.strip(canvas, top, cells.cell_width([], small), placement, _owner, cells.SMALL)
+        top = _caption(canvas, "memory, with the index in each slot" + _legend(placement))
+        _strip(canvas, top, _cell_width([], small), placement, _owner, _SMALL)
 
 
 def _links(canvas: Canvas, placement: Placement, width: float) -> float:
-    """The elements in a row, and a line from each to its slot. Gives the height of those slots."""
-    top = cells.caption(canvas, "its indices, in reading order")
+    """The elements in a row, and a line from each to its slot. Returns the y of those slots."""
+    top = _caption(canvas, "its indices, in reading order")
     bottom = top + 16
-    places = {stretch.start: place for place, stretch in enumerate(placement.stretches())}
+    places = {span.start: place for place, span in enumerate(placement.spans())}
     for number, (index, slot) in enumerate(placement.slots.items()):
         middle = (number + 0.5) * width
-        canvas.box(number * width, top, width, 16, **cells.look(placement, [index]))
-        canvas.text(middle, top + 8, cells.index_text(index), align="center", size=cells.SMALL)
+        canvas.box(number * width, top, width, 16, **_box_style(placement, [index]))
+        canvas.text(middle, top + 8, _index_text(index), align="center", size=_SMALL)
         colour = style.COLOURS[placement.group(index) % len(style.COLOURS)]
         weight = 2.2 if index in placement.highlighted else 0.5 if placement.highlighted else 1.1
         end = ((places[slot] + 0.5) * width, bottom + _LINKS)
@@ -171,12 +175,12 @@ def _links(canvas: Canvas, placement: Placement, width: float) -> float:
     return bottom + _LINKS
 
 
-def _owner(stretch: Stretch) -> str:
-    return cells.index_text(stretch.indices[0]) if len(stretch.indices) == 1 else ""
+def _owner(span: Span) -> str:
+    return _index_text(span.indices[0]) if len(span.indices) == 1 else ""
 
 
 def _legend(placement: Placement) -> str:
-    counts = {len(stretch.indices) for stretch in placement.stretches()}
+    counts = {len(span.indices) for span in placement.spans()}
     notes = ["hatched: not in this tensor"] * (0 in counts and placement.is_whole)
     notes += ["!: outside the storage"] * (placement.is_outside and placement.memory is not None)
     notes += ["xN: N elements share it"] * (max(counts) > 1)
@@ -190,3 +194,92 @@ def _rows(placement: Placement) -> list[str]:
         name = ", ".join([*map(str, outer), ":"]) if placement.shape else ""
         lines.append(f"[{name}] " + " ".join(f"{placement.value(slot)}@{slot}" for _, slot in row))
     return lines
+
+
+def _index_text(index: Iterable[object]) -> str:
+    return shorten(",".join(map(str, index)), 13)
+
+
+def _cell_width(large: Iterable[str], small: Iterable[str]) -> float:
+    """Room for the longest label of each size."""
+    widths = [text_size(text)[0] for text in large] + [text_size(text, _SMALL)[0] for text in small]
+    return max(max(widths, default=0) + 6, _HEIGHT)
+
+
+def _box_style(placement: Placement, indices: list[Index]) -> BoxStyle:
+    """How to paint the box that holds these elements."""
+    if not indices:  # in a cropped picture, it may hold an element that is not shown
+        return {"fill": style.PAPER, "hatch": "////" if placement.is_whole else None}
+    groups = {placement.group(index) % len(style.FILLS) for index in indices}
+    fill = style.FILLS[groups.pop()] if len(groups) == 1 else style.PANEL
+    if any(index in placement.highlighted for index in indices):
+        return {"fill": fill, "edge": style.INK, "weight": 2.2}
+    return {"fill": fill, "edge": style.MUTED, "weight": 0.8}
+
+
+def _caption(canvas: Canvas, text: str, gap: float = 16) -> float:
+    """A small heading under everything so far. Returns the y at which to go on."""
+    canvas.text(0, canvas.bottom + gap, text, size=8, colour=style.MUTED)
+    return canvas.bottom + 5
+
+
+def _grid(canvas: Canvas, top: float, placement: Placement, label: Callable[[Index], str]) -> None:
+    """The elements as they print: a panel for the last two axes, for each index of the others."""
+    *outer, rows, columns = (1,) * max(2 - len(placement.shown), 0) + placement.shown
+    rank = len(placement.shown)
+    width = _cell_width(map(label, placement.slots), [])
+    panels = list(itertools.product(*map(range, outer)))
+    names = [f"[{_index_text(panel)},:,:]" for panel in panels]
+    across = max(columns * width, *(text_size(name, _SMALL)[0] for name in names)) + 12
+    in_a_row = max(int(_PAGE // across), 1)
+    if outer and outer[-1] < in_a_row:  # so that a column of panels is one channel
+        in_a_row -= in_a_row % outer[-1]
+    headroom = 12 if outer else 0
+    for number, (panel, name) in enumerate(zip(panels, names, strict=True)):
+        down, along = divmod(number, in_a_row)
+        x, y = along * across, top + headroom + down * (rows * _HEIGHT + 20)
+        if outer:
+            canvas.text(x, y - 6, name, size=_SMALL, colour=style.MUTED)
+        for row, column in itertools.product(range(rows), range(columns)):
+            index = (*panel, row, column)[-rank:] if rank else ()
+            left, upper = x + column * width, y + row * _HEIGHT
+            canvas.box(left, upper, width, _HEIGHT, **_box_style(placement, [index]))
+            canvas.text(left + width / 2, upper + _HEIGHT / 2, label(index), align="center")
+
+
+def _strip(
+    canvas: Canvas,
+    top: float,
+    width: float,
+    placement: Placement,
+    label: Callable[[Span], str],
+    size: float = style.FONT_SIZE,
+) -> None:
+    """Memory from left to right, with each slot's number, and a count where it is shared."""
+    spans = placement.spans()
+    fit = max(int(_PAGE // width), 1)
+    in_a_row = fit if len(spans) <= fit or fit < 4 else fit - fit % 4
+    shared = any(len(span.indices) > 1 for span in spans)
+    for number, span in enumerate(spans):
+        down, along = divmod(number, in_a_row)
+        x, y = along * width, top + down * (_HEIGHT + (26 if shared else 17))
+        middle, under = x + width / 2, y + _HEIGHT + 7
+        canvas.box(x, y, width, _HEIGHT, **_box_style(placement, span.indices))
+        if span.length > 1:
+            canvas.text(middle, y + _HEIGHT / 2, "…", align="center", bold=True)
+            continue
+        text, colour = label(span), style.INK if span.indices else style.MUTED
+        if text and not span.indices:
+            _clear_hatching(canvas, middle, y + _HEIGHT / 2, text_size(text, size)[0])
+        canvas.text(middle, y + _HEIGHT / 2, text, align="center", size=size, colour=colour)
+        canvas.text(middle, under, str(span.start), align="center", size=_SMALL, colour=style.MUTED)
+        if len(span.indices) > 1:
+            count = f"x{len(span.indices)}"
+            canvas.text(
+                middle, under + 9, count, align="center", size=7.5, colour=style.ORANGE, bold=True
+            )
+
+
+def _clear_hatching(canvas: Canvas, x: float, y: float, width: float) -> None:
+    """Blank the hatching behind a value, or a line of it could be read as a minus sign."""
+    canvas.box(x - width / 2 - 1, y - 5, width + 2, 10, fill=style.PAPER, edge=style.PAPER)

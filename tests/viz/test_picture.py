@@ -11,6 +11,7 @@ from PIL import Image
 import opkit as ok
 from opkit import viz
 from opkit.viz.canvas import Canvas
+from opkit.viz.figure import painted
 
 
 def labelled(text):
@@ -20,7 +21,7 @@ def labelled(text):
 
 
 def drawn_text(picture):
-    with picture._figure() as figure:
+    with painted(picture._paint) as figure:
         return [text.get_text() for text in figure.axes[0].texts]
 
 
@@ -105,7 +106,7 @@ def test_an_unknown_option_is_refused():
 )
 def test_log_axes_show_plain_numbers(scale, limits, label):
     picture = viz.Picture("", lambda figure: figure.subplots().set(yscale=scale, ylim=limits))
-    with picture._figure() as figure:
+    with painted(picture._paint) as figure:
         labels = [text.get_text() for text in figure.axes[0].get_yticklabels(which="both")]
     assert label in labels
     assert not any("$" in text for text in labels)

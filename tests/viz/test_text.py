@@ -7,6 +7,7 @@ import pytest
 
 import opkit as ok
 from opkit import course, graph, viz
+from opkit.viz.figure import painted
 
 NAME = "\x01\x1b\ud800\uffff\u202e$^$<b>&--"
 SPELT = r"\x01\x1b\ud800\uffff\u202e$^$<b>&--"
@@ -74,6 +75,6 @@ def test_controls_can_send_any_name_to_the_browser_and_read_it_back():
 @pytest.mark.parametrize("title", ["w" * 20_000, "w\n" * 5000], ids=["wide", "tall"])
 def test_a_very_long_text_is_cut_short_in_the_image_alone(title):
     picture = course.draw_banks({title: range(32)})
-    with picture._figure() as figure:
+    with painted(picture._paint) as figure:
         assert max(figure.get_size_inches()) < 13
     assert picture.text.startswith(title)

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from typing import Any
+from types import UnionType
 
 from opkit.backends.cuda.kernel import Kernel
 from opkit.backends.cuda.profile import Profile
@@ -12,20 +12,20 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import Overloads
 from opkit.dispatch.operator import Operator
 from opkit.graph.ir.graph import Graph
-from opkit.viz.explorers.dispatch import Dispatch
+from opkit.viz.explorers.dispatch import DispatchScene
 from opkit.viz.explorers.explorer import Explorer, Scene
-from opkit.viz.explorers.promotion import Promotion, is_operand
-from opkit.viz.explorers.shapes import Shapes
-from opkit.viz.explorers.strides import Strides
-from opkit.viz.explorers.threads import Launching, Threads
+from opkit.viz.explorers.promotion import PromotionScene, is_operand
+from opkit.viz.explorers.shapes import ShapesScene
+from opkit.viz.explorers.strides import StridesScene
+from opkit.viz.explorers.threads import KernelScene, ProfileScene
 
 __all__ = ["Explorer", "explore"]
 
-_SCENES: dict[Any, Callable[..., Scene]] = {
-    Operator | Overloads: Dispatch,
-    Kernel: Launching,
-    Profile: Threads,
-    Graph: Shapes,
+_SCENES: dict[type | UnionType, Callable[..., Scene]] = {
+    Operator | Overloads: DispatchScene,
+    Kernel: KernelScene,
+    Profile: ProfileScene,
+    Graph: ShapesScene,
 }
 _FORMS = (
     "It takes a tensor or a descriptor; two operands; an operator and its arguments;\n"
@@ -33,7 +33,7 @@ _FORMS = (
 )
 
 
-def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
+def explore(subject: object, /, *args: object, **kwargs: object) -> Explorer:
     """A picture with controls. It works on copies, so nothing that you pass is changed.
 
     explore(x)                          the strides and layout of a tensor or descriptor
@@ -52,12 +52,12 @@ def explore(subject: Any, /, *args: Any, **kwargs: Any) -> Explorer:
     return Explorer(scene(subject, *args, **kwargs))
 
 
-def _scene(subject: object, args: tuple[Any, ...]) -> Callable[..., Scene]:
+def _scene(subject: object, args: tuple[object, ...]) -> Callable[..., Scene]:
     for kind, scene in _SCENES.items():
         if isinstance(subject, kind):
             return scene
     if args and is_operand(subject):
-        return Promotion
+        return PromotionScene
     if isinstance(subject, Tensor | TensorDescriptor):
-        return Strides
+        return StridesScene
     raise ArgumentError(f"cannot explore a {type(subject).__name__}.\n{_FORMS}")

@@ -4,11 +4,11 @@ import operator
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, SupportsIndex
 
 from opkit.core.errors import ArgumentError, InvalidValueError, did_you_mean
 from opkit.viz.canvas import shorten
-from opkit.viz.text import printable
+from opkit.viz.style import printable
 
 _LONGEST_TEXT = 1000
 
@@ -22,8 +22,8 @@ class Control:
     beside: bool = False
     enabled: bool = True
 
-    def checked(self, value: Any) -> Any:
-        """`value` as this control keeps it. It raises if the control could never hold that."""
+    def checked(self, value: object) -> object:
+        """`value` as this control keeps it. Raises if the control cannot hold it."""
         raise NotImplementedError
 
 
@@ -35,13 +35,13 @@ class Slider(Control):
     high: int
     has_buttons: bool = False  # for one step back and one forwards
 
-    def checked(self, value: Any) -> int:
+    def checked(self, value: object) -> int:
         number = _int(value)
         if not self.low <= number <= self.high:
             raise InvalidValueError(f"expected {self.low} to {self.high}, found {number}.")
         return number
 
-    def reach(self, high: int) -> None:
+    def set_high(self, high: int) -> None:
         """Move the upper end, and the value if it lies beyond."""
         self.high = max(high, self.low)
         self.value = min(self.value, self.high)
@@ -54,7 +54,7 @@ class Sliders(Control):
     axes: Sequence[str]
     ranges: Sequence[tuple[int, int]] = ()
 
-    def checked(self, value: Any) -> tuple[int, ...]:
+    def checked(self, value: object) -> tuple[int, ...]:
         if not isinstance(value, list | tuple) or len(value) != len(self.axes):
             raise ArgumentError(f"expected {len(self.axes)} ints, found {_brief(value)}.")
         return tuple(map(_int, value))
@@ -66,7 +66,7 @@ class Choice(Control):
 
     options: Sequence[str]
 
-    def checked(self, value: Any) -> str:
+    def checked(self, value: object) -> str:
         return _option(value, self.options)
 
 
@@ -76,7 +76,7 @@ class Switches(Control):
 
     options: Sequence[str]
 
-    def checked(self, value: Any) -> tuple[str, ...]:
+    def checked(self, value: object) -> tuple[str, ...]:
         if isinstance(value, list | tuple | set | frozenset):
             on = {_option(name, self.options) for name in value}
         elif isinstance(value, Mapping):
@@ -90,14 +90,14 @@ class Switches(Control):
 class Text(Control):
     """Lengths as they were typed, such as "2, 3, seq". They are read only when they are used."""
 
-    def checked(self, value: Any) -> str:
+    def checked(self, value: object) -> str:
         if isinstance(value, str):
             return value
         return typed(value if isinstance(value, list | tuple) else [_int(value)])
 
 
 def typed(lengths: Iterable[object]) -> str:
-    """As one would type them."""
+    """Lengths as one would type them, such as "2, 3, seq"."""
     return printable(", ".join(map(str, lengths)))
 
 
@@ -137,13 +137,13 @@ def _words(text: str) -> list[str]:
     return [word.strip() for word in words] if text.strip() else []
 
 
-def _int(value: Any) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
+def _int(value: object) -> int:
+    if isinstance(value, bool) or not isinstance(value, SupportsIndex):
         raise ArgumentError(f"expected an int, found {_brief(value)}.")
     return operator.index(value)
 
 
-def _option(value: Any, options: Sequence[str]) -> str:
+def _option(value: object, options: Sequence[str]) -> str:
     if not isinstance(value, str) or value not in options:
         listed = shorten(", ".join(map(repr, options)), 300)
         raise InvalidValueError(

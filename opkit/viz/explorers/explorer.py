@@ -2,14 +2,14 @@
 
 import copy
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from opkit.core.errors import ArgumentError, OpkitError, did_you_mean
 from opkit.core.locks import new_lock
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten
-from opkit.viz.explorers.controls import Control
-from opkit.viz.picture import Picture
+from opkit.viz.explorers.controls import Control, Slider
+from opkit.viz.picture import MimeBundle, Picture
 
 if TYPE_CHECKING:
     from opkit.viz.explorers.panel import Panel
@@ -26,11 +26,15 @@ class Scene:
     controls: dict[str, Control]
 
     def changed(self, name: str) -> None:
-        """Bring the other controls into line with this one."""
+        """Update the controls that depend on this one, whose value has just changed."""
 
     def draw(self) -> Picture:
         """The picture of the controls' values. An OpkitError is shown in its place."""
         raise NotImplementedError
+
+    def slider(self, name: str) -> Slider:
+        """The control of this name, which is a slider."""
+        return cast(Slider, self.controls[name])
 
     def __getitem__(self, name: str) -> Any:
         return self.controls[name].value
@@ -50,14 +54,14 @@ class Explorer:
         """Each control's value, by the name that `set` takes."""
         return {name: control.value for name, control in self._scene.controls.items()}
 
-    def set(self, **settings: Any) -> Self:
+    def set(self, **settings: object) -> Self:
         """Move controls, as the mouse would. If one cannot take its value, none of them moves."""
         with self._lock:
             scene, before = _moved(self._scene, settings), (self._scene, self._picture)
             try:
                 self._scene, self._picture = scene, None
                 self._show()
-            except BaseException:  # Stop included: it may come while the picture is painted
+            except BaseException:  # KeyboardInterrupt too: it may come while the picture is painted
                 self._scene, self._picture = before
                 self._show()
                 raise
@@ -84,7 +88,7 @@ class Explorer:
                 self._panel = Panel(self._scene.controls, self.picture, self._move)
             return self._panel.box
 
-    def _move(self, name: str, value: Any) -> None:
+    def _move(self, name: str, value: object) -> None:
         """A control has moved on screen. If the picture cannot follow, the control goes back."""
         try:
             self.set(**{name: value})
@@ -105,17 +109,17 @@ class Explorer:
             if self._panel is not None:
                 self._panel.show(self._scene.controls, self.picture, note)
 
-    def _repr_mimebundle_(self, include: Any = None, exclude: Any = None) -> tuple[Any, Any]:
+    def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> MimeBundle:
         # A front end takes the first that it can show: the widget, the image, or the text.
         data, metadata = self.picture._repr_mimebundle_()
-        live = self.widget._repr_mimebundle_()[_WIDGET] | {"opkit_explorer": True}  # cli/stills.py
+        live = self.widget._repr_mimebundle_()[_WIDGET] | {"opkit_explorer": True}  # for opkit.cli
         return {_WIDGET: live} | data, metadata
 
     def __repr__(self) -> str:
         return self.picture.text
 
 
-def _moved(scene: Scene, settings: Mapping[str, Any]) -> Scene:
+def _moved(scene: Scene, settings: Mapping[str, object]) -> Scene:
     for name in settings:
         if name not in scene.controls:
             raise ArgumentError(

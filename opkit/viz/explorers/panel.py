@@ -1,4 +1,4 @@
-"""Controls as ipywidgets. They take JupyterLab's theme, and the picture has its own ground.
+"""Controls as ipywidgets. They take JupyterLab's theme, and the picture has its own background.
 
 Labels are escaped HTML, since a widget's own description would read $...$ as mathematics.
 """
@@ -6,17 +6,17 @@ Labels are escaped HTML, since a widget's own description would read $...$ as ma
 import html
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import ipywidgets as widgets
-from ipywidgets import Layout
+from ipywidgets import Layout, Widget
 
 from opkit.viz import style
 from opkit.viz.explorers.controls import Choice, Control, Slider, Sliders, Switches
 from opkit.viz.picture import Picture, screen_width
-from opkit.viz.text import printable
+from opkit.viz.style import printable
 
-Traits: TypeAlias = dict[str, Any]
+Traits: TypeAlias = dict[str, object]
 
 _LABEL_WIDTH = 72  # in pixels, as are the rest
 _AXES_WIDTH = 740
@@ -26,15 +26,15 @@ _LETTER = 7.6
 class _Part(NamedTuple):
     """The widgets that hold one control's value, and all that is shown of it."""
 
-    inputs: list[Any]
-    shown: list[Any]
+    inputs: list[Widget]
+    shown: list[Widget]
 
 
 class Panel:
     """Rows of controls over an image. It calls `move(name, value)`, and is told what to show."""
 
     def __init__(
-        self, controls: Mapping[str, Control], picture: Picture, move: Callable[[str, Any], None]
+        self, controls: Mapping[str, Control], picture: Picture, move: Callable[[str, object], None]
     ) -> None:
         self._controls, self._move = controls, move
         self._showing: int | None = None  # the thread that is in `show`
@@ -50,7 +50,7 @@ class Panel:
                 each.observe(lambda _, name=name: self._moved(name), "value")
 
     def show(self, controls: Mapping[str, Control], picture: Picture, note: str = "") -> None:
-        """Bring every widget up to date, without taking that for the learner's doing."""
+        """Bring every widget up to date, without reporting those changes through `move`."""
         png = picture.png  # first, since painting is slow and may fail
         try:
             self._controls, self._showing = controls, threading.get_ident()
@@ -63,8 +63,8 @@ class Panel:
         self._note.value = html.escape(note)
         self._note.layout.display = None if note else "none"
 
-    def _rows(self) -> Iterator[Any]:
-        rows: list[tuple[Any, list[Any]]] = []
+    def _rows(self) -> Iterator[Widget]:
+        rows: list[tuple[Widget, list[Widget]]] = []
         for name, control in self._controls.items():
             shown = [each.add_class(f"opkit-{name}") for each in self._parts[name].shown]
             if control.beside:
@@ -88,12 +88,12 @@ class Panel:
             self._move(name, values if isinstance(control, Sliders) else values[0])
 
 
-def _label(text: str, width: str) -> Any:
+def _label(text: str, width: str) -> Widget:
     margin = "2px 10px 2px 14px" if width == "auto" else "2px"
     return widgets.HTML(html.escape(text), layout=Layout(width=width, flex="none", margin=margin))
 
 
-def _wide(pixels: float) -> Any:
+def _wide(pixels: float) -> Layout:
     return Layout(width=f"{pixels:.0f}px", flex="none")
 
 
@@ -122,7 +122,7 @@ def _part(control: Control) -> _Part:
     return _Part(inputs, list(inputs))
 
 
-def _button(slider: Any, by: int) -> Any:
+def _button(slider: widgets.IntSlider, by: int) -> Widget:
     name, icon = ("next", "chevron-right") if by > 0 else ("previous", "chevron-left")
     button = widgets.Button(icon=icon, tooltip=name, layout=_wide(34))
     button.on_click(lambda _: setattr(slider, "value", slider.value + by))  # it stops at its ends
@@ -145,7 +145,7 @@ def _traits(control: Control) -> list[Traits]:
     return [{"value": printable(value)}]
 
 
-def _update(widget: Any, traits: Traits) -> None:
+def _update(widget: Widget, traits: Traits) -> None:
     """A slider's range is widened, then its value is set, and then the range is narrowed.
 
     The browser applies the parts of one message in any order. If a value is outside the range at

@@ -14,7 +14,7 @@ from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError, Opki
 from opkit.core.promotion import category, number_dtype, promote
 from opkit.core.tensor import Tensor
 from opkit.viz import style
-from opkit.viz.canvas import Canvas
+from opkit.viz.canvas import BoxStyle, Canvas
 from opkit.viz.explorers.controls import Choice
 from opkit.viz.explorers.explorer import Scene
 from opkit.viz.picture import Picture
@@ -42,7 +42,7 @@ class _Operand(NamedTuple):
         is_number = self.kind == _NUMBER
         return number_dtype(_NUMBERS[self.name]) if is_number else dtypes.as_dtype(self.name)
 
-    def made(self, make: Callable[[tuple[int, ...], DType], Any]) -> Any:
+    def example(self, make: Callable[[tuple[int, ...], DType], Any]) -> Any:
         """The number itself, or `make(shape, dtype)`."""
         if self.kind == _NUMBER:
             return _NUMBERS[self.name]
@@ -58,7 +58,7 @@ def is_operand(value: object) -> bool:
     return isinstance(value, kinds)
 
 
-def _operand(value: Any) -> _Operand:
+def _operand(value: object) -> _Operand:
     if not is_operand(value):
         found = type(value).__name__
         raise ArgumentError(f"an operand is a tensor, a dtype or a number, found {found}.")
@@ -71,10 +71,10 @@ def _operand(value: Any) -> _Operand:
     return _Operand(_TENSOR, dtypes.tensor_dtype(value).name)
 
 
-class Promotion(Scene):
+class PromotionScene(Scene):
     """Both answers come from making the call: opkit's on "meta", and NumPy's on two elements."""
 
-    def __init__(self, a: Any, b: Any, /) -> None:
+    def __init__(self, a: object, b: object, /) -> None:
         self.controls = {}
         for name, operand in (("a", _operand(a)), ("b", _operand(b))):
             self.controls[f"{name}_kind"] = Choice(name, operand.kind, options=_KINDS)
@@ -98,9 +98,11 @@ class Promotion(Scene):
         if a.kind == b.kind == _NUMBER:
             raise InvalidValueError("Python works on two numbers itself. Make one a tensor.")
         sign = self["op"]
-        common = promote(each.made(lambda n, dtype: TensorDescriptor(dtype, n)) for each in (a, b))
-        (ours, refusal), theirs = _ours(sign, a, b), _numpys(sign, a, b)
-        why = refusal or common.why + _last_word(sign, common.dtype.name, ours)
+        common = promote(
+            each.example(lambda n, dtype: TensorDescriptor(dtype, n)) for each in (a, b)
+        )
+        (ours, refusal), theirs = _opkit_result(sign, a, b), _numpy_result(sign, a, b)
+        why = refusal or common.why + _operator_note(sign, common.dtype.name, ours)
         contrast = _contrast(a, b, common.dtype, ours, theirs)
         canvas, lines = Canvas(), [f"{a} {sign} {b}: {ours}", f"why: {why}", f"NumPy: {contrast}"]
         canvas.text(0, 0, lines[0], bold=True)
@@ -111,9 +113,9 @@ class Promotion(Scene):
         return canvas.picture("\n".join(lines + _every_b(canvas, sign, a, b)))
 
 
-def _ours(sign: str, a: _Operand, b: _Operand) -> tuple[str, str]:
+def _opkit_result(sign: str, a: _Operand, b: _Operand) -> tuple[str, str]:
     """The result's dtype, and the reason if there is none."""
-    operands = [each.made(lambda shape, dtype: empty(shape, dtype, "meta")) for each in (a, b)]
+    operands = [each.example(lambda shape, dtype: empty(shape, dtype, "meta")) for each in (a, b)]
     try:
         return _OPERATORS[sign](*operands).dtype.name, ""
     except DTypeError as error:
@@ -122,16 +124,16 @@ def _ours(sign: str, a: _Operand, b: _Operand) -> tuple[str, str]:
         raise error.within(f"{a} {sign} {b}") from None
 
 
-def _numpys(sign: str, a: _Operand, b: _Operand) -> str | None:
+def _numpy_result(sign: str, a: _Operand, b: _Operand) -> str | None:
     if dtypes.bfloat16 in (a.dtype, b.dtype):
         return None
     try:
-        return str(_OPERATORS[sign](a.made(np.ones), b.made(np.ones)).dtype)
+        return str(_OPERATORS[sign](a.example(np.ones), b.example(np.ones)).dtype)
     except TypeError:
         return _REFUSED
 
 
-def _last_word(sign: str, common: str, result: str) -> str:
+def _operator_note(sign: str, common: str, result: str) -> str:
     if sign == "<":
         return f"; they are compared in {common}, and a comparison gives {result}"
     return f"; {sign} lifts that to {result}" * (result != common)
@@ -142,7 +144,7 @@ def _contrast(a: _Operand, b: _Operand, common: DType, ours: str, theirs: str | 
         return "it has no bfloat16"
     if _REFUSED in (ours, theirs):
         return "refused too" if ours == theirs else f"{theirs}, since it has its own rule for bool"
-    wide = np.result_type(a.made(np.ones), b.made(np.ones))
+    wide = np.result_type(a.example(np.ones), b.example(np.ones))
     if ours == theirs:
         return "the same" + f", but it compares in {wide}" * (ours == "bool" and wide != common)
     if category(wide) < category(dtypes.as_dtype(theirs)):
@@ -196,12 +198,12 @@ def _every_b(canvas: Canvas, sign: str, a: _Operand, b: _Operand) -> list[str]:
     top, parts = canvas.bottom + 16, []
     for place, name in enumerate(_NUMBERS if b.kind == _NUMBER else _DTYPES):
         other, x = b._replace(name=name), (place + 0.5) * _CELL
-        ours, theirs = _ours(sign, a, other)[0], _numpys(sign, a, other)
+        ours, theirs = _opkit_result(sign, a, other)[0], _numpy_result(sign, a, other)
         instead = "" if theirs in (None, ours) else f"({theirs})"
-        look: Any = {"edge": style.INK, "weight": 2.2} if other == b else {}
-        fill = style.PALE_ORANGE if instead else style.PAPER
+        look: BoxStyle = {"edge": style.INK, "weight": 2.2} if other == b else {}
+        look["fill"] = style.PALE_ORANGE if instead else style.PAPER
         canvas.text(x, top - 8, name, align="center", size=_SMALL, bold=True)
-        canvas.box(x - _CELL / 2, top, _CELL, 26, fill=fill, **look)
+        canvas.box(x - _CELL / 2, top, _CELL, 26, **look)
         canvas.text(x, top + (8.5 if instead else 13), ours, align="center", size=_SMALL)
         canvas.text(x, top + 19, instead, align="center", size=6.5)
         parts.append(f"  {name:>8}: {ours} {instead}".rstrip())

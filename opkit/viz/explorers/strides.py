@@ -1,4 +1,4 @@
-"""The explorer of strides and layouts: other arithmetic over the same memory."""
+"""The explorer of strides and layouts: the same memory, read through other shapes and strides."""
 
 import contextlib
 from typing import Any
@@ -17,7 +17,7 @@ _FREE, _ROWS, _COLUMNS = "any strides", "row-major", "column-major"
 _MOST_AXES, _LARGEST = 5, 999  # beyond these, typing is easier than dragging
 
 
-class Strides(Scene):
+class StridesScene(Scene):
     """Under a layout the strides follow the lengths. Moving a stride leaves the layout."""
 
     def __init__(self, subject: Tensor | TensorDescriptor, /) -> None:
@@ -47,7 +47,7 @@ class Strides(Scene):
             self.memory = storage.numpy(given.dtype) if storage.device.memory else None
             high = max(min(self.size - 1, 2**53), offset)  # a browser's numbers are float64
             self.controls["offset"] = Slider("offset", offset, high=high)
-        self._fit(afresh=True)
+        self._update_ranges(afresh=True)
 
     def changed(self, name: str) -> None:
         if name == "strides":
@@ -58,7 +58,7 @@ class Strides(Scene):
                 self._keep_index_inside(shape)
             if name in ("shape", "layout") and self["layout"] != _FREE:
                 self._put("strides", _logical_strides(self._descriptor()))
-        self._fit(afresh=name == "layout")
+        self._update_ranges(afresh=name == "layout")
 
     def draw(self) -> Picture:
         descriptor = self._descriptor()
@@ -104,8 +104,8 @@ class Strides(Scene):
             "index", tuple(max(min(i, n - 1), 0) for i, n in zip(index, lengths, strict=False))
         )
 
-    def _fit(self, afresh: bool) -> None:
-        """Ranges around the values. They only grow, or a handle would slip as it is dragged."""
+    def _update_ranges(self, afresh: bool) -> None:
+        """Fit the sliders' ranges to their values. They only grow, or a dragged handle slips."""
         shape, strides, index = (self.controls[name] for name in ("shape", "strides", "index"))
         layout = LAYOUTS.get(self["layout"])
         strides.enabled = layout is None or layout.vector_length == 1

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections import defaultdict
-from typing import Any
 
 from opkit.core.keys import KEY_BITS
 from opkit.dispatch.explain import Explanation
@@ -11,28 +10,13 @@ from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import Entry, Table
 from opkit.dispatch.tracing import Call, Trace, summary
 from opkit.viz import style
-from opkit.viz.canvas import Canvas, shorten, text_size
+from opkit.viz.canvas import Canvas, chip, shorten, text_size
 from opkit.viz.picture import Picture, draw
 
 _SMALL = 7.5
-_CHIP = 16  # the height of the box around a key's name
 _MOST_CALLS = 40
 _MOST_ARGUMENTS = 8
 _MOST_LETTERS = 32  # in one box of a stack
-_LOOKS = {  # fill, outline, text
-    "runs": (style.PALE_BLUE, style.BLUE, style.INK),
-    "passes": (style.PAPER, style.BLUE, style.INK),
-    "idle": (style.PANEL, style.RULE, style.MUTED),
-    "empty": (style.PAPER, style.RULE, style.MUTED),
-    "fails": (style.PALE_ORANGE, style.ORANGE, style.INK),
-}
-
-
-def chip(canvas: Canvas, x: float, y: float, width: float, text: str, look: str) -> None:
-    """A name in a box. It "runs", "passes" or "fails", or is "idle" or "empty"."""
-    fill, edge, ink = _LOOKS[look]
-    canvas.box(x, y - _CHIP / 2, width, _CHIP, fill=fill, edge=edge, weight=1)
-    canvas.text(x + 6, y, text, colour=ink)
 
 
 def _note(canvas: Canvas, x: float, y: float, text: str, align: str = "left") -> None:
@@ -44,7 +28,7 @@ def _room(names: list[str]) -> float:
 
 
 @draw.register
-def _stack(target: Operator | Overloads, /, *args: Any, **kwargs: Any) -> Picture:
+def _stack(target: Operator | Overloads, /, *args: object, **kwargs: object) -> Picture:
     """A call as it is written, above the schema and the stack that the call becomes."""
     op, stack = resolve(target, args, kwargs)
     written = dict(enumerate(map(summary, args)))

@@ -7,7 +7,7 @@ import pytest
 
 import opkit as ok
 from opkit import viz
-from opkit.viz.explorers.steps import steps_of
+from opkit.viz.explorers.threads import steps_of
 
 # One source for every case, since each takes a while to compile.
 KERNEL = ok.cuda.Kernel(
