@@ -283,7 +283,7 @@ def test_strides_follow_a_layout_past_the_ends_of_their_sliders(tour):
 
 # It leaves a file as it sends each launch to the simulator, and never ends in a block of over 4.
 ENDLESS_CUDA = """import pathlib
-from opkit.backends.cuda.simulator.process import WorkerProcess
+from opkit.backends.cuda.simulator.driver import WorkerProcess
 if not hasattr(WorkerProcess, "plain_ask"):
     WorkerProcess.plain_ask = plain_ask = WorkerProcess.ask
     WorkerProcess.ask = lambda *args: pathlib.Path("begun").touch() or plain_ask(*args)

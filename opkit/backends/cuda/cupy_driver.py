@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkit.backends.cuda import nvrtc
-from opkit.backends.cuda.driver import Launch, Pointer
+from opkit.backends.cuda.devices import Launch, Pointer
 from opkit.backends.parameters import parameter_count
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, DeviceError, ErrorCode

@@ -1,20 +1,76 @@
-"""The devices "sim" and "cuda". Both have the CUDA key, and load their drivers on first use."""
+"""The devices "sim" and "cuda", and what each one's driver does: allocate, copy, compile, launch.
+
+Both devices have the CUDA dispatch key. A driver is imported when its device is first used.
+"""
 
 import functools
 import importlib
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from opkit.core.devices import DEVICES, Device
+from opkit.backends.faults import Dim3
+from opkit.core.descriptor import TensorDescriptor
+from opkit.core.devices import DEVICES, Device, Memory
 from opkit.core.dtypes import Array
-
-if TYPE_CHECKING:
-    from opkit.backends.cuda.driver import Driver
 
 _DRIVERS = {"sim": ("simulator.driver", "Simulator"), "cuda": ("cupy_driver", "CuPyDriver")}
 
 
+class Pointer(NamedTuple):
+    """A tensor, as a kernel gets it: the address `offset` bytes into a driver's buffer."""
+
+    buffer: Any
+    offset: int
+    descriptor: TensorDescriptor  # the rest is for a driver that checks what the kernel does
+    name: str
+    is_const: bool
+
+
+# None is a null pointer. An array has no axes, and holds exactly the parameter's bytes.
+Argument: TypeAlias = Pointer | Array | None
+
+
+class Launch(NamedTuple):
+    """A launch that has been checked: nothing in it is empty or over CUDA's limits."""
+
+    grid: Dim3
+    block: Dim3
+    arguments: Sequence[Argument]
+    shared_bytes: int
+    timeout: float  # seconds that one block may take, where the driver can stop it
+
+
+class Program(Protocol):
+    """One compiled kernel."""
+
+    @property
+    def signature(self) -> bytes:
+        """The contents of the device variable `opkit_signature`; see signature.cuh."""
+
+    @property
+    def most_threads(self) -> int:
+        """In a block. `__launch_bounds__` lowers it, and on a GPU so can the use of registers."""
+
+    @property
+    def static_shared_bytes(self) -> int:
+        """What its `__shared__` variables take."""
+
+
+class Driver(Memory, Protocol):
+    """A device's memory (allocate, and copy by `read` and `write`), and a way to run kernels."""
+
+    def compile(self, source: str, name: str) -> Program:
+        """The kernel `name`, which may be "scale<float, 4>", out of `sources.complete(...)`.
+
+        Raise `sources.compile_error(...)` if the compiler refuses it.
+        """
+
+    def launch(self, program: Any, launch: Launch) -> None:
+        """Run a program that `compile` gave."""
+
+
 @functools.cache
-def driver(device: str) -> "Driver":
+def driver(device: str) -> Driver:
     """The driver of "sim" or "cuda". One that cannot work here raises a DeviceError."""
     module, name = _DRIVERS[device]
     loaded: Driver = getattr(importlib.import_module(f"opkit.backends.cuda.{module}"), name)()
@@ -22,18 +78,18 @@ def driver(device: str) -> "Driver":
 
 
 class DriverMemory:
-    """Stands for a driver that may not be loaded yet."""
+    """A device's memory. It forwards to the driver, which loads on the first call."""
 
     def __init__(self, device: str) -> None:
         self.device = device
 
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> object:
         return driver(self.device).allocate(nbytes)
 
-    def read(self, buffer: Any) -> Array:
+    def read(self, buffer: object) -> Array:
         return driver(self.device).read(buffer)
 
-    def write(self, buffer: Any, data: Array) -> None:
+    def write(self, buffer: object, data: Array) -> None:
         driver(self.device).write(buffer, data)
 
 
@@ -42,5 +98,5 @@ DEVICES.update(CUDA_DEVICES)
 
 
 def has_driver(device: Device) -> bool:
-    """Whether it runs CUDA source. A device that a user adds may have the CUDA key and not."""
+    """Whether it runs CUDA source. A user's own device may have the CUDA key but no driver."""
     return CUDA_DEVICES.get(device.name) is device

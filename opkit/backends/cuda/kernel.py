@@ -5,15 +5,22 @@ import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, SupportsIndex, TypeAlias
+from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from opkit.backends.cuda import headers, signature, sources
-from opkit.backends.cuda.devices import CUDA_DEVICES, driver
-from opkit.backends.cuda.driver import Launch, Program
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.devices import CUDA_DEVICES, Argument, Launch, Pointer, Program, driver
 from opkit.backends.faults import Dim3
-from opkit.backends.parameters import Parameter, check_source, parameter_count, read_parameters
+from opkit.backends.parameters import (
+    Parameter,
+    as_number,
+    check_pointer,
+    check_source,
+    parameter_count,
+    read_parameters,
+)
+from opkit.core.dtypes import Array
 from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
 from opkit.core.tensor import Tensor
 
@@ -67,7 +74,7 @@ class Kernel:
         self,
         grid: Size,
         block: Size,
-        *arguments: Any,
+        *arguments: object,
         shared_bytes: int = 0,
         device: str | None = None,
         timeout: float = 10.0,
@@ -84,7 +91,12 @@ class Kernel:
                 hook(self)
 
     def profile(
-        self, grid: Size, block: Size, *arguments: Any, shared_bytes: int = 0, timeout: float = 10.0
+        self,
+        grid: Size,
+        block: Size,
+        *arguments: object,
+        shared_bytes: int = 0,
+        timeout: float = 10.0,
     ) -> "Profile":
         """Launch on the simulator, and count how each line uses memory.
 
@@ -96,7 +108,16 @@ class Kernel:
         program, launch = self._prepare("sim", grid, block, arguments, shared_bytes, timeout)
         return profile(program, launch, driver(device))
 
-    def _device(self, arguments: Sequence[Any], named: str | None) -> str:
+    def _dry_run(
+        self, grid: Size, block: Size, arguments: Sequence[object], shared: int, timeout: float
+    ) -> "Profile":
+        """The explorer's profile, which changes no argument and keeps a fault."""
+        from opkit.backends.cuda.profile import dry_run
+
+        owner = driver(self._device(arguments, None))
+        return dry_run(*self._prepare("sim", grid, block, arguments, shared, timeout), owner)
+
+    def _device(self, arguments: Sequence[object], named: str | None) -> str:
         found = {tensor.device for tensor in _tensors(arguments)}
         if named is not None:
             found.add(str(named))
@@ -116,9 +137,15 @@ class Kernel:
         )
 
     def _prepare(
-        self, device: str, grid: Size, block: Size, values: Sequence[Any], shared: int, timeout: Any
+        self,
+        device: str,
+        grid: Size,
+        block: Size,
+        values: Sequence[object],
+        shared: int,
+        timeout: float,
     ) -> tuple[Program, Launch]:
-        included = headers.fingerprint(self.source)
+        included = sources.header_fingerprint(self.source)
         program, parameters = _compiled(device, self.source, self.name, included)
         try:
             if len(values) != len(parameters):
@@ -132,7 +159,7 @@ class Kernel:
             launch = Launch(
                 _dim3("grid", grid, MOST_BLOCKS),
                 _block(block, program),
-                [signature.convert(parameter, value, self.strided) for parameter, value in pairs],
+                [_convert(parameter, value, self.strided) for parameter, value in pairs],
                 _shared_bytes(shared, program),
                 timeout,
             )
@@ -145,13 +172,13 @@ class Kernel:
 def _compiled(
     device: str, source: str, name: str, included: str
 ) -> tuple[Program, list[Parameter]]:
-    """`included` is only part of the key."""
+    """`included` is a fingerprint of the headers. It is here only to be part of the cache key."""
     program = driver(device).compile(source, name)
     names = sources.parameter_names(source, name, parameter_count(program.signature))
     return program, read_parameters(program.signature, names)
 
 
-def _tensors(arguments: Sequence[Any]) -> list[Tensor]:
+def _tensors(arguments: Sequence[object]) -> list[Tensor]:
     return [value for value in arguments if isinstance(value, Tensor)]
 
 
@@ -159,7 +186,7 @@ def _is_int(value: object) -> bool:
     return isinstance(value, int | np.integer) and not isinstance(value, bool)
 
 
-def _dim3(label: str, size: Any, limits: Dim3) -> Dim3:
+def _dim3(label: str, size: Size, limits: Dim3) -> Dim3:
     sizes = tuple(size) if isinstance(size, tuple | list) else (size,)
     if not (1 <= len(sizes) <= 3 and all(map(_is_int, sizes))):
         found = "a tensor" if isinstance(size, Tensor) else repr(size)
@@ -191,3 +218,53 @@ def _shared_bytes(size: int, program: Program) -> int:
             f"{program.static_shared_bytes} in __shared__ variables and shared_bytes={size}."
         )
     return int(size)
+
+
+def _convert(parameter: Parameter, value: object, strided: bool) -> Argument:
+    """A Python value as exactly the bytes that the parameter takes.
+
+    CuPy would pass any float as a double and any int as 64 bits, whatever the kernel reads.
+    """
+    if parameter.is_pointer:
+        return None if value is None else _pointer(parameter, value, strided)
+    if isinstance(value, Tensor):
+        raise ArgumentError(
+            f"'{parameter}' is passed by value, found a tensor.\n"
+            "Check the order of the arguments, or pass tensor.item()."
+        )
+    if parameter.kind == "s":
+        return _struct(parameter, value)
+    if parameter.lanes == 1:
+        return as_number(parameter, value)
+    if not isinstance(value, tuple | list) or len(value) != parameter.lanes:
+        raise ArgumentError(f"'{parameter}' needs {parameter.lanes} numbers, found {value!r}.")
+    return _packed(b"".join(as_number(parameter, lane).tobytes() for lane in value))
+
+
+def _pointer(parameter: Parameter, value: object, strided: bool) -> Pointer:
+    if not isinstance(value, Tensor):
+        raise ArgumentError(
+            f"'{parameter}' needs a tensor, found {type(value).__name__}.\n"
+            "Check the order of the arguments, or make one with ok.tensor(data, device=...)."
+        )
+    descriptor = value.descriptor
+    check_pointer(parameter, descriptor, strided)
+    if not (parameter.is_const or value.storage.writable):
+        raise InvalidValueError(f"'{parameter}' is not const, but its tensor is read-only.")
+    offset = int(value.offset) * value.dtype.itemsize
+    return Pointer(value.storage.buffer, offset, descriptor, parameter.name, parameter.is_const)
+
+
+def _struct(parameter: Parameter, value: object) -> Array:
+    data = value.tobytes() if isinstance(value, np.ndarray | np.void) else value
+    if not isinstance(data, bytes) or len(data) != parameter.size:
+        found = f"{len(data)} bytes" if isinstance(data, bytes) else type(value).__name__
+        raise ArgumentError(
+            f"'{parameter}' needs {parameter.size} bytes, found {found}.\n"
+            "Pass bytes or a NumPy array, laid out as the struct is (np.dtype(..., align=True))."
+        )
+    return _packed(data)
+
+
+def _packed(data: bytes) -> Array:
+    return np.frombuffer(data, f"V{len(data)}").reshape(())

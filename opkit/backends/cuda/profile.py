@@ -3,13 +3,13 @@
 import contextlib
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from opkit.backends.cuda.devices import driver
-from opkit.backends.cuda.driver import Driver, Launch, Pointer
-from opkit.backends.cuda.simulator.driver import Simulator
+from opkit.backends.cuda import devices
+from opkit.backends.cuda.devices import Driver, Launch, Pointer, driver
+from opkit.backends.cuda.simulator.driver import Outcome, Program, Simulator
 from opkit.backends.cuda.simulator.regions import SPACES, Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
 from opkit.backends.faults import Dim3, line_text
@@ -17,7 +17,7 @@ from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError, OpkitError
 
 _MOST_TOUCHES = 1 << 20
-_REHEARSED_THREADS = 1 << 18  # and 1,024 blocks at most
+_DRY_RUN_THREADS = 1 << 18  # and 1,024 blocks at most
 _TOUCH = np.dtype(  # Touch in runtime/interface.h
     [
         *((name, "i4") for name in ("site", "block", "thread", "region")),
@@ -72,7 +72,7 @@ class Record(NamedTuple):
     lines: Array
     accesses: Array
     blocks: int  # how many were started
-    fault: OpkitError | None  # what ended a rehearsal
+    fault: OpkitError | None  # what ended a dry run
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -142,40 +142,38 @@ def _short(number: float) -> str:
     return f"{round(number, 2):g}"
 
 
-def profile(program: Any, launch: Launch, owner: Driver) -> Profile:
+def profile(compiled: devices.Program, launch: Launch, owner: Driver) -> Profile:
     """Run on the simulator. `owner` is the driver that the arguments' buffers belong to."""
-    simulator: Any = driver("sim")
+    simulator, program = cast(Simulator, driver("sim")), cast(Program, compiled)
     if owner is not simulator:
         launch = _copied(launch, owner, simulator)
     if 0 in launch.grid + launch.block:
         launch = launch._replace(grid=(0, 1, 1))
-    layout, answer = simulator.run(program, launch, _MOST_TOUCHES)
-    if answer["fault"]:
-        raise answer["fault"]
-    return _summary(program, launch, layout.regions, answer)
+    outcome = simulator.run(program, launch, _MOST_TOUCHES)
+    if outcome.fault:
+        raise outcome.fault
+    return _summary(program, launch, outcome)
 
 
-def rehearse(
-    kernel: Any, grid: Any, block: Any, arguments: Any, shared_bytes: int, timeout: float
-) -> Profile:
+def dry_run(compiled: devices.Program, launch: Launch, owner: Driver) -> Profile:
     """Profile the first blocks on copies, in a simulator of their own, so that nothing changes.
 
     A fault is not raised: the profile ends there, and keeps it.
     """
-    owner = driver(kernel._device(arguments, None))
-    program, launch = kernel._prepare("sim", grid, block, arguments, shared_bytes, timeout)
+    program = cast(Program, compiled)
     with contextlib.closing(Simulator()) as simulator:
         launch = _copied(launch, owner, simulator)
         if 0 in launch.grid + launch.block:
             launch = launch._replace(grid=(0, 1, 1))
-        blocks = _REHEARSED_THREADS // max(math.prod(launch.block), 256)
-        layout, answer = simulator.run(program, launch, _MOST_TOUCHES, blocks)
-    return _summary(program, launch, layout.regions, answer)
+        blocks = _DRY_RUN_THREADS // max(math.prod(launch.block), 256)
+        outcome = simulator.run(program, launch, _MOST_TOUCHES, blocks)
+    return _summary(program, launch, outcome)
 
 
-def _summary(program: Any, launch: Launch, regions: list[Region], answer: Any) -> Profile:
+def _summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
+    regions, reply, fault = outcome
     lines = np.array(program.facts.lines)
-    counters = np.frombuffer(answer["counters"], np.int64).reshape(len(lines), 2, -1)
+    counters = np.frombuffer(reply["counters"], np.int64).reshape(len(lines), 2, -1)
     totals: dict[tuple[int, int, int], Array] = {}
     for site, space in np.argwhere(counters[:, :, 1]).tolist():
         key = int(lines[site]), int(counters[site, space, 0]), space
@@ -184,17 +182,17 @@ def _summary(program: Any, launch: Launch, regions: list[Region], answer: Any) -
         Usage(line, SPACES[space], ACCESSES[access], *total.tolist())
         for (line, access, space), total in sorted(totals.items())
     )
-    touches = np.frombuffer(answer["touches"], _TOUCH).copy()
+    touches = np.frombuffer(reply["touches"], _TOUCH).copy()
     accesses = counters[:, :, 0].max(axis=1)[touches["site"]]
-    is_complete = answer["touch_count"] == len(touches)
+    is_complete = reply["touch_count"] == len(touches)
     head = program.name, launch.grid, launch.block, rows, is_complete
     columns = touches, lines[touches["site"]], accesses
-    ending = answer["blocks_run"], answer["fault"]
+    ending = reply["blocks_run"], fault
     return Profile(*head, Record(program.source, regions, *columns, *ending))
 
 
 def _copied(launch: Launch, owner: Driver, simulator: Driver) -> Launch:
-    copies: dict[int, Any] = {}  # arguments that share a buffer must still do so
+    copies: dict[int, object] = {}  # arguments that share a buffer must still do so
     arguments = list(launch.arguments)
     for i, argument in enumerate(arguments):
         if isinstance(argument, Pointer):

@@ -1,10 +1,13 @@
-"""A kernel's text: what is put around it, what is read off it, and errors that point into it."""
+"""A kernel's source: the prelude around it, its names and headers, and compile errors in it."""
 
 import functools
+import os
 import re
+import uuid
 from pathlib import Path
 
 from opkit.backends import parameters
+from opkit.backends.cpu import cache
 from opkit.backends.faults import quote
 from opkit.core.errors import CompileError, ErrorCode, did_you_mean
 
@@ -26,23 +29,29 @@ _DIAGNOSTIC = re.compile(
     r"^(.*?)[:(](\d+)[:)]\d*: (?:fatal |catastrophic )?(error|note)[^:]*: (.*)"
 )
 
+_INCLUDE = re.compile(
+    r'(?:#\s*include(?:_next)?\b|\b__has_include\s*\()\s*("[^"\n]*"|<[^>\n]*>|\w+)'
+)
+_SYSTEM_HEADER = re.compile(r"<[\w.]+>")  # such as <cuda_fp16.h>
+_DEFINE = re.compile(r"#\s*define\s+(\w+)(.*)")
+
 
 @functools.cache
-def _own(name: str) -> str:
+def _packaged(name: str) -> str:
     return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def complete(source: str, name: str) -> str:
     """What a compiler is given: the prelude, the source under its own line numbers, the probe."""
     return (
-        f'{_own("prelude.cuh")}#line 1 "{FILE}"\n{_LIBRARY_HEADER.sub("", source)}\n\n'
+        f'{_packaged("prelude.cuh")}#line 1 "{FILE}"\n{_LIBRARY_HEADER.sub("", source)}\n\n'
         f'#line 1 "{_AFTER}"\n#define OPKIT_KERNEL {name}\n{_hygienic(source)}'
     )
 
 
 def _hygienic(source: str) -> str:
     """The probe, with names of its own wherever the source has a macro such as `N` or `T`."""
-    probe = _own("signature.cuh")
+    probe = _packaged("signature.cuh")
     for macro in set(re.findall(r"#\s*define\s+(\w+)", source)) & set(re.findall(r"\w+", probe)):
         probe = re.sub(rf"(?<!')\b{macro}\b", f"opkit_{macro}", probe)
     return probe
@@ -53,7 +62,7 @@ def code_only(source: str) -> str:
     return _COMMENT_OR_STRING.sub(lambda found: re.sub(r"[^\n]", " ", found[0]), source)
 
 
-def without_comments(source: str) -> str:
+def _without_comments(source: str) -> str:
     """The source with a blank for each comment."""
     return _COMMENT_OR_STRING.sub(lambda found: found[0] if found[0][0] == '"' else " ", source)
 
@@ -127,3 +136,45 @@ def _no_such_kernel(source: str, name: str, message: str) -> CompileError:
             f"{', '.join(map(repr, names)) or 'none'}.{did_you_mean(bare(name), names)}"
         )
     return CompileError(problem, ErrorCode.NotFound)
+
+
+@functools.lru_cache(maxsize=4096)
+def _directives(text: str) -> tuple[list[str], list[tuple[str, str]]]:
+    """What a text includes, as it is written, and the macros that it defines."""
+    text = _without_comments(re.sub(r"\\\r?\n", "", text))
+    names = [name for name in _INCLUDE.findall(text) if not _SYSTEM_HEADER.fullmatch(name)]
+    return names, [(macro, value.strip()) for macro, value in _DEFINE.findall(text)]
+
+
+def header_fingerprint(source: str) -> str:
+    """A digest of the user's own headers that `source` includes at any depth. Empty for none.
+
+    An edit to one must compile the kernel again. NVRTC cannot list the files that it read, so they
+    are found from the text. Every `#include` counts, even one that an `#if` skips.
+    """
+    if not _directives(source)[0]:
+        return ""
+    here = Path.cwd()
+    texts = [(here, source)]
+    files: dict[Path, str | None] = {}  # a digest, or None if it is absent and might yet appear
+    while (paths := _header_paths(texts, here)) is not None:
+        if not (new := sorted(paths - files.keys())):
+            return cache.digest(repr(sorted(files.items())).encode())
+        for path in new:
+            data = path.read_bytes() if os.access(path, os.R_OK) and path.is_file() else None
+            files[path] = None if data is None else cache.digest(data)
+            texts.append((path.parent, (data or b"").decode(errors="replace")))
+    return uuid.uuid4().hex  # only the preprocessor knows what it reads, so nothing is reused
+
+
+def _header_paths(texts: list[tuple[Path, str]], here: Path) -> set[Path] | None:
+    """Where the headers of these texts may be. None if a macro puts a header's name together."""
+    macros = [macro for _, text in texts for macro in _directives(text)[1]]
+    paths = set()
+    for folder, text in texts:
+        for written in _directives(text)[0]:
+            for name in [value for macro, value in macros if macro == written] or [written]:
+                if not re.fullmatch(r'"[^"]*"|<[^>]*>', name):
+                    return None
+                paths |= {base / name[1:-1] for base in (folder, here)}
+    return {path.parent.resolve() / path.name for path in paths}

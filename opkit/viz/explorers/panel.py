@@ -6,7 +6,7 @@ Labels are escaped HTML, since a widget's own description would read $...$ as ma
 import html
 import threading
 from collections.abc import Callable, Iterator, Mapping
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import ipywidgets as widgets
 from ipywidgets import Layout, Widget
@@ -16,7 +16,7 @@ from opkit.viz.explorers.controls import Choice, Control, Slider, Sliders, Switc
 from opkit.viz.picture import Picture, screen_width
 from opkit.viz.style import printable
 
-Traits: TypeAlias = dict[str, object]
+Traits: TypeAlias = dict[str, Any]
 
 _LABEL_WIDTH = 72  # in pixels, as are the rest
 _AXES_WIDTH = 740

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opkit.backends.cuda.kernel import Kernel, Size
-from opkit.backends.cuda.profile import Profile, Record, cost_text, rehearse
+from opkit.backends.cuda.profile import Profile, Record, cost_text
 from opkit.backends.cuda.simulator.regions import Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
 from opkit.backends.faults import Dim3, index_text
@@ -149,7 +149,7 @@ class KernelScene(ProfileScene):
     ) -> None:
         self.kernel, self.rest = kernel, (arguments, shared_bytes, timeout)
         self.problem: OpkitError | None = None
-        super().__init__(rehearse(kernel, grid, block, *self.rest))
+        super().__init__(kernel._dry_run(grid, block, *self.rest))
         sizes = {
             "grid": Text("grid", _dim3_text(self.profile.grid)),
             "block": Text("block", _dim3_text(self.profile.block), beside=True),
@@ -162,7 +162,7 @@ class KernelScene(ProfileScene):
             return
         try:
             grid, block = numbers_in(self.controls["grid"]), numbers_in(self.controls["block"])
-            self._open(rehearse(self.kernel, grid, block, *self.rest))
+            self._open(self.kernel._dry_run(grid, block, *self.rest))
             self.problem = None
         except OpkitError as error:
             self.problem = error

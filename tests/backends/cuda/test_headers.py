@@ -8,7 +8,7 @@ import pytest
 from conftest import oracle
 
 import opkit as ok
-from opkit.backends.cuda import headers, nvrtc
+from opkit.backends.cuda import nvrtc, sources
 from opkit.backends.cuda.simulator import compiler
 
 SOURCE = '#include "sub/outer.cuh"\n__global__ void k(int* y, int at) { put(y, at); }'
@@ -67,15 +67,15 @@ def test_nvrtc_reads_the_same_files(inner):
 def test_every_way_to_name_a_header(inner, source):
     source = source.format(path=inner)
     inner.write_text('#pragma once\n#include "../sub/outer.cuh"\n#define VALUE 1')
-    before = headers.fingerprint(source)
-    assert headers.fingerprint(source) == before
+    before = sources.header_fingerprint(source)
+    assert sources.header_fingerprint(source) == before
     edit(inner, inner.read_text().replace("1", "2"))
-    assert headers.fingerprint(source) != before
+    assert sources.header_fingerprint(source) != before
 
 
 def test_a_name_that_a_macro_makes_is_never_taken_from_the_cache(inner):
     source = "#define TEXT(x) #x\n#include TEXT(sub/inner.cuh)"
-    assert headers.fingerprint(source) != headers.fingerprint(source)
+    assert sources.header_fingerprint(source) != sources.header_fingerprint(source)
 
 
 def test_faults_and_errors_quote_the_header(inner):

@@ -1,11 +1,16 @@
-"""Writing the instructions of the instrumented kernel, and its calls of the runtime's hooks."""
+"""Writing the instrumented kernel's LLVM IR: instructions, calls of hooks, and stack frames."""
 
 import contextlib
 import re
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
+
+# LocalHeader in runtime/addresses.h, and the pointer that leads to it.
+_HEADER_BYTES, _MAGIC = 16, 0x2C5A3B
+_TAG, _HEADER_SHIFT = -(1 << 63) + (1 << 39), 36
 
 
 class Builder:
@@ -13,7 +18,7 @@ class Builder:
 
     def __init__(self) -> None:
         self.place = ir.Place(sources.FILE, 0, 1)  # of the instruction that is being rewritten
-        self.places = [self.place]  # of each site. Site 0 is none
+        self.places = [self.place]  # of each site. Site 0 means no site
         self.hooks: list[str] = []
         self.rows: list[str] = []
         self._block = ""
@@ -37,7 +42,7 @@ class Builder:
         self.rows.append(instruction)
 
     def value(self, instruction: str) -> str:
-        """Write an instruction, and give its result's name."""
+        """Write an instruction, and return its result's name."""
         name = self.fresh()
         self.rows.append(f"{name} = {instruction}")
         return name
@@ -77,3 +82,126 @@ class Builder:
             else row
             for row in rows
         ]
+
+
+class Array(NamedTuple):
+    """An argument or a variable, as far as a message needs it."""
+
+    name: str
+    shape: list[int]
+    itemsize: int
+
+
+class Local(NamedTuple):
+    name: str
+    type: str
+    size: int
+    site: int
+    has_shadow: bool
+
+
+class Slot(NamedTuple):
+    """A place in a local variable that is known before the kernel runs."""
+
+    local: Local
+    offset: int
+
+
+class Frame:
+    """A function's local variables, their shadows, and the pointers to them.
+
+    An access to a slot goes straight to memory. Any other passes a pointer to the runtime.
+    That pointer names a header in front of the variable, so its bounds hold wherever it is passed.
+    """
+
+    def __init__(self, module: ir.Module, builder: Builder) -> None:
+        self.module, self.builder = module, builder
+        self.locals: list[Local] = []
+        self._slots: dict[str, Slot] = {}
+        self._entry: list[str] = []
+        self._parts: dict[str, str] = {}
+
+    def declare(self, name: str, kind: str, has_shadow: bool) -> None:
+        local = Local(name, kind, self.module.size(kind), self.builder.site(), has_shadow)
+        self.locals.append(local)
+        self._slots[name] = Slot(local, 0)
+
+    def locate(self, address: ir.Instruction) -> None:
+        """Note the slot that a `getelementptr` gives, if it gives one."""
+        base, *indices = (operand.value for operand in address.operands)
+        if base in self._slots and all(index.isdigit() for index in indices):
+            local, offset = self._slots[base]
+            kind = f"[0 x {address.type}]"
+            for index in indices:
+                kind, step = self.module.member(kind, int(index))
+                offset += step
+            self._slots[address.name] = Slot(local, offset)
+
+    def is_slot(self, name: str) -> bool:
+        return name in self._slots
+
+    def slot(self, pointer: ir.Operand, size: int) -> Slot | None:
+        """None if the access needs the runtime's checks."""
+        slot = self._slots.get(pointer.value)
+        if slot is None or slot.offset + size > slot.local.size or slot.offset % pointer.align:
+            return None
+        return slot
+
+    def data(self, slot: Slot) -> str:
+        return self._part(f"{slot.local.name}.opkit.data", slot.offset)
+
+    def shadow(self, slot: Slot) -> str:
+        return self._part(f"{slot.local.name}.opkit.shadow", slot.offset)
+
+    def _part(self, base: str, offset: int) -> str:
+        if offset:
+            self._parts[f"{base}.{offset}"] = f"getelementptr i8, ptr {base}, i64 {offset}"
+        return f"{base}.{offset}" if offset else base
+
+    def spare(self, kind: str, start: str = "") -> str:
+        """Room for the instrumented code's own use."""
+        name = self.builder.fresh()
+        self._entry.append(f"{name} = alloca {kind}, align 16")
+        if start:
+            self._entry.append(f"store {kind} {start}, ptr {name}")
+        return name
+
+    def entry(self, body: list[str]) -> list[str]:
+        """The rows that go before `body`. LLVM keeps a variable with no header in registers."""
+        named = set(re.findall(ir.LOCAL, "\n".join(body)))
+        pointers = {name: slot for name, slot in self._slots.items() if name in named}
+        escaped = {slot.local for slot in pointers.values()}
+        rows = list(self._entry)
+        for local in self.locals:
+            rows += _with_header(local) if local in escaped else _bare(local)
+            if local.has_shadow:
+                arguments = f"ptr {local.name}.opkit.shadow, i8 0, i64 {local.size}, i1 false"
+                rows.append(f"call void @llvm.memset.p0.i64({arguments})")
+        for name, (local, offset) in pointers.items():
+            rows.append(f"{name} = getelementptr i8, ptr {local.name}.opkit.pointer, i64 {offset}")
+        return rows + [f"{name} = {text}" for name, text in self._parts.items()]
+
+    def array(self, local: Local) -> Array:
+        shape, item = ir.array_shape(local.type)
+        name = re.sub(r"^(retval|(agg|ref)\.tmp).*", "a temporary", local.name[1:])
+        return Array(ir.source_name(name), shape, max(self.module.size(item), 1))
+
+
+def _bare(local: Local) -> list[str]:
+    parts = ("data", "shadow") if local.has_shadow else ("data",)
+    return [f"{local.name}.opkit.{part} = alloca [{local.size} x i8], align 16" for part in parts]
+
+
+def _with_header(local: Local) -> list[str]:
+    name, size = f"{local.name}.opkit", local.size
+    header = size | local.site << 24 | local.has_shadow << 40 | _MAGIC << 41
+    return [
+        f"{name}.header = alloca [{_HEADER_BYTES + size * (1 + local.has_shadow)} x i8], align 16",
+        f"store i64 {header}, ptr {name}.header",
+        f"{name}.data = getelementptr i8, ptr {name}.header, i64 {_HEADER_BYTES}",
+        f"{name}.shadow = getelementptr i8, ptr {name}.data, i64 {size}",
+        f"{name}.address = ptrtoint ptr {name}.header to i64",
+        f"{name}.shifted = shl i64 {name}.address, {_HEADER_SHIFT}",
+        f"{name}.tagged = or i64 {name}.shifted, {_TAG}",
+        f"{name}.pointer = inttoptr i64 {name}.tagged to ptr",
+    ]

@@ -14,9 +14,9 @@ from typing import Any
 from opkit.backends import llvm_ir
 from opkit.backends.cpu import cache
 from opkit.backends.cpu.toolchain import Compiler, find_zig, scratch_folder
-from opkit.backends.cuda import headers, sources
-from opkit.backends.cuda.simulator import dialect, host, refusals
-from opkit.backends.cuda.simulator.frames import Array
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.simulator import diagnostics, host
+from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.translate import Facts, Static, translate
 from opkit.core.errors import CompileError, DeviceError, ErrorCode
 
@@ -36,7 +36,7 @@ _FRONT_END = (
     *("-fwrapv", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti"),
     "-ftrivial-auto-var-init=zero",  # it marks the declaration of each variable that has no value
     "-fno-strict-float-cast-overflow",
-    *("-fsigned-char", "-fdeclspec", *dialect.FLAGS),
+    *("-fsigned-char", "-fdeclspec", *diagnostics.STRICT_FLAGS),
     *(
         "-I",
         str(HERE / "include"),
@@ -85,7 +85,7 @@ def kernel(source: str, name: str) -> tuple[Library, Facts]:
         code, facts = host_ir(source, name)
         return _link("-O1", "kernel.ll", code=code), (facts.signature.hex(), *facts[1:])
 
-    library, fields = _cached(lambda: [source, name, headers.fingerprint(source)], build)
+    library, fields = _cached(lambda: [source, name, sources.header_fingerprint(source)], build)
     facts = Facts(*fields)
     return library, facts._replace(
         signature=bytes.fromhex(fields[0]),
@@ -100,17 +100,19 @@ def host_ir(source: str, name: str) -> tuple[str, Facts]:
     text = sources.complete(source, name) + _ENTRY
     # The host decides how wide `long` is.
     target = ["--target=x86_64-windows-gnu"] if sys.platform == "win32" else []
-    search = ["-iquote", str(Path.cwd())] if headers.fingerprint(source) else []  # as NVRTC does
+    search = (
+        ["-iquote", str(Path.cwd())] if sources.header_fingerprint(source) else []
+    )  # as NVRTC does
 
     def front_end(*options: str, prefix: str = "") -> str:
         files = {"input.cu": (prefix + text).encode(errors="replace")}
         output, log = run([*_FRONT_END, *target, *search, *options, "input.cu"], files)
         if output is None:
-            raise refusals.compile_failure(source, name, log)
+            raise diagnostics.compile_failure(source, name, log)
         return output.decode(errors="replace").replace("\r\n", "\n")
 
     code = front_end("-S", "-emit-llvm")
-    dialect.check_source(source, name, lambda: front_end("-E", prefix=_KEEP_QUALIFIERS))
+    diagnostics.check_source(source, name, lambda: front_end("-E", prefix=_KEEP_QUALIFIERS))
     return translate(code, source, name)
 
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from opkit.backends import llvm_ir as ir
-from opkit.backends.cuda.simulator.control import ControlFlow
+from opkit.backends.cuda.simulator.control_flow import ControlFlow
 
 _PURE = ("@llvm.", "@opkit_c_", "@opkit_widen", "@opkit_narrow", "@opkit_observed")
 _UNDEFINED = "undefined"  # the node that every undefined value comes from

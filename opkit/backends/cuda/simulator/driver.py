@@ -1,15 +1,22 @@
-"""The driver of "sim"."""
+"""The driver of "sim", and the worker process to which it sends each launch."""
 
+import contextlib
 import os
+import pickle
+import signal
+import subprocess
 import sys
-from typing import Any
+import weakref
+from pathlib import Path
+from typing import IO, Any, NamedTuple
 
-from opkit.backends.cuda.driver import Launch
-from opkit.backends.cuda.simulator import compiler, reports
+from opkit.backends.cuda.devices import Launch
+from opkit.backends.cuda.simulator import compiler, host, reports
 from opkit.backends.cuda.simulator.heap import Buffer, Heap
-from opkit.backends.cuda.simulator.process import WorkerDied, WorkerProcess
-from opkit.backends.cuda.simulator.regions import SPACES, Layout
+from opkit.backends.cuda.simulator.regions import SPACES, Layout, Region
+from opkit.backends.cuda.simulator.worker import Job, Reply
 from opkit.core.dtypes import Array
+from opkit.core.errors import DeviceError, ErrorCode, OpkitError
 from opkit.core.locks import new_lock
 
 
@@ -24,8 +31,16 @@ class Program:
         self.static_shared_bytes = self.facts.static_shared_bytes
 
 
+class Outcome(NamedTuple):
+    """What one launch gave."""
+
+    regions: list[Region]
+    reply: Reply
+    fault: OpkitError | None
+
+
 class Simulator:
-    """Memory is at hand at once. The worker starts with the first launch, and after a fault."""
+    """Allocating needs no worker. One starts at the first launch, and again after a fault."""
 
     def __init__(self) -> None:
         self._heap = Heap()
@@ -51,21 +66,19 @@ class Simulator:
         return Program(source, name)
 
     def launch(self, program: Program, launch: Launch) -> None:
-        if fault := self.run(program, launch)[1]["fault"]:
+        if fault := self.run(program, launch).fault:
             raise fault
 
     def run(
         self, program: Program, launch: Launch, touches: int = 0, most_blocks: int = 0
-    ) -> tuple[Layout, dict[str, Any]]:
-        """With `touches`, it also counts requests, and records that many accesses.
+    ) -> Outcome:
+        """Launch, and return any fault instead of raising it.
 
-        With `most_blocks` too, it starts no more than those, and none once the record is full.
-        A fault is not raised, but left in the answer, beside what was recorded up to it.
+        With `touches`, it also counts requests, and records up to that many accesses. With
+        `most_blocks` too, it starts at most that many blocks, and none once the record is full.
         """
         heap, layout = self._own_heap(), Layout(program.facts, launch)
-        job = _job(program, launch, layout, touches)
-        job["heap_bytes"] = heap.size
-        job["settings"]["most_blocks"] = most_blocks
+        job = _job(program, launch, layout, heap, touches, most_blocks)
         with self._lock:
             if self._worker is None or not self._worker.is_alive:
                 self._worker = WorkerProcess(compiler.runtime().path(), heap.file)
@@ -73,18 +86,19 @@ class Simulator:
             if program.library.name not in worker.loaded:
                 job["load"] = program.library.path(), program.facts.hooks
             try:
-                answer = worker.ask(job)
+                reply = worker.ask(job)
             except WorkerDied as death:
                 raise reports.death(program.name, str(death)) from None
             worker.loaded.add(program.library.name)
-            if answer["fault"]:
+            if reply["fault"]:
                 worker.stop()  # as a GPU loses its context: `__device__` variables start afresh
-        if answer["printed"]:
-            sys.stdout.write(answer["printed"].decode(errors="replace"))
-        if answer["fault"]:
-            report = reports.Report(program.source, program.facts, launch, layout, answer["fault"])
-            answer["fault"] = report.fault().within(program.name)
-        return layout, answer
+        if reply["printed"]:
+            sys.stdout.write(reply["printed"].decode(errors="replace"))
+        fault = None
+        if record := reply["fault"]:
+            report = reports.Report(program.source, program.facts, launch, layout, record)
+            fault = report.fault().within(program.name)
+        return Outcome(layout.regions, reply, fault)
 
     def close(self) -> None:
         """End the worker and give up the heap's file, when nothing more will be launched."""
@@ -93,12 +107,15 @@ class Simulator:
         self._heap.close()
 
 
-def _job(program: Program, launch: Launch, layout: Layout, touches: int) -> dict[str, Any]:
+def _job(
+    program: Program, launch: Launch, layout: Layout, heap: Heap, touches: int, most_blocks: int
+) -> Job:
     facts = program.facts
     return {
         "kernel": program.library.name,
         "arguments": layout.arguments,
         "regions": b"".join(region.packed() for region in layout.regions),
+        "heap_bytes": heap.size,
         "shared_bytes": facts.dynamic_origin + launch.shared_bytes,
         "statics": [(s.size, SPACES.index(s.space), s.space == "global") for s in facts.statics],
         "buffers": [(b.start, b.room, b.nbytes, writes) for b, writes in layout.buffers.items()],
@@ -110,5 +127,65 @@ def _job(program: Program, launch: Launch, layout: Layout, touches: int) -> dict
             "stack_bytes": facts.stack_bytes,
             "timeout": float(launch.timeout),
             "touch_room": touches,
+            "most_blocks": most_blocks,
         },
     }
+
+
+class WorkerDied(Exception):
+    """The worker was killed. The message names the signal."""
+
+
+class WorkerProcess:
+    """The worker. It ends on `stop()`, when this object is collected, or when Python exits."""
+
+    def __init__(self, runtime: str, heap: IO[bytes]) -> None:
+        name, options = host.worker_options(heap)
+        script = str(Path(__file__).with_name("worker.py"))
+        pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        self._child: Any = subprocess.Popen(
+            [sys.executable, "-I", "-S", script, runtime, name], **pipes, **options
+        )
+        self.loaded: set[str] = set()
+        self.stop = weakref.finalize(self, _stop, self._child, os.getpid())
+
+    @property
+    def is_alive(self) -> bool:
+        return self.stop.alive and self._child.poll() is None
+
+    def ask(self, job: Job) -> Reply:
+        """Send a job and wait for the reply. An error or an interrupt ends the worker."""
+        try:
+            pickle.dump(job, self._child.stdin)
+            self._child.stdin.flush()
+            reply: Reply = pickle.load(self._child.stdout)
+        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+            log, status = self._child.stderr.read().decode(errors="replace"), self._child.wait()
+            self.stop()
+            if status == 1:  # Python's own exit, so no kernel's doing
+                cause = log.strip().rpartition("\n")[2]
+                raise DeviceError(f"the simulator failed: {cause}", ErrorCode.Internal) from None
+            raise WorkerDied(_describe(status)) from None
+        except BaseException:
+            self.stop()
+            raise
+        return reply
+
+
+def _describe(status: int) -> str:
+    with contextlib.suppress(ValueError):
+        return signal.Signals(-status).name
+    return f"status {status:#x}"
+
+
+def _stop(child: Any, owner: int) -> None:
+    if os.getpid() != owner:  # a forked child inherits this object, but not the worker
+        child.returncode = 0
+        for pipe in (child.stdin, child.stdout, child.stderr):
+            pipe.raw.close()  # one of the parent's threads may have held the buffer's lock
+        return
+    child.kill()
+    child.wait()
+    for pipe in (child.stdin, child.stdout, child.stderr):
+        with contextlib.suppress(OSError):
+            pipe.close()

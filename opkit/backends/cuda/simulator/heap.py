@@ -4,7 +4,6 @@ import mmap
 import os
 import weakref
 from collections import defaultdict
-from typing import Any
 
 import numpy as np
 
@@ -77,7 +76,7 @@ class Buffer:
         if self.room:
             self.heap.give_back(self.start, self.room, self.nbytes)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return _holding, (self.read(),)
 
     def check_owner(self) -> None:
@@ -125,7 +124,7 @@ class Buffer:
                 written[:] = True
 
 
-def _holding(data: Array) -> Any:
+def _holding(data: Array) -> object:
     buffer = driver("sim").allocate(len(data))
     buffer.write(data)
     return buffer

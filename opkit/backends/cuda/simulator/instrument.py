@@ -9,10 +9,9 @@ import re
 
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import arithmetic, barriers
-from opkit.backends.cuda.simulator.builder import Builder
+from opkit.backends.cuda.simulator.builder import Array, Builder, Frame
+from opkit.backends.cuda.simulator.control_flow import BARRIER, COLLECTIVES, LoopCounters, reaching
 from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
-from opkit.backends.cuda.simulator.frames import Array, Frame
 from opkit.backends.cuda.simulator.shadows import DEFINED, UNWRITTEN, Shadows
 from opkit.backends.llvm_ir import Instruction, Operand
 
@@ -28,8 +27,8 @@ class Instrumenter:
     def __init__(self, module: ir.Module, symbols: list[str], source: str) -> None:
         self.module, self.source, self.kernel = module, source, symbols[-1]
         self.flow = DataFlow(module, {symbol: module.code(symbol) for symbol in symbols})
-        self.waiting = barriers.reaching(self.flow.functions, {barriers.BARRIER})
-        self.collective = barriers.reaching(self.flow.functions, barriers.COLLECTIVES)
+        self.waiting = reaching(self.flow.functions, {BARRIER})
+        self.collective = reaching(self.flow.functions, COLLECTIVES)
         self.builder = Builder()
         self.locals: dict[int, Array] = {}  # by the site that declares it
         self.local_bytes = self.frame_bytes = 0
@@ -77,7 +76,7 @@ class _Function:
         self.builder.place = next((e.place for e in instructions if e.place), self.builder.place)
         self._lay_out(instructions)
         self.shadows = Shadows(self.flow, symbol, self.builder, self.frame)
-        self.turns = barriers.Turns(
+        self.loop_counters = LoopCounters(
             self.code, self.control, owner.waiting, self.builder, self.frame
         )
         self._declared = {p.value for e in instructions if e.declares and (p := written_through(e))}
@@ -140,11 +139,11 @@ class _Function:
 
     def _arithmetic(self, each: Instruction) -> str:
         if each.operation in ("sdiv", "udiv", "srem", "urem"):
-            return arithmetic.divide(self.builder, each, self.shadows.of(each.operands[1]))
+            return _divide(self.builder, each, self.shadows.of(each.operands[1]))
         if each.operation in ("shl", "lshr", "ashr"):
-            return arithmetic.shift(self.builder, each)
+            return _shift(self.builder, each)
         if each.callee.startswith(("@llvm.fptosi.sat", "@llvm.fptoui.sat")):
-            return arithmetic.to_integer(self.builder, each)
+            return _to_integer(self.builder, each)
         if each.callee.startswith("@opkit_observed"):
             if each.name in self._used:
                 self.builder.hook("void", "observe")
@@ -263,8 +262,8 @@ class _Function:
             return self._call_function(call)
         if callee == "@llvm.trap" and block[-1].operation == "unreachable":
             return self._hook("no_return", [], "void")
-        if callee == barriers.BARRIER:
-            return self._hook("barrier", operands, call.type, self.turns.at(self.label))
+        if callee == BARRIER:
+            return self._hook("barrier", operands, call.type, self.loop_counters.at(self.label))
         if callee == "@opkit_shuffle":
             return self._shuffle(call)
         if callee == "@opkit_atomic_swap":
@@ -287,7 +286,7 @@ class _Function:
         self.shadows.use([Operand("ptr", callee)])
         arguments = [self._argument(callee, i, each) for i, each in enumerate(call.operands)]
         is_waiting = callee in self.owner.waiting
-        path = builder.hook("i64", "call", self.turns.at(self.label)) if is_waiting else ""
+        path = builder.hook("i64", "call", self.loop_counters.at(self.label)) if is_waiting else ""
         text = f"call {call.type} {callee}({', '.join(arguments)})"
         builder.do(f"{call.name} = {text}" if call.name else text)
         if call.name and self.shadows.exists(call.result):
@@ -344,7 +343,7 @@ class _Function:
 
     def _branch(self, branch: Instruction) -> str:
         order, targets = self.control.order, self.control.successors[self.label]
-        self.turns.branch(self.label, targets)
+        self.loop_counters.branch(self.label, targets)
         if any(order[target] <= order[self.label] for target in targets):
             self.builder.hook("void", "loop")
         elif not branch.operands:
@@ -355,3 +354,51 @@ class _Function:
         """Only a `return` that may skip a barrier or a warp operation excuses a thread from it."""
         if self.symbol in self.owner.collective and self.owner.is_return(self.builder.place):
             self.builder.hook("void", "returning")
+
+
+# Where C++ leaves a result undefined and processors differ, these three do as a GPU does.
+
+
+def _divide(builder: Builder, instruction: Instruction, shadow: Operand) -> str:
+    """`shadow` is the divisor's: one that is undefined is not known to be zero."""
+    operation, (a, b) = instruction.operation, instruction.operands
+    if b.value.isdigit() and b.value != "0":
+        return instruction.text
+    traps = builder.value(f"icmp eq {b}, 0")  # whether an x86 would
+    with builder.when(Operand("i1", traps)), builder.when(_is_zero(builder, shadow)):
+        builder.hook("void", "divide_by_zero")
+    if operation[0] == "s":  # the lowest number over -1 wraps
+        is_lowest = builder.value(f"icmp eq {a}, {-(2 ** (int(a.type[1:]) - 1))}")
+        wraps = builder.value(f"and i1 {is_lowest}, {builder.value(f'icmp eq {b}, -1')}")
+        traps = builder.value(f"or i1 {traps}, {wraps}")
+    return f"{operation} {a}, {builder.value(f'select i1 {traps}, {b.type} 1, {b}')}"
+
+
+def _is_zero(builder: Builder, value: Operand) -> Operand:
+    return Operand("i1", builder.value(f"icmp eq {value}, 0"))
+
+
+def _shift(builder: Builder, instruction: Instruction) -> str:
+    """PTX takes the count as 32 unsigned bits, and clamps it to the width: `1u << 32` is 0."""
+    operation, (a, count) = instruction.operation, instruction.operands
+    kind, bits = a.type, int(a.type[1:])
+    if count.value.isdigit() and int(count.value) < bits:
+        return instruction.text
+    if bits == 64:
+        count = Operand(kind, builder.value(f"and {count}, {2**32 - 1}"))
+    fits = builder.value(f"icmp ult {count}, {bits}")
+    shifted = builder.value(f"{operation} {a}, {count.value}")
+    beyond = builder.value(f"ashr {a}, {bits - 1}") if operation == "ashr" else 0
+    return f"select i1 {fits}, {kind} {shifted}, {kind} {beyond}"
+
+
+def _to_integer(builder: Builder, instruction: Instruction) -> str:
+    """PTX's `cvt` saturates. NaN becomes 0, or just the top bit if either type has 64 bits."""
+    (value,), kind = instruction.operands, instruction.type
+    bits = max(int(kind[1:]), 32)  # narrower ones are cut from an int
+    operation, _, _, source = instruction.callee.removeprefix("@llvm.").split(".")
+    result = builder.value(f"call i{bits} @llvm.{operation}.sat.i{bits}.{source}({value})")
+    if bits == 64 or (bits == 32 and source == "f64"):
+        is_nan = builder.value(f"fcmp uno {value}, 0.0")
+        result = builder.value(f"select i1 {is_nan}, i{bits} {-(1 << bits - 1)}, i{bits} {result}")
+    return f"{'bitcast' if kind == f'i{bits}' else 'trunc'} i{bits} {result} to {kind}"

@@ -4,8 +4,8 @@ import math
 import struct
 from typing import NamedTuple
 
-from opkit.backends.cuda.driver import Launch, Pointer
-from opkit.backends.cuda.simulator.frames import Array
+from opkit.backends.cuda.devices import Launch, Pointer
+from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.heap import Buffer
 from opkit.backends.cuda.simulator.translate import Facts, Static, address
 

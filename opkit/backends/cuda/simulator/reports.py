@@ -2,12 +2,12 @@
 
 import math
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.driver import Launch
+from opkit.backends.cuda.devices import Launch
 from opkit.backends.cuda.simulator.regions import Layout, Region
 from opkit.backends.cuda.simulator.translate import Facts
 from opkit.backends.faults import KernelFault, Thread, index_text, quote, unravel
@@ -159,14 +159,20 @@ class Party(NamedTuple):
 
 
 class Report:
-    """`record` is Fault in runtime/interface.h."""
+    """`record` is the runtime's reason, and the fields of Fault in runtime/interface.h."""
 
     def __init__(
-        self, source: str, facts: Facts, launch: Launch, layout: Layout, record: tuple[Any, ...]
+        self,
+        source: str,
+        facts: Facts,
+        launch: Launch,
+        layout: Layout,
+        record: tuple[str, list[int]],
     ) -> None:
         self.source, self.facts, self.launch = source, facts, launch
-        self.reason, self.party, self.other = record[0], Party(*record[1:5]), Party(*record[5:9])
-        number, self.offset, self.size, self.detail = record[9:]
+        self.reason, fields = record
+        self.party, self.other = Party(*fields[:4]), Party(*fields[4:8])
+        number, self.offset, self.size, self.detail = fields[8:]
         self.region = layout.regions[number]
         if self.reason in _OF_LOCALS:
             array = facts.locals[self.other.site]

@@ -8,10 +8,9 @@ origin (runtime/origins.h). A shadow follows its value, and only a use of the va
 from typing import NamedTuple
 
 from opkit.backends import llvm_ir as ir
-from opkit.backends.cuda.simulator.builder import Builder
-from opkit.backends.cuda.simulator.control import Arms
+from opkit.backends.cuda.simulator.builder import Builder, Frame, Slot
+from opkit.backends.cuda.simulator.control_flow import Arms
 from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
-from opkit.backends.cuda.simulator.frames import Frame, Slot
 from opkit.backends.llvm_ir import Instruction, Operand
 
 DEFINED = "zeroinitializer"

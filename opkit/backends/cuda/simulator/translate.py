@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator import dialect, refusals
-from opkit.backends.cuda.simulator.frames import Array
+from opkit.backends.cuda.simulator import diagnostics
+from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.instrument import Instrumenter
 
 # Where each lies in @opkit_position, which the runtime fills in.
@@ -48,8 +48,8 @@ def translate(text: str, source: str, name: str) -> tuple[str, Facts]:
     module = ir.Module(text)
     entry = module.variables["@opkit_entry"].value
     symbols = module.reachable(entry)
-    refusals.check_module(module, symbols, source, name)
-    dialect.check_limits(module, name)
+    diagnostics.check_module(module, symbols, source, name)
+    diagnostics.check_limits(module, name)
     variables = [each for each in symbols if each in module.variables and each not in _POSITION]
     pointers = {
         **{each: f"inttoptr (i64 {address(i + 1)} to ptr)" for i, each in enumerate(variables)},
@@ -74,11 +74,11 @@ def translate(text: str, source: str, name: str) -> tuple[str, Facts]:
     parts += [*_declarations(module, symbols), *instrumenter.declarations()]
     parts.append(_entry(module, entry, table, hooks))
     statics, dynamic_origin = _statics(module, variables)
-    refusals.check_size(name, instrumenter.local_bytes, len(places))
+    diagnostics.check_size(name, instrumenter.local_bytes, len(places))
     return "\n".join(parts), Facts(
         _signature(module),
         _most_threads(module, entry),
-        dialect.shared_bytes(module, variables),
+        diagnostics.shared_bytes(module, variables),
         (2 * instrumenter.frame_bytes + _SPARE_STACK) // 4096 * 4096,
         statics,
         [place.line for place in places],

@@ -13,9 +13,47 @@ import sys
 import threading
 import time
 from ctypes import addressof, c_char, c_char_p, c_double, c_int64, c_void_p
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structure mirror runtime/interface.h
+
+
+class Settings(TypedDict):
+    """The fields of `Launch` that the driver chooses."""
+
+    grid: tuple[int, int, int]
+    block: tuple[int, int, int]
+    region_count: int
+    site_count: int
+    stack_bytes: int
+    timeout: float
+    touch_room: int
+    most_blocks: int
+
+
+class Job(TypedDict):
+    """A launch, as the driver sends it."""
+
+    kernel: str
+    load: NotRequired[tuple[str, list[str]]]  # the library's path and hooks, on its first launch
+    arguments: list[bytes]
+    regions: bytes
+    heap_bytes: int
+    shared_bytes: int
+    statics: list[tuple[int, int, bool]]  # size, space, and whether it is watched for races
+    buffers: list[tuple[int, int, int, bool]]  # start, room, size, and whether it may be written
+    settings: Settings
+
+
+class Reply(TypedDict):
+    """What the worker sends back."""
+
+    fault: tuple[str, list[int]] | None  # the reason, and Fault in runtime/interface.h
+    printed: bytes
+    counters: bytes
+    touches: bytes
+    touch_count: int
+    blocks_run: int
 
 
 class Launch(ctypes.Structure):
@@ -52,7 +90,9 @@ class Worker:
         table = (c_void_p * len(hooks)).in_dll(library, "opkit_hooks")
         table[:] = [symbol(self.runtime, f"opkit_{hook}") for hook in hooks]
 
-    def stores(self, library: ctypes.CDLL, job: dict[str, Any], shared: Any) -> Any:
+    def stores(
+        self, library: ctypes.CDLL, job: Job, shared: ctypes.Array[c_char]
+    ) -> ctypes.Array[c_int64]:
         """Shared memory, then each variable, then each tensor's storage."""
         if len(self.heap) < job["heap_bytes"]:
             self.heap = mmap.mmap(self.file, job["heap_bytes"])
@@ -66,7 +106,7 @@ class Worker:
             fields += [base + start, base + start + room, size, 0, is_watched, 0]
         return (c_int64 * len(fields))(*fields)
 
-    def run(self, job: dict[str, Any]) -> dict[str, Any]:
+    def run(self, job: Job) -> Reply:
         if "load" in job:
             self.load(job["kernel"], *job["load"])
         library, buffer = self.kernels[job["kernel"]], ctypes.create_string_buffer
@@ -91,7 +131,7 @@ class Worker:
             launch.touches = addressof(c_char.from_buffer(touches))
         self.runtime.opkit_launch(ctypes.byref(launch))
         return {
-            "fault": (launch.reason.decode(), *launch.fault) if launch.reason else None,
+            "fault": (launch.reason.decode(), list(launch.fault)) if launch.reason else None,
             "printed": ctypes.string_at(launch.printed, launch.printed_size),
             "counters": counters.raw,
             "touches": touches[: launch.touch_count * TOUCH_BYTES],
@@ -100,15 +140,15 @@ class Worker:
         }
 
 
-def outlive_nobody(parent: int) -> None:
-    """A kernel may be running when the parent is killed, and nobody is reading the input then."""
+def exit_with_parent(parent: int) -> None:
+    """Poll for the parent's death: while a kernel runs, the end of the input goes unnoticed."""
     while os.getppid() == parent:
         time.sleep(0.2)
     os._exit(0)
 
 
 def main() -> None:
-    threading.Thread(target=outlive_nobody, args=(os.getppid(),), daemon=True).start()
+    threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
     if sys.platform == "linux":  # kernels are linked against nothing, and find their maths here
         ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
     worker = Worker(*sys.argv[1:])

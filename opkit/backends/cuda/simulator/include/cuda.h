@@ -47,7 +47,7 @@ float opkit_widen(unsigned, int);
 unsigned opkit_narrow(double, int, int);
 int printf(const char*, ...);
 
-// Declared only so that a call is refused by name; see refusals.py.
+// Declared only so that a call is refused by name; see diagnostics.py.
 void* malloc(size_t);
 void free(void*);
 long clock();

@@ -40,7 +40,7 @@ OPKIT_INLINE int __signbit(double x) { return signbit(x); }
 OPKIT_NEAREST(float, f, __fmaf_rn)
 OPKIT_NEAREST(double, d, __fma_rn)
 
-// The rounded number keeps its type, which decides what a NaN becomes; see arithmetic.py.
+// The rounded number keeps its type, which decides what a NaN becomes; see instrument.py.
 #define OPKIT_TO_INTEGER(name, From, To, convert)                 \
   OPKIT_INLINE To name##_rn(From x) { return convert(rint(x)); }  \
   OPKIT_INLINE To name##_rz(From x) { return convert(x); }        \

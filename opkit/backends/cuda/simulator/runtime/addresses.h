@@ -8,7 +8,7 @@ HOT bool is_private(u64 address) {
   return tag == 0 || tag >= u64(launch->region_count);
 }
 
-// What frames.py puts in front of a local variable whose address is taken. The variable's shadow,
+// What builder.py puts in front of a local variable whose address is taken. The variable's shadow,
 // if it has one, comes after it. A pointer to it has the top bit set, then 23 bits of the header's
 // address, and then an offset.
 struct alignas(16) LocalHeader {

@@ -1,0 +1,202 @@
+"""What the simulator refuses to compile, and the error that says why.
+
+It refuses CUDA that it does not model, rather than guess. It also refuses what Clang takes and
+NVRTC does not, and what is over CUDA's limits, so that such a kernel fails before it meets a GPU.
+"""
+
+import re
+from collections.abc import Callable, Collection
+
+from opkit.backends import llvm_ir as ir
+from opkit.backends.cuda import sources
+from opkit.backends.faults import line_text, quote
+from opkit.core.errors import CompileError, ErrorCode, OpkitError, UnsupportedError
+
+_MOST_LOCAL_BYTES = 512 * 1024  # CUDA's limit for a thread
+_MOST_SITES = 2**16  # Seen in runtime/ordering.h
+
+# Looked for only in a line that did not compile, so a comment or a dead branch does no harm.
+_UNSUPPORTED_SOURCE = {
+    r"cooperative_groups|\b(this_thread_block|this_grid|tiled_partition)\b": "cooperative groups",
+    r"\bw?mma\b|\bnvcuda\b": "tensor cores (wmma)",
+    r"<<<|\bcuda(LaunchDevice|DeviceSynchronize)\b": "launches from CUDA C++ (dynamic parallelism)",
+    r"\b(tex|surf)[123]D|\bcuda(Texture|Surface)Object_t\b|\btexture\s*<": "textures and surfaces",
+    r"__pipeline_|memcpy_async|cuda_pipeline": "asynchronous copies",
+    r"__cluster_|this_cluster": "thread block clusters",
+    r"\b__((f|d|fmaf?_)\w*|\w+2(float|double)_)r[zud]\b": "arithmetic with directed rounding",
+    r"\b(__fns|__dp2a_\w+|__is(Global|Shared|Constant|Local)|__v[a-z]+[24]|remquof?|scalblnf?"
+    r"|r?normf?|[jy][01n]f?|cyl_bessel_i[01]f?|erfcxf?)\s*\(": "this built-in function",
+    r"\b(__)?asm(__)?\b": "inline PTX",
+}
+_UNSUPPORTED_ERRORS = {
+    "not supported for __shared__": "a __shared__ variable whose constructor sets its members",
+    "cannot be 'extern'": "`extern __shared__` without empty brackets",
+}
+_UNSUPPORTED_IR = {
+    r"\bcall .*\basm\b": "inline PTX",
+    r"@llvm\.nvvm\.": "NVVM builtins",
+    r"^\s*(%\S+ = )?(atomicrmw|cmpxchg|fence|load atomic|store atomic) ": "the compiler's atomics",
+    r"@(malloc|free|_Zn[wa]\w|_Zd[la]Pv\w*)\(": "memory allocated inside a kernel",
+    r"@clock(64)?\(": "a GPU's clock",
+    r"= alloca [^,]*, i\d+ %": "arrays whose length is a variable",
+}
+
+# NVRTC is strict C++17.
+STRICT_FLAGS = (
+    "-Wno-c++11-narrowing",
+    *("-Werror=gnu-statement-expression", "-Werror=gnu-conditional-omitted-operand"),
+    *("-Werror=gnu-case-range", "-Werror=zero-length-array", "-Werror=register"),
+    *("-Werror=c99-designator", "-Werror=c++20-designator", "-Werror=c99-extensions"),
+    "-Werror=c++20-extensions",
+)
+_BUILTINS = "bit_cast|expect|assume|assume_aligned|unreachable|align__|addressof|offsetof|launder"
+_NOT_IN_NVRTC = {
+    r"__host__(?![^;{}()]*__device__)": "a function that is __host__ and not __device__",
+    r"\]\s*(?:__host__\s+)?__device__\s*[({]": "__device__ on a lambda, which needs none",
+    rf"\b__builtin_(?!(?:{_BUILTINS}|is_constant_evaluated)\b)\w+": "this builtin of GCC's",
+    r"\b(?:_Float16|__fp16|__bf16|__typeof__|thread_local|ext_vector_type)\b": "this keyword",
+}
+_LINE_MARK = re.compile(r'^# (\d+) "(.*)".*\n', re.MULTILINE)
+_MOST_SHARED_BYTES, _MOST_CONSTANT_BYTES, _MOST_PARAMETER_BYTES = 48 * 1024, 64 * 1024, 32764
+
+
+def _unsupported(feature: str, source: str, name: str, line: int) -> UnsupportedError:
+    return UnsupportedError(
+        f"{name}: the simulator does not model {feature}, found at line {line}.\n"
+        f"{quote(source, line)}\nWrite it another way, or run this kernel on 'cuda'."
+    )
+
+
+def compile_failure(source: str, name: str, log: str) -> OpkitError:
+    """A refusal if Clang stumbled on CUDA that the simulator lacks, else the user's own mistake."""
+    if found := re.search(rf"{sources.FILE}:(\d+):\d+: (?:fatal )?error: (.*)", log):
+        line = int(found[1])
+        text = line_text(sources.code_only(source), line)
+        for pattern, feature in _UNSUPPORTED_SOURCE.items():
+            if re.search(pattern, text):
+                return _unsupported(feature, source, name, line)
+        for words, feature in _UNSUPPORTED_ERRORS.items():
+            if words in found[2] and not re.search(r"__shared__[^;]*=", text):
+                return _unsupported(feature, source, name, line)
+        if "<" in text and (missing := re.match(r"'(.*)' file not found", found[2])):
+            return _unsupported(f"what is in <{missing[1]}>", source, name, line)
+    return sources.compile_error(source, name, log)
+
+
+def check_module(module: ir.Module, symbols: list[str], source: str, name: str) -> None:
+    """`symbols` are those that the kernel, the last of them, can reach."""
+    if symbols[-1] not in module.kernels:
+        raise CompileError(
+            f"{name} is not a __global__ function with a body, so it cannot be launched.",
+            ErrorCode.NotFound,
+        )
+    undefined = [re.escape(each) for each in symbols if not _is_defined(module, each)]
+    suspect = re.compile(
+        "|".join([*_UNSUPPORTED_IR, *(rf"{each}(?![\w.$])" for each in undefined)])
+    )
+    for symbol in symbols:
+        for row in module.functions[symbol].body.split("\n") if symbol in module.functions else ():
+            if found := suspect.search(row):
+                line = place.line if (place := module.place_of(row)) else 0
+                for pattern, feature in _UNSUPPORTED_IR.items():
+                    if re.search(pattern, row):
+                        raise _unsupported(feature, source, name, line)
+                raise CompileError(
+                    f"{name} did not compile, line {line}: {ir.source_name(found[0])!r} is "
+                    f"declared but never defined.\n{quote(source, line)}",
+                    ErrorCode.InvalidProgram,
+                )
+
+
+def _is_defined(module: ir.Module, symbol: str) -> bool:
+    if variable := module.variables.get(symbol):
+        is_builtin = symbol in ("@threadIdx", "@blockIdx", "@blockDim", "@gridDim", "@warpSize")
+        return bool(variable.value) or variable.space == "shared" or is_builtin
+    return symbol in module.functions or symbol.startswith(("@llvm.", "@opkit_", "@vprintf"))
+
+
+def check_size(name: str, local_bytes: int, sites: int) -> None:
+    """Refuse a kernel that is too large."""
+    if local_bytes > _MOST_LOCAL_BYTES:
+        raise CompileError(
+            f"{name} has {local_bytes:,} bytes of local variables, and a thread may have "
+            f"{_MOST_LOCAL_BYTES:,}.\nPass the large arrays in as tensors.",
+            ErrorCode.OutOfResources,
+        )
+    if sites > _MOST_SITES:
+        raise UnsupportedError(
+            f"{name}: the simulator follows {_MOST_SITES:,} accesses and calls in a kernel's code, "
+            f"found {sites:,}.\nUse loops in place of repeated code."
+        )
+
+
+def _first_not_in_nvrtc(code: str) -> tuple[int, str] | None:
+    """How many lines come before the first such construct, and its description."""
+    code = re.sub(r"__device__([^;{}()]*)__host__", r"\1", sources.code_only(code))
+    for pattern, what in _NOT_IN_NVRTC.items():
+        if found := re.search(pattern, code):
+            return code.count("\n", 0, found.start()), what
+    return None
+
+
+def check_source(source: str, name: str, preprocessed: Callable[[], str]) -> None:
+    """Refuse what NVRTC would. Only a suspect source is preprocessed, to see past `#if`."""
+    if not _first_not_in_nvrtc(source):
+        return
+    _, *pieces = _LINE_MARK.split(preprocessed())
+    for line, file, code in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=True):
+        if file == sources.FILE and (found := _first_not_in_nvrtc(code)):
+            raise _error(source, name, int(line) + found[0], f"NVRTC does not take {found[1]}.")
+
+
+def _error(source: str, name: str, line: int, message: str) -> CompileError:
+    return CompileError(
+        f"{name} did not compile, line {line}: {message}\n{quote(source, line)}",
+        ErrorCode.InvalidProgram,
+    )
+
+
+def _packed_size(module: ir.Module, items: list[tuple[str, int]]) -> int:
+    """Of values with these types and alignments, laid end to end."""
+    end = 0
+    for kind, align in items:
+        end = -(-end // align) * align + module.size(kind)
+    return end
+
+
+def shared_bytes(module: ir.Module, symbols: Collection[str]) -> int:
+    """What a GPU sets aside for the `__shared__` variables among these."""
+    shared = [v for name, v in module.variables.items() if v.space == "shared" and name in symbols]
+    fixed = [(each.type, each.align) for each in shared if each.value]
+    dynamic = [("[0 x i8]", max(each.align, 16)) for each in shared if not each.value]
+    return _packed_size(module, fixed + dynamic)
+
+
+def check_limits(module: ir.Module, name: str) -> None:
+    """CUDA's limits on sizes. One kernel that is over them spoils the whole source."""
+    constants = [(v.type, v.align) for v in module.variables.values() if v.is_declared_constant]
+    _check_limit(
+        name, "__constant__ variables", _packed_size(module, constants), _MOST_CONSTANT_BYTES
+    )
+    may_be_over = shared_bytes(module, module.variables) > _MOST_SHARED_BYTES
+    for kernel in module.kernels:
+        own = ir.source_name(kernel)
+        parameters = [
+            (each.copied, each.align) if each.copied else (each.type, module.size(each.type))
+            for each in map(ir.operand, module.functions[kernel].parameters)
+        ]
+        _check_limit(
+            name, f"parameters in {own}", _packed_size(module, parameters), _MOST_PARAMETER_BYTES
+        )
+        if may_be_over:
+            size = shared_bytes(module, module.reachable(kernel))
+            _check_limit(name, f"__shared__ variables in {own}", size, _MOST_SHARED_BYTES)
+
+
+def _check_limit(name: str, what: str, size: int, most: int) -> None:
+    if size > most:
+        raise CompileError(
+            f"{name} did not compile: the {what} take {size:,} bytes, and CUDA allows {most:,}.\n"
+            "Make them smaller, or pass the large arrays in as tensors.",
+            ErrorCode.OutOfResources,
+        )
