@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opkit import __version__
+from opkit.backends.cpu import cache
+from opkit.backends.cpu.threads import get_num_threads
 
 _ORACLE = "in the checkout, run: pip install '.[oracle]'"
 _REINSTALL = "in the checkout, run: pip install ."
@@ -55,8 +57,6 @@ def _show(title: str, findings: list[Finding]) -> None:
 
 
 def _devices() -> list[Finding]:
-    from opkit.backends.cpu.threads import get_num_threads
-
     return [
         Finding("cpu", True, f"{get_num_threads()} threads (set OPKIT_NUM_THREADS to change that)"),
         Finding("meta", True, "shapes and dtypes without data"),
@@ -75,8 +75,6 @@ def _cuda_device(name: str) -> Finding:
 
 
 def _compiler() -> Finding:
-    from opkit.backends.cpu import cache
-
     found = cache.working_compiler()
     if isinstance(found, str):
         remedy = "Run `pip install ziglang`, or name a compiler in OPKIT_CXX"

@@ -1,18 +1,22 @@
-"""The Jupyter server extension that `opkit lab` loads: a saved notebook holds nothing that is live.
+"""The Jupyter server extension that `opkit lab` loads. It acts on saving and on terminals."""
 
-An explorer is saved as its still picture, since a reference to a widget outlives its kernel and
-would open as "Error displaying widget". A progress bar is not saved at all.
-"""
-
-from typing import Any
+import os
+from typing import TYPE_CHECKING, Any
 
 from opkit.core import progress
+
+if TYPE_CHECKING:
+    from jupyter_server.serverapp import ServerApp
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
 
 
-def keep_stills(model: dict[str, Any], **_: Any) -> None:
-    """Drop progress bars, and the widget of each explorer. Other widgets are saved as they are."""
+def keep_stills(model: dict[str, Any], **_: object) -> None:
+    """Drop progress bars, and the widget of each explorer. Other widgets are saved as they are.
+
+    An explorer is saved as its still picture, since a reference to a widget outlives its kernel and
+    would open as "Error displaying widget".
+    """
     content = model.get("content") if model.get("type") == "notebook" else None
     for cell in content.get("cells", ()) if isinstance(content, dict) else ():
         outputs = cell.get("outputs", [])
@@ -27,5 +31,15 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
     return [{"module": __name__}]
 
 
-def _load_jupyter_server_extension(server: Any) -> None:
-    server.contents_manager.register_pre_save_hook(keep_stills)  # beside any hook of the user's
+def _load_jupyter_server_extension(server: "ServerApp") -> None:
+    """Add the hook beside any of the user's own."""
+    server.contents_manager.register_pre_save_hook(keep_stills)  # type: ignore[no-untyped-call]
+
+
+def _link_jupyter_server_extension(server: "ServerApp") -> None:
+    """Keep the lab's PATH in its terminals. This runs before terminals are set up; loading may not.
+
+    When its output goes to a file or a pipe, Jupyter opens login shells, which reset PATH.
+    """
+    if os.name == "posix":  # a shell that the user has configured is left as it is
+        server.terminado_settings.setdefault("shell_command", [os.environ.get("SHELL") or "sh"])

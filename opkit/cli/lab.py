@@ -14,7 +14,7 @@ TOUR = "00_tour.ipynb"
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [DIR] [--copy-only] [-- jupyter options]"
+    parser.usage = "%(prog)s [-h] [DIR] [--copy-only] [--update] [-- jupyter options]"
     parser.add_argument(
         "folder",
         nargs="?",
@@ -24,40 +24,37 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help="where your copy of the course is kept (default: %(default)s)",
     )
     parser.add_argument("--copy-only", action="store_true", help="do not start JupyterLab")
+    parser.add_argument(
+        "--update", action="store_true", help="renew outdated lessons, keeping answers and notes"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
+    from opkit.course import copies  # it loads the course, which the other commands do without
+
     folder = options.folder.expanduser()
-    copied, kept = _copy_course(folder)
-    note = f"; kept the {kept} that were there" if kept else ""
-    print(f"Copied {copied} lessons into {folder}{note}.", flush=True)
-    return 0 if options.copy_only else _open_lab(folder.absolute(), options.jupyter)
-
-
-def _copy_course(folder: Path) -> tuple[int, int]:
-    """How many lessons were copied, and how many were there already: those hold someone's work."""
-    from opkit.course import notebooks
-
-    lessons = sorted(notebooks.folder().glob("*.ipynb"))
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        copied = sum(_copy_if_new(lesson, folder / lesson.name) for lesson in lessons)
+        copied, kept = copies.copy_lessons(folder)
     except OSError as error:
         cause = "it is a file" if folder.is_file() else error.strerror
         raise InvalidValueError(f"cannot copy the course into {folder}: {cause}.") from None
-    return copied, len(lessons) - copied
-
-
-def _copy_if_new(source: Path, target: Path) -> bool:
-    try:
-        with target.open("xb") as file:
-            file.write(source.read_bytes())
-    except FileExistsError:
-        return False
-    except OSError:
-        target.unlink(missing_ok=True)  # or the next run would keep half a lesson
-        raise
-    return True
+    note = f"; kept the {kept} that were there" if kept else ""
+    print(f"Copied {copied} lessons into {folder}{note}.", flush=True)
+    outdated = copies.outdated(folder)
+    if options.update:
+        for file in outdated:
+            try:
+                copies.update(file)
+            except OSError as error:
+                raise InvalidValueError(f"cannot update {file}: {error}") from None
+            print(f"Updated {file.name}; the old one is in {copies.BACKUPS}.", flush=True)
+    elif outdated:
+        print(
+            f"Lessons from an earlier opkit: {len(outdated)}. "
+            "Add --update to renew them; your answers and notes are kept.",
+            flush=True,
+        )
+    return 0 if options.copy_only else _open_lab(folder.absolute(), options.jupyter)
 
 
 def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
@@ -71,7 +68,7 @@ def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
     checkout = Path(__file__).resolve().parents[2]
     if (checkout / "notebooks").is_dir():
         _prepend(env, "PYTHONPATH", checkout)
-    # It adds stills.py and terminals.py to the extensions. An option would replace the user's.
+    # This adds jupyter_extension.py to the extensions. An option would replace the user's own.
     _prepend(env, "JUPYTER_CONFIG_PATH", Path(__file__).resolve().with_name("jupyter"))
     os.chdir(folder)
     if os.name == "posix":

@@ -1,13 +1,11 @@
-"""What the lessons use: checked exercises, models, timers, and a window on opkit's own source."""
+"""What the lessons use: checked exercises, models, timers, and excerpts of opkit's own source."""
 
 import importlib
 from typing import TYPE_CHECKING
 
 from opkit.course.excerpts import source
-from opkit.course.exercises import Lesson, Verdict, lesson
+from opkit.course.exercises import Lesson, Verdict, lesson, progress, refused
 from opkit.course.networks import network
-from opkit.course.overview import progress
-from opkit.course.refusals import refused
 from opkit.course.speed import best_time, measure_roofs
 
 __all__ = [

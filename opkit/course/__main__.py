@@ -18,7 +18,7 @@ def main(arguments: list[str] | None = None) -> int:
     except OpkitError as error:
         parser.error(str(error))
     status = 0
-    for file in files or sorted(notebooks.folder().glob("*.ipynb")):
+    for file in files or notebooks.lessons():
         start = time.perf_counter()
         try:
             outcome = "saved" if notebooks.refresh(file) else "unchanged"

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opkit.core import dtypes
+from opkit.core.dtypes import Array
 from opkit.core.tensor import Tensor
 
 # Python and NumPy scalars are interchangeable. bool comes first, since it is also an int.
@@ -33,7 +34,7 @@ class Attempt:
         self.case = ""  # what is being tried; a message about it starts with this
         self._name = name
 
-    def call(self, *args: Any, **kwargs: Any) -> Any:
+    def call(self, *args: object, **kwargs: object) -> Any:
         """Call the answer, and remember the call for messages."""
         shown = [*map(show, args), *(f"{name}={show(value)}" for name, value in kwargs.items())]
         self.case = f"{self._name}({', '.join(shown)})"
@@ -42,7 +43,7 @@ class Attempt:
             raise NotImplementedError
         return result
 
-    def compare(self, *args: Any, note: str = "", rtol: float | None = None) -> Any:
+    def compare(self, *args: object, note: str = "", rtol: float | None = None) -> Any:
         """The answer must return what the solution does. Gives its result, for further checks."""
         wanted = self.solution(*copy.deepcopy(args))
         found = self.call(*args)
@@ -51,8 +52,8 @@ class Attempt:
 
     def expect(
         self,
-        found: Any,
-        wanted: Any,
+        found: object,
+        wanted: object,
         what: str = "the result",
         *,
         note: str = "",
@@ -85,7 +86,7 @@ class Attempt:
         raise Wrong(problem)
 
 
-def show(value: Any) -> str:
+def show(value: object) -> str:
     """A value in one short line, with no address in it."""
     if isinstance(value, Tensor):
         return f"<{value.dtype} tensor: shape {value.shape}, strides {value.strides}>"
@@ -95,14 +96,14 @@ def show(value: Any) -> str:
         return str(value)
     if inspect.isfunction(value):
         return value.__name__.strip("<>")
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         items = ", ".join([*map(show, value[:8]), *["..."] * (len(value) > 8)])
         return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
     text = " ".join(re.sub(" at 0x[0-9a-fA-F]+", "", repr(value)).split())
     return text if len(text) <= 120 else text[:117] + "..."
 
 
-def _kind(value: Any) -> str:
+def _kind(value: object) -> str:
     for name, kinds in _SCALARS.items():
         if isinstance(value, kinds):
             return name
@@ -134,7 +135,7 @@ def _difference(found: Any, wanted: Any, what: str, rtol: float | None) -> str |
                     return problem
                 same = False  # a short row of plain values is clearest when shown whole
     elif kinds[1] == "a float":
-        same = _close(np.asarray(float(found)), np.asarray(wanted), rtol).all()
+        same = bool(_close(np.asarray(float(found)), np.asarray(wanted), rtol))
     else:
         same = found == wanted
     return None if same else f"{what} is {show(found)}, but should be {show(wanted)}."
@@ -158,7 +159,7 @@ def _array_difference(found: Any, wanted: Any, what: str, rtol: float | None) ->
     )
 
 
-def _close(found: Any, wanted: Any, rtol: float | None) -> Any:
+def _close(found: Array, wanted: Array, rtol: float | None) -> Array:
     if wanted.dtype.kind != "f" and wanted.dtype != dtypes.bfloat16:
         return np.asarray(found == wanted)
     if rtol is None:

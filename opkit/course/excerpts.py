@@ -17,7 +17,7 @@ _LANGUAGES = {".py": "python", ".h": "cpp", ".cpp": "cpp", ".cu": "cpp", ".cuh":
 _NOT_FOUND = (
     "This version of opkit has no excerpt that starts at {first!r} and ends as asked.\n"
     "If your lesson comes from an earlier version, the code has been rewritten since.\n"
-    "`opkit lab NEW_FOLDER` makes a copy of the current lessons, and leaves yours alone."
+    "`opkit lab --update` renews your lessons, and keeps your answers and notes."
 )
 
 

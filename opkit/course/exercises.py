@@ -1,25 +1,34 @@
-"""Exercises: how a lesson's module declares them, and how a learner checks an answer."""
+"""Exercises: declaring them, checking an answer, and a learner's progress through the course.
+
+Nothing here lets an error stop Run All. The saved notebooks are the only record of progress.
+"""
 
 import importlib
+import json
 import linecache
+import os
 import pkgutil
+import re
 import traceback
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar
 
 from opkit.backends.cpu.checked import checked_kernels
-from opkit.core.errors import ArgumentError, InvalidValueError, did_you_mean
+from opkit.core.errors import ArgumentError, InvalidValueError, OpkitError, did_you_mean
 from opkit.course import lessons
 from opkit.course.checking import Attempt, Wrong
 from opkit.course.excerpts import Excerpt, pasteable, source
 
 SOLVED, WRONG, UNSOLVED = "solved", "not right yet", "not solved yet"
 _MARKS = {SOLVED: "[x]", WRONG: "[?]", UNSOLVED: "[ ]"}
+_VERDICT = re.compile(rf"^Exercise (\w+): ({SOLVED}|{WRONG}|{UNSOLVED})\.$", re.MULTILINE)
 _LOOP_SECONDS = 2.0  # the checks are small, so C++ that takes longer is in an endless loop
 
-_Solution = TypeVar("_Solution", bound=Callable[..., Any])
+_Solution = TypeVar("_Solution", bound=Callable[..., object])
 
 
 @dataclass(frozen=True)
@@ -29,7 +38,7 @@ class Exercise:
     title: str
     check: Callable[[Attempt], None]
     hints: tuple[str, ...]
-    solution: Callable[..., Any]
+    solution: Callable[..., object]
 
 
 def exercise(
@@ -72,7 +81,7 @@ class Lesson:
         }
         self._statuses: dict[str, str] = {}
 
-    def check(self, answer: Any, name: str | None = None) -> Verdict:
+    def check(self, answer: object, name: str | None = None) -> Verdict:
         """Try `answer` on the exercise of the same name, or on the one called `name`."""
         if isinstance(answer, str) and name is None:
             raise ArgumentError(f"check needs your function itself, found the string {answer!r}.")
@@ -83,7 +92,7 @@ class Lesson:
         self._statuses[name] = verdict.status
         return verdict
 
-    def hint(self, name: Any, number: int = 1) -> None:
+    def hint(self, name: object, number: int = 1) -> None:
         """Print an exercise's first hint, or a later one that gives more away."""
         name = self._named(name)
         hints = self.exercises[name].hints
@@ -92,7 +101,7 @@ class Lesson:
         further = f"hint({name!r}, {number + 1})" if number < len(hints) else f"solution({name!r})"
         print(f"Hint {number} of {len(hints)}: {hints[number - 1]}\nFor more: lesson.{further}")
 
-    def solution(self, name: Any) -> Excerpt:
+    def solution(self, name: object) -> Excerpt:
         """One way to solve an exercise."""
         name = self._named(name)
         code = source(self.exercises[name].solution, decorators=False).code
@@ -107,7 +116,7 @@ class Lesson:
             lines.append(f"  {_MARKS[status]} {name:{width}}  {self.exercises[name].title}")
         return "\n".join(lines)
 
-    def _named(self, name: Any) -> str:
+    def _named(self, name: object) -> str:
         name = name if isinstance(name, str) else getattr(name, "__name__", type(name).__name__)
         if name not in self.exercises:
             raise InvalidValueError(
@@ -158,7 +167,7 @@ def _run(task: Exercise, attempt: Attempt) -> tuple[str, str]:
     return WRONG, f"In {attempt.case},\n{problem}" if attempt.case else problem
 
 
-def _place(error: BaseException, answer: Any) -> str:
+def _place(error: BaseException, answer: object) -> str:
     """The last of the learner's own lines that ran, if there is one."""
     theirs = [
         linecache.getline(frame.f_code.co_filename, number).strip()
@@ -166,3 +175,51 @@ def _place(error: BaseException, answer: Any) -> str:
         if frame.f_globals.get("__name__") == getattr(answer, "__module__", "")
     ]
     return f"\nat this line: {theirs[-1]}" if theirs and theirs[-1] else ""
+
+
+@dataclass(frozen=True, repr=False)
+class Progress:
+    """The status of every exercise, by lesson number and name."""
+
+    statuses: dict[int, dict[str, str]]
+
+    def __repr__(self) -> str:
+        every = [status for found in self.statuses.values() for status in found.values()]
+        parts = [lesson(number).summary(found) for number, found in self.statuses.items()]
+        return "\n".join([*parts, f"In all: {every.count(SOLVED)} of {len(every)} solved"])
+
+
+def progress(folder: str | os.PathLike[str] = ".") -> Progress:
+    """Which exercises are solved, according to the notebooks as last saved in `folder`."""
+    if not any(Path(folder).glob("[0-9][0-9]_*.ipynb")):
+        raise InvalidValueError(
+            f"{os.fspath(folder)!r} holds no lessons; name the folder that `opkit lab` made."
+        )
+    statuses = {}
+    for number in numbers():
+        saved: dict[str, str] = {}
+        for file in sorted(Path(folder).glob(f"{number:02}_*.ipynb"), key=os.path.getmtime):
+            saved |= dict(_VERDICT.findall(_output_text(file)))
+        statuses[number] = {name: saved.get(name, UNSOLVED) for name in lesson(number).exercises}
+    return Progress(statuses)
+
+
+def _output_text(file: Path) -> str:
+    try:
+        cells = json.loads(file.read_bytes())["cells"]
+        outputs = [output for cell in cells for output in cell.get("outputs", ())]
+        texts = [out.get("text") or out.get("data", {}).get("text/plain", "") for out in outputs]
+        return "\n".join(map("".join, texts))
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise InvalidValueError(f"{file.name} is not a readable notebook: {error}") from None
+
+
+@contextmanager
+def refused(kind: type[Exception] = OpkitError) -> Iterator[None]:
+    """Print the error of this kind that the block raises, or say that it raised none."""
+    try:
+        yield
+    except kind as error:
+        print(f"{type(error).__name__}: {error}")
+    else:
+        print("Nothing was refused.")

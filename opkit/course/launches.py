@@ -8,6 +8,7 @@ import opkit as ok
 from opkit.backends.cuda.kernel import Kernel
 from opkit.backends.cuda.profile import Profile, Usage
 from opkit.backends.faults import KernelFault, quote
+from opkit.core.dtypes import Array
 from opkit.core.errors import CompileError
 from opkit.core.tensor import Tensor
 from opkit.course.checking import Attempt
@@ -18,7 +19,7 @@ _SECONDS_A_BLOCK = 2.0  # so that an endless loop is reported soon
 _SPARE_SECTORS = 1.25  # times the least: room for the edges of tiles
 
 
-def whole_numbers(attempt: Attempt, *shape: int) -> Any:
+def whole_numbers(attempt: Attempt, *shape: int) -> Tensor:
     """A float32 tensor on the simulator, of small whole numbers, which add alike in any order."""
     return ok.tensor(attempt.rng.integers(-99, 100, shape), "float32", device="sim")
 
@@ -52,7 +53,7 @@ class Launches:
         self.profiles.append(kernel.profile(*arguments, **options))
         self._sources.append(kernel.source)
 
-    def expect(self, wanted: Any, what: str = "out", note: str = "") -> None:
+    def expect(self, wanted: Array, what: str = "out", note: str = "") -> None:
         """`out` must hold this array's values."""
         found = self._out.numpy()
         if ((found != found) & (wanted == wanted)).any():

@@ -1,17 +1,47 @@
-"""Networks that work offline: the nine that the onnx package carries for its tests, and ours."""
+"""ONNX models that work offline: nine that the onnx package carries, and a small encoder."""
 
 import math
+from collections.abc import Callable, MutableSequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
 
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError, did_you_mean
-from opkit.course.encoder import encoder
 
 if TYPE_CHECKING:
     import onnx
+
+_Item = TypeVar("_Item")
+
+# A transformer's embedding and attention, as an exporter writes it: what was `x.shape[1]` in Python
+# has become nodes.
+_ENCODER = """
+<ir_version: 8, opset_import: ["": 17]>
+encoder (int64[batch, seq] ids) => (float[batch, seq, 8] y)
+<int64[1] zero = {0}, int64[1] one = {1}, int64[2] two_heads = {2, -1}>
+{
+    size = Shape(ids)
+    batch_size = Gather(size, zero)
+    seq_size = Gather(size, one)
+
+    words = Gather(word_table, ids)
+    places = Slice(place_table, zero, seq_size)
+    x = Add(words, places)
+
+    target = Concat<axis = 0>(batch_size, seq_size, two_heads)
+    heads = Reshape(x, target)
+    queries = Transpose<perm = [0, 2, 1, 3]>(heads)
+    keys = Transpose<perm = [0, 2, 3, 1]>(heads)
+    scores = MatMul(queries, keys)
+    attention = Softmax(scores)
+    mixed = MatMul(attention, queries)
+    joined = Transpose<perm = [0, 2, 1, 3]>(mixed)
+    x_size = Shape(x)
+    y = Reshape(joined, x_size)
+}
+"""
 
 
 def network_files() -> dict[str, Path]:
@@ -80,7 +110,18 @@ def _weights(random: np.random.Generator, shape: list[int], is_scale: bool) -> A
     return values
 
 
-def _keep(items: Any, wanted: Any) -> None:
+def _keep(items: MutableSequence[_Item], wanted: Callable[[_Item], bool]) -> None:
     for place in reversed(range(len(items))):
         if not wanted(items[place]):
             del items[place]
+
+
+def encoder() -> "onnx.ModelProto":
+    """It takes `ids[batch, seq]`, knows 100 words and 512 places, and has random weights."""
+    from onnx import numpy_helper, parser
+
+    model, random = parser.parse_model(_ENCODER), np.random.default_rng(0)
+    for name, rows in (("word_table", 100), ("place_table", 512)):
+        table = random.standard_normal((rows, 8), np.float32)
+        model.graph.initializer.append(numpy_helper.from_array(table, name))
+    return model

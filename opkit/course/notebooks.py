@@ -6,9 +6,12 @@ import os
 import tempfile
 from collections import Counter
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from opkit.core.errors import InvalidValueError
+
+if TYPE_CHECKING:
+    from nbformat import NotebookNode
 
 _METADATA = {
     "kernelspec": {"display_name": "Python 3", "language": "python", "name": "python3"},
@@ -25,11 +28,24 @@ def folder() -> Path:
     return inside if inside.is_dir() else package.parent / "notebooks"
 
 
+def lessons() -> list[Path]:
+    """The lessons' notebooks, in order."""
+    return sorted(folder().glob("*.ipynb"))
+
+
+def cell_id(text: str, occurrence: int) -> str:
+    """The id of a lesson's cell. `occurrence` counts the cells with this text, from 1.
+
+    Learners' copies hold these ids, and copies.py depends on them, so the formula must not change.
+    """
+    return hashlib.sha256(f"{occurrence} {text}".encode(errors="surrogatepass")).hexdigest()[:8]
+
+
 def find(name: str) -> Path:
     """The notebook at this path, or else the lesson with this number."""
     if Path(name).suffix == ".ipynb" and Path(name).is_file():
         return Path(name)
-    for file in sorted(folder().glob("*.ipynb")):
+    for file in lessons():
         if name in (file.name, file.stem) or file.name.startswith(f"{name.zfill(2)}_"):
             return file
     raise InvalidValueError(f"{name!r} is neither a notebook nor the number of a lesson.")
@@ -47,7 +63,7 @@ def refresh(file: Path) -> bool:
         raise InvalidValueError(f"{file.name} is not a readable notebook: {error}") from None
     with tempfile.TemporaryDirectory() as sockets:
         _execute(notebook, file, Path(sockets))
-    _settle(notebook)
+    _normalize(notebook)
     text = (nbformat.writes(nbformat.from_dict(notebook)) + "\n").encode()
     if text == file.read_bytes():
         return False
@@ -57,7 +73,7 @@ def refresh(file: Path) -> bool:
     return True
 
 
-def _execute(notebook: Any, file: Path, sockets: Path) -> None:
+def _execute(notebook: "NotebookNode", file: Path, sockets: Path) -> None:
     from jupyter_client.kernelspec import KernelSpecManager
     from jupyter_client.manager import AsyncKernelManager
     from nbclient import NotebookClient
@@ -82,13 +98,13 @@ def _execute(notebook: Any, file: Path, sockets: Path) -> None:
         raise InvalidValueError(f"{file.name} failed, and was left as it was.\n{error}") from None
 
 
-def _settle(notebook: Any) -> None:
+def _normalize(notebook: "NotebookNode") -> None:
     """Remove whatever would differ from one run or machine to the next."""
     notebook.metadata, notebook.nbformat_minor = _METADATA, 5
     seen: Counter[str] = Counter()
     for cell in notebook.cells:
         seen[cell.source] += 1
-        cell.id = hashlib.sha256(f"{seen[cell.source]} {cell.source}".encode()).hexdigest()[:8]
+        cell.id = cell_id(cell.source, seen[cell.source])
         cell.metadata = {"tags": cell.metadata["tags"]} if cell.metadata.get("tags") else {}
         for output in cell.get("outputs", ()):
             output.get("data", {}).pop(_WIDGET, None)

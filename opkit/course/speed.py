@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable
 from importlib import resources
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,7 +14,7 @@ _ELEMENTS = 1 << 25  # two arrays of 128 MiB, which few caches can hold
 _ITEMS, _MULTIPLY_ADDS = 2048, 192 << 10
 
 
-def best_time(function: Callable[..., object], /, *args: Any, **kwargs: Any) -> float:
+def best_time(function: Callable[..., object], /, *args: object, **kwargs: object) -> float:
     """The seconds that `function(*args, **kwargs)` takes: the shortest of three calls or more.
 
     Other programs can only slow a call down, so the shortest says most about the code itself.
@@ -49,7 +49,7 @@ def measure_roofs() -> Roofs:
     """What this machine reaches now, on `ok.cpu.get_num_threads()` threads. It takes a second."""
     source = (resources.files(__package__) / "roofs.cpp").read_text(encoding="utf-8")
     move, compute = ok.cpu.Kernel(source, "move"), ok.cpu.Kernel(source, "compute")
-    # Not zeros: the system would lend one page of them for the whole array.
+    # Not zeros, which the operating system would map to one shared page.
     x, y = (ok.from_numpy(np.ones(_ELEMENTS, np.float32)) for _ in range(2))
     totals = ok.empty(_ITEMS, "float32")
     moving = computing = float("inf")

@@ -12,10 +12,10 @@ from opkit.course.exercises import exercise
 class _Shown:
     """A function that a message shows by its code, since the learner cannot see it otherwise."""
 
-    def __init__(self, code: str, function: Callable[[ok.Tensor], Any]) -> None:
+    def __init__(self, code: str, function: Callable[[ok.Tensor], object]) -> None:
         self.code, self.function = code, function
 
-    def __call__(self, x: ok.Tensor) -> Any:
+    def __call__(self, x: ok.Tensor) -> object:
         return self.function(x)
 
     def __repr__(self) -> str:
@@ -74,7 +74,7 @@ def _check_cpu_kernels(attempt: Attempt) -> None:
         "Each item has .op and .key. Keep the .op of those whose .key is 'CPU'.",
     ],
 )
-def cpu_kernels(function: Callable[..., Any], x: ok.Tensor) -> list[str]:
+def cpu_kernels(function: Callable[..., object], x: ok.Tensor) -> list[str]:
     with ok.trace() as calls:
         function(x)
     return [call.op for call in calls if call.key == "CPU"]
@@ -107,6 +107,6 @@ def _check_peak_value(attempt: Attempt) -> None:
         "Make a descriptor from each shape's .dtype and .dims, and take the largest .nbytes.",
     ],
 )
-def peak_value(g: Any) -> Any:
+def peak_value(g: graph.Graph) -> Any:
     shapes: Any = graph.infer(g).values.values()
     return max(ok.TensorDescriptor(shape.dtype, shape.dims).nbytes for shape in shapes)

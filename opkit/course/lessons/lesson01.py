@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
@@ -59,7 +59,7 @@ def _check_windows(attempt: Attempt) -> None:
     cases: list[Ints] = [(6, 3, 1, 1), (8, 2, 2, 1), (8, 3, 2, 1), (4, 4, 3, 1), (6, 3, 1, 2)]
     cases += [(*_ints(rng, 6, 14, 1), *_ints(rng, 1, 4, 3)) for _ in range(12)]
     for length, size, step, stride in cases:
-        base: Any = ok.tensor(rng.permutation(90)[: 2 + length * stride])
+        base = ok.tensor(rng.permutation(90)[: 2 + length * stride])
         x = base[2::stride]
         note = "x is a view too: its neighbours are not adjacent in memory." if stride > 1 else ""
         result = attempt.compare(x, size, step, note=note)
@@ -75,7 +75,7 @@ def _check_windows(attempt: Attempt) -> None:
         "There are (len(x) - size) // step + 1 windows. One element of x is x.strides[0] slots.",
     ],
 )
-def windows(x: ok.Tensor, size: int, step: int) -> Any:
+def windows(x: ok.Tensor, size: int, step: int) -> ok.Tensor:
     (length,), (stride,) = x.shape, x.strides
     return x.as_strided(((length - size) // step + 1, size), (step * stride, stride))
 

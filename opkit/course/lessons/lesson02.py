@@ -20,7 +20,7 @@ def _distinct_lens(rng: np.random.Generator) -> tuple[int, ...]:
     return tuple(rng.permutation([2, 3, 4, 5, 7])[:4].tolist())
 
 
-def _numbered(rng: np.random.Generator, shape: Ints, dtype: str = "int32") -> Any:
+def _numbered(rng: np.random.Generator, shape: Ints, dtype: str = "int32") -> ok.Tensor:
     return ok.tensor(rng.permutation(int(np.prod(shape))).reshape(shape) + 1, dtype)
 
 
@@ -67,7 +67,7 @@ def _check_as_nchw(attempt: Attempt) -> None:
         "The new axis 1 must be C, and C is now at letters.index('C').",
     ],
 )
-def as_nchw(x: ok.Tensor, letters: str) -> Any:
+def as_nchw(x: ok.Tensor, letters: str) -> ok.Tensor:
     return x.permute([letters.index(letter) for letter in "NCHW"])
 
 

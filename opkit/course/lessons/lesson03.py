@@ -22,7 +22,7 @@ def _compare(attempt: Attempt, name: str, *tensors: ok.Tensor, note: str) -> Any
 
 
 def _check_blend(attempt: Attempt) -> None:
-    cases: list[tuple[Any, Any, str, str]] = [
+    cases: list[tuple[object, object, str, str]] = [
         ([10, 40], [20, 0], "uint8", ""),
         ([200, 254], [100, 254], "uint8", "The sum must not wrap before it is halved."),
         ([3, 255], [5, 255], "uint8", "Halving each one first loses two halves."),
@@ -46,13 +46,13 @@ def _check_blend(attempt: Attempt) -> None:
         "int64 holds any sum of two of these. Divide with //, and convert back to a.dtype.",
     ],
 )
-def blend(a: ok.Tensor, b: ok.Tensor) -> Any:
+def blend(a: ok.Tensor, b: ok.Tensor) -> ok.Tensor:
     return ((a.to("int64") + b) // 2).to(a.dtype)
 
 
 def _check_rms(attempt: Attempt) -> None:
     rng = attempt.rng
-    cases: list[tuple[Any, str, str]] = [
+    cases: list[tuple[object, str, str]] = [
         ([3, -4, 5, 1], "float32", ""),
         ([3, -4, 5, 1], "float16", ""),
         ([300, -400], "float16", "The answer fits in float16, but the squares do not."),
@@ -75,7 +75,7 @@ def _check_rms(attempt: Attempt) -> None:
         "Convert once at the start, and once back at the end. Leave float64 as it is.",
     ],
 )
-def rms(x: ok.Tensor) -> Any:
+def rms(x: ok.Tensor) -> ok.Tensor:
     wide = x.to("float32") if x.dtype.itemsize == 2 else x
     return (wide * wide).mean().sqrt().to(x.dtype)
 

@@ -8,6 +8,7 @@ import numpy as np
 import opkit as ok
 from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
+from opkit.dispatch.schema import Schema
 
 
 def _check_pool_schema(attempt: Attempt) -> None:
@@ -95,7 +96,7 @@ def _check_make_stack(attempt: Attempt) -> None:
         "An argument has no default if its .default_text is None. Its .default may well be None.",
     ],
 )
-def make_stack(schema: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+def make_stack(schema: Schema, args: tuple[object, ...], kwargs: dict[str, object]) -> list[object]:
     positional = [a.name for a in schema.arguments if not a.kwarg_only]
     given = dict(zip(positional, args, strict=False))
     if len(args) > len(positional) or given.keys() & kwargs.keys():
@@ -149,7 +150,7 @@ def _check_unmarked_writes(attempt: Attempt) -> None:
         "x.numpy() shares x's memory, so it is no copy. argument.type.is_written reads the mark.",
     ],
 )
-def unmarked_writes(op: ok.Operator, stack: list[Any]) -> list[str]:
+def unmarked_writes(op: ok.Operator, stack: list[object]) -> list[str]:
     watched = [
         (argument.name, value, value.numpy().copy())
         for argument, value in zip(op.schema.arguments, stack, strict=True)

@@ -111,7 +111,7 @@ def _check_zero_nans(attempt: Attempt) -> None:
     ran: list[str] = []
     inside: list[bool] = []
 
-    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
         attempt.require(not inside, "it called itself again. Redispatch to the keys below its own.")
         inside.append(True)
         result = attempt.answer(op, keys, stack)
@@ -123,7 +123,7 @@ def _check_zero_nans(attempt: Attempt) -> None:
         parts = [value.numpy() if isinstance(value, ok.Tensor) else value for value in stack]
         return ok.tensor(np.asarray(sum(parts)))
 
-    def select(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+    def select(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
         ran.append("BackendSelect")
         return op.redispatch(keys.below("BackendSelect"), stack)
 
@@ -159,7 +159,7 @@ def _check_zero_nans(attempt: Attempt) -> None:
         "Return op.redispatch(keys.below('Python'), new_stack). np.where and np.isnan can clean.",
     ],
 )
-def zero_nans(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+def zero_nans(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
     def cleaned(x: ok.Tensor) -> ok.Tensor:
         return ok.tensor(np.where(np.isnan(x.numpy()), 0, x.numpy()))
 
@@ -170,7 +170,7 @@ def zero_nans(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
 def _check_mend_join(attempt: Attempt) -> None:
     ran: list[str] = []
 
-    def on_cpu(parts: list[ok.Tensor]) -> Any:
+    def on_cpu(parts: list[ok.Tensor]) -> ok.Tensor:
         attempt.require(
             all(part.device == "cpu" for part in parts),
             "it reached the CPU kernel. A list of tensors must go on to the keys they bring.",
@@ -178,7 +178,7 @@ def _check_mend_join(attempt: Attempt) -> None:
         ran.append("CPU")
         return ok.tensor([item for part in parts for item in part.tolist()], "float32")
 
-    def on_meta(parts: list[ok.Tensor]) -> Any:
+    def on_meta(parts: list[ok.Tensor]) -> ok.Tensor:
         ran.append("Meta")
         return ok.empty((sum(part.shape[0] for part in parts),), "float32", "meta")
 
@@ -212,7 +212,7 @@ def _check_mend_join(attempt: Attempt) -> None:
     ],
 )
 def mend_join(lib: ok.Library) -> None:
-    def select(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+    def select(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
         return op.redispatch(
             keys.below("BackendSelect") if stack[0] else ok.KeySet.of("CPU"), stack
         )

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 import opkit as ok
+from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 
@@ -35,7 +36,7 @@ def _check_sum_to(attempt: Attempt) -> None:
         "Sum the added axes away. Then sum, with keepdims=True, each axis where `shape` has a 1.",
     ],
 )
-def sum_to(grad: Any, shape: tuple[int, ...]) -> Any:
+def sum_to(grad: Array, shape: tuple[int, ...]) -> Any:
     grad = grad.sum(axis=tuple(range(grad.ndim - len(shape))))
     stretched = tuple(axis for axis, length in enumerate(shape) if length == 1)
     return grad.sum(axis=stretched, keepdims=True)
@@ -79,14 +80,14 @@ def _check_in_float32(attempt: Attempt) -> None:
     seen: list[str] = []
     inside: list[bool] = []
 
-    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
+    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
         attempt.require(not inside, "it called itself again. Redispatch to the keys below its own.")
         inside.append(True)
         result = attempt.answer(op, keys, stack)
         inside.clear()
         return result
 
-    def kernel(k: float, x: ok.Tensor, other: ok.Tensor) -> Any:
+    def kernel(k: float, x: ok.Tensor, other: ok.Tensor) -> ok.Tensor:
         seen[:] = str(x.dtype), str(other.dtype)
         return x * k
 
@@ -122,8 +123,8 @@ def _check_in_float32(attempt: Attempt) -> None:
         "Then return op.redispatch(keys.below('AutocastCPU'), new_stack).",
     ],
 )
-def in_float32(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
-    def widened(value: Any) -> Any:
+def in_float32(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
+    def widened(value: Any) -> object:
         is_narrow = isinstance(value, ok.Tensor) and str(value.dtype) in ("float16", "bfloat16")
         return value.to("float32") if is_narrow else value
 

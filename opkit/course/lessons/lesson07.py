@@ -36,11 +36,11 @@ def safe_order(count: int, source: int, target: int) -> list[int]:
     return list(reversed(range(count))) if target > source else list(range(count))
 
 
-def _filled(shape: tuple[int, ...], dynamism: str, dtype: str = "float32") -> Any:
+def _filled(shape: tuple[int, ...], dynamism: str, dtype: str = "float32") -> ok.Tensor:
     return ok.empty(shape, dtype, dynamism=dynamism).fill_(7)
 
 
-def _expect_differences(attempt: Attempt, x: Any, out: Any, note: str) -> None:
+def _expect_differences(attempt: Attempt, x: ok.Tensor, out: ok.Tensor, note: str) -> None:
     wanted = ok.tensor(np.diff(x.numpy()))
     # The note goes with the call, as these mistakes often end in an IndexError.
     attempt.case = f"diff_out({show(x)}, out={show(out)})" + (f",\nwhere {note}" if note else "")
@@ -48,7 +48,7 @@ def _expect_differences(attempt: Attempt, x: Any, out: Any, note: str) -> None:
     attempt.expect(out, wanted, "out")
 
 
-def _expect_refusal(attempt: Attempt, x: Any, out: Any, why: str) -> None:
+def _expect_refusal(attempt: Attempt, x: ok.Tensor, out: ok.Tensor, why: str) -> None:
     shape, memory = out.shape, out.storage.numpy().tobytes()
     try:
         attempt.expect_error(ok.OpkitError, lambda: attempt.call(x, out=out), why)
@@ -62,7 +62,7 @@ def _expect_refusal(attempt: Attempt, x: Any, out: Any, why: str) -> None:
 
 
 def _check_diff_out(attempt: Attempt) -> None:
-    def data(length: int, dtype: str = "float32") -> Any:
+    def data(length: int, dtype: str = "float32") -> ok.Tensor:
         return ok.tensor(attempt.rng.permutation(90)[:length], dtype)
 
     shared, both = data(8), data(5)
@@ -125,13 +125,13 @@ class _Context:
 
 
 def _check_call_with_context(attempt: Attempt) -> None:
-    def exp_out(x: Any, *, out: Any) -> Any:
+    def exp_out(x: ok.Tensor, *, out: ok.Tensor) -> object:
         return ok.ops.aten.exp.out(x, out=out)
 
-    def out_of_memory(x: Any, *, out: Any) -> Any:
+    def out_of_memory(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
         raise ok.AllocationError("there is no room for a temporary.")
 
-    def buggy(x: Any, *, out: Any) -> Any:
+    def buggy(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
         raise KeyError("a typo")
 
     for function in (exp_out, out_of_memory, buggy):
@@ -168,7 +168,9 @@ def _check_call_with_context(attempt: Attempt) -> None:
         "Catch that class only, pass the code to context.fail, and return out on both paths.",
     ],
 )
-def call_with_context(context: Any, kernel: Callable[..., Any], x: Any, out: Any) -> Any:
+def call_with_context(
+    context: Any, kernel: Callable[..., object], x: ok.Tensor, out: ok.Tensor
+) -> ok.Tensor:
     try:
         kernel(x, out=out)
     except ok.OpkitError as error:
@@ -178,7 +180,7 @@ def call_with_context(context: Any, kernel: Callable[..., Any], x: Any, out: Any
 
 def _check_define_shrink(attempt: Attempt) -> None:
     rng = attempt.rng
-    cases: list[tuple[Any, str, float, str]] = [
+    cases: list[tuple[object, str, float, str]] = [
         ([-2, -0.25, 0.5, 3], "float32", 0.5, ""),
         (rng.normal(size=(3, 4)) * 3, "float64", 1.25, ""),
         (rng.normal(size=5), "float16", 0, ""),

@@ -1,11 +1,11 @@
 """Test a kernel."""
 
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 
 import opkit as ok
+from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 from opkit.testing import CheckError, check_op
@@ -45,7 +45,7 @@ def close(actual: float, expected: float, rtol: float, atol: float) -> bool:
 
 
 def _filler(first: int, past: int, value: float) -> Callable[[ok.Tensor], None]:
-    def kernel(out: Any) -> None:
+    def kernel(out: ok.Tensor) -> None:
         start, end = max(out.offset + first, 0), out.offset + out.shape[0] + past
         out.storage.numpy(out.dtype)[start:end] = value
 
@@ -70,7 +70,7 @@ def _check_stays_inside(attempt: Attempt) -> None:
         "A stray write of the guard's own value leaves no trace. Run twice, with two values.",
     ],
 )
-def stays_inside(kernel: Callable[..., Any], length: int) -> bool:
+def stays_inside(kernel: Callable[..., object], length: int) -> bool:
     for guard in (5.0, 6.0):
         whole = ok.tensor([guard] * (length + 8))
         kernel(whole[4:-4])
@@ -119,7 +119,7 @@ def shrink(fails: Callable[..., bool], values: list[int]) -> list[int]:
 
 
 def _check_centre(attempt: Attempt) -> None:
-    def reference(x: Any) -> Any:
+    def reference(x: Array) -> object:
         return x - x.sum() / max(x.size, 1)
 
     for shape in ((4,), (), (0,), (2, 0)):

@@ -1,11 +1,11 @@
 """Fast on a CPU: roofline, vectors, threads, fusion."""
 
 import itertools
-from typing import Any
 
 import numpy as np
 
 import opkit as ok
+from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 
@@ -44,14 +44,14 @@ void some_rows(ok::Range, const float* x, float* sums, ok::int64 n, ok::int64 fr
 }"""
 
 
-def _in_lanes(x: Any, lanes: int) -> Any:
+def _in_lanes(x: Array, lanes: int) -> Array:
     partial = np.zeros((len(x), lanes), np.float32)
     for i in range(x.shape[1]):
         partial[:, i % lanes] += x[:, i]
     return partial.cumsum(1)[:, -1]  # cumsum adds in order, as sum need not
 
 
-def _sums(driver: ok.cpu.Kernel, x: Any, begin: int, end: int) -> Any:
+def _sums(driver: ok.cpu.Kernel, x: Array, begin: int, end: int) -> Array:
     sums = ok.tensor(np.full(len(x), _UNTOUCHED), "float32")
     driver.launch(1, ok.tensor(x), sums, x.shape[1], begin, end)
     return sums.numpy()

@@ -113,7 +113,9 @@ def forget(g: graph.Graph, edited: graph.Node) -> None:
             graph.shape_erase(node)
 
 
-def _join(attempt: Attempt, shapes: list[Any], axis: int, dtype: str = "float32") -> Any:
+def _join(
+    attempt: Attempt, shapes: list[tuple[int | str, ...]], axis: int, dtype: str = "float32"
+) -> Any:
     attempt.case = f"a Join of {dtype} inputs with shapes {shapes} and axis={axis}"
     g = graph.Graph()
     inputs = [g.pull(f"x{place}", dtype, shape) for place, shape in enumerate(shapes)]
@@ -138,7 +140,7 @@ def _check_join_rule(attempt: Attempt) -> None:
         attempt.expect(found.dims, wanted.shape, "the shape")
         attempt.require(found.dtype is not None, "it leaves out the dtype: TensorShape takes both.")
         attempt.expect(found.dtype, wanted.dtype, "the dtype")
-    refusals: list[tuple[list[Any], int, str]] = [
+    refusals: list[tuple[list[tuple[int | str, ...]], int, str]] = [
         ([(2, 3), (2, 4)], 0, "the lengths on axis 1 differ."),
         ([(2, 3), (2, 3), (5, 3)], 1, "the last input differs on axis 0."),
         ([(2, 3), (2, 3, 1)], 0, "the numbers of axes differ."),
@@ -199,7 +201,9 @@ def _check_brighten(attempt: Attempt) -> None:
         "FeatureEncode and FeatureDecode take attributes={'layout': ...}. BiasEncode needs none.",
     ],
 )
-def brighten(g: graph.Graph, x: graph.Node, bias: graph.Node, source: str, target: str) -> Any:
+def brighten(
+    g: graph.Graph, x: graph.Node, bias: graph.Node, source: str, target: str
+) -> graph.Node:
     feature = g.add("canonical", "FeatureEncode", [x], attributes={"layout": source})
     amounts = g.add("canonical", "BiasEncode", [bias])
     brighter = g.add("canonical", "FeatureBiasAdd", [feature, amounts])

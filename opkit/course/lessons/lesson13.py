@@ -7,8 +7,8 @@ from typing import Any
 import opkit as ok
 from opkit import graph
 from opkit.course.checking import Attempt
-from opkit.course.encoder import encoder
 from opkit.course.exercises import exercise
+from opkit.course.networks import encoder
 from opkit.kernels import require
 
 Ints = tuple[int, ...]

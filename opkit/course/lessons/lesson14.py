@@ -7,18 +7,18 @@ import numpy as np
 
 import opkit as ok
 from opkit import graph, kernels
+from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
 from opkit.course.launches import Launches
-
-aten = ok.ops.aten
+from opkit.kernels.typed import aten
 
 _HALVES = "a is the first half of each row, and b the second."
 
 
-def _swiglu(x: Any) -> Any:
+def _swiglu(x: Array) -> Array:
     a, b = np.split(x.astype("float64"), 2, axis=-1)
-    return (a * (1 + np.tanh(a / 2)) / 2 * b).astype(x.dtype)
+    return np.asarray(a * (1 + np.tanh(a / 2)) / 2 * b, x.dtype)
 
 
 def _check_define_swiglu(attempt: Attempt) -> None:
@@ -72,14 +72,14 @@ def _check_swiglu_on_names(attempt: Attempt, op: ok.Operator) -> None:
     ],
 )
 def define_swiglu(lib: ok.Library) -> None:
-    def shape_rule(x: Any) -> Any:
+    def shape_rule(x: ok.TensorDescriptor) -> object:
         kernels.require(len(x.lens) >= 1, "'x' must have at least one axis.")
         *outer, n = x.lens
         kernels.require(n % 2 == 0, f"the rows of 'x' must have an even length, found {n}.")
         return (*outer, n // 2)
 
     @kernels.general(lib, "swiglu(Tensor x) -> Tensor", kernels.same(kernels.FLOATS), shape_rule)
-    def swiglu(x: Any) -> Any:
+    def swiglu(x: Array) -> object:
         a, b = np.split(x, 2, axis=-1)
         return a / (1 + np.exp(-a)) * b
 
@@ -105,7 +105,7 @@ def _check_swiglu_gradient(attempt: Attempt) -> None:
         "The derivative of a * s is s + a * s * (1 - s). Join the halves with aten.cat([...], -1).",
     ],
 )
-def swiglu_gradient(grad: Any, x: Any) -> Any:
+def swiglu_gradient(grad: ok.Tensor, x: ok.Tensor) -> ok.Tensor:
     half = x.shape[-1] // 2
     a, b = x[..., :half], x[..., half:]
     s = a.sigmoid()
@@ -147,7 +147,7 @@ def swiglu_cuda(x: ok.Tensor, out: ok.Tensor) -> None:
 _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
-def _rms_norm(x: Any, weight: Any, eps: float) -> Any:
+def _rms_norm(x: ok.Tensor, weight: ok.Tensor, eps: float) -> ok.Tensor:
     return x * aten.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
 
 
@@ -197,8 +197,13 @@ def _check_register_skip_norm(attempt: Attempt) -> None:
 )
 def register_skip_norm(lib: ok.Library, rms_norm: Any) -> None:
     def skip_norm(
-        x: Any, skip: Any, weight: Any, bias: Any = None, *, epsilon: float = 1e-12
-    ) -> Any:
+        x: ok.Tensor,
+        skip: ok.Tensor,
+        weight: ok.Tensor,
+        bias: ok.Tensor | None = None,
+        *,
+        epsilon: float = 1e-12,
+    ) -> tuple[ok.Tensor | None, ...]:
         total = x + skip if bias is None else x + skip + bias
         return rms_norm(total, weight, epsilon), None, None, total
 

@@ -8,7 +8,7 @@ from onnx import parser
 
 import opkit as ok
 from opkit import graph, viz
-from opkit.course.encoder import encoder
+from opkit.course.networks import encoder
 
 aten = ok.ops.aten
 
