@@ -216,7 +216,7 @@ class Fused(Operator):
 def _add_loop(
     schedule: Schedule,
     calls: list[_Call],
-    inputs: list[Tensor],
+    inputs: Sequence[Tensor],
     outputs: list[Tensor],
     buffers: dict[int, Buffer],
 ) -> bool:

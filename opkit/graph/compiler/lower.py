@@ -31,7 +31,7 @@ from opkit.graph.inference.rules import shape_get
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import DataDependent, FakeTensor, constant_shape, has_memory
 from opkit.graph.ir.graph import Graph, numbered_names, running_order
-from opkit.graph.ir.interpreter import Interpreter, evaluate
+from opkit.graph.ir.interpreter import NODE_ERRORS, Interpreter, evaluate
 from opkit.graph.ir.nodes import (
     ATEN,
     CONSTANT,
@@ -104,7 +104,7 @@ class Lowering(Interpreter):
         except DataDependent:
             why = "it reads elements that are not known until the graph runs"
             return self._fall_back(node, start, why)
-        except (OpkitError, ArithmeticError) as error:  # the latter from arithmetic on lengths
+        except NODE_ERRORS as error:
             # It must fail in its turn, as under `run`, since an earlier node may fail first.
             return self._fall_back(node, start, f"it fails: {_first_line(error)}", fails=True)
         self._take_names(node, start, [_value(each) for each in results])
@@ -163,7 +163,7 @@ class Lowering(Interpreter):
             return []  # a catch-all kernel would be called once more than under `run`
         # `run` never gives meta tensors to a user's code, which may refuse them in any way.
         is_users = has_users_kernel or is_registered(onnx_operators(node))
-        refusals = Exception if is_users else (OpkitError, ArithmeticError)
+        refusals = Exception if is_users else NODE_ERRORS
         try:
             with recording(ShapeEnv()):
                 return on_shapes(node, {value: _shape(value) for value in node.inputs})

@@ -51,14 +51,12 @@ def load_steps(scheduled: GraphSchedule, offsets: Mapping[int, int]) -> list[Ste
         if node in scheduled.fallbacks:
             steps.append(Step(node, None, [], frees))
             continue
-        runners = [
-            (each.load(schedule.slots), each.takes_words) for each in scheduled.launches[node]
-        ]
+        launches = scheduled.launches[node]
+        runners = [(launch.load(schedule.slots), launch.takes_words) for launch in launches]
         made = [(scheduled.buffers[v].slot, scheduled.tensors[v].descriptor) for v in node.outputs]
         made += [(slot, schedule.scratch_slots[slot]) for slot in scheduled.scratch[node]]
-        steps.append(
-            Step(node, runners, [each for each in made if each[0] not in permanent], frees)
-        )
+        allocates = [(slot, descriptor) for slot, descriptor in made if slot not in permanent]
+        steps.append(Step(node, runners, allocates, frees))
     return steps
 
 
@@ -71,7 +69,7 @@ class Frame:
         self._operands: list[Operand] = [0] * len(slots)
         self._words = (ctypes.c_int64 * len(slots))()
         self._unplanned: dict[Value, Tensor] = {}  # the values whose shapes only a run can tell
-        self._transient: set[int] = set()  # the slots that hold a tensor of this call's
+        self._transient: set[int] = set()  # the slots whose tensors last for this call only
         memory = allocate(CPU, nbytes + ALIGNMENT).buffer
         arena = memory[-memory.ctypes.data % ALIGNMENT :]
         for slot, offset in offsets.items():

@@ -18,7 +18,7 @@ from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import is_small
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.interpreter import Interpreter, evaluate
+from opkit.graph.ir.interpreter import NODE_ERRORS, Interpreter, evaluate
 from opkit.graph.ir.nodes import (
     CONSTANT,
     PULL,
@@ -93,7 +93,7 @@ class _Folder(Interpreter):
 
     def run_node(self, node: Node) -> Sequence[Tensor | None]:
         if not is_a(node, PULL, PUSH, CONSTANT) and self._can_fold(node):
-            with suppress(OpkitError):  # a node that fails stays, and fails when the graph runs
+            with suppress(*NODE_ERRORS):  # a node that fails stays, and fails when the graph runs
                 results = self._compute(node)
                 if all(isinstance(each, Tensor) for each in results):
                     return results

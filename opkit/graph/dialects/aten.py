@@ -245,7 +245,8 @@ def add_check(graph: Graph, op: str, values: Sequence[Value], message: str, **op
 
 
 def _check_function(node: Node) -> NodeFunction:
-    def check(*inputs: Tensor, message: str, device: str, **options: Any) -> list[Tensor]:
+    def check(*inputs: Tensor, device: str, **options: Any) -> list[Tensor]:
+        message = options.pop("message")
         holds = _TESTS[node.op](*inputs, **options)
         if holds is False:
             raise InvalidValueError(message)

@@ -111,7 +111,7 @@ class _Importer:
         self.graph._signature = Signature(guards, fixed=self.fixed)
 
     def _input(self, node: "fx.Node", spec: Any) -> Any:
-        example = node.meta.get("val")
+        example: Any = node.meta.get("val")
         if spec is not None and spec.kind.name != "USER_INPUT":
             stored: Any = {**self.program.state_dict, **self.program.constants}.get(spec.target)
             if not hasattr(stored, "detach"):
@@ -146,7 +146,7 @@ class _Importer:
         if node.target is operator.getitem:
             return args[0][args[1]]
         op = _number_op(node.target) or _opkit_op(node.target) or _name(node.target)
-        results = node.meta.get("val")
+        results: Any = node.meta.get("val")
         is_many = isinstance(results, list | tuple)
         outputs = [f"{node.name}.{n}" for n in range(len(results))] if is_many else [node.name]
         added = self.graph.add(ATEN, op, args, attributes=kwargs, outputs=outputs, name=node.name)

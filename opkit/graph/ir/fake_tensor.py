@@ -45,7 +45,7 @@ class FakeStorage(Storage):
         self.device, self.nbytes, self.writable, self.version = CPU, nbytes, True, 0
 
     @property
-    def buffer(self) -> NoReturn:  # type: ignore[override]
+    def buffer(self) -> NoReturn:
         raise DataDependent
 
 

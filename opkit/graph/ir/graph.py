@@ -143,8 +143,10 @@ class Graph:
         count = len(operator.schema.returns)
         is_list = operator.schema.returns[0].type.kind == "List"
         if is_list:
-            given = substituted((args, kwargs), Node | Value, self._own)
-            count = dialects[ATEN].count_outputs(Node("", ATEN, operator, *given, ()))
+            arguments, attributes = substituted((args, kwargs), Node | Value, self._own)
+            count = dialects[ATEN].count_outputs(
+                Node("", ATEN, operator, arguments, attributes, ())
+            )
             if not count:
                 return ()
         outputs = count if name is None else numbered_names(name, count)

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from opkit.core.devices import CPU, META
-from opkit.core.errors import GraphError, UndecidedError
+from opkit.core.errors import GraphError, OpkitError, UndecidedError
 from opkit.core.progress import slow
 from opkit.core.storage import Storage
 from opkit.core.tensor import Tensor
@@ -18,6 +18,9 @@ from opkit.graph.ir.fake_tensor import fake_of
 from opkit.graph.ir.graph import Graph, running_order
 from opkit.graph.ir.nodes import CONSTANT, PULL, Node, Value, blame, is_a, substituted
 from opkit.graph.ir.shapes import TensorShape
+
+# What a node raises for inputs that it refuses. Arithmetic on lengths raises Python's own errors.
+NODE_ERRORS = (OpkitError, ArithmeticError)
 
 
 def evaluate(node: Node, tensor_of: Callable[[Value], Tensor], device: str) -> list[Any]:
