@@ -54,7 +54,7 @@ class ShapeEnv:
             from opkit.core import symbolic
 
             symbol = symbolic.symbol(name)
-            value = symbolic.algebra.simplified(self.facts, symbol)
+            value = symbolic.simplify.simplified(self.facts, symbol)
             if value != symbol:
                 new.facts.learn("equal", symbol, value)
         return new

@@ -22,7 +22,6 @@ from opkit.core.symbolic.text import to_python
 __all__ = [
     "Claim",
     "Facts",
-    "algebra",
     "apply",
     "evaluated",
     "simplify",

@@ -57,7 +57,9 @@ def test_each_case_has_its_pinned_outcome(cases, outcomes, pinned):
     opsets = {c.name: max(each.version for each in c.model.opset_import) for c in cases}
     lines = departures(pinned, pin_of(cases, outcomes), opsets)
     reasons = [f"{line}. {outcomes.get(line.split()[0], ('', ''))[1]}" for line in lines]
-    assert not lines, "\n".join([*reasons, "To accept: python tests/onnx_node_tests.py --pin"])
+    assert not lines, "\n".join(
+        [*reasons, "To accept: python tests/support/onnx_node_tests.py --pin"]
+    )
 
 
 @pytest.mark.parametrize(

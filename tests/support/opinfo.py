@@ -306,7 +306,7 @@ def summary(calls):
 
 
 def assert_pinned(name, lines):
-    """Compare with a file in tests/replay. With OPKIT_WRITE_PINS=1, write that file first."""
+    """Compare with a file in replay/. With OPKIT_WRITE_PINS=1, write that file first."""
     file = Path(__file__).parent / "replay" / name
     if os.environ.get("OPKIT_WRITE_PINS"):
         file.write_text("".join(f"{line}\n" for line in lines))
