@@ -328,7 +328,7 @@ def word(tensor: Tensor) -> int:
 
 
 def _words(operands: Sequence[Operand]) -> list[int | float]:
-    words = []
+    words: list[int | float] = []
     for each in operands:  # in CPython 3.11, a plain loop is quicker than a comprehension
         if isinstance(each, Tensor):
             words.append(word(each) if each.offset else each.storage.address)
