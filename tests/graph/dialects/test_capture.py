@@ -223,7 +223,7 @@ def test_memory_that_is_reached_around_the_operators_is_refused():
             graph.capture(function, {"x": random(2)})
     for function in (
         lambda x: x * int(x.storage.numpy()[0]),
-        lambda x: ok.tensor(x.storage.host_address),
+        lambda x: ok.tensor(x.storage.address),
     ):
         with pytest.raises(ok.GraphError, match="memory outside an operator call"):
             graph.capture(function, {"x": random(2)})
