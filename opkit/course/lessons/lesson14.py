@@ -197,13 +197,8 @@ def _check_register_skip_norm(attempt: Attempt) -> None:
 )
 def register_skip_norm(lib: ok.Library, rms_norm: Any) -> None:
     def skip_norm(
-        x: ok.Tensor,
-        skip: ok.Tensor,
-        weight: ok.Tensor,
-        bias: ok.Tensor | None = None,
-        *,
-        epsilon: float = 1e-12,
-    ) -> tuple[ok.Tensor | None, ...]:
+        x: Any, skip: Any, weight: Any, bias: Any = None, *, epsilon: float = 1e-12
+    ) -> Any:
         total = x + skip if bias is None else x + skip + bias
         return rms_norm(total, weight, epsilon), None, None, total
 
