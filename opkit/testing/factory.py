@@ -1,14 +1,15 @@
-"""Small tensors for tests, as ExecuTorch's TensorFactory makes them."""
+"""Inputs for tests: ExecuTorch's TensorFactory, and MIOpen's record of a descriptor's arguments."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 
 from opkit.core import creation, dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import as_device
-from opkit.core.dims import Dim, as_shape
+from opkit.core.dims import Dim, Shape, as_shape
+from opkit.core.dtypes import Array, DType
 from opkit.core.dynamism import set_dynamism
 from opkit.core.errors import ArgumentError, DTypeError, ShapeError
 from opkit.core.layouts import dense_strides, format_order, is_dense
@@ -28,7 +29,7 @@ class TensorFactory:
         self.device = as_device(device).name
 
     def make(
-        self, sizes: Dims, data: Any, strides: Dims | None = None, *, dynamism: str = "static"
+        self, sizes: Dims, data: object, strides: Dims | None = None, *, dynamism: str = "static"
     ) -> Tensor:
         """A tensor over a copy of `data`. `strides` may reorder the axes, but leave no gap."""
         steps = () if strides is None else as_shape(strides, "strides")
@@ -50,7 +51,7 @@ class TensorFactory:
         return tensor
 
     def make_with_dimorder(
-        self, sizes: Dims, data: Any, dim_order: Sequence[int], *, dynamism: str = "static"
+        self, sizes: Dims, data: object, dim_order: Sequence[int], *, dynamism: str = "static"
     ) -> Tensor:
         """`dim_order` lists the axes from outermost to innermost in memory."""
         lens = as_shape(sizes, "sizes")
@@ -62,7 +63,7 @@ class TensorFactory:
             tensor.bound = Bound(tensor.bound.numel, tuple(dim_order))
         return tensor
 
-    def make_channels_last(self, sizes: Dims, data: Any, *, dynamism: str = "static") -> Tensor:
+    def make_channels_last(self, sizes: Dims, data: object, *, dynamism: str = "static") -> Tensor:
         """`sizes` is N, C, (D,) H, W; in `data` the channel moves fastest."""
         rank = len(as_shape(sizes, "sizes"))
         order = format_order("channels_last_3d" if rank == 5 else "channels_last", rank)
@@ -105,7 +106,7 @@ class TensorFactory:
         """Only the sizes are taken, as in `zeros_like`."""
         return self.ones(_sizes(tensor), dynamism=dynamism)
 
-    def _repeated(self, sizes: Dims, value: float) -> Any:
+    def _repeated(self, sizes: Dims, value: float) -> Array:
         count = int(TensorDescriptor(self.dtype, sizes).numel)
         return creation.tensor(value, self.dtype).numpy().repeat(count)
 
@@ -131,3 +132,50 @@ def _sizes(tensor: Tensor) -> Dims:
     if not isinstance(tensor, Tensor):
         raise ArgumentError(f"'tensor' must be a Tensor, found {type(tensor).__name__}.")
     return tensor.shape
+
+
+@dataclass(frozen=True, init=False)
+class TensorDescriptorParams:
+    """What `TensorDescriptor` takes, not yet checked: a test table may hold bad cases too.
+
+    It prints on one line, so `ids=str` names each case. Empty strides mean that none are given.
+    """
+
+    dtype: DType
+    lens: Shape
+    layout: str | None
+    strides: Shape
+
+    def __init__(
+        self,
+        dtype: object,
+        lens: Sequence[Dim | str],
+        *,
+        layout: str | None = None,
+        strides: Sequence[Dim | str] | None = None,
+    ) -> None:
+        vars(self).update(
+            dtype=dtypes.as_dtype(dtype),
+            lens=as_shape(lens, "lens"),
+            layout=layout,
+            strides=() if strides is None else as_shape(strides, "strides"),
+        )
+
+    @property
+    def ndim(self) -> int:
+        """How many lengths there are."""
+        return len(self.lens)
+
+    def descriptor(self) -> TensorDescriptor:
+        """Build it. This is where bad lengths, strides or layouts are refused."""
+        strides = self.strides or None
+        return TensorDescriptor(self.dtype, self.lens, layout=self.layout, strides=strides)
+
+    def __str__(self) -> str:
+        lens, strides = (",".join(map(str, dims)) for dims in (self.lens, self.strides))
+        return f"{self.dtype}, {self.layout or 'none'}, {{{lens}}}, {{{strides}}}"
+
+    def __repr__(self) -> str:
+        layout = f", layout={self.layout!r}" if self.layout else ""
+        strides = f", strides={self.strides}" if self.strides else ""
+        return f"TensorDescriptorParams({self.dtype.name!r}, {self.lens}{layout}{strides})"

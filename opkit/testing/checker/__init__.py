@@ -1,4 +1,5 @@
-"""How `check_op` works. Start at `check.py`; `overload_check.py` picks the kernels to run.
+"""How `check_op` works. Start with `check_op.py` and `runner.py`.
 
-`stages.py` has the checks of the plainest kernel in their order, and `comparing.py` the others'.
+It is property-based testing: `generate.py` makes cases, `checks/` holds the properties, and
+`suites.py` pairs the two. `shrink.py` makes a failing case small, and `report.py` tells the user.
 """

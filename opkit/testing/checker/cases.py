@@ -1,4 +1,4 @@
-"""A call as plain data: NumPy arrays where the tensors go, and for each a way to lie in memory."""
+"""A test case: a call's arguments with NumPy arrays for tensors, and a memory layout for each."""
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
@@ -10,13 +10,14 @@ import numpy as np
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import as_device
+from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array, DType
 from opkit.core.layouts import dense_strides
 from opkit.core.storage import allocate
 from opkit.core.tensor import Tensor, strided_array
 
-PLAIN = "contiguous"
-ROOM = 4  # spare elements round a tensor that is not plain
+CONTIGUOUS = "contiguous"
+ROOM = 4  # spare elements round a tensor that is not contiguous
 OFFSETS = {"offset": ROOM, "unaligned": 1}  # the second spoils a load of several elements at once
 # What the spare elements hold. They differ, so that a copy that runs on too far shows.
 BETWEEN_INPUTS, ROUND_OUTPUTS = 77, 99
@@ -24,7 +25,7 @@ BETWEEN_INPUTS, ROUND_OUTPUTS = 77, 99
 
 @dataclass(frozen=True, eq=False)
 class Case:
-    """Arguments by name, and the layouts of those that are not plain."""
+    """Arguments by name, and the layouts of those that are not contiguous."""
 
     args: Mapping[str, Any]
     layouts: Mapping[str, str] = field(default_factory=dict)
@@ -33,30 +34,30 @@ class Case:
         """Each tensor's values, with the name of its argument."""
         return [(name, array) for name, value in self.args.items() for array in arrays_in(value)]
 
-    def changed(self, change: Callable[[str, Array], Any]) -> "Case":
+    def changed(self, change: Callable[[str, Array], object]) -> "Case":
         """The same call with `change(name, array)` in place of each array."""
 
-        def one(name: str) -> Any:
+        def one(name: str) -> object:
             return on_arrays(lambda array: np.asarray(change(name, array)), self.args[name])
 
         return Case({name: one(name) for name in self.args}, self.layouts)
 
-    def on_all(self, function: Callable[..., Any], *extra: Any) -> "Case":
+    def on_all(self, function: Callable[..., object], *extra: object) -> "Case":
         """The same call with `function(array, *extra)` in place of each array."""
         return self.changed(lambda _, array: function(array, *extra))
 
-    def on_floats(self, function: Callable[..., Any], *extra: Any) -> "Case":
+    def on_floats(self, function: Callable[..., object], *extra: object) -> "Case":
         """Likewise, for the floating arrays alone."""
         return self.changed(lambda _, a: function(a, *extra) if is_float(a) else a)
 
-    def given(self, name: str, value: Any) -> "Case":
+    def given(self, name: str, value: object) -> "Case":
         return Case({**self.args, name: value}, self.layouts)
 
     def laid_out(self, layouts: Mapping[str, str]) -> "Case":
         return Case(self.args, layouts)
 
     def lengths(self) -> list[int]:
-        """The different lengths of its axes, the last axes' first. Equal ones may be tied."""
+        """The different lengths of its axes, the last axes' first. Equal ones vary together."""
         return list(dict.fromkeys(n for _, array in self.arrays() for n in array.shape[::-1]))
 
     def dtypes(self) -> frozenset[DType]:
@@ -64,11 +65,11 @@ class Case:
 
     @property
     def size(self) -> int:
-        """Of its largest tensor."""
+        """The number of elements in its largest tensor."""
         return max((array.size for _, array in self.arrays()), default=0)
 
 
-def arrays_in(value: Any) -> Iterator[Array]:
+def arrays_in(value: object) -> Iterator[Array]:
     if isinstance(value, np.ndarray):
         yield value
     elif isinstance(value, list | dict):
@@ -76,7 +77,7 @@ def arrays_in(value: Any) -> Iterator[Array]:
             yield from arrays_in(item)
 
 
-def on_arrays(function: Callable[[Any], Any], value: Any, kind: type = np.ndarray) -> Any:
+def on_arrays(function: Callable[[Any], object], value: object, kind: type = np.ndarray) -> Any:
     """`value` with `function` applied to each array, inside lists and dicts too."""
     if isinstance(value, list):
         return [on_arrays(function, item, kind) for item in value]
@@ -89,7 +90,7 @@ def is_float(array: Array) -> bool:
     return array.dtype in dtypes.FLOATS
 
 
-class Placed(NamedTuple):
+class StridedData(NamedTuple):
     """Values in flat memory, and how to find them there."""
 
     memory: Array
@@ -110,25 +111,25 @@ class Placed(NamedTuple):
         return slots.astype(bool)
 
 
-def placed(values: Array, layout: str, filler: int) -> Placed:
+def lay_out(values: Array, layout: str, filler: int) -> StridedData:
     """Lay values out. Each layout is awkward in one way, so that a failure has one cause."""
-    if layout == PLAIN:
-        return Placed(values.ravel(), _descriptor(values.dtype, values.shape, None), 0)
+    if layout == CONTIGUOUS:
+        return StridedData(values.ravel(), _descriptor(values.dtype, values.shape, None), 0)
     descriptor = _descriptor(values.dtype, values.shape, tuple(_strides(values, layout)))
     offset = OFFSETS.get(layout, -int(descriptor.lowest_offset))
     size = int(descriptor.element_space)
     size += ROOM if layout == "padded" or layout in OFFSETS else 0
     memory = np.full(size, filler).astype(values.dtype)
     strided_array(memory, descriptor, offset)[...] = values
-    return Placed(memory, descriptor, offset)
+    return StridedData(memory, descriptor, offset)
 
 
 @functools.lru_cache(maxsize=256)
-def _descriptor(dtype: DType, shape: tuple[int, ...], strides: Any) -> TensorDescriptor:
+def _descriptor(dtype: DType, shape: tuple[int, ...], strides: Shape | None) -> TensorDescriptor:
     return TensorDescriptor(dtype, shape, strides=strides)
 
 
-def _strides(values: Array, layout: str) -> list[Any]:
+def _strides(values: Array, layout: str) -> list[Dim]:
     axes = list(range(values.ndim))
     orders = {"transposed": axes[::-1], "channels-last": [*axes[:1], *axes[2:], *axes[1:2]]}
     strides = list(dense_strides(values.shape, orders.get(layout, axes)))

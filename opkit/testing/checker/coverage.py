@@ -1,7 +1,8 @@
-"""Which kernels an operator has, and which of them a call really ran.
+"""Coverage: which kernels an operator has, and which of them a call really ran.
 
 This is the only part of the checker that knows how kernels are defined and launched. An operator's
-kernels show in a trace. A `Kernel` that plain Python code launches is watched at its launch.
+kernels show in a trace. A `Kernel` that Python code launches is seen at its launch, and is also
+looked for among the names that the code uses, so that one which never runs can be reported.
 """
 
 import functools
@@ -29,11 +30,11 @@ from opkit.kernels.patterns.definition import ByName, Definition, Plan, definiti
 from opkit.kernels.patterns.general import General
 
 _NOT_THE_USERS = ("opkit", "numpy", "torch")
-_DEEPEST = 6  # references that are followed from a kernel's function
+_DEEPEST = 6  # the longest chain of references that is followed from a kernel's function
 _watching = new_lock()
 
 
-class Kernel(NamedTuple):
+class KernelInfo(NamedTuple):
     """One of an operator's kernels, or a function in C++ or CUDA source that its code launches."""
 
     kind: str  # "portable", "optimized", "C++", or a backend's dispatch key
@@ -57,18 +58,18 @@ class Kernel(NamedTuple):
         return f"the {self.kind} kernel" + ("" if alone else f" of {self.owner}")
 
 
-def kernels_of(function: Callable[..., object], built_in_too: bool = True) -> list[Kernel]:
-    """Those that can be told without a call."""
+def kernels_of(function: Callable[..., object], built_in_too: bool = True) -> list[KernelInfo]:
+    """The kernels that can be found without making a call."""
     found = []
     if isinstance(function, Operator):
         for entry in _entries(function, built_in_too):
-            found += [Kernel(kind, _owner(function, entry)) for kind in _kinds(function, entry)]
+            found += [KernelInfo(kind, _owner(function, entry)) for kind in _kinds(function, entry)]
     named = _reachable(_functions(function), containers=False)
     return found + [_native(each) for each in named if isinstance(each, cpu.Kernel | cuda.Kernel)]
 
 
 def may_launch_cuda(function: Callable[..., object]) -> bool:
-    """Whether its code has a CUDA `Kernel` at hand, or the means to make one."""
+    """Whether its code refers to a CUDA `Kernel`, or to the class."""
     found = _reachable(_functions(function), containers=True)
     return any(each is cuda.Kernel or isinstance(each, cuda.Kernel) for each in found)
 
@@ -110,10 +111,10 @@ def _kinds(op: Operator, entry: Entry) -> list[str]:
     return ["CUDA"] if entry.key == "CUDA" and definition.has_cuda else []
 
 
-def _native(kernel: cpu.Kernel | cuda.Kernel) -> Kernel:
+def _native(kernel: cpu.Kernel | cuda.Kernel) -> KernelInfo:
     """The instances of a template count as one."""
     kind = "CUDA" if isinstance(kernel, cuda.Kernel) else "C++"
-    return Kernel(kind, kernel.name.partition("<")[0].strip(), kernel.source)
+    return KernelInfo(kind, kernel.name.partition("<")[0].strip(), kernel.source)
 
 
 def _functions(function: Callable[..., object]) -> list[object]:
@@ -145,7 +146,7 @@ def _reachable(roots: list[object], containers: bool) -> list[object]:
 def _references(
     value: object, names: tuple[str, ...], containers: bool
 ) -> list[tuple[object, tuple[str, ...]]]:
-    """Each comes with the `names` in the code that led to it, which tell the attributes in use."""
+    """What `value` refers to. `names` are those in the code that led here: its attributes."""
     found: list[object]
     if isinstance(value, FunctionType):
         found = [*(value.__defaults__ or ()), *(value.__kwdefaults__ or {}).values()]
@@ -179,7 +180,7 @@ def _is_set(cell: CellType) -> bool:
     return True
 
 
-class Watcher:
+class Coverage:
     """Learns from the calls of one operator which kernels it has, and which each call runs.
 
     The kernels of the user's operators that it calls count as its own. opkit's do not.
@@ -192,9 +193,9 @@ class Watcher:
         self._called: dict[str, Operator | None] = {}
 
     @contextmanager
-    def watch(self) -> Iterator[set[Kernel]]:
-        """The set is filled when the block ends."""
-        ran: set[Kernel] = set()
+    def watch(self) -> Iterator[set[KernelInfo]]:
+        """Gives a set that holds, after the block, the kernels that ran in it."""
+        ran: set[KernelInfo] = set()
 
         def on_cuda(kernel: cuda.Kernel) -> None:
             if kernel not in built_in_cuda_kernels.values():
@@ -209,7 +210,7 @@ class Watcher:
         self.kernels |= dict.fromkeys(sorted(ran))
         ran.update(kernel for call in calls if (kernel := self._kernel(call)) in self.kernels)
 
-    def _kernel(self, call: Call) -> Kernel | None:
+    def _kernel(self, call: Call) -> KernelInfo | None:
         if call.op not in self._called:
             op = self._called[call.op] = find_op(call.op)
             if op and not _is_built_in(op):
@@ -220,11 +221,13 @@ class Watcher:
         if op is None or key not in BACKEND_KEYS or call.entry.source == "fallback":
             return None
         is_derived = isinstance(_definition(op, call.entry), Computation)
-        return Kernel((call.library or "portable") if is_derived else key, _owner(op, call.entry))
+        return KernelInfo(
+            (call.library or "portable") if is_derived else key, _owner(op, call.entry)
+        )
 
 
 class _Launched(threading.local):
-    kernels: set[Kernel] | None = None
+    kernels: set[KernelInfo] | None = None
 
 
 _launched = _Launched()
@@ -232,7 +235,7 @@ _launched = _Launched()
 
 @contextmanager
 def cpu_launches_watched() -> Iterator[None]:
-    """Inside the block, a `Watcher` also sees the launches of `cpu.Kernel`s, which have no hook."""
+    """Inside the block, `Coverage` also sees launches of a `cpu.Kernel`, which has no hook."""
     launch = FittedLaunch.__call__
 
     def on_cpu(fitted: FittedLaunch, *tensors: Tensor) -> None:

@@ -2,11 +2,13 @@
 
 import textwrap
 from dataclasses import dataclass
-from typing import Any
 
-from opkit.core.errors import ErrorCode, OpkitError
+from opkit.backends.cpu.toolchain import find_zig
+from opkit.core.errors import ArgumentError, ErrorCode, InvalidValueError, OpkitError
+from opkit.testing.checker.runner import OverloadCheck
 
 _LONGEST_SHOWN = 4000  # characters of code in a message
+_PLAIN_KERNELS = ("the portable kernel", "the CPU kernel")  # not listed under `checked`
 
 
 class CheckError(OpkitError, AssertionError):
@@ -24,7 +26,7 @@ class CheckError(OpkitError, AssertionError):
         self.detail = detail
         self.reproduction = reproduction
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> tuple[object, ...]:
         return CheckError, (self.name, self.cause, self.detail, self.reproduction)
 
 
@@ -58,3 +60,59 @@ class CheckReport:
             return "no fault found"
         missed = "; ".join(f"{name} ({self.unchecked[name]})" for name in self.not_run)
         return f"NOT RUN: {missed}; no fault found in {', '.join(self.ran) or 'the calls that ran'}"
+
+
+def make_report(checks: list[OverloadCheck], has_reference: bool) -> CheckReport:
+    """Sum up a run that found no fault. It is an error if nothing could be checked."""
+    done = [
+        harness
+        for check in checks
+        if check.baseline
+        for harness in check.harnesses
+        if harness.accepted_dtypes or harness is check.baseline
+    ]
+    idle = [check.harnesses[0] for check in checks if not check.baseline]
+    harnesses = [*done, *idle]
+    if not done or (any(t.from_example for t in idle) and not any(t.from_example for t in done)):
+        harness = next((each for each in idle if each.from_example), idle[0])
+        name = harness.info.name
+        tried = "refuses the example" if harness.from_example else "takes none of the made-up calls"
+        raise InvalidValueError(
+            f"check_op: nothing was checked, since {name} {tried}:\n{harness.unchecked[name]}\n"
+            "It needs an example of a valid call: check_op(op, examples=[(a, b)])."
+        )
+    checked = {topic: None for harness in done for topic in harness.checked}
+    unchecked = {
+        t: why for harness in harnesses for t, why in harness.unchecked.items() if t not in checked
+    }
+    if any(check.has_cpp for check in checks) and not find_zig():
+        unchecked["the addresses that C++ uses"] = "that needs the ziglang package"
+    if not has_reference:
+        unchecked["the formula itself"] = "there is no reference"
+    elif not any(harness.reference for harness in done):
+        raise ArgumentError(
+            f"check_op: the reference takes the arguments of {done[0].info.name} neither as "
+            f"NumPy arrays nor as tensors:\n{unchecked['the reference']}\nWrap it in a lambda."
+        )
+    elif "the reference" not in checked:
+        unchecked.setdefault("the reference", "its results are of another number or kind")
+    names = tuple(dict.fromkeys(harness.info.name for harness in done))
+    ran, not_run = _kernels(checks)
+    checked |= dict.fromkeys(name for name in ran if name not in _PLAIN_KERNELS)
+    calls = sum(harness.calls for harness in harnesses)
+    return CheckReport(names, calls, tuple(checked), not_run | unchecked, ran, tuple(not_run))
+
+
+def _kernels(checks: list[OverloadCheck]) -> tuple[tuple[str, ...], dict[str, str]]:
+    """The names of the kernels that ran, and of the others, each with the reason."""
+    ran = {kernel for check in checks for harness in check.harnesses for kernel in harness.ran}
+    kernels = {kernel: check for check in checks for kernel in check.coverage.kernels}
+    alone = len({kernel.owner for kernel in kernels if not kernel.source}) == 1
+    alone &= all(k.source or k.owner.partition(".")[0] in checks[0].info.name for k in kernels)
+    not_run = {k.named(alone): check.why_not_run(k) for k, check in kernels.items() if k not in ran}
+    for check in checks:  # of an overload with a catch-all kernel, all that shows is the calls
+        if not check.coverage.kernels and not any(
+            other.baseline for other in checks if other.info is check.info
+        ):
+            not_run[check.info.name] = check.harnesses[0].unchecked[check.info.name]
+    return tuple(kernel.named(alone) for kernel in kernels if kernel in ran), not_run

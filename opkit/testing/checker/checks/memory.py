@@ -1,35 +1,35 @@
-"""What a call may do to memory is in its schema. These checks hold it to that."""
+"""Checks that a call reads, writes and aliases memory only as its schema declares."""
 
 import numpy as np
 
 from opkit.core.dtypes import Array
 from opkit.dispatch.schema import Type
-from opkit.testing.checker import running
+from opkit.testing.checker import execute
 from opkit.testing.checker.cases import Case, is_float
-from opkit.testing.checker.running import Operand, Outcome, Result
-from opkit.testing.checker.scripts import inside, numbers
-from opkit.testing.checker.trial import Finding, Trial
+from opkit.testing.checker.execute import Operand, Outcome, Result
+from opkit.testing.checker.harness import Finding, Harness
+from opkit.testing.checker.reproduce import inside, numbers
 
 PAST_OUT = "write past out"
 TAIL = "tail skipped"
 TAIL_ADVICE = "A loop over whole vectors needs a second loop for the elements that are left over."
 
 
-def check_memory(trial: Trial, case: Case) -> None:
-    """Inputs stay as they were, nothing is written outside `out`, and results are new."""
-    outcome = trial.run(case)
-    if outcome.error and trial.subject.written and not case.layouts:
+def check_memory(harness: Harness, case: Case) -> None:
+    """Inputs are unchanged, nothing is written outside `out`, and results are new."""
+    outcome = harness.run(case)
+    if outcome.error and harness.info.written and not case.layouts:
         # A kernel that runs past the end may have stopped only because the storage did.
-        names = [*case.args, *trial.subject.outs]
-        outcome = trial.run(case.laid_out(dict.fromkeys(names, "padded")))
+        names = [*case.args, *harness.info.outs]
+        outcome = harness.run(case.laid_out(dict.fromkeys(names, "padded")))
     for operand in outcome.operands:
-        if operand.path[0] in trial.subject.written:
-            _check_spare(trial, outcome, operand)
+        if operand.path[0] in harness.info.written:
+            _check_spare(harness, outcome, operand)
         else:
-            _check_unchanged(trial, outcome, operand)
-    script = trial.script(outcome)
+            _check_unchanged(harness, outcome, operand)
+    script = harness.script(outcome)
     if outcome.overrun:
-        block = f"guarded_memory(device={trial.options.device!r})"
+        block = f"guarded_memory(device={harness.options.device!r})"
         raise Finding(
             PAST_OUT,
             f"During the call, {outcome.overrun}",
@@ -38,7 +38,7 @@ def check_memory(trial: Trial, case: Case) -> None:
         )
     for result in outcome.results:
         if not result.path[0]:
-            _check_aliases(trial, outcome, result)
+            _check_aliases(harness, outcome, result)
 
 
 def _changed(operand: Operand) -> Array:
@@ -48,12 +48,12 @@ def _changed(operand: Operand) -> Array:
     return np.asarray((now != memory.view(np.uint8)).reshape(-1, memory.itemsize).any(axis=1))
 
 
-def _check_unchanged(trial: Trial, outcome: Outcome, operand: Operand) -> None:
+def _check_unchanged(harness: Harness, outcome: Outcome, operand: Operand) -> None:
     tensor, before = operand.tensor, operand.before
     same_view = tensor.descriptor is before.descriptor and tensor.offset == before.offset
     if same_view and tensor.storage.numpy().tobytes() == before.memory.tobytes():
         return
-    script = trial.script(outcome)
+    script = harness.script(outcome)
     name = script.at(operand.path)
     state = f"({name}.descriptor, {name}.offset, {name}.storage.numpy().tobytes())"
     change = f"its shape and strides are now {tensor.shape} and {tensor.strides}"
@@ -69,12 +69,12 @@ def _check_unchanged(trial: Trial, outcome: Outcome, operand: Operand) -> None:
     )
 
 
-def _check_spare(trial: Trial, outcome: Outcome, operand: Operand) -> None:
+def _check_spare(harness: Harness, outcome: Outcome, operand: Operand) -> None:
     before = operand.before
     if before.descriptor.numel == len(before.memory):
         return
     if (hit := _changed(operand) & before.spare()).any():
-        script, slot = trial.script(outcome), int(hit.argmax())
+        script, slot = harness.script(outcome), int(hit.argmax())
         name = script.at(operand.path)
         held = f"{name}.storage.numpy({name}.dtype)[{slot}] == {numbers(before.memory[slot, ...])}"
         raise Finding(
@@ -86,21 +86,21 @@ def _check_spare(trial: Trial, outcome: Outcome, operand: Operand) -> None:
         )
 
 
-def _check_aliases(trial: Trial, outcome: Outcome, result: Result) -> None:
-    returns = trial.subject.schema.returns
+def _check_aliases(harness: Harness, outcome: Outcome, result: Result) -> None:
+    returns = harness.info.schema.returns
     declared = _sets(returns[result.path[1] if len(returns) > 1 else 0].type) if returns else set()
     for operand in outcome.operands:
-        marks, storage = _sets(trial.subject.types[operand.path[0]]), operand.tensor.storage
+        marks, storage = _sets(harness.info.types[operand.path[0]]), operand.tensor.storage
         if declared & marks or (marks and (not returns or "*" in declared)):
             continue
         if result.tensor is None or not result.values.size:
             continue
         if result.tensor.storage.may_overlap(storage):
-            raise _aliased(trial, outcome, result, operand)
+            raise _aliased(harness, outcome, result, operand)
 
 
-def _aliased(trial: Trial, outcome: Outcome, result: Result, operand: Operand) -> Finding:
-    script = trial.script(outcome)
+def _aliased(harness: Harness, outcome: Outcome, result: Result, operand: Operand) -> Finding:
+    script = harness.script(outcome)
     found, name = script.at(result.path), script.at(operand.path)
     return Finding(
         "undeclared alias",
@@ -116,41 +116,41 @@ def _sets(type_: Type) -> set[str]:
     return own.union(*map(_sets, type_.items))
 
 
-def check_written(trial: Trial, case: Case) -> None:
+def check_written(harness: Harness, case: Case) -> None:
     """A result that changes with what its memory held before has not been written."""
-    outcome = trial.run(case)
-    if outcome.error or trial.returns_new_memory:
+    outcome = harness.run(case)
+    if outcome.error or harness.returns_new_memory:
         return
-    for result, other in zip(outcome.results, trial.rerun(case, 0).arrays, strict=False):
+    for result, other in zip(outcome.results, harness.rerun(case, 0).arrays, strict=False):
         if result.values.shape != other.shape or result.values.tobytes() == other.tobytes():
             continue
         stale = np.asarray((result.values != other) & (other == other))
-        if trial.is_random:  # its values change anyway, but not from one fill to just the other
+        if harness.is_random:  # its values change anyway, but not from one fill to just the other
             stale &= (other == 0) & np.isin(result.values, _fills(other)) & (other.itemsize > 2)
-        if stale.any() and (trial.is_random or not trial.varies(case, exactly=True)):
-            raise _unwritten(trial, outcome, result, stale)
+        if stale.any() and (harness.is_random or not harness.varies(case, exactly=True)):
+            raise _unwritten(harness, outcome, result, stale)
 
 
 def _fills(like: Array) -> Array:
     """What an element of a new tensor, and of a floating `out`, holds before a call."""
-    new = np.full(like.itemsize, running.FILL, np.uint8).view(like.dtype)[0]
-    return np.array([new, running.FILL] if is_float(like) else [new])
+    new = np.full(like.itemsize, execute.FILL, np.uint8).view(like.dtype)[0]
+    return np.array([new, execute.FILL] if is_float(like) else [new])
 
 
-def _unwritten(trial: Trial, outcome: Outcome, result: Result, stale: Array) -> Finding:
-    script, device = trial.script(outcome), trial.options.device
+def _unwritten(harness: Harness, outcome: Outcome, result: Result, stale: Array) -> Finding:
+    script, device = harness.script(outcome), harness.options.device
     name, first = script.at(result.path), np.argwhere(stale)[0].tolist()
     is_tail = not stale.flat[0] and stale.flat[-1]
 
     def lines() -> list[str]:
-        outs = [script.at(o.path) for o in outcome.operands if o.path[0] in trial.subject.outs]
+        outs = [script.at(o.path) for o in outcome.operands if o.path[0] in harness.info.outs]
         body = [*script.setup(), *(f"{out}.fill_(fill)" for out in outs)]
         body += [f"result = {script.call()}", f"return {name}"]
         return [
             "def call(fill):",
             f"    with guarded_memory(fill{'' if device == 'cpu' else f', {device!r}'}):",
             *(f"        {line}" for line in body),
-            f"assert_equal(call({running.FILL}), call(0))",
+            f"assert_equal(call({execute.FILL}), call(0))",
         ]
 
     return Finding(

@@ -1,9 +1,9 @@
-"""What all checks of one overload, on one device and library, share: runs and tolerances."""
+"""The harness that every check uses: it runs cases, compares results and words the failures."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -14,20 +14,18 @@ from opkit.core.dtypes import Array, DType
 from opkit.core.errors import OpkitError, UnsupportedError
 from opkit.core.locks import cached_property
 from opkit.kernels.libraries import kernel_library
-from opkit.testing.checker import running
+from opkit.testing.checker import execute
 from opkit.testing.checker.cases import Case, is_float
-from opkit.testing.checker.coverage import Kernel, Watcher
-from opkit.testing.checker.running import Outcome, Result
-from opkit.testing.checker.scripts import Script, tensor_code
-from opkit.testing.checker.subjects import Subject
-
-if TYPE_CHECKING:
-    from opkit.testing.checker.references import Reference
+from opkit.testing.checker.coverage import Coverage, KernelInfo
+from opkit.testing.checker.execute import Outcome, Result
+from opkit.testing.checker.op_info import OpInfo
+from opkit.testing.checker.reference import Reference
+from opkit.testing.checker.reproduce import Script, tensor_code
 
 # Wider than assert_close's: two right kernels may sum in different orders.
 _RTOL = {dtypes.bfloat16: 4e-2, dtypes.float16: 5e-3, dtypes.float32: 1e-4, dtypes.float64: 1e-7}
 _FLOAT32_STEP, _SMALLEST = 2.0**-23, {dtypes.float16: 2.0**-23}
-_MANY = 256  # results, which are not all positive by chance
+_MANY = 256  # so many results are not all positive by chance
 
 
 class Options(NamedTuple):
@@ -39,7 +37,7 @@ class Options(NamedTuple):
 
 
 class Finding(Exception):
-    """A fault. `lines` writes the code that shows it, which is worth doing only for the last."""
+    """A failed check. `lines` writes the reproduction, which only the shrunk case needs."""
 
     def __init__(
         self, cause: str, detail: str, script: Script, lines: Callable[[], list[str]]
@@ -56,11 +54,11 @@ class Finding(Exception):
         return self.detail + (f"\nIn this call, {shapes}." if case.size > 32 else "")
 
 
-class Fault(Exception):
-    """A kernel failed in a way that excuses no call. It ends whichever check made the call."""
+class FatalError(Exception):
+    """An error that is a fault on any call, such as a race. It ends the check that met it."""
 
-    def __init__(self, trial: "Trial", case: Case, outcome: Outcome, error: OpkitError) -> None:
-        self.trial = trial
+    def __init__(self, harness: "Harness", case: Case, outcome: Outcome, error: OpkitError) -> None:
+        self.harness = harness
         self.case = case
         self.outcome = outcome
         self.error = error
@@ -76,21 +74,25 @@ class Mismatch(NamedTuple):
 
 
 @dataclass
-class Trial:
-    subject: Subject
+class Harness:
+    """Runs one overload on one device and library, and remembers what was learned of it."""
+
+    info: OpInfo
     options: Options
-    watcher: Watcher
+    coverage: Coverage
     library: str = "portable"
-    baseline: "Trial | None" = None  # of the kernel that this one must agree with
-    reference: "Reference | None" = None
+    baseline: "Harness | None" = None  # of the kernel that this one must agree with
+    reference: Reference | None = None
     from_example: bool = False
     data: frozenset[str] = frozenset()  # the tensors to compute with, as against indices and masks
     is_elementwise: bool = False
     is_random: bool = False
     returns_new_memory: bool = False  # as `empty` does
-    ran: set[Kernel] = field(default_factory=set)  # in calls that had elements and were accepted
-    typed: set[frozenset[DType]] = field(default_factory=set)  # the dtypes of those calls
-    refusal: Exception | None = None  # the first, of a call that the baseline takes
+    ran: set[KernelInfo] = field(
+        default_factory=set
+    )  # in calls that had elements and were accepted
+    accepted_dtypes: set[frozenset[DType]] = field(default_factory=set)  # of those calls
+    refusal: Exception | None = None  # its first error on a call that the baseline accepts
     has_native_backward: bool = False
     calls: int = 0
     checked: dict[str, None] = field(default_factory=dict)
@@ -107,22 +109,22 @@ class Trial:
         """What its kernel is called."""
         if (key := as_device(self.options.device).key) != "CPU":
             return key
-        is_derived = any(kernel.kind == "portable" for kernel in self.watcher.kernels)
+        is_derived = any(kernel.kind == "portable" for kernel in self.coverage.kernels)
         return self.library if is_derived else key
 
     @property
-    def targets(self) -> list[Kernel]:
+    def targets(self) -> list[KernelInfo]:
         """The compiled kernels that its device and library can run."""
         key = as_device(self.options.device).key
         kinds = ("C++", "optimized") if self.library == "optimized" else ("C++",)
         wanted = kinds if key == "CPU" else (key,)
-        native = (kernel for kernel in self.watcher.kernels if kernel.is_native)
+        native = (kernel for kernel in self.coverage.kernels if kernel.is_native)
         return [kernel for kernel in native if kernel.kind in wanted or kernel in self.ran]
 
-    def beside(self, device: str, library: str) -> "Trial":
-        """A trial of another kernel, with this one as its baseline."""
+    def for_kernel(self, device: str, library: str) -> "Harness":
+        """A harness of another kernel, with this one as its baseline."""
         options = self.options._replace(device=device)
-        other = Trial(self.subject, options, self.watcher, library, self, self.reference)
+        other = Harness(self.info, options, self.coverage, library, self, self.reference)
         other.from_example, other.data = self.from_example, self.data
         other.is_elementwise, other.is_random = self.is_elementwise, self.is_random
         other.returns_new_memory = self.returns_new_memory
@@ -134,31 +136,31 @@ class Trial:
             outcome = self._outcomes[case] = self.rerun(case)
         return outcome
 
-    def rerun(self, case: Case, fill: int = running.FILL) -> Outcome:
+    def rerun(self, case: Case, fill: int = execute.FILL) -> Outcome:
         self.calls += 1
         whole = Case(case.args, case.layouts)  # or the outcome would keep its own key alive
-        if self.subject.outs and (functional := self.functional(case)):
+        if self.info.outs and (functional := self.functional(case)):
             if (outs := self._outs(functional)) is None:
-                why = f"its functional overload raises {running.described(functional.error)}"
+                why = f"its functional overload raises {execute.described(functional.error)}"
                 return Outcome(whole, error=UnsupportedError(why))
             whole = Case({**case.args, **outs}, case.layouts)
         with self.watched() as kernels:
-            outcome = running.run(self.subject, whole, self.options.device, fill)
-        if error := running.fault_in(outcome.error):
-            raise Fault(self, case, outcome, error)
+            outcome = execute.run(self.info, whole, self.options.device, fill)
+        if error := execute.fault_in(outcome.error):
+            raise FatalError(self, case, outcome, error)
         if outcome.error is None and 0 not in whole.lengths():
             outcome.kernels = kernels
             self.ran |= kernels
-            self.typed.add(case.dtypes())
+            self.accepted_dtypes.add(case.dtypes())
         return outcome
 
     @contextmanager
-    def watched(self) -> Iterator[set[Kernel]]:
-        """Inside the block, calls use this trial's library. It gives the kernels that they run."""
-        # Tracing is slow, and opkit's own NumPy kernels, once seen, hide nothing more.
+    def watched(self) -> Iterator[set[KernelInfo]]:
+        """Calls in the block use this harness's library. Gives the kernels that they run."""
+        # Tracing is slow, and a built-in NumPy kernel need be seen only once.
         is_plain = self.library == "portable" and self.options.device == "cpu"
-        is_known = is_plain and self.watcher.is_built_in and bool(self.typed)
-        watch = nullcontext(set[Kernel]()) if is_known else self.watcher.watch()
+        is_known = is_plain and self.coverage.is_built_in and bool(self.accepted_dtypes)
+        watch = nullcontext(set[KernelInfo]()) if is_known else self.coverage.watch()
         with kernel_library(self.library), watch as kernels:
             yield kernels
 
@@ -166,8 +168,7 @@ class Trial:
         return self.run(case).error is None
 
     def is_valid(self, case: Case) -> bool:
-        """Whether the baseline takes the call, in this dtype or another. Its checks speak for all
-        kernels, but each may have dtypes of its own."""
+        """Whether the baseline accepts the call in some dtype; kernels' dtypes may differ."""
         if self.baseline is None or self.baseline.accepts(case):
             return True
         cast = (case.on_floats(dtypes.cast, dtype) for dtype in (dtypes.float32, dtypes.float64))
@@ -177,28 +178,34 @@ class Trial:
         """Whether the call gets as far as a compiled kernel."""
         return any(kernel.is_native for kernel in self.run(case).kernels)
 
+    def reaches(self, start: Case, case: Case) -> bool:
+        """Whether `case` is accepted, and does not fall back to a plainer kernel than `start`."""
+        if not (self.is_valid(case) and self.accepts(case)):
+            return False
+        return self.is_native(case) or not self.is_native(start)
+
     def functional(self, case: Case) -> Outcome | None:
         """What the functional overload makes of the same inputs, laid out plainly."""
-        if (other := self.subject.functional) is None:
+        if (other := self.info.functional) is None:
             return None
         if self._last_functional is None or self._last_functional[0] is not case.args:
             args = {a.name: case.args.get(a.name, a.default) for a in other.schema.arguments}
             if self.baseline and (known := self.baseline.functional(case)) and not known.error:
                 return known
-            self._last_functional = case.args, self._functional_trial.rerun(Case(args))
+            self._last_functional = case.args, self._functional_harness.rerun(Case(args))
         return self._last_functional[1]
 
     @cached_property
-    def _functional_trial(self) -> "Trial":
-        """What the functional overload runs says nothing about this one's kernels."""
-        other = self.subject.functional or self.subject
-        return Trial(other, self.options, Watcher(other.function), self.library)
+    def _functional_harness(self) -> "Harness":
+        """It has its own coverage, since the functional overload may run other kernels."""
+        other = self.info.functional or self.info
+        return Harness(other, self.options, Coverage(other.function), self.library)
 
-    def _outs(self, functional: Outcome) -> dict[str, Any] | None:
-        """Tensors like the functional overload's results, or None if there is no telling."""
-        names, returned = self.subject.outs, functional.returned
+    def _outs(self, functional: Outcome) -> Mapping[str, Array | list[Array]] | None:
+        """Tensors like the functional overload's results, or None if it gives none."""
+        names, returned = self.info.outs, functional.returned
         if functional.error:  # it may be written over this overload, and share its crash
-            if not self.is_elementwise or running.manner(functional.error) == "refusal":
+            if not self.is_elementwise or execute.error_kind(functional.error) == "refusal":
                 return None
             return dict.fromkeys(names, max((a for _, a in functional.case.arrays()), key=np.ndim))
         values = {r.path[1:]: r.values for r in functional.results if not r.path[0]}
@@ -208,7 +215,7 @@ class Trial:
         return {name: values.get((place,), unused) for place, name in enumerate(names)}
 
     def varies(self, case: Case, exactly: bool = False) -> bool:
-        """Whether the same call gives other values another time. Atomic sums do only `exactly`."""
+        """Whether repeating the call changes its results: beyond the tolerance, or `exactly`."""
         first = self.run(case).arrays
         return any(
             [a.tobytes() for a in first] != [a.tobytes() for a in again.arrays]
@@ -217,10 +224,10 @@ class Trial:
         )
 
     def script(self, outcome: Outcome) -> Script:
-        return Script(self.subject, outcome.case, self.options.device, self.library)
+        return Script(self.info, outcome.case, self.options.device, self.library)
 
     def tolerances(self, case: Case, expected: Array) -> tuple[float, float]:
-        """Those of the coarsest dtype in the call. Longer sums and larger values round more."""
+        """`rtol` and `atol` for the call's coarsest dtype, widened for long sums."""
         if not is_float(expected):
             return 0, 0
         arrays = [expected, *(array for _, array in case.arrays())]
@@ -286,5 +293,5 @@ class Trial:
         """The finding for an error that should not have been raised."""
         script = self.script(outcome)
         return Finding(
-            cause, f"It raises {running.described(outcome.error)}\n{why}", script, script.run
+            cause, f"It raises {execute.described(outcome.error)}\n{why}", script, script.run
         )

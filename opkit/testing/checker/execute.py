@@ -1,11 +1,11 @@
-"""Running one case under watch: what it returned or raised, and what it did to memory."""
+"""Executing one case: its results, its effect on memory, and what its error means."""
 
 import dis
 import time
 import traceback
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -25,11 +25,11 @@ from opkit.core.errors import (
 from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.nested import Path, located
 from opkit.dispatch.operator import Operator
+from opkit.testing.allocator import guarded_memory
 from opkit.testing.checker import cases
-from opkit.testing.checker.cases import Case, Placed
-from opkit.testing.checker.coverage import Kernel
-from opkit.testing.checker.subjects import Subject
-from opkit.testing.guarded import guarded_memory
+from opkit.testing.checker.cases import Case, StridedData
+from opkit.testing.checker.coverage import KernelInfo
+from opkit.testing.checker.op_info import OpInfo
 
 FILL = 65  # the byte in new memory, and the number in `out`, before a call
 
@@ -39,7 +39,7 @@ class Operand(NamedTuple):
 
     path: Path
     tensor: Tensor
-    before: Placed
+    before: StridedData
 
 
 class Result(NamedTuple):
@@ -54,32 +54,32 @@ class Result(NamedTuple):
 class Outcome:
     case: Case  # with its `out` arguments
     operands: list[Operand] = field(default_factory=list)
-    returned: Any = None
+    returned: object = None
     results: list[Result] = field(default_factory=list)
     error: Exception | None = None
     overrun: str | None = None  # a write outside an allocation
     seconds: float = 0
-    kernels: set[Kernel] = field(default_factory=set)  # those that ran
+    kernels: set[KernelInfo] = field(default_factory=set)  # those that ran
 
     @property
     def arrays(self) -> list[Array]:
         return [result.values for result in self.results]
 
 
-def build(subject: Subject, case: Case, device: str) -> tuple[dict[str, Any], list[Operand]]:
+def build(info: OpInfo, case: Case, device: str) -> tuple[dict[str, object], list[Operand]]:
     """The arguments of the call, in new tensors."""
     operands: list[Operand] = []
 
-    def made(value: Any, path: Path) -> Any:
+    def made(value: object, path: Path) -> object:
         if isinstance(value, list):
             return [made(item, (*path, place)) for place, item in enumerate(value)]
         if isinstance(value, dict):
             return {key: made(item, (*path, key)) for key, item in value.items()}
         if not isinstance(value, np.ndarray):
             return value
-        before = place(subject, case, path[0], value)
+        before = place(info, case, path[0], value)
         # On meta, a length that depends on data is a symbol, which no static `out` can have.
-        to_resize = path[0] in subject.outs and (not value.size or device == "meta")
+        to_resize = path[0] in info.outs and (not value.size or device == "meta")
         tensor = before.tensor(device, "unbound" if to_resize else "static")
         operands.append(Operand(path, tensor, before))
         return tensor
@@ -90,37 +90,37 @@ def build(subject: Subject, case: Case, device: str) -> tuple[dict[str, Any], li
     return values, operands
 
 
-def place(subject: Subject, case: Case, name: str, values: Array) -> Placed:
-    filler = cases.ROUND_OUTPUTS if name in subject.written else cases.BETWEEN_INPUTS
-    layout = case.layouts.get(name, cases.PLAIN) if values.size else cases.PLAIN
-    return cases.placed(values, layout, filler)
+def place(info: OpInfo, case: Case, name: str, values: Array) -> StridedData:
+    filler = cases.ROUND_OUTPUTS if name in info.written else cases.BETWEEN_INPUTS
+    layout = case.layouts.get(name, cases.CONTIGUOUS) if values.size else cases.CONTIGUOUS
+    return cases.lay_out(values, layout, filler)
 
 
-def run(subject: Subject, case: Case, device: str, fill: int = FILL) -> Outcome:
-    """Call it on fresh tensors. Nothing that the kernel does can reach the case's own arrays."""
-    if subject.outs:
-        case = case.changed(lambda name, a: np.full_like(a, fill) if name in subject.outs else a)
+def run(info: OpInfo, case: Case, device: str, fill: int = FILL) -> Outcome:
+    """Make the call on new tensors, so that the kernel cannot change the case's own arrays."""
+    if info.outs:
+        case = case.changed(lambda name, a: np.full_like(a, fill) if name in info.outs else a)
     outcome = Outcome(case)
     try:
         with guarded_memory(fill, device):
-            values, outcome.operands = build(subject, case, device)
+            values, outcome.operands = build(info, case, device)
             start = time.perf_counter()
             try:
-                outcome.returned = subject.call(values)
+                outcome.returned = info.call(values)
                 outcome.seconds = time.perf_counter() - start
             except Exception as error:
                 outcome.error = error
     except AssertionError as damage:
         outcome.overrun = str(damage)
     if outcome.error is None:
-        outcome.results = results_of(outcome.returned, subject, outcome.operands)
+        outcome.results = results_of(outcome.returned, info, outcome.operands)
     return outcome
 
 
-def results_of(returned: Any, subject: Subject, operands: list[Operand]) -> list[Result]:
+def results_of(returned: object, info: OpInfo, operands: list[Operand]) -> list[Result]:
     """What it wrote to `out` or in place, then whatever else it returned."""
-    written = [each for each in operands if each.path[0] in subject.written]
-    found = [(each.path, each.tensor) for each in written]
+    written = [each for each in operands if each.path[0] in info.written]
+    found: list[tuple[Path, object]] = [(each.path, each.tensor) for each in written]
     found += [
         (path, value)
         for path, value in _leaves(returned, ("",))
@@ -134,7 +134,7 @@ def results_of(returned: Any, subject: Subject, operands: list[Operand]) -> list
     ]
 
 
-def _leaves(value: Any, path: Path) -> list[tuple[Path, Any]]:
+def _leaves(value: object, path: Path) -> list[tuple[Path, object]]:
     if isinstance(value, list | tuple):
         return [leaf for i, item in enumerate(value) for leaf in _leaves(item, (*path, i))]
     if isinstance(value, Tensor | np.ndarray | np.generic | int | float):
@@ -147,7 +147,7 @@ def _values(tensor: Tensor) -> Array:
 
 
 def fault_in(error: BaseException | None) -> OpkitError | None:
-    """The error, or one that led to it, if it shows a fault whatever the call was."""
+    """The error, or one that led to it, if it is a fault on any call, valid or not."""
     if error is None or isinstance(error, KernelFault):
         return error
     if isinstance(error, CompileError):
@@ -176,29 +176,29 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 
 def refuses_layout(error: Exception) -> bool:
-    """Whether it says on purpose that it cannot take such memory, as a launcher and DLPack do."""
+    """Whether the error refuses a layout on purpose, as a launcher and DLPack do."""
     module = _frames(error)[-1].f_globals.get("__name__", "") if error.__traceback__ else ""
     is_deliberate = module == parameters.__name__ or not module.startswith("opkit.")
-    how = manner(error)
+    how = error_kind(error)
     return (
-        isinstance(error, ExportError) or how == "refusal" or (how == "doubtful" and is_deliberate)
+        isinstance(error, ExportError) or how == "refusal" or (how == "ambiguous" and is_deliberate)
     )
 
 
-def manner(error: Exception) -> str:
+def error_kind(error: Exception) -> Literal["refusal", "ambiguous", "crash"]:
     """How a call failed.
 
-    "refusal": the operator or its rules raised an opkit error. "doubtful": its code raised a plain
+    "refusal": the operator or its rules raised an opkit error. "ambiguous": its code raised a plain
     ValueError or the like, or an operator that it calls refused. "crash": anything else.
     """
     frames = _frames(error)
     if isinstance(error, OpkitError):
-        if fault_in(error) or (frames and _is_misuse(error, frames[-1].f_globals)):
+        if fault_in(error) or (frames and _is_misuse(error, frames[-1])):
             return "crash"
         depth = sum(frame.f_code is Operator.dispatch.__code__ for frame in frames)
         modules = [frame.f_globals.get("__name__", "") for frame in frames]
         through_tensor = {"opkit.methods", "opkit.core.tensor", "opkit.kernels.indexing"}
-        return "doubtful" if depth > 1 or through_tensor & set(modules) else "refusal"
+        return "ambiguous" if depth > 1 or through_tensor & set(modules) else "refusal"
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
@@ -206,22 +206,24 @@ def manner(error: Exception) -> str:
         return "crash"
     is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
     in_numpy = last.tb_frame.f_globals.get("__name__", "").startswith("numpy")
-    return "doubtful" if is_raise and not in_numpy else "crash"
+    return "ambiguous" if is_raise and not in_numpy else "crash"
 
 
-def _is_misuse(error: OpkitError, raised_in: dict[str, Any]) -> bool:
+def _is_misuse(error: OpkitError, frame: FrameType) -> bool:
     """The checker's arguments fit the schema, so a type error in opkit is the kernel's doing."""
     homes = ("opkit.dispatch", "opkit.core.creation")
-    return isinstance(error, ArgumentError) and raised_in.get("__name__", "").startswith(homes)
+    return isinstance(error, ArgumentError) and frame.f_globals.get("__name__", "").startswith(
+        homes
+    )
 
 
 def refusal(error: Exception) -> str:
-    """For the report, in a few words."""
-    return "refused" if manner(error) != "crash" else f"it raises {type(error).__name__}"
+    """A few words for the report on why a call was not accepted."""
+    return "refused" if error_kind(error) != "crash" else f"it raises {type(error).__name__}"
 
 
 def described(error: Exception | None) -> str:
-    """Its type and first line. A compiler's words and a kernel's lines follow, and are wanted."""
+    """An error's type and first line. A compiler's or a kernel fault's message is kept whole."""
     if isinstance(error, CompileError | KernelFault):
         return f"{type(error).__name__}: {error}"
     line = next(iter(str(error).splitlines()), "")

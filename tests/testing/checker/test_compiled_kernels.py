@@ -6,7 +6,7 @@ import pytest
 import opkit as ok
 from opkit import kernels
 from opkit.testing import CheckError, check_op
-from opkit.testing.checker import size_checks
+from opkit.testing.checker.checks import sizes
 
 aten = ok.ops.aten
 F32 = {"dtypes": ["float32"]}
@@ -103,9 +103,9 @@ def first_line(report):
 
 @pytest.fixture(autouse=True)
 def quick(monkeypatch):
-    """The top of the ladder takes most of the time, and no rung may depend on the load."""
-    monkeypatch.setattr(size_checks, "FULL", size_checks.FULL._replace(most=30_000))
-    monkeypatch.setattr(size_checks, "_SECONDS", np.inf)
+    """The largest sizes take most of the time, and no size may depend on the load."""
+    monkeypatch.setattr(sizes, "FULL", sizes.FULL._replace(most=30_000))
+    monkeypatch.setattr(sizes, "_SECONDS", np.inf)
 
 
 @pytest.mark.parametrize("device", ["sim", "cpu"])
@@ -297,7 +297,7 @@ def test_the_report_says_how_far_sizes_went_when_time_ran_out(lib, monkeypatch):
     op = rowsum(lib, cuda=cuda_rows(0)).default
     topic, options = "larger sizes in the CUDA kernel", {"examples": [np.ones((2, 3), "f")], **F32}
     assert topic not in check_op(op, **options).unchecked
-    monkeypatch.setattr(size_checks, "_SECONDS", 0)
+    monkeypatch.setattr(sizes, "_SECONDS", 0)
     assert check_op(op, **options).unchecked[topic] == (
         "an axis stopped growing at (2, 1028): a larger call would take over a second"
     )

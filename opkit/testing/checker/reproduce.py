@@ -4,18 +4,17 @@ import keyword
 import math
 import sys
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import numpy as np
 
 from opkit.core.dtypes import Array
 from opkit.dispatch.nested import Path
-from opkit.testing.checker import running
-from opkit.testing.checker.cases import Case, Placed, is_float
-from opkit.testing.checker.subjects import Subject
+from opkit.testing.checker import execute
+from opkit.testing.checker.cases import Case, StridedData, is_float
+from opkit.testing.checker.op_info import OpInfo
 
-# What has no name that code could import it by: a lambda, a local function, an opaque argument.
-kept: dict[str, Any] = {}
+# Values that code cannot import or spell, such as a lambda. A reproduction reads them from here.
+kept: dict[str, object] = {}
 _MOST_WRITTEN_OUT = 100_000  # elements; a larger array is kept too
 
 _TAKEN = {"ok", "np", "op", "result", "expected", "before", "call", "fill", "nan", "inf", "kept"}
@@ -26,22 +25,22 @@ _IMPORTS = {
     "inf": "from math import inf, nan",
     "np.": "import numpy as np",
     "ok.": "import opkit as ok",
-    "kept[": "from opkit.testing.checker.scripts import kept",
+    "kept[": "from opkit.testing.checker.reproduce import kept",
 }
 
 
 class Script:
     """The pieces of a program that makes one call."""
 
-    def __init__(self, subject: Subject, case: Case, device: str, library: str) -> None:
-        self.subject = subject
+    def __init__(self, info: OpInfo, case: Case, device: str, library: str) -> None:
+        self.info = info
         self.case = case
         self.device = device
         self.library = library
 
     def variable(self, name: str) -> str:
         is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN
-        return name if is_free else f"argument{list(self.subject.types).index(name)}"
+        return name if is_free else f"argument{list(self.info.types).index(name)}"
 
     def at(self, path: Path, result: str = "result") -> str:
         """The expression for an operand or a result."""
@@ -53,7 +52,7 @@ class Script:
 
         def line(name: str) -> str:
             def made(values: Array) -> str:
-                placed = running.place(self.subject, self.case, name, values)
+                placed = execute.place(self.info, self.case, name, values)
                 return _placed(placed, values, device or self.device)
 
             return f"{self.variable(name)} = {literal(self.case.args[name], made)}"
@@ -69,7 +68,7 @@ class Script:
         if not tensors and texts.get("device") == "None":
             texts["device"] = repr(device or self.device)
         parts = []
-        for argument in self.subject.schema.arguments:
+        for argument in self.info.schema.arguments:
             name, text = argument.name, texts[argument.name]
             if not argument.kwarg_only:
                 parts.append(text)
@@ -83,8 +82,8 @@ class Script:
 
     def program(self, lines: list[str]) -> str:
         """The lines, after the imports that they need and the operator."""
-        op = self.subject.op
-        found = [f"op = ok.find_op({op.name!r})"] if op else _function(self.subject.function)
+        op = self.info.op
+        found = [f"op = ok.find_op({op.name!r})"] if op else _function(self.info.function)
         if self.library != "portable":
             lines = inside(f"ok.kernel_library({self.library!r})", lines)
         body = "\n".join([*found, *lines])
@@ -98,7 +97,7 @@ def inside(block: str, lines: list[str]) -> list[str]:
     return [f"with {block}:", *(f"    {line}" for line in lines)]
 
 
-def _function(function: Any) -> list[str]:
+def _function(function: object) -> list[str]:
     module, name = (str(getattr(function, key, "")) for key in ("__module__", "__name__"))
     is_global = getattr(sys.modules.get(module), name, None) is function
     if is_global and all(map(str.isidentifier, [name, *module.split(".")])):
@@ -106,7 +105,7 @@ def _function(function: Any) -> list[str]:
     return [f"op = {_keep(function)}"]
 
 
-def _keep(value: Any) -> str:
+def _keep(value: object) -> str:
     key = name = str(getattr(value, "__name__", type(value).__name__))
     while kept.setdefault(key, value) is not value:
         key = f"{name} {len(kept)}"
@@ -130,7 +129,7 @@ def numbers(values: Array) -> str:
     return repr(float(values) if is_float(values) else values.item())
 
 
-def _placed(placed: Placed, values: Array, device: str) -> str:
+def _placed(placed: StridedData, values: Array, device: str) -> str:
     descriptor = placed.descriptor
     if descriptor.is_contiguous and len(placed.memory) == values.size:
         return tensor_code(values, device)
@@ -141,10 +140,10 @@ def _placed(placed: Placed, values: Array, device: str) -> str:
     return f"ok.Tensor({backwards}, {memory}.storage, {placed.offset}, 'static')"
 
 
-def literal(value: Any, made: Callable[[Array], str] = tensor_code) -> str:
+def literal(value: object, made: Callable[[Array], str] = tensor_code) -> str:
     if isinstance(value, np.ndarray):
         return made(value)
-    if type(value) in (list, tuple):
+    if type(value) is list or type(value) is tuple:
         items = ", ".join(literal(item, made) for item in value)
         return f"[{items}]" if type(value) is list else f"({items}{',' * (len(value) == 1)})"
     if type(value) is dict:

@@ -1,9 +1,8 @@
-"""Calling a reference function with the kind of arrays that it wants."""
+"""The user's reference function, called with NumPy's, PyTorch's or opkit's arrays."""
 
 import sys
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -13,19 +12,24 @@ from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.lookup import Overloads
 from opkit.dispatch.operator import Operator
 from opkit.testing.checker.cases import Case, on_arrays
-from opkit.testing.checker.subjects import Subject, is_pytorch
+from opkit.testing.checker.op_info import OpInfo, is_pytorch
 
 _TORCH_FORMATS = {"contiguous": "contiguous_format", "preserve": "preserve_format"}
 
 
 class Reference:
-    """`kind` is "numpy", "torch" or "opkit". A `terse` one is not passed what is at its default."""
+    """One way to call the reference. `kind` is "numpy", "torch" or "opkit".
 
-    def __init__(self, function: Callable[..., Any], subject: Subject, kind: str, terse: bool):
+    With `omits_defaults`, an argument that is at its default is left out, so it need not take it.
+    """
+
+    def __init__(
+        self, function: Callable[..., object], info: OpInfo, kind: str, omits_defaults: bool
+    ):
         self.function = function
-        self.subject = subject
+        self.info = info
         self.kind = kind
-        self.terse = terse
+        self.omits_defaults = omits_defaults
         self.error: Exception | None = None  # of the last call
         self.seconds = 0.0  # likewise
 
@@ -33,9 +37,9 @@ class Reference:
         """Its results, or None if it does not take this call."""
         args, kwargs = [], {}
         try:
-            for argument in self.subject.inputs:
+            for argument in self.info.inputs:
                 value = case.args[argument.name]
-                is_optional = self.terse and argument.default_text is not None
+                is_optional = self.omits_defaults and argument.default_text is not None
                 is_default = type(value) is type(argument.default) and value == argument.default
                 if is_optional and is_default:
                     continue
@@ -47,17 +51,17 @@ class Reference:
             start = time.perf_counter()
             returned = self.function(*args, **kwargs)
             self.seconds = time.perf_counter() - start
-            in_place = returned is None and self.subject.written
+            in_place = returned is None and self.info.written
             return list(_arrays(args[0] if in_place else returned))
         except Exception as error:
             self.error = error
             return None
 
-    def is_steady(self, case: Case) -> bool:
+    def is_deterministic(self, case: Case) -> bool:
         """Whether it gives the same results each time."""
         return len({b"".join(a.tobytes() for a in self(case) or ()) for _ in range(3)}) == 1
 
-    def _converted(self, value: Any, kind: str) -> Any:
+    def _converted(self, value: object, kind: str) -> object:
         if self.kind == "opkit":
             return on_arrays(creation.tensor, value)
         if self.kind == "numpy":
@@ -68,14 +72,14 @@ class Reference:
         if value is not None and kind in ("ScalarType", "Layout", "MemoryFormat"):
             return getattr(torch, _TORCH_FORMATS.get(str(value), str(value)))
 
-        def tensor(array: Array) -> Any:
+        def tensor(array: Array) -> object:
             wide = torch.from_numpy(array.astype(dtypes.widened(array.dtype)))
             return wide.to(getattr(torch, array.dtype.name))
 
         return on_arrays(tensor, value)
 
 
-def _arrays(value: Any) -> Iterator[Array]:
+def _arrays(value: object) -> Iterator[Array]:
     if isinstance(value, list | tuple):
         for item in value:
             yield from _arrays(item)
@@ -90,11 +94,15 @@ def _arrays(value: Any) -> Iterator[Array]:
         yield array
 
 
-def ways_to_call(function: Callable[..., Any], subject: Subject) -> list[Reference]:
-    """The likeliest first. PyTorch is tried only if it is loaded: whoever uses it has done that."""
+def ways_to_call(function: Callable[..., object], info: OpInfo) -> list[Reference]:
+    """The likeliest comes first. PyTorch is tried only if the user has imported it."""
     kinds = ["numpy", *(["torch"] if sys.modules.get("torch") else []), "opkit"]
     if is_pytorch(function):
         kinds = ["torch"]
     elif isinstance(function, Operator | Overloads):
         kinds = ["opkit"]
-    return [Reference(function, subject, kind, terse) for kind in kinds for terse in (False, True)]
+    return [
+        Reference(function, info, kind, omits_defaults)
+        for kind in kinds
+        for omits_defaults in (False, True)
+    ]

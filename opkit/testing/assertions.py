@@ -1,15 +1,22 @@
-"""Assertions on tensors. A failure says how many elements differ, where, and by how much."""
+"""What a test asserts: that tensors are equal or close, or that a call is refused.
+
+As in ExecuTorch, a test may also require a feature of the kernel library, or else be skipped.
+"""
 
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from dataclasses import KW_ONLY, dataclass, fields
+from types import TracebackType
+from typing import Self, TypeAlias
+from unittest import SkipTest
 
 import numpy as np
 
 from opkit.core import creation, dtypes
 from opkit.core.dims import identity
 from opkit.core.dtypes import Array, DType
-from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.core.errors import ArgumentError, ErrorCode, InvalidValueError, OpkitError, did_you_mean
 from opkit.core.tensor import Tensor
+from opkit.kernels import libraries
 
 Compared: TypeAlias = Tensor | Array | Sequence[Tensor | Array]
 
@@ -52,7 +59,7 @@ def as_tolerance(value: object, label: str) -> float | None:
 
 
 def _difference(
-    actual: Any, expected: Any, rtol: float | None, atol: float | None, check_strides: bool
+    actual: object, expected: object, rtol: float | None, atol: float | None, check_strides: bool
 ) -> str | None:
     if isinstance(actual, list | tuple) and isinstance(expected, list | tuple):
         if len(actual) != len(expected):
@@ -75,7 +82,7 @@ def _difference(
     )
 
 
-def _tensor(value: Any, name: str) -> Tensor:
+def _tensor(value: object, name: str) -> Tensor:
     if isinstance(value, Tensor):
         return value
     if isinstance(value, np.ndarray):
@@ -86,7 +93,7 @@ def _tensor(value: Any, name: str) -> Tensor:
     )
 
 
-def _stepped(tensor: Tensor) -> list[Any]:
+def _stepped(tensor: Tensor) -> list[object]:
     """The strides that matter: an axis of length 1 is never stepped, nor is an empty tensor."""
     lens = list(map(identity, tensor.shape))
     pairs = zip(lens, tensor.strides, strict=True)
@@ -119,3 +126,88 @@ def _value_difference(a: Array, b: Array, rtol: float, atol: float) -> str | Non
         remark = " (the worst)" if flat == worst and wrong.size > 1 else ""
         lines.append(f"  at {list(index)}: expected {b[index]}, found {a[index]}{remark}")
     return "\n".join(lines)
+
+
+class ExpectedFailure:
+    """What `expect_failure` returns. After the block, `error` is what was raised."""
+
+    def __init__(self, code: ErrorCode | None, match: str) -> None:
+        self.code = code
+        self.match = match
+        self.error: OpkitError | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(
+        self, kind: object, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        __tracebackhide__ = True  # pytest then points at the caller
+        wanted = "a failure" if self.code is None else f"a failure with {_text(self.code)}"
+        if error is None:
+            raise AssertionError(f"expected {wanted}, but the block succeeded.")
+        if not isinstance(error, OpkitError):
+            return False  # a crash or a typo is no refusal, and must not pass for one
+        if self.code not in (None, error.code):
+            raise AssertionError(f"expected {wanted}, found {_text(error.code)}:\n{error}")
+        if self.match not in str(error):
+            raise AssertionError(f"expected {self.match!r} in the message, found:\n{error}")
+        self.error = error
+        return True
+
+    def __repr__(self) -> str:
+        if self.error is None:
+            return "<no failure yet>"
+        return f"{_text(self.error.code)}: {self.error}"
+
+
+def expect_failure(code: ErrorCode | str | None = None, *, match: str = "") -> ExpectedFailure:
+    """`with expect_failure("InvalidArgument"):` passes if the block raises such an opkit error.
+
+    With no `code`, any will do. `match` is plain text that the message must contain.
+    """
+    failures = {member.name: member for member in ErrorCode if member is not ErrorCode.Ok}
+    for name, member in failures.items():
+        if code in (name, member):
+            return ExpectedFailure(member, match)
+    if code is not None:
+        raise InvalidValueError(
+            f"'code' must be an ok.ErrorCode other than Ok, or its name; found {code!r}."
+            + did_you_mean(code, failures)
+        )
+    return ExpectedFailure(None, match)
+
+
+def _text(code: ErrorCode) -> str:
+    return f"{code.name} (0x{code:02x})"
+
+
+@dataclass(frozen=True)
+class SupportedFeatures:
+    """ExecuTorch's flags, and `compiled`. Make one to describe a library of your own."""
+
+    library: str
+    _: KW_ONLY
+    is_aten: bool = False  # the kernels are PyTorch's
+    output_resize: bool = False  # even a static `out` is resized to fit
+    dtype_double: bool = True  # every floating operator takes float64
+    compiled: bool = False  # generated C++ runs, for the operators and sizes that use it
+
+    def require(self, flag: str, value: bool = True) -> None:
+        """Skip the running test, under pytest or unittest, unless `flag` has that value."""
+        flags = [field.name for field in fields(self)[1:]]
+        if flag not in flags:
+            raise InvalidValueError(
+                f"'flag' must be one of {', '.join(flags)}; found {flag!r}."
+                + did_you_mean(flag, flags)
+            )
+        if getattr(self, flag) != value:
+            raise SkipTest(f"needs {flag}={value}, which the {self.library} library does not have")
+
+
+def supported_features(library: str | None = None) -> SupportedFeatures:
+    """The flags of one of opkit's CPU libraries; by default, of the one in use on this thread."""
+    name = libraries.current_library() if library is None else library
+    with libraries.kernel_library(name):
+        chosen, _ = libraries.choose(libraries.WORTH_COMPILING)
+    return SupportedFeatures(name, compiled=chosen == "optimized")

@@ -1,4 +1,4 @@
-"""New memory with known contents and watched margins, as a debug allocator gives."""
+"""A debug allocator: new memory has known contents, and guard zones on both sides."""
 
 import threading
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _swapping = new_lock()
 
 
 class _Guarded:
-    """Stands in for a device's memory. Other threads get what they would have got."""
+    """Wraps a device's memory. Allocations on other threads are left as they are."""
 
     def __init__(self, memory: Memory, fill: int) -> None:
         self.memory = memory
@@ -26,7 +26,7 @@ class _Guarded:
         self.thread = threading.get_ident()
         self.blocks: list[Array] = []
 
-    def allocate(self, nbytes: int) -> Any:
+    def allocate(self, nbytes: int) -> object:
         if threading.get_ident() != self.thread:
             return self.memory.allocate(nbytes)
         if type(self.memory) is not HostMemory:  # its buffers are opaque, so they get no margins

@@ -1,70 +1,72 @@
-"""Making a failing case smaller, one step at a time, for as long as it fails for the same cause."""
+"""Shrinking a failing case, one step at a time, for as long as it fails with the same cause."""
 
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
 from opkit.backends.faults import KernelFault
 from opkit.core.dtypes import Array
 from opkit.testing.checker.cases import Case, is_float
-from opkit.testing.checker.trial import Fault, Finding, Trial
-from opkit.testing.checker.variants import with_sizes
+from opkit.testing.checker.generate import with_sizes
+from opkit.testing.checker.harness import FatalError, Finding, Harness
 
-Failure = TypeVar("Failure", Finding, Fault)
+Failure = TypeVar("Failure", Finding, FatalError)
 
 _MOST_TRIES = 250
 _MOST_ELEMENTS = 10_000_000  # in all the tries together
 _MOST_CALLS = 1000  # likewise: one try of a gradient makes many
-_MOST_FAULTS = 10  # each costs a new process
+_MOST_FAULTS = 10  # each try of a kernel fault costs a new process
 
 
-def hold(trial: Trial, cases: Iterable[Case], *checks: Callable[[Trial, Case], None]) -> None:
+def run_checks(
+    harness: Harness, cases: Iterable[Case], *checks: Callable[[Harness, Case], None]
+) -> None:
     """Run each check on each case, and shrink the first that fails."""
     for case in cases:
         for check in checks:
             try:
-                check(trial, case)
+                check(harness, case)
             except Finding as finding:
-                raise _shrunk(trial, check, case, finding) from None
+                raise _shrink_finding(harness, check, case, finding) from None
 
 
-def _shrunk(
-    trial: Trial, check: Callable[[Trial, Case], None], case: Case, finding: Finding
+def _shrink_finding(
+    harness: Harness, check: Callable[[Harness, Case], None], case: Case, finding: Finding
 ) -> Finding:
     """The finding for the smallest case that fails with the same cause."""
-    last_call = trial.calls + _MOST_CALLS
+    last_call = harness.calls + _MOST_CALLS
 
     def again(candidate: Case) -> Finding | None:
         try:
-            if trial.calls < last_call and trial.is_valid(candidate):
-                check(trial, candidate)
+            if harness.calls < last_call and harness.is_valid(candidate):
+                check(harness, candidate)
         except Finding as found:
             return found if found.cause == finding.cause else None
-        except Fault:
+        except FatalError:
             pass
         return None
 
     return _smallest(again, case, finding, _MOST_TRIES)
 
 
-def shrunk_fault(fault: Fault) -> Fault:
+def shrink_fatal_error(fault: FatalError) -> FatalError:
     """The same fault, at the same line, in the smallest case. An endless loop is not run twice."""
     place = _place(fault)
 
-    def again(candidate: Case) -> Fault | None:
+    def again(candidate: Case) -> FatalError | None:
         try:
-            if fault.trial.is_valid(candidate):
-                fault.trial.run(candidate)
-        except Fault as found:
-            return found if found.trial is fault.trial and _place(found) == place else None
+            if fault.harness.is_valid(candidate):
+                fault.harness.run(candidate)
+        except FatalError as found:
+            return found if found.harness is fault.harness and _place(found) == place else None
         return None
 
     is_worth_it = place is not None and place[0] != "timeout"
     return _smallest(again, fault.case, fault, _MOST_FAULTS) if is_worth_it else fault
 
 
-def _place(fault: Fault) -> tuple[str, int | None] | None:
+def _place(fault: FatalError) -> tuple[str, int | None] | None:
     return (fault.error.kind, fault.error.line) if isinstance(fault.error, KernelFault) else None
 
 
@@ -102,7 +104,7 @@ def _smaller(case: Case) -> Iterator[Case]:
 
 def _cut(case: Case, length: int, part: slice) -> Case:
     def cut(_: str, array: Array) -> Array:
-        index: Any = tuple(part if n == length else slice(None) for n in array.shape)
+        index = tuple(part if n == length else slice(None) for n in array.shape)
         return np.asarray(array[index])
 
     return with_sizes(case.changed(cut), {length: part.stop - part.start})

@@ -1,4 +1,4 @@
-"""Gradients against finite differences, wherever those can be trusted."""
+"""Checks of gradients against finite differences, wherever those can be trusted."""
 
 from typing import NamedTuple
 
@@ -9,13 +9,14 @@ from opkit.core.dtypes import Array
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.lookup import ops
-from opkit.testing.checker import running
+from opkit.testing.checker import execute
 from opkit.testing.checker.cases import Case, is_float, on_arrays
-from opkit.testing.checker.running import Operand
-from opkit.testing.checker.scripts import tensor_code
-from opkit.testing.checker.trial import Finding, Trial
+from opkit.testing.checker.execute import Operand
+from opkit.testing.checker.harness import Finding, Harness
+from opkit.testing.checker.reproduce import tensor_code
 from opkit.transforms.autograd.attributes import requires_grad, requires_grad_
 from opkit.transforms.autograd.engine import grad
+from opkit.transforms.autograd.formulas import NO_FORMULA
 from opkit.transforms.autograd.grad_mode import GradMode
 from opkit.transforms.autograd.nodes import AutogradError
 
@@ -25,7 +26,7 @@ _SAMPLED = 24  # of a tensor that has more
 
 
 class _Scale(NamedTuple):
-    """For finite differences in one dtype. `ulp` is the spacing of its numbers at 1."""
+    """Settings for finite differences in one dtype. `ulp` is the spacing of its numbers at 1."""
 
     step: float
     rtol: float
@@ -33,7 +34,7 @@ class _Scale(NamedTuple):
 
     @property
     def is_coarse(self) -> bool:
-        """Whether steps must be so long that they show curvature, and rounding still shows too."""
+        """Whether the dtype has 16 bits, so that both curvature and rounding disturb a slope."""
         return self.ulp > 2.0**-23
 
 
@@ -45,21 +46,21 @@ _SCALES = {
 }
 
 
-def check_gradient(trial: Trial, case: Case) -> None:
-    outcome = trial.run(case)
+def check_gradient(harness: Harness, case: Case) -> None:
+    outcome = harness.run(case)
     if outcome.error:
         return
     for number, operand in enumerate(outcome.operands):
         if is_float(operand.before.memory) and operand.before.memory.size:
-            _Derivative(trial, case, number).check()
+            _Derivative(harness, case, number).check()
 
 
 class _Derivative:
-    """Of a weighted sum of the results, by one input. Equal weights would hide mixed-up axes."""
+    """The derivative by one input of a sum of the results, weighted to show mixed-up axes."""
 
-    def __init__(self, trial: Trial, case: Case, number: int) -> None:
-        self.trial, self.case, self.number = trial, case, number
-        self.outcome = trial.run(case)
+    def __init__(self, harness: Harness, case: Case, number: int) -> None:
+        self.harness, self.case, self.number = harness, case, number
+        self.outcome = harness.run(case)
         self.operand: Operand = self.outcome.operands[number]
         self.values = case.arrays()[number][1]
         self.weights: dict[int, Array] = {}  # by the number of a result
@@ -71,27 +72,27 @@ class _Derivative:
         try:
             found = self._by_autograd()
         except Exception as error:
-            if fault := running.fault_in(error):
-                detail = f"The backward pass raises {running.described(fault)}"
-                raise self._finding(detail, None, running.cause_of(fault)) from None
-            is_absent = isinstance(error, AutogradError) and "no gradient formula" in str(error)
+            if fault := execute.fault_in(error):
+                detail = f"The backward pass raises {execute.described(fault)}"
+                raise self._finding(detail, None, execute.cause_of(fault)) from None
+            is_absent = isinstance(error, AutogradError) and NO_FORMULA in str(error)
             if is_absent or isinstance(error, UnsupportedError) or not self.weights:
-                self.trial.unchecked[topic] = running.described(error)
+                self.harness.unchecked[topic] = execute.described(error)
                 return
             raise self._finding(
-                f"The backward pass raises {running.described(error)}", None
+                f"The backward pass raises {execute.described(error)}", None
             ) from None
         if found is None:
             if any(map(is_float, self.outcome.arrays)):
-                self.trial.unchecked[topic] = "none is recorded"
+                self.harness.unchecked[topic] = "none is recorded"
             return
-        self.trial.checked["gradients"] = None
+        self.harness.checked["gradients"] = None
         # Outside the operator's domain, a gradient may be anything.
         is_inside = all(np.isfinite(array).all() for array in self.outcome.arrays)
         suspects = np.asarray(np.isfinite(found) | is_inside)
         found = np.where(suspects, found, 0)
         # One random direction tests every element at once. Only a failure is looked into.
-        direction = np.asarray(self.trial.rng.uniform(0.5, 1.5, found.shape) * suspects)
+        direction = np.asarray(self.harness.rng.uniform(0.5, 1.5, found.shape) * suspects)
         step, rtol, _ = self.scale
         slope = (self._rise(direction * step)[0] - self._rise(-direction * step)[0]) / (2 * step)
         gap = abs(slope - (found * direction).sum())
@@ -116,7 +117,7 @@ class _Derivative:
         if np.isfinite([slope, allowed]).all() and not abs(found - slope) <= allowed:
             if self.scale.is_coarse and self._shortest_steps_give(found, at, slope):
                 return
-            name = self.trial.script(self.outcome).at(self.operand.path)
+            name = self.harness.script(self.outcome).at(self.operand.path)
             index = list(at) if at else ""
             raise self._finding(
                 f"For {name}{index}, autograd gives {found:.5g}, but finite "
@@ -125,7 +126,7 @@ class _Derivative:
             )
 
     def _shortest_steps_give(self, found: float, at: tuple[int, ...], slope: float) -> bool:
-        """Rather than `slope`, whose long steps can span whole teeth of a remainder."""
+        """Whether steps of one ulp confirm `found`. Longer ones can cross a remainder's jumps."""
         step = self.scale.ulp * 2.0 ** np.frexp(float(self.values[at]))[1] / 2
         move = np.zeros(self.values.shape)
         move[at] = step
@@ -139,22 +140,22 @@ class _Derivative:
         return repeats and sum(map(is_float, arrays)) > 1
 
     def _by_autograd(self) -> Array | None:
-        subject, device = self.trial.subject, self.trial.options.device
-        values, operands = running.build(subject, self.case, device)
+        info, device = self.harness.info, self.harness.options.device
+        values, operands = execute.build(info, self.case, device)
         leaf = requires_grad_(operands[self.number].tensor)
-        with GradMode(True), self.trial.watched():
-            if operands[self.number].path[0] in subject.written:  # a leaf may not be written to
+        with GradMode(True), self.harness.watched():
+            if operands[self.number].path[0] in info.written:  # a leaf may not be written to
                 copy = ops.aten.clone(leaf)
                 values = on_arrays(
                     lambda tensor: copy if tensor is leaf else tensor, values, Tensor
                 )
                 operands[self.number] = operands[self.number]._replace(tensor=copy)
-            results = running.results_of(subject.call(values), subject, operands)
+            results = execute.results_of(info.call(values), info, operands)
             tensors = {}
             for place, (_, array, tensor) in enumerate(results):
                 if tensor is not None and requires_grad(tensor):
                     sizes = 2 + (np.arange(array.size) * 3 + place) % 7 / 4
-                    if self.scale.is_coarse:  # like weights leave a softmax too little gradient
+                    if self.scale.is_coarse:  # similar weights leave a softmax too little gradient
                         sizes[1::2] *= -1
                     self.weights[place] = np.asarray(
                         sizes.reshape(array.shape) * np.isfinite(array)
@@ -163,14 +164,14 @@ class _Derivative:
             seeds = [creation.tensor(self.weights[p], t.dtype, device) for p, t in tensors.items()]
             if not seeds:
                 return None
-            with self.trial.watched() as kernels:
+            with self.harness.watched() as kernels:
                 (found,) = grad(list(tensors.values()), leaf, seeds, allow_unused=True)
-        self.trial.ran |= kernels
-        self.trial.has_native_backward |= any(kernel.is_native for kernel in kernels)
+        self.harness.ran |= kernels
+        self.harness.has_native_backward |= any(kernel.is_native for kernel in kernels)
         return None if found is None else untracked(found).numpy().astype(dtypes.float64)
 
     def _slope(self, at: tuple[int, ...], scale: _Scale) -> tuple[float, float]:
-        """By finite differences, and how far the true one may be from it."""
+        """The slope by finite differences, and how far the true one may be from it."""
         far = 2 if scale.is_coarse else 8
         steps, slopes, noise = [], [], 0.0
         for times in (1, -1, far, -far):
@@ -193,9 +194,9 @@ class _Derivative:
         return np.asarray(self.values + move).astype(self.values.dtype)
 
     def _rise(self, move: Array) -> tuple[float, float]:
-        """Of the weighted sum, and the size of the terms in which some of it is rounded away."""
+        """The change of the weighted sum, and the size of the terms whose rounding affects it."""
         moved = self._moved(move)
-        arrays = self.trial.run(
+        arrays = self.harness.run(
             self.case.changed(lambda _, a: moved if a is self.values else a)
         ).arrays
         if [array.shape for array in arrays] != [array.shape for array in self.outcome.arrays]:
@@ -213,7 +214,7 @@ class _Derivative:
         return total, magnitude
 
     def _finding(self, detail: str, assertion: str | None, cause: str = CAUSE) -> Finding:
-        script, path = self.trial.script(self.outcome), self.operand.path
+        script, path = self.harness.script(self.outcome), self.operand.path
 
         def lines() -> list[str]:
             leaf, results = script.at(path), [self.outcome.results[p] for p in self.weights]
@@ -221,7 +222,7 @@ class _Derivative:
             pairs = zip(self.weights.values(), results, strict=True)
             weights = [tensor_code(w.astype(r.values.dtype), script.device) for w, r in pairs]
             start = [f"{leaf}.requires_grad_()"]
-            if path[0] in self.trial.subject.written:
+            if path[0] in self.harness.info.written:
                 start, leaf = [f"before = {start[0]}", f"{leaf} = before.clone()"], "before"
             return [
                 *script.setup(),

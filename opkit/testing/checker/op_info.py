@@ -1,33 +1,34 @@
-"""What is checked: each overload of an operator, or a bare function with a made-up schema."""
+"""What is checked: one overload of an operator, or a function with a schema inferred for it."""
 
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from opkit.core import creation
+from opkit.core.dtypes import Array
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch import registry
 from opkit.dispatch.annotations import infer_schema, signature_of
 from opkit.dispatch.binding import Binder
 from opkit.dispatch.converters import tensor_or_number
+from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import Overloads
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Alias, Argument, Schema, Type
 from opkit.testing.checker.cases import Case, on_arrays
 
-Example = tuple[tuple[Any, ...], dict[str, Any]]
+Example = tuple[tuple[object, ...], dict[str, object]]  # args and kwargs
 
 
-class Subject:
-    """One schema, and the function that implements it."""
+class OpInfo:
+    """One schema and the function that implements it. The name is that of PyTorch's record."""
 
-    def __init__(self, function: Callable[..., Any], schema: Schema) -> None:
+    def __init__(self, function: Callable[..., object], schema: Schema) -> None:
         self.function = function
         self.schema = schema
         self.name = schema.full_name
@@ -40,17 +41,26 @@ class Subject:
         self.functional = _functional(self) if self.op and self.written else None
 
     @property
-    def takes_places(self) -> bool:
+    def has_shape_arguments(self) -> bool:
         """Whether an argument names axes or sizes, so that the tensors' shapes are not free."""
         return any(names_an_axis(name) or "[" in str(type_) for name, type_ in self.types.items())
 
-    def call(self, values: Mapping[str, Any]) -> Any:
+    @property
+    def is_uninitialized(self) -> bool:
+        """Whether it may leave its result unwritten.
+
+        An operator that is registered by hand has no tags, so the name `empty` says so too.
+        """
+        words = self.schema.name.partition("::")[2].split("_")
+        return "empty" in words[:2] or (self.op is not None and Tag.uninitialized in self.op.tags)
+
+    def call(self, values: Mapping[str, object]) -> object:
         arguments = self.schema.arguments
         keywords = {a.name: values[a.name] for a in arguments if a.kwarg_only}
         return self.function(*(values[a.name] for a in arguments if not a.kwarg_only), **keywords)
 
     def bind(self, example: Example) -> Case:
-        """An example as a case, on copies. It may leave `out` away."""
+        """An example as a case, with copies of its tensors. The example may omit `out`."""
         args, kwargs = example
         gives_out = set(self.outs) & set(kwargs) or len(args) > len(self.inputs)
         arguments = self.schema.arguments if gives_out else tuple(self.inputs)
@@ -67,7 +77,7 @@ def names_an_axis(name: str) -> bool:
     return bool(re.fullmatch(r"(\w+_)?(dim|dims|dimension|axis|axes)\d?", name))
 
 
-def _values(tensor: Tensor) -> Any:
+def _values(tensor: Tensor) -> Array:
     return untracked(tensor).numpy().copy()
 
 
@@ -75,54 +85,54 @@ def _is_out(argument: Argument) -> bool:
     return argument.type.is_written and (argument.kwarg_only or argument.name.startswith("out"))
 
 
-def _functional(subject: Subject) -> Subject | None:
+def _functional(info: OpInfo) -> OpInfo | None:
     def described(arguments: Sequence[Argument]) -> set[tuple[str, str, str]]:
         return {(a.name, a.type.kind, a.type.leaf.kind) for a in arguments}
 
-    name, mine = subject.schema.name, described(subject.inputs)
-    for op in registry.overloads.get(name if subject.outs else name.removesuffix("_"), ()):
+    name, mine = info.schema.name, described(info.inputs)
+    for op in registry.overloads.get(name if info.outs else name.removesuffix("_"), ()):
         theirs = op.schema.arguments
-        extra = [a for a in theirs if a.name not in subject.types]
-        if any(map(_is_out, theirs)) or (op.schema.is_mutable and not subject.outs):
+        extra = [a for a in theirs if a.name not in info.types]
+        if any(map(_is_out, theirs)) or (op.schema.is_mutable and not info.outs):
             continue
         if mine == described([a for a in theirs if a not in extra]) and all(
             a.kwarg_only and a.default_text for a in extra
         ):
-            return Subject(op, op.schema)
+            return OpInfo(op, op.schema)
     return None
 
 
-def subjects_of(target: Any, examples: Sequence[Example]) -> list[Subject]:
+def op_infos(target: object, examples: Sequence[Example]) -> list[OpInfo]:
     """Functional overloads come first: a fault that all of them share is simplest there."""
     if isinstance(target, Operator):
-        return [Subject(target, target.schema)]
+        return [OpInfo(target, target.schema)]
     if isinstance(target, Overloads):
         names = (target.__name__, f"{target.__name__}_")
         found = [op for name in names for op in registry.overloads.get(name, ())]
         if not found:
             raise ArgumentError(f"check_op: {target.__name__} is no longer defined.")
-        return sorted((Subject(op, op.schema) for op in found), key=lambda s: bool(s.written))
+        return sorted((OpInfo(op, op.schema) for op in found), key=lambda s: bool(s.written))
     if not callable(target) or is_pytorch(target) or isinstance(target, np.ufunc):
         raise ArgumentError(
             "check_op: 'op' must be an opkit operator, such as ok.ops.aten.exp, or a function of "
             f"opkit tensors; found {type(target).__name__}.\n"
             "A NumPy or PyTorch function goes in reference=, and ok.find_op looks up a name."
         )
-    return [Subject(target, _schema_of(target, examples[0] if examples else ((), {})))]
+    return [OpInfo(target, _schema_of(target, examples[0] if examples else ((), {})))]
 
 
-def is_pytorch(function: Any) -> bool:
+def is_pytorch(function: object) -> bool:
     owner = getattr(function, "__objclass__", function)
     modules = (getattr(owner, "__module__", None), type(function).__module__)
     return any(str(module).partition(".")[0] == "torch" for module in modules)
 
 
-def _schema_of(function: Callable[..., Any], example: Example) -> Schema:
+def _schema_of(function: Callable[..., object], example: Example) -> Schema:
     """PyTorch's conventions say what is written: `out`, and the first argument of a `name_`."""
     name, signature = getattr(function, "__name__", "kernel"), signature_of(function)
     if signature is None:
         raise ArgumentError(f"check_op: cannot tell the parameters of {name}; wrap it in a def.")
-    given: Mapping[str, Any] = {}
+    given: Mapping[str, object] = {}
     with suppress(TypeError):  # binding the example to the schema will word the error
         given = signature.bind_partial(*example[0], **example[1]).arguments
     arguments: list[Argument] = []
@@ -140,10 +150,10 @@ def _schema_of(function: Callable[..., Any], example: Example) -> Schema:
     return Schema(name, "", tuple(arguments), ())
 
 
-def _type_of(parameter: inspect.Parameter, value: Any) -> Type:
+def _type_of(parameter: inspect.Parameter, value: object) -> Type:
     """By its annotation, else by its value in the example or its default, else by its name."""
 
-    def probe(x: Any) -> None: ...
+    def probe(x: object) -> None: ...
 
     probe.__annotations__["x"] = parameter.annotation
     with suppress(OpkitError):
@@ -157,19 +167,21 @@ def _type_of(parameter: inspect.Parameter, value: Any) -> Type:
     return Type("int" if is_axis else kinds.get(type(value), "Any"))
 
 
-def examples_of(examples: Any) -> list[Example]:
+def examples_of(examples: object) -> list[Example]:
     """A list of calls, or one. A call is a tuple that may end in a dict of keywords, or a dict."""
     calls = [] if examples is None else examples if isinstance(examples, list) else [examples]
     return [_example(call) for call in calls]
 
 
-def _example(call: Any) -> Example:
-    args = list(call) if isinstance(call, tuple | list) else [call]
-    kwargs = args.pop() if args and isinstance(args[-1], dict) else {}
+def _example(call: object) -> Example:
+    args: list[object] = list(call) if isinstance(call, tuple | list) else [call]
+    kwargs: dict[str, object] = {}
+    if args and isinstance(args[-1], dict):
+        args, kwargs = args[:-1], args[-1]
     return tuple(map(_tensors, args)), {name: _tensors(value) for name, value in kwargs.items()}
 
 
-def _tensors(value: Any) -> Any:
+def _tensors(value: object) -> object:
     """NumPy's and PyTorch's arrays become tensors."""
     if isinstance(value, Tensor):
         return value

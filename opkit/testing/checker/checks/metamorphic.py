@@ -1,0 +1,170 @@
+"""Metamorphic relations: checks that need no reference, since they compare two related calls.
+
+Rotating the input along an axis rotates the result of `exp` (equivariance), and leaves that of
+`sum` as it is (invariance). Along a batch axis, slices give the same results when passed alone.
+A relation that holds at a few easy lengths is expected to hold at every length.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import TypeAlias
+
+import numpy as np
+
+from opkit.core.dtypes import Array
+from opkit.testing.checker import generate
+from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.harness import Harness, Mismatch
+
+CAUSE = "wrong at large sizes"
+
+# None if the relation does not apply. Otherwise the mismatch, if any, and words for the message.
+Verdict: TypeAlias = tuple[Mismatch | None, str] | None
+Relation: TypeAlias = Callable[[Harness, Case, int], Verdict]  # the int is the length of the axis
+Resize: TypeAlias = Callable[[int], Case | None]  # the call with an axis at a new length
+
+
+def _rolled(array: Array, length: int, shift: int) -> Array:
+    axes = tuple(axis for axis, n in enumerate(array.shape) if n == length)
+    return np.roll(array, shift, axes) if axes else array
+
+
+def equivariant(harness: Harness, case: Case, length: int) -> Verdict:
+    """Rotating the input rotates the result."""
+    outcome, shift = harness.run(case), length // 2 | 1
+    other = harness.run(case.on_all(_rolled, length, shift))
+    if other.error or not outcome.results or length not in outcome.arrays[0].shape:
+        return None
+    expected = _rolled(other.arrays[0], length, -shift)
+    if expected.shape != outcome.arrays[0].shape:
+        return None
+    mismatch = harness.mismatch(outcome, [expected])
+    if mismatch and mismatch.wrong is not None:
+        # The rotated call has a tail of its own, so a mismatch near this call's end comes first.
+        axis = expected.shape.index(length)
+        is_late = np.indices(expected.shape)[axis] >= length - shift
+        late = harness.mismatch(outcome, [np.where(is_late, expected, outcome.arrays[0])])
+        mismatch = late or mismatch
+    return mismatch, "as when the same values stand elsewhere"
+
+
+def invariant(harness: Harness, case: Case, length: int) -> Verdict:
+    """Rotating the input leaves the result as it is, as for a sum.
+
+    Some rotations put an extreme at the end of the axis, where a faulty maximum would miss it.
+    """
+    outcome = harness.run(case)
+    first = next((a.astype(np.float64) for _, a in case.arrays() if length in a.shape), None)
+    if first is None or not outcome.results or length in outcome.arrays[0].shape:
+        return None
+    if not is_float(outcome.arrays[0]):
+        return None
+    axis = first.shape.index(length)
+    extremes = [int(np.unravel_index(f(first), first.shape)[axis]) for f in (np.argmax, np.argmin)]
+    for shift in (length // 2 | 1, *(end - n for n in extremes for end in (length - 1, 0))):
+        other = harness.run(case.on_all(_rolled, length, shift))
+        if other.error:
+            return None
+        if mismatch := harness.mismatch(outcome, other.arrays[:1]):
+            return mismatch, "as with the same values in another order"
+    return None, ""
+
+
+def find_relations(harness: Harness, start: Case, resize: Resize) -> list[Relation]:
+    """The relations that hold along this axis at two lengths that fit into any warp or tile."""
+    has_oracle = harness.baseline and harness.baseline.accepts(start)
+    if has_oracle or (harness.reference and harness.reference(start)) or harness.is_random:
+        return []
+    options = [v for value in start.args.values() for v in np.ravel([value] * _is_count(value))]
+    if any(abs(option) > 8 for option in options):
+        return []  # it may be the width of a window or a band, which a short axis does not show
+    if not (harness.is_elementwise or all(is_float(array) for _, array in start.arrays())):
+        return []  # among a few integers, a relation may hold by chance
+    made = ((n, resize(n)) for n in (11, 13, 12, 16, 8))
+    small = [(n, case) for n, case in made if case and harness.reaches(start, case)][:2]
+
+    def holds(relation: Relation, cases: list[tuple[int, Case]]) -> bool:
+        verdicts = (relation(harness, case, n) for n, case in cases)
+        return len(cases) == 2 and all(verdict and verdict[0] is None for verdict in verdicts)
+
+    # Large values show an operator that joins the slices only past a limit, as clipping does.
+    scaled = [(n, case.on_floats(np.multiply, 16)) for n, case in small]
+    if holds(_batch_independent, small) and holds(_batch_independent, scaled):
+        return [_batch_independent, equivariant]
+    if holds(equivariant, small):
+        return [_equivariant_or_blockwise]
+    shapes = {array.shape for _, case in small for array in harness.run(case).arrays[:1]}
+    return (
+        [partial(_invariant_with_shape, shapes.pop())]
+        if len(shapes) == 1 and holds(invariant, small)
+        else []
+    )
+
+
+def _is_count(value: object) -> bool:
+    return type(value) is int or (type(value) is list and all(type(n) is int for n in value))
+
+
+def check_relation(harness: Harness, case: Case, length: int, relation: Relation) -> None:
+    verdict = relation(harness, case, length)
+    if verdict and verdict[0] and not harness.varies(case):
+        advice = (
+            f"That holds for short axes, but not at a length of {length}. Look at what each block "
+            "or thread does after the first.\nIf that is meant, pass a reference that says so."
+        )
+        raise harness.differs(CAUSE, verdict[1], harness.run(case), verdict[0], advice)
+
+
+def _taken(array: Array, length: int, places: Array) -> Array:
+    for axis in (axis for axis, n in enumerate(array.shape) if n == length):
+        array = array.take(places, axis)
+    return array
+
+
+def _batch_independent(harness: Harness, case: Case, length: int) -> Verdict:
+    """Along a batch axis, a few slices give the same results when they are passed alone."""
+    outcome = harness.run(case)
+    if not outcome.results or outcome.arrays[0].shape.count(length) != 1:
+        return None
+    expected, axis = outcome.arrays[0].copy(), outcome.arrays[0].shape.index(length)
+    spread = np.unique(np.linspace(0, length - 1, 16).astype(int))
+    for places in (spread[::2], spread[1::2]):
+        few = generate.with_sizes(case.on_all(_taken, length, places), {length: len(places)})
+        alone = harness.run(few)
+        if alone.error or alone.arrays[0].shape != _taken(expected, length, places).shape:
+            return None
+        np.moveaxis(expected, axis, 0)[places] = np.moveaxis(alone.arrays[0], axis, 0)
+    return harness.mismatch(outcome, [expected]), "as with the same values in a smaller call"
+
+
+def _equivariant_or_blockwise(harness: Harness, case: Case, length: int) -> Verdict:
+    """Equivariance, unless the axis's two ends are independent, as when blocks are intended."""
+
+    def follows(result: int, source: int) -> bool:
+        factors = np.where(np.arange(length) == source, 1.25, 1)
+
+        def moved(array: Array) -> Array:
+            shape = [length if n == length else 1 for n in array.shape]
+            if shape.count(length) != 1:
+                return array
+            return np.asarray(array * factors.reshape(shape)).astype(array.dtype)
+
+        both = (harness.run(each).arrays for each in (case, case.on_all(moved)))
+        return len({_taken(a[0], length, np.array([result])).tobytes() for a in both if a}) > 1
+
+    verdict, last = equivariant(harness, case, length), length - 1
+    if (
+        verdict
+        and verdict[0]
+        and follows(last, last)
+        and not (follows(0, last) or follows(last, 0))
+    ):
+        return None
+    return verdict
+
+
+def _invariant_with_shape(
+    shape: tuple[int, ...], harness: Harness, case: Case, length: int
+) -> Verdict:
+    """Invariance, unless the result grows with the input, as one sum for each block does."""
+    return invariant(harness, case, length) if harness.run(case).arrays[0].shape == shape else None

@@ -1,0 +1,362 @@
+"""Which checks run on which variants of a call.
+
+`STAGES` is the suite for the baseline kernel. They are ordered so that the first failure names the
+cause: a kernel that skips its tail would fail most later stages too.
+
+`compare` is the suite for optimized and CUDA kernels. Such a kernel often declines some calls. So
+for each dtype, it first searches for a call that reaches the kernel, and makes variants of that.
+"""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+
+import numpy as np
+
+from opkit.core import dtypes
+from opkit.core.dtypes import DType
+from opkit.testing.checker import execute, generate
+from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.checks import sizes
+from opkit.testing.checker.checks.gradients import check_gradient
+from opkit.testing.checker.checks.memory import check_memory, check_written
+from opkit.testing.checker.checks.metadata import check_meta, check_promotion
+from opkit.testing.checker.checks.sizes import check_tail, growable_axes
+from opkit.testing.checker.checks.values import (
+    check_agreement,
+    check_crash,
+    check_layout,
+    check_nan,
+    check_overflow,
+    check_overloads,
+    check_range,
+    check_reference,
+)
+from opkit.testing.checker.coverage import KernelInfo
+from opkit.testing.checker.harness import Finding, Harness, Mismatch
+from opkit.testing.checker.shrink import run_checks
+
+EVERY_DTYPE = tuple(dict.fromkeys((dtypes.float32, dtypes.int64, dtypes.int32, *dtypes.REAL[::-1])))
+BASIC = (check_memory, check_written, check_reference, check_overloads, check_meta)
+_MOST_SOUGHT = 2**18  # elements, in the search for a call that a kernel takes
+
+
+def _note(harness: Harness, topic: str, case: Case) -> None:
+    if error := harness.run(case).error:
+        harness.unchecked[topic] = execute.refusal(error)
+    else:
+        harness.checked[topic] = None
+
+
+def tails(harness: Harness, case: Case) -> None:
+    for thin, length, whole in growable_axes(harness, case):
+        run_checks(harness, [generate.resized(harness, thin, length, whole + 7)], check_memory)
+        check_tail(harness, thin, length, whole)
+
+
+def ordinary(harness: Harness, case: Case) -> None:
+    run_checks(harness, [case], *BASIC)
+    run_checks(
+        harness, generate.other_arguments(harness, case), check_memory, check_reference, check_meta
+    )
+    harness.checked["writes and aliases"] = None
+
+
+def layouts(harness: Harness, case: Case) -> None:
+    if "storage_offset" in harness.info.types:
+        harness.unchecked["strides"] = "the operator addresses the storage itself"
+        return
+    for laid_out in generate.layouts(harness, case):
+        try:
+            run_checks(harness, [laid_out], check_layout)
+        except Finding as finding:
+            shifted = harness.run(case.laid_out(dict.fromkeys(laid_out.layouts, "offset")))
+            is_wrong = shifted.error or harness.mismatch(shifted, harness.run(case).arrays)
+            if finding.cause == "strides ignored" and is_wrong:
+                finding.detail += "\nThe storage offset is ignored too."
+            raise
+
+
+def empty(harness: Harness, case: Case) -> None:
+    for emptied in generate.emptied(harness, case):
+        run_checks(harness, [emptied], _check_empty, _check_shape, *BASIC)
+        _note(harness, "empty tensors", emptied)
+    if harness.is_elementwise:
+        run_checks(
+            harness, [generate.shaped(harness, case, (0,))], _check_empty, _check_shape, *BASIC
+        )
+
+
+def _check_empty(harness: Harness, case: Case) -> None:
+    if 0 in case.lengths():
+        check_crash(harness, case, generate.resized(harness, case, 0, 1), "crash on empty input")
+
+
+def rank_0(harness: Harness, case: Case) -> None:
+    if generate.has_one_shape(harness, case):
+        single = generate.shaped(harness, case, ())
+        inputs = [name for name, _ in case.arrays() if name not in harness.info.outs]
+        # Several tensors that must fit together, as in a product, may need their axes.
+        is_free = len(inputs) == 1 or harness.accepts(generate.shaped(harness, case, (2, 3)))
+        if is_free or harness.reference:
+            neighbour = generate.shaped(harness, case, (1,))
+            check_crash(harness, single, neighbour, "crash on rank 0")
+        run_checks(harness, [single], _check_shape, *BASIC)
+        _note(harness, "rank 0", single)
+
+
+def _check_shape(harness: Harness, case: Case) -> None:
+    """An elementwise result has its inputs' shape. np.ascontiguousarray, for one, adds an axis."""
+    outcome, shapes = harness.run(case), {array.shape for _, array in case.arrays()}
+    if harness.is_elementwise and outcome.results and len(shapes) == 1:
+        (shape,), found = shapes, outcome.arrays[0]
+        if found.shape != shape:
+            text = f"has shape {found.shape}, not {shape}"
+            mismatch = Mismatch(outcome.results[0], np.resize(found, shape), None, text)
+            cause = "wrong shape on empty input" if shape else "wrong shape on rank 0"
+            raise harness.differs(cause, "like its input", outcome, mismatch)
+
+
+def other_shapes(harness: Harness, case: Case) -> None:
+    run_checks(harness, generate.other_shapes(harness, case), *BASIC)
+    for broadcast in generate.broadcasts(harness, case):
+        run_checks(harness, [broadcast], *BASIC)
+        _note(harness, "broadcasting", broadcast)
+
+
+def _floating(harness: Harness, case: Case, *choices: np.dtype) -> Case | None:
+    """The call in the first of these dtypes that is wanted and taken. Floats keep their values."""
+    for dtype in (each for each in choices if each in (harness.options.dtypes or choices)):
+        other = generate.retyped(harness, case, dtype)
+        if any(is_float(array) for _, array in case.arrays()):
+            other = case.on_floats(dtypes.cast, dtype)
+        if harness.data and harness.is_valid(other) and harness.accepts(other):
+            return other
+    return None
+
+
+def special_values(harness: Harness, case: Case) -> None:
+    if (floats := _floating(harness, case, dtypes.float32, *dtypes.FLOATS[::-1])) is None:
+        return
+    run_checks(
+        harness, generate.with_nan(harness, floats), check_memory, check_reference, check_nan
+    )
+    for special in generate.special_values(harness, floats):
+        run_checks(
+            harness, [special], check_memory, check_reference, check_overloads, _check_special
+        )
+    if harness.reference:
+        run_checks(harness, generate.large_values(harness, floats), check_overflow)
+    if harness.is_elementwise:
+        harness.checked["infinities"] = None
+
+
+def _check_special(harness: Harness, case: Case) -> None:
+    error = harness.run(case).error
+    if harness.is_elementwise and error and execute.error_kind(error) == "crash":
+        ones = case.on_floats(np.ones_like)
+        check_crash(harness, case, ones, "crash on special values")
+
+
+def gradients(harness: Harness, case: Case) -> None:
+    if harness.info.outs:
+        return
+    finest_first = dtypes.float64, dtypes.float32, dtypes.float16, dtypes.bfloat16
+    if (precise := _floating(harness, case, *finest_first)) is None:
+        return
+    if harness.is_random:
+        harness.unchecked["gradients"] = "its results are random"
+        return
+    precise = _without_gradient_options(harness, precise)
+    larger = precise.on_floats(np.multiply, 3)
+    others = [*generate.other_arguments(harness, precise), *generate.broadcasts(harness, precise)]
+    others = [*filter(harness.is_valid, others)]
+    others = [other for other in others if not _same_forward(harness, precise, other)]
+    valid = filter(harness.is_valid, (precise, larger, *others))
+    run_checks(
+        harness, (c for c in valid if harness.accepts(c) and not harness.varies(c)), check_gradient
+    )
+    if harness.has_native_backward:
+        for length in precise.lengths():
+            if generate.size_with(precise, {length: 1031}) <= generate.MOST_ELEMENTS:
+                long = generate.resized(harness, precise, length, 1031)
+                run_checks(harness, filter(harness.is_valid, [long]), check_gradient)
+
+
+def _same_forward(harness: Harness, case: Case, other: Case) -> bool:
+    bits = [[array.tobytes() for array in harness.run(each).arrays] for each in (case, other)]
+    return bits[0] == bits[1]
+
+
+def _without_gradient_options(harness: Harness, case: Case) -> Case:
+    """An option that leaves the result alone, as `padding_idx` does, changes only gradients."""
+    for argument in harness.info.inputs:
+        if argument.default_text is not None and argument.type.leaf.kind != "Tensor":
+            usual = case.given(argument.name, argument.default)
+            case = usual if _same_forward(harness, case, usual) else case
+    return case
+
+
+def other_dtypes(harness: Harness, case: Case) -> None:
+    checks = (check_memory, check_reference, check_promotion, check_overloads, check_meta)
+    run_checks(harness, generate.mixed_dtypes(harness, case), *checks)
+    for dtype in (harness.options.dtypes or EVERY_DTYPE) if harness.data else ():
+        other = generate.retyped(harness, case, dtype)
+        run_checks(harness, [other], *checks)
+        error = harness.run(other).error
+        if harness.options.dtypes and error and execute.error_kind(error) == "crash":
+            raise harness.raised(
+                f"crash on {dtype}", "That is one of the dtypes asked for.", harness.run(other)
+            )
+        _note(harness, dtype.name, other)
+        if dtype == dtypes.int64:  # with the default 1, `x * k` has no fraction to lose
+            run_checks(
+                harness, generate.other_arguments(harness, other), check_reference, check_promotion
+            )
+
+
+STAGES = (
+    tails,
+    ordinary,
+    layouts,
+    empty,
+    rank_0,
+    other_shapes,
+    special_values,
+    gradients,
+    other_dtypes,
+)
+
+
+def compare(harness: Harness, case: Case, out_only: bool) -> None:
+    """`out_only` is for an overload whose kernels are already checked, apart from `out`."""
+    is_users = not harness.coverage.is_built_in
+    firsts: list[Case] = []  # for each kernel, the first call that reached it
+    missed: dict[str, list[str]] = {}  # dtypes, by the reason
+    for dtype in _dtypes(harness, case):
+        typed = [
+            each if dtype is None else generate.retyped(harness, each, dtype)
+            for each in (*firsts, case)
+        ]
+        starts = 0
+        for start in _reaching_calls(harness, typed):
+            starts += 1
+            if out_only:
+                _check_against_baseline(harness, _laid_out(harness, start))
+                return
+            is_new = harness.run(start).kernels - {
+                k for c in firsts for k in harness.run(c).kernels
+            }
+            _check_values(harness, start)
+            if is_new:
+                firsts.append(start)
+                _check_forms(harness, start)
+            sweep = sizes.FULL if is_new and is_users else sizes.SHORT
+            sizes.check_sizes(harness, start, sweep)
+        if harness.baseline and not starts and harness.baseline.accepts(typed[0]):
+            error = harness.run(typed[0]).error
+            missed.setdefault(execute.refusal(error) if error else "declined", []).append(
+                str(dtype)
+            )
+    for why, names in missed.items() if firsts else ():
+        harness.unchecked[f"the {harness.kind} kernel in {', '.join(names)}"] = why
+    if is_users:  # opkit's own formulas are the same on every device
+        gradients(harness, firsts[0] if firsts and firsts[0].size < 256 else case)
+
+
+def _check_against_baseline(harness: Harness, cases: Iterable[Case]) -> None:
+    run_checks(harness, filter(harness.is_valid, cases), check_agreement, check_memory)
+
+
+def _dtypes(harness: Harness, case: Case) -> Sequence[DType | None]:
+    """The dtypes to try, the call's own first. A call with no tensor to vary gets None."""
+    own = [array.dtype for name, array in case.arrays() if name in harness.data][:1]
+    chosen = harness.options.dtypes or EVERY_DTYPE
+    return sorted(chosen, key=lambda dtype: dtype not in own) if own else [None]
+
+
+def _reaching_calls(harness: Harness, cases: list[Case]) -> Iterator[Case]:
+    """A call that reaches a kernel under test, and more while some kernel has not run at all."""
+    reached: set[KernelInfo] = set()
+    for candidate in filter(
+        harness.is_valid, itertools.chain(cases, _candidates(harness, cases[-1]))
+    ):
+        _check_against_baseline(harness, [candidate])
+        outcome = harness.run(candidate)
+        harness.refusal = harness.refusal or outcome.error
+        if new := outcome.kernels & set(harness.targets) - reached:
+            reached |= new
+            yield candidate
+        if reached and set(harness.targets) <= harness.ran:
+            return
+
+
+def _candidates(harness: Harness, case: Case) -> Iterator[Case]:
+    """Other ranks, options, layouts and lengths, the nearest first."""
+    if not harness.is_valid(case):
+        return
+    shapes = [case]
+    if generate.has_one_shape(harness, case):
+        others = (generate.shaped(harness, case, shape) for shape in generate.SHAPES)
+        shapes += filter(harness.is_valid, others)
+    whole = filter(None, (sizes.all_axes(harness, each, 16) for each in shapes))
+    for each in itertools.chain(shapes, whole):
+        yield each
+        yield from generate.other_arguments(harness, each)
+        for layout in ("channels-last", "transposed"):  # for which a kernel may be written
+            yield each.laid_out(dict.fromkeys(harness.data, layout))
+    if harness.ran.issuperset(harness.targets) and harness.targets:
+        return
+    for new, each in itertools.product((64, 256, 4096, 65536), shapes):
+        for grown in dict.fromkeys([*((old,) for old in each.lengths()), tuple(each.lengths())]):
+            if generate.size_with(each, longer := dict.fromkeys(grown, new)) <= _MOST_SOUGHT:
+                yield generate.with_lengths(harness, each, longer)
+
+
+def _check_values(harness: Harness, start: Case) -> None:
+    if any(array.dtype in dtypes.FLOATS for _, array in start.arrays()):
+        _check_against_baseline(
+            harness, [*generate.special_values(harness, start), *generate.with_nan(harness, start)]
+        )
+        if harness.baseline and not harness.is_random:
+            run_checks(
+                harness,
+                filter(harness.is_valid, generate.large_values(harness, start)),
+                check_range,
+            )
+
+
+def _check_forms(harness: Harness, start: Case) -> None:
+    """Options, layouts and shapes. They rarely depend on the dtype, and each dtype is a compile."""
+    for case in (start, *_past_a_block(harness, start)):
+        _check_against_baseline(harness, generate.other_arguments(harness, case))
+        _check_against_baseline(harness, generate.broadcasts(harness, case))
+    _check_against_baseline(harness, _laid_out(harness, start))
+    _check_against_baseline(harness, generate.emptied(harness, start))
+    _check_against_baseline(harness, generate.other_shapes(harness, start))
+    # An example states its rank, unless a baseline tells which others are valid.
+    if generate.has_one_shape(harness, start) and (harness.baseline or not harness.from_example):
+        shapes = ((), (263,), (37, 263), (3, 37, 67), (2, 3, 37, 35))
+        _check_against_baseline(harness, map(partial(generate.shaped, harness, start), shapes))
+    _check_against_baseline(harness, itertools.islice(generate.mixed_dtypes(harness, start), 2))
+
+
+def _past_a_block(harness: Harness, start: Case) -> Iterator[Case]:
+    for old in start.lengths():
+        for new in (263, 320):
+            if generate.size_with(start, {old: new}) <= sizes.SHORT.most:
+                case = generate.resized(harness, start, old, new)
+                if harness.is_valid(case) and harness.is_native(case):
+                    yield case
+                    break
+
+
+def _laid_out(harness: Harness, start: Case) -> Iterator[Case]:
+    """Other layouts, also at a size with several tiles, and with unaligned whole vectors."""
+    if "storage_offset" in harness.info.types:
+        return
+    yield from generate.layouts(harness, start)
+    if tiled := sizes.all_axes(harness, start, 35):
+        yield from itertools.islice(generate.layouts(harness, tiled), 4)
+    if whole := sizes.all_axes(harness, start, 16):
+        yield whole.laid_out(dict.fromkeys([*dict(whole.arrays())], "unaligned"))
