@@ -176,8 +176,8 @@ def examples_of(examples: object) -> list[Example]:
 def _example(call: object) -> Example:
     args: list[object] = list(call) if isinstance(call, tuple | list) else [call]
     kwargs: dict[str, object] = {}
-    if args and isinstance(args[-1], dict):
-        args, kwargs = args[:-1], args[-1]
+    if args and isinstance(last := args[-1], dict):
+        args, kwargs = args[:-1], last
     return tuple(map(_tensors, args)), {name: _tensors(value) for name, value in kwargs.items()}
 
 
