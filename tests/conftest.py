@@ -1,13 +1,12 @@
 """Oracles, and settings that keep property tests seeded and quick."""
 
 import functools
-import importlib
-import importlib.util
 import os
 import pickle
 
 import pytest
 from hypothesis import settings
+from optional_packages import oracle
 
 import opkit as ok
 
@@ -20,13 +19,6 @@ def pytest_configure(config):
     # Each worker has one core's worth of time, and these libraries' idle threads spin.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-
-
-def oracle(name):
-    if importlib.util.find_spec(name) is None:
-        report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
-        report(f"needs {name}: install the 'oracle' extra")
-    return importlib.import_module(name)
 
 
 @pytest.fixture(scope="session")

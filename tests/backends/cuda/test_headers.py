@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
-from conftest import oracle
+from optional_packages import oracle
 
 import opkit as ok
 from opkit.backends.cuda import nvrtc, sources

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from conftest import oracle
+from optional_packages import oracle
 from oracle import aten_operators
 
 import opkit as ok

@@ -4,7 +4,7 @@ import math
 import re
 
 import numpy as np
-from conftest import oracle
+from optional_packages import oracle
 
 import opkit as ok
 from opkit.backends.cuda import nvrtc

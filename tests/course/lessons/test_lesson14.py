@@ -102,7 +102,10 @@ def test_the_model_runs_as_in_onnx_runtime(lesson_names, onnxruntime):
     x = np.random.default_rng(0).normal(size=(2, 3, 64)).astype("float32") / 300  # so eps counts
     file = lesson_names["file"]
     for _ in ("with its attributes", "with their defaults"):
-        (wanted,) = onnxruntime.InferenceSession(file.SerializeToString()).run(None, {"x": x})
+        theirs = onnx.load_from_string(file.SerializeToString())  # it has its own name for RMSNorm
+        theirs.graph.node[0].domain = ""
+        theirs.graph.node[0].op_type = "SimplifiedLayerNormalization"
+        (wanted,) = onnxruntime.InferenceSession(theirs.SerializeToString()).run(None, {"x": x})
         (found,) = graph.run(graph.from_onnx(file), {"x": x})
         np.testing.assert_allclose(found.numpy(), wanted, atol=1e-5)
         file.graph.node[0].ClearField("attribute")

@@ -3,8 +3,8 @@
 import numpy as np
 import onnx
 import pytest
-from conftest import oracle
 from onnx_models import assert_sound, named, runtime_session, with_every_value_an_output
+from optional_packages import oracle
 
 from opkit import graph
 from opkit.course.networks import network

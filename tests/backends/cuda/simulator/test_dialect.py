@@ -1,7 +1,7 @@
 """The simulator and NVRTC take the same sources, and refuse the same ones."""
 
 import pytest
-from conftest import oracle
+from optional_packages import oracle
 
 import opkit as ok
 from opkit.backends.cuda import nvrtc

@@ -1,0 +1,14 @@
+"""Importing an oracle, which may not be installed."""
+
+import importlib
+import importlib.util
+import os
+
+import pytest
+
+
+def oracle(name):
+    if importlib.util.find_spec(name) is None:
+        report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
+        report(f"needs {name}: install the 'oracle' extra")
+    return importlib.import_module(name)
