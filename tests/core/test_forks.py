@@ -98,7 +98,7 @@ assert fork_during(lambda: ok.viz.draw(ok.tensor([1])), "opkit.viz.canvas:<modul
 assert fork_during(lambda: ok.viz.draw(ok.tensor([1])).png, "matplotlib:<module>")
 assert fork_during(lambda: ok.viz.draw(ok.tensor([1])).png, "Canvas._paint")
 explorer = ok.viz.explore(ok.tensor([1, 2]))
-fork_during(lambda: explorer.set(offset=1), "Strides.changed")
+fork_during(lambda: explorer.set(offset=1), "StridesScene.changed")
 """)
 
 

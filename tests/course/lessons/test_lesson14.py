@@ -91,7 +91,7 @@ def lesson_names():
     names = {}
     wanted = ("import opkit", "def by_parts", "def shape_rule", "def portable", "parse_model")
     for cell in (cell for cell in CELLS if cell.cell_type == "code"):
-        if any(piece in cell.source for piece in (*wanted, "def simplified_layer_norm")):
+        if any(piece in cell.source for piece in (*wanted, "def onnx_rms_norm")):
             exec(cell.source.replace("viz.draw", "id"), names)
     yield names
     names["onnx_lib"].close()
