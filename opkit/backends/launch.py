@@ -11,7 +11,9 @@ be printed, kept for the next call, or made part of a compiled graph's.
 import contextvars
 import math
 import struct
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from operator import itemgetter
 from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, cast
@@ -340,3 +342,26 @@ def _words(operands: Sequence[Operand]) -> list[int | float]:
 def misalignment(tensor: Tensor) -> int:
     """How far its first element lies past an address from which a GPU can load a whole vector."""
     return word(tensor) % VECTOR_BYTES
+
+
+class _Hooks(threading.local):
+    after_launch: tuple[Callable[[object], None], ...] = ()
+
+
+_hooks = _Hooks()
+
+
+@contextmanager
+def launch_hook(hook: Callable[[object], None]) -> Iterator[None]:
+    """Inside the block, `hook` gets each `cpu.Kernel` or `cuda.Kernel` that this thread has run."""
+    outer = _hooks.after_launch
+    _hooks.after_launch = (*outer, hook)
+    try:
+        yield
+    finally:
+        _hooks.after_launch = outer
+
+
+def call_launch_hooks(kernel: object) -> None:
+    for hook in _hooks.after_launch:
+        hook(kernel)

@@ -11,7 +11,7 @@ import numpy as np
 from opkit.backends.cpu import checked, threads
 from opkit.backends.cpu.program import Program, compile_kernel
 from opkit.backends.faults import KernelFault
-from opkit.backends.launch import Buffer, Launch, Runner, Schedule
+from opkit.backends.launch import Buffer, Launch, Runner, Schedule, call_launch_hooks
 from opkit.backends.parameters import Parameter, as_number, check_pointer, check_source
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
@@ -182,6 +182,8 @@ class FittedLaunch:
             if checked.local.timeout is None:
                 fault.args = (f"{fault}\n{_AFTER_A_CRASH}",)
             raise fault.within(launch.name) from None
+        if launch.count:
+            call_launch_hooks(launch.kernel)
 
     def _checked(self, tensors: Sequence[Tensor]) -> list[tuple[Parameter, Tensor]]:
         pointers = self._pointers

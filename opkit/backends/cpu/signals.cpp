@@ -76,6 +76,7 @@ int usleep(unsigned microseconds);
 
 static Key exit_key;  // each thread's Exit, while it is in a task
 static Action previous_actions[32];
+constexpr int64 deepest_stack = 1 << 28;  // bytes
 
 static void yield() { sched_yield(); }
 static Exit* current_exit() { return static_cast<Exit*>(pthread_getspecific(exit_key)); }
@@ -97,6 +98,9 @@ static void nudge(unsigned long thread) { pthread_kill(thread, SIGURG); }
 static void on_nudge(int, void*, void*) {
   Exit* exit = current_exit();
   if (!exit) return;
+  // NVRTC, for one, lifts the limit on the stack. Endless recursion would then fill all memory.
+  const int64 depth = reinterpret_cast<char*>(exit) - reinterpret_cast<char*>(&exit);
+  if (depth > deepest_stack) _longjmp(exit->jump_buffer, SIGSEGV);
   pthread_setspecific(exit_key, nullptr);
   bool leaves = __atomic_load_n(&is_stopping, __ATOMIC_SEQ_CST);
   if (exit->thread_state) {

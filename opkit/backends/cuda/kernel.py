@@ -2,9 +2,7 @@
 
 import functools
 import math
-import threading
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
 import numpy as np
@@ -12,6 +10,7 @@ import numpy as np
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.devices import CUDA_DEVICES, Argument, Launch, Pointer, Program, driver
 from opkit.backends.faults import Dim3
+from opkit.backends.launch import call_launch_hooks
 from opkit.backends.parameters import (
     Parameter,
     as_number,
@@ -36,24 +35,6 @@ MOST_SHARED_BYTES = 48 * 1024  # what every GPU gives a block without being aske
 
 class BlockSizeError(InvalidValueError):
     """A launch asks for a block that CUDA does not allow."""
-
-
-class _Hooks(threading.local):
-    after_launch: tuple[Callable[["Kernel"], None], ...] = ()
-
-
-_hooks = _Hooks()
-
-
-@contextmanager
-def launch_hook(hook: Callable[["Kernel"], None]) -> Iterator[None]:
-    """Inside the block, `hook` is called with each kernel that this thread has run."""
-    outer = _hooks.after_launch
-    _hooks.after_launch = (*outer, hook)
-    try:
-        yield
-    finally:
-        _hooks.after_launch = outer
 
 
 class Kernel:
@@ -87,8 +68,7 @@ class Kernel:
         program, launch = self._prepare(device, grid, block, arguments, shared_bytes, timeout)
         if 0 not in launch.grid + launch.block:  # CuPy would make that a 1, and run the kernel
             driver(device).launch(program, launch)
-            for hook in _hooks.after_launch:
-                hook(self)
+            call_launch_hooks(self)
 
     def profile(
         self,

@@ -17,7 +17,6 @@ from opkit.kernels.generator import generator
 from opkit.kernels.libraries import current_library, kernel_library
 from opkit.testing.assertions import as_tolerance
 from opkit.testing.checker.cases import Case
-from opkit.testing.checker.coverage import cpu_launches_watched
 from opkit.testing.checker.harness import Finding, Options
 from opkit.testing.checker.op_info import Example, OpInfo, examples_of, op_infos
 from opkit.testing.checker.report import CheckError, CheckReport, make_report
@@ -71,7 +70,7 @@ def check_op(
     failure = None
     with warnings.catch_warnings(), np.errstate(all="ignore"), kernel_library("portable"):
         warnings.simplefilter("ignore")  # awkward inputs are bound to overflow
-        with _random_state_kept(options.seed), cpu_launches_watched(), _cpp_checked():
+        with _random_state_kept(options.seed), _cpp_checked():
             for info, example in plan:
                 check = OverloadCheck(info, options, example, reference, may_compile)
                 try:

@@ -7,19 +7,14 @@ looked for among the names that the code uses, so that one which never runs can 
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import CellType, CodeType, FunctionType, MethodType
 from typing import NamedTuple
-from unittest.mock import patch
 
 from opkit import cpu, cuda
-from opkit.backends.cpu.kernel import FittedLaunch
-from opkit.backends.cuda.kernel import launch_hook
+from opkit.backends.launch import launch_hook
 from opkit.core.keys import BACKEND_KEYS
-from opkit.core.locks import new_lock
-from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import find_op
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import IMPLICIT, Entry
@@ -31,7 +26,6 @@ from opkit.kernels.patterns.general import General
 
 _NOT_THE_USERS = ("opkit", "numpy", "torch")
 _DEEPEST = 6  # the longest chain of references that is followed from a kernel's function
-_watching = new_lock()
 
 
 class KernelInfo(NamedTuple):
@@ -197,16 +191,13 @@ class Coverage:
         """Gives a set that holds, after the block, the kernels that ran in it."""
         ran: set[KernelInfo] = set()
 
-        def on_cuda(kernel: cuda.Kernel) -> None:
+        def launched(kernel: object) -> None:
+            assert isinstance(kernel, cpu.Kernel | cuda.Kernel)
             if kernel not in built_in_cuda_kernels.values():
                 ran.add(_native(kernel))
 
-        with trace() as calls, launch_hook(on_cuda):
-            outer, _launched.kernels = _launched.kernels, ran
-            try:
-                yield ran
-            finally:
-                _launched.kernels = outer
+        with trace() as calls, launch_hook(launched):
+            yield ran
         self.kernels |= dict.fromkeys(sorted(ran))
         ran.update(kernel for call in calls if (kernel := self._kernel(call)) in self.kernels)
 
@@ -224,24 +215,3 @@ class Coverage:
         return KernelInfo(
             (call.library or "portable") if is_derived else key, _owner(op, call.entry)
         )
-
-
-class _Launched(threading.local):
-    kernels: set[KernelInfo] | None = None
-
-
-_launched = _Launched()
-
-
-@contextmanager
-def cpu_launches_watched() -> Iterator[None]:
-    """Inside the block, `Coverage` also sees launches of a `cpu.Kernel`, which has no hook."""
-    launch = FittedLaunch.__call__
-
-    def on_cpu(fitted: FittedLaunch, *tensors: Tensor) -> None:
-        launch(fitted, *tensors)
-        if _launched.kernels is not None and fitted.launch.count:
-            _launched.kernels.add(_native(fitted.launch.kernel))
-
-    with _watching, patch.object(FittedLaunch, "__call__", on_cpu):
-        yield

@@ -111,6 +111,21 @@ assert flags.tolist() == [1, 1, 0]
 """)
 
 
+def test_endless_recursion_is_an_error_on_a_stack_with_no_limit():
+    run("""
+import resource
+
+resource.setrlimit(resource.RLIMIT_STACK, [resource.getrlimit(resource.RLIMIT_STACK)[1]] * 2)
+try:
+    kernel.launch(1, flags, 4)
+except ok.cuda.KernelFault as fault:
+    assert "stack" in str(fault)
+else:
+    raise AssertionError
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 4 << 20  # KiB
+""")
+
+
 def test_a_crash_is_an_error_and_the_next_call_works():
     run("""
 import platform
