@@ -118,7 +118,7 @@ g.push("y", g.call(ok.ops.aten.exp, g.pull("x", "float32", (2,))))
 compiled = ok.graph.compile(g)
 def call():
     assert compiled({"x": x})[0].tolist() == [1, 1]
-fork_during(call, "Lowering._lower")
+fork_during(call, "Lowering._trace")
 
 sizes = iter(range(1000, 2000))
 fork_during(
