@@ -44,7 +44,7 @@ def compiled_conv():
 
 
 def test_every_path_on_the_page_exists():
-    paths = re.findall(r"`(\w+/[\w/]*\.(?:py|cpp|cu))`", PAGE)
+    paths = re.findall(r"`(\w+/[\w/]*\.(?:py|cpp|cu|h))`", PAGE)
     assert len(paths) > 40
     assert [path for path in paths if not (PACKAGE / path).exists()] == []
 

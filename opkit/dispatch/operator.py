@@ -114,7 +114,7 @@ class Operator:
 
     @cached_property
     def binder(self) -> Binder:
-        """A plain attribute, for speed, while there is a schema. Only without one does this run."""
+        """`declare` sets an attribute that hides this, so it runs only if there is no schema."""
         raise _undefined(self.name)
 
     @property

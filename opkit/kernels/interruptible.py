@@ -1,7 +1,7 @@
 """NumPy's reductions and products, cut into pieces of about a second.
 
-Nothing can stop one of NumPy's loops, but Python notices Stop between two. Other loops need no such
-care, since they take about as long as it takes to fill their results.
+Nothing can stop one of NumPy's loops, but between two of them Python notices Ctrl-C or a notebook's
+stop button. Other operators need no such care: they take about as long as filling their results.
 """
 
 import math

@@ -26,8 +26,8 @@ struct Loop {
 };
 
 // to = from + times * step, for each operand. There are too few for vectors to pay.
-OK_INLINE void moved(const Loop& loop, int64* to, const int64* from, int64 times,
-                     const int64* step) {
+OK_INLINE void advance(const Loop& loop, int64* to, const int64* from, int64 times,
+                       const int64* step) {
 #if defined(__clang__)
 #pragma clang loop vectorize(disable) unroll(disable)
 #endif
@@ -44,7 +44,7 @@ static void streamed_row(const Loop& loop, const int64* start, const int64* step
   int64 address[loop.operands];
   const int64 last = loop.operands - 1, log_size = __builtin_ctzll(step[last]);
   for (int64 done = 0, count; done < n; done += count) {
-    moved(loop, address, start, done, step);
+    advance(loop, address, start, done, step);
     const int64 target = address[last], to_boundary = -target & 63;
     const int64 wanted = (to_boundary ? to_boundary : sizeof block) >> log_size;
     count = minimum(wanted, n - done);
@@ -94,7 +94,7 @@ static void run_tile(const Loop& loop, const int64* corner, int64 n, int64 rows)
     transpose(buffers[used], corner[k], inner.step[k], n, rows);
     address[k] = reinterpret_cast<int64>(buffers[used++]), down[k] = sizeof buffers[0][0];
   }
-  for (int64 j = 0; j < rows; ++j, moved(loop, address, address, 1, down)) {
+  for (int64 j = 0; j < rows; ++j, advance(loop, address, address, 1, down)) {
     loop.streams ? streamed_row(loop, address, inner.step, n) : loop.row(address, inner.step, n);
   }
 }
@@ -105,7 +105,7 @@ OK_EXPORT void run_tiles(const int64* fields, const int64* words, Range tiles) {
   int64 index[max_rank], corner[loop.operands];
   const auto move = [&](int64 axis, int64 steps) {
     index[axis] += steps;
-    moved(loop, corner, corner, steps, loop.axis(axis).step);
+    advance(loop, corner, corner, steps, loop.axis(axis).step);
   };
   for (int64 k = 0; k < loop.operands; ++k) {
     const auto [kind, slot, offset] = loop.operand(k);

@@ -83,6 +83,7 @@ def tiling(loop: Loop, operands: Sequence[Buffer]) -> Tiling:
         size * math.prod(axis.length for axis in axes if axis.strides[k])
         for k, size in enumerate(sizes)
     )
+    # Work is in bytes copied. An element counts as 8 at least, and a maths call as two more passes.
     work = max(traffic, count * 8) * (1 + 2 * codegen.maths_calls(loop))
     axes, tile = _tiled(axes, int(count * threads.chunk_work(work) / work) + 1)
     transposed = _transposed_inputs(loop, *axes[:2]) if tile == _TRANSPOSED_TILE else []

@@ -26,6 +26,7 @@ static Shared crash;                 // the signal with which a worker left the 
 static struct { Shared asleep; void* bell; unsigned long thread; } workers[max_threads];
 static bool is_watched;  // whether the main thread's watchdog has been started
 
+// The task is `run_tiles` of loop.cpp, or `opkit_task` of kernel.h. job.h explains its parameters.
 static void perform(const Job& job, const int64* words, Range items) {
   job.task(reinterpret_cast<const int64*>(&job + 1), words, items);
 }

@@ -74,7 +74,7 @@ class Compiled:
         given = checked_inputs(self._graph, inputs)
         if len(given) > len(self._graph.pulls):
             return self._variant(inputs)(inputs)
-        for check in self._checks:
+        for check in self._checks:  # each raises if its file of external weights has changed
             check()
         if needs_dispatcher([*given.values()]):
             return Executor(given, CPU.name).outputs(self._graph)

@@ -51,7 +51,7 @@ def _cast(schedule: Schedule, source: Buffer, target: Buffer, by_loop: bool) -> 
         loop = _casting(source.dtype, target.dtype)
         return schedule.add(LoopLaunch(loop.name, (source, target), loop))
     cast = kernel(_CAST, "cast", stored(source.dtype), source.dtype == dtypes.bool_)
-    return launch(schedule, cast, target.numel, source, target, rows.code(target.dtype))
+    return launch(schedule, cast, target.numel, source, target, rows.dtype_code(target.dtype))
 
 
 def _casting(source: DType, target: DType) -> Loop:

@@ -17,7 +17,7 @@ _DTYPES = sources.enumerators(KERNELS / "cpu/hints.h", "Dtype")
 _CHUNK_CYCLES = 12  # to start and finish a chunk
 
 
-def code(dtype: DType) -> int:
+def dtype_code(dtype: DType) -> int:
     """The dtype's value in the C++ enum `Dtype`."""
     return _DTYPES.index("boolean" if dtype.kind == "b" else dtype.name)
 
@@ -40,7 +40,7 @@ def cycles(axis: Axis) -> float:
     return _CHUNK_CYCLES / axis.length + (0 if step == 1 else 1 + min(abs(step) / 16, 3))
 
 
-def packed(over: TensorIterator) -> Ints:
+def as_fields(over: TensorIterator) -> Ints:
     """The iterator as the fields of the C++ struct `Axes`."""
     return (over.size, len(over.axes), *flat(over.axes))
 

@@ -184,7 +184,7 @@ class Computation(Definition[PlanType]):
             return cannot
 
     def compute(self, call: Specialization, args: Stack, device: Device) -> list[Tensor]:
-        """Allocate a call's results, and run its launches."""
+        """Allocate a call's results, and run its launches. An "unbound" tensor can be resized."""
         if call.schedule is None:
             return self.compute_open(cast(PlanType, call.plan), args, device)
         results = []

@@ -117,9 +117,10 @@ class General(Computation[GeneralPlan]):
         if library == CUDA:
             args = _replaced(args, partial(self._on_device, schedule, plan))
         out = outs[0] if len(outs) == 1 else tuple(outs)
-        values = [*args, out, out, schedule]
-        if len(values) - 1 in kernel.places.values():
-            kernel(values)  # it asks for the schedule, and adds its own launches
+        values = [*args, out, out, schedule]  # the extras: out, strided_out and schedule
+        is_specializer = len(values) - 1 in kernel.places.values()  # it asks for the schedule
+        if is_specializer:
+            kernel(values)
         elif library == CUDA:
             _call_with_tensors(schedule, _name_of(kernel.function), kernel, [values[:-1]])
         else:
@@ -269,6 +270,10 @@ def general(
     float32 unless `widens` is False, and returns arrays. It may ask for `result`, the descriptor
     of the first result. No gradient flows through the returns whose places are `constant_results`.
 
+    `optimized` and `cuda` give the fast kernels. opkit's own are specializers: they ask for
+    `schedule`, get a `Buffer` for each tensor, and add launches or raise `Declined`. A function
+    that does not ask for `schedule` is used as follows.
+
     `optimized` fits a fast CPU kernel to a call, once. It gets descriptors for tensors and for
     `out`, and returns None to decline, or else a function, such as `ok.cpu.Kernel.fit` makes. That
     is called each time with the tensors that `optimized` asked for, in the same order.
@@ -277,9 +282,6 @@ def general(
     result or a tuple of them, to fill. For both, `out` is dense in the rule's order and overlaps no
     input; by asking for `strided_out` instead, they take any strides. They must refuse before
     they write.
-
-    opkit's own fast kernels ask for `schedule` as well. They then get a `Buffer` for each tensor,
-    and add their launches to the schedule, or raise `Declined`.
     """
 
     def define(kernel: Kernel) -> Kernel:

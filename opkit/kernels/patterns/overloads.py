@@ -41,6 +41,7 @@ class Overload:
         self.names = [argument.name for argument in schema.arguments]
         self.written = {a.name: i for i, a in enumerate(schema.arguments) if a.type.is_written}
         self.in_place = 0 in self.written.values() and not schema.arguments[0].kwarg_only
+        # The places of the numbers whose values are no part of the cache's key, as in x * 0.1.
         varying = (definition.names[place] for place in definition.any_value)
         self._any_value = {self.names.index(name) for name in varying if name in self.names}
 
@@ -74,7 +75,10 @@ class Overload:
         return self.meta(op, keys, stack) if device is META else self.run(op, keys, stack, device)
 
     def _specialize(self, stack: Stack, device: Device) -> Specialization:
-        """Its places are those of this schema's stack, and end with the written tensors'."""
+        """The definition's specialization, with its operands looked up in this overload's stack.
+
+        If the launches can write the caller's `out` tensors, those are the last operands.
+        """
         args = self._functional_args(stack)
         to = self._destination(self.definition.plan(args), stack, args)
         if to is None or to.resizes:

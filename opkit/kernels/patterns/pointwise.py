@@ -100,8 +100,9 @@ class Pointwise(Computation[PointwisePlan]):
         if result.dtype != common:
             why += f"; the result is always {result.dtype}"
         casts = [self._casts(*pair, rule, common) for pair in zip(self.names, values, strict=True)]
-        # One fixed expression has no way to see an option, or that an argument is absent.
-        c = self.c([*values, result]) if callable(self.c) else self.c if all(casts) else None
+        c = self.c([*values, result]) if callable(self.c) else self.c
+        if isinstance(self.c, str) and not all(casts):
+            c = None  # one fixed expression cannot see an option, or that an argument is absent
         operands = [(name, each) for name, each in zip(self.names, casts, strict=True) if each]
         parameters = tuple(Parameter(name, k, each) for k, (name, each) in enumerate(operands))
         step = None if c is None else Step(c, parameters, dtypes.widened(common), result.dtype)

@@ -56,8 +56,8 @@ class Autograd:
                 continue
             if recording.enabled and _involves_gradients(value, place in aliases.written):
                 return self._record(op, keys, stack, aliases)
-        # A derived overload has an ADInplaceOrView kernel, so `_redispatch` would add nothing.
-        if aliases is self.aliases:
+        if self.aliases is not None:
+            # A derived overload has an ADInplaceOrView kernel to count its writes and note views.
             return redispatch_below_autograd(op, keys & _BELOW, stack)
         return _redispatch(op, keys, stack, aliases)
 

@@ -70,7 +70,7 @@ def _is_view(type_: Type) -> bool:
 
 
 def redispatch_below_autograd(op: Operator, keys: int, stack: Stack) -> object:
-    """Redispatch with both keys excluded, so that the calls its kernel makes are not recorded."""
+    """Redispatch without Autograd and ADInplaceOrView, so that nested calls are not recorded."""
     state = local.state
     allowed = state.allowed
     state.allowed = allowed & _NEITHER

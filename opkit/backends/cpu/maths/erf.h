@@ -4,7 +4,8 @@
 //   from 1 to `end`, where it rounds to 1, erf(x) = 1 - exp(far(x - 1)).
 //
 // Each is a least-squares fit at 100 Chebyshev nodes, made at 60 digits. The errors of `far` are
-// weighted by 1 - erf(x), which is how much they count. tests/backends/cpu/test_maths_constants.py fits them.
+// weighted by 1 - erf(x), which is how much they count.
+// tests/backends/cpu/test_maths_constants.py fits them.
 
 namespace ok {
 

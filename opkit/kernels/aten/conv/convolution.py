@@ -214,7 +214,7 @@ def _on_cpu(
     if transposed:
         raise Declined("the optimized kernel does not take a transposed convolution")
     along = slides(weight.lens[2:], stride, padding, dilation)
-    cpu.convolve(schedule, input, weight, bias, out, along, groups)
+    cpu.specialize(schedule, input, weight, bias, out, along, groups)
 
 
 @general(

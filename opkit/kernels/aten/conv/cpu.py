@@ -50,14 +50,18 @@ def _windows(
         elementwise.pad(schedule, images, padded, befores, np.zeros((), images.dtype))
         images = padded
     pairs = list(zip(along, images.strides[2:], strict=True))
-    gaps, hops = [s.dilation * n for s, n in pairs], [s.stride * n for s, n in pairs]
+    within_window = [slide.dilation * stride for slide, stride in pairs]
+    between_windows = [slide.stride * stride for slide, stride in pairs]
     lens = (*images.lens[:2], *(slide.size for slide in along), *out.lens[2:])
     # `expand` clears the strides that are never taken, which can be too large for 64 bits.
-    return images.view(lens, (*images.strides[:2], *gaps, *hops)).expand(lens)
+    return images.view(lens, (*images.strides[:2], *within_window, *between_windows)).expand(lens)
 
 
 def _filters(schedule: Schedule, weight: Buffer, groups: int, out: Buffer) -> Buffer:
-    """The weight as (groups, filters, taps), with the taps in the input's memory order."""
+    """The weight as (groups, filters, taps). A tap is one weight of one filter.
+
+    The taps are in the order in which the input has them in memory.
+    """
     rank = len(weight.lens)
     if _is_channels_last(out):
         weight = weight.permute(0, *range(2, rank), 1)
@@ -65,6 +69,7 @@ def _filters(schedule: Schedule, weight: Buffer, groups: int, out: Buffer) -> Bu
 
 
 def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer) -> None:
+    """Here is im2col: windows overlap, so `flattened` has to copy them to make them a matrix."""
     rank, groups = len(out.lens) - 2, filters.lens[0]
     last = _is_channels_last(out)
     windows, out = windows.unflatten(1, groups), out.unflatten(1, groups)
@@ -74,7 +79,7 @@ def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer)
         rows = elementwise.flattened(schedule, windows, rank + 1, 1, rank + 1, name="windows")
         left, right = rows.permute(1, 0, 2), filters.permute(0, 2, 1)
         sums = out.permute(1, 0, *range(3, 3 + rank), 2).flatten(1, rank + 1, 1)
-    else:  # a column for each pixel, and a product for each image
+    else:  # the axes become (image, group, channels and window, pixels): a product for each image
         columns = elementwise.flattened(schedule, windows, 1, 1, rank + 1, rank, name="windows")
         left, right, sums = filters, columns, out.flatten(1, 1, 1, rank)
     assert sums is not None  # the result is dense
@@ -161,7 +166,7 @@ def _has_few_filters(weight: Buffer, groups: int, out: Buffer) -> bool:
     return taps <= _MOST_TAPS and per_group <= _MOST_FILTERS and math.prod(out.lens[2:]) >= 16
 
 
-def convolve(
+def specialize(
     schedule: Schedule,
     images: Buffer,
     weight: Buffer,

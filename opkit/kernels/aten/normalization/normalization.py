@@ -149,8 +149,8 @@ def _normalize_on_cpu(
     along = rows.iterator(lens, range(rank, len(lens)), *strides)
     count, width = rows.tiles(across, min(max(_TILE_SIZE // along.axes[0].length, 1), _MOST_ROWS))
     kernel = cpu.kernel(_CPP, "normalize", dtypes.widened(source.dtype))
-    codes = rows.code(source.dtype), rows.code(mean.dtype)
-    settings = *codes, rows.packed(across), rows.packed(along), width, float(eps)
+    codes = rows.dtype_code(source.dtype), rows.dtype_code(mean.dtype)
+    settings = *codes, rows.as_fields(across), rows.as_fields(along), width, float(eps)
     cpu.launch(schedule, kernel, count, *operands, *settings, cost=2)
 
 

@@ -72,7 +72,8 @@ template <class T> struct Softmax {
   OK_INLINE Total<T> sum_weights(const T* chunk, int64 n, bool& must_drop_one) {
     const Total<T> all = sum_chunk(chunk, n, itself);
     if (!must_drop_one || !(all.value >= 1)) return all;
-    if (all.value >= 2) return must_drop_one = false, all + Total<T>{-1};  // little cancels
+    // From a sum of 2 or more, subtracting the 1 loses at most one bit.
+    if (all.value >= 2) return must_drop_one = false, all + Total<T>{-1};
     const Total<T> others = sum_chunk(chunk, n, without_ones);
     must_drop_one = others.value == all.value;
     return others;
@@ -198,7 +199,7 @@ template <class T> struct Softmax {
   }
 };
 
-// An item is a tile of `most_rows` rows at most.
+// An item is a tile of `most_rows` rows at most. `at` has its offsets in the input and the result.
 template <class T>
 void softmax(ok::Range tiles, const void* x, void* out, int64 dtype, const int64* across_axes,
              const int64* along_axis, int64 most_rows, bool by_columns, bool logarithm) {

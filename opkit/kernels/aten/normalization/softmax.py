@@ -52,14 +52,15 @@ def _cycles(over: TensorIterator) -> float:
 
 
 def _on_cpu(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: Buffer) -> None:
+    # `along` steps through one row, which is one softmax. `across` steps from row to row.
     across, along = rows.across_and_along(self, reduced_axes(dim, self.ndim), out)
     by_columns = _cycles(across) < _cycles(along)
     # Wide tiles of columns read memory best, but one tile would keep only one thread busy.
     columns = min(max(across.size // 4, 128), rows.CHUNK_LENGTH // 2)
     most = columns if by_columns else max(rows.CHUNK_LENGTH // along.size, 1)
-    count, width = rows.tiles(across, most)
+    count, most_rows = rows.tiles(across, most)
     kernel = cpu.kernel(_CPP, "softmax", dtypes.widened(self.dtype))
-    settings = rows.code(self.dtype), rows.packed(across), rows.packed(along), width
+    settings = rows.dtype_code(self.dtype), rows.as_fields(across), rows.as_fields(along), most_rows
     cpu.launch(schedule, kernel, count, self, out, *settings, by_columns, logarithm, cost=4)
 
 

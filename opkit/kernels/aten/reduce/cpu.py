@@ -108,8 +108,15 @@ def _reduce(
     dtype, out_dtype = seen_as or (source.dtype, (first or source).dtype)
     count, partition = _partition(across, along, op.compute, dtype != op.compute)
 
-    plan = (start, out_start, rows.code(dtype), rows.code(out_dtype), *partition, op.bits)
-    settings = plan, rows.packed(across), rows.packed(along), float(op.option)
+    plan = (
+        start,
+        out_start,
+        rows.dtype_code(dtype),
+        rows.dtype_code(out_dtype),
+        *partition,
+        op.bits,
+    )
+    settings = plan, rows.as_fields(across), rows.as_fields(along), float(op.option)
     reduce = kernel(_FOLDER / op.file, "reduce", op.name.format(f"ok::{op.compute.name}"))
     if partition.parts == 1:
         launch(schedule, reduce, count, source, first, second, None, *settings, False, cost=op.cost)
@@ -195,5 +202,5 @@ def cumsum(schedule: Schedule, source: Buffer, axes: Sequence[int], out: Buffer)
     count, width = rows.tiles(across, max(rows.CHUNK_LENGTH // along.size, 1) if is_dense else 512)
     keeps_dtype = out.dtype == source.dtype != int64  # for int64, either kernel will do
     function = kernel(_FOLDER / "cumsum.cpp", "cumsum", compute, keeps_dtype)
-    settings = rows.code(source.dtype), rows.packed(across), rows.packed(along), width
+    settings = rows.dtype_code(source.dtype), rows.as_fields(across), rows.as_fields(along), width
     launch(schedule, function, count, source, out, *settings, cost=2)
