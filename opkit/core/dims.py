@@ -158,7 +158,7 @@ def _as_dim(value: Any) -> Dim:
 
 
 def identity(dim: Dim) -> Any:
-    """A stand-in whose `==` asks "written the same?", for cache keys. It never raises."""
+    """An object whose `==` asks "written the same?", for cache keys. It never raises."""
     return dim.expr if isinstance(dim, SymDim) else dim
 
 

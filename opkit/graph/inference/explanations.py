@@ -198,7 +198,7 @@ class DataSources:
                 return self._lost[first.name]
             kind = "input" if first.node.op == PULL else "the large constant"
             if first.node.inputs or first.node.op not in (PULL, CONSTANT):
-                why += f" They are not followed through {first.node.label}."
+                why += f" Data propagation stops at {first.node.label}."
             else:
                 why += f" They depend on the data of {kind} {first.name!r}."
         return Unknown(node.name, why)

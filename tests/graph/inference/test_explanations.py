@@ -85,7 +85,7 @@ def test_a_fresh_symbol_that_a_condition_fixes_is_not_unknown():
         ("m = ReduceMax <keepdims=0> (x)", "depend on the data of input 'x'"),
         (
             "s = Size(x) f = Cast <to=1> (s) m = Mul(f, third)",
-            "not followed through node 'm' (Mul)",
+            "Data propagation stops at node 'm' (Mul)",
         ),
     ],
 )
