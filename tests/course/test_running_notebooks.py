@@ -65,6 +65,8 @@ def test_a_changed_value_fails_nbval_in_text_and_in_a_picture(tmp_path, pytestco
         ("(/a/b/mine.py:1)", r"(C:\c\mine.py:2)", True),
         ("opkit/core/keys.py:12", "opkit/dispatch/keys.py:12", False),
         ("/a/one.py", "/a/other.py", False),
+        ("ok\nNot checked: larger sizes in it: (a call took a\n  second)", "ok", True),
+        ("ok\nNot checked: the gradient", "ok", False),
         ("loss 0.25", "loss 0.26", False),
         ("1.5 slots", "2.5 slots", False),
         ("strides (4, 1)", "strides (1, 4)", False),
