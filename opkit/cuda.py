@@ -1,7 +1,8 @@
 """Your own CUDA C++ kernels, on a GPU ("cuda") or on the simulator that checks them ("sim")."""
 
+from opkit.backends.cuda.cards import get_simulated_card, set_simulated_card
 from opkit.backends.cuda.kernel import Kernel
 from opkit.backends.cuda.profile import Profile
 from opkit.backends.faults import KernelFault
 
-__all__ = ["Kernel", "KernelFault", "Profile"]
+__all__ = ["Kernel", "KernelFault", "Profile", "get_simulated_card", "set_simulated_card"]

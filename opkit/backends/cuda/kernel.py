@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 import numpy as np
 
 from opkit.backends.cuda import sources
+from opkit.backends.cuda.cards import Card, get_simulated_card
 from opkit.backends.cuda.devices import CUDA_DEVICES, Argument, Launch, Pointer, Program, driver
 from opkit.backends.faults import Dim3
 from opkit.backends.launch import call_launch_hooks
@@ -126,7 +127,8 @@ class Kernel:
         timeout: float,
     ) -> tuple[Program, Launch]:
         included = sources.header_fingerprint(self.source)
-        program, parameters = _compiled(device, self.source, self.name, included)
+        card = get_simulated_card() if device == "sim" else None
+        program, parameters = _compiled(device, self.source, self.name, included, card)
         try:
             if len(values) != len(parameters):
                 raise ArgumentError(
@@ -150,9 +152,9 @@ class Kernel:
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(
-    device: str, source: str, name: str, included: str
+    device: str, source: str, name: str, included: str, card: Card | None
 ) -> tuple[Program, list[Parameter]]:
-    """`included` is a fingerprint of the headers. It is here only to be part of the cache key."""
+    """The headers' fingerprint and the simulated card are here only to be in the cache key."""
     program = driver(device).compile(source, name)
     names = sources.parameter_names(source, name, parameter_count(program.signature))
     return program, read_parameters(program.signature, names)

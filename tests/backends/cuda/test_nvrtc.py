@@ -16,7 +16,7 @@ from opkit.kernels.cuda import launch
 from opkit.kernels.patterns.pointwise import Pointwise
 
 aten = ok.ops.aten
-ARCHITECTURES = [80, 90]
+ARCHITECTURES = [75, 80, 90]
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +55,7 @@ def together(kernels):
     return "\n".join([*parts, "__global__ void entry() {}"])
 
 
-def compile_for_both(source):
+def compile_for_each(source):
     with ThreadPoolExecutor() as pool:
         return list(
             pool.map(lambda arch: nvrtc.compile_kernel(source, "entry", arch), ARCHITECTURES)
@@ -83,7 +83,7 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(launched):
     for path in shipped:
         opening = path.read_text().partition("\n")[0]
         assert any(opening in kernel.source for kernel in launched), f"{path.name} is not compiled"
-    for binary in compile_for_both(together(launched)):
+    for binary in compile_for_each(together(launched)):
         assert binary.code.startswith(b"\x7fELF")
         assert "warning" not in binary.log
         frames = re.findall(r"(\d+) bytes stack frame", binary.log)
@@ -110,7 +110,7 @@ def test_every_pointwise_expression_compiles(launched):
             except ok.DTypeError:
                 assert dtype == "half", op.name
     assert len(launched) > len(pointwise) / 2  # overloads may share one
-    for binary in compile_for_both(together(launched)):
+    for binary in compile_for_each(together(launched)):
         assert "warning" not in binary.log
 
 

@@ -15,6 +15,7 @@ from opkit.backends import llvm_ir
 from opkit.backends.cpu import cache
 from opkit.backends.cpu.toolchain import Compiler, find_zig, scratch_folder
 from opkit.backends.cuda import sources
+from opkit.backends.cuda.cards import DEFAULT_CARD, Card
 from opkit.backends.cuda.simulator import diagnostics, host
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.translate import Facts, Static, translate
@@ -23,12 +24,12 @@ from opkit.core.errors import CompileError, DeviceError, ErrorCode
 HERE = Path(__file__).parent
 # Clang's own CUDA front end, so the language is CUDA's and not an imitation made of macros.
 _FRONT_END = (
-    *("clang", "-x", "cuda", "--cuda-device-only", "--cuda-gpu-arch=sm_80", "-std=c++17"),
+    *("clang", "-x", "cuda", "--cuda-device-only", "-std=c++17"),
     *(
         "-nocudainc",
         "-nocudalib",
         "--cuda-path=none",
-        "--cuda-feature=+ptx78",
+        "--cuda-feature=+ptx87",
         "-nostdinc",
     ),
     *("-O0", "-gline-tables-only", "-fno-discard-value-names"),  # every access, with line and name
@@ -78,14 +79,16 @@ def runtime() -> Library:
     return _cached(lambda: ["runtime"], lambda: (_link(*RUNTIME), None))[0]
 
 
-def kernel(source: str, name: str) -> tuple[Library, Facts]:
+def kernel(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[Library, Facts]:
     """One kernel of the source, instrumented."""
 
     def build() -> tuple[bytes, Any]:
-        code, facts = host_ir(source, name)
+        code, facts = host_ir(source, name, card)
         return _link("-O1", "kernel.ll", code=code), (facts.signature.hex(), *facts[1:])
 
-    library, fields = _cached(lambda: [source, name, sources.header_fingerprint(source)], build)
+    library, fields = _cached(
+        lambda: [source, name, repr(card), sources.header_fingerprint(source)], build
+    )
     facts = Facts(*fields)
     return library, facts._replace(
         signature=bytes.fromhex(fields[0]),
@@ -95,7 +98,7 @@ def kernel(source: str, name: str) -> tuple[Library, Facts]:
     )
 
 
-def host_ir(source: str, name: str) -> tuple[str, Facts]:
+def host_ir(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[str, Facts]:
     """The instrumented kernel as LLVM IR, which is the same for every processor."""
     text = sources.complete(source, name) + _ENTRY
     # The host decides how wide `long` is.
@@ -104,11 +107,17 @@ def host_ir(source: str, name: str) -> tuple[str, Facts]:
         ["-iquote", str(Path.cwd())] if sources.header_fingerprint(source) else []
     )  # as NVRTC does
 
-    def front_end(*options: str, prefix: str = "") -> str:
+    def clang(card: Card, *options: str, prefix: str = "") -> tuple[bytes | None, str]:
         files = {"input.cu": (prefix + text).encode(errors="replace")}
-        output, log = run([*_FRONT_END, *target, *search, *options, "input.cu"], files)
+        architecture = f"--cuda-gpu-arch=sm_{card.architecture}"
+        return run([*_FRONT_END, architecture, *target, *search, *options, "input.cu"], files)
+
+    def front_end(*options: str, prefix: str = "") -> str:
+        output, log = clang(card, *options, prefix=prefix)
         if output is None:
-            raise diagnostics.compile_failure(source, name, log)
+            raise diagnostics.compile_failure(
+                source, name, card, log, lambda other: clang(other, *options, prefix=prefix)[1]
+            )
         return output.decode(errors="replace").replace("\r\n", "\n")
 
     code = front_end("-S", "-emit-llvm")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection
 
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
+from opkit.backends.cuda.cards import CARDS, Card
 from opkit.backends.faults import line_text, quote
 from opkit.core.errors import CompileError, ErrorCode, OpkitError, UnsupportedError
 
@@ -37,6 +38,7 @@ _UNSUPPORTED_IR = {
     r"@llvm\.nvvm\.": "NVVM builtins",
     r"^\s*(%\S+ = )?(atomicrmw|cmpxchg|fence|load atomic|store atomic) ": "the compiler's atomics",
     r"@(malloc|free|_Zn[wa]\w|_Zd[la]Pv\w*)\(": "memory allocated inside a kernel",
+    r"@_Z\d+atomicAdd\w*P6float[24]": "atomicAdd of a float2 or a float4",
     r"@clock(64)?\(": "a GPU's clock",
     r"= alloca [^,]*, i\d+ %": "arrays whose length is a variable",
 }
@@ -67,8 +69,10 @@ def _unsupported(feature: str, source: str, name: str, line: int) -> Unsupported
     )
 
 
-def compile_failure(source: str, name: str, log: str) -> OpkitError:
-    """A refusal if Clang stumbled on CUDA that the simulator lacks, else the user's own mistake."""
+def compile_failure(
+    source: str, name: str, card: Card, log: str, log_for: Callable[[Card], str]
+) -> OpkitError:
+    """A refusal of CUDA that the simulator or its card lacks, or else the user's own mistake."""
     if found := re.search(rf"{sources.FILE}:(\d+):\d+: (?:fatal )?error: (.*)", log):
         line = int(found[1])
         text = line_text(sources.code_only(source), line)
@@ -80,7 +84,27 @@ def compile_failure(source: str, name: str, log: str) -> OpkitError:
                 return _unsupported(feature, source, name, line)
         if "<" in text and (missing := re.match(r"'(.*)' file not found", found[2])):
             return _unsupported(f"what is in <{missing[1]}>", source, name, line)
-    return sources.compile_error(source, name, log)
+    error = sources.compile_error(source, name, log)
+    if newer := _oldest_without_error(card, log, log_for):
+        return CompileError(
+            f"{error}\nThis needs sm_{newer.architecture} or later, and the simulated card is "
+            f"{card}.\nWrite it another way where `__CUDA_ARCH__ < {newer.architecture}0`, or "
+            f"call ok.cuda.set_simulated_card({newer.name!r}).",
+            ErrorCode.NotSupported,
+        )
+    return error
+
+
+def _oldest_without_error(card: Card, log: str, log_for: Callable[[Card], str]) -> Card | None:
+    """The oldest card for which the log's first error is gone, if the newest is such a card.
+
+    So a header needs only `#if __CUDA_ARCH__ >= 800`, as NVIDIA's have, and no list is kept here.
+    """
+    newer = [each for each in CARDS if each.architecture > card.architecture]
+    place = re.search(r"^.*:\d+:\d+: (?:fatal )?error: ", log, re.MULTILINE)
+    if not (place and newer) or place[0] in log_for(newer[-1]):
+        return None
+    return next((each for each in newer if place[0] not in log_for(each)), None)
 
 
 def check_module(module: ir.Module, symbols: list[str], source: str, name: str) -> None:

@@ -10,6 +10,7 @@ import weakref
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
+from opkit.backends.cuda.cards import Card, get_simulated_card
 from opkit.backends.cuda.devices import Launch
 from opkit.backends.cuda.simulator import compiler, host, reports
 from opkit.backends.cuda.simulator.heap import Buffer, Heap
@@ -23,9 +24,9 @@ from opkit.core.locks import new_lock
 class Program:
     """A kernel, instrumented and compiled for this machine."""
 
-    def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name
-        self.library, self.facts = compiler.kernel(source, name)
+    def __init__(self, source: str, name: str, card: Card) -> None:
+        self.source, self.name, self.card = source, name, card
+        self.library, self.facts = compiler.kernel(source, name, card)
         self.signature = self.facts.signature
         self.most_threads = self.facts.most_threads
         self.static_shared_bytes = self.facts.static_shared_bytes
@@ -63,7 +64,7 @@ class Simulator:
         buffer.write(data)
 
     def compile(self, source: str, name: str) -> Program:
-        return Program(source, name)
+        return Program(source, name, get_simulated_card())
 
     def launch(self, program: Program, launch: Launch) -> None:
         if fault := self.run(program, launch).fault:

@@ -69,6 +69,13 @@ OPKIT_ATOMIC(atomicAdd, float, opkit_detail::atomic_sum(at, old, value))
 OPKIT_ATOMIC(atomicAdd, double, old + value)
 OPKIT_EXCHANGE(float)
 
+#if __CUDA_ARCH__ >= 900  // declared only so that a call is refused by name; see diagnostics.py
+float2 atomicAdd(float2*, float2), atomicAdd_block(float2*, float2);
+float4 atomicAdd(float4*, float4), atomicAdd_block(float4*, float4);
+float2 atomicAdd_system(float2*, float2);
+float4 atomicAdd_system(float4*, float4);
+#endif
+
 OPKIT_INLINE void __threadfence_block() { opkit_fence(0); }
 OPKIT_INLINE void __threadfence() { opkit_fence(1); }
 OPKIT_INLINE void __threadfence_system() { opkit_fence(1); }

@@ -70,6 +70,7 @@ template <class T> OPKIT_INLINE unsigned __match_all_sync(unsigned mask, T value
   return *all_same ? mask : 0;
 }
 
+#if __CUDA_ARCH__ >= 800
 #define OPKIT_REDUCE(name, T, combined)                    \
   OPKIT_INLINE T name(unsigned mask, T value) {            \
     unsigned rest = __ballot_sync(mask, 1);                \
@@ -89,3 +90,4 @@ OPKIT_REDUCE(__reduce_max_sync, unsigned, max(a, b))
 OPKIT_REDUCE(__reduce_and_sync, unsigned, a& b)
 OPKIT_REDUCE(__reduce_or_sync, unsigned, a | b)
 OPKIT_REDUCE(__reduce_xor_sync, unsigned, a ^ b)
+#endif

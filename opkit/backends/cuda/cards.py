@@ -1,0 +1,51 @@
+"""The cards that "sim" can stand for, and the choice among them."""
+
+from typing import NamedTuple
+
+from opkit.core.errors import InvalidValueError, did_you_mean
+
+
+class Card(NamedTuple):
+    """A GPU that the simulator can stand for."""
+
+    name: str
+    architecture: int  # the compute capability: 75 is sm_75, where __CUDA_ARCH__ is 750
+
+    def __str__(self) -> str:
+        return f"{self.name} (sm_{self.architecture})"
+
+
+# Oldest first, and one for each architecture.
+CARDS = (
+    Card("T4", 75),
+    Card("A100", 80),
+    Card("RTX 3090", 86),
+    Card("L4", 89),
+    Card("H100", 90),
+    Card("B200", 100),
+    Card("RTX 5090", 120),
+)
+_BY_NAME = {name: card for card in CARDS for name in (card.name, f"sm_{card.architecture}")}
+DEFAULT_CARD = _BY_NAME["A100"]
+
+_simulated = DEFAULT_CARD
+
+
+def get_simulated_card() -> Card:
+    """The card that "sim" stands for. It is an A100 until another is set."""
+    return _simulated
+
+
+def set_simulated_card(card: str | Card) -> None:
+    """Have "sim" stand for a card, such as "T4", or for an architecture, such as "sm_75".
+
+    It holds for the whole process. "sim" then refuses the kernels that do not compile for it.
+    """
+    global _simulated
+    name = card.name if isinstance(card, Card) else card
+    if not isinstance(name, str) or name not in _BY_NAME:
+        raise InvalidValueError(
+            f"the simulator has no card {name!r}.{did_you_mean(name, _BY_NAME)}\n"
+            f"Give a name or an architecture out of {', '.join(map(str, CARDS))}."
+        )
+    _simulated = _BY_NAME[name]
