@@ -1,6 +1,8 @@
 """The `opkit` command. Each subcommand is a module with `describe(parser)` and `run(options)`."""
 
 import argparse
+import errno
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +16,8 @@ _COMMANDS = {"lab": lab, "shapes": shapes, "doctor": doctor}
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit status: 0, or 1 for a failure. Bad usage exits with 2."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe has a narrow code page
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parse(list(sys.argv[1:] if argv is None else argv))
     try:
         status: int = _COMMANDS[options.command].run(options)
@@ -23,10 +27,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
     except KeyboardInterrupt:
         return 130
-    except BrokenPipeError:  # the reader, such as `head`, has had enough
+    except OSError as error:
+        if not _is_closed_pipe(error):
+            raise
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 0
     return status
+
+
+def _is_closed_pipe(error: OSError) -> bool:
+    """Whether the reader, such as `head`, has had enough. Windows says EINVAL, with no file."""
+    is_invalid = (error.errno, error.filename) == (errno.EINVAL, None)
+    return isinstance(error, BrokenPipeError) or (os.name == "nt" and is_invalid)
 
 
 def build_parser() -> argparse.ArgumentParser:

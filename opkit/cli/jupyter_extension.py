@@ -1,6 +1,7 @@
-"""The Jupyter server extension that `opkit lab` loads. It acts on saving and on terminals."""
+"""The Jupyter server extension that `opkit lab` loads. It acts on saving, terminals and Ctrl-C."""
 
 import os
+import signal
 from typing import TYPE_CHECKING, Any
 
 from opkit.core import progress
@@ -32,7 +33,13 @@ def _jupyter_server_extension_points() -> list[dict[str, str]]:
 
 
 def _load_jupyter_server_extension(server: "ServerApp") -> None:
-    """Add the hook beside any of the user's own."""
+    """Add the hook beside any of the user's own, and let Ctrl-C shut the server down in order.
+
+    Jupyter handles Ctrl-C only in a POSIX terminal. On Windows, or in a container with no
+    terminal, it would exit without stopping its kernels or deleting the files that hold its token.
+    """
+    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda number, frame: server.stop(from_signal=True))
     server.contents_manager.register_pre_save_hook(keep_stills)  # type: ignore[no-untyped-call]
 
 

@@ -3,6 +3,8 @@
 import argparse
 import importlib.util
 import os
+import re
+import signal
 import subprocess
 import sys
 import sysconfig
@@ -11,10 +13,15 @@ from pathlib import Path
 from opkit.core.errors import InvalidValueError, UnsupportedError
 
 TOUR = "00_tour.ipynb"
+_CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))  # Docker's and Podman's
+_IN_A_CONTAINER = (
+    "This is a container, and the lab listens only inside it. To reach it from outside, add\n"
+    "`--ip 0.0.0.0` here and `-p 127.0.0.1:{port}:{port}` to `docker run`."
+)
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s [-h] [DIR] [--copy-only] [--update] [-- jupyter options]"
+    parser.usage = "%(prog)s [DIR] [options] [-- jupyter options]"
     parser.add_argument(
         "folder",
         nargs="?",
@@ -27,11 +34,29 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--update", action="store_true", help="renew outdated lessons, keeping answers and notes"
     )
+    parser.add_argument(
+        "--port", type=_port, help="the port to listen on (default: 8888, or else a free one)"
+    )
+    parser.add_argument(
+        "--ip", metavar="ADDRESS", help="the address to listen on (default: this machine alone)"
+    )
+    parser.add_argument(
+        "--no-browser", action="store_true", help="only print the link, with its token"
+    )
+
+
+def _port(text: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", text) or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to 65535, not {text!r}")
+    return int(text)
 
 
 def run(options: argparse.Namespace) -> int:
     from opkit.course import copies  # it loads the course, which the other commands do without
 
+    for name in ("port", "ip"):
+        if getattr(options, name) is not None and _is_passed_on(name, options):
+            options.usage_error(f"--{name} is given both before and after `--`")
     folder = options.folder.expanduser()
     try:
         copied, kept = copies.copy_lessons(folder)
@@ -54,7 +79,31 @@ def run(options: argparse.Namespace) -> int:
             "Add --update to renew them; your answers and notes are kept.",
             flush=True,
         )
-    return 0 if options.copy_only else _open_lab(folder.absolute(), options.jupyter)
+    if options.copy_only:
+        return 0
+    has_address = options.ip or _is_passed_on("ip", options)
+    if not has_address and any(mark.exists() for mark in _CONTAINER_MARKS):
+        print(_IN_A_CONTAINER.format(port=options.port or 8888), flush=True)
+    return _open_lab(folder.absolute(), _jupyter_options(options))
+
+
+def _is_passed_on(name: str, options: argparse.Namespace) -> bool:
+    """Whether the words after `--` give Jupyter this setting."""
+    return any(re.match(rf"--(\w+\.)?{name}(=|$)", word) for word in options.jupyter)
+
+
+def _jupyter_options(options: argparse.Namespace) -> list[str]:
+    """None of these touches authentication."""
+    words = ["--allow-root"]  # most containers have no other user
+    if options.port is not None:
+        words.append(f"--port={options.port}")
+        if not _is_passed_on("port[-_]retries", options):
+            words.append("--port-retries=0")  # a container or a tunnel forwards no other port
+    if options.ip:
+        words.append(f"--ip={options.ip}")
+    if options.no_browser:
+        words.append("--no-browser")
+    return words + list(options.jupyter)
 
 
 def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
@@ -73,6 +122,8 @@ def _open_lab(folder: Path, jupyter_options: list[str]) -> int:
     os.chdir(folder)
     if os.name == "posix":
         os.execve(sys.executable, command, env)  # so that Ctrl-C and signals go to Jupyter alone
+    # Windows has no exec, and sends Ctrl-C to both processes. This one waits for Jupyter to stop.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
     return subprocess.call(command, env=env)
 
 

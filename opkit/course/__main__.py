@@ -1,6 +1,7 @@
 """`python -m opkit.course [LESSON ...]` runs lessons afresh and saves them."""
 
 import argparse
+import io
 import sys
 import time
 
@@ -9,6 +10,8 @@ from opkit.course import notebooks
 
 
 def main(arguments: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe has a narrow code page
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="python -m opkit.course", description="Run lessons afresh, and save their outputs."
     )

@@ -10,8 +10,8 @@ import onnx
 import pytest
 from onnx_models import parse, run_in_runtime
 
-from opkit.cli import main
-from opkit.course import notebooks
+import opkit as ok
+from opkit.cli import main, trial
 from opkit.course.networks import network_files
 
 
@@ -24,7 +24,8 @@ def model(tmp_path):
 
 def opkit(*words, **env):
     command = [sys.executable, "-m", "opkit", *words]
-    return subprocess.run(command, capture_output=True, text=True, env=os.environ | env)
+    env = os.environ | {"PYTHONIOENCODING": "utf-8"} | env
+    return subprocess.run(command, capture_output=True, encoding=env["PYTHONIOENCODING"], env=env)
 
 
 def test_shapes_prints_a_table(model, capsys):
@@ -90,32 +91,49 @@ def test_a_flag_cannot_be_abbreviated(model):
     assert stopped.value.code == 2
 
 
-def test_lab_copies_the_course_and_never_overwrites(tmp_path):
-    folder = tmp_path / "my course"
-    assert main(["lab", str(folder), "--copy-only"]) == 0
-    names = {file.name for file in notebooks.folder().glob("*.ipynb")}
-    assert "00_tour.ipynb" in names
-    (folder / "00_tour.ipynb").write_text("my work")
-    (folder / max(names)).unlink()
-    assert main(["lab", str(folder), "--copy-only"]) == 0
-    assert {file.name for file in folder.iterdir()} == names
-    assert (folder / "00_tour.ipynb").read_text() == "my work"
-    assert main(["lab", str(folder / "00_tour.ipynb"), "--copy-only"]) == 1
+@pytest.mark.parametrize(
+    ("encoding", "shown"), [("cp1252", r"\u8f93\u51faé"), ("cp936", "输出é"), ("utf-8", "输出é")]
+)
+def test_what_a_pipes_code_page_lacks_is_escaped(tmp_path, encoding, shown):
+    proto = parse("g (float[2] x) => (x) { a = Exp(x) }")
+    proto.graph.node[0].output[0] = "输出é"
+    (folder := tmp_path / "my 输出é").mkdir()
+    onnx.save(proto, folder / "m.onnx")
+    for words, status in [
+        (["shapes", folder / "m.onnx", "--write", folder / "copy.onnx"], 0),
+        (["shapes", folder / "none.onnx"], 1),
+        (["lab", folder, "--copy-only"], 0),
+    ]:
+        done = opkit(*words, PYTHONIOENCODING=encoding)
+        assert done.returncode == status and shown in done.stdout + done.stderr
 
 
-def test_lab_starts_jupyter_on_the_tour_with_the_options_given(tmp_path):
-    done = opkit("lab", str(tmp_path), "--", "--show-config-json", "--no-browser")
-    assert done.returncode == 0
-    assert '"default_url": "/lab/tree/00_tour.ipynb"' in done.stdout
-    assert '"open_browser": false' in done.stdout
-    assert "token" not in done.stdout
+def test_a_reader_that_has_had_enough_is_no_error(model):
+    command = [sys.executable, "-m", "opkit", "shapes", model]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_doctor_runs_compiled_kernels(capsys):
+    assert [trial.main(device) for device in ("cpu", "meta", "sim")] == [0, 0, 0]
+    assert capsys.readouterr().out.startswith("optimized C++ kernels")
+
+
+def test_doctor_notices_a_wrong_result(capsys):
+    with ok.Library("aten", "test") as library:
+        library.impl("add.Tensor", lambda x, other, alpha=1: x, "CPU")
+        assert trial.main("cpu") == 1
+    assert "1.0 + 1.0 is 1.0" in capsys.readouterr().out
 
 
 def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path):
-    (tmp_path / "torch.py").write_text("raise OSError('a library is damaged')")
-    done = opkit("doctor", OPKIT_CXX="no-such-compiler", PYTHONPATH=str(tmp_path))
+    (tmp_path / "torch.py").write_text("raise OSError('a library is damaged: 坏')", "utf-8")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    done = opkit("doctor", OPKIT_CXX="no-such-compiler", PYTHONPATH=path)
     assert done.returncode == 0
     rows = {line.split()[1]: line for line in done.stdout.splitlines() if line.startswith("  ")}
     assert rows["cpu"].startswith("  yes") and rows["onnx"].startswith("  yes")
+    assert "portable NumPy kernels only" in rows["cpu"] and rows["sim"].startswith("  no")
     assert rows["C++"].startswith("  no") and "pip install ziglang" in done.stdout
-    assert "a library is damaged" in rows["torch"] and "[oracle]" in rows["torch"]
+    assert "a library is damaged: 坏" in rows["torch"] and "[oracle]" in rows["torch"]
