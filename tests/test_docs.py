@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import yaml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")), ROOT / "CHANGELOG.md"]
@@ -75,9 +76,25 @@ def test_a_missing_page_or_heading_is_a_broken_link():
 
 def test_the_readme_lists_every_page_and_ci_runs_its_test_command():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)})" not in readme] == []
+    links = [f"({page.relative_to(ROOT).as_posix()})" for page in PAGES[1:]]
+    assert [link for link in links if link not in readme] == []
     (command,) = [line for line in readme.splitlines() if "bin/pytest" in line]
-    assert command in (ROOT / ".ci" / "run").read_text()
+    assert command in (ROOT / ".ci" / "run").read_text(encoding="utf-8")
+
+
+def test_the_workflow_runs_the_readmes_commands_on_each_system():
+    readme = PAGES[0].read_text(encoding="utf-8")
+    jobs = yaml.safe_load((ROOT / ".github/workflows/readme.yml").read_bytes())["jobs"]
+    found = {}
+    for job, shell in (("posix", "sh"), ("windows", "powershell")):
+        lab, tests = found[job] = re.findall(rf"^```{shell}\n(.* -m venv .*)\n```", readme, re.M)
+        first, _, last = [step["run"] for step in jobs[job]["steps"] if "run" in step]
+        assert (first, last) == (f"{lab} --copy-only", tests)
+    for posix, windows in zip(found["posix"], found["windows"], strict=True):
+        translated = posix.replace("python3", "py").replace(" && ", "; ")
+        assert windows == translated.replace("/bin/", "\\Scripts\\")
+    systems = [*jobs["posix"]["strategy"]["matrix"]["os"], jobs["windows"]["runs-on"]]
+    assert systems == ["ubuntu-latest", "macos-latest", "windows-latest"]
 
 
 def test_the_table_of_operators_is_what_the_registry_gives():

@@ -402,7 +402,7 @@ def test_a_terminal_finds_this_environments_commands(tour, lab):
         f"({COMMANDS}) > partial 2>&1; mv partial found\r",
     )
     wait_until(tour, (lab.folder / "found").exists)
-    assert_from_this_environment((lab.folder / "found").read_text())
+    assert_from_this_environment((lab.folder / "found").read_text(encoding="utf-8"))
 
 
 def test_what_the_learner_saves_holds_stills_and_no_widget(tour, lab):

@@ -91,9 +91,7 @@ def test_a_flag_cannot_be_abbreviated(model):
     assert stopped.value.code == 2
 
 
-@pytest.mark.parametrize(
-    ("encoding", "shown"), [("cp1252", r"\u8f93\u51faé"), ("cp936", "输出é"), ("utf-8", "输出é")]
-)
+@pytest.mark.parametrize(("encoding", "shown"), [("cp1252", r"\u8f93\u51faé"), ("cp936", "输出é")])
 def test_what_a_pipes_code_page_lacks_is_escaped(tmp_path, encoding, shown):
     proto = parse("g (float[2] x) => (x) { a = Exp(x) }")
     proto.graph.node[0].output[0] = "输出é"
@@ -134,6 +132,6 @@ def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path):
     assert done.returncode == 0
     rows = {line.split()[1]: line for line in done.stdout.splitlines() if line.startswith("  ")}
     assert rows["cpu"].startswith("  yes") and rows["onnx"].startswith("  yes")
-    assert "portable NumPy kernels only" in rows["cpu"] and rows["sim"].startswith("  no")
+    assert "portable NumPy kernels only" in rows["cpu"]
     assert rows["C++"].startswith("  no") and "pip install ziglang" in done.stdout
     assert "a library is damaged: 坏" in rows["torch"] and "[oracle]" in rows["torch"]

@@ -89,7 +89,7 @@ assert child == 0 or os.waitpid(child, 0)[1] == 0
 
 
 def test_a_fork_waits_for_opkits_imports_and_for_no_others(tmp_path):
-    (tmp_path / "application.py").write_text("def serve(): pass\nserve()")
+    (tmp_path / "application.py").write_text("def serve(): pass\nserve()", encoding="utf-8")
     run(f"""
 sys.path.append({str(tmp_path)!r})
 assert not fork_during(lambda: __import__("application"), "serve", in_child=lambda: None)

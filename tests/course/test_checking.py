@@ -134,7 +134,7 @@ def test_progress_is_read_from_saved_notebooks(tmp_path):
     found = course.progress(tmp_path)
     assert found.statuses[1]["flattens"] == "not right yet"
     assert "In all: 1 of " in repr(found)
-    (tmp_path / "02_broken.ipynb").write_text("{")
+    (tmp_path / "02_broken.ipynb").write_text("{", encoding="utf-8")
     with pytest.raises(ok.InvalidValueError, match=r"02_broken\.ipynb is not a readable"):
         course.progress(tmp_path)
 

@@ -87,6 +87,6 @@ def test_without_a_backup_nothing_is_changed(copy, capsys):
 )
 def test_a_file_with_no_cell_of_the_course_is_left_alone(copy, text):
     copy.parent.mkdir()
-    copy.write_text(text)
+    copy.write_text(text, encoding="utf-8")
     assert lab(copy, "--update") == 0
-    assert copy.read_text() == text
+    assert copy.read_text(encoding="utf-8") == text

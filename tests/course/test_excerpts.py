@@ -20,7 +20,7 @@ def package(tmp_path, monkeypatch):
     def write(files):
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(exist_ok=True)
-            (tmp_path / name).write_text(text)
+            (tmp_path / name).write_text(text, encoding="utf-8")
 
     return write
 

@@ -309,9 +309,9 @@ def assert_pinned(name, lines):
     """Compare with a file in replay/. With OPKIT_WRITE_PINS=1, write that file first."""
     file = Path(__file__).parent / "replay" / name
     if os.environ.get("OPKIT_WRITE_PINS"):
-        file.write_text("".join(f"{line}\n" for line in lines))
+        file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     changes = "\n".join(
-        difflib.unified_diff(file.read_text().splitlines(), lines, n=0, lineterm="")
+        difflib.unified_diff(file.read_text(encoding="utf-8").splitlines(), lines, n=0, lineterm="")
     )
     assert not changes, f"{name} has changed. If that is meant, set OPKIT_WRITE_PINS=1.\n{changes}"
 

@@ -75,10 +75,10 @@ def test_saving(name, start, tmp_path):
 
 def test_a_failed_save_leaves_the_file(tmp_path):
     file = tmp_path / "kept.svg"
-    file.write_text("kept")
+    file.write_text("kept", encoding="utf-8")
     with pytest.raises(ZeroDivisionError):
         viz.Picture("", lambda figure: 1 / 0).save(file)
-    assert file.read_text() == "kept"
+    assert file.read_text(encoding="utf-8") == "kept"
     with pytest.raises(ok.InvalidValueError, match=r"\.png, \.svg"):
         labelled("x").save(tmp_path / "notes.docx")
 

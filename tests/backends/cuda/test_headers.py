@@ -17,7 +17,7 @@ SOURCE = '#include "sub/outer.cuh"\n__global__ void k(int* y, int at) { put(y, a
 def edit(file, text):
     """With the same size and time."""
     before = file.stat()
-    file.write_text(text)
+    file.write_text(text, encoding="utf-8")
     os.utime(file, ns=(before.st_atime_ns, before.st_mtime_ns))
     assert file.stat().st_size == before.st_size
 
@@ -27,8 +27,8 @@ def inner(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     Path("sub").mkdir()
     outer = '#include "inner.cuh"\n__device__ void put(int* y, int at) {\n  y[at] = VALUE;\n}\n'
-    Path("sub/outer.cuh").write_text(outer)
-    Path("sub/inner.cuh").write_text("#define VALUE 1\n")
+    Path("sub/outer.cuh").write_text(outer, encoding="utf-8")
+    Path("sub/inner.cuh").write_text("#define VALUE 1\n", encoding="utf-8")
     return tmp_path / "sub/inner.cuh"
 
 
@@ -66,10 +66,10 @@ def test_nvrtc_reads_the_same_files(inner):
 )
 def test_every_way_to_name_a_header(inner, source):
     source = source.format(path=inner)
-    inner.write_text('#pragma once\n#include "../sub/outer.cuh"\n#define VALUE 1')
+    inner.write_text('#pragma once\n#include "../sub/outer.cuh"\n#define VALUE 1', encoding="utf-8")
     before = sources.header_fingerprint(source)
     assert sources.header_fingerprint(source) == before
-    edit(inner, inner.read_text().replace("1", "2"))
+    edit(inner, inner.read_text(encoding="utf-8").replace("1", "2"))
     assert sources.header_fingerprint(source) != before
 
 
@@ -82,6 +82,6 @@ def test_faults_and_errors_quote_the_header(inner):
     kernel = ok.cuda.Kernel(SOURCE, "k")
     with pytest.raises(ok.cuda.KernelFault, match=r"(?s)line 3 of outer.cuh.*y\[at\] = VALUE"):
         kernel.launch(1, 1, ok.tensor([0], "int32", "sim"), 1)
-    inner.write_text("\nnonsense here;\n")
+    inner.write_text("\nnonsense here;\n", encoding="utf-8")
     with pytest.raises(ok.CompileError, match=r"(?s)line 2 of inner.cuh.*nonsense here"):
         kernel.launch(1, 1, None, 0)

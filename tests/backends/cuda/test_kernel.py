@@ -178,7 +178,7 @@ def test_nvidias_compiler_accepts_the_simulators_test_kernels(file, name):
         nvrtc.architectures()
     except ok.DeviceError as error:
         pytest.skip(str(error))
-    source = (Path(__file__).parent / "simulator" / file).read_text()
+    source = (Path(__file__).parent / "simulator" / file).read_text(encoding="utf-8")
     assert re.search(name, nvrtc.compile_kernel(source, name, 80).symbol)
 
 

@@ -47,7 +47,7 @@ def long(dtype):
 
 def together(kernels):
     """One source with each kernel's own in a namespace, so that the headers are read once."""
-    prelude = (Path(launch.__file__).parent / "prelude.cuh").read_text()
+    prelude = (Path(launch.__file__).parent / "prelude.cuh").read_text(encoding="utf-8")
     parts = ["#include <cuda_fp16.h>", "#include <cuda_bf16.h>", prelude]
     for number, source in enumerate(dict.fromkeys(kernel.source for kernel in kernels)):
         own = source.partition(prelude)[2].replace('extern "C" ', "")
@@ -81,7 +81,7 @@ def test_every_kernel_compiles_and_keeps_its_values_in_registers(launched):
 
     shipped = Path(launch.__file__).parents[1].glob("**/*.cu*")
     for path in shipped:
-        opening = path.read_text().partition("\n")[0]
+        opening = path.read_text(encoding="utf-8").partition("\n")[0]
         assert any(opening in kernel.source for kernel in launched), f"{path.name} is not compiled"
     for binary in compile_for_each(together(launched)):
         assert binary.code.startswith(b"\x7fELF")

@@ -268,7 +268,7 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     def stop(descriptor):
         raise KeyboardInterrupt
 
-    (file := tmp_path / "m.txt").write_text(TEXT)
+    (file := tmp_path / "m.txt").write_text(TEXT, encoding="utf-8")
     monkeypatch.setattr("os.fsync", stop)
     assert write(file, file) == 130
-    assert list(tmp_path.iterdir()) == [file] and file.read_text() == TEXT
+    assert list(tmp_path.iterdir()) == [file] and file.read_text(encoding="utf-8") == TEXT
