@@ -10,7 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from opkit.core.errors import InvalidValueError, UnsupportedError
+from opkit.core.errors import InvalidValueError, UnsupportedError, why_not_written
 
 TOUR = "00_tour.ipynb"
 _CONTAINER_MARKS = (Path("/.dockerenv"), Path("/run/.containerenv"))  # Docker's and Podman's
@@ -71,7 +71,8 @@ def run(options: argparse.Namespace) -> int:
             try:
                 copies.update(file)
             except OSError as error:
-                raise InvalidValueError(f"cannot update {file}: {error}") from None
+                cause = why_not_written(error)
+                raise InvalidValueError(f"cannot update {file}: {cause}.") from None
             print(f"Updated {file.name}; the old one is in {copies.BACKUPS}.", flush=True)
     elif outdated:
         print(

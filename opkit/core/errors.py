@@ -131,3 +131,11 @@ def did_you_mean(name: object, choices: Iterable[str]) -> str:
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
     return f" Did you mean {by_lower[close[0]]!r}?" if close else ""
+
+
+def why_not_written(error: OSError) -> str:
+    """The cause, for a message. Windows replaces no open file, and says only "Access is denied"."""
+    cause = error.strerror or str(error)
+    if getattr(error, "winerror", None) in (5, 32):  # ERROR_ACCESS_DENIED, ERROR_SHARING_VIOLATION
+        return f"{cause.rstrip('.')}. If another program has it open, close it there first"
+    return cause

@@ -8,7 +8,6 @@ other cell is the learner's, and is never changed or dropped.
 import difflib
 import itertools
 import json
-import shutil
 from pathlib import Path
 from typing import NotRequired, TypedDict
 
@@ -51,11 +50,7 @@ def update(copy: Path) -> None:
     notebook = json.loads(copy.read_bytes())
     notebook["cells"] = _merged(notebook["cells"], _cells(notebooks.folder() / copy.name))
     _back_up(copy)
-    file = copy.resolve()
-    draft = file.with_name(f".{file.name}.new")
-    draft.write_text(json.dumps(notebook, indent=1) + "\n", encoding="utf-8")
-    shutil.copymode(file, draft)
-    draft.replace(file)
+    notebooks.save(copy, f"{json.dumps(notebook, indent=1)}\n".encode())
 
 
 def _merged(old: list[Cell], new: list[Cell]) -> list[Cell]:
@@ -102,10 +97,12 @@ def _back_up(file: Path) -> None:
 
 def _copy_if_new(source: Path, target: Path) -> bool:
     try:
-        with target.open("xb") as file:
-            file.write(source.read_bytes())
+        file = target.open("xb")
     except FileExistsError:
         return False
+    try:
+        with file:
+            file.write(source.read_bytes())
     except OSError:
         target.unlink(missing_ok=True)  # or the next run would keep half a lesson
         raise

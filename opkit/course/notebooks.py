@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import shutil
 import tempfile
 from collections import Counter
 from pathlib import Path
@@ -58,19 +59,31 @@ def refresh(file: Path) -> bool:
     """
     nbformat: Any = importlib.import_module("nbformat")
     try:
-        notebook = nbformat.reads(file.read_text(encoding="utf-8"), as_version=4)
+        notebook = nbformat.reads(file.read_text(encoding="utf-8-sig"), as_version=4)
     except (ValueError, AttributeError, nbformat.ValidationError) as error:
         raise InvalidValueError(f"{file.name} is not a readable notebook: {error}") from None
-    with tempfile.TemporaryDirectory() as sockets:
+    # A socket's path has at most 104 bytes on macOS, and TMPDIR may be of any length.
+    with tempfile.TemporaryDirectory(dir="/tmp" if os.name == "posix" else None) as sockets:
         _execute(notebook, file, Path(sockets))
     _normalize(notebook)
     text = (nbformat.writes(nbformat.from_dict(notebook)) + "\n").encode()
     if text == file.read_bytes():
         return False
-    draft = file.with_suffix(".ipynb.new")
-    draft.write_bytes(text)
-    draft.replace(file)
+    save(file, text)
     return True
+
+
+def save(file: Path, data: bytes) -> None:
+    """Replace a notebook in one step. If that fails, as on Windows while it is open, it stays."""
+    file = file.resolve()
+    draft = file.with_name(f".{file.name}.new")
+    try:
+        draft.write_bytes(data)
+        if os.name == "posix":  # Windows has only a read-only flag, which would pin the draft
+            shutil.copymode(file, draft)
+        draft.replace(file)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def _execute(notebook: "NotebookNode", file: Path, sockets: Path) -> None:

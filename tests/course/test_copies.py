@@ -1,6 +1,7 @@
 """`opkit lab --update` replaces the course's own cells, and never a learner's."""
 
 import json
+import os
 
 import nbformat
 import pytest
@@ -80,6 +81,23 @@ def test_without_a_backup_nothing_is_changed(copy, capsys):
     assert lab(copy, "--update") == 1
     assert f"cannot update {copy}" in capsys.readouterr().err
     assert copy.read_bytes() == before
+
+
+def test_a_lesson_as_windows_saves_it_is_updated(copy):
+    write(copy, [cell("old demo"), cell("é note", id="a")])
+    copy.write_text(copy.read_text(encoding="utf-8"), encoding="utf-8-sig", newline="\r\n")
+    assert lab(copy, "--update") == 0
+    found = [each.source for each in nbformat.read(copy, as_version=4).cells]
+    assert "é note" in found and "new demo" in found and "old demo" not in found
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows locks a file that is open")
+def test_a_lesson_that_another_program_holds_stays(copy, capsys):
+    write(copy, [cell("old demo")])
+    with copy.open("rb") as held:
+        assert lab(copy, "--update") == 1 and "close it there" in capsys.readouterr().err
+        assert held.read() == copy.read_bytes()
+    assert {file.name for file in copy.parent.iterdir()} == {NAME, copies.BACKUPS}
 
 
 @pytest.mark.parametrize(

@@ -49,7 +49,7 @@ def _check_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:
         weights = external_data.real_path(source, location)
         if files.is_same_file(target, weights):
             raise GraphError(f"{target} holds the model's weights; choose another name.")
-        if external_data.real_path(target, location) != weights:
+        if not files.is_same_file(external_data.real_path(target, location), weights):
             raise GraphError(f"the weights lie beside {source}, so write the copy there too.")
         if external_data.is_allowed(source, location) > external_data.is_allowed(target, location):
             raise GraphError(

@@ -15,6 +15,9 @@ from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
 
 _MAX_MAPPED = 128  # files of one model. Each map uses one of the process's file descriptors
+# Windows lets no program overwrite or delete a mapped file, so a model could not be exported again
+# while its graph lives. There, a model's files are read until they pass this many bytes in all.
+_MAX_READ = 512 << 20 if os.name == "nt" else 0
 
 
 def entries(tensor: onnx.TensorProto) -> dict[str, str]:
@@ -34,7 +37,7 @@ def is_allowed(model: Path, location: str) -> bool:
     """
     folders = Path(os.path.realpath(model.parent)), Path(os.path.realpath(model)).parent
     is_inside = any(map(real_path(model, location).is_relative_to, folders))
-    return is_inside and not Path(location).is_absolute()
+    return is_inside and not Path(location).anchor
 
 
 class _Version(NamedTuple):
@@ -123,10 +126,13 @@ class DataFiles:
     def __init__(self, model: Path) -> None:
         self._model = model.absolute()
         self._files: dict[str, DataFile] = {}
+        self._bytes = 0
 
     def of(self, tensor: onnx.TensorProto) -> DataFile:
         location = entries(tensor)["location"]
         if location not in self._files:
-            is_mapped = len(self._files) < _MAX_MAPPED
+            version = _version(real_path(self._model, location))
+            self._bytes += version.size if version else 0
+            is_mapped = len(self._files) < _MAX_MAPPED and self._bytes > _MAX_READ
             self._files[location] = DataFile(self._model, location, is_mapped)
         return self._files[location]

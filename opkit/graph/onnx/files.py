@@ -16,7 +16,7 @@ from google.protobuf import json_format, text_format, unknown_fields
 from google.protobuf.message import DecodeError, EncodeError, Message
 from onnx import checker, helper, numpy_helper, parser, serialization
 
-from opkit.core.errors import GraphError
+from opkit.core.errors import GraphError, why_not_written
 
 Part = TypeVar("Part", bound=Message)
 
@@ -163,7 +163,7 @@ def write(source: ModelFile, path: Path) -> None:
             raise GraphError("its comments would be lost. Write to another file.")
         _replace(Path(os.path.realpath(path)), _serialized(source.model, form))
     except OSError as error:
-        raise GraphError(f"cannot write {path}: {error.strerror}.") from None
+        raise GraphError(f"cannot write {path}: {why_not_written(error)}.") from None
     except GraphError as error:
         raise error.within(f"cannot write {path}") from None
 

@@ -3,10 +3,12 @@
 import os
 import pickle
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
+from links import make_link
 from onnx import numpy_helper
 from onnx_models import parse
 
@@ -38,7 +40,7 @@ def cached(folder, model_in="blobs", weights_in="blobs"):
         if home:
             (folder / home).mkdir(exist_ok=True)
             (snapshot / name).rename(folder / home / blob)
-            (snapshot / name).symlink_to(f"../../{home}/{blob}")
+            make_link(snapshot / name, Path("..", "..", home, blob))
     return file
 
 
@@ -67,7 +69,8 @@ def test_no_copy_is_written_that_could_not_reach_the_weights(tmp_path):
 
 
 @pytest.mark.parametrize("place", ["initializer", "node", "subgraph", "unaligned"])
-def test_weights_are_not_copied(tmp_path, place):
+def test_weights_are_not_copied(tmp_path, place, monkeypatch):
+    monkeypatch.setattr(external_data, "_MAX_READ", 0)
     weights = numpy_helper.from_array(np.arange(2**22, dtype="f"), "w")
     branch = "b () => (z) { z = Gather(w, i) }"
     choice = f"y = If(c) <then_branch = {branch}, else_branch = {branch}>"
@@ -133,13 +136,27 @@ def test_a_file_that_is_written_over_is_noticed(tmp_path, data):
     compiled = graph.compile(used)
     assert compiled(X)[0].tolist() == [11, 22]
     (tmp_path / "w.bin").write_bytes(data)
-    for run in (lambda: graph.run(unused, X), lambda: graph.run(used, X), lambda: compiled(X)):
+    runs = [lambda: graph.run(unused, X), lambda: graph.run(used, X), lambda: compiled(X)]
+    if os.name == "nt":  # these two have read their weights, and keep them
+        assert [runs.pop()()[0].tolist() for _ in range(2)] == [[11, 22]] * 2
+    for run in runs:
         with pytest.raises(ok.GraphError, match="have changed since the model was imported"):
             run()
 
 
+def test_only_files_beyond_those_that_are_read_are_mapped(tmp_path, monkeypatch):
+    monkeypatch.setattr(external_data, "_MAX_READ", 16)
+    weights = {name: np.full(2, 2**place, "f") for place, name in enumerate("abc")}
+    text = "g (float[2] x) => (y) { y = Sum(x, a, b, c) }"
+    g = graph.from_onnx(saved(tmp_path, text, one_file=False, **weights))
+    assert graph.run(g, X)[0].tolist() == [17, 27]
+    is_copy = [g[name].node.attributes["value"].tensor.storage.writable for name in weights]
+    assert is_copy == [True, True, False]
+
+
 def test_files_beyond_those_that_may_stay_open_are_read(tmp_path, monkeypatch):
     monkeypatch.setattr(external_data, "_MAX_MAPPED", 2)
+    monkeypatch.setattr(external_data, "_MAX_READ", 0)
     weights = {name: np.full(2, 2**place, "f") for place, name in enumerate("abcd")}
     text = "g (float[2] x) => (y) { y = Sum(x, a, b, c, d) }"
     g = graph.from_onnx(saved(tmp_path, text, one_file=False, **weights))

@@ -3,10 +3,12 @@
 import os
 import tracemalloc
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx
 import pytest
+from links import make_link
 from onnx import numpy_helper, serialization
 from onnx_models import parse, run_in_runtime
 
@@ -88,7 +90,8 @@ def test_weights_outside_the_models_folder_are_not_read(tmp_path, how):
     outside.write_bytes(np.array([5, 6], "f").tobytes())
     location = {"relative": "../outside.bin", "absolute": str(outside), "link": "link.bin"}[how]
     file = with_weights(tmp_path / "model", location)
-    (file.parent / "link.bin").symlink_to(outside)
+    if how == "link":
+        make_link(file.parent / "link.bin", outside)
     g = graph.from_onnx(file)
     assert graph.infer(g).values["w"].contents is None
     with pytest.raises(ok.GraphError, match="node 'w'"):
@@ -199,11 +202,12 @@ def test_the_format_is_kept(tmp_path, form, name, target):
 def test_comments_are_never_written_over(tmp_path, form, capsys):
     file, link = tmp_path / "m.txt", tmp_path / "link.onnx"
     file.write_bytes(before := b"# mine\n" + in_format(parse(DOUBLED), form))
-    link.symlink_to(file)
-    assert [write(file, file), write(file, link), write(link, file)] == [1, 1, 1]
+    assert write(file, file) == 1
     assert "comments would be lost" in capsys.readouterr().err
     assert write(file, tmp_path / "copy.onnx") == 0 and file.read_bytes() == before
     assert stored(onnx.load(tmp_path / "copy.onnx"))["a"] == ["n", 2]
+    make_link(link, file)
+    assert [write(file, link), write(link, file)] == [1, 1] and file.read_bytes() == before
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -256,12 +260,36 @@ def test_other_input_sizes_leave_no_stale_length(tmp_path):
 def test_a_link_and_the_permissions_stay(tmp_path):
     file, link = tmp_path / "m.onnx", tmp_path / "link.onnx"
     onnx.save(parse(DOUBLED), file)
-    link.symlink_to(file)
+    make_link(link, file)
     file.chmod(0o400)
     assert write(link, link) == 1 and "a" not in stored(onnx.load(file))
     file.chmod(0o600)
+    mode = file.stat().st_mode
     assert write(link, link) == 0 and "a" in stored(onnx.load(file))
-    assert link.is_symlink() and file.stat().st_mode & 0o777 == 0o600
+    assert link.is_symlink() and file.stat().st_mode == mode
+
+
+def test_a_read_only_file_stays(tmp_path, capsys):
+    onnx.save(parse(DOUBLED), file := tmp_path / "m.onnx")
+    file.chmod(0o400)
+    assert write(file, file) == 1 and "it is read-only" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [file]
+
+
+@pytest.mark.skipif(os.name != "nt", reason="only Windows locks a file that is open")
+def test_a_file_that_another_program_holds_stays(tmp_path, capsys):
+    onnx.save(parse(DOUBLED), file := tmp_path / "m.onnx")
+    with file.open("rb"):
+        assert write(file, file) == 1 and "close it there" in capsys.readouterr().err
+    assert list(tmp_path.iterdir()) == [file] and "a" not in stored(onnx.load(file))
+
+
+def test_the_deepest_text_fits_the_stack_of_a_thread(tmp_path):
+    (file := tmp_path / "m.txt").write_bytes(
+        b"g (float x) => (y) {" + b"y = If(c) <g = b () => (y) {" * 198
+    )
+    with ThreadPoolExecutor(1) as pool, pytest.raises(ok.GraphError, match="does not parse"):
+        pool.submit(graph.from_onnx, file).result()
 
 
 def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
