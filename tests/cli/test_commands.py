@@ -91,8 +91,9 @@ def test_a_flag_cannot_be_abbreviated(model):
     assert stopped.value.code == 2
 
 
-@pytest.mark.parametrize(("encoding", "shown"), [("cp1252", r"\u8f93\u51faé"), ("cp936", "输出é")])
-def test_what_a_pipes_code_page_lacks_is_escaped(tmp_path, encoding, shown):
+@pytest.mark.parametrize("encoding", ["cp1252", "cp936"])
+def test_what_a_pipes_code_page_lacks_is_escaped(tmp_path, encoding):
+    shown = {"cp1252": r"\u8f93\u51faé", "cp936": "输出é"}[encoding]
     proto = parse("g (float[2] x) => (x) { a = Exp(x) }")
     proto.graph.node[0].output[0] = "输出é"
     (folder := tmp_path / "my 输出é").mkdir()

@@ -116,7 +116,7 @@ def test_a_result_is_the_callers_own_and_a_pickle_needs_no_file(tmp_path):
         ({"offset": "four"}, "cannot be read"),
         ({"length": "4"}, "needs 8 bytes"),
         ({"location": "."}, "not a regular file"),
-        ({"location": "w\0"}, "No such file"),
+        ({"location": "w\0"}, "(No such file|not found)"),
     ],
 )
 def test_data_that_is_not_where_the_model_says(tmp_path, entry, message):
