@@ -1,5 +1,6 @@
 """Dtypes. They are NumPy's objects, under PyTorch's names."""
 
+import platform
 from typing import Any, TypeAlias
 
 import ml_dtypes
@@ -29,6 +30,7 @@ NUMBERS = (*INTEGERS, *FLOATS)
 REAL = (bool_, *NUMBERS)  # the ten that a tensor can hold
 MIOPEN = (float16, float32, int32, int8, bfloat16, float64, float8, bfloat8, int64)
 
+_IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
 _KNOWN = {dtype: dtype for dtype in (*REAL, float8, bfloat8)}
 _CLASSES: list[Any] = [bool, int, float, np.intc, np.long, np.longlong, *(d.type for d in _KNOWN)]
 _BY_CLASS: dict[type, DType] = {cls: _KNOWN[np.dtype(cls)] for cls in _CLASSES}
@@ -87,6 +89,19 @@ def cast(array: Array, dtype: DType) -> Array:
     """Convert as PyTorch does, which reaches a 16-bit float by way of float32."""
     if array.dtype == dtype:
         return array
-    if dtype == uint8 and array.dtype in FLOATS:  # so that -1.0 wraps; directly it is undefined
-        array = array.astype(int64)
+    if dtype in INTEGERS and (array.dtype.kind == "f" or array.dtype == bfloat16):
+        array = _for_integer(array, dtype)
     return array.astype(widened(dtype), copy=False).astype(dtype, copy=False)
+
+
+def _for_integer(floats: Array, dtype: DType) -> Array:
+    """What `astype` can take to `dtype` with the same result on every processor.
+
+    The rule is that of `whole_part` in the CPU's prelude.h. A small integer is reached through a
+    larger one, so that it wraps. What the larger cannot hold becomes its lowest value, as on x86.
+    """
+    if _IS_X86:
+        return floats.astype(int64) if dtype == uint8 else floats
+    larger = int64 if dtype in (uint8, int64) else int32
+    limit = np.float32(2 ** (8 * larger.itemsize - 1))  # it widens a 16-bit float
+    return np.where(np.abs(floats) < limit, floats, -limit).astype(larger)

@@ -51,8 +51,29 @@ OK_INLINE float16 nearest_half(float x) {
 }
 #endif
 
+// A float's whole part, as an int32 or an int64. C++ leaves it undefined for NaN and for what does
+// not fit. x86's instruction then gives the lowest integer, while Arm's saturates and takes NaN to
+// 0. So that results agree, every processor follows x86.
+template <class To, class From> OK_INLINE To whole_part(From x) {
+#if defined(__x86_64__)
+  return To(x);
+#else
+  constexpr From limit = 1ULL << (8 * sizeof(To) - 1);
+  return To(x < limit && x > -limit ? x : -limit);
+#endif
+}
+
 template <class To> struct Narrow {
-  template <class From> OK_INLINE To from(From x) { return static_cast<To>(x); }
+  template <class From> OK_INLINE To from(From x) {
+    // A float reaches a small integer through a larger one, so that it wraps, as in PyTorch.
+    constexpr bool is_float = __is_same(From, float) || __is_same(From, double);
+    if constexpr (is_float && (__is_same(To, uint8) || __is_same(To, int64)))
+      return To(whole_part<int64>(x));
+    else if constexpr (is_float && (__is_same(To, int8) || __is_same(To, int16) ||
+                                    __is_same(To, int32)))
+      return To(whole_part<int32>(x));
+    else return static_cast<To>(x);
+  }
 };
 template <> struct Narrow<bfloat16> {
   OK_INLINE bfloat16 from(float x) {

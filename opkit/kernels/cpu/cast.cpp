@@ -3,15 +3,6 @@
 
 #include "cpu/hints.h"
 
-template <class To, class From> OK_INLINE To converted(From x) {
-  // A float reaches a small integer through a larger one, so that it wraps, as in NumPy.
-  constexpr bool is_float = decltype(ok::widen(x))(0.5) != 0;
-  if constexpr (is_float && __is_same(To, ok::uint8)) return To(ok::to<int64>(x));
-  else if constexpr (is_float && (__is_same(To, ok::int8) || __is_same(To, ok::int16)))
-    return To(ok::to<int>(x));
-  else return ok::to<To>(x);
-}
-
 template <class To, bool from_bool, class From>
 OK_INLINE void convert(ok::Range range, const From* __restrict x, void* target) {
   To* __restrict out = static_cast<To*>(target);
@@ -20,7 +11,7 @@ OK_INLINE void convert(ok::Range range, const From* __restrict x, void* target) 
 #endif
   for (int64 i = range.begin; i < range.end; ++i) {
     if constexpr (from_bool) out[i] = ok::to<To>(int(x[i] != 0));  // any byte but 0 is True
-    else out[i] = converted<To>(x[i]);
+    else out[i] = ok::to<To>(x[i]);
   }
 }
 

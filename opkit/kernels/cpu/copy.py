@@ -6,9 +6,8 @@ from pathlib import Path
 from opkit.backends.cpu.loops import LoopLaunch
 from opkit.backends.iterator import Axis, coalesce, flat
 from opkit.backends.launch import Buffer, Schedule
-from opkit.backends.loop_ir import Loop, Parameter, Step, single_step, stored
+from opkit.backends.loop_ir import Loop, stored
 from opkit.core import dtypes
-from opkit.core.dtypes import DType
 from opkit.kernels.cpu import rows
 from opkit.kernels.cpu.launch import kernel, launch
 
@@ -48,18 +47,10 @@ def copy(schedule: Schedule, source: Buffer, target: Buffer) -> None:
 def _cast(schedule: Schedule, source: Buffer, target: Buffer, by_loop: bool) -> None:
     """Cast by a generated loop, compiled for this pair of dtypes, or by the shared cast.cpp."""
     if by_loop:
-        loop = _casting(source.dtype, target.dtype)
+        loop = Loop((source.dtype,), (), ((0, target.dtype),))
         return schedule.add(LoopLaunch(loop.name, (source, target), loop))
     cast = kernel(_CAST, "cast", stored(source.dtype), source.dtype == dtypes.bool_)
     return launch(schedule, cast, target.numel, source, target, rows.dtype_code(target.dtype))
-
-
-def _casting(source: DType, target: DType) -> Loop:
-    """A float reaches a small integer through a larger one, so that it wraps, as in NumPy."""
-    if source not in dtypes.FLOATS or target not in dtypes.INTEGERS or target.itemsize > 2:
-        return Loop((source,), (), ((0, target),))
-    larger = dtypes.int64 if target == dtypes.uint8 else dtypes.int32
-    return single_step(Step("x", (Parameter("x", 0, (larger,)),), larger, larger), [source], target)
 
 
 def _tile(axes: list[Axis], size: int) -> tuple[Axis, Axis, int, int]:

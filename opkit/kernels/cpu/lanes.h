@@ -77,6 +77,9 @@ OK_INLINE T reduce_chunk(const T* x, int64 n, T neutral, Of of, Join join) {
 template <class Mask> OK_INLINE unsigned true_bytes(Mask mask) {
 #if defined(__AVX2__)
   return __builtin_ia32_pmovmskb256(Vector<char>(mask));
+#elif __clang_major__ >= 15  // NEON has no such instruction, but Clang makes it out of a few
+  using Bits = bool __attribute__((ext_vector_type(32)));
+  return ok::bit_cast<unsigned>(__builtin_convertvector(Vector<ok::int8>(mask) < 0, Bits));
 #else
   const auto words = Vector<uint64>(mask) & 0x8040201008040201;  // byte k keeps its bit k
   unsigned bits = 0;

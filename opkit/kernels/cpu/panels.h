@@ -41,8 +41,8 @@ static __attribute__((noinline)) void multiply_panel(Matrix<const T> left, int64
                                          out_row, columns);
   };
   int64 i = 0;
-  // Eight remaining rows are done as two tiles of four.
-  for (; i + 6 <= rows && i + 8 != rows; i += 6) tile(Count<6>(), i);
+  // Eight remaining rows are done as two tiles of four. NEON has no room for a tile of six.
+  for (; !is_neon && i + 6 <= rows && i + 8 != rows; i += 6) tile(Count<6>(), i);
   if (rows >= 4) in_blocks_of<4>(i, rows, [&](int64 first) OK_METHOD { tile(Count<4>(), first); });
   else
     for (; i < rows; ++i) tile(Count<1>(), i);

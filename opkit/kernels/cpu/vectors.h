@@ -6,6 +6,14 @@
 // 32 bytes on every processor, so that the order of a sum does not depend on the machine.
 template <class T> constexpr int lanes = 32 / sizeof(T);
 
+// On Arm such a vector takes two of NEON's 32 registers. That is as much room as AVX's 16 have, but
+// NEON's arithmetic cannot read an operand from memory, so fewer are left for running results.
+#if defined(__aarch64__)
+constexpr bool is_neon = true;
+#else
+constexpr bool is_neon = false;
+#endif
+
 template <class T, int N> struct VectorOf {
   typedef T type __attribute__((vector_size(N * sizeof(T))));
 };

@@ -42,8 +42,9 @@ OK_INLINE void convolve_tile(const T* x, T* out, Tile tile, const Taps<T>& taps,
           channels_last ? i : channel, tile.x_apart, tile.length);
     });
   };
-  if (tile.lines >= 7)
-    in_blocks_of<7>(0, tile.lines, [&](int64 line) OK_METHOD { some_lines(Count<7>(), line); });
+  constexpr int most = is_neon && N > lanes<T> ? 4 : 7;  // as many as stay in registers
+  const auto many_lines = [&](int64 line) OK_METHOD { some_lines(Count<most>(), line); };
+  if (tile.lines >= most) in_blocks_of<most>(0, tile.lines, many_lines);
   else
     for (int64 line = 0; line < tile.lines; ++line) some_lines(Count<1>(), line);
 }

@@ -143,11 +143,14 @@ OK_INLINE void pool_vectors(const Image& image, const Strip<T>& strip, const Poo
 
 template <class T, class Pool>
 OK_INLINE void pool_strip(const Image& image, const Strip<T>& strip, const Pool& pool) {
+  // With indices or doubles, the results of four vectors would not stay in NEON's registers.
+  constexpr int bytes = sizeof(typename Pool::template Lanes<8>);
+  constexpr int most = !is_neon || bytes <= 32 ? 4 : bytes <= 64 ? 2 : 1, half = (most + 1) / 2;
   if (strip.count < 8) pool_vectors<1, 1, 1>(image, strip, pool);
   else if constexpr (!Pool::is_ordinary) pool_vectors<1, 8, any_step>(image, strip, pool);
-  else if (strip.step == 1 && strip.count >= 32) pool_vectors<4, 8, 1>(image, strip, pool);
+  else if (strip.step == 1 && strip.count >= 32) pool_vectors<most, 8, 1>(image, strip, pool);
   else if (strip.step == 1) pool_vectors<1, 8, 1>(image, strip, pool);
-  else if (strip.step == 2 && strip.count >= 48) pool_vectors<2, 8, 2>(image, strip, pool);
+  else if (strip.step == 2 && strip.count >= 48) pool_vectors<half, 8, 2>(image, strip, pool);
   else if (strip.step == 2) pool_vectors<1, 8, 2>(image, strip, pool);
   else pool_vectors<1, 8, any_step>(image, strip, pool);
 }
