@@ -9,6 +9,8 @@ import hashlib
 import os
 import re
 import shutil
+import subprocess
+import sys
 import tempfile
 import uuid
 from pathlib import Path
@@ -21,6 +23,14 @@ from opkit.core.errors import CompileError
 _READS_FILES = re.compile(r"#\s*(include|import|embed)|__has_include")
 # The preprocessor's mark for entering a file. A system header's has a 3 after the 1.
 _ENTERED_FILE = re.compile(rb'^# \d+ "(.*)" 1\r?$', re.MULTILINE)
+_REMOVE_LATER = """
+import os, shutil, sys, time
+for _ in range(600):
+    shutil.rmtree(sys.argv[1], ignore_errors=True)
+    if not os.path.exists(sys.argv[1]):
+        break
+    time.sleep(0.1)
+"""
 
 
 def folder() -> Path:
@@ -43,8 +53,15 @@ def private_folder() -> Path:
 
 
 def _remove(path: str, owner: int) -> None:
-    if os.getpid() == owner:  # a forked child inherits the hook, but not the folder
-        shutil.rmtree(path, ignore_errors=True)
+    if os.getpid() != owner:  # a forked child inherits the hook, but not the folder
+        return
+    shutil.rmtree(path, ignore_errors=True)
+    if sys.platform == "win32" and Path(path).exists():  # a loaded library cannot be deleted there
+        nothing = subprocess.DEVNULL
+        command = [sys.executable, "-I", "-S", "-c", _REMOVE_LATER, path]
+        options = {"stdin": nothing, "stdout": nothing, "stderr": nothing}
+        child = subprocess.Popen(command, creationflags=subprocess.CREATE_NO_WINDOW, **options)
+        child.returncode = 0  # it is meant to outlive this process
 
 
 def digest(data: bytes) -> str:
@@ -79,7 +96,7 @@ def includes(source: str, compiler: Compiler) -> Includes:
     """Asks the preprocessor, if the source has any directive that reads a file."""
     if not _READS_FILES.search(source):
         return Includes()
-    text = compiler.with_flags("-E").compile(source).output
+    text = compiler.translate(source, "-E").output
     names = {os.fsdecode(codecs.escape_decode(name)[0]) for name in _ENTERED_FILE.findall(text)}
     paths = [path for path in map(Path, sorted(names)) if path.is_absolute()]
     return Includes(digest(text), tuple((path, path.read_bytes()) for path in paths))
@@ -111,8 +128,8 @@ def load(source: str, compiler: Compiler, included: str = "", file: str = "kerne
 
 def _store(entry: Path, built: Built) -> Library:
     file = entry / f"{digest(built.output)}.so"
-    if built.warnings:
-        write(file.with_suffix(".log"), built.warnings.encode())
+    if built.log:
+        write(file.with_suffix(".log"), built.log.encode())
     write(file, built.output)
     return Library(file)
 
@@ -124,6 +141,9 @@ def write(file: Path, data: bytes) -> None:
     try:
         partial.write_bytes(data)
         partial.replace(file)
+    except PermissionError:  # Windows replaces no file that is open, as another process's may be
+        if not (file.exists() and file.read_bytes() == data):
+            raise
     finally:
         partial.unlink(missing_ok=True)
 
@@ -143,7 +163,7 @@ def required_compiler() -> Compiler:
 
 def runtime_source() -> str:
     """What every kernel needs, so it is also what a compiler is tried on."""
-    files = ("signals.cpp", "pool.cpp", "loop.cpp")
+    files = ("signals.h", "signals_posix.cpp", "signals_windows.cpp", "pool.cpp", "loop.cpp")
     return codegen.headers() + "".join(map(codegen.own_file, files))
 
 

@@ -24,7 +24,7 @@ from opkit.core.tensor import Tensor
 _TO_IR = (
     *("-S", "-emit-llvm", "-O0", "-w", "-gline-tables-only", "-fno-discard-value-names"),
     *("-Xclang", "-disable-llvm-passes", "-Xclang", "-disable-O0-optnone"),
-    *("-fno-sanitize=undefined", "-fno-stack-protector", "-fno-threadsafe-statics"),
+    *("-UNDEBUG", "-fno-threadsafe-statics"),
     "-ftrivial-auto-var-init=pattern",  # so a float that was never written is always NaN
 )
 _CLOCK_TICKS = 1000 if sys.platform == "win32" else 1_000_000  # of C's clock(), in a second
@@ -112,10 +112,9 @@ def _build(program: Program) -> tuple[cache.Library, Instrumented]:
         raise CompileError(
             "checking a C++ kernel needs the ziglang package.\nRun: pip install ziglang"
         )
-    compiler = toolchain.Compiler("zig cc", (zig, "cc")).with_flags("-fno-finite-loops")
+    compiler = toolchain.zig_clang(zig).with_flags("-fno-finite-loops")
     text = whole_text(program.source, program.name) + codegen.own_file("checks.h")
-    code = compiler.with_flags(*_TO_IR).compile(text).output.decode(errors="replace")
-    found = instrument(code)
+    found = instrument(compiler.translate(text, *_TO_IR).text)
     return cache.load(found.code, compiler.with_flags("-O1"), file="kernel.ll"), found
 
 

@@ -22,8 +22,8 @@ static Shared ticket;      // which job is open, and for how many threads: seria
 static Shared inside;      // workers that may be touching the open job
 static struct alignas(64) { const Job* job; const int64* words; int64 serial; } open;
 static Shared claimed[max_threads];  // how far each thread's share of the items has been taken
-static Shared crash;                 // the signal with which a worker left the open job
-static struct { Shared asleep; void* bell; unsigned long thread; } workers[max_threads];
+static Shared crash;                 // the Reason for which a worker left the open job
+static struct { Shared asleep; void* bell; Thread* thread; } workers[max_threads];
 static bool is_watched;  // whether the main thread's watchdog has been started
 
 // The task is `run_tiles` of loop.cpp, or `opkit_task` of kernel.h. job.h explains its parameters.
@@ -64,8 +64,9 @@ template <class Test> static bool soon(Test is_ready) {
 static void serve(void* number) {
   const int64 self = reinterpret_cast<int64>(number);
   int64 served = 0, seen = 0;
-  SignalStack stack;
-  stack.use();
+  Thread thread;
+  adopt(thread);
+  __atomic_store_n(&workers[self].thread, &thread, __ATOMIC_SEQ_CST);
   const auto is_wanted = [&] { return (seen = ticket.get()) != served && self < (seen & 0xffff); };
   for (int idle = 0;; ++idle) {
     if (soon(is_wanted)) {
@@ -88,10 +89,9 @@ static void serve(void* number) {
 static int64 start_workers(int64 wanted) {
   for (; started < wanted; ++started) {
     auto& worker = workers[started];
-    worker = {{0}, python.new_lock(), 0};
+    worker = {{0}, python.new_lock(), nullptr};
     if (!worker.bell || !python.acquire(worker.bell, 0)) break;
-    worker.thread = python.start_thread(serve, reinterpret_cast<void*>(started));
-    if (worker.thread == -1ul) break;
+    if (python.start_thread(serve, reinterpret_cast<void*>(started)) == -1ul) break;
   }
   return minimum(started, wanted);
 }
@@ -100,7 +100,9 @@ static void stop_workers() {
   ticket.swap(0);
   __atomic_store_n(&is_stopping, true, __ATOMIC_SEQ_CST);
   while (!soon([] { return inside.get() == 0; })) {
-    for (int64 k = 1; k < started; ++k) nudge(workers[k].thread);
+    for (int64 k = 1; k < started; ++k) {
+      if (Thread* thread = __atomic_load_n(&workers[k].thread, __ATOMIC_SEQ_CST)) nudge(*thread);
+    }
   }
   __atomic_store_n(&is_stopping, false, __ATOMIC_SEQ_CST);
 }
@@ -135,7 +137,12 @@ OK_EXPORT void run(const Job* job, const int64* words) {
   static int64 main_jobs;
   const bool is_main = python.this_thread() == python.main_thread;
   const int64 outer = main_job;  // a signal handler may launch a kernel in the middle of another
-  if (is_main && !is_watched) is_watched = true, watch_main_thread();
+  if (is_main && !is_watched) {
+    static Thread main_thread;
+    is_watched = true;
+    adopt(main_thread);
+    python.start_thread(watch, &main_thread);
+  }
   if (is_main) __atomic_store_n(&main_job, ++main_jobs, __ATOMIC_RELAXED);
   void* thread_state = python.release_gil();
   const int reason = share(job, words, thread_state);

@@ -70,7 +70,7 @@ def _quotas(root: Path) -> Iterator[float]:
 
 def _read(path: Path) -> str:
     try:
-        return path.read_text().strip()
+        return path.read_text(encoding="utf-8").strip()
     except (OSError, ValueError):
         return ""
 
@@ -106,7 +106,7 @@ def job(
 
 
 def runtime() -> ctypes.CDLL:
-    """signals.cpp, pool.cpp and loop.cpp, of which a process loads one copy."""
+    """The pool, its signal handlers and loop.cpp, of which a process loads one copy."""
     global _pool
     if _pool is None:
         # As a PyDLL, so that an exception which `run` sets is raised.
@@ -126,7 +126,7 @@ def address(function: object) -> int:
 
 
 def _python() -> bytes:
-    """`Python` in signals.cpp."""
+    """`Python` in signals.h."""
     functions = [address(getattr(ctypes.pythonapi, name)) for name in _PYTHON_FUNCTIONS]
     main = threading.main_thread().ident or 0
     return array.array("Q", [*functions, id(KernelFault), main]).tobytes()

@@ -10,20 +10,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from opkit.backends import sources
+from opkit.backends.cpu.targets import HOST, Target
 from opkit.core import progress
 from opkit.core.errors import CompileError
 
 FLAGS = (
     "-std=c++17",
-    "-O3",
     "-g0",
     "-w",  # warnings would crowd the errors out of a message
-    "-shared",
-    "-fPIC",
     "-fwrapv",  # integers wrap, as in NumPy and PyTorch
     "-ffp-contract=off",  # fuse only where the source says so, so all paths give the same bits
     # These two free the vectoriser and, unlike fast-math, change no value.
@@ -31,9 +30,7 @@ FLAGS = (
     "-fno-trapping-math",
     "-fno-exceptions",
     "-ffreestanding",
-    # No C or C++ library is needed, which saves zig the seconds that it takes to build one.
-    *(() if sys.platform in ("darwin", "win32") else ("-nostdlib",)),
-    "-march=native" if platform.machine().lower() in ("x86_64", "amd64") else "-mcpu=native",
+    "-march=native" if HOST.processor == "x86_64" else "-mcpu=native",
 )
 # For a user's own kernel. C++ lets a compiler assume that every loop ends, and so delete one that
 # does not. Warnings are for likely mistakes, and not for style.
@@ -45,71 +42,121 @@ USER_FLAGS = (
     *("-Wno-bitwise-op-parentheses", "-Wno-logical-op-parentheses", "-Wno-missing-braces"),
     *("-Wno-vla-extension", "-Wno-psabi", "-Wno-unknown-warning-option"),
 )
+_WINDOWS_SUPPORT = Path(__file__).with_name("windows.c")
+OUTPUT = "kernel.so"  # what a step of a build must write, whatever is in it
 _TIMEOUT_SECONDS = 300
 _MOST_LINES = 4
 
 
 class Built(NamedTuple):
-    """What a compiler wrote: a shared library, unless its flags ask for something else."""
+    """What a step of a build wrote, and what it said."""
 
     output: bytes
-    warnings: str
+    log: str
+
+    @property
+    def text(self) -> str:
+        return self.output.decode(errors="replace").replace("\r\n", "\n")
 
 
 class Compiler(NamedTuple):
     name: str
     command: tuple[str, ...]
     flags: tuple[str, ...] = FLAGS
+    target: Target | None = None  # for zig's Clang, which leaves the linking to us
 
     @property
     def identity(self) -> str:
         """Changes when the compiler does. Asking it for its version would take longer."""
         status = Path(shutil.which(self.command[0]) or self.command[0]).stat()
-        return f"{self.command} {status.st_size} {status.st_mtime_ns}"
-
-    def compile(self, source: str, file: str = "kernel.cpp") -> Built:
-        """`file` is the name that the source gets, whose suffix gives its language."""
-        try:
-            with scratch_folder() as folder:
-                Path(folder, file).write_text(source, encoding="utf-8")
-                done = self._run(folder, file)
-                log = done.stderr.decode(errors="replace")
-                if done.returncode == 0:
-                    return Built(Path(folder, "kernel.so").read_bytes(), log)
-        except (OSError, subprocess.TimeoutExpired) as error:
-            raise CompileError(f"{self.name} did not run: {error}") from None
-        lines = log.splitlines()
-        first = next((i for i, line in enumerate(lines) if "error:" in line), 0)
-        headline = f"{self.name} failed with status {done.returncode}."
-        raise CompileError("\n".join([headline, *lines[first : first + _MOST_LINES]]))
+        support = sources.read(_WINDOWS_SUPPORT) if self.target and HOST.system == "win32" else ""
+        return f"{self.command} {status.st_size} {status.st_mtime_ns} {support}"
 
     def with_flags(self, *flags: str) -> "Compiler":
         """The same compiler, with these flags after its own."""
         return self._replace(flags=(*self.flags, *flags))
 
-    def _run(self, folder: str, file: str) -> "subprocess.CompletedProcess[bytes]":
-        # zig would otherwise need a writable home for caches of its own.
-        env = os.environ | {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
-        command = [*self.command, *self.flags, file, "-o", "kernel.so"]
-        with (
-            subprocess.Popen(
-                command, cwd=folder, env=env, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-            ) as process,
-            progress.slow("compiling a kernel, once") as advance,
-        ):
-            try:
-                for _ in range(_TIMEOUT_SECONDS):
-                    with contextlib.suppress(subprocess.TimeoutExpired):
-                        log = process.communicate(timeout=1)[1]
-                        return subprocess.CompletedProcess(command, process.returncode, b"", log)
-                    advance(0)
-                raise subprocess.TimeoutExpired(self.name, _TIMEOUT_SECONDS)
-            finally:
-                process.kill()
+    def translate(self, source: str, *flags: str, file: str = "kernel.cpp") -> Built:
+        """What the flags ask for, such as assembly with -S. `file`'s suffix is the language."""
+        arguments = [*self.command, *self.flags, *flags, file, "-o", OUTPUT]
+        return self._step(arguments, {file: source.encode()})
+
+    def compile(self, source: str, file: str = "kernel.cpp") -> Built:
+        """A shared library."""
+        if self.target is None:
+            # On Linux the process has the C library already, and a laptop may lack its static part.
+            bare = ["-nostdlib"] * (HOST.system == "linux")
+            return self.translate(source, "-shared", "-fPIC", *bare, file=file)
+        compiled = self.translate(source, "-c", file=file)
+        objects = {"kernel.o": compiled.output}
+        if self.target.system == "win32":
+            objects["windows.o"] = _windows_support(self.command[0], self.target)
+        arguments, files = self.target.link_step(objects, OUTPUT)
+        return Built(self._step([self.command[0], *arguments], files).output, compiled.log)
+
+    def _step(self, command: Sequence[str], files: Mapping[str, bytes]) -> Built:
+        status, built = run(self.name, command, files)
+        if status == 0:
+            return built
+        lines = built.log.splitlines()
+        first = next((i for i, line in enumerate(lines) if "error:" in line), 0)
+        headline = f"{self.name} failed with status {status}."
+        raise CompileError("\n".join([headline, *lines[first : first + _MOST_LINES]]))
+
+
+def zig_clang(zig: str, flags: tuple[str, ...] = FLAGS, target: Target = HOST) -> Compiler:
+    """The Clang inside zig. At -O2 it vectorises all that it can, which GCC needs -O3 for."""
+    options = *target.options, *target.header_options(zig), "-O2", "-DNDEBUG"
+    return Compiler("zig's Clang", (zig, "clang", *options), flags, target)
+
+
+@functools.cache
+def _windows_support(zig: str, target: Target) -> bytes:
+    compiler = zig_clang(zig, ("-w", "-ffreestanding"), target)
+    return compiler.translate(sources.read(_WINDOWS_SUPPORT), "-c", file="windows.c").output
+
+
+def run(
+    name: str, command: Sequence[str], files: Mapping[str, bytes], unset: Sequence[str] = ()
+) -> tuple[int, Built]:
+    """Run a step of a build among `files`, without the environment's variables in `unset`."""
+    env = {key: value for key, value in os.environ.items() if key not in unset}
+    try:
+        with _scratch_folder() as folder:
+            for file, data in files.items():
+                Path(folder, file).write_bytes(data)
+            # zig would otherwise need a writable home for caches of its own.
+            env |= {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
+            status, log = _wait_for(command, folder, env)
+            output = b"" if status else Path(folder, OUTPUT).read_bytes()
+    except (OSError, subprocess.TimeoutExpired) as error:
+        raise CompileError(f"{name} did not run: {error}") from None
+    return status, Built(output, log.decode(errors="replace").replace("\r\n", "\n"))
+
+
+def _wait_for(command: Sequence[str], folder: str, env: dict[str, str]) -> tuple[int, bytes]:
+    """Its status and its log."""
+    nothing = subprocess.DEVNULL
+    with (
+        subprocess.Popen(
+            command, cwd=folder, env=env, stdin=nothing, stdout=nothing, stderr=subprocess.PIPE
+        ) as process,
+        progress.slow("compiling a kernel, once") as advance,
+    ):
+        try:
+            for _ in range(_TIMEOUT_SECONDS):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    log = process.communicate(timeout=1)[1]
+                    return process.returncode, log
+                advance(0)
+            raise subprocess.TimeoutExpired(command[0], _TIMEOUT_SECONDS)
+        finally:
+            process.kill()
+            process.wait()  # on Windows, its folder cannot be deleted until it has gone
 
 
 @contextlib.contextmanager
-def scratch_folder() -> Iterator[str]:
+def _scratch_folder() -> Iterator[str]:
     """Not a TemporaryDirectory, which a forked child would delete on exit, under the compiler."""
     folder = tempfile.mkdtemp(prefix="opkit-")
     try:
@@ -123,10 +170,10 @@ def _chosen(setting: str) -> Compiler:
     words = [setting]
     if not shutil.which(setting):
         with contextlib.suppress(ValueError):  # an open quote: it is then reported as not found
-            words = shlex.split(setting, posix=os.name == "posix")
+            words = shlex.split(setting.replace("\\", "\\\\") if os.name == "nt" else setting)
     found = shutil.which(words[0])
     program = str(Path(found).absolute()) if found else words[0]  # it runs in another folder
-    return Compiler(f"OPKIT_CXX ({words[0]})", (program, *words[1:]))
+    return Compiler(f"OPKIT_CXX ({words[0]})", (program, *words[1:], "-O3"))
 
 
 def find_zig() -> str | None:
@@ -143,18 +190,21 @@ def candidates() -> Iterator[Compiler]:
         yield _chosen(setting)
         return
     if zig := find_zig():
-        yield Compiler("zig cc", (zig, "cc"))
+        yield zig_clang(zig)
     for name in ("clang++", "g++", "c++"):
         if path := shutil.which(name):
-            yield Compiler(name, (path,))
+            yield Compiler(name, (path, "-O3"))
 
 
 @functools.cache
 def processor() -> str:
     """What `-march=native` depends on, so that machines can share a cache folder."""
+    if sys.platform == "darwin":
+        command = ["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]
+        return subprocess.run(command, capture_output=True, encoding="utf-8").stdout
     try:
-        first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]
+        first = Path("/proc/cpuinfo").read_text(encoding="utf-8").partition("\n\n")[0]
     except OSError:
-        return f"{platform.machine()} {platform.processor()} {platform.node()}"
+        return f"{platform.processor()} {platform.node()}"
     wanted = ("model name", "flags", "Features", "CPU part")
     return "\n".join(line for line in first.splitlines() if line.startswith(wanted))

@@ -183,7 +183,7 @@ def test_a_power_that_a_float32_can_hold_is_exact(exponent):
     platform.machine() != "x86_64" or not shutil.which("g++"), reason="needs x86 g++"
 )
 def test_another_compiler_and_a_processor_without_fma():
-    compiler = toolchain.Compiler("g++", (shutil.which("g++"), "-mno-fma", "-mno-avx512f"))
+    compiler = toolchain.Compiler("g++", (shutil.which("g++"), "-O3", "-mno-fma", "-mno-avx512f"))
     source = codegen.headers() + "static_assert(!ok::has_fma);"
     for name in BOUNDS:
         call = f"ok::{name}(a[i], b[i])" if name in BINARY else f"ok::{name}(a[i])"

@@ -3,23 +3,19 @@
 import contextlib
 import functools
 import json
-import os
-import platform
-import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from opkit.backends import llvm_ir
-from opkit.backends.cpu import cache
-from opkit.backends.cpu.toolchain import Compiler, find_zig, scratch_folder
+from opkit.backends.cpu import cache, toolchain
+from opkit.backends.cpu.targets import HOST, Target
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import DEFAULT_CARD, Card
-from opkit.backends.cuda.simulator import diagnostics, host
+from opkit.backends.cuda.simulator import diagnostics
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.translate import Facts, Static, translate
-from opkit.core.errors import CompileError, DeviceError, ErrorCode
+from opkit.core.errors import DeviceError, ErrorCode
 
 HERE = Path(__file__).parent
 # Clang's own CUDA front end, so the language is CUDA's and not an imitation made of macros.
@@ -46,14 +42,12 @@ _FRONT_END = (
         "-fno-caret-diagnostics",
     ),
 )
-BACK_END = ("cc", "-g0", "-fPIC", "-mcpu=baseline", "-w")
-RUNTIME = ("-O2", "-std=c++17", "-fno-exceptions", "-fno-rtti", str(HERE / "runtime/runtime.cpp"))
+_BACK_END = ("-g0", "-w", "-fno-exceptions", "-fno-rtti")
 _ENTRY = """extern "C" { __device__ void* opkit_entry = (void*)&OPKIT_KERNEL; }
 #pragma clang attribute pop
 """
 _KEEP_QUALIFIERS = "#undef __host__\n#undef __device__\n"
 _SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")  # NVRTC does not look there
-_TIMEOUT_SECONDS = 300
 
 
 class Library:
@@ -61,7 +55,7 @@ class Library:
 
     def __init__(self, binary: bytes) -> None:
         self.binary = binary
-        self.name = cache.digest(binary) + host.SUFFIX
+        self.name = f"{cache.digest(binary)}.so"
 
     def path(self) -> str:
         """Where the worker can load it from."""
@@ -76,7 +70,19 @@ class Library:
 
 def runtime() -> Library:
     """The scheduler and the checks."""
-    return _cached(lambda: ["runtime"], lambda: (_link(*RUNTIME), None))[0]
+    return _cached(lambda: ["runtime"], lambda: (build_runtime(), None))[0]
+
+
+def build_runtime(target: Target = HOST) -> bytes:
+    compiler = toolchain.zig_clang(_zig(), _BACK_END, target)
+    flags = "-std=c++17", f"-I{HERE / 'runtime'}"
+    return compiler.with_flags(*flags).compile('#include "runtime.cpp"').output
+
+
+def build_kernel(code: str, target: Target = HOST) -> bytes:
+    """A library of what `host_ir` gave."""
+    compiler = toolchain.zig_clang(_zig(), (*_BACK_END, "-O1"), target)
+    return compiler.compile(code, "kernel.ll").output
 
 
 def kernel(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[Library, Facts]:
@@ -84,7 +90,7 @@ def kernel(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[Library, 
 
     def build() -> tuple[bytes, Any]:
         code, facts = host_ir(source, name, card)
-        return _link("-O1", "kernel.ll", code=code), (facts.signature.hex(), *facts[1:])
+        return build_kernel(code), (facts.signature.hex(), *facts[1:])
 
     library, fields = _cached(
         lambda: [source, name, repr(card), sources.header_fingerprint(source)], build
@@ -102,70 +108,34 @@ def host_ir(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[str, Fac
     """The instrumented kernel as LLVM IR, which is the same for every processor."""
     text = sources.complete(source, name) + _ENTRY
     # The host decides how wide `long` is.
-    target = ["--target=x86_64-windows-gnu"] if sys.platform == "win32" else []
+    target = ["--target=x86_64-windows-gnu"] if HOST.system == "win32" else []
     search = (
         ["-iquote", str(Path.cwd())] if sources.header_fingerprint(source) else []
     )  # as NVRTC does
 
-    def clang(card: Card, *options: str, prefix: str = "") -> tuple[bytes | None, str]:
+    def clang(card: Card, *options: str, prefix: str = "") -> tuple[int, toolchain.Built]:
         files = {"input.cu": (prefix + text).encode(errors="replace")}
-        architecture = f"--cuda-gpu-arch=sm_{card.architecture}"
-        return run([*_FRONT_END, architecture, *target, *search, *options, "input.cu"], files)
+        options += f"--cuda-gpu-arch=sm_{card.architecture}", *target, *search
+        command = [_zig(), *_FRONT_END, *options, "input.cu", "-o", toolchain.OUTPUT]
+        return toolchain.run("zig's Clang", command, files, _SEARCH_PATHS)
 
     def front_end(*options: str, prefix: str = "") -> str:
-        output, log = clang(card, *options, prefix=prefix)
-        if output is None:
-            raise diagnostics.compile_failure(
-                source, name, card, log, lambda other: clang(other, *options, prefix=prefix)[1]
-            )
-        return output.decode(errors="replace").replace("\r\n", "\n")
+        def log_for(other: Card) -> str:
+            return clang(other, *options, prefix=prefix)[1].log
+
+        status, built = clang(card, *options, prefix=prefix)
+        if status:
+            raise diagnostics.compile_failure(source, name, card, built.log, log_for)
+        return built.text
 
     code = front_end("-S", "-emit-llvm")
     diagnostics.check_source(source, name, lambda: front_end("-E", prefix=_KEEP_QUALIFIERS))
     return translate(code, source, name)
 
 
-def _link(*inputs: str, code: str = "") -> bytes:
-    files = {"kernel.ll": code.encode()}
-    if host.NEEDS_C_LIBRARY:
-        output, log = run([*BACK_END, "-shared", *inputs], files)
-    else:  # Clang and its linker alone: zig's own driver may first build libraries for a minute
-        output, log = run(["clang", "-c", "-fPIC", "-w", *inputs], files)
-        if output is not None:
-            output, log = run(["ld.lld", "-shared", "kernel.o"], {"kernel.o": output})
-    if output is None:
-        raise CompileError(
-            "\n".join(["the simulator could not build this.", *log.splitlines()[:4]])
-        )
-    return output
-
-
-def run(arguments: list[str], files: dict[str, bytes]) -> tuple[bytes | None, str]:
-    """Run zig among `files`. Returns what it made, if it succeeded, and its log."""
-    try:
-        with scratch_folder() as folder:
-            for name, data in files.items():
-                Path(folder, name).write_bytes(data)
-            env = {key: value for key, value in os.environ.items() if key not in _SEARCH_PATHS}
-            env["ZIG_LOCAL_CACHE_DIR"] = folder
-            if not host.NEEDS_C_LIBRARY:  # it then builds nothing that is worth keeping
-                env["ZIG_GLOBAL_CACHE_DIR"] = folder
-            done = subprocess.run(
-                [_zig(), *arguments, "-o", f"made{host.SUFFIX}"],
-                cwd=folder,
-                env=env,
-                capture_output=True,
-                timeout=_TIMEOUT_SECONDS,
-            )
-            made = None if done.returncode else Path(folder, f"made{host.SUFFIX}").read_bytes()
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise CompileError(f"zig did not run: {error}") from None
-    return made, done.stderr.decode(errors="replace")
-
-
 @functools.cache
 def _zig() -> str:
-    if zig := find_zig():
+    if zig := toolchain.find_zig():
         return zig
     raise DeviceError(
         "'sim' compiles kernels with the ziglang package, which is not installed.\n"
@@ -180,7 +150,7 @@ def _version() -> str:
     files = [*HERE.glob("*.py"), *HERE.glob("*/*.h"), *HERE.glob("*/*.cpp")]
     files += [*HERE.parent.glob("*.cuh"), HERE.parent / "sources.py", Path(llvm_ir.__file__)]
     contents = b"".join(file.read_bytes() for file in sorted(files))
-    return f"{Compiler('zig', (_zig(),)).identity} {platform.machine()} {cache.digest(contents)}"
+    return f"{toolchain.zig_clang(_zig()).identity} {cache.digest(contents)}"
 
 
 def _cached(

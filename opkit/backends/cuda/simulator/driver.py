@@ -144,9 +144,8 @@ class WorkerProcess:
         name, options = host.worker_options(heap)
         script = str(Path(__file__).with_name("worker.py"))
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
-        self._child: Any = subprocess.Popen(
-            [sys.executable, "-I", "-S", script, runtime, name], **pipes, **options
-        )
+        command = [sys.executable, "-I", "-S", "-Xutf8", script, str(os.getpid()), runtime, name]
+        self._child: Any = subprocess.Popen(command, **pipes, **options)
         self.loaded: set[str] = set()
         self.stop = weakref.finalize(self, _stop, self._child, os.getpid())
 
@@ -160,7 +159,7 @@ class WorkerProcess:
             pickle.dump(job, self._child.stdin)
             self._child.stdin.flush()
             reply: Reply = pickle.load(self._child.stdout)
-        except (EOFError, BrokenPipeError, pickle.UnpicklingError):
+        except (EOFError, OSError, pickle.UnpicklingError):  # a closed pipe is EINVAL on Windows
             log, status = self._child.stderr.read().decode(errors="replace"), self._child.wait()
             self.stop()
             if status == 1:  # Python's own exit, so no kernel's doing

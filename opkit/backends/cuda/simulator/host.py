@@ -1,23 +1,27 @@
 """All that the simulator's Python knows about operating systems."""
 
+import ctypes
 import mmap
 import os
+import subprocess
 import sys
 import tempfile
 from typing import IO, Any
 
-SUFFIX = {"win32": ".dll", "darwin": ".dylib"}.get(sys.platform, ".so")
-# On Linux the worker's own C library serves, which saves zig the seconds of building one.
-NEEDS_C_LIBRARY = sys.platform in ("darwin", "win32")
+if sys.platform == "win32":
+    import msvcrt
 
 
 def shared_file() -> IO[bytes]:
     """An empty file that vanishes with its last user, in memory if the system has such files."""
-    if sys.platform == "win32":
-        return tempfile.NamedTemporaryFile(prefix="opkit-")
     if hasattr(os, "memfd_create"):
         return os.fdopen(os.memfd_create("opkit"), "r+b")
-    return tempfile.TemporaryFile(prefix="opkit-")
+    file = tempfile.TemporaryFile(prefix="opkit-")  # noqa: SIM115
+    if sys.platform == "win32":  # NTFS would otherwise reserve the whole length, and fill it
+        handle, set_sparse = ctypes.c_void_p(msvcrt.get_osfhandle(file.fileno())), 0x900C4
+        count = ctypes.byref(ctypes.c_uint32())
+        ctypes.windll.kernel32.DeviceIoControl(handle, set_sparse, None, 0, None, 0, count, None)
+    return file
 
 
 def map_file(file: IO[bytes], size: int) -> mmap.mmap:
@@ -39,12 +43,14 @@ def release(memory: mmap.mmap, start: int, size: int) -> bool:
 def physical_bytes() -> int:
     """A mapped file promises any size, and kills the process that takes it at its word."""
     if sys.platform == "win32":
-        return sys.maxsize  # it refuses in good time
+        status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which starts with its own size
+        ctypes.windll.kernel32.GlobalMemoryStatusEx(status)
+        return int(status[1])
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def worker_options(file: IO[bytes]) -> tuple[str, dict[str, Any]]:
     """How the worker finds the file, and what keeps a terminal's Ctrl-C away from it."""
     if sys.platform == "win32":
-        return file.name, {"creationflags": 0x200}  # CREATE_NEW_PROCESS_GROUP
+        return file.name, {"creationflags": subprocess.CREATE_NO_WINDOW}
     return str(file.fileno()), {"pass_fds": [file.fileno()], "start_new_session": True}

@@ -15,6 +15,10 @@ import time
 from ctypes import addressof, c_char, c_char_p, c_double, c_int64, c_void_p
 from typing import Any, NotRequired, TypedDict
 
+if sys.platform == "win32":
+    import _winapi
+    import msvcrt
+
 COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structure mirror runtime/interface.h
 
 
@@ -141,17 +145,25 @@ class Worker:
 
 
 def exit_with_parent(parent: int) -> None:
-    """Poll for the parent's death: while a kernel runs, the end of the input goes unnoticed."""
-    while os.getppid() == parent:
-        time.sleep(0.2)
+    """Wait for the parent's death: while a kernel runs, the end of the input goes unnoticed."""
+    if sys.platform == "win32":  # there, a process keeps its parent's number for ever
+        with contextlib.suppress(OSError):
+            handle = _winapi.OpenProcess(_winapi.SYNCHRONIZE, False, parent)
+            _winapi.WaitForSingleObject(handle, _winapi.INFINITE)
+    else:
+        while os.getppid() == parent:
+            time.sleep(0.2)
     os._exit(0)
 
 
 def main() -> None:
-    threading.Thread(target=exit_with_parent, args=(os.getppid(),), daemon=True).start()
+    parent, runtime, heap = sys.argv[1:]  # the parent may be gone before this script has started
+    threading.Thread(target=exit_with_parent, args=(int(parent),), daemon=True).start()
+    if sys.platform == "win32":  # a crash would otherwise wait for a click in a dialog
+        msvcrt.SetErrorMode(msvcrt.SEM_NOGPFAULTERRORBOX | msvcrt.SEM_FAILCRITICALERRORS)
     if sys.platform == "linux":  # kernels are linked against nothing, and find their maths here
         ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    worker = Worker(*sys.argv[1:])
+    worker = Worker(runtime, heap)
     with contextlib.suppress(EOFError):
         while True:
             pickle.dump(worker.run(pickle.load(sys.stdin.buffer)), sys.stdout.buffer)

@@ -140,22 +140,6 @@ def test_a_damaged_cache_entry_is_built_again(monkeypatch, tmp_path):
     assert entry.read_bytes() != damaged
 
 
-@pytest.mark.parametrize(
-    ("target", "magic"),
-    [
-        ("aarch64-linux-gnu", b"\x7fELF"),
-        ("aarch64-macos", b"\xcf\xfa\xed\xfe"),
-        ("x86_64-windows-gnu", b"\x64\x86"),
-    ],
-)
-def test_it_cross_compiles(target, magic):
-    code, _ = compiler.host_ir(SOURCE, "act")
-    for inputs in (compiler.RUNTIME, ["kernel.ll"]):
-        command = [*compiler.BACK_END, "-target", target, "-c", *inputs]
-        made, log = compiler.run(command, {"kernel.ll": code.encode()})
-        assert made and made.startswith(magic), log
-
-
 def test_nothing_is_left_open_at_exit():
     script = "import opkit as ok; kept = ok.tensor([1.0], device='sim')"
     done = subprocess.run([sys.executable, "-X", "dev", "-c", script], capture_output=True)

@@ -32,6 +32,16 @@ constexpr double CLOCKS_PER_SECOND = 1e6;
 
 inline double processor_seconds() { return clock() / CLOCKS_PER_SECOND; }
 
+// Windows' C library checks a large frame against the lowest address of the thread's own stack, and
+// touches every page on the way down from there. So on a fiber's stack that limit has to go.
+struct OnFiber {
+#if defined(_WIN32) && defined(__x86_64__)
+  u64 limit;
+  OnFiber() { asm volatile("movq %%gs:16, %0\n movq $0, %%gs:16" : "=r"(limit)); }
+  ~OnFiber() { asm volatile("movq %0, %%gs:16" : : "r"(limit)); }
+#endif
+};
+
 // Where a fiber goes on. The switch tells the compiler that every other register is lost, so the
 // compiler saves what the calling convention needs, and one switch serves all systems.
 struct Context {

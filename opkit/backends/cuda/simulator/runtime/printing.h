@@ -26,14 +26,14 @@ static bool is_one_of(char letter, const char* letters) {
 // Prints the conversion that begins at `format`, and returns where it ends.
 static u64 convert(int site, u64 format, u64& arguments) {
   char spec[64] = "%", letter;
-  int length = 1;
-  bool is_wide = false;
+  int length = 1, longs = 0;
   while (is_one_of(letter = character(site, ++format), "0123456789.+-# *hlzjt") && length < 40) {
     if (letter == '*')
       length += snprintf(spec + length, 12, "%d", next_argument<int>(site, arguments));
-    else if (is_one_of(letter, "lzjt")) is_wide = true;
+    else if (is_one_of(letter, "lzjt")) longs += letter == 'l' ? 1 : 2;
     else spec[length++] = letter;
   }
+  bool is_wide = longs > 1 || (longs && sizeof(long) == 8);  // `long` has 32 bits on Windows
   bool is_integer = is_one_of(letter, "diuxXoc");
   if (is_integer && is_wide) spec[length++] = 'l', spec[length++] = 'l';
   spec[length] = letter;

@@ -23,6 +23,7 @@ static void run_thread(Thread& thread) {
   }
   __builtin_memcpy(launch->position, thread.index, sizeof thread.index);
   me = &thread;
+  OnFiber on_fiber;
   switch_context(&scheduler, &thread.context);
   me = nullptr;
   if (thread.state >= RETURNED) spare_stacks.add() = thread.stack;
