@@ -113,9 +113,13 @@ def _build(program: Program) -> tuple[cache.Library, Instrumented]:
             "checking a C++ kernel needs the ziglang package.\nRun: pip install ziglang"
         )
     compiler = toolchain.zig_clang(zig).with_flags("-fno-finite-loops")
-    text = whole_text(program.source, program.name) + codegen.own_file("checks.h")
-    found = instrument(compiler.translate(text, *_TO_IR).text)
+    found = with_checks(whole_text(program.source, program.name), compiler)
     return cache.load(found.code, compiler.with_flags("-O1"), file="kernel.ll"), found
+
+
+def with_checks(text: str, compiler: toolchain.Compiler) -> Instrumented:
+    """A kernel's whole text as LLVM IR, with the hooks of checks.h in it."""
+    return instrument(compiler.translate(text + codegen.own_file("checks.h"), *_TO_IR).text)
 
 
 def run(

@@ -9,7 +9,7 @@ N = 40
 HEAD = "void f(ok::Range items, const float* x, float* y, int n, const ok::int64* lens, int how) {"
 EACH = "for (ok::int64 i = items.begin; i < items.end; ++i)"
 HELPERS = """using Eight = float __attribute__((vector_size(32)));
-extern "C" void* memcpy(void*, const void*, unsigned long);
+extern "C" void* memcpy(void*, const void*, __SIZE_TYPE__);
 int deep(int k) { return k < 0 ? 0 : 1 + deep(k + 1) + deep(k + 2); }
 struct Pair { float a, b; };
 Pair swapped(Pair p) { return {p.b, p.a}; }

@@ -1,12 +1,11 @@
 """Stop ends native code, and a crash in it is an error. Each runs in a process of its own."""
 
 import os
+import signal
 import subprocess
 import sys
 
 import pytest
-
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="needs signals")
 
 SETUP = '''
 import _thread, os, signal, threading, time, warnings
@@ -44,10 +43,14 @@ def once_running(action):
         time.sleep(0.05)
         action()
 
-    threading.Thread(target=wait).start()
+    threading.Thread(target=wait, daemon=True).start()
 
 
-def is_stopped(call, interrupt=lambda: os.kill(os.getpid(), signal.SIGINT)):
+def ctrl_c():
+    signal.raise_signal(signal.SIGINT)
+
+
+def is_stopped(call, interrupt=ctrl_c):
     once_running(interrupt)
     try:
         call()
@@ -68,7 +71,7 @@ def run(code, status=0):
         [sys.executable, "-c", SETUP + code],
         env=os.environ | {"OPKIT_NUM_THREADS": "3"},
         capture_output=True,
-        text=True,
+        errors="replace",
         timeout=120,
     )
     assert done.returncode == status, done.stderr
@@ -81,9 +84,10 @@ assert is_stopped(lambda: kernel.launch(3, flags, 0, cost=1e6))
 assert is_stopped(lambda: kernel.launch(3, flags, 1, cost=1e6), _thread.interrupt_main)
 with ok.cpu.checked(timeout=100):
     assert is_stopped(lambda: kernel.launch(1, flags, 0))
-if os.fork() == 0:
-    os._exit(not is_stopped(lambda: kernel.launch(3, flags, 0, cost=1e6)))
-assert os.wait()[1] == 0
+if hasattr(os, "fork"):
+    if os.fork() == 0:
+        os._exit(not is_stopped(lambda: kernel.launch(3, flags, 0, cost=1e6)))
+    assert os.wait()[1] == 0
 """)
 
 
@@ -105,12 +109,42 @@ def release(*_):
     flags.numpy()[1] = 1
 
 signal.signal(signal.SIGINT, release)
-once_running(lambda: os.kill(os.getpid(), signal.SIGINT))
+once_running(ctrl_c)
 kernel.launch(3, flags, 2, cost=1e6)
 assert flags.tolist() == [1, 1, 0]
 """)
 
 
+def test_a_kernel_that_is_nudged_keeps_its_registers():
+    run("""
+import numpy as np
+
+COUNT = '''void count(ok::Range, float* x, volatile int* flags) {
+  float __attribute__((vector_size(1024))) held;  // in many registers
+  __builtin_memcpy(&held, x, sizeof held);
+  int turns = flags[0] = 1;
+  for (; flags[1] < 3; ++turns) held += turns % 2 ? 1.f : -1.f;
+  held -= float(turns % 2 == 0);
+  __builtin_memcpy(x, &held, sizeof held);
+}'''
+
+
+def handler(*_):
+    np.exp(np.arange(999.0) % 7).sum()  # which uses the same registers
+    flags.numpy()[1] += 1
+    if flags.numpy()[1] < 3:
+        threading.Timer(0.01, ctrl_c).start()
+
+
+signal.signal(signal.SIGINT, handler)
+once_running(ctrl_c)
+x = ok.tensor(np.arange(256), "float32")
+ok.cpu.Kernel(COUNT, "count").launch(1, x, flags)
+assert x.tolist() == [*range(256)]
+""")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="only there can a stack have no limit")
 def test_endless_recursion_is_an_error_on_a_stack_with_no_limit():
     run("""
 import resource
@@ -131,7 +165,7 @@ def test_a_crash_is_an_error_and_the_next_call_works():
 import platform
 
 crashes = [(3, "bad address"), (4, "stack"), (5, "traps")]
-crashes += [(6, "by zero")] * (platform.machine() == "x86_64")  # Arm gives 0
+crashes += [(6, "by zero")] * (platform.machine() in ("x86_64", "AMD64"))  # Arm gives 0
 for how, words in crashes:
     for _ in range(5):
         try:
@@ -144,5 +178,8 @@ for how, words in crashes:
 """)
 
 
-def test_a_crash_outside_a_kernel_still_ends_the_process():
-    run("import ctypes; ctypes.string_at(8)", status=-11)
+def test_a_crash_outside_a_kernel_is_left_alone():
+    if os.name == "posix":
+        run("import ctypes; ctypes.string_at(8)", status=-signal.SIGSEGV)
+    else:  # ctypes catches it there
+        run("import ctypes, pytest; pytest.raises(OSError, ctypes.string_at, 8)")

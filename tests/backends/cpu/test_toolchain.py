@@ -5,12 +5,13 @@ import shlex
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
-from opkit.backends.cpu import cache, toolchain
+from opkit.backends.cpu import cache, codegen, toolchain
 
-SOURCE = 'extern "C" int answer() { return 42; }'
+SOURCE = f"{codegen.headers()}OK_EXPORT int answer() {{ return 42; }}"
 RUN = """
 import opkit as ok
 x = ok.tensor(bytearray(1 << 21), "float32")
@@ -33,7 +34,7 @@ def folder(tmp_path, monkeypatch, compile_cache):
 
 
 def start(code=RUN, cwd=None, **env):
-    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "errors": "replace"}
     return subprocess.Popen([sys.executable, "-c", code], cwd=cwd, env=os.environ | env, **pipes)
 
 
@@ -78,6 +79,9 @@ def test_a_cache_that_cannot_be_made(folder, tmp_path):
     scratch = tmp_path / "temporary files"
     scratch.mkdir()
     assert runs_optimized(TMPDIR=str(scratch), HOME=str(folder))
+    for _ in range(300):  # on Windows, the folder goes just after the process
+        if any(scratch.iterdir()):
+            time.sleep(0.1)
     assert not list(scratch.iterdir())
 
 
@@ -92,7 +96,7 @@ def test_a_read_only_cache_is_read_and_left_alone(folder, monkeypatch):
         make(path, **options)
 
     monkeypatch.setattr(type(folder), "mkdir", refuse)
-    assert cache.load(SOURCE.replace("42", "43"), compiler).answer() == 43
+    assert cache.load(SOURCE.replace("return 42", "return 43"), compiler).answer() == 43
     monkeypatch.setattr(toolchain.Compiler, "compile", None)
     assert cache.load(SOURCE, compiler).answer() == 42
     assert stamps(folder) == before

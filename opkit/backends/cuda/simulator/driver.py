@@ -158,6 +158,7 @@ class WorkerProcess:
         try:
             pickle.dump(job, self._child.stdin)
             self._child.stdin.flush()
+            host.wait_for(self._child.stdout)
             reply: Reply = pickle.load(self._child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):  # a closed pipe is EINVAL on Windows
             log, status = self._child.stderr.read().decode(errors="replace"), self._child.wait()

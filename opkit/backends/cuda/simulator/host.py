@@ -3,12 +3,15 @@
 import ctypes
 import mmap
 import os
+import select
 import subprocess
 import sys
 import tempfile
+import time
 from typing import IO, Any
 
 if sys.platform == "win32":
+    import _winapi
     import msvcrt
 
 
@@ -54,3 +57,17 @@ def worker_options(file: IO[bytes]) -> tuple[str, dict[str, Any]]:
     if sys.platform == "win32":
         return file.name, {"creationflags": subprocess.CREATE_NO_WINDOW}
     return str(file.fileno()), {"pass_fds": [file.fileno()], "start_new_session": True}
+
+
+def wait_for(pipe: IO[bytes]) -> None:
+    """Until it can be read or is closed. A plain read would not end on Stop, on Windows."""
+    if sys.platform == "win32":  # which cannot wait for such a pipe with a time limit
+        handle, start = msvcrt.get_osfhandle(pipe.fileno()), time.perf_counter()
+        while not _winapi.PeekNamedPipe(handle)[0]:
+            waited = time.perf_counter() - start
+            time.sleep(min(waited / 16, 0.02) if waited > 0.002 else 0)
+    else:
+        poller = select.poll()
+        poller.register(pipe, select.POLLIN)
+        while not poller.poll(100):  # milliseconds. Python runs its signal handlers in between
+            pass

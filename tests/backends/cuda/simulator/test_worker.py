@@ -1,5 +1,6 @@
 """Whatever a kernel does, the next launch works and no process is left behind."""
 
+import _thread
 import copy
 import os
 import pickle
@@ -49,14 +50,12 @@ def test_a_crash_or_a_hang(how, kind):
     assert (x.item(), counted()) == (8, 1)
 
 
-@posix
 def test_an_interrupt():
     child, x = worker(), ok.tensor([0], "int32", "sim")
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):
-            main = threading.main_thread().ident
-            threading.Timer(0.3, signal.pthread_kill, (main, signal.SIGINT)).start()
+            threading.Timer(0.3, _thread.interrupt_main).start()  # as Jupyter's Stop on Windows
             ACT.launch(1, 1, x, 2, timeout=60)
     finally:
         signal.signal(signal.SIGINT, previous)
@@ -76,23 +75,23 @@ def script(body):
     return [sys.executable, "-c", start + body]
 
 
-@posix
-def test_the_worker_ends_with_a_parent_that_is_killed():
-    # The worker alone keeps the pipe open, so reading to its end waits for the worker to go.
-    body = """
-import threading
+@pytest.mark.parametrize("delay", [0, 1], ids=["as it starts", "in a kernel"])
+def test_the_worker_ends_with_a_parent_that_is_killed(delay):
+    # The worker gets the parent's stderr, so reading that to its end waits for both to go.
+    body = f"""
+import pickle, subprocess, threading
 from opkit.backends.cuda.devices import driver
-from opkit.backends.cuda.simulator import host
-options = host.worker_options
-def with_pipe(file):
-    name, chosen = options(file)
-    return name, chosen | {"pass_fds": [*chosen["pass_fds"], os.dup(1)]}
-host.worker_options = with_pipe
 driver("sim")._worker.stop()
-threading.Timer(1, os.kill, (os.getpid(), 9)).start()
+popen, dump = subprocess.Popen, pickle.dump
+subprocess.Popen = lambda command, **options: popen(command, **options | {{"stderr": 2}})
+def send(job, pipe):
+    dump(job, pipe), pipe.flush()
+    threading.Timer({delay}, os.kill, (os.getpid(), 9)).start()
+pickle.dump = send
 k.launch(1, 1, x, 2, timeout=100)
 """
-    assert subprocess.run(script(body), stdout=subprocess.PIPE, timeout=60).returncode == -9
+    done = subprocess.run(script(body), capture_output=True, timeout=60)
+    assert (abs(done.returncode), done.stderr) == (9, b"")
 
 
 @posix
