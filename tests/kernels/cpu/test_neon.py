@@ -1,19 +1,16 @@
 """The optimized kernels, compiled for Arm on any machine: their inner loops are NEON code."""
 
 import re
-import subprocess
 
 import pytest
 
 import opkit as ok
 from opkit.backends.cpu import codegen, program, toolchain
+from opkit.backends.cpu.targets import Target
 from opkit.core import dtypes
 
 aten = ok.ops.aten
-TARGETS = {
-    "armv8": ("--target=aarch64-linux-gnu", "-mcpu=generic"),
-    "apple-m1": ("--target=arm64-apple-macos13", "-mcpu=apple-m1"),
-}
+TARGETS = {"armv8": ("linux", "-mcpu=generic"), "apple-m1": ("darwin", "-mcpu=apple-m1")}
 # A whole register of 16 bytes, as in `ldr q0` and `fadd v0.4s`. Apple writes that `fadd.4s v0`.
 VECTOR = r"\bq\d|\.(16b|8h|4s|2d)\b"
 SCALAR_FLOAT = r"^f(?!mov)\w+\t(\w+, )?[hsd]\d|^[su]cvtf\t[hsd]\d"
@@ -21,12 +18,10 @@ SPILL = r"\b[qdsh]\d.*(Spill|Reload)"
 
 
 def assembly(source, target, *more):
-    flags = [flag for flag in toolchain.FLAGS if not flag.endswith("=native")]
-    command = [toolchain.find_zig(), "clang", *flags, *TARGETS[target], *more]
-    command += ["-S", "-x", "c++", "-", "-o", "-"]
-    return subprocess.run(
-        command, input=source.encode(), capture_output=True, check=True
-    ).stdout.decode()
+    system, processor = TARGETS[target]
+    flags = (*(flag for flag in toolchain.FLAGS if not flag.endswith("=native")), processor)
+    compiler = toolchain.zig_clang(toolchain.find_zig(), flags, Target(system, "aarch64"))
+    return compiler.translate(source, "-S", *more).text
 
 
 def inner_loops(text):
