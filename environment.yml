@@ -17,9 +17,8 @@ dependencies:
   - pytest>=8.2
   - pytest-xdist>=3.8
   - hypothesis>=6.100
-  # CuPy has no macOS build: delete these two lines there. No lesson needs them or a GPU.
+  # CuPy has no macOS build: delete its line there. No lesson needs it or a GPU.
   - cupy>=14
-  - cuda-bindings>=12.9
   - pip
   - pip:
       # opkit itself, and with it the C++ compiler (ziglang), which comes from pip.

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opkit.backends.cuda import nvrtc
+from opkit.backends.cuda import installation, nvrtc
 from opkit.backends.cuda.devices import Launch, Pointer
 from opkit.backends.parameters import parameter_count
 from opkit.core.dtypes import Array
@@ -32,7 +32,8 @@ class CuPyDriver:
         except ImportError as error:
             cause = "is not installed" if error.name == "cupy" else f"does not load: {_gist(error)}"
             raise DeviceError(
-                f"device 'cuda' needs CuPy, which {cause}.\n{nvrtc.INSTALL}\n{_WITHOUT}",
+                f"device 'cuda' needs CuPy, which {cause}.\n"
+                f"{installation.cupy_advice()}\n{_WITHOUT}",
                 ErrorCode.NotFound,
             ) from None
         try:
@@ -45,7 +46,14 @@ class CuPyDriver:
                 f"{_WITHOUT}",
                 ErrorCode.NotFound,
             ) from None
-        nvrtc.architectures()  # if it is missing, say so now and not at the first kernel
+        # If NVRTC is missing or too new, say so now and not at the first kernel.
+        compiles, loads = nvrtc.version()[0], cupy.cuda.runtime.driverGetVersion() // 1000
+        if compiles > loads:
+            raise DeviceError(
+                f"NVRTC is of CUDA {compiles}, and the GPU's driver loads code of CUDA {loads} at "
+                f"most.\n{installation.cuda12_advice()} Or update the driver.",
+                ErrorCode.NotSupported,
+            )
         self.cupy = cupy
 
     @property

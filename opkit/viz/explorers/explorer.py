@@ -112,7 +112,9 @@ class Explorer:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> MimeBundle:
         # A front end takes the first that it can show: the widget, the image, or the text.
         data, metadata = self.picture._repr_mimebundle_()
-        live = self.widget._repr_mimebundle_()[_WIDGET] | {"opkit_explorer": True}  # for opkit.cli
+        # Written out, since a widget of ipywidgets 7, which Colab has, gives no bundle of its own.
+        live = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
+        live["opkit_explorer"] = True  # for opkit.cli
         return {_WIDGET: live} | data, metadata
 
     def __repr__(self) -> str:

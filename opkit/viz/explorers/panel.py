@@ -41,7 +41,7 @@ class Panel:
         self._parts = {name: _part(control) for name, control in controls.items()}
         layout = Layout(max_width="100%", height="auto", flex="none", margin="8px 0 0 0")
         self._image = widgets.Image(format="png", layout=layout)
-        self._note = widgets.HTML(style={"text_color": style.ORANGE}).add_class("opkit-note")
+        self._note = widgets.HTML().add_class("opkit-note")
         self.box = widgets.VBox([*self._rows(), self._note, self._image])
         self.box.add_class("opkit-explorer")
         self.show(controls, picture)
@@ -60,7 +60,7 @@ class Panel:
         finally:
             self._showing = None
         _update(self._image, {"value": png, "width": str(screen_width(png))})
-        self._note.value = html.escape(note)
+        self._note.value = note and f'<span style="color:{style.ORANGE}">{html.escape(note)}</span>'
         self._note.layout.display = None if note else "none"
 
     def _rows(self) -> Iterator[Widget]:

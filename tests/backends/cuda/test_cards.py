@@ -43,7 +43,7 @@ def on_sim(source, architecture):
 def compile_for(request):
     if request.param == "sim":
         return on_sim
-    oracle("cuda"), oracle("cuda.bindings")
+    oracle("cuda"), oracle("cuda.pathfinder")
     return lambda source, architecture: nvrtc.compile_kernel(source, "k", architecture)
 
 

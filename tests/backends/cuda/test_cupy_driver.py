@@ -1,4 +1,4 @@
-"""The "cuda" driver. All but its refusals needs a GPU: a mock of CuPy would show nothing."""
+"""The "cuda" driver. All but its refusals needs a GPU. tests/testing/gpu runs it over a stub."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import opkit as ok
+from opkit.backends.cuda.installation import cupy_advice
 
 aten = ok.ops.aten
 
@@ -23,7 +24,7 @@ except ok.DeviceError as error:
 
 def test_without_cupy_the_error_says_what_to_install():
     message = refusal("import sys; sys.modules['cupy'] = None")
-    assert all(words in message for words in ("needs CuPy", "'.[cuda13]'", "device='sim'"))
+    assert all(words in message for words in ("needs CuPy", cupy_advice(), "device='sim'"))
 
 
 def test_without_a_gpu_the_error_says_what_to_check():

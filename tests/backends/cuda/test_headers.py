@@ -50,7 +50,7 @@ def test_the_cache_on_disk_keeps_each_version(inner, monkeypatch):
 
 
 def test_nvrtc_reads_the_same_files(inner):
-    oracle("cuda"), oracle("cuda.bindings")
+    oracle("cuda"), oracle("cuda.pathfinder")
     edit(inner, "#define VALUE 7\n")
     assert re.search(rb"[bu]32\s.*, 7;", nvrtc.compile_kernel(SOURCE, "k", 80, ptx=True).code)
 

@@ -21,7 +21,7 @@ ARCHITECTURES = [75, 80, 90]
 
 @pytest.fixture(autouse=True)
 def needs_nvrtc():
-    oracle("cuda"), oracle("cuda.bindings")
+    oracle("cuda"), oracle("cuda.pathfinder")
 
 
 @pytest.fixture

@@ -65,7 +65,7 @@ def test_floats_to_integers(cuda_device):
 
 
 def test_nvrtc_converts_at_the_widths_that_are_assumed():
-    oracle("cuda"), oracle("cuda.bindings")
+    oracle("cuda"), oracle("cuda.pathfinder")
     ptx = nvrtc.compile_kernel(CONVERT, "convert", 90, ptx=True).code.decode()
     found = set(re.findall(r"cvt\.rzi\.[su](\d+)\.(\w+)", ptx))
     assert found >= {

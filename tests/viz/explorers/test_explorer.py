@@ -156,10 +156,13 @@ def chain():
         (chain, [{"shape": "2, 4", "step": 5}, {"shape": "2, 5"}]),
     ],
 )
-def test_no_message_lets_the_browser_see_a_value_outside_its_range(make, moves):
+def test_no_message_lets_the_browser_see_a_value_outside_its_range(make, moves, monkeypatch):
     """The parts of a message take effect in an order that depends on Python's hash seed."""
     explorer, states, sent = make(), {}, []
     sliders = [each for each in inside(explorer.widget) if isinstance(each, widgets.IntSlider)]
+    # ipywidgets 7 sends nothing unless it sees a kernel.
+    monkeypatch.setattr(type(sliders[0].comm), "kernel", True, raising=False)
+    monkeypatch.setattr(type(sliders[0].comm), "send", lambda *args, **kwargs: None)
     for slider in sliders:
         states[slider] = slider.get_state(["min", "value", "max"])
         slider._send = lambda message, buffers, to=slider: sent.append((to, message["state"]))
@@ -203,7 +206,7 @@ def test_stop_puts_the_control_back_and_says_so(make, name, trait, value, stage,
         moved.set_state({trait: value})  # as a message from the browser does
     assert (explorer.settings, on_screen(), image(explorer), repr(explorer)) == before
     (note,) = control(explorer, "note")
-    assert note.value.startswith("Stopped.")
+    assert ">Stopped." in note.value
     moved.set_state({trait: value})
     assert explorer.settings != before[0] and not note.value
 
@@ -217,7 +220,7 @@ def test_an_error_puts_the_control_back_and_is_named(monkeypatch):
     monkeypatch.setattr(type(explorer._scene), "draw", fail)
     with pytest.raises(MemoryError):
         offset.value = 3
-    assert offset.value == 0 and note.value.startswith("MemoryError: &lt;no room&gt;.")
+    assert offset.value == 0 and ">MemoryError: &lt;no room&gt;." in note.value
     with pytest.raises(MemoryError):
         explorer.set(offset=2)
     assert offset.value == explorer.settings["offset"] == 0

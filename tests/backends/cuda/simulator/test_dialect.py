@@ -65,7 +65,7 @@ def source_of(*idioms):
 def compile_with(request):
     if request.param == "sim":
         return lambda source: compiler.host_ir(source, "k")
-    oracle("cuda"), oracle("cuda.bindings")
+    oracle("cuda"), oracle("cuda.pathfinder")
     return lambda source: nvrtc.compile_kernel(source, "k", 80)
 
 
