@@ -30,11 +30,21 @@ class Finding(NamedTuple):
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    """It has no options."""
+    parser.add_argument(
+        "--gpu",
+        nargs="?",
+        const="cuda",
+        choices=["cuda", "sim"],
+        help="test and time the GPU instead, and print a report to send us; `sim` rehearses that",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
     print(f"opkit {__version__} on Python {platform.python_version()}, {platform.platform()}")
+    if options.gpu:
+        from opkit.testing.gpu.report import print_report  # it loads every operator
+
+        return 0 if print_report(options.gpu) else 1
     course = ("jupyterlab", "matplotlib", "onnx", "sympy")
     _show("Devices", map(_device, ("cpu", "meta", "cuda", "sim")))
     _show("Compiler, for the optimized kernels", [_compiler()])

@@ -8,6 +8,7 @@ import pytest
 
 import opkit as ok
 from opkit.backends.cuda import nvrtc, sources
+from opkit.testing.gpu import user_kernels
 
 Kernel = ok.cuda.Kernel
 SAXPY = Kernel(
@@ -170,16 +171,15 @@ def test_it_registers_under_the_cuda_key(lib, cuda_device):
     assert ok.find_op("demo::affine").table()["CUDA"].source == "CUDA"
 
 
-@pytest.mark.parametrize(
-    ("file", "name"), [("right_kernels.cu", "maths"), ("planted_bugs.cu", "reads_ahead")]
-)
-def test_nvidias_compiler_accepts_the_simulators_test_kernels(file, name):
+@pytest.mark.parametrize("name", ["maths", "reads_ahead"])
+def test_nvidias_compiler_accepts_the_simulators_test_kernels(name):
     try:
         nvrtc.architectures()
     except ok.DeviceError as error:
         pytest.skip(str(error))
-    source = (Path(__file__).parent / "simulator" / file).read_text(encoding="utf-8")
-    assert re.search(name, nvrtc.compile_kernel(source, name, 80).symbol)
+    wrong = (Path(__file__).parent / "simulator/planted_bugs.cu").read_text(encoding="utf-8")
+    source, architecture = (user_kernels.SOURCE, 75) if name == "maths" else (wrong, 80)
+    assert re.search(name, nvrtc.compile_kernel(source, name, architecture).symbol)
 
 
 def test_parameter_names():

@@ -9,23 +9,21 @@ import numpy as np
 import pytest
 
 import opkit as ok
-from opkit.backends.cuda import sources
 from opkit.backends.faults import line_text
+from opkit.testing.gpu.user_kernels import SOURCE, SUMS
 
-RIGHT = Path(__file__).with_name("right_kernels.cu").read_text()
 WRONG = Path(__file__).with_name("planted_bugs.cu").read_text()
 BUGS = {
     found[1]: (found[2], number)
     for number, line in enumerate(WRONG.splitlines(), 1)
     if (found := re.search(r"  // (\w+): ([\w-]+)$", line))
 }
-SUMS = [name for name in sources.kernel_names(RIGHT) if name.startswith("sum_")]
 
 
 def launch(name, device, grid, block, *arguments, **options):
     """Arrays go to the device, and come back in order."""
     moved = [ok.tensor(a, device=device) if isinstance(a, np.ndarray) else a for a in arguments]
-    ok.cuda.Kernel(RIGHT, name).launch(grid, block, *moved, device=device, **options)
+    ok.cuda.Kernel(SOURCE, name).launch(grid, block, *moved, device=device, **options)
     return [each.numpy() for each in moved if isinstance(each, ok.Tensor)]
 
 

@@ -1,4 +1,5 @@
-// Right kernels, in the styles that people write. test_faults.py has what each must compute.
+// Right kernels, in the styles that people write. user_kernels.py launches them on two devices, and
+// the simulator's tests have what each must compute.
 #include <cuda_runtime.h>
 #include <cuda_fp16.h>
 #include <cuda_bf16.h>
@@ -182,6 +183,14 @@ __global__ void indices(int* out) {
   int thread = (threadIdx.z * blockDim.y + threadIdx.y) * blockDim.x + threadIdx.x;
   out[block * blockDim.x * blockDim.y * blockDim.z + thread] = 1000 * block + __shfl_xor_sync(FULL_MASK, thread, 1);
 }
+
+#if __CUDA_ARCH__ < 800
+__device__ int __reduce_add_sync(unsigned mask, int value) {
+  int sum = 0;
+  for (unsigned rest = mask; rest; rest &= rest - 1) sum += __shfl_sync(mask, value, __ffs(rest) - 1);
+  return sum;
+}
+#endif
 
 __global__ void lanes(int out[][32]) {
   int lane = threadIdx.x;
