@@ -64,7 +64,7 @@ def main():
         [*(call for pair in pairs.values() for call in pair), traced, "kernel(x)"], names
     )
     print(f"Python {platform.python_version()}, PyTorch {torch.__version__}, {platform.machine()}")
-    print(f"{'µs a call':28}{'opkit':>8}{'PyTorch':>9}{'ratio':>7}")
+    print(f"{'microseconds a call':28}{'opkit':>8}{'PyTorch':>9}{'ratio':>7}")
     for label, (a, b) in pairs.items():
         print(f"{label:28}{best[a]:8.2f}{best[b]:9.2f}{best[a] / best[b]:7.2f}")
     print(f"{'the kernel alone':28}{best['kernel(x)']:8.2f}")

@@ -170,7 +170,7 @@ def chain(count, grows):
 
 
 def scaling():
-    print("| Nodes | Repeated shapes, µs a node | All shapes new, µs a node |\n|---|---|---|")
+    print("| Nodes | Repeated shapes, us a node | All shapes new, us a node |\n|---|---|---|")
     graph.infer(graph.from_onnx(chain(5, grows=True)))
     for count in (1_000, 10_000, 100_000):
         cells = []

@@ -1,5 +1,6 @@
 """ONNX's formats, files that are no model, and the copy that holds the shapes."""
 
+import mmap
 import os
 import tracemalloc
 import warnings
@@ -175,7 +176,11 @@ def test_brackets_and_hashes_in_strings_are_only_text(tmp_path, form):
 def test_a_large_file_of_weights_is_refused_unread(tmp_path, start, size, message):
     file = tmp_path / "m.onnx"
     file.write_bytes(start)
-    os.truncate(file, size)
+    with file.open("r+b") as opened:
+        if os.name == "nt":  # where `truncate` would write every zero
+            mmap.mmap(opened.fileno(), size).close()
+        else:
+            opened.truncate(size)
     tracemalloc.start()
     try:
         with pytest.raises(ok.GraphError, match=message):
