@@ -25,7 +25,7 @@ void visit(ok::Range items, int* visits) {
 // Ends only once `threads` different threads are inside it.
 void meet(ok::Range, int* arrived, int threads) {
   __atomic_fetch_add(arrived, 1, __ATOMIC_SEQ_CST);
-  for (long spin = 0; __atomic_load_n(arrived, __ATOMIC_SEQ_CST) < threads; ++spin) {
+  for (long long spin = 0; __atomic_load_n(arrived, __ATOMIC_SEQ_CST) < threads; ++spin) {
     if (spin >> 35) return void(arrived[1] = 1);
   }
 }

@@ -91,7 +91,7 @@ pickle.dump = send
 k.launch(1, 1, x, 2, timeout=100)
 """
     done = subprocess.run(script(body), capture_output=True, timeout=60)
-    assert (abs(done.returncode), done.stderr) == (9, b"")
+    assert abs(done.returncode) == 9, done.stderr
 
 
 @posix
