@@ -1,6 +1,7 @@
 """An explorer: controls, and a picture that follows them."""
 
 import copy
+import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
 
@@ -112,6 +113,8 @@ class Explorer:
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> MimeBundle:
         # A front end takes the first that it can show: the widget, the image, or the text.
         data, metadata = self.picture._repr_mimebundle_()
+        if not _can_show_widgets():
+            return data, metadata
         # Written out, since a widget of ipywidgets 7, which Colab has, gives no bundle of its own.
         live = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
         live["opkit_explorer"] = True  # for opkit.cli
@@ -119,6 +122,13 @@ class Explorer:
 
     def __repr__(self) -> str:
         return self.picture.text
+
+
+def _can_show_widgets() -> bool:
+    """Colab shows those of ipywidgets 7, but JupyterLab 4 shows an error in their place."""
+    import ipywidgets  # it is slow to import
+
+    return "google.colab" in sys.modules or not ipywidgets.__version__.startswith("7.")
 
 
 def _moved(scene: Scene, settings: Mapping[str, object]) -> Scene:

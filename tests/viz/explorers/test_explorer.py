@@ -32,7 +32,14 @@ def image(explorer):
     return bytes(explorer.widget.children[-1].value)
 
 
-def test_the_output_is_a_widget_a_still_and_the_text():
+def test_outside_colab_ipywidgets_7_gives_the_still(monkeypatch):
+    monkeypatch.setattr(widgets, "__version__", "7.7.1")
+    assert set(viz.explore(matrix())._repr_mimebundle_()[0]) == {"image/png", "text/plain"}
+
+
+def test_the_output_is_a_widget_a_still_and_the_text(monkeypatch):
+    if widgets.__version__.startswith("7."):
+        monkeypatch.setitem(sys.modules, "google.colab", None)
     explorer = viz.explore(matrix())
     data, metadata = explorer._repr_mimebundle_()
     assert set(data) == {WIDGET, "image/png", "text/plain"}
