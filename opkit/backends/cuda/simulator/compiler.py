@@ -12,7 +12,7 @@ from opkit.backends.cpu import cache, toolchain
 from opkit.backends.cpu.targets import HOST, Target
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import DEFAULT_CARD, Card
-from opkit.backends.cuda.simulator import diagnostics
+from opkit.backends.cuda.simulator import diagnostics, ptx
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.translate import Facts, Static, translate
 from opkit.core.errors import DeviceError, ErrorCode
@@ -130,7 +130,7 @@ def host_ir(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[str, Fac
 
     code = front_end("-S", "-emit-llvm")
     diagnostics.check_source(source, name, lambda: front_end("-E", prefix=_KEEP_QUALIFIERS))
-    return translate(code, source, name)
+    return translate(ptx.lowered(code, source, name), source, name)
 
 
 @functools.cache
