@@ -137,7 +137,7 @@ def test_compile_errors(source, name, words, cuda_device):
     ("before", "statement", "feature"),
     [
         ("", 'asm volatile("mov.u32 %0, %%laneid;" : "=r"(*x));', "inline PTX"),
-        ("#include <cooperative_groups.h>", "", "cooperative groups"),
+        ("#include <cuda_fp8.h>", "", "what is in <cuda_fp8.h>"),
         ("#include <mma.h>", "", "tensor cores"),
         ("#include <cub/cub.cuh>", "", "what is in <cub/cub.cuh>"),
         ("", "k<<<1, 1>>>(x);", "launches from CUDA C"),

@@ -18,7 +18,6 @@ _MOST_SITES = 2**16  # Seen in runtime/ordering.h
 
 # Looked for only in a line that did not compile, so a comment or a dead branch does no harm.
 _UNSUPPORTED_SOURCE = {
-    r"cooperative_groups|\b(this_thread_block|this_grid|tiled_partition)\b": "cooperative groups",
     r"\bw?mma\b|\bnvcuda\b": "tensor cores (wmma)",
     r"<<<|\bcuda(LaunchDevice|DeviceSynchronize)\b": "launches from CUDA C++ (dynamic parallelism)",
     r"\b(tex|surf)[123]D|\bcuda(Texture|Surface)Object_t\b|\btexture\s*<": "textures and surfaces",
@@ -35,6 +34,7 @@ _UNSUPPORTED_ERRORS = {
 }
 _UNSUPPORTED_IR = {
     r"\bcall .*\basm\b": "inline PTX",
+    r"@opkit_refused_grid_sync\(": "synchronising a whole grid, since it runs one block at a time",
     r"@llvm\.nvvm\.": "NVVM builtins",
     r"^\s*(%\S+ = )?(atomicrmw|cmpxchg|fence|load atomic|store atomic) ": "the compiler's atomics",
     r"@(malloc|free|_Zn[wa]\w|_Zd[la]Pv\w*)\(": "memory allocated inside a kernel",

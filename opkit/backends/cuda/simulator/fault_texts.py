@@ -99,6 +99,21 @@ TEXTS = {
         "{who} shuffles from lane {other_lane}, which takes no part, " + _USED,
         _NEUTRAL,
     ),
+    "deadlock": (
+        "divergence",
+        "{who} waits for {size} arrivals at a barrier, and {detail} of them can never come.",
+        "Every thread that the tile, the barrier or the pipeline counts must arrive.",
+    ),
+    "extra arrival": (
+        "divergence",
+        "{who} arrives with a count of {size} at a barrier that expects {detail} more.",
+        "Check the count that the barrier was given.",
+    ),
+    "tile size": (
+        "crash",
+        "{who} asks for tiles of {size} threads.",
+        "A size that is given as an argument must be 1, 2, 4, 8, 16 or 32.",
+    ),
     "timeout": (
         "timeout",
         "{who} is still looping after {timeout:g} s.",

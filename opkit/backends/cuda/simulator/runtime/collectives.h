@@ -1,7 +1,7 @@
 // Barriers, shuffles and votes: a thread leaves its request and yields, and the scheduler answers
 // once all who must take part have arrived.
 #pragma once
-#include "memory.h"
+#include "phases.h"
 
 enum Operation { SYNC, SHUFFLE, BALLOT, MATCH, ACTIVE };  // as in include/warps.h
 
@@ -74,6 +74,11 @@ static bool diverge_on_the_way(Thread& first, Thread& other) {
   return diverge("other turn", first, other);
 }
 
+static bool finish_block() {
+  phased_count = 0;
+  return false;
+}
+
 // False if all threads have finished, or on a fault.
 static bool release_barrier() {
   Thread *first = nullptr, *passed_by = nullptr;
@@ -87,7 +92,7 @@ static bool release_barrier() {
       return diverge_on_the_way(*first, *thread);
     tally += (1 << 16) + thread->value;
   }
-  if (!first) return false;
+  if (!first) return finish_block();
   if (passed_by) return diverge("skipped barrier", *first, *passed_by);
   last_barrier = ++now;
   barriers++;

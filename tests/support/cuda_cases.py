@@ -1,0 +1,30 @@
+"""Many small kernel bodies in one kernel, so that they are compiled once."""
+
+import opkit as ok
+
+
+class Cases:
+    """Each body gets one line of the source, after the statements in `start`."""
+
+    def __init__(self, top, parameters, start, bodies):
+        self.bodies = list(bodies)
+        head = f"{top}\n__global__ void k(int which, {parameters}) {{\n{start}\n"
+        rows = [
+            f"if (which == {i}) {{ {' '.join(body.split())} }}\n"
+            for i, body in enumerate(self.bodies)
+        ]
+        self.source = f"{head}{''.join(rows)}}}"
+        self.kernel = ok.cuda.Kernel(self.source, "k")
+        self._first_line = head.count("\n") + 1
+
+    def launch(self, body, grid, block, *arguments):
+        self.kernel.launch(grid, block, self.bodies.index(body), *arguments)
+
+    def profile(self, body, grid, block, *arguments):
+        return self.kernel.profile(grid, block, self.bodies.index(body), *arguments)
+
+    def line(self, body):
+        return self._first_line + self.bodies.index(body)
+
+    def name(self, body):
+        return f"{self.bodies.index(body)} {' '.join(body.split())[-40:]}"
