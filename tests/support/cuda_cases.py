@@ -1,6 +1,10 @@
 """Many small kernel bodies in one kernel, so that they are compiled once."""
 
+import pytest
+from optional_packages import oracle
+
 import opkit as ok
+from opkit.backends.cuda import nvrtc
 
 
 class Cases:
@@ -22,6 +26,16 @@ class Cases:
 
     def profile(self, body, grid, block, *arguments):
         return self.kernel.profile(grid, block, self.bodies.index(body), *arguments)
+
+    def compile_with_nvrtc(self):
+        """Skips the test if NVIDIA's headers for this source are not installed."""
+        oracle("cuda"), oracle("cuda.pathfinder")
+        try:
+            assert nvrtc.compile_kernel(self.source, "k", 80, ptx=True).code
+        except ok.CompileError as error:
+            if "pip install" not in str(error):
+                raise
+            pytest.skip(str(error).splitlines()[-1])
 
     def line(self, body):
         return self._first_line + self.bodies.index(body)

@@ -7,9 +7,11 @@ called through ctypes, so that the device needs no package beyond those that CuP
 
 import ctypes
 import functools
+import importlib.util
 import re
 import sys
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 from typing import NamedTuple
 
 from opkit.backends.cuda import installation, sources
@@ -17,6 +19,7 @@ from opkit.core.errors import CompileError, DeviceError, ErrorCode
 
 # NVRTC does not know this pragma of C's, but it has an option that says the same.
 _NO_CONTRACTION = re.compile(r"^[ \t]*#[ \t]*pragma[ \t]+STDC[ \t]+FP_CONTRACT[ \t]+OFF\b", re.M)
+_LARGER_HEADER = re.compile(r"#\s*include\b(?!\s*<cuda_(fp|bf)16\.h>)")
 
 
 class Binary(NamedTuple):
@@ -45,6 +48,30 @@ def _toolkit() -> tuple[ctypes.CDLL, str]:
     return library, headers
 
 
+@functools.cache
+def _more_headers() -> list[str]:
+    """The folders, if installed, of what <mma.h> and <cooperative_groups.h> include in turn."""
+    from cuda.pathfinder import find_nvidia_header_directory
+
+    folders = [find_nvidia_header_directory(package) for package in ("cccl", "nvcc")]
+    if (cupy := importlib.util.find_spec("cupy")) and cupy.origin and not folders[0]:
+        folders[0] = str(Path(cupy.origin).parent / "_core/include/cupy/_cccl/libcudacxx")
+    return [folder for folder in folders if folder]
+
+
+def _failure(source: str, name: str, log: str) -> CompileError:
+    error = sources.compile_error(source, name, log)
+    if not (missing := re.search(r'cannot open source file "(crt|cuda|nv)/', log)):
+        return error
+    major = version()[0]
+    if major >= 13:
+        package = f"nvidia-cuda-{'crt' if missing[1] == 'crt' else 'cccl'}~={major}.0"
+    else:
+        package = f"nvidia-cuda-{'nvcc' if missing[1] == 'crt' else 'cccl'}-cu{major}"
+    advice = f"NVIDIA keeps such headers in a package of their own. Run: pip install {package}"
+    return CompileError(f"{error}\n{advice}", ErrorCode.NotFound)
+
+
 def version() -> tuple[int, int]:
     """Such as (12, 8)."""
     major, minor = c_int(), c_int()
@@ -71,12 +98,13 @@ def compile_kernel(source: str, name: str, architecture: int, *, ptx: bool = Fal
         )
     ptx = ptx or architecture not in known
     target = max(each for each in known if each <= architecture)
+    folders = [headers, *(_more_headers() if _LARGER_HEADER.search(source) else ())]
     options = [
         f"--gpu-architecture={'compute' if ptx else 'sm'}_{target}",
         "--std=c++17",
         "--device-as-default-execution-space",
         f"--fmad={'false' if _NO_CONTRACTION.search(source) else 'true'}",
-        f"--include-path={headers}",
+        *(f"--include-path={folder}" for folder in folders),
         "--ptxas-options=-v",
         *(["--device-int128"] if sys.platform == "linux" else []),
     ]
@@ -89,7 +117,7 @@ def compile_kernel(source: str, name: str, architecture: int, *, ptx: bool = Fal
         status = library.nvrtcCompileProgram(program, len(words), words)
         log = _output(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            raise sources.compile_error(source, name, log)
+            raise _failure(source, name, log)
         _call("GetLoweredName", program, name.encode(), byref(symbol))
         code = _output(program, "PTX" if ptx else "CUBIN")
         return Binary(code, ctypes.string_at(symbol).decode(), log)

@@ -136,9 +136,9 @@ def test_compile_errors(source, name, words, cuda_device):
 @pytest.mark.parametrize(
     ("before", "statement", "feature"),
     [
-        ("", 'asm volatile("mov.u32 %0, %%laneid;" : "=r"(*x));', "inline PTX"),
+        ("", 'asm volatile("exit;");', "inline PTX"),
         ("#include <cuda_fp8.h>", "", "what is in <cuda_fp8.h>"),
-        ("#include <mma.h>", "", "tensor cores"),
+        ("", "nvcuda::wmma::experimental::precision::s4* a;", "4-bit and 1-bit"),
         ("#include <cub/cub.cuh>", "", "what is in <cub/cub.cuh>"),
         ("", "k<<<1, 1>>>(x);", "launches from CUDA C"),
         ("", "x = new int[4];", "memory allocated inside a kernel"),

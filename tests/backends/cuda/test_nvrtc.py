@@ -153,3 +153,9 @@ def test_errors_point_at_the_users_line():
         nvrtc.compile_kernel(source, "f", 80)
     with pytest.raises(ok.CompileError, match="no __global__ function 'g'"):
         nvrtc.compile_kernel("__global__ void f() {}", "g", 80)
+
+
+def test_a_missing_header_of_nvidias_names_its_package():
+    source = "#include <crt/absent.h>\n__global__ void k() {}"
+    with pytest.raises(ok.CompileError, match=r"(?s)line 1.*pip install nvidia-cuda-(crt|nvcc)"):
+        nvrtc.compile_kernel(source, "k", 80)

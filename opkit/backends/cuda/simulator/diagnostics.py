@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import CARDS, Card
+from opkit.backends.cuda.simulator import ptx
 from opkit.backends.faults import line_text, quote
 from opkit.core.errors import CompileError, ErrorCode, OpkitError, UnsupportedError
 
@@ -18,15 +19,18 @@ _MOST_SITES = 2**16  # Seen in runtime/ordering.h
 
 # Looked for only in a line that did not compile, so a comment or a dead branch does no harm.
 _UNSUPPORTED_SOURCE = {
-    r"\bw?mma\b|\bnvcuda\b": "tensor cores (wmma)",
+    r"\bexperimental\s*::\s*(precision|bmma)|\bbmma_sync\b": "wmma on 4-bit and 1-bit integers",
+    r"\b(reduce|scan)_(update|store)": "reductions and scans into a cuda::atomic",
+    r"\bcuda\s*::\s*(atomic|std|ptx|device|\w*semaphore|latch)": "this part of libcu++",
+    r"\b(barrier|pipeline\w*)\s*<[^;]*thread_scope_(device|system)": "barriers beyond one block",
+    r"\b__mbarrier_|\b__pipeline_arrive_on\b|\bawbarrier\b": "the __mbarrier primitives",
+    r"\b(try_wait\w*|consumer_wait_(for|until))\s*\(": "waits that may give up",
     r"<<<|\bcuda(LaunchDevice|DeviceSynchronize)\b": "launches from CUDA C++ (dynamic parallelism)",
     r"\b(tex|surf)[123]D|\bcuda(Texture|Surface)Object_t\b|\btexture\s*<": "textures and surfaces",
-    r"__pipeline_|memcpy_async|cuda_pipeline": "asynchronous copies",
-    r"__cluster_|this_cluster": "thread block clusters",
+    r"__cluster_|this_cluster|\bcluster_group\b": "thread block clusters",
     r"\b__((f|d|fmaf?_)\w*|\w+2(float|double)_)r[zud]\b": "arithmetic with directed rounding",
     r"\b(__fns|__dp2a_\w+|__is(Global|Shared|Constant|Local)|__v[a-z]+[24]|remquof?|scalblnf?"
     r"|r?normf?|[jy][01n]f?|cyl_bessel_i[01]f?|erfcxf?)\s*\(": "this built-in function",
-    r"\b(__)?asm(__)?\b": "inline PTX",
 }
 _UNSUPPORTED_ERRORS = {
     "not supported for __shared__": "a __shared__ variable whose constructor sets its members",
@@ -86,13 +90,17 @@ def compile_failure(
             return _unsupported(f"what is in <{missing[1]}>", source, name, line)
     error = sources.compile_error(source, name, log)
     if newer := _oldest_without_error(card, log, log_for):
-        return CompileError(
-            f"{error}\nThis needs sm_{newer.architecture} or later, and the simulated card is "
-            f"{card}.\nWrite it another way where `__CUDA_ARCH__ < {newer.architecture}0`, or "
-            f"call ok.cuda.set_simulated_card({newer.name!r}).",
-            ErrorCode.NotSupported,
-        )
+        return _needs_newer(error, card, newer)
     return error
+
+
+def _needs_newer(error: CompileError, card: Card, newer: Card) -> CompileError:
+    return CompileError(
+        f"{error}\nThis needs sm_{newer.architecture} or later, and the simulated card is "
+        f"{card}.\nWrite it another way where `__CUDA_ARCH__ < {newer.architecture}0`, or "
+        f"call ok.cuda.set_simulated_card({newer.name!r}).",
+        ErrorCode.NotSupported,
+    )
 
 
 def _oldest_without_error(card: Card, log: str, log_for: Callable[[Card], str]) -> Card | None:
@@ -122,6 +130,8 @@ def check_module(module: ir.Module, symbols: list[str], source: str, name: str) 
         for row in module.functions[symbol].body.split("\n") if symbol in module.functions else ():
             if found := suspect.search(row):
                 line = place.line if (place := module.place_of(row)) else 0
+                if refusal := ptx.refusal(row, ptx.architecture_of(module.text)):
+                    raise _ptx_error(refusal, ptx.architecture_of(module.text), source, name, line)
                 for pattern, feature in _UNSUPPORTED_IR.items():
                     if re.search(pattern, row):
                         raise _unsupported(feature, source, name, line)
@@ -130,6 +140,18 @@ def check_module(module: ir.Module, symbols: list[str], source: str, name: str) 
                     f"declared but never defined.\n{quote(source, line)}",
                     ErrorCode.InvalidProgram,
                 )
+
+
+def _ptx_error(
+    refusal: ptx.Refusal, architecture: int, source: str, name: str, line: int
+) -> OpkitError:
+    if refusal.mistake:
+        return _error(source, name, line, f"{refusal.instruction} {refusal.mistake}.")
+    if not refusal.architecture:
+        return _unsupported(f"the inline PTX `{refusal.instruction}`", source, name, line)
+    cards = {card.architecture: card for card in CARDS}
+    error = _error(source, name, line, f"this card has no {refusal.instruction}.")
+    return _needs_newer(error, cards[architecture], cards[refusal.architecture])
 
 
 def _is_defined(module: ir.Module, symbol: str) -> bool:

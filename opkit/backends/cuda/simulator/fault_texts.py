@@ -4,6 +4,7 @@ _USED = "and line {detail_line} uses what came of it."
 _GIVE = "Give it a value on every path before it is used."
 _ALL_OR_NONE = "Every thread of the block must reach the same barrier, unless it has returned."
 _MASK = "Every lane in the mask must make the call: move it out of the branch, or narrow the mask."
+_WHOLE_WARP = "All 32 lanes must make the call together: branch or return by whole warps only."
 _NEUTRAL = "Keep all 32 lanes in the shuffle, and give the idle ones a neutral value."
 _CHECK = "Check the index against the length."
 _ALIGN = "A vector type needs an offset that is a multiple of its width."
@@ -113,6 +114,78 @@ TEXTS = {
         "crash",
         "{who} asks for tiles of {size} threads.",
         "A size that is given as an argument must be 1, 2, 4, 8, 16 or 32.",
+    ),
+    "no barrier": (
+        "uninitialised",
+        "{who} uses a barrier that its block has not initialised.",
+        "Have one thread call init(&barrier, count), and then synchronise the block.",
+    ),
+    "partial warp": (
+        "divergence",
+        "{who} comes to this matrix operation, but {other} does not.",
+        _WHOLE_WARP,
+    ),
+    "short warp": (
+        "divergence",
+        "{who} comes to this matrix operation in a warp of only {size} threads.",
+        "The tensor cores need all 32 lanes: make the block's size a multiple of 32.",
+    ),
+    "other matrix": (
+        "divergence",
+        "{who} and {other} give this matrix different addresses or leading dimensions.",
+        "A warp moves one matrix together: compute its address from the warp's index alone.",
+    ),
+    "matrix misaligned": (
+        "misaligned",
+        "{who} {does} a matrix at {element}, whose address is not a multiple of {detail}.",
+        "Begin each tile at such an address, and pad the rows to keep it so.",
+    ),
+    "odd stride": (
+        "misaligned",
+        "{who} gives a leading dimension of {size}, which is not a multiple of {detail}.",
+        "Pad the matrix, or copy the tile to shared memory first.",
+    ),
+    "short stride": (
+        "out-of-bounds",
+        "{who} gives a leading dimension of {size}, for rows or columns of {detail} elements.",
+        "It counts the elements from one row to the next, or from one column if column-major.",
+    ),
+    "early read": (
+        "race",
+        "{who} {does} {element} before the wait for the asynchronous copy that {other} "
+        "starts at line {other_line}.",
+        "Commit the copy and wait for it first. A thread's wait covers only its own copies, so "
+        "put __syncthreads() after it.",
+    ),
+    "overwritten copy": (
+        "race",
+        "{who} starts an asynchronous copy to {element}, which is written again before the wait.",
+        "Wait for the copy before its destination is used for anything else.",
+    ),
+    "changed source": (
+        "race",
+        "{who} starts an asynchronous copy to {element}, whose source changes before the wait.",
+        "Wait for the copy before its source is written.",
+    ),
+    "copy size": (
+        "crash",
+        "{who} starts an asynchronous copy of {size} bytes, {detail} of them from the source.",
+        "It must be of 4, 8 or 16 bytes, and take no more than that from the source.",
+    ),
+    "odd copy": (
+        "misaligned",
+        "{who} copies {size} bytes, and has promised a multiple of {detail}.",
+        "Give cuda::aligned_size_t an alignment that divides the size.",
+    ),
+    "not shared": (
+        "out-of-bounds",
+        "{who} gives an address that is not in shared memory, where only such a one will do.",
+        "Check the pointer. For PTX, convert it with __cvta_generic_to_shared, and not by a cast.",
+    ),
+    "not global": (
+        "out-of-bounds",
+        "{who} starts an asynchronous copy from an address that is not in global memory.",
+        "This kind of copy goes from global memory to shared memory only.",
     ),
     "timeout": (
         "timeout",

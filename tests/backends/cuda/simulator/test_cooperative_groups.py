@@ -129,3 +129,7 @@ def test_grid_wide_sync_is_refused_at_its_line():
     line = source.count("\n") + 1
     with pytest.raises(ok.UnsupportedError, match=f"a whole grid.* line {line}"):
         ok.cuda.Kernel(source, "k").launch(1, 1)
+
+
+def test_nvidias_compiler_takes_the_same_source():
+    CASES.compile_with_nvrtc()

@@ -94,3 +94,13 @@ OPKIT_INLINE int __double2loint(double x) { return __double_as_longlong(x); }
 OPKIT_INLINE double __hiloint2double(int high, int low) {
   return __longlong_as_double(OPKIT_I64(high) << 32 | unsigned(low));
 }
+
+// Addresses within one kind of memory, for inline PTX. See runtime/registers.h.
+extern "C" {
+size_t opkit_to_shared(const void*);
+size_t opkit_from_shared(size_t);
+}
+OPKIT_INLINE size_t __cvta_generic_to_shared(const void* at) { return opkit_to_shared(at); }
+OPKIT_INLINE void* __cvta_shared_to_generic(size_t at) { return (void*)opkit_from_shared(at); }
+OPKIT_INLINE size_t __cvta_generic_to_global(const void* at) { return size_t(at); }
+OPKIT_INLINE void* __cvta_global_to_generic(size_t at) { return (void*)at; }

@@ -1,5 +1,8 @@
 // Barriers, shuffles and votes.
 
+// The host's pass over a program parses kernels too, and must find all that they may use.
+#define OPKIT_HAS_SM(architecture) (!__CUDA_ARCH__ || __CUDA_ARCH__ >= 10 * architecture)
+
 #define __syncthreads opkit_syncthreads  // Clang has a builtin of this name
 OPKIT_INLINE void __syncthreads() { opkit_barrier(0); }
 OPKIT_INLINE int __syncthreads_count(int predicate) { return opkit_barrier(predicate) & 0xffff; }
@@ -70,7 +73,7 @@ template <class T> OPKIT_INLINE unsigned __match_all_sync(unsigned mask, T value
   return *all_same ? mask : 0;
 }
 
-#if __CUDA_ARCH__ >= 800
+#if OPKIT_HAS_SM(80)
 #define OPKIT_REDUCE(name, T, combined)                    \
   OPKIT_INLINE T name(unsigned mask, T value) {            \
     unsigned rest = __ballot_sync(mask, 1);                \

@@ -1,9 +1,11 @@
 // Barriers, shuffles and votes: a thread leaves its request and yields, and the scheduler answers
 // once all who must take part have arrived.
 #pragma once
-#include "phases.h"
+#include "copies.h"
+#include "matrices.h"
 
-enum Operation { SYNC, SHUFFLE, BALLOT, MATCH, ACTIVE };  // as in include/warps.h
+// As in include/warps.h. The last two are steps of the tensor cores' operations, in matrices.h.
+enum Operation { SYNC, SHUFFLE, BALLOT, MATCH, ACTIVE, MATRIX, MATRIX_IN_MEMORY };
 
 // What a shuffle gives for a lane that took no part: a NaN at every width.
 constexpr u64 UNDEFINED = 0x7ff77ff77ff77ff7;
@@ -54,10 +56,18 @@ EXPORT u64 opkit_shuffle(int site, u32 mask, u64 value, int source, u64* shadow)
   return value;
 }
 
+// All 32 lanes must come to this very site, and none is excused by having returned.
+static void converge(int site, bool orders_memory) {
+  int count = thread_count - me->id / WARP * WARP;
+  if (count < WARP) fail({"short warp", party(site), {}, 0, 0, count});
+  opkit_warp(site, orders_memory ? MATRIX_IN_MEMORY : MATRIX, ~0u, 0, 0);
+}
+
 // Leaving by `return` excuses a thread from later barriers. Merely passing one by does not.
 EXPORT void opkit_returning(int) { me->is_returning = true; }
 
 static bool diverge(const char* reason, Thread& waiting, Thread& other) {
+  if (waiting.state == AT_WARP && waiting.operation >= MATRIX) reason = "partial warp";
   if (!launch->fault.reason)
     launch->fault = {reason, party_of(waiting), party_of(other), 0, 0, 0, waiting.mask};
   return false;
@@ -75,6 +85,7 @@ static bool diverge_on_the_way(Thread& first, Thread& other) {
 }
 
 static bool finish_block() {
+  abandon_copies();
   phased_count = 0;
   return false;
 }
@@ -152,13 +163,15 @@ static void answer(const Lanes& lanes, u32 group, u32 alive) {
   // Only __syncwarp orders writes. After a shuffle or a vote, earlier loads have at least returned.
   now++;
   join(lanes.warp().reads, group, group == alive);
-  if (operation == SYNC) join(lanes.warp().writes, group, group == alive);
+  if (operation == SYNC || operation == MATRIX_IN_MEMORY)
+    join(lanes.warp().writes, group, group == alive);
   pool(lanes.lane, lanes.count, group, false);
   if (group == alive) count_requests();
 }
 
 // Answers the warp operations that are complete. False if there were none.
 static bool release_lanes(const Lanes& lanes) {
+  explain_early_read();
   u32 waiting = lanes.in(AT_WARP);
   if (!waiting) return false;
   u32 ended = lanes.in(ENDED), alive = lanes.where([](Thread& t) { return t.state < RETURNED; });
@@ -169,9 +182,12 @@ static bool release_lanes(const Lanes& lanes) {
   for (u32 rest = waiting & ~asking; rest;) {
     Thread& first = lanes.first_of(rest);
     u32 group = rest & lanes.where([&](Thread& t) {
-      return t.operation == first.operation && t.mask == first.mask;
+      return t.operation == first.operation && t.mask == first.mask &&
+             (t.operation < MATRIX || t.site == first.site);
     });
     rest &= ~group;
+    if (first.operation >= MATRIX && ~alive)
+      return diverge("partial warp", first, lanes.first_of(~alive));
     if (first.mask & ended)
       return diverge("skipped warp", first, lanes.first_of(first.mask & ended));
     if (group == (first.mask & alive)) answer(lanes, group, alive), any = true;

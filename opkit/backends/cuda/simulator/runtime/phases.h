@@ -11,6 +11,7 @@ struct Phased {
   u64 key;  // its address, or a small number if it has none
   int expected, missing;
   u32 phase, flag, completed_at;
+  u32 awaited;                   // how many phases' copies have landed; see copies.h
   Acquired gathered, passed;     // what the threads of this phase, and of earlier ones, acquired
   Fence arrivals[MOST_THREADS];  // what each thread had done when it arrived
   u64 values[2][MOST_THREADS];   // what the threads of a tile share, by the parity of the phase
@@ -34,7 +35,7 @@ static Phased& start_phased(u64 key, int expected) {
   }
   barrier->key = key;
   barrier->expected = barrier->missing = expected;
-  barrier->phase = barrier->completed_at = 0;
+  barrier->phase = barrier->awaited = barrier->completed_at = 0;
   barrier->gathered = barrier->passed = {};
   barrier->flag = passed_on.count;
   passed_on.add() = {};
