@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from opkit.backends import llvm_ir as ir
@@ -47,6 +47,11 @@ class Builder:
         self.rows.append(f"{name} = {instruction}")
         return name
 
+    def phi(self, kind: str, ways: dict[str, str]) -> str:
+        """The value that came from each piece."""
+        choices = ", ".join(f"[ {value}, %{piece} ]" for piece, value in ways.items())
+        return self.value(f"phi {kind} {choices}")
+
     def site(self) -> int:
         self.places.append(self.place)
         return len(self.places) - 1
@@ -72,6 +77,27 @@ class Builder:
         yield
         self.do(f"br label %{label}.on")
         self._start_piece(f"{label}.on")
+
+    @property
+    def piece(self) -> str:
+        """The label under which rows are being written, as a phi names it."""
+        return self._ends[self._block]
+
+    @contextlib.contextmanager
+    def either(self, test: str) -> Iterator[Callable[[], None]]:
+        """What is written inside runs if `test` holds, up to a call of the function that this
+        yields. The rest runs otherwise, which should be rare.
+        """
+        label = self.fresh()[1:]
+
+        def go_on(piece: str = "rare") -> None:
+            self.do(f"br label %{label}.on")
+            self._start_piece(f"{label}.{piece}")
+
+        self.do(f"br i1 {test}, label %{label}.usual, label %{label}.rare, !prof !1")
+        self._start_piece(f"{label}.usual")
+        yield go_on
+        go_on("on")
 
     def finish(self) -> list[str]:
         """The function's rows. A phi names the piece of a block that now holds its branch."""
@@ -107,17 +133,31 @@ class Slot(NamedTuple):
     offset: int
 
 
+class Element(NamedTuple):
+    """A place in a local variable that the kernel computes. The last two are names of values."""
+
+    local: Local
+    offset: str
+    is_valid: str
+
+    def address(self, part: str) -> str:
+        """The instruction that finds its "data" or its "shadow"."""
+        return f"getelementptr i8, ptr {self.local.name}.opkit.{part}, i64 {self.offset}"
+
+
 class Frame:
     """A function's local variables, their shadows, and the pointers to them.
 
-    An access to a slot goes straight to memory. Any other passes a pointer to the runtime.
-    That pointer names a header in front of the variable, so its bounds hold wherever it is passed.
+    An access to a slot or a valid element goes straight to memory. Any other passes a pointer to
+    the runtime. That pointer names a header in front of the variable, so its bounds hold wherever
+    it is passed.
     """
 
     def __init__(self, module: ir.Module, builder: Builder) -> None:
         self.module, self.builder = module, builder
         self.locals: list[Local] = []
         self._slots: dict[str, Slot] = {}
+        self._indexed: dict[str, Local] = {}  # the variable of each pointer with a computed index
         self._entry: list[str] = []
         self._parts: dict[str, str] = {}
 
@@ -136,6 +176,22 @@ class Frame:
                 kind, step = self.module.member(kind, int(index))
                 offset += step
             self._slots[address.name] = Slot(local, offset)
+        elif base in self._slots:
+            self._indexed[address.name] = self._slots[base].local
+        elif base in self._indexed:
+            self._indexed[address.name] = self._indexed[base]
+
+    def element(self, pointer: ir.Operand, size: int) -> Element | None:
+        """For an access such as `a[i]`, write the test of its bounds and its alignment."""
+        local, value = self._indexed.get(pointer.value), self.builder.value
+        if local is None or size > local.size:
+            return None
+        start = value(f"ptrtoint ptr {local.name}.opkit.pointer to i64")
+        offset = value(f"sub i64 {value(f'ptrtoint {pointer} to i64')}, {start}")
+        is_inside = value(f"icmp ule i64 {offset}, {local.size - size}")
+        excess = value(f"and i64 {offset}, {min(pointer.align, 16) - 1}")
+        is_valid = value(f"and i1 {is_inside}, {value(f'icmp eq i64 {excess}, 0')}")
+        return Element(local, offset, is_valid)
 
     def is_slot(self, name: str) -> bool:
         return name in self._slots

@@ -40,6 +40,21 @@ class ControlFlow:
             if self.order[first] <= self.order[last]
         }
 
+    def innermost(self, code: ir.Code) -> set[str]:
+        """The blocks of the loops that hold no other loop, and call only LLVM's intrinsics."""
+        loops = self.loops()
+        return {
+            label
+            for labels in loops.values()
+            if loops.keys().isdisjoint(labels[1:])
+            and all(
+                not each.callee or each.callee.startswith("@llvm.")
+                for label in labels
+                for each in code.blocks[label]
+            )
+            for label in labels
+        }
+
     def arms(self, label: str) -> Arms | None:
         """Of the branch that ends this block. None for a switch, or the test that ends a loop."""
         after = self._post_dominators[label] & ~(1 << self.order[label])

@@ -9,7 +9,7 @@ import re
 
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator.builder import Array, Builder, Frame
+from opkit.backends.cuda.simulator.builder import Array, Builder, Element, Frame
 from opkit.backends.cuda.simulator.control_flow import BARRIER, COLLECTIVES, LoopCounters, reaching
 from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
 from opkit.backends.cuda.simulator.shadows import DEFINED, UNWRITTEN, Shadows
@@ -18,6 +18,9 @@ from opkit.backends.llvm_ir import Instruction, Operand
 VOLATILE, SHADOWED, WHOLE, SWAP_SHIFT = 1, 2, 4, 8  # Manner in runtime/memory.h
 _POSITION = re.compile(r"@(threadIdx|blockIdx|blockDim|gridDim|warpSize)\b")
 _RENAMED = {"@vprintf": "printf", "@llvm.trap": "trap"}
+_SIZES = (1, 2, 4, 8, 16)  # those that have hooks of their own, in runtime/windows.h
+_TURNS = 64  # of an innermost loop, from one look at the time limit to the next
+_ALL_DEFINED = "@opkit.defined"  # a shadow for any of those sizes
 _READ_SHADOW = "@opkit_shadow"  # where the runtime points at the shadow of what was just read
 
 
@@ -29,6 +32,13 @@ class Instrumenter:
         self.flow = DataFlow(module, {symbol: module.code(symbol) for symbol in symbols})
         self.waiting = reaching(self.flow.functions, {BARRIER})
         self.collective = reaching(self.flow.functions, COLLECTIVES)
+        self.may_doubt = any(
+            self.flow.may_be_undefined(symbol, test)
+            for symbol, code in self.flow.functions.items()
+            for block in code.blocks.values()
+            if block[-1].operation == "br"
+            for test in block[-1].operands
+        )
         self.builder = Builder()
         self.locals: dict[int, Array] = {}  # by the site that declares it
         self.local_bytes = self.frame_bytes = 0
@@ -48,7 +58,9 @@ class Instrumenter:
         """What the rewritten functions refer to."""
         return [
             f"{_READ_SHADOW} = dllexport global ptr null",
+            f"{_ALL_DEFINED} = internal constant [{max(_SIZES)} x i8] {DEFINED}",
             '!0 = !{!"branch_weights", i32 1, i32 2000}',
+            '!1 = !{!"branch_weights", i32 2000, i32 1}',
             *(f"{n} = internal global [{size} x i8] {DEFINED}" for n, size in self._passed.items()),
         ]
 
@@ -82,6 +94,8 @@ class _Function:
         self._declared = {p.value for e in instructions if e.declares and (p := written_through(e))}
         self._used = {operand.value for each in instructions for operand in each.operands}
         self._rooms: dict[tuple[str, int], str] = {}
+        self._innermost = self.control.innermost(self.code)
+        self._turns = self.frame.spare("i32", "0") if self._innermost else ""
 
     def _lay_out(self, instructions: list[Instruction]) -> None:
         for parameter in self.code.parameters:
@@ -168,21 +182,82 @@ class _Function:
 
     def _read(self, pointer: Operand, size: int, manner: int) -> tuple[str, str]:
         """Where the bytes are, and their shadow: "null" if they need none."""
-        builder = self.builder
         if slot := self.frame.slot(pointer, size):
             return self.frame.data(slot), self.frame.shadow(
                 slot
             ) if slot.local.has_shadow else "null"
         if _POSITION.search(pointer.value):
             return pointer.value, "null"
-        how = f"i64 {size}", f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
-        data = builder.hook("ptr", "read", pointer, *how, self.shadows.of(pointer))
+        if size in _SIZES and (element := self.frame.element(pointer, size)):
+            return self._read_element(element, pointer, size, manner)
+        return self._read_by_hook(pointer, size, manner)
+
+    def _read_by_hook(self, pointer: Operand, size: int, manner: int) -> tuple[str, str]:
+        builder, shadow = self.builder, self.shadows.of(pointer)
+        how = f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
+        if not _is_plain(pointer, size, manner):
+            data = builder.hook("ptr", "read", pointer, f"i64 {size}", *how, shadow)
+        elif manner & SHADOWED or shadow.value != DEFINED:
+            data = builder.hook("ptr", f"read_shadowed{size}", pointer, *how, shadow)
+        else:
+            data = builder.hook("ptr", f"read{size}", pointer, *how)
         return data, builder.value(f"load ptr, ptr {_READ_SHADOW}") if manner & SHADOWED else "null"
+
+    def _read_element(
+        self, element: Element, pointer: Operand, size: int, manner: int
+    ) -> tuple[str, str]:
+        """The runtime is asked only if the index is wrong, or if something is undefined."""
+        builder, is_fine = self.builder, element.is_valid
+        shadows = [self.shadows.of(pointer)] if self.shadows.exists(pointer) else []
+        if element.local.has_shadow:
+            safe = builder.value(f"select i1 {is_fine}, i64 {element.offset}, i64 0")
+            at, kind = (
+                builder.value(element._replace(offset=safe).address("shadow")),
+                f"i{8 * size}",
+            )
+            shadows.append(Operand(kind, builder.value(f"load {kind}, ptr {at}, align 1")))
+        for each in shadows:
+            is_fine = builder.value(f"and i1 {is_fine}, {_is_zero(builder, each).value}")
+        with builder.either(is_fine) as otherwise:
+            usual, data = builder.piece, builder.value(element.address("data"))
+            otherwise()
+            rare, found = builder.piece, self._read_by_hook(pointer, size, manner)
+        data = builder.phi("ptr", {usual: data, rare: found[0]})
+        if not manner & SHADOWED:
+            return data, "null"
+        return data, builder.phi("ptr", {usual: _ALL_DEFINED, rare: found[1]})
 
     def _write(self, pointer: Operand, data: str, shadow: str, size: int, manner: int) -> None:
         self.shadows.use([pointer])
-        how = f"i64 {size}", f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
-        self.builder.hook("void", "write", pointer, f"ptr {data}", f"ptr {shadow}", *how)
+        element = self.frame.element(pointer, size)
+        # Only the runtime knows whether a thread is in doubt, which undefines what it stores.
+        if element is None or (element.local.has_shadow and self.owner.may_doubt):
+            self._write_by_hook(pointer, data, shadow, size, manner)
+            return
+        builder = self.builder
+        with builder.either(element.is_valid) as otherwise:
+            self._move(builder.value(element.address("data")), data, size)
+            if element.local.has_shadow:
+                self._move(builder.value(element.address("shadow")), shadow, size)
+            otherwise()
+            self._write_by_hook(pointer, data, shadow, size, manner)
+
+    def _write_by_hook(
+        self, pointer: Operand, data: str, shadow: str, size: int, manner: int
+    ) -> None:
+        what = pointer, f"ptr {data}", f"ptr {shadow}"
+        how = f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
+        if _is_plain(pointer, size, manner):
+            self.builder.hook("void", f"write{size}", *what, *how)
+        else:
+            self.builder.hook("void", "write", *what, f"i64 {size}", *how)
+
+    def _move(self, target: str, source: str, size: int) -> None:
+        """A source of "null" gives zeros, which is the shadow of what is defined."""
+        operation = "memset.p0" if source == "null" else "memmove.p0.p0"
+        source = "i8 0" if source == "null" else f"ptr {source}"
+        arguments = f"ptr {target}, {source}, i64 {size}, i1 false"
+        self.builder.do(f"call void @llvm.{operation}.i64({arguments})")
 
     def _load(self, load: Instruction) -> str:
         (pointer,), size, result = load.operands, self.module.size(load.type), load.result
@@ -228,12 +303,9 @@ class _Function:
         if not (slot := self.frame.slot(target, size)):
             self._write(target, data, shadow, size, manner)
             return
-        move = f"call void @llvm.memmove.p0.p0.i64(ptr {{}}, ptr {{}}, i64 {size}, i1 false)"
-        self.builder.do(move.format(self.frame.data(slot), data))
-        if shadow == "null":
-            self.shadows.fill(slot, size, 0)
-        elif slot.local.has_shadow:
-            self.builder.do(move.format(self.frame.shadow(slot), shadow))
+        self._move(self.frame.data(slot), data, size)
+        if slot.local.has_shadow:
+            self._move(self.frame.shadow(slot), shadow, size)
 
     def _fill(self, fill: Instruction) -> None:
         (target, byte, count, _), size = fill.operands, self.shadows.bytes_written(fill)
@@ -305,10 +377,7 @@ class _Function:
         size = self.module.size(argument.copied)
         data, shadow = self._read(argument, size, WHOLE | SHADOWED * is_shadowed)
         if is_shadowed:
-            operation = "memset.p0" if shadow == "null" else "memmove.p0.p0"
-            source = "i8 0" if shadow == "null" else f"ptr {shadow}"
-            arguments = f"ptr {self.owner.passing(index, size)}, {source}, i64 {size}, i1 false"
-            self.builder.do(f"call void @llvm.{operation}.i64({arguments})")
+            self._move(self.owner.passing(index, size), shadow, size)
         return f"ptr {data}"
 
     def _send(self, value: Operand, index: int | str) -> None:
@@ -345,15 +414,32 @@ class _Function:
         order, targets = self.control.order, self.control.successors[self.label]
         self.loop_counters.branch(self.label, targets)
         if any(order[target] <= order[self.label] for target in targets):
-            self.builder.hook("void", "loop")
+            self._turn()
         elif not branch.operands:
             self._note_return()
         return self.shadows.branch(self.label, branch)
+
+    def _turn(self) -> None:
+        """Each loop reports its turns, so that one which never ends can be stopped and named."""
+        builder = self.builder
+        if self.label not in self._innermost:
+            builder.hook("void", "loop")
+            return
+        count = builder.value(f"add i32 {builder.value(f'load i32, ptr {self._turns}')}, 1")
+        builder.do(f"store i32 {count}, ptr {self._turns}")
+        rest = Operand("i32", builder.value(f"urem i32 {count}, {_TURNS}"))
+        with builder.when(_is_zero(builder, rest)):
+            builder.hook("void", "turns", f"i32 {_TURNS}")
 
     def _note_return(self) -> None:
         """Only a `return` that may skip a barrier or a warp operation excuses a thread from it."""
         if self.symbol in self.owner.collective and self.owner.is_return(self.builder.place):
             self.builder.hook("void", "returning")
+
+
+def _is_plain(pointer: Operand, size: int, manner: int) -> bool:
+    """Whether an access may take the hooks of runtime/windows.h."""
+    return size in _SIZES and min(pointer.align, 16) <= size and not manner & ~(SHADOWED | WHOLE)
 
 
 # Where C++ leaves a result undefined and processors differ, these three do as a GPU does.

@@ -17,7 +17,7 @@ static void start_watch() {
 
 // Time may run out in an innocent inner loop. So watch a little longer, for the outermost loop that
 // still turns: its site has the highest number.
-static void look_at_the_clock(int site) {
+COLD void look_at_the_clock(int site, int steps) {
   if (!overtime_steps) {
     double time = processor_seconds();
     if (!deadline) deadline = time + launch->timeout;
@@ -26,11 +26,16 @@ static void look_at_the_clock(int site) {
   }
   steps_left = 1;
   if (site > outermost.site) outermost = party(site);
-  if (++overtime_steps == STEPS_TO_FIND_THE_LOOP) fail_now({"timeout", outermost});
+  if ((overtime_steps += steps) >= STEPS_TO_FIND_THE_LOOP) fail_now({"timeout", outermost});
 }
 
 EXPORT void opkit_loop(int site) {
-  if (--steps_left == 0) look_at_the_clock(site);
+  if (--steps_left <= 0) look_at_the_clock(site, 1);
+}
+
+// An innermost loop reports only once in so many turns.
+EXPORT void opkit_turns(int site, int turns) {
+  if ((steps_left -= turns) <= 0) look_at_the_clock(site, turns);
 }
 
 EXPORT void opkit_enter(int site) {

@@ -87,8 +87,7 @@ COLD char* read_undefined(const Place& place, int align, int manner) {
 }
 
 // Apart from opkit_read, so that a read of a local variable does not pay for its many registers.
-static __attribute__((noinline)) char* read_shared_or_global(int site, u64 address, i64 size,
-                                                             int align, int manner) {
+APART char* read_shared_or_global(int site, u64 address, i64 size, int align, int manner) {
   if (manner & VOLATILE) poll();
   Place place = locate(site, READ, address, size, align);
   if (place.store->is_watched) {
@@ -114,17 +113,21 @@ COLD char* read_at_undefined(int site, u64 address, i64 size, int manner, u64 ad
   return data;
 }
 
-// Returns where the kernel may then load from.
-EXPORT char* opkit_read(int site, u64 address, i64 size, int align, int manner,
-                        u64 address_shadow) {
-  if (address_shadow) return read_at_undefined(site, address, size, manner, address_shadow);
-  if (!is_private(address)) return read_shared_or_global(site, address, size, align, manner);
+HOT char* read_private(int site, u64 address, i64 size, int align, int manner) {
   Private local = private_memory(site, READ, address, size, align);
   if (local.shadow && !is_defined(local.shadow, size))
     give_shadow(local.shadow, size, site, manner, local.declaration, local.offset);
   else if (manner & SHADOWED)
     *launch->shadow = local.shadow ? local.shadow : all_defined.at_least(size);
   return local.data;
+}
+
+// Returns where the kernel may then load from.
+EXPORT char* opkit_read(int site, u64 address, i64 size, int align, int manner,
+                        u64 address_shadow) {
+  if (address_shadow) return read_at_undefined(site, address, size, manner, address_shadow);
+  if (is_private(address)) return read_private(site, address, size, align, manner);
+  return read_shared_or_global(site, address, size, align, manner);
 }
 
 // The shadow that a store leaves: null if all of it is defined.
@@ -149,7 +152,10 @@ HOT void put(const Place& place, const char* value, const u8* shadow) {
   move(store.data + place.at, value, place.size);
   if (store.written) set(store.written + place.at, VALUE, place.size);
   if (store.space == SHARED && (shadow || is_shared_shadowed)) {
-    if (!is_shared_shadowed) set(shared_shadow.at_least(store.size), 0, store.size);
+    if (!is_shared_shadowed) {
+      close_windows();
+      set(shared_shadow.at_least(store.size), 0, store.size);
+    }
     is_shared_shadowed = true;
     if (shadow) move(shared_shadow.bytes + place.at, shadow, place.size);
     else set(shared_shadow.bytes + place.at, 0, place.size);
@@ -159,21 +165,23 @@ HOT void put(const Place& place, const char* value, const u8* shadow) {
   me->is_returning = false;
 }
 
+HOT void write_private(int site, u64 address, const char* value, const u8* shadow, i64 size,
+                       int align) {
+  Private local = private_memory(site, WRITE, address, size, align);
+  if (local.shadow && shadow) move(local.shadow, shadow, size);
+  else if (local.shadow) set(local.shadow, 0, size);
+  move(local.data, value, size);
+}
+
 EXPORT void opkit_write(int site, u64 address, const char* value, const u8* shadow, i64 size,
                         int align, int manner) {
   shadow = shadow_to_store(shadow, size);
-  if (is_private(address)) {
-    Private local = private_memory(site, WRITE, address, size, align);
-    if (local.shadow && shadow) move(local.shadow, shadow, size);
-    else if (local.shadow) set(local.shadow, 0, size);
-    return move(local.data, value, size);
-  }
+  if (is_private(address)) return write_private(site, address, value, shadow, size, align);
   Place place = locate(site, WRITE, address, size, align);
   if (shadow && place.store->space != SHARED) {
     bool is_hole = manner & UNEXAMINED && count_of(shadow, UNWRITTEN, size) == size;
     if (!is_hole) require_defined(shadow, size, site, manner);
   }
-  place.store->is_watched = true;             // const can be cast away
   if (manner & VOLATILE && me->has_fenced) {  // raising a flag, as it was done before atomics
     check_atomic(place, false);
   } else {
@@ -215,7 +223,6 @@ EXPORT u64 opkit_atomic_load(int site, u64 address, int size, int is_for_block, 
   poll();
   Place place = locate_atomic(site, address, size);
   Store& store = *place.store;
-  store.is_watched = true;
   check_atomic(place, is_for_block);
   if (launch->counters) note(place, ATOMIC, size);
   const char* value = store.data + place.at;

@@ -11,7 +11,13 @@ struct Seen {
   u16 thread : 10;
   u16 is_observed : 1;    // the latest atomic, if the thread looked at its result
   u16 follows_write : 1;  // a read that is ordered after a write of this launch
+  u16 is_settled : 1;     // a read that any thread of the block could have made as safely
 };
+
+HOT Seen this_access(int site) {
+  __builtin_assume(u32(me->id) < MOST_THREADS);
+  return {now, u16(site), u16(me->id)};
+}
 
 // A fence followed by an atomic publishes the fenced accesses to whoever reads that atomic.
 struct Publication {
@@ -23,6 +29,7 @@ struct Publication {
 static List<Publication> publications;
 // For each flag, what the threads that raised it had acquired. Flag 0 is none.
 static List<Acquired> passed_on;
+static bool has_any_fence;  // until the launch has one, nothing is published or acquired
 
 static void add_flag(Acquired& known, u32 flag, u32 time) {
   known.latest = larger(known.latest, time);
@@ -109,7 +116,7 @@ static i64 block_of(Seen seen) {
 EXPORT void opkit_fence(int, int is_for_grid) {
   bool stays_wide = me->has_unpublished_fence && me->fence.is_for_grid;
   me->fence = {last_barrier, warps[me->id / WARP].writes.all, ++now, is_for_grid || stays_wide};
-  me->has_fenced = me->has_unpublished_fence = true;
+  has_any_fence = me->has_fenced = me->has_unpublished_fence = true;
 }
 
 // The running thread is about to write `flag` atomically.
@@ -127,6 +134,7 @@ static void publish(u32 flag) {
 
 // Threads that synchronise pool what they have acquired, and can publish one another's fences.
 static void pool(Thread* first, int count, u32 lanes, bool is_barrier) {
+  if (!has_any_fence) return;
   Acquired acquired = {};
   bool any_fence = false, is_for_grid = false;
   for (int i = 0; i < count; i++) {

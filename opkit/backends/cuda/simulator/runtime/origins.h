@@ -44,7 +44,9 @@ EXPORT u64 opkit_unwritten(int site, u64 shadow, int declaration, int offset) {
   return shadow;
 }
 
-EXPORT void opkit_use(int site, u64 shadow) { fail(use_of(origin_in(shadow), site)); }
+COLD void report_use(u8 origin, int site) { fail(use_of(origin, site)); }
+
+EXPORT void opkit_use(int site, u64 shadow) { report_use(origin_in(shadow), site); }
 
 // A branch on an undefined value. `before` is 0 unless an earlier one waits for the same join.
 EXPORT u8 opkit_doubt(int, u64 shadow, int before) {
@@ -56,7 +58,7 @@ EXPORT void opkit_end_doubt(int) { me->doubts--; }
 
 // Before an effect that other threads could see.
 HOT void require_no_doubt(int site) {
-  if (me->doubts) fail(use_of(me->doubt, site));
+  if (me->doubts) report_use(me->doubt, site);
 }
 
 // Room for a shadow that is made up for one access.

@@ -28,6 +28,8 @@ constexpr double CLOCKS_PER_SECOND = 1e6;
 // Every load and store passes through the checks, so their common path is kept in one piece.
 #define INLINE inline __attribute__((always_inline))
 #define HOT static INLINE
+#define RARELY(condition) __builtin_expect(bool(condition), false)
+#define APART static __attribute__((noinline))
 #define COLD static __attribute__((noinline, cold))
 
 inline double processor_seconds() { return clock() / CLOCKS_PER_SECOND; }

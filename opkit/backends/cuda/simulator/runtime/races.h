@@ -25,7 +25,37 @@ struct Place {
   int site, region;
 };
 
+// Memory that one site can reach with nothing more to look up; see windows.h.
+struct alignas(64) Window {
+  u64 first;  // its address, as the kernel has it
+  char* data;
+  u8* written;
+  Pair *reads, *writes;  // null if the store is not watched
+  i64 space;
+  u32 count, whole_count;  // of elements. The second is 0 unless each is one piece of history
+  int pieces;              // in each element
+};
+static Window windows[1 << 16];  // by site
+static List<int> open_sites;
+
+// Whenever something changes that open_window has looked at.
+static void close_windows() {
+  while (open_sites.count) windows[open_sites[--open_sites.count]] = {};
+}
+
+// Const can be cast away, so a store may prove to need watching.
+HOT void watch(Store& store) {
+  if (!store.is_watched) close_windows();
+  store.is_watched = true;
+}
+
+COLD void add_history(Page& page, Access kind) {
+  close_windows();
+  page.history[kind] = zeroed<Pair>(PAGE >> page.shift);
+}
+
 COLD void narrow(Page& page, int shift) {
+  close_windows();
   for (Pair*& history : page.history) {
     if (!history) continue;
     Pair* finer = zeroed<Pair>(PAGE >> shift);
@@ -87,11 +117,11 @@ struct Piece {
   }
 
   INLINE Pair& history(Access kind) const {
-    if (!page.history[kind]) page.history[kind] = zeroed<Pair>(PAGE >> page.shift);
+    if (!page.history[kind]) add_history(page, kind);
     return *past(kind);
   }
 
-  Seen seen() const { return {now, u16(place.site), u16(me->id), 0, 0}; }
+  Seen seen() const { return this_access(place.site); }
 
   INLINE void remember(Seen seen, Access kind) const {
     Pair& pair = history(kind);
@@ -168,6 +198,7 @@ static struct {
 } latest_atomic;
 
 static void check_atomic(const Place& place, bool is_for_block) {
+  watch(*place.store);
   release(place);
   latest_atomic = {place};
   each_piece(place, is_for_block ? BLOCK_ATOMIC : ATOMIC, [&](const Piece& piece) {
@@ -220,6 +251,7 @@ COLD void require_after_atomics(const Piece& piece, const Pair& atomics) {
 }
 
 HOT void check_write(const Place& place, const char* value) {
+  watch(*place.store);
   each_piece(place, WRITE, [&](const Piece& piece) {
     Pair* atomics = piece.past(ATOMIC);
     if (atomics && atomics->first.time) require_after_atomics(piece, *atomics);

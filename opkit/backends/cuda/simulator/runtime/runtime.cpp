@@ -4,6 +4,7 @@
 #include "guards.h"
 #include "narrow.h"
 #include "printing.h"
+#include "windows.h"
 
 // A finished thread's stack goes to the next one, so a kernel that never waits uses a single stack.
 static List<char*> spare_stacks;
@@ -19,9 +20,12 @@ static void run_thread(Thread& thread) {
     thread.stack =
         spare_stacks.count ? spare_stacks[--spare_stacks.count] : zeroed<char>(stack_bytes);
     // Staggered, or the tops of all stacks would compete for the same few cache lines.
-    thread.context = starting(thread.stack + stack_bytes - thread.id % 16 * 256, thread_main);
+    thread.context = starting(thread.stack + stack_bytes - thread.id % 64 * 64, thread_main);
   }
   __builtin_memcpy(launch->position, thread.index, sizeof thread.index);
+  // The stacks of a block do not all stay in the cache, so fetch the next one ahead of its turn.
+  char* next = (char*)threads[(thread.id + 1u) % MOST_THREADS].context.stack;
+  for (int line = 0; line < 4; line++) __builtin_prefetch(next + 64 * line);
   me = &thread;
   OnFiber on_fiber;
   switch_context(&scheduler, &thread.context);
@@ -106,11 +110,13 @@ static void start_launch() {
   __builtin_memset(warps, 0, (thread_count + WARP - 1) / WARP * sizeof(Warp));
   now = block_starts.count = publications.count = passed_on.count = 0;
   passed_on.add() = {};
+  has_any_fence = false;
   suspected = doomed = {};
   if (launch->counters) instructions = zeroed<Instruction>(2 * launch->site_count);
 }
 
 static void finish_launch() {
+  close_windows();
   for (i64 i = 0; i < launch->store_count; i++) forget_history(launch->stores[i]);
   for (i64 i = 0; instructions && i < 2 * launch->site_count; i++)
     free(instructions[i].requests.items);

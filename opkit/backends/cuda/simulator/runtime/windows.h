@@ -1,0 +1,187 @@
+// The short way through the checks. An instruction mostly touches memory near where it did last, so
+// each site keeps a window: a run of addresses that are known to be in bounds and aligned, with its
+// data and its history looked up. An access goes this way only if it is plainly right, and leaves
+// the same history as it would by memory.h. All others go there, so no fault is ever found here.
+#pragma once
+#include "memory.h"
+
+// What a window shows where the store or the page has no such record.
+static Pair no_history[PAGE];
+static u8 all_written[PAGE];
+
+// `address` is about to be accessed. Opens the site's window around it, if it can have one.
+template <int SIZE> HOT bool open_window(int site, u64 address, Access access) {
+  const Region& region = launch->regions[address >> REGION_SHIFT];
+  Store& store = launch->stores[region.store];
+  i64 offset = i64(address % (2 * MIDDLE)) - MIDDLE, at = region.origin + offset;
+  if (offset < region.low || offset > region.high - SIZE || (offset | at) % SIZE) return false;
+  if (region.axes || launch->counters || (store.space == SHARED && is_shared_shadowed))
+    return false;
+  if (access == WRITE && (!store.is_watched || store.space == CONSTANT)) return false;
+  i64 low = (region.origin + region.low + SIZE - 1) & -SIZE, high = region.origin + region.high;
+  if (store.is_watched || !store.written)
+    low = larger(low, at & -PAGE), high = smaller(high, (at & -PAGE) + PAGE);
+  Pair *reads = nullptr, *writes = nullptr;
+  int pieces = 1;
+  if (store.is_watched) {
+    if (!store.pages) return false;
+    const Page& page = store.pages[u64(at) / PAGE];
+    if (!page.history[access] || page.history[ATOMIC] || !(pieces = SIZE >> page.shift))
+      return false;
+    if (access == WRITE && page.history[RELAXED_READ]) return false;
+    u64 piece = u64(low) % PAGE >> page.shift;
+    reads = page.history[READ] ? page.history[READ] + piece : no_history;
+    writes = page.history[WRITE] ? page.history[WRITE] + piece : no_history;
+  }
+  if (!store.written && !all_written[0]) set(all_written, VALUE, PAGE);
+  Window& window = windows[site];
+  if (!window.count) open_sites.add() = site;
+  u32 count = smaller<u64>(u64(high - low) / SIZE, ~0u);
+  u8* written = store.written ? store.written + low : all_written;
+  u32 whole_count = pieces == 1 ? count : 0;
+  u64 first = address - (at - low);
+  char* data = store.data + low;
+  window = {first, data, written, reads, writes, store.space, count, whole_count, pieces};
+  return u64(at - low) / SIZE < count;
+}
+
+// Which element of the window is at `address`. The rotation makes a misaligned one seem far away.
+template <int SIZE> HOT u64 index_in(const Window& window, u64 address) {
+  return __builtin_rotateright64(address - window.first, __builtin_ctz(SIZE));
+}
+
+// What check_read does where there are no atomics. False if it takes more than that.
+template <int SIZE> HOT bool read_through(const Window& window, u64 index, int site) {
+  if (!are_all(window.written + index * SIZE, VALUE, SIZE)) return false;
+  for (u64 i = index * window.pieces; window.reads && i < (index + 1) * window.pieces; i++) {
+    const Seen& write = window.writes[i].first;
+    Seen seen = this_access(site);
+    seen.follows_write = write.time != 0;
+    seen.is_settled = write.time == 0 || (write.time >= block_start && write.time < last_barrier);
+    if (!seen.is_settled && !is_ordered(write, WRITE, window.space)) return false;
+    Pair& reads = window.reads[i];
+    (is_ordered(reads.first, READ, window.space) ? reads.first : reads.second) = seen;
+  }
+  return true;
+}
+
+template <int SIZE> APART char* read_in_window(int site, u64 address, int align, int manner) {
+  const Window& window = windows[site];
+  if (index_in<SIZE>(window, address) < window.count || open_window<SIZE>(site, address, READ)) {
+    u64 index = index_in<SIZE>(window, address);
+    if (read_through<SIZE>(window, index, site)) {
+      if (manner & SHADOWED) *launch->shadow = all_defined.at_least(SIZE);
+      return window.data + index * SIZE;
+    }
+  }
+  return read_shared_or_global(site, address, SIZE, align, manner);
+}
+
+template <int SIZE> APART char* read_own(int site, u64 address, int align, int manner) {
+  return read_private(site, address, SIZE, align, manner);
+}
+
+HOT bool repeat(Seen earlier, Seen& record, int site) {
+  if (RARELY(earlier.time != now) || RARELY(!earlier.is_settled)) return false;
+  earlier.site = site, earlier.thread = me->id;
+  record = earlier;
+  return true;
+}
+
+// Most reads are of an element that some thread has read since anyone last synchronised. A write
+// would have wiped that read from the history, so its checks still hold.
+HOT bool read_again(Pair& reads, int site) {
+  if (RARELY(reads.first.time != now)) {
+    bool is_from_another_block = reads.first.time < block_start && !me->acquired.latest;
+    return is_from_another_block && repeat(reads.second, reads.second, site);
+  }
+  if (RARELY(reads.first.thread == me->id)) return repeat(reads.first, reads.first, site);
+  return repeat(reads.first, reads.second, site);
+}
+
+// The commonest cases call nothing, and so have no registers to save.
+template <int SIZE, bool IS_SHADOWED>
+HOT char* read_sized(u32 site, u64 address, int align, int manner) {
+  static const u8 defined[SIZE] = {};
+  const Window& window = windows[site];
+  u64 index = index_in<SIZE>(window, address);
+  if (RARELY(index >= window.whole_count) ||
+      RARELY(window.reads ? !read_again(window.reads[index], site)
+                          : !are_all(window.written + index * SIZE, VALUE, SIZE))) {
+    if (is_private(address)) return read_own<SIZE>(site, address, align, manner);
+    return read_in_window<SIZE>(site, address, align, manner);
+  }
+  if (IS_SHADOWED) *launch->shadow = defined;
+  return window.data + index * SIZE;
+}
+
+// What check_write and `put` do for a write that follows all earlier accesses.
+template <int SIZE>
+HOT void write_through(const Window& window, u64 index, int pieces, int site, const char* value) {
+  for (u64 i = index * pieces; i < (index + 1) * pieces; i++)
+    window.writes[i] = {this_access(site), {}}, window.reads[i] = {};
+  __builtin_memmove(window.data + index * SIZE, value, SIZE);
+  __builtin_memset(window.written + index * SIZE, VALUE, SIZE);
+  me->is_returning = false;
+}
+
+HOT bool follows_all(const Window& window, u64 index) {
+  auto follows = [space = window.space](const Pair& pair, Access kind) {
+    return is_ordered(pair.first, kind, space) && is_ordered(pair.second, kind, space);
+  };
+  for (u64 i = index * window.pieces; i < (index + 1) * window.pieces; i++)
+    if (!follows(window.writes[i], WRITE) || !follows(window.reads[i], READ)) return false;
+  return true;
+}
+
+template <int SIZE>
+APART void write_in_window(int site, u64 address, const char* value, int align, int manner) {
+  if (is_private(address)) return write_private(site, address, value, nullptr, SIZE, align);
+  const Window& window = windows[site];
+  if (index_in<SIZE>(window, address) < window.count || open_window<SIZE>(site, address, WRITE)) {
+    u64 index = index_in<SIZE>(window, address);
+    if (follows_all(window, index))
+      return write_through<SIZE>(window, index, window.pieces, site, value);
+  }
+  opkit_write(site, address, value, nullptr, SIZE, align, manner);
+}
+
+// Whether nothing has touched a piece of shared memory since the last barrier, or of global memory
+// in this launch.
+HOT bool is_untouched(const Window& window, u64 piece) {
+  auto latest = [](const Pair& pair) { return larger(pair.first.time, pair.second.time); };
+  u32 time = larger(latest(window.writes[piece]), latest(window.reads[piece]));
+  return window.space == SHARED ? time < last_barrier : time == 0;
+}
+
+template <int SIZE>
+HOT void write_sized(u32 site, u64 address, const char* value, const u8* shadow, int align,
+                     int manner) {
+  if (RARELY(me->doubts || (shadow && !is_defined(shadow, SIZE))))
+    return opkit_write(site, address, value, shadow, SIZE, align, manner);
+  const Window& window = windows[site];
+  u64 index = index_in<SIZE>(window, address);
+  if (index >= window.whole_count || !is_untouched(window, index))
+    return write_in_window<SIZE>(site, address, value, align, manner);
+  write_through<SIZE>(window, index, 1, site, value);
+}
+
+// For accesses that are not volatile, feed no atomicCAS, and are aligned to their size at most.
+#define SIZED_HOOKS(SIZE)                                                                       \
+  EXPORT char* opkit_read##SIZE(int site, u64 address, int align, int manner) {                 \
+    return read_sized<SIZE, false>(site, address, align, manner);                               \
+  }                                                                                             \
+  EXPORT char* opkit_read_shadowed##SIZE(int site, u64 address, int align, int manner,          \
+                                         u64 address_shadow) {                                  \
+    if (address_shadow) return read_at_undefined(site, address, SIZE, manner, address_shadow);  \
+    return read_sized<SIZE, true>(site, address, align, manner);                                \
+  }                                                                                             \
+  EXPORT void opkit_write##SIZE(int site, u64 address, const char* value, const u8* shadow,     \
+                                int align, int manner) {                                        \
+    write_sized<SIZE>(site, address, value, shadow, align, manner);                             \
+  }
+SIZED_HOOKS(1)
+SIZED_HOOKS(2)
+SIZED_HOOKS(4)
+SIZED_HOOKS(8)
+SIZED_HOOKS(16)
