@@ -34,6 +34,32 @@ template <int TILE> __global__ void matmul(const float* a, const float* b, float
     __syncthreads();
   }
   c[row * n + column] = sum;
+}
+__global__ void naive(const float* a, const float* b, float* c, int n) {
+  int row = blockIdx.y * 16 + threadIdx.y, column = blockIdx.x * 16 + threadIdx.x;
+  float sum = 0;
+  for (int k = 0; k < n; k++) sum += a[row * n + k] * b[k * n + column];
+  c[row * n + column] = sum;
+}
+__global__ void in_registers(const float* a, const float* b, float* c, int n) {
+  __shared__ float left[64][8], right[8][64];
+  int t = threadIdx.x, x = t % 8 * 8, y = t / 8 * 8, top = blockIdx.y * 64, side = blockIdx.x * 64;
+  float sums[8][8] = {}, column[8], row[8];
+  for (int start = 0; start < n; start += 8) {
+    for (int k = 0; k < 8; k++) {
+      left[t][k] = a[(top + t) * n + start + k];
+      right[k][t] = b[(start + k) * n + side + t];
+    }
+    __syncthreads();
+    for (int k = 0; k < 8; k++) {
+      for (int i = 0; i < 8; i++) column[i] = left[y + i][k], row[i] = right[k][x + i];
+      for (int i = 0; i < 8; i++)
+        for (int j = 0; j < 8; j++) sums[i][j] += column[i] * row[j];
+    }
+    __syncthreads();
+  }
+  for (int i = 0; i < 8; i++)
+    for (int j = 0; j < 8; j++) c[(top + y + i) * n + side + x + j] = sums[i][j];
 }"""
 
 
@@ -70,12 +96,14 @@ def seconds(call):
 def compare(title, name, peer, grid, block, inputs, expected):
     kernel, n = ok.cuda.Kernel(SOURCE, name), len(expected)
     ours = [*(ok.tensor(x, device="sim") for x in inputs), ok.empty(expected.shape, device="sim")]
-    theirs = [*map(cuda.to_device, inputs), cuda.to_device(np.zeros_like(expected))]
     first = seconds(lambda: kernel.launch(grid, block, *ours, n))
     own = best_times({"sim": lambda: kernel.launch(grid, block, *ours, n)}, 5)["sim"]
+    np.testing.assert_allclose(ours[-1].numpy(), expected, rtol=1e-5)
+    if peer is None:  # Numba would take many minutes
+        return [title, f"{1000 * first:,.1f}", f"{1000 * own:,.1f}", "-", "-"]
+    theirs = [*map(cuda.to_device, inputs), cuda.to_device(np.zeros_like(expected))]
     other = min(seconds(lambda: peer[grid, block](*theirs, n)) for _ in range(2))
-    for found in (ours[-1].numpy(), theirs[-1].copy_to_host()):
-        np.testing.assert_allclose(found, expected, rtol=1e-5)
+    np.testing.assert_allclose(theirs[-1].copy_to_host(), expected, rtol=1e-5)
     times = [f"{1000 * each:,.1f}" for each in (first, own, other)]
     return [title, *times, f"{other / own:,.0f}"]
 
@@ -93,6 +121,15 @@ def main():
         rows = [
             compare("exp, 16,384", "exponential", exponential, 64, 256, [x], np.exp(x)),
             compare("matmul, 64 x 64", f"matmul<{TILE}>", matmul, *tiles, [a, b], a @ b),
+        ]
+        a, b = rng.random((2, 256, 256), "float32")
+        rows += [
+            compare(f"{title}, 256 x 256", name, None, grid, block, [a, b], a @ b)
+            for title, name, grid, block in [
+                ("tiled matmul", f"matmul<{TILE}>", (16, 16), (TILE, TILE)),
+                ("naive matmul", "naive", (16, 16), (16, 16)),
+                ("matmul in registers", "in_registers", (4, 4), 64),
+            ]
         ]
     print(markdown_table(["Kernel", "Compile and run, ms", "sim, ms", "Numba, ms", "Ratio"], rows))
 

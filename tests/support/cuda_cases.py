@@ -21,8 +21,8 @@ class Cases:
         self.kernel = ok.cuda.Kernel(self.source, "k")
         self._first_line = head.count("\n") + 1
 
-    def launch(self, body, grid, block, *arguments):
-        self.kernel.launch(grid, block, self.bodies.index(body), *arguments)
+    def launch(self, body, grid, block, *arguments, **options):
+        return self.kernel.launch(grid, block, self.bodies.index(body), *arguments, **options)
 
     def profile(self, body, grid, block, *arguments):
         return self.kernel.profile(grid, block, self.bodies.index(body), *arguments)

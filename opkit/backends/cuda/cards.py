@@ -11,6 +11,11 @@ class Card(NamedTuple):
     name: str
     architecture: int  # the compute capability: 75 is sm_75, where __CUDA_ARCH__ is 750
 
+    @property
+    def most_shared_bytes(self) -> int:
+        """The shared memory that one block can have, if its kernel asks for more than 48 KiB."""
+        return _SHARED_KIB[self.architecture] * 1024
+
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.architecture})"
 
@@ -25,6 +30,7 @@ CARDS = (
     Card("B200", 100),
     Card("RTX 5090", 120),
 )
+_SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
 _BY_NAME = {name: card for card in CARDS for name in (card.name, f"sm_{card.architecture}")}
 DEFAULT_CARD = _BY_NAME["A100"]
 

@@ -11,6 +11,8 @@ import numpy as np
 
 from opkit.backends.cuda import installation, nvrtc
 from opkit.backends.cuda.devices import Launch, Pointer
+from opkit.backends.cuda.kernel import MOST_SHARED_BYTES
+from opkit.backends.faults import KernelFault
 from opkit.backends.parameters import parameter_count
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, DeviceError, ErrorCode
@@ -61,6 +63,10 @@ class CuPyDriver:
         """The GPU's own."""
         return str(self.cupy.cuda.runtime.getDeviceProperties(self.gpu.id)["name"].decode())
 
+    @property
+    def most_shared_bytes(self) -> int:
+        return int(self.gpu.attributes["MaxSharedMemoryPerBlockOptin"])
+
     def allocate(self, nbytes: int) -> Any:
         with self._on_gpu():
             try:
@@ -105,14 +111,23 @@ class CuPyDriver:
                 ),
             )
 
-    def launch(self, program: CuPyProgram, launch: Launch) -> None:
+    def launch(self, program: CuPyProgram, launch: Launch) -> list[KernelFault]:
         # CuPy passes None as a null pointer, and a NumPy array of one element as its bytes.
         arguments = [
             np.uint64(each.buffer.data.ptr + each.offset) if isinstance(each, Pointer) else each
             for each in launch.arguments
         ]
         with self._on_gpu():
+            if program.static_shared_bytes + launch.shared_bytes > MOST_SHARED_BYTES:
+                self._opt_in(program)
             program.function(launch.grid, launch.block, arguments, launch.shared_bytes)
+        return []
+
+    def _opt_in(self, program: CuPyProgram) -> None:
+        """To all that the card has: Kernels share a program, and each checks its own limit."""
+        api, most = self.cupy.cuda.driver, self.most_shared_bytes - program.static_shared_bytes
+        attribute = api.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        api.funcSetAttribute(program.function.ptr, attribute, most)
 
     def _bytes_at(self, address: int, nbytes: int) -> bytes:
         data, runtime = np.empty(nbytes, np.uint8), self.cupy.cuda.runtime

@@ -8,7 +8,7 @@ import importlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from opkit.backends.faults import Dim3
+from opkit.backends.faults import Dim3, KernelFault
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import DEVICES, Device, Memory
 from opkit.core.dtypes import Array
@@ -38,6 +38,7 @@ class Launch(NamedTuple):
     arguments: Sequence[Argument]
     shared_bytes: int
     timeout: float  # seconds that one block may take, where the driver can stop it
+    keep_going: bool = False  # after a fault, where the driver can find one
 
 
 class Program(Protocol):
@@ -59,14 +60,18 @@ class Program(Protocol):
 class Driver(Memory, Protocol):
     """A device's memory (allocate, and copy by `read` and `write`), and a way to run kernels."""
 
+    @property
+    def most_shared_bytes(self) -> int:
+        """What the card can give one block, if the kernel opts in."""
+
     def compile(self, source: str, name: str) -> Program:
         """The kernel `name`, which may be "scale<float, 4>", out of `sources.complete(...)`.
 
         Raise `sources.compile_error(...)` if the compiler refuses it.
         """
 
-    def launch(self, program: Any, launch: Launch) -> None:
-        """Run a program that `compile` gave."""
+    def launch(self, program: Any, launch: Launch) -> list[KernelFault]:
+        """Run a program that `compile` gave, and return the faults that it kept going after."""
 
 
 @functools.cache

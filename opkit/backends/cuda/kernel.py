@@ -10,7 +10,7 @@ import numpy as np
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card, get_simulated_card
 from opkit.backends.cuda.devices import CUDA_DEVICES, Argument, Launch, Pointer, Program, driver
-from opkit.backends.faults import Dim3
+from opkit.backends.faults import Dim3, KernelFault
 from opkit.backends.launch import call_launch_hooks
 from opkit.backends.parameters import (
     Parameter,
@@ -43,11 +43,23 @@ class Kernel:
 
     A kernel gets only a tensor's address, so tensors must be contiguous, unless `strided` says
     that the kernel applies strides itself. It is compiled when first launched on a device.
+
+    `max_dynamic_shared_bytes` is CUDA's cudaFuncAttributeMaxDynamicSharedMemorySize: the most that
+    a launch may give as `shared_bytes`. A block needs it to have over 48 KiB. It can be set later.
     """
 
-    def __init__(self, source: str, name: str, *, strided: bool = False) -> None:
+    max_dynamic_shared_bytes: int | None = None
+
+    def __init__(
+        self,
+        source: str,
+        name: str,
+        *,
+        strided: bool = False,
+        max_dynamic_shared_bytes: int | None = None,
+    ) -> None:
         self.source, self.name = check_source(source, name)
-        self.strided = strided
+        self.strided, self.max_dynamic_shared_bytes = strided, max_dynamic_shared_bytes
 
     def __repr__(self) -> str:
         return f"Kernel({self.name!r})"
@@ -60,16 +72,21 @@ class Kernel:
         shared_bytes: int = 0,
         device: str | None = None,
         timeout: float = 10.0,
-    ) -> None:
+        keep_going: bool = False,
+    ) -> list[KernelFault] | None:
         """Run `grid` blocks of `block` threads where the tensors are; with none, on `device`.
 
         An empty grid or block runs nothing. On "sim", a block may take `timeout` seconds.
+        With `keep_going`, a fault does not end the launch: each distinct one is printed to stderr,
+        and the list of them is returned. A GPU looks for no faults, so there it returns None.
         """
         device = self._device(arguments, device)
         program, launch = self._prepare(device, grid, block, arguments, shared_bytes, timeout)
+        faults: list[KernelFault] = []
         if 0 not in launch.grid + launch.block:  # CuPy would make that a 1, and run the kernel
-            driver(device).launch(program, launch)
+            faults = driver(device).launch(program, launch._replace(keep_going=bool(keep_going)))
             call_launch_hooks(self)
+        return faults if keep_going and device == "sim" else None
 
     def profile(
         self,
@@ -142,7 +159,7 @@ class Kernel:
                 _dim3("grid", grid, MOST_BLOCKS),
                 _block(block, program),
                 [_convert(parameter, value, self.strided) for parameter, value in pairs],
-                _shared_bytes(shared, program),
+                _shared_bytes(shared, self.max_dynamic_shared_bytes, program, device),
                 timeout,
             )
         except OpkitError as error:
@@ -191,15 +208,37 @@ def _block(size: Size, program: Program) -> Dim3:
     return block
 
 
-def _shared_bytes(size: int, program: Program) -> int:
+def _shared_bytes(size: int, opted: int | None, program: Program, device: str) -> int:
     if not _is_int(size):
         raise ArgumentError(f"'shared_bytes' must be an int, found {type(size).__name__}.")
-    if size < 0 or size + program.static_shared_bytes > MOST_SHARED_BYTES:
+    static = program.static_shared_bytes
+    if opted is not None:
+        _check_opt_in(opted, static, driver(device).most_shared_bytes)
+        if not 0 <= size <= opted:
+            raise InvalidValueError(
+                f"'shared_bytes' must be from 0 to max_dynamic_shared_bytes={opted}, found {size}."
+            )
+    elif size < 0 or size + static > MOST_SHARED_BYTES:
+        remedy = (
+            f"\nThis card can give {driver(device).most_shared_bytes}, to a kernel that opts in: "
+            "pass max_dynamic_shared_bytes= to Kernel."
+        )
         raise InvalidValueError(
             f"a block has from 0 to {MOST_SHARED_BYTES} bytes of shared memory; found "
-            f"{program.static_shared_bytes} in __shared__ variables and shared_bytes={size}."
+            f"{static} in __shared__ variables and shared_bytes={size}.{remedy if size > 0 else ''}"
         )
     return int(size)
+
+
+def _check_opt_in(opted: int, static: int, most: int) -> None:
+    if not _is_int(opted):
+        found = type(opted).__name__
+        raise ArgumentError(f"'max_dynamic_shared_bytes' must be an int, found {found}.")
+    if opted < 0 or opted + static > most:
+        raise InvalidValueError(
+            f"this card gives a block from 0 to {most} bytes of shared memory; found {static} in "
+            f"__shared__ variables and max_dynamic_shared_bytes={opted}."
+        )
 
 
 def _convert(parameter: Parameter, value: object, strided: bool) -> Argument:

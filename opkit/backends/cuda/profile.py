@@ -171,7 +171,7 @@ def dry_run(compiled: devices.Program, launch: Launch, owner: Driver) -> Profile
 
 
 def _summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
-    regions, reply, fault = outcome
+    regions, reply, fault, _ = outcome
     lines = np.array(program.facts.lines)
     counters = np.frombuffer(reply["counters"], np.int64).reshape(len(lines), 2, -1)
     totals: dict[tuple[int, int, int], Array] = {}

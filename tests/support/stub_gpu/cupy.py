@@ -48,6 +48,7 @@ class MemoryPointer:
 
 class Device(contextlib.nullcontext):
     id, compute_capability, mem_info = 0, "75", (2**20, 2**30)
+    attributes = {"MaxSharedMemoryPerBlockOptin": 2**16}  # noqa: RUF012
 
 
 class ndarray(np.ndarray):
@@ -116,6 +117,9 @@ class Module:
             _state.is_broken |= self._name == os.environ.get("STUB_GPU_BREAKS")
             if _state.is_broken:
                 raise CUDARuntimeError("cudaErrorIllegalAddress: an illegal memory access")
+            usual = 48 * 1024 - self._program.static_shared_bytes
+            if shared_mem > getattr(self._program, "max_dynamic_shared_bytes", usual):
+                raise CUDARuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
             _simulate(self._program, grid, block, args, shared_mem)
 
         launch.ptr = self._program
@@ -182,6 +186,8 @@ cuda = _Cuda(
         CUDADriverError=CUDARuntimeError,
         CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK="most_threads",
         CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES="static_shared_bytes",
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES="max_dynamic_shared_bytes",
+        funcSetAttribute=setattr,
         funcGetAttribute=lambda attribute, program: getattr(program, attribute),
     ),
     runtime=SimpleNamespace(

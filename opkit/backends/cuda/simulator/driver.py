@@ -1,6 +1,7 @@
 """The driver of "sim", and the worker process to which it sends each launch."""
 
 import contextlib
+import math
 import os
 import pickle
 import signal
@@ -8,17 +9,21 @@ import subprocess
 import sys
 import weakref
 from pathlib import Path
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from opkit.backends.cuda.cards import Card, get_simulated_card
 from opkit.backends.cuda.devices import Launch
 from opkit.backends.cuda.simulator import compiler, host, reports
 from opkit.backends.cuda.simulator.heap import Buffer, Heap
 from opkit.backends.cuda.simulator.regions import SPACES, Layout, Region
-from opkit.backends.cuda.simulator.worker import Job, Reply
+from opkit.backends.cuda.simulator.worker import Job, Record, Reply
+from opkit.backends.faults import KernelFault
+from opkit.core import progress
 from opkit.core.dtypes import Array
-from opkit.core.errors import DeviceError, ErrorCode, OpkitError
+from opkit.core.errors import DeviceError, ErrorCode
 from opkit.core.locks import new_lock
+
+_GLANCE = 0.1  # seconds between looks at a running launch, when Python also handles signals
 
 
 class Program:
@@ -37,7 +42,8 @@ class Outcome(NamedTuple):
 
     regions: list[Region]
     reply: Reply
-    fault: OpkitError | None
+    fault: KernelFault | None  # what ended it
+    survived: list[KernelFault]  # what it kept going after, once for each kind and line
 
 
 class Simulator:
@@ -63,12 +69,20 @@ class Simulator:
     def write(self, buffer: Buffer, data: Array) -> None:
         buffer.write(data)
 
+    @property
+    def most_shared_bytes(self) -> int:
+        return get_simulated_card().most_shared_bytes
+
     def compile(self, source: str, name: str) -> Program:
         return Program(source, name, get_simulated_card())
 
-    def launch(self, program: Program, launch: Launch) -> None:
-        if fault := self.run(program, launch).fault:
-            raise fault
+    def launch(self, program: Program, launch: Launch) -> list[KernelFault]:
+        outcome = self.run(program, launch)
+        for fault in outcome.survived:  # so that none goes unseen by a caller who drops the list
+            print(fault, file=sys.stderr)
+        if outcome.fault:
+            raise outcome.fault
+        return outcome.survived
 
     def run(
         self, program: Program, launch: Launch, touches: int = 0, most_blocks: int = 0
@@ -79,15 +93,15 @@ class Simulator:
         `most_blocks` too, it starts at most that many blocks, and none once the record is full.
         """
         heap, layout = self._own_heap(), Layout(program.facts, launch)
-        job = _job(program, launch, layout, heap, touches, most_blocks)
         with self._lock:
             if self._worker is None or not self._worker.is_alive:
-                self._worker = WorkerProcess(compiler.runtime().path(), heap.file)
+                self._worker = WorkerProcess(compiler.runtime().path(), heap)
             worker = self._worker
+            job = _job(program, launch, layout, worker, touches, most_blocks)
             if program.library.name not in worker.loaded:
                 job["load"] = program.library.path(), program.facts.hooks
             try:
-                reply = worker.ask(job)
+                reply = worker.ask(job, program.name)
             except WorkerDied as death:
                 raise reports.death(program.name, str(death)) from None
             worker.loaded.add(program.library.name)
@@ -95,11 +109,16 @@ class Simulator:
                 worker.stop()  # as a GPU loses its context: `__device__` variables start afresh
         if reply["printed"]:
             sys.stdout.write(reply["printed"].decode(errors="replace"))
-        fault = None
-        if record := reply["fault"]:
+
+        def worded(record: Record) -> KernelFault:
             report = reports.Report(program.source, program.facts, launch, layout, record)
-            fault = report.fault().within(program.name)
-        return Outcome(layout.regions, reply, fault)
+            return report.fault().within(program.name)
+
+        distinct: dict[str, KernelFault] = {}
+        for fault in map(worded, reply["survived"]):
+            distinct.setdefault(_heading(fault), fault)
+        last = worded(reply["fault"]) if reply["fault"] else None
+        return Outcome(layout.regions, reply, last, list(distinct.values()))
 
     def close(self) -> None:
         """End the worker and give up the heap's file, when nothing more will be launched."""
@@ -108,15 +127,26 @@ class Simulator:
         self._heap.close()
 
 
+def _heading(fault: KernelFault) -> str:
+    """The words that name its kind and its line, and the header if the line is in one."""
+    return str(fault).partition(f"{fault.kind} at line ")[2].partition(": ")[0] + fault.kind
+
+
 def _job(
-    program: Program, launch: Launch, layout: Layout, heap: Heap, touches: int, most_blocks: int
+    program: Program,
+    launch: Launch,
+    layout: Layout,
+    worker: "WorkerProcess",
+    touches: int,
+    most_blocks: int,
 ) -> Job:
     facts = program.facts
     return {
         "kernel": program.library.name,
         "arguments": layout.arguments,
         "regions": b"".join(region.packed() for region in layout.regions),
-        "heap_bytes": heap.size,
+        "heap_bytes": worker.heap.size,
+        "blocks_done": worker.blocks_done.start,
         "shared_bytes": facts.dynamic_origin + launch.shared_bytes,
         "statics": [(s.size, SPACES.index(s.space), s.space == "global") for s in facts.statics],
         "buffers": [(b.start, b.room, b.nbytes, writes) for b, writes in layout.buffers.items()],
@@ -129,6 +159,7 @@ def _job(
             "timeout": float(launch.timeout),
             "touch_room": touches,
             "most_blocks": most_blocks,
+            "keep_going": launch.keep_going,
         },
     }
 
@@ -140,8 +171,9 @@ class WorkerDied(Exception):
 class WorkerProcess:
     """The worker. It ends on `stop()`, when this object is collected, or when Python exits."""
 
-    def __init__(self, runtime: str, heap: IO[bytes]) -> None:
-        name, options = host.worker_options(heap)
+    def __init__(self, runtime: str, heap: Heap) -> None:
+        self.heap, self.blocks_done = heap, Buffer(heap, 8)
+        name, options = host.worker_options(heap.file)
         script = str(Path(__file__).with_name("worker.py"))
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
         command = [sys.executable, "-I", "-S", "-Xutf8", script, str(os.getpid()), runtime, name]
@@ -153,12 +185,13 @@ class WorkerProcess:
     def is_alive(self) -> bool:
         return self.stop.alive and self._child.poll() is None
 
-    def ask(self, job: Job) -> Reply:
+    def ask(self, job: Job, name: str) -> Reply:
         """Send a job and wait for the reply. An error or an interrupt ends the worker."""
         try:
             pickle.dump(job, self._child.stdin)
             self._child.stdin.flush()
-            host.wait_for(self._child.stdout)
+            if not host.wait_for(self._child.stdout, _GLANCE):
+                self._watch(name, math.prod(job["settings"]["grid"]))
             reply: Reply = pickle.load(self._child.stdout)
         except (EOFError, OSError, pickle.UnpicklingError):  # a closed pipe is EINVAL on Windows
             log, status = self._child.stderr.read().decode(errors="replace"), self._child.wait()
@@ -171,6 +204,15 @@ class WorkerProcess:
             self.stop()
             raise
         return reply
+
+    def _watch(self, name: str, blocks: int) -> None:
+        """Show the progress of a launch that takes its time, until its reply comes."""
+        count, shown = self.heap.bytes[self.blocks_done.start :][:8].view("int64"), 0
+        with progress.slow(f"simulating the blocks of {name}", blocks) as advance:
+            while not host.wait_for(self._child.stdout, _GLANCE):
+                done = int(count[0])
+                advance(done - shown)
+                shown = done
 
 
 def _describe(status: int) -> str:

@@ -59,15 +59,15 @@ def worker_options(file: IO[bytes]) -> tuple[str, dict[str, Any]]:
     return str(file.fileno()), {"pass_fds": [file.fileno()], "start_new_session": True}
 
 
-def wait_for(pipe: IO[bytes]) -> None:
-    """Until it can be read or is closed. A plain read would not end on Stop, on Windows."""
+def wait_for(pipe: IO[bytes], seconds: float) -> bool:
+    """Whether it can be read, or is closed, by then. On Windows a read would not end on Stop."""
     if sys.platform == "win32":  # which cannot wait for such a pipe with a time limit
         handle, start = msvcrt.get_osfhandle(pipe.fileno()), time.perf_counter()
         while not _winapi.PeekNamedPipe(handle)[0]:
-            waited = time.perf_counter() - start
+            if (waited := time.perf_counter() - start) > seconds:
+                return False
             time.sleep(min(waited / 16, 0.02) if waited > 0.002 else 0)
-    else:
-        poller = select.poll()
-        poller.register(pipe, select.POLLIN)
-        while not poller.poll(100):  # milliseconds. Python runs its signal handlers in between
-            pass
+        return True
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+    return bool(poller.poll(1000 * seconds))

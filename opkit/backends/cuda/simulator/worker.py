@@ -13,13 +13,15 @@ import sys
 import threading
 import time
 from ctypes import addressof, c_char, c_char_p, c_double, c_int64, c_void_p
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict
 
 if sys.platform == "win32":
     import _winapi
     import msvcrt
 
-COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structure mirror runtime/interface.h
+COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structures mirror runtime/interface.h
+
+Record: TypeAlias = tuple[str, list[int]]  # a fault's reason, and the other fields of Fault
 
 
 class Settings(TypedDict):
@@ -33,6 +35,7 @@ class Settings(TypedDict):
     timeout: float
     touch_room: int
     most_blocks: int
+    keep_going: bool
 
 
 class Job(TypedDict):
@@ -43,6 +46,7 @@ class Job(TypedDict):
     arguments: list[bytes]
     regions: bytes
     heap_bytes: int
+    blocks_done: int  # where in the heap the worker counts them
     shared_bytes: int
     statics: list[tuple[int, int, bool]]  # size, space, and whether it is watched for races
     buffers: list[tuple[int, int, int, bool]]  # start, room, size, and whether it may be written
@@ -52,12 +56,20 @@ class Job(TypedDict):
 class Reply(TypedDict):
     """What the worker sends back."""
 
-    fault: tuple[str, list[int]] | None  # the reason, and Fault in runtime/interface.h
+    fault: Record | None  # what ended the launch
+    survived: list[Record]  # the faults that it kept going after
     printed: bytes
     counters: bytes
     touches: bytes
     touch_count: int
     blocks_run: int
+
+
+class Fault(ctypes.Structure):
+    _fields_ = (("reason", c_char_p), ("fields", c_int64 * 12))
+
+    def record(self) -> Record:
+        return self.reason.decode(), list(self.fields)
 
 
 class Launch(ctypes.Structure):
@@ -71,8 +83,11 @@ class Launch(ctypes.Structure):
         *((name, c_int64) for name in ("touch_room", "touch_count", "most_blocks", "blocks_run")),
         ("printed", c_void_p),
         ("printed_size", c_int64),
-        ("reason", c_char_p),
-        ("fault", c_int64 * 12),
+        ("fault", Fault),
+        ("keep_going", c_int64),
+        ("faults", ctypes.POINTER(Fault)),
+        ("fault_count", c_int64),
+        ("blocks_done", c_void_p),
     )
 
 
@@ -126,6 +141,7 @@ class Worker:
             stores=addressof(stores),
             store_count=len(stores) // 6,
             regions=addressof(regions),
+            blocks_done=addressof(c_char.from_buffer(self.heap, job["blocks_done"])),
             **job["settings"],
         )
         counters = buffer(2 * launch.site_count * COUNTER_BYTES if launch.touch_room else 0)
@@ -135,7 +151,8 @@ class Worker:
             launch.touches = addressof(c_char.from_buffer(touches))
         self.runtime.opkit_launch(ctypes.byref(launch))
         return {
-            "fault": (launch.reason.decode(), list(launch.fault)) if launch.reason else None,
+            "fault": launch.fault.record() if launch.fault.reason else None,
+            "survived": [launch.faults[i].record() for i in range(launch.fault_count)],
             "printed": ctypes.string_at(launch.printed, launch.printed_size),
             "counters": counters.raw,
             "touches": touches[: launch.touch_count * TOUCH_BYTES],

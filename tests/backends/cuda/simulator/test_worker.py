@@ -15,6 +15,7 @@ import pytest
 import opkit as ok
 from opkit.backends.cuda.devices import driver
 from opkit.backends.cuda.simulator import compiler
+from opkit.core import progress
 
 SOURCE = """__global__ void act(int* x, int how) {
   __shared__ float s[2];
@@ -143,3 +144,15 @@ def test_nothing_is_left_open_at_exit():
     script = "import opkit as ok; kept = ok.tensor([1.0], device='sim')"
     done = subprocess.run([sys.executable, "-X", "dev", "-c", script], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")
+
+
+def test_a_long_launch_shows_how_many_blocks_are_done(monkeypatch, capsys):
+    source = "__global__ void spin() { while (blockIdx.x == 3) {} }"
+    kernel = ok.cuda.Kernel(source, "spin")
+    kernel.launch(1, 1)
+    monkeypatch.setattr(progress, "PATIENCE", 0)
+    monkeypatch.setattr(progress._Log, "interval", 0)
+    monkeypatch.delenv("OPKIT_PROGRESS", raising=False)
+    with pytest.raises(ok.cuda.KernelFault, match="timeout"):
+        kernel.launch(5, 1, timeout=0.4)
+    assert "simulating the blocks of spin, 3 of 5" in capsys.readouterr().err

@@ -23,10 +23,26 @@ struct Private {
   i64 offset;
 };
 
-COLD Private outside_variables(int site, Access access, u64 address) {
+static u64 stray_count;
+
+// Reports a bad address. To keep going, a read there gives zeros and a write is lost.
+COLD char* stray(const Fault& fault, i64 size) {
+  if (size < 0 || size > nowhere.size) fail(fault);
+  report(fault);
+  stray_count++;
+  __builtin_memset(nowhere.data, 0, size);
+  return nowhere.data;
+}
+
+COLD Place stray_place(const Fault& fault) {
+  stray(fault, fault.size);
+  return {&nowhere, 0, fault.size, int(fault.party.site)};
+}
+
+COLD Private outside_variables(int site, Access access, u64 address, i64 size) {
   if (access == READ && address - u64(launch->position) < 13 * sizeof(u32)) return {(char*)address};
   bool is_null = address + (1ull << 32) < 1ull << 33;
-  fail({is_null ? "null" : "wild", party(site, access)});
+  return {stray({is_null ? "null" : "wild", party(site, access)}, size)};
 }
 
 // A thread's own variables. No other thread can reach them, so they cannot race.
@@ -34,13 +50,15 @@ HOT Private private_memory(int site, Access access, u64 address, i64 size, i64 a
   u64 depth = (address / LOCAL_SPAN * sizeof(LocalHeader) - u64(me->stack)) % STACK_SPAN;
   LocalHeader* header = (LocalHeader*)(me->stack + depth);
   if (i64(address) >= 0 || depth >= u64(launch->stack_bytes) || header->magic != LOCAL_MAGIC)
-    return outside_variables(site, access, address);
+    return outside_variables(site, access, address, size);
   i64 offset = i64(address % LOCAL_SPAN - LOCAL_SPAN / 2), length = header->size;
   int declaration = header->site;
   if (offset < 0 || offset > length - size || size < 0)
-    fail({"local", party(site, access), {declaration}, 0, offset, size});
-  if (offset & (align - 1))
-    fail({"local misaligned", party(site, access), {declaration}, 0, offset, size, align});
+    return {stray({"local", party(site, access), {declaration}, 0, offset, size}, size)};
+  if (offset & (align - 1)) {
+    Fault fault = {"local misaligned", party(site, access), {declaration}, 0, offset, size, align};
+    return {stray(fault, size)};
+  }
   char* data = (char*)(header + 1) + offset;
   return {data, header->has_shadow ? (u8*)data + length : nullptr, declaration, offset};
 }
@@ -61,15 +79,15 @@ HOT Place locate(int site, Access access, u64 address, i64 size, i64 align) {
   if (offset < region.low || offset > region.high - size || size < 0) {
     // Of a vector that straddles the end, name the first element that is outside.
     i64 outside = offset < region.low ? offset : larger(offset, region.high);
-    fail({"out-of-bounds", party(site, access), {}, number, outside, size});
+    return stray_place({"out-of-bounds", party(site, access), {}, number, outside, size});
   }
   if (offset & (align - 1))
-    fail({"misaligned", party(site, access), {}, number, offset, size, align});
+    return stray_place({"misaligned", party(site, access), {}, number, offset, size, align});
   for (i64 done = 0; region.axes && done < size; done += region.itemsize)
     if (is_in_a_gap(region, offset + done))
-      fail({"gap", party(site, access), {}, number, offset + done, size});
+      return stray_place({"gap", party(site, access), {}, number, offset + done, size});
   Store* store = launch->stores + region.store;
   if (access != READ && store->space == CONSTANT)
-    fail({"constant", party(site, access), {}, number, offset, size});
+    return stray_place({"constant", party(site, access), {}, number, offset, size});
   return {store, region.origin + offset, size, site, number};
 }

@@ -44,7 +44,7 @@ EXPORT void opkit_enter(int site) {
   opkit_loop(site);
 }
 
-EXPORT void opkit_divide_by_zero(int site) { fail({"division", party(site)}); }
+EXPORT void opkit_divide_by_zero(int site) { report({"division", party(site)}); }
 EXPORT void opkit_no_return(int site) { fail({"no return", party(site)}); }
 EXPORT void opkit_trap(int site) { fail({"trap", party(site)}); }
 EXPORT void opkit_assert(int site) { fail({"assert", party(site)}); }

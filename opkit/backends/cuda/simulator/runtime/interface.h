@@ -71,5 +71,11 @@ struct Launch {
   i64 blocks_run;
   char* printed;
   i64 printed_size;
-  Fault fault;
+  Fault fault;  // what ended the launch early
+  // With `keep_going`, only a timeout or a lack of memory does. The other faults are listed here,
+  // one for each reason and pair of sites, until the next launch.
+  i64 keep_going;
+  Fault* faults;
+  i64 fault_count;
+  volatile i64* blocks_done;  // kept up to date for another thread or process to watch, or null
 };

@@ -17,11 +17,15 @@ static Scratch shared_shadow;
 static bool is_shared_shadowed;  // whether this block has stored anything undefined there
 
 // For code that does not follow shadows, or an effect that others see. Of a struct, some may be
-// unwritten: padding is, and a member may be of no interest.
-static void require_defined(const u8* shadow, i64 size, int site, int manner) {
+// unwritten: padding is, and a member may be of no interest. False after a fault.
+static bool require_defined(const u8* shadow, i64 size, int site, int manner) {
   bool may_have_holes = manner & WHOLE && count_of(shadow, UNWRITTEN, size) < size;
-  for (i64 i = 0; i < size; i++)
-    if (shadow[i] && !(may_have_holes && shadow[i] == UNWRITTEN)) fail(use_of(shadow[i], site));
+  for (i64 i = 0; i < size; i++) {
+    if (!shadow[i] || (may_have_holes && shadow[i] == UNWRITTEN)) continue;
+    report_use(shadow[i], site);
+    return false;
+  }
+  return true;
 }
 
 // Hands the kernel the shadow of a read whose bytes are not all defined.
@@ -46,8 +50,8 @@ COLD char* checked_value(const Place& place, Access access, i64 step, bool may_h
   for (i64 at = place.at; at < place.at + place.size; at += step) {
     if (store.written[at] == VALUE || (may_have_holes && store.written[at] == HOLE)) continue;
     Fault fault = unwritten_at(place, access, at);
-    if (!store.is_watched || me->doubts) fail(fault);
-    if (!suspected.reason) (suspected = fault).detail = store.space;
+    if (!store.is_watched || me->doubts || launch->keep_going) report(fault);
+    else if (!suspected.reason) (suspected = fault).detail = store.space;
     if (place.size <= i64(sizeof zeros)) return zeros;
   }
   return store.data + place.at;
@@ -102,17 +106,6 @@ APART char* read_shared_or_global(int site, u64 address, i64 size, int align, in
   return place.store->data + place.at;
 }
 
-// `a > b ? a : b` may pick either of two local variables. Any other undefined address is a fault.
-COLD char* read_at_undefined(int site, u64 address, i64 size, int manner, u64 address_shadow) {
-  if (i64(address) >= 0 || !(manner & SHADOWED)) opkit_use(site, address_shadow);
-  u8 origin = opkit_doubt(site, address_shadow, 0);
-  char* data = private_memory(site, READ, address, size, 1).data;
-  opkit_end_doubt(site);
-  set(made_up.at_least(size), origin, size);
-  *launch->shadow = made_up.bytes;
-  return data;
-}
-
 HOT char* read_private(int site, u64 address, i64 size, int align, int manner) {
   Private local = private_memory(site, READ, address, size, align);
   if (local.shadow && !is_defined(local.shadow, size))
@@ -120,6 +113,21 @@ HOT char* read_private(int site, u64 address, i64 size, int align, int manner) {
   else if (manner & SHADOWED)
     *launch->shadow = local.shadow ? local.shadow : all_defined.at_least(size);
   return local.data;
+}
+
+// `a > b ? a : b` may pick either of two local variables. Any other undefined address is a fault.
+COLD char* read_at_undefined(int site, u64 address, i64 size, int manner, u64 address_shadow) {
+  if (i64(address) >= 0 || !(manner & SHADOWED)) {
+    opkit_use(site, address_shadow);
+    if (is_private(address)) return read_private(site, address, size, 1, manner);
+    return read_shared_or_global(site, address, size, 1, manner);
+  }
+  u8 origin = opkit_doubt(site, address_shadow, 0);
+  char* data = private_memory(site, READ, address, size, 1).data;
+  opkit_end_doubt(site);
+  set(made_up.at_least(size), origin, size);
+  *launch->shadow = made_up.bytes;
+  return data;
 }
 
 // Returns where the kernel may then load from.
@@ -180,7 +188,7 @@ EXPORT void opkit_write(int site, u64 address, const char* value, const u8* shad
   Place place = locate(site, WRITE, address, size, align);
   if (shadow && place.store->space != SHARED) {
     bool is_hole = manner & UNEXAMINED && count_of(shadow, UNWRITTEN, size) == size;
-    if (!is_hole) require_defined(shadow, size, site, manner);
+    if (!is_hole && !require_defined(shadow, size, site, manner)) shadow = nullptr;
   }
   if (manner & VOLATILE && me->has_fenced) {  // raising a flag, as it was done before atomics
     check_atomic(place, false);
@@ -205,14 +213,16 @@ EXPORT void opkit_fill(int site, u64 address, int byte, i64 size) {
   char value[16];
   __builtin_memset(value, byte, sizeof value);
   int part = 1 << __builtin_ctzll(address | size | 16);
-  for (i64 done = 0; done < size; done += part)
+  u64 strays = stray_count;  // the size may be absurd, so the first bad address is the last
+  for (i64 done = 0; done < size && stray_count == strays; done += part)
     opkit_write(site, address + done, value, nullptr, part, 1, 0);
 }
 
 static Place locate_atomic(int site, u64 address, int size) {
   require_no_doubt(site);
   if (is_private(address)) {
-    private_memory(site, ATOMIC, address, size, size);
+    if (private_memory(site, ATOMIC, address, size, size).data == nowhere.data)
+      return {&nowhere, 0, size, site};
     fail({"local atomic", party(site, ATOMIC)});
   }
   return locate(site, ATOMIC, address, size, size);

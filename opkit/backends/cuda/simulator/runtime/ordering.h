@@ -29,7 +29,7 @@ struct Publication {
 static List<Publication> publications;
 // For each flag, what the threads that raised it had acquired. Flag 0 is none.
 static List<Acquired> passed_on;
-static bool has_any_fence;  // until the launch has one, nothing is published or acquired
+static bool has_any_fence;  // in this launch
 
 static void add_flag(Acquired& known, u32 flag, u32 time) {
   known.latest = larger(known.latest, time);
@@ -134,7 +134,7 @@ static void publish(u32 flag) {
 
 // Threads that synchronise pool what they have acquired, and can publish one another's fences.
 static void pool(Thread* first, int count, u32 lanes, bool is_barrier) {
-  if (!has_any_fence) return;
+  if (!has_any_fence && passed_on.count == 1) return;  // no fence and no flag, as in most kernels
   Acquired acquired = {};
   bool any_fence = false, is_for_grid = false;
   for (int i = 0; i < count; i++) {

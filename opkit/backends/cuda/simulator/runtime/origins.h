@@ -44,7 +44,7 @@ EXPORT u64 opkit_unwritten(int site, u64 shadow, int declaration, int offset) {
   return shadow;
 }
 
-COLD void report_use(u8 origin, int site) { fail(use_of(origin, site)); }
+COLD void report_use(u8 origin, int site) { report(use_of(origin, site)); }
 
 EXPORT void opkit_use(int site, u64 shadow) { report_use(origin_in(shadow), site); }
 

@@ -25,6 +25,10 @@ struct Place {
   int site, region;
 };
 
+// Where an access to a bad address goes, if the launch keeps going. It has no history.
+alignas(16) static char nowhere_data[PAGE];
+static Store nowhere = {nowhere_data, nullptr, PAGE, CONSTANT, true};
+
 // Memory that one site can reach with nothing more to look up; see windows.h.
 struct alignas(64) Window {
   u64 first;  // its address, as the kernel has it
@@ -76,10 +80,12 @@ static void forget_history(Store& store) {
   store.pages = nullptr;
 }
 
-[[noreturn]] COLD void report_race(Party mine, Seen seen, Access kind, int region, i64 at) {
-  if (me->doubts) fail({"race", mine});
+COLD void report_race(Party mine, Seen seen, Access kind, int region, i64 at) {
+  if (me->doubts) return report({"race", mine});
   Party other = {seen.site, block_of(seen), seen.thread, kind};
-  fail_now({"race", mine, other, region, at - launch->regions[region].origin, 1});
+  Fault fault = {"race", mine, other, region, at - launch->regions[region].origin, 1};
+  if (launch->keep_going) add_fault(fault);
+  else fail_now(fault);
 }
 
 // One piece of memory, and the access to it that is being checked.
@@ -96,7 +102,7 @@ struct Piece {
     return is_ordered(seen, kind, place.store->space);
   }
 
-  [[noreturn]] INLINE void race(Seen seen, Access kind) const {
+  INLINE void race(Seen seen, Access kind) const {
     report_race(party(place.site, access), seen, kind, place.region, at);
   }
 
@@ -136,6 +142,7 @@ HOT Page& page_of(Store& store, i64 at) {
 }
 
 template <class Check> HOT void each_piece(const Place& place, Access access, Check check) {
+  if (place.store == &nowhere) return;
   int shift = __builtin_ctzll(place.at | place.size | 16);
   for (i64 at = place.at; at < place.at + place.size;) {
     Page& page = page_of(*place.store, at);
@@ -152,6 +159,7 @@ HOT bool require_after_a_write(const Piece& piece) {
   if (piece.follows(writes->first, WRITE)) return true;
   if (writes->second.time && piece.follows(writes->second, WRITE)) return true;
   piece.race(writes->first, WRITE);
+  return false;
 }
 
 static bool is_mine(Seen seen) { return seen.thread == me->id && seen.time == now; }
@@ -228,7 +236,10 @@ HOT bool is_echo(const Piece& piece, Pair& writes, const char* value) {
   Seen rival = piece.follows(writes.first, WRITE) ? writes.second : writes.first;
   if (piece.follows(rival, WRITE)) return false;
   const char* stored = piece.place.store->data + piece.at;
-  if (__builtin_memcmp(stored, value, 1 << piece.page.shift)) piece.race(rival, WRITE);
+  if (__builtin_memcmp(stored, value, 1 << piece.page.shift)) {
+    piece.race(rival, WRITE);
+    return false;
+  }
   Access kinds[] = {READ, RELAXED_READ};
   for (Access kind : kinds) {
     if (Pair* reads = piece.past(kind)) {

@@ -4,6 +4,7 @@
 #include "guards.h"
 #include "narrow.h"
 #include "printing.h"
+#include "recovery.h"
 #include "windows.h"
 
 // A finished thread's stack goes to the next one, so a kernel that never waits uses a single stack.
@@ -33,12 +34,17 @@ static void run_thread(Thread& thread) {
   if (thread.state >= RETURNED) spare_stacks.add() = thread.stack;
 }
 
+static void end_thread(Thread& thread) {
+  thread.state = RETURNED;
+  spare_stacks.add() = thread.stack;
+}
+
 // True if a lane only paused, to let the threads that it is polling for run.
 static bool run_warp(const Lanes& lanes) {
   do {
     for (int i = 0; i < lanes.count && !launch->fault.reason; i++)
       if (lanes.lane[i].state <= READY) run_thread(lanes.lane[i]);
-  } while (!launch->fault.reason && release_lanes(lanes) &&
+  } while (!launch->fault.reason && (release_lanes(lanes) || recover()) &&
            !lanes.where([](Thread& t) { return t.is_paused; }));
   count_requests();
   return lanes.in(READY);
@@ -53,6 +59,7 @@ static void start_block() {
   barriers = 0;
   for (Thread* thread = threads; thread < threads + thread_count; thread++) {
     thread->state = NEW;
+    is_asleep[thread->id] = false;
     thread->site = thread->polls = thread->path = thread->call_count = 0;
     thread->acquired.latest = thread->acquired.forgotten = thread->acquired.count = 0;
     thread->doubts = guesses[thread->id].count = 0;
@@ -78,7 +85,7 @@ static bool has_seen_enough() {
 
 static void run_block() {
   start_block();
-  for (bool is_polling = true; is_polling || (!is_over() && release_barrier());) {
+  for (bool is_polling = true; is_polling || (!is_over() && pass_barrier());) {
     is_polling = false;
     for (int first = 0; first < thread_count; first += WARP) {
       is_polling |= run_warp({threads + first, smaller(WARP, thread_count - first)});
@@ -117,6 +124,8 @@ static void start_launch() {
 
 static void finish_launch() {
   close_windows();
+  hand_over_faults();
+  forget_history(nowhere);
   for (i64 i = 0; i < launch->store_count; i++) forget_history(launch->stores[i]);
   for (i64 i = 0; instructions && i < 2 * launch->site_count; i++)
     free(instructions[i].requests.items);
@@ -133,6 +142,7 @@ EXPORT void opkit_launch(Launch* next) {
   start_launch();
   i64 blocks = launch->grid[0] * launch->grid[1] * launch->grid[2];
   for (block = 0; block < blocks && !is_over() && !has_seen_enough(); block++) {
+    if (launch->blocks_done) *launch->blocks_done = block;
     if (now > LATEST_START) launch->fault = {"too long", {0, block}};
     else run_block();
   }

@@ -98,6 +98,18 @@ static void yield(State state) {
   switch_context(&thread->context, &scheduler);
 }
 
+static List<Fault> faults;  // of a launch that keeps going
+
+COLD void add_fault(const Fault& fault) {
+  for (i64 i = 0; i < faults.count; i++) {
+    const Fault& known = faults[i];
+    if (known.party.site == fault.party.site && known.other.site == fault.other.site &&
+        !__builtin_strcmp(known.reason, fault.reason))
+      return;
+  }
+  faults.add() = fault;
+}
+
 // Ends the launch; the thread is never resumed.
 [[noreturn]] COLD void fail_now(const Fault& fault) {
   launch->fault = fault;
@@ -105,13 +117,21 @@ static void yield(State state) {
   __builtin_trap();
 }
 
-// After a suspect read this may be a mere consequence, so the other threads still get their turn.
+// Ends the thread. After a suspect read this may be a mere consequence, so the other threads still
+// get their turn, as they do if the launch keeps going.
 [[noreturn]] COLD void fail(Fault fault) {
   if (me->doubts) fault = use_of(me->doubt, fault.party.site);
-  if (!suspected.reason) fail_now(fault);
-  doomed = fault;
+  if (launch->keep_going) add_fault(fault);
+  else if (suspected.reason) doomed = fault;
+  else fail_now(fault);
   yield(RETURNED);
   __builtin_trap();
+}
+
+// For a fault that a thread can survive. It returns only if the launch keeps going.
+COLD void report(const Fault& fault) {
+  if (!launch->keep_going) fail(fault);
+  add_fault(me->doubts ? use_of(me->doubt, fault.party.site) : fault);
 }
 
 [[noreturn]] static void out_of_memory() {
