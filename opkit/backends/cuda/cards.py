@@ -5,6 +5,23 @@ from typing import NamedTuple
 from opkit.core.errors import InvalidValueError, did_you_mean
 
 
+class Multiprocessors(NamedTuple):
+    """How many a card has, and what each holds at once."""
+
+    number: int
+    threads: int
+    blocks: int
+    shared_bytes: int
+    reserved_bytes: int  # of that shared memory, which the system takes for each block
+
+    def resident_blocks(self, threads: int, shared_bytes: int) -> int:
+        """On each, by threads and shared memory. Registers may allow fewer."""
+        unit = 128 if self.reserved_bytes else 256  # in which shared memory is handed out
+        taken = -(-(shared_bytes + self.reserved_bytes) // unit) * unit
+        warps = -(-threads // 32)
+        return min(self.blocks, self.threads // 32 // warps, self.shared_bytes // max(taken, 1))
+
+
 class Card(NamedTuple):
     """A GPU that the simulator can stand for."""
 
@@ -14,7 +31,8 @@ class Card(NamedTuple):
     @property
     def most_shared_bytes(self) -> int:
         """The shared memory that one block can have, if its kernel asks for more than 48 KiB."""
-        return _SHARED_KIB[self.architecture] * 1024
+        each = MULTIPROCESSORS[self.architecture]
+        return each.shared_bytes - each.reserved_bytes
 
     def __str__(self) -> str:
         return f"{self.name} (sm_{self.architecture})"
@@ -30,7 +48,15 @@ CARDS = (
     Card("B200", 100),
     Card("RTX 5090", 120),
 )
-_SHARED_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 100: 227, 120: 99}
+MULTIPROCESSORS = {  # by architecture
+    75: Multiprocessors(40, 1024, 16, 64 << 10, 0),
+    80: Multiprocessors(108, 2048, 32, 164 << 10, 1024),
+    86: Multiprocessors(82, 1536, 16, 100 << 10, 1024),
+    89: Multiprocessors(58, 1536, 24, 100 << 10, 1024),
+    90: Multiprocessors(132, 2048, 32, 228 << 10, 1024),
+    100: Multiprocessors(148, 2048, 32, 228 << 10, 1024),
+    120: Multiprocessors(170, 1536, 24, 100 << 10, 1024),
+}
 _BY_NAME = {name: card for card in CARDS for name in (card.name, f"sm_{card.architecture}")}
 DEFAULT_CARD = _BY_NAME["A100"]
 

@@ -120,7 +120,13 @@ class CuPyDriver:
         with self._on_gpu():
             if program.static_shared_bytes + launch.shared_bytes > MOST_SHARED_BYTES:
                 self._opt_in(program)
-            program.function(launch.grid, launch.block, arguments, launch.shared_bytes)
+            program.function(
+                launch.grid,
+                launch.block,
+                arguments,
+                launch.shared_bytes,
+                enable_cooperative_groups=launch.cooperative,
+            )
         return []
 
     def _opt_in(self, program: CuPyProgram) -> None:

@@ -39,6 +39,7 @@ class Launch(NamedTuple):
     shared_bytes: int
     timeout: float  # seconds that one block may take, where the driver can stop it
     keep_going: bool = False  # after a fault, where the driver can find one
+    cooperative: bool = False  # all its blocks are on the card at once, and may wait for each other
 
 
 class Program(Protocol):

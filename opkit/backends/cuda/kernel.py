@@ -73,18 +73,21 @@ class Kernel:
         device: str | None = None,
         timeout: float = 10.0,
         keep_going: bool = False,
+        cooperative: bool = False,
     ) -> list[KernelFault] | None:
         """Run `grid` blocks of `block` threads where the tensors are; with none, on `device`.
 
         An empty grid or block runs nothing. On "sim", a block may take `timeout` seconds.
         With `keep_going`, a fault does not end the launch: each distinct one is printed to stderr,
         and the list of them is returned. A GPU looks for no faults, so there it returns None.
+        A `cooperative` launch may synchronise its whole grid, which must fit on the card at once.
         """
         device = self._device(arguments, device)
         program, launch = self._prepare(device, grid, block, arguments, shared_bytes, timeout)
         faults: list[KernelFault] = []
         if 0 not in launch.grid + launch.block:  # CuPy would make that a 1, and run the kernel
-            faults = driver(device).launch(program, launch._replace(keep_going=bool(keep_going)))
+            launch = launch._replace(keep_going=bool(keep_going), cooperative=bool(cooperative))
+            faults = driver(device).launch(program, launch)
             call_launch_hooks(self)
         return faults if keep_going and device == "sim" else None
 
@@ -95,6 +98,7 @@ class Kernel:
         *arguments: object,
         shared_bytes: int = 0,
         timeout: float = 10.0,
+        cooperative: bool = False,
     ) -> "Profile":
         """Launch on the simulator, and count how each line uses memory.
 
@@ -104,7 +108,7 @@ class Kernel:
 
         device = self._device(arguments, None if _tensors(arguments) else "sim")
         program, launch = self._prepare("sim", grid, block, arguments, shared_bytes, timeout)
-        return profile(program, launch, driver(device))
+        return profile(program, launch._replace(cooperative=bool(cooperative)), driver(device))
 
     def _dry_run(
         self, grid: Size, block: Size, arguments: Sequence[object], shared: int, timeout: float

@@ -113,20 +113,20 @@ class Module:
         return self._signature.ctypes.data
 
     def get_function(self, name):
-        def launch(grid, block, args, shared_mem):
+        def launch(grid, block, args, shared_mem, enable_cooperative_groups):
             _state.is_broken |= self._name == os.environ.get("STUB_GPU_BREAKS")
             if _state.is_broken:
                 raise CUDARuntimeError("cudaErrorIllegalAddress: an illegal memory access")
             usual = 48 * 1024 - self._program.static_shared_bytes
             if shared_mem > getattr(self._program, "max_dynamic_shared_bytes", usual):
                 raise CUDARuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
-            _simulate(self._program, grid, block, args, shared_mem)
+            _simulate(self._program, grid, block, args, shared_mem, enable_cooperative_groups)
 
         launch.ptr = self._program
         return launch
 
 
-def _simulate(program, grid, block, args, shared_mem):
+def _simulate(program, grid, block, args, shared_mem, cooperative):
     sim, copies = driver("sim"), {}
 
     def pointer(address):
@@ -140,7 +140,7 @@ def _simulate(program, grid, block, args, shared_mem):
         return Pointer(copies[start][1], before, whole, "an argument", False)
 
     arguments = [pointer(int(each)) if isinstance(each, np.uint64) else each for each in args]
-    sim.launch(program, Launch(grid, block, arguments, shared_mem, 60))
+    sim.launch(program, Launch(grid, block, arguments, shared_mem, 60, cooperative=cooperative))
     for data, buffer in copies.values():
         data[:] = sim.read(buffer)
 

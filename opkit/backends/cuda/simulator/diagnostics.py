@@ -38,7 +38,7 @@ _UNSUPPORTED_ERRORS = {
 }
 _UNSUPPORTED_IR = {
     r"\bcall .*\basm\b": "inline PTX",
-    r"@opkit_refused_grid_sync\(": "synchronising a whole grid, since it runs one block at a time",
+    r"@opkit_refused_grid_sync\(": "a grid's split barrier, or a grid as a thread_group",
     r"@llvm\.nvvm\.": "NVVM builtins",
     r"^\s*(%\S+ = )?(atomicrmw|cmpxchg|fence|load atomic|store atomic) ": "the compiler's atomics",
     r"@(malloc|free|_Zn[wa]\w|_Zd[la]Pv\w*)\(": "memory allocated inside a kernel",

@@ -11,7 +11,7 @@ import weakref
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opkit.backends.cuda.cards import Card, get_simulated_card
+from opkit.backends.cuda.cards import MULTIPROCESSORS, Card, get_simulated_card
 from opkit.backends.cuda.devices import Launch
 from opkit.backends.cuda.simulator import compiler, host, reports
 from opkit.backends.cuda.simulator.heap import Buffer, Heap
@@ -20,7 +20,7 @@ from opkit.backends.cuda.simulator.worker import Job, Record, Reply
 from opkit.backends.faults import KernelFault
 from opkit.core import progress
 from opkit.core.dtypes import Array
-from opkit.core.errors import DeviceError, ErrorCode
+from opkit.core.errors import DeviceError, ErrorCode, InvalidValueError
 from opkit.core.locks import new_lock
 
 _GLANCE = 0.1  # seconds between looks at a running launch, when Python also handles signals
@@ -92,6 +92,8 @@ class Simulator:
         With `touches`, it also counts requests, and records up to that many accesses. With
         `most_blocks` too, it starts at most that many blocks, and none once the record is full.
         """
+        if launch.cooperative:
+            _check_resident(program, launch)
         heap, layout = self._own_heap(), Layout(program.facts, launch)
         with self._lock:
             if self._worker is None or not self._worker.is_alive:
@@ -127,6 +129,17 @@ class Simulator:
         self._heap.close()
 
 
+def _check_resident(program: Program, launch: Launch) -> None:
+    each, shared = MULTIPROCESSORS[program.card.architecture], program.static_shared_bytes
+    most = each.number * each.resident_blocks(math.prod(launch.block), shared + launch.shared_bytes)
+    if (blocks := math.prod(launch.grid)) > most:
+        raise InvalidValueError(
+            f"{program.name}: a cooperative launch needs all its blocks on the card at once, and "
+            f"{program.card.name} holds {most} of these; found {blocks}.\n"
+            "Launch fewer, and let each loop over the data."
+        )
+
+
 def _heading(fault: KernelFault) -> str:
     """The words that name its kind and its line, and the header if the line is in one."""
     return str(fault).partition(f"{fault.kind} at line ")[2].partition(": ")[0] + fault.kind
@@ -160,6 +173,7 @@ def _job(
             "touch_room": touches,
             "most_blocks": most_blocks,
             "keep_going": launch.keep_going,
+            "is_cooperative": launch.cooperative,
         },
     }
 

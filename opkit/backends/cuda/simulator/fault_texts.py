@@ -63,6 +63,16 @@ TEXTS = {
         "{who} waits at a barrier that {other} went past.",
         _ALL_OR_NONE,
     ),
+    "skipped grid barrier": (
+        "divergence",
+        "{who} waits for the whole grid, but the block of {other} has ended.",
+        "Every block must reach each sync() of the grid.",
+    ),
+    "not cooperative": (
+        "crash",
+        "{who} waits for the whole grid, but the launch is not cooperative.",
+        "Pass cooperative=True, or in a program call cudaLaunchCooperativeKernel.",
+    ),
     "other barrier": (
         "divergence",
         "{who} waits at this barrier, but {other} at the one in line {other_line}.",

@@ -36,6 +36,7 @@ class Settings(TypedDict):
     touch_room: int
     most_blocks: int
     keep_going: bool
+    is_cooperative: bool
 
 
 class Job(TypedDict):
@@ -88,6 +89,7 @@ class Launch(ctypes.Structure):
         ("faults", ctypes.POINTER(Fault)),
         ("fault_count", c_int64),
         ("blocks_done", c_void_p),
+        ("is_cooperative", c_int64),
     )
 
 

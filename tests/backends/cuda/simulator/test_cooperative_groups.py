@@ -124,10 +124,10 @@ def test_faults(body):
     assert (caught.value.kind, caught.value.line) == (FAULTS[body][0], CASES.line(body))
 
 
-def test_grid_wide_sync_is_refused_at_its_line():
-    source = f"{HEADERS}\n__global__ void k() {{\ncg::sync(cg::this_grid()); }}"
+def test_a_grids_split_barrier_is_refused_at_its_line():
+    source = f"{HEADERS}\n__global__ void k() {{\ncg::this_grid().barrier_arrive(); }}"
     line = source.count("\n") + 1
-    with pytest.raises(ok.UnsupportedError, match=f"a whole grid.* line {line}"):
+    with pytest.raises(ok.UnsupportedError, match=f"split barrier.* line {line}"):
         ok.cuda.Kernel(source, "k").launch(1, 1)
 
 

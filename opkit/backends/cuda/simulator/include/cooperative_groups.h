@@ -6,6 +6,8 @@ extern "C" {
 void opkit_tile_share(int, unsigned long long);
 unsigned long long opkit_tile_take(int, unsigned);
 void opkit_bad_tile(unsigned);
+int opkit_is_cooperative();
+void opkit_grid_barrier();
 void opkit_refused_grid_sync();  // see diagnostics.py
 }
 
@@ -97,11 +99,11 @@ OPKIT_INLINE thread_block this_thread_block(block_tile_memory<MostThreads>&) {
 class grid_group {
  public:
   typedef unsigned arrival_token;
-  static OPKIT_INLINE bool is_valid() { return false; }  // no launch here is cooperative
-  static OPKIT_INLINE void sync() { opkit_refused_grid_sync(); }
-  static OPKIT_INLINE arrival_token barrier_arrive() { return sync(), 0; }
-  static OPKIT_INLINE void barrier_wait(arrival_token&&) { sync(); }
-  OPKIT_INLINE operator thread_group() const { return sync(), thread_group(0); }
+  static OPKIT_INLINE bool is_valid() { return opkit_is_cooperative(); }
+  static OPKIT_INLINE void sync() { opkit_grid_barrier(), opkit_barrier(0); }
+  static OPKIT_INLINE arrival_token barrier_arrive() { return opkit_refused_grid_sync(), 0; }
+  static OPKIT_INLINE void barrier_wait(arrival_token&&) { opkit_refused_grid_sync(); }
+  OPKIT_INLINE operator thread_group() const { return opkit_refused_grid_sync(), thread_group(0); }
   static OPKIT_INLINE unsigned long long block_rank() {
     return blockIdx.x + gridDim.x * (blockIdx.y + 1ull * gridDim.y * blockIdx.z);
   }

@@ -78,4 +78,5 @@ struct Launch {
   Fault* faults;
   i64 fault_count;
   volatile i64* blocks_done;  // kept up to date for another thread or process to watch, or null
+  i64 is_cooperative;         // whether its blocks may wait for one another; see grids.h
 };

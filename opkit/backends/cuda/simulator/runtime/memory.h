@@ -38,6 +38,8 @@ COLD void give_shadow(const u8* shadow, i64 size, int site, int manner, int decl
   else require_defined(copy, size, site, manner);
 }
 
+static void explain_early_read();  // in copies.h
+
 static Fault unwritten_at(const Place& place, Access access, i64 at) {
   i64 offset = at - launch->regions[place.region].origin;
   return {"uninitialised", party(place.site, access), {}, place.region, offset, place.size};
@@ -50,8 +52,13 @@ COLD char* checked_value(const Place& place, Access access, i64 step, bool may_h
   for (i64 at = place.at; at < place.at + place.size; at += step) {
     if (store.written[at] == VALUE || (may_have_holes && store.written[at] == HOLE)) continue;
     Fault fault = unwritten_at(place, access, at);
-    if (!store.is_watched || me->doubts || launch->keep_going) report(fault);
+    if (!store.is_watched || me->doubts) report(fault);
     else if (!suspected.reason) (suspected = fault).detail = store.space;
+    if (suspected.reason && launch->keep_going) {
+      explain_early_read();
+      add_fault(suspected);
+      suspected = {};
+    }
     if (place.size <= i64(sizeof zeros)) return zeros;
   }
   return store.data + place.at;

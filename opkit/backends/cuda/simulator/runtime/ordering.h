@@ -98,7 +98,7 @@ HOT bool is_ordered(Seen seen, Access access, i64 space) {
       LaneClocks& clocks = access == READ || access == RELAXED_READ ? warp.reads : warp.writes;
       if (seen.time < larger(clocks.all, clocks.of[me->id % WARP][seen.thread % WARP])) return true;
     }
-  } else if (space == SHARED || seen.time >= block_start || seen.time == 0) {
+  } else if (space == SHARED || seen.time >= block_start || seen.time <= last_grid_barrier) {
     return true;  // an earlier block's shared memory was not this block's
   }
   return me->acquired.latest > seen.time && was_published(seen);
@@ -110,7 +110,7 @@ static i64 block_of(Seen seen) {
     i64 middle = (first + end) / 2;
     (block_starts[middle] <= seen.time ? first : end) = middle;
   }
-  return first;
+  return first % block_count;
 }
 
 EXPORT void opkit_fence(int, int is_for_grid) {

@@ -2,8 +2,7 @@
 // reports in the end. For the faults that a thread finds itself, see `report` in state.h.
 #pragma once
 #include "collectives.h"
-
-static void end_thread(Thread& thread);
+#include "stacks.h"
 
 // Lists the fault that release_lanes or release_barrier has just found, and removes its cause.
 // False if there is none, or the launch is to end.
@@ -27,7 +26,8 @@ static bool recover() {
       thread->site = waiting.site, thread->path = waiting.path, thread->turns = waiting.turns;
     }
   } else {
-    end_thread(waiting);  // it would wait for ever
+    waiting.state = RETURNED;  // it would wait for ever
+    give_stack_back(waiting);
   }
   return true;
 }

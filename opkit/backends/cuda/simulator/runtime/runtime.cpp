@@ -1,15 +1,12 @@
 // The scheduler. Blocks run one after another; within a block, each warp runs until all its lanes
 // are at a barrier, and each lane until it has to wait. So a launch is the same every time.
 #include "collectives.h"
+#include "grids.h"
 #include "guards.h"
 #include "narrow.h"
 #include "printing.h"
 #include "recovery.h"
 #include "windows.h"
-
-// A finished thread's stack goes to the next one, so a kernel that never waits uses a single stack.
-static List<char*> spare_stacks;
-static i64 stack_bytes;
 
 static void thread_main() {
   launch->kernel(launch->arguments);
@@ -18,10 +15,8 @@ static void thread_main() {
 
 static void run_thread(Thread& thread) {
   if (thread.state == NEW) {
-    thread.stack =
-        spare_stacks.count ? spare_stacks[--spare_stacks.count] : zeroed<char>(stack_bytes);
-    // Staggered, or the tops of all stacks would compete for the same few cache lines.
-    thread.context = starting(thread.stack + stack_bytes - thread.id % 64 * 64, thread_main);
+    thread.stack = take_stack(thread);
+    thread.context = starting(stack_top(thread), thread_main);
   }
   __builtin_memcpy(launch->position, thread.index, sizeof thread.index);
   // The stacks of a block do not all stay in the cache, so fetch the next one ahead of its turn.
@@ -31,12 +26,7 @@ static void run_thread(Thread& thread) {
   OnFiber on_fiber;
   switch_context(&scheduler, &thread.context);
   me = nullptr;
-  if (thread.state >= RETURNED) spare_stacks.add() = thread.stack;
-}
-
-static void end_thread(Thread& thread) {
-  thread.state = RETURNED;
-  spare_stacks.add() = thread.stack;
+  if (thread.state >= RETURNED) give_stack_back(thread);
 }
 
 // True if a lane only paused, to let the threads that it is polling for run.
@@ -51,11 +41,6 @@ static bool run_warp(const Lanes& lanes) {
 }
 
 static void start_block() {
-  const i64* grid = launch->grid;
-  launch->position[3] = block % grid[0];
-  launch->position[4] = block / grid[0] % grid[1];
-  launch->position[5] = block / grid[0] / grid[1];
-  block_starts.add() = block_start = last_barrier = ++now;
   barriers = 0;
   for (Thread* thread = threads; thread < threads + thread_count; thread++) {
     thread->state = NEW;
@@ -70,7 +55,6 @@ static void start_block() {
   is_shared_shadowed = false;
   Store& shared = launch->stores[0];
   __builtin_memset(shared.written, 0, shared.size);
-  start_watch();
 }
 
 // Once past a barrier, no write can race with a read of shared memory from before it.
@@ -83,14 +67,48 @@ static bool has_seen_enough() {
          (block == launch->most_blocks || launch->touch_count >= launch->touch_room);
 }
 
-static void run_block() {
-  start_block();
-  for (bool is_polling = true; is_polling || (!is_over() && pass_barrier());) {
-    is_polling = false;
-    for (int first = 0; first < thread_count; first += WARP) {
-      is_polling |= run_warp({threads + first, smaller(WARP, thread_count - first)});
-      if (launch->fault.reason) return;
+// Until it ends. True if it stops at the grid's barrier instead.
+static bool run_block() {
+  const i64* grid = launch->grid;
+  launch->position[3] = block % grid[0];
+  launch->position[4] = block / grid[0] % grid[1];
+  launch->position[5] = block / grid[0] / grid[1];
+  arrival = {};
+  start_watch();
+  do {
+    for (bool is_polling = true; is_polling;) {
+      is_polling = false;
+      for (int first = 0; first < thread_count; first += WARP) {
+        is_polling |= run_warp({threads + first, smaller(WARP, thread_count - first)});
+        if (launch->fault.reason) return false;
+      }
     }
+    if (is_over() || !pass_barrier()) return false;
+  } while (!arrival.site);
+  return true;
+}
+
+// A loop around the grid's barrier takes many turns, so the block's time is added up here.
+static void run_cooperating_block() {
+  double start = processor_seconds();
+  if (!run_block()) return;
+  park_block();
+  parked[block].seconds += processor_seconds() - start;
+  if (parked[block].seconds > launch->timeout) launch->fault = {"timeout", arrival};
+}
+
+// Gives each block a turn. Only a cooperative launch has more than one round.
+static void run_round(bool is_first) {
+  constexpr u32 LATEST_START = 15u << 28;  // so that `now` does not wrap within a block
+  for (block = 0; block < block_count && !is_over() && !has_seen_enough(); block++) {
+    if (now > LATEST_START) launch->fault = {"too long", {0, block}};
+    block_starts.add() = block_start = last_barrier = ++now;
+    if (launch->fault.reason || !(is_first || parked[block].state)) continue;
+    is_first ? start_block() : restore_block();
+    if (parked) run_cooperating_block();
+    else run_block();
+    if (launch->blocks_done && !(parked && parked[block].state))
+      *launch->blocks_done = *launch->blocks_done + 1;
   }
 }
 
@@ -108,14 +126,13 @@ static void start_launch() {
     launch->position[6 + axis] = size[axis];
     launch->position[9 + axis] = launch->grid[axis];
   }
-  if (launch->stack_bytes > stack_bytes) {
-    while (spare_stacks.count) free(spare_stacks[--spare_stacks.count]);
-    stack_bytes = launch->stack_bytes;
-  }
-  launch->stack_bytes = stack_bytes;
+  block_count = launch->grid[0] * launch->grid[1] * launch->grid[2];
+  if (launch->blocks_done) *launch->blocks_done = 0;
+  if (launch->is_cooperative) parked = zeroed<Parked>(block_count);
+  size_stacks();
   launch->printed = printed;
   __builtin_memset(warps, 0, (thread_count + WARP - 1) / WARP * sizeof(Warp));
-  now = block_starts.count = publications.count = passed_on.count = 0;
+  now = last_grid_barrier = block_starts.count = publications.count = passed_on.count = 0;
   passed_on.add() = {};
   has_any_fence = false;
   suspected = doomed = {};
@@ -131,21 +148,18 @@ static void finish_launch() {
     free(instructions[i].requests.items);
   free(instructions);
   instructions = nullptr;
+  free(parked);
+  parked = nullptr;
   const char* reason = launch->fault.reason;
   if (suspected.reason && !(reason && !__builtin_strcmp(reason, "race"))) launch->fault = suspected;
 }
 
-// After a fault the worker exits, so abandoned fibers need no clearing up.
+// After a fault the worker exits, so abandoned fibers and parked blocks need no clearing up.
 EXPORT void opkit_launch(Launch* next) {
-  constexpr u32 LATEST_START = 15u << 28;  // so that `now` does not wrap within a block
   launch = next;
   start_launch();
-  i64 blocks = launch->grid[0] * launch->grid[1] * launch->grid[2];
-  for (block = 0; block < blocks && !is_over() && !has_seen_enough(); block++) {
-    if (launch->blocks_done) *launch->blocks_done = block;
-    if (now > LATEST_START) launch->fault = {"too long", {0, block}};
-    else run_block();
-  }
+  run_round(true);
+  while (parked && !is_over() && !suspected.reason && release_grid()) run_round(false);
   launch->blocks_run = block;
   finish_launch();
 }

@@ -80,11 +80,12 @@ static Thread threads[MOST_THREADS];
 static Warp warps[MOST_THREADS / WARP];
 static Thread* me;  // null while the scheduler runs
 static int thread_count;
-static i64 block;
+static i64 block, block_count;
 // Time advances only when threads synchronise. Blocks run in turn, so a time also names a block.
 static u32 now, block_start, last_barrier;
+static u32 last_grid_barrier;  // 0 if there has been none
 static u32 barriers;  // how many the block has passed
-static List<u32> block_starts;
+static List<u32> block_starts;  // of each block's turn, in each round of a cooperative launch
 // A read of unwritten memory may be half of a race, which is the better diagnosis. So it waits.
 static Fault suspected;
 static Fault doomed;  // what stopped a thread that went on after such a read

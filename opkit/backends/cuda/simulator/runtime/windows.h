@@ -57,7 +57,8 @@ template <int SIZE> HOT bool read_through(const Window& window, u64 index, int s
     const Seen& write = window.writes[i].first;
     Seen seen = this_access(site);
     seen.follows_write = write.time != 0;
-    seen.is_settled = write.time == 0 || (write.time >= block_start && write.time < last_barrier);
+    seen.is_settled = write.time <= last_grid_barrier ||
+                      (write.time >= block_start && write.time < last_barrier);
     if (!seen.is_settled && !is_ordered(write, WRITE, window.space)) return false;
     Pair& reads = window.reads[i];
     (is_ordered(reads.first, READ, window.space) ? reads.first : reads.second) = seen;
