@@ -23,6 +23,7 @@ from opkit.core.dtypes import Array
 from opkit.core.errors import DeviceError, ErrorCode, InvalidValueError
 from opkit.core.locks import new_lock
 
+_COUNTER_ROOM = 8
 _GLANCE = 0.1  # seconds between looks at a running launch, when Python also handles signals
 
 
@@ -159,7 +160,7 @@ def _job(
         "arguments": layout.arguments,
         "regions": b"".join(region.packed() for region in layout.regions),
         "heap_bytes": worker.heap.size,
-        "blocks_done": worker.blocks_done.start,
+        "blocks_done": worker.blocks_done,
         "shared_bytes": facts.dynamic_origin + launch.shared_bytes,
         "statics": [(s.size, SPACES.index(s.space), s.space == "global") for s in facts.statics],
         "buffers": [(b.start, b.room, b.nbytes, writes) for b, writes in layout.buffers.items()],
@@ -186,7 +187,7 @@ class WorkerProcess:
     """The worker. It ends on `stop()`, when this object is collected, or when Python exits."""
 
     def __init__(self, runtime: str, heap: Heap) -> None:
-        self.heap, self.blocks_done = heap, Buffer(heap, 8)
+        self.heap, self.blocks_done = heap, heap.take(_COUNTER_ROOM)  # where the worker counts
         name, options = host.worker_options(heap.file)
         script = str(Path(__file__).with_name("worker.py"))
         pipes: Any = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
@@ -194,6 +195,7 @@ class WorkerProcess:
         self._child: Any = subprocess.Popen(command, **pipes, **options)
         self.loaded: set[str] = set()
         self.stop = weakref.finalize(self, _stop, self._child, os.getpid())
+        weakref.finalize(self, heap.give_back, self.blocks_done, _COUNTER_ROOM, 0)
 
     @property
     def is_alive(self) -> bool:
@@ -221,7 +223,7 @@ class WorkerProcess:
 
     def _watch(self, name: str, blocks: int) -> None:
         """Show the progress of a launch that takes its time, until its reply comes."""
-        count, shown = self.heap.bytes[self.blocks_done.start :][:8].view("int64"), 0
+        count, shown = self.heap.bytes[self.blocks_done :][:8].view("int64"), 0
         with progress.slow(f"simulating the blocks of {name}", blocks) as advance:
             while not host.wait_for(self._child.stdout, _GLANCE):
                 done = int(count[0])
