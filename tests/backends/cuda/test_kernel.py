@@ -137,7 +137,8 @@ def test_compile_errors(source, name, words, cuda_device):
     ("before", "statement", "feature"),
     [
         ("", 'asm volatile("exit;");', "inline PTX"),
-        ("#include <cuda_fp8.h>", "", "what is in <cuda_fp8.h>"),
+        ("#include <cuda/atomic>", "", "what is in <cuda/atomic>"),
+        ("", 'asm("mov.u32 %0, %laneid;" : "=r"(*x));', "written with one `%`"),
         ("", "nvcuda::wmma::experimental::precision::s4* a;", "4-bit and 1-bit"),
         ("#include <cub/cub.cuh>", "", "what is in <cub/cub.cuh>"),
         ("", "k<<<1, 1>>>(x);", "launches from CUDA C"),

@@ -20,11 +20,14 @@ _MOST_SITES = 2**16  # Seen in runtime/ordering.h
 # Looked for only in a line that did not compile, so a comment or a dead branch does no harm.
 _UNSUPPORTED_SOURCE = {
     r"\bexperimental\s*::\s*(precision|bmma)|\bbmma_sync\b": "wmma on 4-bit and 1-bit integers",
-    r"\b(reduce|scan)_(update|store)": "reductions and scans into a cuda::atomic",
+    r"\b(reduce_\w+_async|..clusive_scan_update)\b": "reductions and scans into a cuda::atomic",
     r"\bcuda\s*::\s*(atomic|std|ptx|device|\w*semaphore|latch)": "this part of libcu++",
     r"\b(barrier|pipeline\w*)\s*<[^;]*thread_scope_(device|system)": "barriers beyond one block",
+    r"\bbarrier\s*<[\w:\s]*thread_scope_\w+\s*,": "a barrier's completion function",
+    r"\b__nv_\w*(e8m0|fp8x2_to|2_to_fp8x2)|\b__nv_fp[46]": "this narrow type or conversion",
     r"\b__mbarrier_|\b__pipeline_arrive_on\b|\bawbarrier\b": "the __mbarrier primitives",
     r"\b(try_wait\w*|consumer_wait_(for|until))\s*\(": "waits that may give up",
+    r"\.\s*quit\s*\(": "leaving a block's pipeline",
     r"<<<|\bcuda(LaunchDevice|DeviceSynchronize)\b": "launches from CUDA C++ (dynamic parallelism)",
     r"\b(tex|surf)[123]D|\bcuda(Texture|Surface)Object_t\b|\btexture\s*<": "textures and surfaces",
     r"__cluster_|this_cluster|\bcluster_group\b": "thread block clusters",
@@ -34,6 +37,7 @@ _UNSUPPORTED_SOURCE = {
 }
 _UNSUPPORTED_ERRORS = {
     "not supported for __shared__": "a __shared__ variable whose constructor sets its members",
+    "invalid % escape": "a PTX register written with one `%` (both devices take `%%laneid`)",
     "cannot be 'extern'": "`extern __shared__` without empty brackets",
 }
 _UNSUPPORTED_IR = {

@@ -1,5 +1,7 @@
 """A copy's destination may be read after the wait for it, and not before."""
 
+import re
+
 import numpy as np
 import pytest
 from cuda_cases import Cases
@@ -77,6 +79,8 @@ FAULTS = {
     f"{QUEUE} y[i] = s[64 + i];": EARLY,
     "cg::memcpy_async(block, s, x, 256); block.sync(); y[i] = s[j];": EARLY,
     f"{INIT} {BOUND} bar.arrive(); block.sync(); y[i] = s[j];": EARLY,
+    f"""{INIT} {BOUND} auto t = bar.arrive(); block.sync();
+    if (i < 32) bar.wait(std::move(t)); y[i] = s[j];""": EARLY,
     RING.replace("pipe.consumer_wait();", "block.sync();"): EARLY,
     f"{OWN} block.sync(); {WAIT} y[i] = s[i / 2];": UNORDERED,
     f"s[i] = 0; block.sync(); y[i] = s[j]; {OWN}": UNORDERED,
@@ -116,6 +120,13 @@ def test_faults(body):
     with pytest.raises(ok.cuda.KernelFault, match=FAULTS[body][1]) as caught:
         run(body)
     assert (caught.value.kind, caught.value.line) == (FAULTS[body][0], CASES.line(body))
+
+
+@pytest.mark.parametrize("body", FAULTS, ids=CASES.name)
+def test_a_launch_can_keep_going_after_each_fault(body):
+    x, y = ok.tensor(X, device="sim"), ok.empty(64, "int32", "sim")
+    faults = CASES.launch(body, 1, 64, x, y, keep_going=True)
+    assert any(re.search(FAULTS[body][1], str(fault)) for fault in faults)
 
 
 def test_nvidias_compiler_takes_the_same_source():

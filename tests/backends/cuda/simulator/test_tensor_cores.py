@@ -1,12 +1,15 @@
 """wmma gives NumPy's products for every shape, type and layout, and its misuse is a fault."""
 
 import itertools
+import re
 
 import numpy as np
 import pytest
 from cuda_cases import Cases
 
 import opkit as ok
+from opkit.backends.cuda.cards import CARDS
+from opkit.backends.cuda.simulator import compiler
 
 TOP = """#include <mma.h>
 using namespace nvcuda::wmma;
@@ -89,12 +92,17 @@ FAULTS = {
     STORE: ("uninitialised", "reads z"),
     "load_matrix_sync(z, s, 16, mem_row_major);": ("uninitialised", r"reads s\[0\]"),
 }
+CONFLICTS = {
+    f"""for (int j = i; j < 512; j += 32) s[j] = 0;
+    load_matrix_sync(x, (half*)s, {stride});""": ways
+    for stride, ways in [(16, 2), (24, 1), (64, 8)]
+}
 RACE = f"fill_fragment(z, i); {STORE}"
 CASES = Cases(
     TOP,
     "const void* a, const void* b, void* c",
     START,
-    [*PRODUCTS, PLACES, STAGED, SATURATED, CUT, RACE, *FAULTS],
+    [*PRODUCTS, *CONFLICTS, PLACES, STAGED, SATURATED, CUT, RACE, *FAULTS],
 )
 
 
@@ -129,6 +137,20 @@ def test_a_warp_may_read_what_it_has_just_stored():
     assert (run(STAGED)[:256] == 3).all()
 
 
+@pytest.mark.parametrize("body", CONFLICTS, ids=CASES.name)
+def test_padding_shows_in_the_profile(body):
+    (read,) = (row for row in CASES.profile(body, 1, 32, *[None] * 3).rows if row.access == "read")
+    assert (read.line, read.requests, read.conflict_ways) == (CASES.line(body), 1, CONFLICTS[body])
+
+
+def test_a_t4_has_no_fragments_of_bfloat16():
+    source = """#include <mma.h>
+    using namespace nvcuda::wmma;
+    __global__ void k() { fragment<matrix_a, 16, 16, 16, nv_bfloat16, row_major> a; }"""
+    with pytest.raises(ok.CompileError, match=r"(?s)line 3.*needs sm_80"):
+        compiler.host_ir(source, "k", CARDS[0])
+
+
 def test_integers_saturate_or_wrap():
     assert run(SATURATED)[:64].all()
 
@@ -148,6 +170,13 @@ def test_faults(body):
 def test_a_matrix_belongs_to_one_whole_warp(threads, words):
     with pytest.raises(ok.cuda.KernelFault, match=words):
         run(RACE, threads)
+
+
+@pytest.mark.parametrize("body", FAULTS, ids=CASES.name)
+def test_a_launch_can_keep_going_after_each_fault(body):
+    a, c = (ok.tensor(np.ones(1024, dtype), device="sim") for dtype in ("float16", "float32"))
+    faults = CASES.launch(body, 1, 32, a, a, c, keep_going=True)
+    assert any(re.search(FAULTS[body][1], str(fault)) for fault in faults)
 
 
 def test_nvidias_compiler_takes_the_same_source():

@@ -36,10 +36,10 @@ namespace opkit_detail {
 enum Role { ROLE_A, ROLE_B, ROLE_SUM };  // as in matrices.h, and so are the codes of the types
 
 template <class Item> struct Number;
-#define OPKIT_NUMBER(Item, Storage, number)     \
-  template <> struct Number<Item> {             \
-    typedef Storage stored;                     \
-    enum { code = number };                     \
+#define OPKIT_NUMBER(Item, Storage, number) \
+  template <> struct Number<Item> {         \
+    typedef Storage stored;                 \
+    enum { code = number };                 \
   };
 OPKIT_NUMBER(__half, __half, 0)
 OPKIT_NUMBER(__nv_bfloat16, __nv_bfloat16, 1)

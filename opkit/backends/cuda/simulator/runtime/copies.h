@@ -42,13 +42,14 @@ static void explain_early_read() {
 // The first `filled` bytes come from the source, and the rest are zeros.
 static void start_copy(int site, u64 to, u64 from, int size, int filled) {
   Copy copy = {{}, nullptr, filled, {}, commits[me->id]};
+  u64 strays = stray_count;
   if (filled) {
     const char* source = opkit_read(site, from, filled, size, 0, 0);
     move(copy.value, source, filled);
     if (is_in(GLOBAL, from)) copy.source = source;
   }
   opkit_write(site, to, copy.value, nullptr, size, size, 0);
-  if (!is_in(SHARED, to)) return;  // a card copies to other memory at once, too
+  if (!is_in(SHARED, to) || stray_count != strays) return;  // a card copies to global at once, too
   copy.place = locate(site, WRITE, to, size, size);
   set(copy.place.store->written + copy.place.at, NOTHING, size);
   in_flight[me->id].add() = copy;
@@ -75,9 +76,9 @@ template <class Test> static void land(int thread, Test is_due) {
       copies[kept++] = copy;
       continue;
     }
-    if (is_overwritten(copy)) fail(spoilt("overwritten copy", copy, thread));
+    if (is_overwritten(copy)) report(spoilt("overwritten copy", copy, thread));
     if (copy.source && __builtin_memcmp(copy.source, copy.value, copy.source_size))
-      fail(spoilt("changed source", copy, thread));
+      report(spoilt("changed source", copy, thread));
     set(copy.place.store->written + copy.place.at, VALUE, copy.place.size);
   }
   copies.count = kept;
@@ -111,7 +112,8 @@ EXPORT void opkit_memcpy_async(int site, u64 to, u64 from, u64 size, int align, 
   if (size % align) fail({"odd copy", party(site), {}, 0, 0, i64(size), align});
   int piece = larger(1 << __builtin_ctzll(to | from | size | WIDEST_COPY),
                      smaller(align, WIDEST_COPY));
-  for (u64 at = u64(rank) * piece; at < size; at += u64(count) * piece)
+  u64 strays = stray_count;  // the size may be absurd, so the first bad address is the last
+  for (u64 at = u64(rank) * piece; at < size && stray_count == strays; at += u64(count) * piece)
     start_copy(site, to + at, from + at, piece, piece);
 }
 

@@ -78,17 +78,18 @@ static void meet_at(int site, Access access, const Stored& stored) {
   converge(site, true);
   for (int lane = 1; me->id % WARP == 0 && lane < WARP; lane++)
     if (bench.addresses[lane] != stored.address || bench.strides[lane] != stored.stride)
-      fail({"other matrix", party(site), {site, block, me->id + lane}});
+      report({"other matrix", party(site), {site, block, me->id + lane}});
   int size = stored.matrix.size(), multiple = smaller(stored.line_bytes(), 16) / size;
   bool is_broadcast = stored.stride == 0 && access == READ;
-  if (stored.stride % multiple || (stored.stride < u64(stored.length()) && !is_broadcast))
-    fail({stored.stride % multiple ? "odd stride" : "short stride", party(site), {}, 0, 0,
-          i64(stored.stride), stored.stride % multiple ? multiple : stored.length()});
+  i64 stride = stored.stride;
+  if (stride % multiple) report({"odd stride", party(site), {}, 0, 0, stride, multiple});
+  if (stride < stored.length() && !is_broadcast)
+    report({"short stride", party(site), {}, 0, 0, stride, stored.length()});
   if (is_private(stored.address)) return;  // the access itself will say what is wrong
   Place place = locate(site, access, stored.address, 1, 1);
   i64 offset = place.at - launch->regions[place.region].origin;
   if (int align = smaller(stored.line_bytes(), 32); offset % align)
-    fail({"matrix misaligned", party(site, access), {}, place.region, offset, size, align});
+    report({"matrix misaligned", party(site, access), {}, place.region, offset, size, align});
 }
 
 // A fragment of halves has room for `count` elements, which is more than its share: they repeat.
