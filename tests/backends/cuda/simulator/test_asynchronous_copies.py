@@ -73,7 +73,7 @@ FAULTS = {
     f"{OWN} y[i] = s[i];": EARLY,
     f"{OWN} y[i] = s[i]; {WAIT}": EARLY,
     f"s[i] = x[i]; {OWN} block.sync(); y[i] = s[j];": EARLY,
-    f"{OWN} block.sync(); {WAIT} y[i] = s[j];": UNORDERED,
+    f"{OWN} block.sync(); {WAIT} y[i] = s[j];": ("race", r"[Pp]ut __syncthreads"),
     f"__pipeline_memcpy_async(s + i, x + i, 4); {WAIT} y[i] = s[i];": EARLY,
     f"{OWN} {NEXT} __pipeline_wait_prior(1); y[i] = s[64 + i];": EARLY,
     f"{QUEUE} y[i] = s[64 + i];": EARLY,

@@ -7,7 +7,8 @@
 extern "C" {
 void opkit_load_matrix(void*, int, const void*, unsigned, int, int, int, int, int);
 void opkit_store_matrix(const void*, void*, unsigned, int, int, int, int);
-void opkit_mma(void*, const void*, const void*, const void*, int, int, int, int, int, int, int, int);
+void opkit_mma(void*, const void*, const void*, const void*, int, int, int, int, int, int, int,
+               int);
 }
 
 namespace nvcuda::wmma {

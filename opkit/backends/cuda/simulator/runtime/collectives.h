@@ -86,7 +86,7 @@ static bool diverge_on_the_way(Thread& first, Thread& other) {
 
 static bool finish_block() {
   abandon_copies();
-  phased_count = 0;
+  forget_phases();
   return false;
 }
 

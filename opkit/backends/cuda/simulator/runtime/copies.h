@@ -167,6 +167,6 @@ EXPORT void opkit_phased_wait(int site, u64 address, u32 parity) {
   if (barrier.awaited == barrier.phase) return;
   barrier.awaited = barrier.phase;
   explain_early_read();
-  for (int thread = 0; has_copies && thread < thread_count; thread++)
-    land(thread, [&](Copy& copy) { return copy.barrier == &barrier && copy.phase < barrier.phase; });
+  auto is_due = [&](Copy& copy) { return copy.barrier == &barrier && copy.phase < barrier.phase; };
+  for (int thread = 0; has_copies && thread < thread_count; thread++) land(thread, is_due);
 }

@@ -1,5 +1,5 @@
 // Tensor cores, for wmma and for PTX's ldmatrix and mma. A matrix is spread over the registers of a
-// warp. In each operation the lanes meet, put their parts together, meet again and take their parts.
+// warp. In each operation the lanes meet, put their parts together, meet again and take theirs.
 #pragma once
 #include "memory.h"
 #include "narrow.h"

@@ -110,6 +110,17 @@ static void await(int site, Phased& barrier, u32 parity) {
   if (barrier.phase) add_flag(me->acquired, barrier.flag, barrier.completed_at);
 }
 
+// At the end of a block. Its phases can be many, and mean nothing to other blocks.
+static void forget_phases() {
+  if (!phased_count) return;
+  phased_count = 0;
+  i64 kept = publications.count;
+  while (kept && publications[kept - 1].block_start == block_start) kept--;
+  for (i64 i = kept; i < publications.count; i++)
+    if (publications[i].fence.is_for_grid) publications[kept++] = publications[i];
+  publications.count = kept;
+}
+
 static Phased& own_tile(int size) {
   u64 key = size * MOST_THREADS + me->id / size;
   Phased* tile = find_phased(key);

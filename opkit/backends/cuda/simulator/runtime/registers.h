@@ -21,7 +21,7 @@ static bool is_in(Space space, u64 address) {
   return launch->stores[launch->regions[address >> REGION_SHIFT].store].space == space;
 }
 
-// A pointer to other memory, or one that is megabytes out of bounds, gives 0, which is in no region.
+// A pointer to other memory, or one that is megabytes out of bounds, gives 0: that is in no region.
 EXPORT u64 opkit_to_shared(int, u64 address) {
   u64 offset = address % (2 * MIDDLE) - MIDDLE + SHORT_MIDDLE;
   if (!is_in(SHARED, address) || offset >= 2 * SHORT_MIDDLE) return 0;
