@@ -30,9 +30,11 @@ _UNSUPPORTED_SOURCE = {
     r"\.\s*quit\s*\(": "leaving a block's pipeline",
     r"<<<|\bcuda(LaunchDevice|DeviceSynchronize)\b": "launches from CUDA C++ (dynamic parallelism)",
     r"\b(tex|surf)[123]D|\bcuda(Texture|Surface)Object_t\b|\btexture\s*<": "textures and surfaces",
-    r"__cluster_|this_cluster|\bcluster_group\b": "thread block clusters",
+    r"__cluster|this_cluster|_cluster\s*\(|\bcluster_group\b": "thread block clusters",
     r"\b__((f|d|fmaf?_)\w*|\w+2(float|double)_)r[zud]\b": "arithmetic with directed rounding",
-    r"\b(__fns|__dp2a_\w+|__is(Global|Shared|Constant|Local)|__v[a-z]+[24]|remquof?|scalblnf?"
+    r"\b(__fns|__dp2a_\w+|__is(Global|(Cta|Cluster)?Shared|(Grid)?Constant|Local)|__v[a-z]+[24]"
+    r"|__vi(add|b)?m(in|ax)\w+|__cvta_\w*(constant|local)\w*|__nv_bswap\d+|__barrier_sync\w*"
+    r"|__hcmadd|__fmaf_ieee_rn|__brkpt|__prof_trigger|remquof?|scalblnf?|rnorm4df?"
     r"|r?normf?|[jy][01n]f?|cyl_bessel_i[01]f?|erfcxf?)\s*\(": "this built-in function",
 }
 _UNSUPPORTED_ERRORS = {

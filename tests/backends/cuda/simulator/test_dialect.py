@@ -87,3 +87,16 @@ def test_static_and_dynamic_shared_memory_fill_48_kib_together(cuda_device):
     assert y.item() == 6
     with pytest.raises(ok.InvalidValueError, match="49136 in __shared__"):
         kernel.launch(1, 1, y, 2, shared_bytes=17)
+
+
+def test_comparisons_of_pairs_and_the_constants_of_narrow_types(cuda_device):
+    source = """#include <cuda_bf16.h>
+    #include <cuda_fp16.h>
+    __global__ void k(float* y) {
+        half2 a = {CUDART_NAN_FP16, CUDART_ONE_FP16}, b = __half2_raw{0x4000, 0x4000};
+        y[0] = __hlt2_mask(a, b) >> 8, y[1] = __hgtu2_mask(a, b), y[2] = __hbltu2(a, b);
+        y[3] = CUDART_MAX_NORMAL_FP16, y[4] = CUDART_ONE_BF16, y[5] = CUDART_INF_BF16;
+    }"""
+    y = ok.empty(6, device=cuda_device)
+    ok.cuda.Kernel(source, "k").launch(1, 1, y)
+    assert y.tolist() == [0xFFFF00, 0xFFFF, 1, 65504, 1, float("inf")]

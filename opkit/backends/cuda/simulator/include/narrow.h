@@ -4,8 +4,13 @@
 //   OPKIT_NAME(a, b)    a name with the type's word in the middle: __float2 half _rn
 // Arithmetic is done in double, where it is exact or nearly so, and rounded once.
 
+#pragma clang force_cuda_host_device begin
+
 struct OPKIT_RAW {
   unsigned short x;
+};
+struct __align__(4) OPKIT_RAW2 {
+  unsigned short x, y;
 };
 
 struct __align__(2) OPKIT_H {
@@ -43,6 +48,8 @@ struct __align__(4) OPKIT_H2 {
   OPKIT_H x, y;
   OPKIT_H2() = default;
   OPKIT_INLINE constexpr OPKIT_H2(const OPKIT_H& x, const OPKIT_H& y) : x(x), y(y) {}
+  OPKIT_INLINE OPKIT_H2(const OPKIT_RAW2& raw) : x(OPKIT_RAW{raw.x}), y(OPKIT_RAW{raw.y}) {}
+  OPKIT_INLINE operator OPKIT_RAW2() const { return {OPKIT_RAW(x).x, OPKIT_RAW(y).x}; }
 };
 
 // Conversions. The last argument of opkit_narrow is the rounding: nearest, to zero, down, up.
@@ -126,6 +133,16 @@ OPKIT_INLINE OPKIT_H2 __lowhigh2highlow(OPKIT_H2 a) { return {a.y, a.x}; }
   OPKIT_OF_TWO(name##_sat, pair##_sat, fmin(fmax(a sign b, 0.0), 1.0)) \
   OPKIT_OPERATOR(OPKIT_H, sign, name)                                  \
   OPKIT_OPERATOR(OPKIT_H2, sign, pair)
+#define OPKIT_PAIRS(word)                                                     \
+  OPKIT_INLINE OPKIT_H2 __h##word##2(OPKIT_H2 a, OPKIT_H2 b) {                \
+    return {__h##word(a.x, b.x), __h##word(a.y, b.y)};                        \
+  }                                                                           \
+  OPKIT_INLINE bool __hb##word##2(OPKIT_H2 a, OPKIT_H2 b) {                   \
+    return __h##word(a.x, b.x) && __h##word(a.y, b.y);                        \
+  }                                                                           \
+  OPKIT_INLINE unsigned __h##word##2_mask(OPKIT_H2 a, OPKIT_H2 b) {           \
+    return __h##word(a.x, b.x) * 0xffffu | __h##word(a.y, b.y) * 0xffff0000u; \
+  }
 #define OPKIT_COMPARISON(word, sign)                                      \
   OPKIT_INLINE bool operator sign(const OPKIT_H& a, const OPKIT_H& b) {   \
     return float(a) sign float(b);                                        \
@@ -136,12 +153,8 @@ OPKIT_INLINE OPKIT_H2 __lowhigh2highlow(OPKIT_H2 a) { return {a.y, a.x}; }
   OPKIT_INLINE bool __h##word(OPKIT_H a, OPKIT_H b) {                     \
     return !__hisnan(a) && !__hisnan(b) && a sign b;                      \
   }                                                                       \
-  OPKIT_INLINE OPKIT_H2 __h##word##2(OPKIT_H2 a, OPKIT_H2 b) {            \
-    return {__h##word(a.x, b.x), __h##word(a.y, b.y)};                    \
-  }                                                                       \
-  OPKIT_INLINE bool __hb##word##2(OPKIT_H2 a, OPKIT_H2 b) {               \
-    return __h##word(a.x, b.x) && __h##word(a.y, b.y);                    \
-  }                                                                       \
+  OPKIT_PAIRS(word)                                                       \
+  OPKIT_PAIRS(word##u)                                                    \
   OPKIT_INLINE bool operator sign(const OPKIT_H2& a, const OPKIT_H2& b) { \
     return a.x sign b.x && a.y sign b.y;                                  \
   }
@@ -184,6 +197,7 @@ OPKIT_FUNCTION(rsqrt)
 OPKIT_FUNCTION(sin)
 OPKIT_FUNCTION(cos)
 OPKIT_FUNCTION(tanh)
+OPKIT_OF_ONE(htanh_approx, h2tanh_approx, tanh(a))
 OPKIT_FUNCTION(floor)
 OPKIT_FUNCTION(ceil)
 OPKIT_FUNCTION(trunc)
@@ -211,9 +225,12 @@ OPKIT_INLINE OPKIT_H2 opkit_observed(OPKIT_H2 old) { return old; }
 OPKIT_ATOMIC_AS(atomicAdd, OPKIT_H, 0, 1, old + value)
 OPKIT_ATOMIC_AS(atomicAdd, OPKIT_H2, 0, 1, old + value)
 
+#pragma clang force_cuda_host_device end
+
 #undef OPKIT_H
 #undef OPKIT_H2
 #undef OPKIT_RAW
+#undef OPKIT_RAW2
 #undef OPKIT_FRACTION
 #undef OPKIT_NAME
 #undef OPKIT_DOUBLED
