@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from opkit import __version__
-from opkit.cli import doctor, lab, shapes
+from opkit.cli import cuda, doctor, lab, shapes
 from opkit.core.errors import OpkitError
 
-_COMMANDS = {"lab": lab, "shapes": shapes, "doctor": doctor}
+_COMMANDS = {"lab": lab, "shapes": shapes, "cuda": cuda, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -57,6 +57,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _parse(words: list[str]) -> argparse.Namespace:
-    # argparse would take the first word after `--` for DIR.
-    end = words.index("--") if words[:1] == ["lab"] and "--" in words else len(words)
-    return build_parser().parse_args(words[:end], argparse.Namespace(jupyter=words[end + 1 :]))
+    # argparse would take the first word after `--` for DIR or a FILE.
+    end = words.index("--") if words[:1] in (["lab"], ["cuda"]) and "--" in words else len(words)
+    return build_parser().parse_args(words[:end], argparse.Namespace(passed_on=words[end + 1 :]))

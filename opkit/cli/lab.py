@@ -90,7 +90,7 @@ def run(options: argparse.Namespace) -> int:
 
 def _is_passed_on(name: str, options: argparse.Namespace) -> bool:
     """Whether the words after `--` give Jupyter this setting."""
-    return any(re.match(rf"--(\w+\.)?{name}(=|$)", word) for word in options.jupyter)
+    return any(re.match(rf"--(\w+\.)?{name}(=|$)", word) for word in options.passed_on)
 
 
 def _jupyter_options(options: argparse.Namespace) -> list[str]:
@@ -104,7 +104,7 @@ def _jupyter_options(options: argparse.Namespace) -> list[str]:
         words.append(f"--ip={options.ip}")
     if options.no_browser:
         words.append("--no-browser")
-    return words + list(options.jupyter)
+    return words + list(options.passed_on)
 
 
 def _open_lab(folder: Path, jupyter_options: list[str]) -> int:

@@ -52,6 +52,16 @@ def private_folder() -> Path:
     return Path(path)
 
 
+def writable(name: str) -> Path:
+    """A folder of this name in the cache, or in the temporary one if the cache is read-only."""
+    with contextlib.suppress(OSError):
+        (path := folder() / name).mkdir(parents=True, exist_ok=True)
+        if os.access(path, os.W_OK):
+            return path
+    (path := private_folder() / name).mkdir(exist_ok=True)
+    return path
+
+
 def _remove(path: str, owner: int) -> None:
     if os.getpid() != owner:  # a forked child inherits the hook, but not the folder
         return

@@ -27,14 +27,17 @@ class Target(NamedTuple):
         triple = f"{self.processor}-{_TRIPLES.get(self.system, self.system)}"
         return f"--target={triple}", "-fPIC", "-fno-stack-protector", *arm
 
-    def header_options(self, zig: str) -> list[str]:
-        """zig ships every system's C headers, which most laptops do not have."""
+    def header_options(self, zig: str, installed: bool = True) -> list[str]:
+        """zig ships every system's C headers, which most laptops do not have.
+
+        With `installed`, Linux's own come first, for the libraries that are installed there.
+        """
         library = Path(zig).parent / "lib"
         family = self.processor.removesuffix("_64")
         glibc = f"{family}-linux-gnu", "generic-glibc", f"{family}-linux-any", "any-linux-any"
         names = {"darwin": ("any-darwin-any",), "win32": ("any-windows-any",)}
         folders = [library / "libc/include" / name for name in names.get(self.system, glibc)]
-        if self == HOST and self.system == "linux":  # for the libraries that are installed there
+        if installed and self == HOST and self.system == "linux":
             own = "/usr/local/include", f"/usr/include/{self.processor}-linux-gnu", "/usr/include"
             folders[:0] = map(Path, own)
         version = {"linux": ["-D__GLIBC_MINOR__=28"], "win32": ["-D_UCRT"]}.get(self.system, [])

@@ -117,24 +117,32 @@ def _windows_support(zig: str, target: Target) -> bytes:
 
 
 def run(
-    name: str, command: Sequence[str], files: Mapping[str, bytes], unset: Sequence[str] = ()
+    name: str,
+    command: Sequence[str],
+    files: Mapping[str, bytes],
+    unset: Sequence[str] = (),
+    zig_cache: Path | None = None,
 ) -> tuple[int, Built]:
-    """Run a step of a build among `files`, without the environment's variables in `unset`."""
+    """Run a step of a build among `files`, without the environment's variables in `unset`.
+
+    A step for which zig builds libraries of its own keeps them in `zig_cache`, and may take long.
+    """
     env = {key: value for key, value in os.environ.items() if key not in unset}
     try:
         with _scratch_folder() as folder:
             for file, data in files.items():
+                Path(folder, file).parent.mkdir(parents=True, exist_ok=True)
                 Path(folder, file).write_bytes(data)
             # zig would otherwise need a writable home for caches of its own.
-            env |= {"ZIG_GLOBAL_CACHE_DIR": folder, "ZIG_LOCAL_CACHE_DIR": folder}
-            status, log = _wait_for(command, folder, env)
+            env |= {"ZIG_GLOBAL_CACHE_DIR": str(zig_cache or folder), "ZIG_LOCAL_CACHE_DIR": folder}
+            status, log = _wait_for(command, folder, env, _TIMEOUT_SECONDS * (6 if zig_cache else 1))
             output = b"" if status else Path(folder, OUTPUT).read_bytes()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompileError(f"{name} did not run: {error}") from None
     return status, Built(output, log.decode(errors="replace").replace("\r\n", "\n"))
 
 
-def _wait_for(command: Sequence[str], folder: str, env: dict[str, str]) -> tuple[int, bytes]:
+def _wait_for(command: Sequence[str], folder: str, env: dict[str, str], seconds: int) -> tuple[int, bytes]:
     """Its status and its log."""
     nothing = subprocess.DEVNULL
     with (
@@ -144,12 +152,12 @@ def _wait_for(command: Sequence[str], folder: str, env: dict[str, str]) -> tuple
         progress.slow("compiling a kernel, once") as advance,
     ):
         try:
-            for _ in range(_TIMEOUT_SECONDS):
+            for _ in range(seconds):
                 with contextlib.suppress(subprocess.TimeoutExpired):
                     log = process.communicate(timeout=1)[1]
                     return process.returncode, log
                 advance(0)
-            raise subprocess.TimeoutExpired(command[0], _TIMEOUT_SECONDS)
+            raise subprocess.TimeoutExpired(command[0], seconds)
         finally:
             process.kill()
             process.wait()  # on Windows, its folder cannot be deleted until it has gone

@@ -95,6 +95,11 @@ def file_text(source: str, file: str) -> str:
         return ""
 
 
+def shown(file: str) -> str:
+    """A file's name for a message: from the working directory, if it is in there."""
+    return os.path.normpath(file).removeprefix(f"{Path.cwd()}{os.sep}")
+
+
 def compile_error(source: str, name: str, log: str) -> CompileError:
     """The first error in a compiler's log, at the user's line."""
     found = [match for line in log.splitlines() if (match := _DIAGNOSTIC.match(line))]

@@ -18,36 +18,27 @@ from opkit.backends.cuda.simulator.translate import Facts, Static, translate
 from opkit.core.errors import DeviceError, ErrorCode
 
 HERE = Path(__file__).parent
-# Clang's own CUDA front end, so the language is CUDA's and not an imitation made of macros.
-_FRONT_END = (
-    *("clang", "-x", "cuda", "--cuda-device-only", "-std=c++17"),
-    *(
-        "-nocudainc",
-        "-nocudalib",
-        "--cuda-path=none",
-        "--cuda-feature=+ptx87",
-        "-nostdinc",
-    ),
+# How device code is compiled, so that it can be instrumented.
+DEVICE_CODE = (
     *("-O0", "-gline-tables-only", "-fno-discard-value-names"),  # every access, with line and name
     "-fdebug-compilation-dir=.",  # so that a header keeps its whole path
-    *("-fwrapv", "-ffp-contract=off", "-fno-exceptions", "-fno-rtti"),
+    *("-fwrapv", "-ffp-contract=off", "-fno-strict-float-cast-overflow"),
     "-ftrivial-auto-var-init=zero",  # it marks the declaration of each variable that has no value
-    "-fno-strict-float-cast-overflow",
-    *("-fsigned-char", "-fdeclspec", *diagnostics.STRICT_FLAGS),
-    *(
-        "-I",
-        str(HERE / "include"),
-        "-include",
-        str(HERE / "include/cuda.h"),
-        "-fno-caret-diagnostics",
-    ),
+)
+# Clang's own CUDA front end, so the language is CUDA's and not an imitation made of macros.
+_FRONT_END = (
+    *("clang", "-x", "cuda", "--cuda-device-only", "-std=c++17", *DEVICE_CODE),
+    *("-nocudainc", "-nocudalib", "--cuda-path=none", "--cuda-feature=+ptx87", "-nostdinc"),
+    *("-fno-exceptions", "-fno-rtti", "-fsigned-char", "-fdeclspec", *diagnostics.STRICT_FLAGS),
+    *("-I", str(HERE / "include"), "-include", str(HERE / "include/cuda.h")),
+    "-fno-caret-diagnostics",
 )
 _BACK_END = ("-g0", "-w", "-fno-exceptions", "-fno-rtti")
 _ENTRY = """extern "C" { __device__ void* opkit_entry = (void*)&OPKIT_KERNEL; }
 #pragma clang attribute pop
 """
 _KEEP_QUALIFIERS = "#undef __host__\n#undef __device__\n"
-_SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")  # NVRTC does not look there
+SEARCH_PATHS = ("CPATH", "C_INCLUDE_PATH", "CPLUS_INCLUDE_PATH")  # NVRTC does not look there
 
 
 class Library:
@@ -70,31 +61,39 @@ class Library:
 
 def runtime() -> Library:
     """The scheduler and the checks."""
-    return _cached(lambda: ["runtime"], lambda: (build_runtime(), None))[0]
+    return cached(lambda: ["runtime"], lambda: (build_runtime(), None))[0]
 
 
 def build_runtime(target: Target = HOST) -> bytes:
-    compiler = toolchain.zig_clang(_zig(), _BACK_END, target)
+    compiler = toolchain.zig_clang(zig(), _BACK_END, target)
     flags = "-std=c++17", f"-I{HERE / 'runtime'}"
     return compiler.with_flags(*flags).compile('#include "runtime.cpp"').output
 
 
 def build_kernel(code: str, target: Target = HOST) -> bytes:
     """A library of what `host_ir` gave."""
-    compiler = toolchain.zig_clang(_zig(), (*_BACK_END, "-O1"), target)
+    compiler = toolchain.zig_clang(zig(), (*_BACK_END, "-O1"), target)
     return compiler.compile(code, "kernel.ll").output
 
 
 def kernel(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[Library, Facts]:
     """One kernel of the source, instrumented."""
+    return instrumented(
+        lambda: [source, name, repr(card), sources.header_fingerprint(source)],
+        lambda: host_ir(source, name, card),
+    )
+
+
+def instrumented(
+    key: Callable[[], list[str]], translated: Callable[[], tuple[str, Facts]]
+) -> tuple[Library, Facts]:
+    """A library of what `translated` gives, unless the cache has one under `key`."""
 
     def build() -> tuple[bytes, Any]:
-        code, facts = host_ir(source, name, card)
+        code, facts = translated()
         return build_kernel(code), (facts.signature.hex(), *facts[1:])
 
-    library, fields = _cached(
-        lambda: [source, name, repr(card), sources.header_fingerprint(source)], build
-    )
+    library, fields = cached(key, build)
     facts = Facts(*fields)
     return library, facts._replace(
         signature=bytes.fromhex(fields[0]),
@@ -116,8 +115,8 @@ def host_ir(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[str, Fac
     def clang(card: Card, *options: str, prefix: str = "") -> tuple[int, toolchain.Built]:
         files = {"input.cu": (prefix + text).encode(errors="replace")}
         options += f"--cuda-gpu-arch=sm_{card.architecture}", *target, *search
-        command = [_zig(), *_FRONT_END, *options, "input.cu", "-o", toolchain.OUTPUT]
-        return toolchain.run("zig's Clang", command, files, _SEARCH_PATHS)
+        command = [zig(), *_FRONT_END, *options, "input.cu", "-o", toolchain.OUTPUT]
+        return toolchain.run("zig's Clang", command, files, SEARCH_PATHS)
 
     def front_end(*options: str, prefix: str = "") -> str:
         def log_for(other: Card) -> str:
@@ -134,9 +133,10 @@ def host_ir(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[str, Fac
 
 
 @functools.cache
-def _zig() -> str:
-    if zig := toolchain.find_zig():
-        return zig
+def zig() -> str:
+    """The program inside the ziglang package."""
+    if found := toolchain.find_zig():
+        return found
     raise DeviceError(
         "'sim' compiles kernels with the ziglang package, which is not installed.\n"
         "Run: pip install ziglang",
@@ -146,19 +146,28 @@ def _zig() -> str:
 
 @functools.cache
 def _version() -> str:
-    """Changes with the compiler, the machine, or any file that shapes what is built."""
-    files = [*HERE.glob("*.py"), *HERE.glob("*/*.h"), *HERE.glob("*/*.cpp")]
+    """Changes with any file of opkit's that shapes what is built."""
+    files = [*HERE.glob("*.py"), *filter(Path.is_file, HERE.glob("include/**/*"))]
+    files += [*HERE.glob("runtime/*.h"), *HERE.glob("runtime/*.cpp")]
     files += [*HERE.parent.glob("*.cuh"), HERE.parent / "sources.py", Path(llvm_ir.__file__)]
-    contents = b"".join(file.read_bytes() for file in sorted(files))
-    return f"{toolchain.zig_clang(_zig()).identity} {cache.digest(contents)}"
+    return cache.digest(b"".join(file.read_bytes() for file in sorted(files)))
 
 
-def _cached(
-    key: Callable[[], list[str]], build: Callable[[], tuple[bytes, Any]]
+@functools.cache
+def _identity() -> str:
+    """Changes with the compiler or the machine."""
+    return toolchain.zig_clang(zig()).identity
+
+
+def cached(
+    key: Callable[[], list[str]], build: Callable[[], tuple[bytes, Any]], is_opkits: bool = True
 ) -> tuple[Library, Any]:
-    """An entry is a digest, a line of JSON and the binary: loading a damaged one could crash."""
-    parts = key()
-    file = cache.folder() / "sim" / cache.digest(json.dumps([_version(), *parts]).encode())
+    """What `build` gives. Unless it `is_opkits`, it outlasts a change to opkit's own files.
+
+    An entry is a digest, a line of JSON and the binary: loading a damaged one could crash.
+    """
+    parts, versions = key(), [_identity(), _version() * is_opkits]
+    file = cache.folder() / "sim" / cache.digest(json.dumps([*versions, *parts]).encode())
     digest = entry = b""
     with contextlib.suppress(OSError):
         digest, _, entry = file.read_bytes().partition(b"\n")

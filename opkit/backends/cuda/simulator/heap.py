@@ -88,17 +88,17 @@ class Buffer:
                 ErrorCode.InvalidState,
             )
 
-    def _pieces(self, count: int) -> list[tuple[slice, Array, Array]]:
+    def _pieces(self, offset: int, count: int) -> list[tuple[slice, Array, Array]]:
         self.check_owner()
-        data = self.heap.bytes[self.start :][:count]
-        written = self.heap.bytes[self.start + self.room :][:count].view(bool)
+        data = self.heap.bytes[self.start + offset :][:count]
+        written = self.heap.bytes[self.start + self.room + offset :][:count].view(bool)
         parts = [slice(at, at + _CHUNK) for at in range(0, count, _CHUNK)]
         return [(part, data[part], written[part]) for part in parts]
 
-    def read(self) -> Array:
+    def read(self, offset: int = 0, count: int | None = None) -> Array:
         """A copy, with UNWRITTEN in the holes."""
-        copy = np.empty(self.nbytes, np.uint8)
-        for part, data, written in self._pieces(self.nbytes):
+        copy = np.empty(self.nbytes if count is None else count, np.uint8)
+        for part, data, written in self._pieces(offset, len(copy)):
             if written.all():
                 copy[part] = data
                 continue
@@ -107,11 +107,11 @@ class Buffer:
             np.copyto(copy[part], data, where=written)
         return copy
 
-    def write(self, values: Array) -> None:
-        """Set the first bytes. What `read` gave for a hole is a hole again, so copies keep them."""
-        if len(values) > self.nbytes:
+    def write(self, values: Array, offset: int = 0) -> None:
+        """Set some bytes. What `read` gave for a hole is a hole again, so copies keep them."""
+        if offset + len(values) > self.nbytes:
             raise DeviceError(f"cannot copy {len(values)} bytes into a buffer of {self.nbytes}.")
-        for part, data, written in self._pieces(len(values)):
+        for part, data, written in self._pieces(offset, len(values)):
             data[:] = values[part]
             words = len(data) // 4 * 4
             holes = data[:words].view(np.uint32) == _UNWRITTEN_WORD
@@ -122,6 +122,13 @@ class Buffer:
                 written[:words], written[words:] = ~holes.repeat(4), True
             else:
                 written[:] = True
+
+    def copy(self, offset: int, source: "Buffer", start: int, count: int) -> None:
+        """Take bytes from a buffer of the same heap. What is unwritten there is unwritten here."""
+        memory = self.heap.bytes
+        for mine, theirs in ((0, 0), (self.room, source.room)):
+            taken = memory[source.start + theirs + start :][:count]
+            memory[self.start + mine + offset :][:count] = taken
 
 
 def _holding(data: Array) -> object:

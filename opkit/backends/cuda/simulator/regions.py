@@ -1,9 +1,12 @@
 """What a launch may touch: a region for each variable and each tensor argument."""
 
+import dataclasses
 import math
 import struct
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from opkit.backends.cuda import sources
 from opkit.backends.cuda.devices import Launch, Pointer
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.heap import Buffer
@@ -12,6 +15,41 @@ from opkit.backends.cuda.simulator.translate import Facts, Static, address
 SPACES = ("global", "shared", "constant")  # Space in runtime/interface.h
 _MOST_AXES = 8
 _REGION = struct.Struct(f"{6 + 2 * _MOST_AXES}q")
+
+
+@dataclasses.dataclass(eq=False)
+class Allocation:
+    """Memory of a whole program's. It is the same region in every launch."""
+
+    name: str
+    maker: str  # such as "cudaMalloc", or "__device__" for a variable
+    made: str  # where, as "file:line"
+    size: int
+    host: int = 0  # its address there, if it is pinned or managed
+    array: Array | None = None  # if it is a variable
+    number: int = 0  # of its region
+    buffer: Buffer | None = None
+    freed: str = ""  # where
+
+    @property
+    def is_variable(self) -> bool:
+        return self.array is not None
+
+    def __str__(self) -> str:
+        if self.is_variable:
+            return f"{self.name}, a {self.maker} variable of {self.size:,} bytes"
+        made = f"the {self.size:,} bytes from {self.maker} at {sources.shown(self.made)}"
+        freed = f", freed at {sources.shown(self.freed)}" * bool(self.freed)
+        return f"{self.name}, {made}{freed}"
+
+
+class ProgramLaunch(Launch):
+    """A whole program's, whose kernel may reach any allocation. Its arguments are all bytes."""
+
+    allocations: Mapping[int, Allocation]
+    views: Mapping[int, tuple[Array, int]]  # what a parameter makes of one, and from which offset
+    only_read: Collection[int]
+    host_pointers: list[str]  # the parameters that were given memory which no kernel can reach
 
 
 class Region(NamedTuple):
@@ -25,6 +63,7 @@ class Region(NamedTuple):
     low: int
     high: int
     gaps: tuple[tuple[int, int], ...] = ()  # strides and lengths, if it skips part of its span
+    allocation: Allocation | None = None
 
     @property
     def length(self) -> int:
@@ -59,6 +98,21 @@ class Layout:
             else each.tobytes()
             for each in launch.arguments
         ]
+        if isinstance(launch, ProgramLaunch):
+            self.regions += [_NONE] * (max(launch.allocations, default=0) + 1 - len(self.regions))
+            for number, allocation in launch.allocations.items():
+                self.regions[number] = self._of_allocation(allocation, launch)
+
+    def _of_allocation(self, allocation: Allocation, launch: ProgramLaunch) -> Region:
+        array, first = allocation.array or Array(allocation.name, [], 1), 0
+        array, first = launch.views.get(allocation.number, (array, first))
+        space = "constant" if allocation.maker == "__constant__" else "global"
+        store = size = 0
+        if allocation.buffer:
+            store, size = self._first_store + len(self.buffers), allocation.size
+            is_const = space == "constant" or allocation.number in launch.only_read
+            self.buffers[allocation.buffer] = not is_const
+        return Region(array, space, store, 0, first, 0, size, allocation=allocation)
 
     def _add(self, pointer: Pointer) -> int:
         buffer, descriptor, first = pointer.buffer, pointer.descriptor, pointer.offset

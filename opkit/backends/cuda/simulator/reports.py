@@ -9,7 +9,7 @@ import numpy as np
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.devices import Launch
 from opkit.backends.cuda.simulator.fault_texts import TEXTS
-from opkit.backends.cuda.simulator.regions import Layout, Region
+from opkit.backends.cuda.simulator.regions import Layout, ProgramLaunch, Region
 from opkit.backends.cuda.simulator.translate import Facts
 from opkit.backends.faults import KernelFault, Thread, index_text, quote, unravel
 
@@ -17,6 +17,27 @@ ACCESSES = ("read", "write", "atomic")  # Access in runtime/interface.h
 _DOES = ("reads", "writes", "atomically updates", "reads", "atomically updates")
 _BLOCK_ATOMIC = 4
 _OF_LOCALS = ("local", "local misaligned", "unwritten")
+_COPY_IT = "Allocate it with cudaMalloc and copy it there, or allocate it with cudaMallocManaged."
+# What a whole program is told, where that differs.
+_IN_PROGRAMS = {
+    "null": ("out-of-bounds", "{who} {does} through a null pointer.", "Check what cudaMalloc gave."),
+    "wild": (
+        "out-of-bounds",
+        "{who} {does} an address that is in no allocation: a host pointer, or a stray one.",
+        f"A kernel cannot reach the host's memory, even by way of a struct. {_COPY_IT}",
+    ),
+    "host pointer": (
+        "out-of-bounds",
+        "{who} {does} the host's memory: the launch gives a host pointer for {host_pointers}.",
+        _COPY_IT,
+    ),
+    "freed": (
+        "use after free",
+        "{who} {does} {element}, which has been freed.",
+        "Free it after the last launch that uses it.",
+    ),
+    "timeout": (*TEXTS["timeout"][:2], TEXTS["timeout"][2].replace("timeout=", "--timeout")),
+}
 
 
 class Party(NamedTuple):
@@ -53,7 +74,7 @@ class Report:
 
     def fault(self) -> KernelFault:
         """The error to raise."""
-        kind, story, remedy = TEXTS[self.reason]
+        kind, story, remedy = self._texts()
         parties = [self.party, self.other] if "{other}" in story else [self.party]
         sites = [self.party.site]
         sites += [self.detail] if "{detail_line}" in story else []
@@ -63,15 +84,43 @@ class Report:
         message = [
             f"{kind}{f' at line {self._where(sites[0])}' * bool(lines)}: {story.format_map(words)}",
             *(quote(sources.file_text(self.source, f), n) for f, n in sorted(places)),
+            *self._history(),
             remedy.format_map(words),
         ]
+        message[0] = message[0].replace("line \0", "")
         grid, block = self.launch.grid, self.launch.block
         threads = tuple(Thread(unravel(p.block, grid), unravel(p.thread, block)) for p in parties)
         place = (self.region.array.name, self.index) if "{element}" in story else (None, None)
         return KernelFault("\n".join(message).strip(), kind, lines, threads, *place)
 
+    def _texts(self) -> tuple[str, str, str]:
+        reason, allocation = self.reason, self.region.allocation
+        if not isinstance(self.launch, ProgramLaunch):
+            return TEXTS[reason]
+        if reason == "wild" and self.launch.host_pointers:
+            reason = "host pointer"
+        if reason == "out-of-bounds" and allocation and allocation.freed:
+            reason = "freed"
+        return _IN_PROGRAMS.get(reason) or TEXTS[reason]
+
+    def _history(self) -> list[str]:
+        """Which allocation it is, if the kernel's name for it does not say."""
+        allocation, name = self.region.allocation, self.region.array.name
+        if allocation is None or (allocation.is_variable and name == allocation.name):
+            return []
+        if name == allocation.name:
+            return [f"{name} is {str(allocation).removeprefix(f'{name}, ')}."]
+        return [f"{name} points into {allocation}."]
+
+    @property
+    def _is_untyped(self) -> bool:
+        """Whether it is an allocation with elements of no known size."""
+        array, allocation = self.region.array, self.region.allocation
+        return bool(allocation and not (allocation.is_variable or array.shape or self.region.first))
+
     def _words(self) -> dict[str, object]:
         is_shared = self.region.space == "shared"
+        maker = self.region.allocation.maker if self.region.allocation else "ok.empty"
         return {
             "who": self._name(self.party),
             "other": self._name(self.other),
@@ -79,7 +128,10 @@ class Report:
             "other_does": _DOES[self.other.access],
             "other_line": self._where(self.other.site),
             "other_lane": self.other.thread % 32,
-            "element": element_text(self.region, self.index),
+            "element": f"byte {self.offset} of {self.region.array.name}"
+            if self._is_untyped
+            else element_text(self.region, self.index),
+            "host_pointers": " and ".join(getattr(self.launch, "host_pointers", ())),
             "extent": self._extent(),
             "size": self.size,
             "detail": self.detail,
@@ -90,7 +142,7 @@ class Report:
             "ordering": self._ordering(),
             "unwritten": "Shared memory starts with no value in each block: write it first."
             if is_shared
-            else "ok.empty leaves memory unwritten: fill it first, or start from zeros.",
+            else f"{maker} leaves memory unwritten: fill it first, or start from zeros.",
         }
 
     def _place(self, site: int) -> tuple[str, int]:
@@ -98,6 +150,8 @@ class Report:
 
     def _where(self, site: int) -> str:
         file, line = self._place(site)
+        if isinstance(self.launch, ProgramLaunch):  # the mark takes away the word "line" before it
+            return f"\0{sources.shown(file)}:{line}"
         return str(line) if file == sources.FILE else f"{line} of {Path(file).name}"
 
     def _name(self, party: Party) -> str:
@@ -107,7 +161,12 @@ class Report:
     def _extent(self) -> str:
         region, array = self.region, self.region.array
         if region.space == "shared" and region.origin == self.facts.dynamic_origin:
-            return f"shared_bytes={self.launch.shared_bytes} gives it {region.length} elements"
+            size = self.launch.shared_bytes
+            if isinstance(self.launch, ProgramLaunch):
+                return f"the launch's {size} bytes of shared memory give it {region.length} elements"
+            return f"shared_bytes={size} gives it {region.length} elements"
+        if self._is_untyped:
+            return f"{array.name} has {region.high} bytes"
         if len(array.shape) > 1:
             return f"{array.name} has {region.length} elements, of shape {tuple(array.shape)}"
         if array.shape or region.length == 1:

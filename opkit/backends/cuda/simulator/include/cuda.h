@@ -1,6 +1,5 @@
 // What NVRTC knows without any #include. Clang supplies the language; this is the library.
 #define __CUDACC__ 1
-#define __CUDACC_RTC__ 1
 #define __CUDACC_VER_MAJOR__ 12
 #define __CUDACC_VER_MINOR__ 0
 #define __global__ __attribute__((global))
@@ -8,7 +7,7 @@
 #define __host__ __attribute__((host))
 #define __shared__ __attribute__((shared))
 #define __constant__ __attribute__((constant, section("opkit.constant")))
-#define __managed__ __attribute__((device))
+#define __managed__ __attribute__((device, section("opkit.managed")))
 #define __grid_constant__
 #define __forceinline__ __inline__ __attribute__((always_inline))
 #define __align__(bytes) __attribute__((aligned(bytes)))
@@ -19,15 +18,21 @@
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
 #define NAN __builtin_bit_cast(float, 0x7fffffff)
 
+#ifdef OPKIT_WHOLE_PROGRAM
+// The host has an `exp` and a `memcpy` of its own, which only a __device__ function may overload.
+#pragma clang attribute push(__attribute__((device)), apply_to = function)
+#else
+#define __CUDACC_RTC__ 1
 // A function with no __device__ is taken as one that has it.
 #pragma clang force_cuda_host_device begin
+typedef long clock_t;
+#endif
 
 // Inlined and without lines of its own, so that a fault inside it is at the line of its caller.
 #define OPKIT_INLINE inline __attribute__((always_inline, nodebug))
 
 typedef __SIZE_TYPE__ size_t;
 typedef __PTRDIFF_TYPE__ ptrdiff_t;
-typedef long clock_t;
 
 // The runtime's hooks. instrument.py adds a first argument to each call: its site.
 extern "C" {
@@ -68,7 +73,9 @@ template <class T> OPKIT_INLINE T from_bits(unsigned long long bits) {
 }
 }  // namespace opkit_detail
 
+#pragma clang force_cuda_host_device begin
 #include "vectors.h"
+#pragma clang force_cuda_host_device end
 
 extern const __device__ uint3 threadIdx, blockIdx;
 extern const __device__ dim3 blockDim, gridDim;
@@ -128,5 +135,9 @@ OPKIT_STORE(__stwt)
 #include "maths.h"
 #include "warps.h"
 
+#ifdef OPKIT_WHOLE_PROGRAM
+#pragma clang attribute pop
+#else
 // A variable outside any function is taken as __device__ too. compiler.py ends this.
 #pragma clang attribute push(__attribute__((device)), apply_to = variable(is_global))
+#endif

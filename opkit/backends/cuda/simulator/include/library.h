@@ -1,5 +1,6 @@
 // The little of the C++ library that NVRTC has built in.
 
+#ifndef OPKIT_WHOLE_PROGRAM  // which has all of it
 namespace std {
 template <class T> class initializer_list {
   const T* first = nullptr;
@@ -20,6 +21,7 @@ template <class T> OPKIT_INLINE constexpr T&& forward(__remove_reference_t(T)&& 
   return static_cast<T&&>(value);
 }
 }  // namespace std
+#endif
 
 OPKIT_INLINE void* operator new(size_t, void* place) noexcept { return place; }
 OPKIT_INLINE void* operator new[](size_t, void* place) noexcept { return place; }

@@ -1,4 +1,5 @@
 // float4 and its kin, with CUDA's alignments: those decide how wide a load is, and when it faults.
+#pragma once
 
 #define OPKIT_VECTORS(T, name)                                                    \
   struct name##1 { T x; };                                                        \

@@ -1,0 +1,233 @@
+// Linked into every program: its end of the conversation with process.py.
+//
+// The program sends a call and then obeys commands, such as "send me these bytes", until the last
+// one gives it the result. Only the C library is used, since not every program needs C++'s.
+#include <errno.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+#ifdef _WIN32
+#include <io.h>
+#else
+#include <fcntl.h>
+#endif
+
+#include "include/cuda_runtime.h"
+
+using Word = unsigned long long;
+enum Command : Word { RETURN, READ, WRITE, PRINT, ALLOCATE, RELEASE, MEASURE };  // as in process.py
+
+// host_checks.py has the program keep these up to date, and look at them.
+extern "C" {
+thread_local const char* opkit_site = "";  // "file:line" of what the program is doing
+Word opkit_freed_low, opkit_freed_span;    // the addresses among which `freed` lies
+}
+
+namespace {
+
+int commands = -1, calls = -1;  // the two pipes
+
+void send(const void* data, Word size) {
+  for (const char* at = (const char*)data; size;) {
+    long done = write(calls, at, size);
+    if (done > 0) at += done, size -= done;
+    else if (errno != EINTR) _Exit(1);
+  }
+}
+
+void receive(void* data, Word size) {
+  for (char* at = (char*)data; size;) {
+    long done = read(commands, at, size);
+    if (done > 0) at += done, size -= done;
+    else if (done == 0 || errno != EINTR) _Exit(1);
+  }
+}
+
+// A message is text and then data. Without text it is an answer to a command.
+void send_message(const char* name, const void* data, Word size) {
+  const char* site = *name ? opkit_site : "";
+  Word sizes[] = {strlen(name), strlen(site), size};
+  send(sizes, sizeof sizes);
+  send(name, sizes[0]);
+  send(site, sizes[1]);
+  send(data, size);
+}
+
+struct Lock {
+  static inline bool is_held;
+  static inline thread_local int depth;  // a crash may interrupt a call
+  Lock() {
+    while (!depth && __atomic_test_and_set(&is_held, __ATOMIC_ACQUIRE)) usleep(100);
+    depth++;
+  }
+  ~Lock() {
+    if (!--depth) __atomic_clear(&is_held, __ATOMIC_RELEASE);
+  }
+};
+
+// Pinned and managed memory. What is freed is kept for a while, so that its use can be noticed.
+struct Block {
+  Word start, size;
+};
+Block freed[16];
+constexpr Word ALIGNMENT = 4096, MOST_KEPT = 1 << 28;
+
+Word allocate(Word size) {
+  void* whole = calloc(size + 3 * ALIGNMENT, 1);
+  if (!whole) return 0;
+  void** start = (void**)((Word(whole) + 2 * ALIGNMENT) / ALIGNMENT * ALIGNMENT);
+  start[-1] = whole;
+  return Word(start);
+}
+
+void release(Block block) {
+  Word kept = 0, low = ~0ull, high = 0;
+  for (Block& each : freed) {  // each moves one place on, and the oldest drop out
+    Block older = each;
+    each = block;
+    block = older;
+    if (each.start && kept && kept + each.size > MOST_KEPT)
+      free(((void**)each.start)[-1]), each = {};
+    kept += each.size;
+    if (each.start && each.start < low) low = each.start;
+    if (each.start + each.size > high) high = each.start + each.size;
+  }
+  if (block.start) free(((void**)block.start)[-1]);
+  opkit_freed_low = low, opkit_freed_span = high - low;
+}
+
+// The sizes of recent blocks from malloc and new. One may push another out of its place.
+Block recent[1 << 12];
+Block& place_of(Word start) { return recent[start * 0x9e3779b97f4a7c15ull >> 52]; }
+
+// By way of a buffer, so that a bad address is a crash of the program, with its line.
+void transfer(Command command, char* at, Word size) {
+  static char buffer[1 << 16];
+  for (Word part; size; size -= part, at += part) {
+    part = size < sizeof buffer ? size : sizeof buffer;
+    if (command == READ) memcpy(buffer, at, part), send_message("", buffer, part);
+    else receive(buffer, part);
+    if (command == WRITE) memcpy(at, buffer, part);
+    if (command == PRINT) fwrite(buffer, 1, part, stdout), fflush(stdout);
+  }
+}
+
+void on_crash(int number) {
+  signal(number, SIG_DFL);
+  Lock lock;
+  Word word = number;
+  send_message("crash", &word, sizeof word);
+  fflush(stdout);
+  _Exit(128 + number);
+}
+
+void on_exit_of_program() { opkit_detail::call("exit"); }
+
+int open_pipe(const char* variable) {
+  const char* number = getenv(variable);
+  if (!number) fputs("This program runs only under `opkit cuda`.\n", stderr), _Exit(1);
+#ifdef _WIN32
+  return _open_osfhandle(atoll(number), 0);
+#else
+  fcntl(atoi(number), F_SETFD, FD_CLOEXEC);
+  return atoi(number);
+#endif
+}
+
+// Before any constructor of the program's, so that its destructors have run before "exit".
+__attribute__((constructor(101))) void connect() {
+  if (calls >= 0) return;
+  commands = open_pipe("OPKIT_COMMANDS"), calls = open_pipe("OPKIT_CALLS");
+  int signals[] = {SIGSEGV, SIGFPE, SIGILL, SIGABRT,
+#ifndef _WIN32
+                   SIGBUS, SIGTRAP
+#endif
+  };
+  for (int number : signals) signal(number, on_crash);
+  atexit(on_exit_of_program);
+}
+
+struct Configuration {
+  dim3 grid, block;
+  size_t shared_bytes;
+  cudaStream_t stream;
+};
+thread_local Configuration configurations[16];  // a launch's arguments may launch too
+thread_local int configuration_count;
+
+}  // namespace
+
+extern "C" {
+
+int opkit_call(const char* name, const Word* arguments, int count) {
+  Lock lock;
+  connect();
+  fflush(stdout);  // so that what opkit says comes in its place
+  send_message(name, arguments, count * sizeof(Word));
+  for (;;) {
+    struct { Command command; Word address, size; } next;
+    receive(&next, sizeof next);
+    Word answer;
+    switch (next.command) {
+      case RETURN: return next.size;
+      case RELEASE:
+        release({next.address, next.size});
+        send_message("", freed, sizeof freed);
+        continue;
+      case ALLOCATE: answer = allocate(next.size); break;
+      case MEASURE:
+        answer = place_of(next.address).start == next.address ? place_of(next.address).size : 0;
+        break;
+      default: transfer(next.command, (char*)next.address, next.size); continue;
+    }
+    send_message("", &answer, sizeof answer);
+  }
+}
+
+// The program is about to touch an address that may be the device's, or freed.
+void opkit_suspect(Word address) {
+  bool is_bad = address >> 48;
+  for (Block block : freed) is_bad |= address - block.start < block.size;
+  if (is_bad) opkit_detail::call("host_access", address);
+}
+
+void opkit_allocated(Word start, Word size) {
+  Lock lock;
+  place_of(start) = {start, size};
+}
+void opkit_freed(Word start) {
+  if (place_of(start).start == start) place_of(start).start = 0;
+}
+
+// The rest is what Clang's code calls: at the start for each .cu file, and for each <<<>>>.
+
+struct FatBinary {
+  int magic, version;
+  const char* data;  // in place of machine code, build.py puts the file's key here
+};
+const char* __cudaRegisterFatBinary(FatBinary* binary) { return binary->data; }
+void __cudaRegisterFatBinaryEnd(const char*) {}
+void __cudaUnregisterFatBinary(const char*) {}
+void __cudaRegisterFunction(const char* key, void* stub, const char* name) {
+  opkit_detail::call("register", key, stub, name, strlen(name));
+}
+void __cudaRegisterVar(const char* key, void* stand_in, const char* name) {
+  opkit_detail::call("register", key, stand_in, name, strlen(name));
+}
+
+unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {
+  configurations[configuration_count++ % 16] = {grid, block, shared, stream};
+  return 0;
+}
+unsigned __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* shared, cudaStream_t* stream) {
+  const Configuration& last = configurations[--configuration_count % 16];
+  *grid = last.grid, *block = last.block, *shared = last.shared_bytes, *stream = last.stream;
+  return 0;
+}
+cudaError_t cudaLaunchKernel(const void* kernel, dim3 grid, dim3 block, void** arguments,
+                             size_t shared_bytes, cudaStream_t stream) {
+  OPKIT_CALL(kernel, &grid, &block, arguments, shared_bytes, stream);
+}
+}

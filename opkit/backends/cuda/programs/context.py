@@ -1,0 +1,132 @@
+"""A program's state on the device, which CUDA calls its context: memory, variables and kernels."""
+
+import contextlib
+import io
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from opkit.backends.cuda import sources
+from opkit.backends.cuda.cards import Card
+from opkit.backends.cuda.programs.build import KEY_LENGTH
+from opkit.backends.cuda.programs.device_code import Kernel, Unit
+from opkit.backends.cuda.programs.memory import Memory
+from opkit.backends.cuda.programs.messages import Notes, host_fault
+from opkit.backends.cuda.programs.process import Process
+from opkit.backends.cuda.simulator.builder import Array
+from opkit.backends.cuda.simulator.driver import Simulator
+from opkit.backends.cuda.simulator.regions import Allocation, ProgramLaunch
+from opkit.backends.cuda.simulator.translate import REGION_SHIFT, address
+from opkit.backends.faults import Dim3
+
+
+class Context:
+    def __init__(
+        self, process: Process, device_code: Mapping[str, str], card: Card, timeout: float
+    ) -> None:
+        self.process, self.timeout, self.notes = process, timeout, Notes()
+        self.simulator = Simulator()
+        self.units = {key: Unit(key, code, card) for key, code in device_code.items()}
+        self.kernels: dict[int, Kernel] = {}  # by the address of the host's stub
+        self.seconds_compiling = 0.0
+        self._symbols: dict[int, tuple[Unit, str]] = {}  # by the address of the host's stand-in
+        self._printed: list[str] = []
+        # The first regions are for the variables that a kernel has to itself, as __shared__ ones.
+        first = 1 + max((len(unit.module.variables) for unit in self.units.values()), default=0)
+        self.memory = Memory(self.simulator, process, first)
+        for unit in self.units.values():
+            for variable in unit.variables.values():
+                self.memory.add(variable)
+        self.reset_variables()
+
+    def reset_variables(self) -> None:
+        for unit in self.units.values():
+            for symbol, variable in unit.variables.items():
+                self.memory.write(address(variable.number), unit.first_value(symbol))
+
+    def register(self, key_at: int, stand_in: int, name_at: int, length: int) -> None:
+        """Before `main`, the program says by which address it knows each kernel and variable."""
+        unit = self.units[self.process.read(key_at, KEY_LENGTH).decode()]
+        name = self.process.read(name_at, length).decode()
+        escaped = "".join(chr(byte) if byte < 128 else f"\\{byte:02X}" for byte in name.encode())
+        symbol = f"@{name}" if name.isascii() else f'@"{escaped}"'
+        if symbol in unit.module.functions:
+            self.kernels[stand_in] = Kernel(unit, symbol)
+        elif symbol in unit.module.variables:
+            self._symbols[stand_in] = unit, symbol
+            if (variable := unit.variables.get(symbol)) and variable.maker == "__managed__":
+                self.memory.manage(variable, stand_in)
+
+    def variable(self, stand_in: int) -> Allocation | None:
+        if stand_in not in self._symbols:
+            return None
+        unit, symbol = self._symbols[stand_in]
+        if symbol not in unit.variables:
+            raise unit.function_pointer_error(symbol)
+        return unit.variables[symbol]
+
+    def dim3(self, at: int) -> Dim3:
+        x, y, z = self.process.load(at, "3I")
+        return x, y, z
+
+    def launch(
+        self, kernel: Kernel, grid: Dim3, block: Dim3, arguments_at: int, shared: int, site: str
+    ) -> None:
+        """Run the kernel to its end. `arguments_at` is an array of pointers to its arguments."""
+        places = self.process.load(arguments_at, f"{len(kernel.parameters)}Q")
+        values = [
+            self.process.read(at, parameter.size)
+            for at, parameter in zip(places, kernel.parameters, strict=True)
+        ]
+        for value in values:
+            self.memory.note_pointers(value)
+        self.memory.move_to_device()
+        start = time.perf_counter()
+        compiled = kernel.compiled(sees_host=bool(self.memory.shared))
+        self.seconds_compiling += time.perf_counter() - start
+        arrays = [np.frombuffer(value, np.uint8) for value in (*values, self.memory.host_table())]
+        launch = ProgramLaunch(grid, block, arrays, shared, self.timeout)
+        self._describe_memory(launch, kernel, values)
+        constants = self._constants(kernel)
+        with contextlib.redirect_stdout(io.StringIO()) as printed:
+            fault = self.simulator.run(compiled, launch).fault
+        self._printed.append(printed.getvalue())
+        if fault:
+            fault.args = (f"{fault}\nThe kernel was launched at {sources.shown(site)}.",)
+            raise fault
+        if constants != self._constants(kernel):
+            story = f"{kernel.name} writes to constant memory."
+            raise host_fault("crash", site, story, "Only the host may write to it.")
+        self.memory.move_to_host()
+
+    def _constants(self, kernel: Kernel) -> list[bytearray]:
+        variables = (each for each in kernel.variables if each.maker == "__constant__")
+        return [self.memory.read(address(each.number), each.size) for each in variables]
+
+    def _describe_memory(
+        self, launch: ProgramLaunch, kernel: Kernel, values: list[bytearray]
+    ) -> None:
+        """A fault calls an allocation by the parameter that points into it."""
+        views: dict[int, tuple[Array, int]] = {}
+        read, written = set(), set()
+        launch.host_pointers = []
+        for parameter, value in zip(kernel.parameters, values, strict=True):
+            pointer = int.from_bytes(value, "little") if parameter.is_pointer else 0
+            if found := self.memory.find(pointer):
+                allocation, offset = found
+                (read if parameter.is_only_read else written).add(allocation.number)
+                if size := parameter.itemsize:
+                    shape = [] if offset else [allocation.size // size]
+                    views.setdefault(allocation.number, (Array(parameter.name, shape, size), offset))
+            elif pointer and not pointer >> REGION_SHIFT:
+                launch.host_pointers.append(parameter.name)
+        launch.allocations, launch.views = self.memory.regions, views
+        # Memory that is only read cannot be in a race, and is far quicker to check.
+        launch.only_read = read - written if kernel.has_only_its_parameters else ()
+
+    def flush_printed(self) -> None:
+        """As on a GPU, what kernels print appears when the host waits for them."""
+        text, self._printed = "".join(self._printed), []
+        if text:
+            self.process.print(text.encode())

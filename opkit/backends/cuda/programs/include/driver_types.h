@@ -1,0 +1,209 @@
+// The runtime API's types and constants, with CUDA's numbers.
+#pragma once
+#define __DRIVER_TYPES_H__
+#include <limits.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <stdlib.h>
+
+#ifndef __CUDACC__  // a .cpp file, where CUDA's qualifiers mean nothing
+#define __host__
+#define __device__
+#define __global__
+#define __forceinline__ inline
+#define __align__(bytes) __attribute__((aligned(bytes)))
+#define OPKIT_INLINE inline
+#endif
+#include "../../simulator/include/vectors.h"
+
+// Linux has these in <sys/types.h>, so programs that were written there count on them.
+typedef unsigned int uint;
+typedef unsigned short ushort;
+
+#define CUDART_VERSION 12000
+#define CUDA_VERSION 12000
+#define CUDART_CB
+#define CUDARTAPI
+
+// The name, the number, and what cudaGetErrorString gives.
+#define OPKIT_ERRORS(X)                                                                           \
+  X(cudaSuccess, 0, "no error")                                                                   \
+  X(cudaErrorInvalidValue, 1, "invalid argument")                                                 \
+  X(cudaErrorMemoryAllocation, 2, "out of memory")                                                \
+  X(cudaErrorInitializationError, 3, "initialization error")                                      \
+  X(cudaErrorCudartUnloading, 4, "driver shutting down")                                          \
+  X(cudaErrorInvalidConfiguration, 9, "invalid configuration argument")                           \
+  X(cudaErrorInvalidPitchValue, 12, "invalid pitch argument")                                     \
+  X(cudaErrorInvalidSymbol, 13, "invalid device symbol")                                          \
+  X(cudaErrorInvalidDevicePointer, 17, "invalid device pointer")                                  \
+  X(cudaErrorInvalidMemcpyDirection, 21, "invalid copy direction for memcpy")                     \
+  X(cudaErrorInsufficientDriver, 35,                                                              \
+    "CUDA driver version is insufficient for CUDA runtime version")                               \
+  X(cudaErrorInvalidDeviceFunction, 98, "invalid device function")                                \
+  X(cudaErrorNoDevice, 100, "no CUDA-capable device is detected")                                 \
+  X(cudaErrorInvalidDevice, 101, "invalid device ordinal")                                        \
+  X(cudaErrorInvalidResourceHandle, 400, "invalid resource handle")                               \
+  X(cudaErrorNotReady, 600, "device not ready")                                                   \
+  X(cudaErrorIllegalAddress, 700, "an illegal memory access was encountered")                     \
+  X(cudaErrorLaunchOutOfResources, 701, "too many resources requested for launch")                \
+  X(cudaErrorLaunchTimeout, 702, "the launch timed out and was terminated")                       \
+  X(cudaErrorPeerAccessAlreadyEnabled, 704, "peer access is already enabled")                     \
+  X(cudaErrorAssert, 710, "device-side assert triggered")                                         \
+  X(cudaErrorHostMemoryAlreadyRegistered, 712,                                                    \
+    "part or all of the requested memory range is already mapped")                                \
+  X(cudaErrorHostMemoryNotRegistered, 713,                                                        \
+    "pointer does not correspond to a registered memory region")                                  \
+  X(cudaErrorMisalignedAddress, 716, "misaligned address")                                        \
+  X(cudaErrorLaunchFailure, 719, "unspecified launch failure")                                    \
+  X(cudaErrorCooperativeLaunchTooLarge, 720, "too many blocks in cooperative launch")             \
+  X(cudaErrorNotSupported, 801, "operation not supported")                                        \
+  X(cudaErrorUnknown, 999, "unknown error")
+#define OPKIT_ENUMERATOR(name, number, ...) name = number,
+typedef enum cudaError { OPKIT_ERRORS(OPKIT_ENUMERATOR) } cudaError_t;
+
+// The attribute, its number, and the member of cudaDeviceProp that holds the same.
+#define OPKIT_ATTRIBUTES(X)                                                            \
+  X(cudaDevAttrMaxThreadsPerBlock, 1, maxThreadsPerBlock)                              \
+  X(cudaDevAttrMaxBlockDimX, 2, maxThreadsDim[0])                                      \
+  X(cudaDevAttrMaxBlockDimY, 3, maxThreadsDim[1])                                      \
+  X(cudaDevAttrMaxBlockDimZ, 4, maxThreadsDim[2])                                      \
+  X(cudaDevAttrMaxGridDimX, 5, maxGridSize[0])                                         \
+  X(cudaDevAttrMaxGridDimY, 6, maxGridSize[1])                                         \
+  X(cudaDevAttrMaxGridDimZ, 7, maxGridSize[2])                                         \
+  X(cudaDevAttrMaxSharedMemoryPerBlock, 8, sharedMemPerBlock)                          \
+  X(cudaDevAttrTotalConstantMemory, 9, totalConstMem)                                  \
+  X(cudaDevAttrWarpSize, 10, warpSize)                                                 \
+  X(cudaDevAttrMaxPitch, 11, memPitch)                                                 \
+  X(cudaDevAttrMaxRegistersPerBlock, 12, regsPerBlock)                                 \
+  X(cudaDevAttrClockRate, 13, clockRate)                                               \
+  X(cudaDevAttrTextureAlignment, 14, textureAlignment)                                 \
+  X(cudaDevAttrGpuOverlap, 15, deviceOverlap)                                          \
+  X(cudaDevAttrMultiProcessorCount, 16, multiProcessorCount)                           \
+  X(cudaDevAttrKernelExecTimeout, 17, kernelExecTimeoutEnabled)                        \
+  X(cudaDevAttrIntegrated, 18, integrated)                                             \
+  X(cudaDevAttrCanMapHostMemory, 19, canMapHostMemory)                                 \
+  X(cudaDevAttrComputeMode, 20, computeMode)                                           \
+  X(cudaDevAttrConcurrentKernels, 31, concurrentKernels)                               \
+  X(cudaDevAttrEccEnabled, 32, ECCEnabled)                                             \
+  X(cudaDevAttrPciBusId, 33, pciBusID)                                                 \
+  X(cudaDevAttrPciDeviceId, 34, pciDeviceID)                                           \
+  X(cudaDevAttrTccDriver, 35, tccDriver)                                               \
+  X(cudaDevAttrMemoryClockRate, 36, memoryClockRate)                                   \
+  X(cudaDevAttrGlobalMemoryBusWidth, 37, memoryBusWidth)                               \
+  X(cudaDevAttrL2CacheSize, 38, l2CacheSize)                                           \
+  X(cudaDevAttrMaxThreadsPerMultiProcessor, 39, maxThreadsPerMultiProcessor)           \
+  X(cudaDevAttrAsyncEngineCount, 40, asyncEngineCount)                                 \
+  X(cudaDevAttrUnifiedAddressing, 41, unifiedAddressing)                               \
+  X(cudaDevAttrPciDomainId, 50, pciDomainID)                                           \
+  X(cudaDevAttrComputeCapabilityMajor, 75, major)                                      \
+  X(cudaDevAttrComputeCapabilityMinor, 76, minor)                                      \
+  X(cudaDevAttrStreamPrioritiesSupported, 78, streamPrioritiesSupported)               \
+  X(cudaDevAttrMaxSharedMemoryPerMultiprocessor, 81, sharedMemPerMultiprocessor)       \
+  X(cudaDevAttrMaxRegistersPerMultiprocessor, 82, regsPerMultiprocessor)               \
+  X(cudaDevAttrManagedMemory, 83, managedMemory)                                       \
+  X(cudaDevAttrIsMultiGpuBoard, 84, isMultiGpuBoard)                                   \
+  X(cudaDevAttrPageableMemoryAccess, 88, pageableMemoryAccess)                         \
+  X(cudaDevAttrConcurrentManagedAccess, 89, concurrentManagedAccess)                   \
+  X(cudaDevAttrComputePreemptionSupported, 90, computePreemptionSupported)             \
+  X(cudaDevAttrCooperativeLaunch, 95, cooperativeLaunch)                               \
+  X(cudaDevAttrMaxSharedMemoryPerBlockOptin, 97, sharedMemPerBlockOptin)               \
+  X(cudaDevAttrMaxBlocksPerMultiprocessor, 106, maxBlocksPerMultiProcessor)            \
+  X(cudaDevAttrReservedSharedMemoryPerBlock, 111, reservedSharedMemPerBlock)           \
+  X(cudaDevAttrMemoryPoolsSupported, 115, memoryPoolsSupported)
+enum cudaDeviceAttr { OPKIT_ATTRIBUTES(OPKIT_ENUMERATOR) };
+
+struct cudaDeviceProp {
+  char name[256];
+  size_t totalGlobalMem, totalConstMem, sharedMemPerBlock, sharedMemPerBlockOptin,
+      sharedMemPerMultiprocessor, reservedSharedMemPerBlock, memPitch, textureAlignment;
+  int major, minor, multiProcessorCount, warpSize, maxThreadsPerBlock, maxThreadsDim[3],
+      maxGridSize[3], maxThreadsPerMultiProcessor, maxBlocksPerMultiProcessor, regsPerBlock,
+      regsPerMultiprocessor, clockRate, memoryClockRate, memoryBusWidth, l2CacheSize, deviceOverlap,
+      asyncEngineCount, concurrentKernels, kernelExecTimeoutEnabled, integrated, canMapHostMemory,
+      computeMode, ECCEnabled, pciBusID, pciDeviceID, pciDomainID, tccDriver, unifiedAddressing,
+      streamPrioritiesSupported, managedMemory, isMultiGpuBoard, pageableMemoryAccess,
+      concurrentManagedAccess, computePreemptionSupported, cooperativeLaunch, memoryPoolsSupported;
+};
+
+enum cudaMemcpyKind {
+  cudaMemcpyHostToHost,
+  cudaMemcpyHostToDevice,
+  cudaMemcpyDeviceToHost,
+  cudaMemcpyDeviceToDevice,
+  cudaMemcpyDefault,
+};
+enum cudaMemoryType {
+  cudaMemoryTypeUnregistered,
+  cudaMemoryTypeHost,
+  cudaMemoryTypeDevice,
+  cudaMemoryTypeManaged,
+};
+struct cudaPointerAttributes {
+  cudaMemoryType type;
+  int device;
+  void *devicePointer, *hostPointer;
+};
+enum cudaMemoryAdvise {
+  cudaMemAdviseSetReadMostly = 1,
+  cudaMemAdviseUnsetReadMostly,
+  cudaMemAdviseSetPreferredLocation,
+  cudaMemAdviseUnsetPreferredLocation,
+  cudaMemAdviseSetAccessedBy,
+  cudaMemAdviseUnsetAccessedBy,
+};
+enum cudaComputeMode {
+  cudaComputeModeDefault,
+  cudaComputeModeExclusive,
+  cudaComputeModeProhibited,
+  cudaComputeModeExclusiveProcess,
+};
+enum cudaLimit { cudaLimitStackSize, cudaLimitPrintfFifoSize, cudaLimitMallocHeapSize };
+enum cudaFuncCache {
+  cudaFuncCachePreferNone,
+  cudaFuncCachePreferShared,
+  cudaFuncCachePreferL1,
+  cudaFuncCachePreferEqual,
+};
+enum cudaFuncAttribute {
+  cudaFuncAttributeMaxDynamicSharedMemorySize = 8,
+  cudaFuncAttributePreferredSharedMemoryCarveout,
+};
+enum cudaSharedCarveout {
+  cudaSharedmemCarveoutDefault = -1,
+  cudaSharedmemCarveoutMaxL1 = 0,
+  cudaSharedmemCarveoutMaxShared = 100,
+};
+struct cudaFuncAttributes {
+  size_t sharedSizeBytes, constSizeBytes, localSizeBytes;
+  int maxThreadsPerBlock, numRegs, ptxVersion, binaryVersion, maxDynamicSharedSizeBytes;
+};
+
+typedef struct CUstream_st* cudaStream_t;
+typedef struct CUevent_st* cudaEvent_t;
+typedef void (*cudaHostFn_t)(void* data);
+typedef void (*cudaStreamCallback_t)(cudaStream_t stream, cudaError_t status, void* data);
+
+#define cudaStreamLegacy ((cudaStream_t)1)
+#define cudaStreamPerThread ((cudaStream_t)2)
+#define cudaStreamDefault 0
+#define cudaStreamNonBlocking 1
+#define cudaEventDefault 0
+#define cudaEventBlockingSync 1
+#define cudaEventDisableTiming 2
+#define cudaHostAllocDefault 0
+#define cudaHostAllocPortable 1
+#define cudaHostAllocMapped 2
+#define cudaHostAllocWriteCombined 4
+#define cudaHostRegisterDefault 0
+#define cudaHostRegisterPortable 1
+#define cudaHostRegisterMapped 2
+#define cudaMemAttachGlobal 1
+#define cudaMemAttachHost 2
+#define cudaMemAttachSingle 4
+#define cudaDeviceScheduleAuto 0
+#define cudaDeviceScheduleSpin 1
+#define cudaDeviceScheduleYield 2
+#define cudaDeviceScheduleBlockingSync 4
+#define cudaDeviceBlockingSync 4
+#define cudaDeviceMapHost 8
+#define cudaCpuDeviceId (-1)

@@ -1,0 +1,39 @@
+"""What opkit says about a program: faults of its host code, and notes."""
+
+import re
+import sys
+
+from opkit.backends.cuda import sources
+from opkit.backends.faults import KernelFault, line_text, quote
+
+
+def _source(site: str) -> tuple[str, int]:
+    file, _, line = site.rpartition(":")
+    return sources.file_text("", file), int(line or 0)
+
+
+def host_fault(kind: str, site: str, story: str, *more: str) -> KernelFault:
+    """In the form of a kernel's fault. `site` is "file:line"."""
+    text, line = _source(site)
+    where = f" at {sources.shown(site)}" * bool(site)
+    rows = [f"{kind}{where}: {story}", *[quote(text, line)] * bool(site), *more]
+    return KernelFault("\n".join(rows), kind, (line,) * bool(site))
+
+
+def allocation_name(site: str) -> str:
+    """`d_x` for a line that says `cudaMalloc((void**)&d_x, size)`."""
+    pattern = r"\bcuda(?:Malloc|Host)\w*\s*(?:<[^>]*>)?\([^&,]*&[\s(]*(\w+(?:(?:\.|->)\w+)*)"
+    found = re.search(pattern, line_text(*_source(site)))
+    return found[1] if found else "memory"
+
+
+class Notes:
+    """Each goes to stderr, once."""
+
+    def __init__(self) -> None:
+        self._said: set[str] = set()
+
+    def say(self, text: str) -> None:
+        if text not in self._said:
+            self._said.add(text)
+            print(f"opkit cuda: {text}", file=sys.stderr, flush=True)

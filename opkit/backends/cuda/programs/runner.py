@@ -1,0 +1,119 @@
+"""Running a program: serving its calls until it ends, and saying what it left undone."""
+
+import contextlib
+import signal
+from collections.abc import Sequence
+from pathlib import Path
+
+from opkit.backends.cuda.programs.build import Options, build
+from opkit.backends.cuda.programs.context import Context
+from opkit.backends.cuda.programs.messages import host_fault
+from opkit.backends.cuda.programs.process import Call, Crashed, Ended, Process
+from opkit.backends.cuda.programs.runtime_api import Runtime
+from opkit.backends.faults import KernelFault
+from opkit.core.errors import DeviceError, OpkitError
+
+_MOST_LISTED = 8
+_CRASHES = {
+    "SIGSEGV": "touches memory that is not its own",
+    "SIGBUS": "touches memory that is not its own",
+    "SIGFPE": "divides an integer by zero",
+    "SIGABRT": "aborts",
+}
+
+
+def run_program(
+    files: Sequence[Path],
+    options: Options,
+    arguments: Sequence[str] = (),
+    timeout: float = 10.0,
+    relay: bool = False,
+) -> int:
+    """Build it, run it, and return its exit status. A fault ends it, and is raised.
+
+    A block may take `timeout` seconds. With `relay`, its output goes through sys.stdout.
+    """
+    executable = build(files, options)
+    try:
+        process = Process(executable.path, [files[0].stem, *arguments], relay)
+    except OSError as error:
+        raise DeviceError(
+            f"the program cannot be started: {error.strerror}.\n"
+            "Set OPKIT_CACHE_DIR to a folder from which programs may run."
+        ) from None
+    with contextlib.closing(process):
+        context = Context(process, executable.device_code, options.card, timeout)
+        with contextlib.closing(context.simulator):
+            runtime = Runtime(context, options.card)
+            _serve(runtime)
+            status = process.wait()
+    for failure in list(dict.fromkeys(runtime.unseen))[:_MOST_LISTED]:
+        context.notes.say(f"warning: {failure}")
+    if status == 0:
+        _report_leaks(context)
+    if status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE):
+        context.notes.say(f"the program was ended by {signal.Signals(-status).name}.")
+    return status if status >= 0 else 128 - status
+
+
+def _serve(runtime: Runtime) -> None:
+    context, process = runtime.context, runtime.process
+    try:
+        while True:
+            call = process.next_call()
+            if call.name == "crash":
+                raise Crashed(call)
+            try:
+                process.answer(_result(runtime, call))
+            except OpkitError:
+                context.flush_printed()
+                raise
+    except Ended:
+        return
+    except Crashed as crash:
+        process.wait()  # for it to write what it has printed
+        raise _crash(crash.args[0]) from None
+
+
+def _result(runtime: Runtime, call: Call) -> int:
+    if call.name == "register":
+        runtime.context.register(*call.arguments)
+    elif call.name == "exit":
+        runtime.context.flush_printed()
+    elif call.name == "host_access":
+        raise _host_access(runtime.context, call)
+    else:
+        try:
+            return runtime.serve(*call)
+        except KernelFault as fault:
+            raise fault if "Launch" in call.name else fault.within(call.name) from None
+    return 0
+
+
+def _host_access(context: Context, call: Call) -> KernelFault:
+    if not (found := context.memory.find(call.arguments[0])):
+        story = f"the host touches {call.arguments[0]:#x}, which is no address."
+        return host_fault("crash", call.site, story, "Check that the pointer is set.")
+    allocation, offset = found
+    story = f"the host touches byte {offset:,} of {allocation}."
+    if allocation.freed:
+        return host_fault("use after free", call.site, story)
+    remedy = "Only kernels can reach it: use cudaMemcpy, or allocate it with cudaMallocManaged."
+    return host_fault("device pointer on the host", call.site, story, remedy)
+
+
+def _crash(call: Call) -> KernelFault:
+    name = signal.Signals(call.arguments[0]).name
+    return host_fault("crash", call.site, f"the host {_CRASHES.get(name, 'traps')} ({name}).")
+
+
+def _report_leaks(context: Context) -> None:
+    """One line for each call that made some."""
+    leaks: dict[str, list[str]] = {}
+    for allocation in context.memory.live():
+        leaks.setdefault(allocation.made, []).append(str(allocation))
+    for first, *others in list(leaks.values())[:_MOST_LISTED]:
+        more = f", nor {len(others):,} more from that line" * bool(others)
+        context.notes.say(f"warning: leak: the program never frees {first}{more}.")
+    if len(leaks) > _MOST_LISTED:
+        context.notes.say(f"warning: {len(leaks) - _MOST_LISTED} other lines leak too.")

@@ -1,0 +1,46 @@
+"""Build a whole CUDA program and run it on the simulator. Words after -- are its arguments."""
+
+import argparse
+from pathlib import Path
+
+from opkit.backends.cuda import cards
+
+
+def describe(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help="a .cu or .cpp file")
+    describe_options(parser)
+
+
+def describe_options(parser: argparse.ArgumentParser) -> None:
+    """Those that `%%cuda` has too."""
+    add = parser.add_argument
+    add("-I", type=Path, action="append", default=[], metavar="DIR", help="look for headers here")
+    add("-D", action="append", default=[], metavar="NAME=VALUE", help="define a macro")
+    add("--std", choices=("c++14", "c++17", "c++20"), default="c++17", help="c++17 by default")
+    add(
+        "--card",
+        choices=[card.name for card in cards.CARDS],
+        help=f"the GPU that the simulator stands for; {cards.DEFAULT_CARD.name} by default",
+    )
+    add(
+        "--timeout",
+        type=_seconds,
+        default=10.0,
+        metavar="SECONDS",
+        help="the processor time that one block may take; 10 by default",
+    )
+
+
+def _seconds(text: str) -> float:
+    if not text.replace(".", "", 1).isdecimal() or not float(text):
+        raise argparse.ArgumentTypeError(f"expected seconds above 0, not {text!r}")
+    return float(text)
+
+
+def run(options: argparse.Namespace, relay: bool = False) -> int:
+    from opkit.backends.cuda.programs.build import Options
+    from opkit.backends.cuda.programs.runner import run_program
+
+    named = (card for card in cards.CARDS if card.name == options.card)
+    how = Options(next(named, cards.get_simulated_card()), options.I, options.D, options.std)
+    return run_program(options.files, how, options.passed_on, options.timeout, relay)
