@@ -115,7 +115,15 @@ __all__ = [
 
 _registry.load_on_first_use("aten", lambda: importlib.import_module("opkit.kernels.aten"))
 
+
+def load_ipython_extension(shell: "InteractiveShell") -> None:
+    """What `%load_ext opkit` calls. It adds the cell magic `%%cuda`."""
+    importlib.import_module("opkit.cli.magic").register(shell)
+
+
 if TYPE_CHECKING:
+    from IPython.core.interactiveshell import InteractiveShell
+
     from opkit import course as course
     from opkit import cpu as cpu
     from opkit import cuda as cuda

@@ -16,6 +16,7 @@ def describe_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("-I", type=Path, action="append", default=[], metavar="DIR", help="look for headers here")
     add("-D", action="append", default=[], metavar="NAME=VALUE", help="define a macro")
+    add("--keep-going", action="store_true", help="report each distinct fault once, and go on")
     add("--std", choices=("c++14", "c++17", "c++20"), default="c++17", help="c++17 by default")
     add(
         "--card",
@@ -39,8 +40,10 @@ def _seconds(text: str) -> float:
 
 def run(options: argparse.Namespace, relay: bool = False) -> int:
     from opkit.backends.cuda.programs.build import Options
+    from opkit.backends.cuda.programs.context import Settings
     from opkit.backends.cuda.programs.runner import run_program
 
     named = (card for card in cards.CARDS if card.name == options.card)
     how = Options(next(named, cards.get_simulated_card()), options.I, options.D, options.std)
-    return run_program(options.files, how, options.passed_on, options.timeout, relay)
+    settings = Settings(options.timeout, options.keep_going, relay)
+    return run_program(options.files, how, options.passed_on, settings)

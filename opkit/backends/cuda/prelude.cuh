@@ -11,6 +11,8 @@ typedef unsigned int uint32_t;
 typedef unsigned long long uint64_t;
 typedef long long intptr_t;
 typedef unsigned long long uintptr_t;
+typedef unsigned int uint;
+typedef unsigned short ushort;
 
 #ifndef INFINITY
 #define INFINITY __builtin_bit_cast(float, 0x7f800000)
@@ -25,6 +27,8 @@ typedef unsigned long long uintptr_t;
 #define DBL_MIN 2.2250738585072014e-308
 #define DBL_EPSILON 2.2204460492503131e-16
 #define CHAR_BIT 8
+#define SCHAR_MAX 127
+#define SCHAR_MIN (-SCHAR_MAX - 1)
 #define UCHAR_MAX 255
 #define SHRT_MAX 32767
 #define SHRT_MIN (-SHRT_MAX - 1)
@@ -33,9 +37,18 @@ typedef unsigned long long uintptr_t;
 #define INT_MAX 2147483647
 #define INT_MIN (-INT_MAX - 1)
 #define UINT_MAX 4294967295u
+#define LONG_MAX long(ULONG_MAX >> 1)
+#define LONG_MIN (-LONG_MAX - 1)
+#define ULONG_MAX (~0ul)
 #define LLONG_MAX 9223372036854775807ll
 #define LLONG_MIN (-LLONG_MAX - 1)
 #define ULLONG_MAX 18446744073709551615ull
+#define INT8_MAX SCHAR_MAX
+#define INT8_MIN SCHAR_MIN
+#define UINT8_MAX UCHAR_MAX
+#define INT16_MAX SHRT_MAX
+#define INT16_MIN SHRT_MIN
+#define UINT16_MAX USHRT_MAX
 #define INT32_MAX INT_MAX
 #define INT32_MIN INT_MIN
 #define UINT32_MAX UINT_MAX
@@ -44,10 +57,12 @@ typedef unsigned long long uintptr_t;
 #define UINT64_MAX ULLONG_MAX
 #define M_E 2.71828182845904523536
 #define M_LOG2E 1.44269504088896340736
+#define M_LOG10E 0.43429448190325182765
 #define M_LN2 0.69314718055994530942
 #define M_LN10 2.30258509299404568402
 #define M_PI 3.14159265358979323846
 #define M_PI_2 1.57079632679489661923
+#define M_PI_4 0.78539816339744830962
 #define M_1_PI 0.31830988618379067154
 #define M_2_PI 0.63661977236758134308
 #define M_2_SQRTPI 1.12837916709551257390
@@ -95,5 +110,9 @@ using ::abs, ::fabs, ::min, ::max, ::fmin, ::fmax, ::floor, ::ceil, ::round, ::f
 using ::exp, ::expm1, ::log, ::log1p, ::log2, ::pow, ::sqrt, ::sin, ::cos, ::tanh, ::erf;
 using ::exp2, ::log10, ::cbrt, ::hypot, ::tan, ::asin, ::acos, ::atan, ::atan2, ::sinh, ::cosh;
 using ::erfc, ::trunc, ::rint, ::copysign, ::signbit;
+using ::asinh, ::acosh, ::atanh, ::tgamma, ::lgamma, ::logb, ::nearbyint, ::remainder, ::fdim;
+using ::ldexp, ::frexp, ::modf, ::nextafter, ::lround, ::llround, ::lrint, ::llrint;
+using ::expf, ::logf, ::sqrtf, ::powf, ::sinf, ::cosf, ::tanhf, ::fabsf, ::fminf, ::fmaxf;
+using ::floorf, ::ceilf, ::roundf, ::intptr_t, ::uintptr_t, ::ptrdiff_t, ::clock_t;
 using ::isnan, ::isinf, ::isfinite, ::size_t;
 }  // namespace std

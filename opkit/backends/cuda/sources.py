@@ -97,6 +97,8 @@ def file_text(source: str, file: str) -> str:
 
 def shown(file: str) -> str:
     """A file's name for a message: from the working directory, if it is in there."""
+    if Path(file).is_relative_to(cache.folder()):  # a notebook's cell
+        return Path(file).name
     return os.path.normpath(file).removeprefix(f"{Path.cwd()}{os.sep}")
 
 

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from opkit.backends.cpu import cache, toolchain
 from opkit.backends.cpu.targets import HOST, Target
+from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
 from opkit.backends.cuda.programs import host_checks, standard_library
 from opkit.backends.cuda.simulator import compiler
@@ -85,7 +86,7 @@ def build(files: Sequence[Path], options: Options) -> Executable:
         objects[f"{i}.o"] = library.binary
         if code:
             device_code[key] = code
-    with progress.slow("linking, and building the C++ library if it is the first time"):
+    with progress.slow("linking; the first time, that builds libraries and can take minutes"):
         linked, _ = compiler.cached(
             lambda: [repr(options.target), *map(cache.digest, objects.values())],
             lambda: (standard_library.link(objects, options.target), None),
@@ -160,7 +161,7 @@ class _Unit:
 
 def _failure(file: Path, log: str) -> CompileError | UnsupportedError:
     log = re.sub(r"^\d+ errors? generated.*", "", log, flags=re.MULTILINE).strip()
-    log = log.replace(f"{Path.cwd()}{os.sep}", "")
+    log = log.replace(str(file), sources.shown(str(file))).replace(f"{Path.cwd()}{os.sep}", "")
     if first := re.search(r"^(.*:\d+):\d+: (?:fatal )?error: (.*)(\n.*)?", log, re.MULTILINE):
         for pattern, feature in _NOT_MODELLED.items():
             if re.search(pattern, first[2]):

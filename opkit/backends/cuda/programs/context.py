@@ -4,15 +4,15 @@ import contextlib
 import io
 import time
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 
-from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
 from opkit.backends.cuda.programs.build import KEY_LENGTH
 from opkit.backends.cuda.programs.device_code import Kernel, Unit
 from opkit.backends.cuda.programs.memory import Memory
-from opkit.backends.cuda.programs.messages import Notes, host_fault
+from opkit.backends.cuda.programs.messages import Notes, host_fault, launched_at
 from opkit.backends.cuda.programs.process import Process
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.driver import Simulator
@@ -21,11 +21,19 @@ from opkit.backends.cuda.simulator.translate import REGION_SHIFT, address
 from opkit.backends.faults import Dim3
 
 
+class Settings(NamedTuple):
+    """How a program is run."""
+
+    timeout: float = 10.0  # the seconds that one block may take
+    keep_going: bool = False  # after a fault, where that is possible
+    relay: bool = False  # its output goes through sys.stdout, as a notebook needs
+
+
 class Context:
     def __init__(
-        self, process: Process, device_code: Mapping[str, str], card: Card, timeout: float
+        self, process: Process, device_code: Mapping[str, str], card: Card, settings: Settings
     ) -> None:
-        self.process, self.timeout, self.notes = process, timeout, Notes()
+        self.process, self.settings, self.notes = process, settings, Notes()
         self.simulator = Simulator()
         self.units = {key: Unit(key, code, card) for key, code in device_code.items()}
         self.kernels: dict[int, Kernel] = {}  # by the address of the host's stub
@@ -86,15 +94,17 @@ class Context:
         compiled = kernel.compiled(sees_host=bool(self.memory.shared))
         self.seconds_compiling += time.perf_counter() - start
         arrays = [np.frombuffer(value, np.uint8) for value in (*values, self.memory.host_table())]
-        launch = ProgramLaunch(grid, block, arrays, shared, self.timeout)
+        timeout, keep_going, _ = self.settings
+        launch = ProgramLaunch(grid, block, arrays, shared, timeout, keep_going)
         self._describe_memory(launch, kernel, values)
         constants = self._constants(kernel)
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            fault = self.simulator.run(compiled, launch).fault
+            outcome = self.simulator.run(compiled, launch)
         self._printed.append(printed.getvalue())
-        if fault:
-            fault.args = (f"{fault}\nThe kernel was launched at {sources.shown(site)}.",)
-            raise fault
+        for fault in outcome.survived:
+            self.notes.survive(launched_at(fault, site))
+        if outcome.fault:
+            raise launched_at(outcome.fault, site)
         if constants != self._constants(kernel):
             story = f"{kernel.name} writes to constant memory."
             raise host_fault("crash", site, story, "Only the host may write to it.")

@@ -4,6 +4,7 @@ import re
 import sys
 
 from opkit.backends.cuda import sources
+from opkit.backends.cuda.simulator.reports import FILE_MARK
 from opkit.backends.faults import KernelFault, line_text, quote
 
 
@@ -20,6 +21,13 @@ def host_fault(kind: str, site: str, story: str, *more: str) -> KernelFault:
     return KernelFault("\n".join(rows), kind, (line,) * bool(site))
 
 
+def launched_at(fault: KernelFault, site: str) -> KernelFault:
+    """A kernel's fault, with the line of its launch."""
+    text = str(fault).replace(f"line {FILE_MARK}", "").replace(FILE_MARK, "")
+    fault.args = (f"{text}\nThe kernel was launched at {sources.shown(site)}.",)
+    return fault
+
+
 def allocation_name(site: str) -> str:
     """`d_x` for a line that says `cudaMalloc((void**)&d_x, size)`."""
     pattern = r"\bcuda(?:Malloc|Host)\w*\s*(?:<[^>]*>)?\([^&,]*&[\s(]*(\w+(?:(?:\.|->)\w+)*)"
@@ -32,6 +40,14 @@ class Notes:
 
     def __init__(self) -> None:
         self._said: set[str] = set()
+        self.faults: set[str] = set()  # the kind and the place of each that the program survived
+
+    def survive(self, fault: KernelFault) -> None:
+        heading = re.match(r".*?:\d+:|.*", str(fault))
+        assert heading
+        if heading[0] not in self.faults:
+            self.faults.add(heading[0])
+            self.say(str(fault))
 
     def say(self, text: str) -> None:
         if text not in self._said:

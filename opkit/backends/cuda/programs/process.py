@@ -145,7 +145,8 @@ class Process:
         data = b""
         while len(data) < size:
             try:
-                host.wait_for(self._calls)
+                if not host.wait_for(self._calls, 0.1):  # Ctrl-C is noticed in between
+                    continue
                 part = self._calls.read(size - len(data))
             except OSError:  # as a closed pipe is on Windows
                 raise Ended from None

@@ -5,16 +5,16 @@ import functools
 from opkit.backends.cuda.cards import Card
 from opkit.backends.cuda.kernel import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
 
-# Multiprocessors; the threads, blocks and KiB of shared memory of each; GiB of memory; MiB of L2
-# cache; the clocks of the cores and of the memory in MHz; and the width of the bus.
+# Multiprocessors; the threads and blocks of each; GiB of memory; MiB of L2 cache;
+# the clocks of the cores and of the memory in MHz; and the width of the bus.
 _CARDS = {
-    75: (40, 1024, 16, 64, 16, 4, 1590, 5001, 256),
-    80: (108, 2048, 32, 164, 40, 40, 1410, 1215, 5120),
-    86: (82, 1536, 16, 100, 24, 6, 1695, 9751, 384),
-    89: (58, 1536, 24, 100, 24, 48, 2040, 6251, 192),
-    90: (132, 2048, 32, 228, 80, 50, 1980, 2619, 5120),
-    100: (148, 2048, 32, 228, 180, 126, 1965, 3996, 7680),
-    120: (170, 1536, 24, 100, 32, 96, 2407, 14001, 512),
+    75: (40, 1024, 16, 16, 4, 1590, 5001, 256),
+    80: (108, 2048, 32, 40, 40, 1410, 1215, 5120),
+    86: (82, 1536, 16, 24, 6, 1695, 9751, 384),
+    89: (58, 1536, 24, 24, 48, 2040, 6251, 192),
+    90: (132, 2048, 32, 80, 50, 1980, 2619, 5120),
+    100: (148, 2048, 32, 180, 126, 1965, 3996, 7680),
+    120: (170, 1536, 24, 32, 96, 2407, 14001, 512),
 }
 _YES = (
     *("deviceOverlap", "concurrentKernels", "canMapHostMemory", "unifiedAddressing"),
@@ -25,9 +25,7 @@ _YES = (
 @functools.cache
 def properties(card: Card) -> dict[str, int]:
     """By the names of cudaDeviceProp's members. The others are 0."""
-    count, threads, blocks, shared, memory, cache, clock, memory_clock, bus = _CARDS[
-        card.architecture
-    ]
+    count, threads, blocks, memory, cache, clock, memory_clock, bus = _CARDS[card.architecture]
     reserved = 1024 if card.architecture >= 80 else 0
     return {
         "major": card.architecture // 10,
@@ -42,8 +40,8 @@ def properties(card: Card) -> dict[str, int]:
         "regsPerBlock": 65536,
         "regsPerMultiprocessor": 65536,
         "sharedMemPerBlock": MOST_SHARED_BYTES,
-        "sharedMemPerBlockOptin": (shared << 10) - reserved,
-        "sharedMemPerMultiprocessor": shared << 10,
+        "sharedMemPerBlockOptin": card.most_shared_bytes,
+        "sharedMemPerMultiprocessor": card.most_shared_bytes + reserved,
         "reservedSharedMemPerBlock": reserved,
         "totalGlobalMem": memory << 30,
         "totalConstMem": 65536,

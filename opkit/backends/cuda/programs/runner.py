@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from opkit.backends.cuda.programs.build import Options, build
-from opkit.backends.cuda.programs.context import Context
+from opkit.backends.cuda.programs.context import Context, Settings
 from opkit.backends.cuda.programs.messages import host_fault
 from opkit.backends.cuda.programs.process import Call, Crashed, Ended, Process
-from opkit.backends.cuda.programs.runtime_api import Runtime
+from opkit.backends.cuda.programs.runtime_api import Error, Runtime
 from opkit.backends.faults import KernelFault
 from opkit.core.errors import DeviceError, OpkitError
 
@@ -23,26 +23,22 @@ _CRASHES = {
 
 
 def run_program(
-    files: Sequence[Path],
-    options: Options,
-    arguments: Sequence[str] = (),
-    timeout: float = 10.0,
-    relay: bool = False,
+    files: Sequence[Path], options: Options, arguments: Sequence[str], settings: Settings
 ) -> int:
-    """Build it, run it, and return its exit status. A fault ends it, and is raised.
+    """Build it, run it, and return its exit status. A fault that ends it is raised.
 
-    A block may take `timeout` seconds. With `relay`, its output goes through sys.stdout.
+    After a fault that it survived, the status is not 0.
     """
     executable = build(files, options)
     try:
-        process = Process(executable.path, [files[0].stem, *arguments], relay)
+        process = Process(executable.path, [files[0].stem, *arguments], settings.relay)
     except OSError as error:
         raise DeviceError(
             f"the program cannot be started: {error.strerror}.\n"
             "Set OPKIT_CACHE_DIR to a folder from which programs may run."
         ) from None
     with contextlib.closing(process):
-        context = Context(process, executable.device_code, options.card, timeout)
+        context = Context(process, executable.device_code, options.card, settings)
         with contextlib.closing(context.simulator):
             runtime = Runtime(context, options.card)
             _serve(runtime)
@@ -53,7 +49,7 @@ def run_program(
         _report_leaks(context)
     if status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE):
         context.notes.say(f"the program was ended by {signal.Signals(-status).name}.")
-    return status if status >= 0 else 128 - status
+    return 128 - status if status < 0 else status or int(bool(context.notes.faults))
 
 
 def _serve(runtime: Runtime) -> None:
@@ -86,7 +82,13 @@ def _result(runtime: Runtime, call: Call) -> int:
         try:
             return runtime.serve(*call)
         except KernelFault as fault:
-            raise fault if "Launch" in call.name else fault.within(call.name) from None
+            if "Launch" in call.name:
+                raise
+            if not runtime.context.settings.keep_going:
+                raise fault.within(call.name) from None
+            runtime.context.notes.survive(fault.within(call.name))
+            runtime.last_error = Error.InvalidValue  # as CUDA has it
+            return runtime.last_error
     return 0
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from opkit.backends.cpu import cache, toolchain
 from opkit.backends.cpu.targets import HOST, Target
 from opkit.backends.cuda.simulator import compiler
-from opkit.core import progress
 from opkit.core.errors import CompileError, ErrorCode
 
 _SYSTEMS = {"linux": "linux-gnu.2.28", "darwin": "macos.13.0", "win32": "windows-gnu"}
@@ -68,8 +67,7 @@ def link(objects: Mapping[str, bytes], target: Target = HOST) -> bytes:
             common = {f"library{i}.o": _common(names, target) for i, names in enumerate(_COMMON)}
             status, built = _link({**objects, **common}, target, *least, "-lunwind")
     if target.system != "linux" or (status and _LACKS_LIBRARY.search(built.log)):
-        with progress.slow("building the C++ library, once; it takes minutes"):
-            status, built = _link(objects, target, "-lc++", *["-fPIE"] * (target.system == "linux"))
+        status, built = _link(objects, target, "-lc++", *["-fPIE"] * (target.system == "linux"))
     if status:
         raise CompileError(_link_failure(built.log), ErrorCode.InvalidProgram)
     return built.output
@@ -89,8 +87,7 @@ def _common(names: str, target: Target) -> bytes:
         flags = [f"-I{folder() / name}" for name in ("libcxxabi/src", "libcxx/src", "libcxx/libc")]
         clang = toolchain.Compiler("zig's Clang", (compiler.zig(), "clang", *options(target)))
         source = "".join(f"#include <{name}.cpp>\n" for name in names.split())
-        with progress.slow("building the C++ library, once"):
-            return clang._replace(flags=_BUILDING).translate(source, *flags, "-c").output, None
+        return clang._replace(flags=_BUILDING).translate(source, *flags, "-c").output, None
 
     key = [names, *options(target), *_BUILDING]
     return compiler.cached(lambda: key, build, is_opkits=False)[0].binary

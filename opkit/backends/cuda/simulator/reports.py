@@ -17,6 +17,7 @@ ACCESSES = ("read", "write", "atomic")  # Access in runtime/interface.h
 _DOES = ("reads", "writes", "atomically updates", "reads", "atomically updates")
 _BLOCK_ATOMIC = 4
 _OF_LOCALS = ("local", "local misaligned", "unwritten")
+FILE_MARK = "\0"  # before "file:7", where a whole program's message drops the word "line"
 _COPY_IT = "Allocate it with cudaMalloc and copy it there, or allocate it with cudaMallocManaged."
 # What a whole program is told, where that differs.
 _IN_PROGRAMS = {
@@ -87,7 +88,6 @@ class Report:
             *self._history(),
             remedy.format_map(words),
         ]
-        message[0] = message[0].replace("line \0", "")
         grid, block = self.launch.grid, self.launch.block
         threads = tuple(Thread(unravel(p.block, grid), unravel(p.thread, block)) for p in parties)
         place = (self.region.array.name, self.index) if "{element}" in story else (None, None)
@@ -150,8 +150,8 @@ class Report:
 
     def _where(self, site: int) -> str:
         file, line = self._place(site)
-        if isinstance(self.launch, ProgramLaunch):  # the mark takes away the word "line" before it
-            return f"\0{sources.shown(file)}:{line}"
+        if isinstance(self.launch, ProgramLaunch):
+            return f"{FILE_MARK}{sources.shown(file)}:{line}"
         return str(line) if file == sources.FILE else f"{line} of {Path(file).name}"
 
     def _name(self, party: Party) -> str:

@@ -67,6 +67,14 @@ template <class T> T saturated(float x) {
   return x != x ? 0 : x >= float(most) ? most : x <= float(least) ? least : T(x);
 }
 }  // namespace opkit_detail
+// Beside the host's overloads for long double, these would be ambiguous.
+#define OPKIT_OF_NARROW(name)                                                                  \
+  template <class T, class = decltype(&T::operator float)> __host__ __device__ float name(T x) { \
+    return name(float(x));                                                                     \
+  }
+OPKIT_OF_NARROW(rint)
+OPKIT_OF_NARROW(floor)
+OPKIT_OF_NARROW(ceil)
 
 // Clang turns `kernel<<<grid, block>>>(x)` into a call of this and then of cudaLaunchKernel.
 extern "C" unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared_bytes = 0,

@@ -1,0 +1,1 @@
+float sum_on_device(const float* x, int count);

@@ -1,0 +1,39 @@
+// Each case is a mistake. The first argument picks one, and a comment marks the line to be named.
+#define CASE(name) if (!strcmp(argv[1], #name))
+
+__global__ void add_one(const float* x, float* y, int shift) {
+  float value = x[threadIdx.x + shift];  // overrun host_pointer freed unwritten managed_overrun
+  y[threadIdx.x] = value + 1;  // race
+}
+
+int main(int argc, char** argv) {
+  float *d_x, *d_y, *managed, *host = (float*)calloc(8, sizeof(float));
+  cudaMalloc((void**)&d_x, 32);  // made
+  cudaMalloc(&d_y, 32), cudaMemset(d_x, 0, 32);
+  cudaMallocManaged(&managed, 32);
+  puts("started");
+  CASE(overrun) add_one<<<1, 8>>>(d_x, d_y, 1);
+  CASE(managed_overrun) add_one<<<1, 8>>>(managed, d_y, 1);
+  CASE(host_pointer) add_one<<<1, 8>>>(host, d_y, 0);
+  CASE(freed) cudaFree(d_x), add_one<<<1, 8>>>(d_x, d_y, 0);
+  CASE(unwritten) add_one<<<1, 8>>>(d_y, d_x, 0);
+  CASE(race) add_one<<<1, 7>>>(d_x, d_x, 1);
+  CASE(host_read) printf("%f", d_x[2]);  // host_read
+  CASE(host_memcpy) memcpy(host, d_x, 8);  // host_memcpy
+  CASE(host_freed) cudaFree(managed), managed[1] = 0;  // host_freed
+  CASE(long_copy) cudaMemcpy(host, d_x + 1, 32, cudaMemcpyDeviceToHost);  // long_copy
+  CASE(short_host) cudaMemcpy(malloc(8), d_x, 32, cudaMemcpyDefault);  // short_host
+  CASE(direction) cudaMemcpy(host, d_x, 32, cudaMemcpyHostToDevice);  // direction
+  CASE(double_free) cudaFree(d_x), cudaFree(d_x);  // double_free
+  CASE(wrong_free) cudaFreeHost(d_x);  // wrong_free
+  CASE(null) *(float*)argv[argc] = 1;  // null
+  CASE(bad_source) cudaMemcpy(d_x, (void*)8, 32, cudaMemcpyDefault);  // bad_source
+  CASE(unchecked) add_one<<<1, 2048>>>(d_x, d_y, 0);  // unchecked
+  CASE(several) for (int i = 0; i < 2; i++) {
+    add_one<<<1, 9>>>(d_x, d_y, 0);
+    cudaMemset(d_y, 0, 33);  // several
+  }
+  CASE(endless) for (fflush(stdout);;) {}
+  CASE(leak) d_x = nullptr;
+  cudaFree(d_x), cudaFree(d_y), cudaFree(managed);
+}

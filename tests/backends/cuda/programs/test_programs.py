@@ -1,0 +1,143 @@
+"""Whole programs, through `opkit cuda`. They are few, since each takes a second to compile."""
+
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opkit.cli import main
+
+HERE = Path(__file__).parent
+SLIPS = HERE / "slips.cu"
+
+
+def marked(word):
+    """The place of the line of slips.cu whose comment has this word."""
+    lines = SLIPS.read_text(encoding="utf-8").splitlines()
+    (number,) = [i for i, line in enumerate(lines, 1) if word in line.partition(";  ")[2].split()]
+    return f"slips.cu:{number}"
+
+
+@pytest.fixture
+def slip(capfd, monkeypatch):
+    monkeypatch.chdir(HERE)
+
+    def run(case, *options):
+        status = main(["cuda", "slips.cu", *options, "--", case])
+        out, err = capfd.readouterr()
+        assert out.split() == ["started"]
+        return status, err
+
+    return run
+
+
+def test_a_right_program_has_its_own_output_input_and_status():
+    words = "tour.cu", "tour_sum.cpp", "-I", "include", "-DN=100", "--", "there"
+    command = [sys.executable, "-m", "opkit", "cuda", *words]
+    done = subprocess.run(command, cwd=HERE, input="hi", capture_output=True, encoding="utf-8")
+    assert done.stdout.splitlines() == [
+        f"sum {sum(range(100)) * 2 * 5}, timed 1",
+        "launched",  # a kernel's printf waits for the host to synchronise
+        "total 106",
+        "symbols 106 8",
+        *["cudaErrorInvalidConfiguration"] * 2,
+        *["cudaErrorInvalidValue"] * 2,
+        "cudaSuccess",
+        "106 on 80, 2 blocks",
+        "hi there",
+    ], done.stderr
+    assert done.returncode == 3
+    assert "say nothing about a GPU" in done.stderr
+    assert "warning" not in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("case", "kind", "words"),
+    [
+        ("overrun", "out-of-bounds", "reads x[8], but x has 8 elements"),
+        ("managed_overrun", "out-of-bounds", "the 32 bytes from cudaMallocManaged"),
+        ("host_pointer", "out-of-bounds", "a host pointer for x"),
+        ("freed", "use after free", f"d_x, the 32 bytes from cudaMalloc at {marked('made')}"),
+        ("unwritten", "uninitialised", "x points into d_y"),
+        ("host_read", "device pointer on the host", "byte 8 of d_x"),
+        ("host_memcpy", "device pointer on the host", marked("made")),
+        ("host_freed", "use after free", "byte 4 of managed"),
+        ("long_copy", "out-of-bounds", "reads 32 bytes at offset 4 of d_x"),
+        ("short_host", "out-of-bounds", "a block on the host that has 8"),
+        ("direction", "wrong direction", "the source is on the device"),
+        ("double_free", "double free", "d_x"),
+        ("wrong_free", "invalid free", "Use cudaFree."),
+        ("null", "crash", "SIGSEGV"),
+        ("bad_source", "crash", "SIGSEGV"),
+    ],
+)
+def test_a_fault_names_its_line(slip, case, kind, words):
+    status, err = slip(case)
+    assert status == 1
+    assert f"{kind} at {marked(case)}: " in err
+    assert words in err
+
+
+def test_a_race_between_two_parameters_that_are_one_allocation(slip):
+    status, err = slip("race")
+    assert status == 1
+    assert f"writes it at {marked('race')}, in no fixed order" in err
+
+
+def test_what_a_program_leaves_undone_is_a_warning(slip):
+    assert slip("none") == (0, "")
+    status, err = slip("leak")
+    assert (status, err.count("\n")) == (0, 1)
+    assert f"never frees d_x, the 32 bytes from cudaMalloc at {marked('made')}" in err
+    status, err = slip("unchecked")
+    assert status == 0
+    assert f"launch at {marked('unchecked')} failed with cudaErrorInvalidConfiguration" in err
+
+
+def test_keep_going_reports_each_fault_once_and_finishes(slip):
+    status, err = slip("several", "--keep-going")
+    assert status == 1
+    assert re.findall(r"out-of-bounds at (\S+):", err) == [
+        marked(word) for word in ("overrun", "race", "several")
+    ]
+    assert "leak" not in err  # it came to its cudaFree
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="there, Ctrl-C goes to a whole console")
+def test_ctrl_c_ends_the_program():
+    command = [sys.executable, "-m", "opkit", "cuda", "slips.cu", "--", "endless"]
+    with subprocess.Popen(command, cwd=HERE, stdout=subprocess.PIPE) as child:
+        assert child.stdout.readline() == b"started\n"
+        child.send_signal(signal.SIGINT)
+        assert child.communicate(timeout=30)[0] == b""  # the program held the pipe open too
+    assert child.returncode == 130
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "words"),
+    [
+        ("a.cu", None, "there is no file 'a.cu'"),
+        ("a.h", "", "a header comes in by #include"),
+        ("a.cpp", "\nint main() { return x; }", "a.cpp:2:21: error: use of undeclared"),
+        ("a.cpp", "#include <cublas_v2.h>", "a.cpp:1: the simulator does not model NVIDIA's"),
+        ("a.cpp", "int f();\nint main() { return f(); }", "none of its files defines"),
+    ],
+)
+def test_what_cannot_be_built(tmp_path, monkeypatch, capfd, name, source, words):
+    monkeypatch.chdir(tmp_path)
+    if source is not None:
+        Path(name).write_text(source, encoding="utf-8")
+    assert main(["cuda", name]) == 1
+    assert words in capfd.readouterr().err
+
+
+def test_an_edited_header_is_compiled_again_whatever_its_folder_is_called(tmp_path):
+    (folder := tmp_path / "é b").mkdir()
+    source = '\ufeff#include "n.h"\r\nint main() { return N; }\r\n'
+    (folder / "a.cpp").write_bytes(source.encode())
+    for number in (4, 5):
+        (folder / "n.h").write_text(f"#define N {number}", encoding="utf-8")
+        assert main(["cuda", str(folder / "a.cpp")]) == number

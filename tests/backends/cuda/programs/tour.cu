@@ -1,0 +1,101 @@
+// A right program that uses most of the runtime API. test_programs.py knows what it prints.
+#include <cooperative_groups.h>
+#include <cuda_fp16.h>
+#include <cuda_runtime.h>
+
+#include <iostream>
+#include <stdexcept>
+#include <vector>
+
+#include "tour.h"
+
+struct Node {
+  int value;
+  Node* next;
+};
+struct Span {
+  float* data;
+  uint size;
+};
+
+__constant__ float weights[3] = {1.5f, 2, 3};
+__device__ int total = 100;
+__device__ int* total_at = &total;
+__managed__ int launches = 7;
+
+template <class T, int FACTOR> __global__ void scale(Span span, const T* x) {
+  uint i = cooperative_groups::this_grid().thread_rank();
+  assert(span.data);
+  if (i < span.size) span.data[i] = std::max(float(x[i]), 0.f) * FACTOR * weights[1] * exp2f(0);
+}
+
+__global__ void walk(const Node* node) {
+  for (; node; node = node->next) atomicAdd(total_at, node->value);
+  printf("%s %d\n", "total", total);
+  launches++;
+}
+
+__global__ void __launch_bounds__(64) roomy(float* out) {
+  extern __shared__ float room[];
+  room[15000] = total;
+  *out = room[15000];
+}
+
+int main(int argc, char** argv) {
+  std::vector<half> x(N);
+  for (int i = 0; i < N; i++) x[i] = float(i);
+  half* d_x;
+  Span span{nullptr, N};
+  cudaStream_t stream;
+  cudaEvent_t start, end;
+  cudaStreamCreate(&stream), cudaEventCreate(&start), cudaEventCreate(&end);
+  cudaMalloc(&d_x, N * sizeof(half));
+  cudaMalloc((void**)&span.data, N * sizeof(float));
+  cudaMemcpyAsync(d_x, x.data(), N * sizeof(half), cudaMemcpyHostToDevice, stream);
+  float weight = 5, milliseconds = -1;
+  cudaMemcpyToSymbol(weights, &weight, sizeof weight, sizeof(float));
+  cudaEventRecord(start, stream);
+  scale<half, 2><<<(N + 31) / 32, 32, 0, stream>>>(span, d_x);
+  cudaEventRecord(end, stream);
+  cudaEventElapsedTime(&milliseconds, start, end);
+  std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds > 0) << "\n";
+
+  Node* list = nullptr;
+  for (int value : {1, 2, 3}) {
+    Node* node;
+    cudaMallocManaged(&node, sizeof(Node));
+    *node = {value, list}, list = node;
+  }
+  walk<<<1, 1>>>(list);
+  std::cout << "launched" << std::endl;
+  cudaDeviceSynchronize();
+  int copy;
+  cudaMemcpyFromSymbol(&copy, total, sizeof copy);
+  std::cout << "symbols " << copy << " " << launches << "\n";
+
+  float* pinned;
+  cudaMallocHost(&pinned, sizeof(float));
+  auto say = [] { std::cout << cudaGetErrorName(cudaGetLastError()) << "\n"; };
+  roomy<<<1, 2048>>>(pinned), say();
+  roomy<<<0, 1>>>(pinned), say();
+  roomy<<<1, 128>>>(pinned), say();
+  roomy<<<1, 1, 64 << 10>>>(pinned), say();
+  cudaFuncSetAttribute(roomy, cudaFuncAttributeMaxDynamicSharedMemorySize, 64 << 10);
+  roomy<<<1, 1, 64 << 10>>>(pinned), say();
+  cudaDeviceProp card;
+  int blocks;
+  cudaGetDeviceProperties(&card, 0);
+  cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, roomy, 64, 64 << 10);
+  std::cout << *pinned << " on " << card.major << card.minor << ", " << blocks << " blocks\n";
+
+  cudaFree(d_x), cudaFree(span.data), cudaFreeHost(pinned);
+  for (Node* next; list; list = next) next = list->next, cudaFree(list);
+  try {
+    std::string word;
+    std::cin >> word;
+    throw std::runtime_error(word + " " + argv[1]);
+  } catch (const std::exception& error) {
+    std::cout << error.what() << "\n";
+  }
+  return 3;
+}
