@@ -47,9 +47,7 @@ def run_cell(line: str, cell: str, names: dict[str, object]) -> None:
     if not (kernels := sources.kernel_names(source)):
         raise UsageError("%%cuda: the cell has no `main` and no __global__ function.")
     for name in kernels:
-        is_template = re.search(
-            rf"\btemplate\s*<[^;{{}}]*\b{name}\s*\(", sources.code_only(source)
-        )
+        is_template = re.search(rf"\btemplate\s*<[^;{{}}]*\b{name}\s*\(", sources.code_only(source))
         names[name] = _Template(source, name) if is_template else Kernel(source, name)
 
 

@@ -135,14 +135,18 @@ def run(
                 Path(folder, file).write_bytes(data)
             # zig would otherwise need a writable home for caches of its own.
             env |= {"ZIG_GLOBAL_CACHE_DIR": str(zig_cache or folder), "ZIG_LOCAL_CACHE_DIR": folder}
-            status, log = _wait_for(command, folder, env, _TIMEOUT_SECONDS * (6 if zig_cache else 1))
+            status, log = _wait_for(
+                command, folder, env, _TIMEOUT_SECONDS * (6 if zig_cache else 1)
+            )
             output = b"" if status else Path(folder, OUTPUT).read_bytes()
     except (OSError, subprocess.TimeoutExpired) as error:
         raise CompileError(f"{name} did not run: {error}") from None
     return status, Built(output, log.decode(errors="replace").replace("\r\n", "\n"))
 
 
-def _wait_for(command: Sequence[str], folder: str, env: dict[str, str], seconds: int) -> tuple[int, bytes]:
+def _wait_for(
+    command: Sequence[str], folder: str, env: dict[str, str], seconds: int
+) -> tuple[int, bytes]:
     """Its status and its log."""
     nothing = subprocess.DEVNULL
     with (

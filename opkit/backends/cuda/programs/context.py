@@ -128,7 +128,9 @@ class Context:
                 (read if parameter.is_only_read else written).add(allocation.number)
                 if size := parameter.itemsize:
                     shape = [] if offset else [allocation.size // size]
-                    views.setdefault(allocation.number, (Array(parameter.name, shape, size), offset))
+                    views.setdefault(
+                        allocation.number, (Array(parameter.name, shape, size), offset)
+                    )
             elif pointer and not pointer >> REGION_SHIFT:
                 launch.host_pointers.append(parameter.name)
         launch.allocations, launch.views = self.memory.regions, views

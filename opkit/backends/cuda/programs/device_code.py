@@ -195,10 +195,11 @@ class Kernel:
                 file = place.file if place else ""
                 text = sources.file_text("", file)
                 try:
-                    diagnostics.check_module(module, [*others, symbol, self.symbol], text, self.name)
+                    diagnostics.check_module(
+                        module, [*others, symbol, self.symbol], text, self.name
+                    )
                 except OpkitError as error:
-                    where = f"{sources.shown(file)}:"
-                    error.args = (re.sub(r"\bline (?=\d)", lambda _: where, str(error), count=1),)
+                    error.args = (str(error).replace(" line ", f" {sources.shown(file)}:", 1),)
                     raise error from None
             raise
 

@@ -21,7 +21,11 @@ FILE_MARK = "\0"  # before "file:7", where a whole program's message drops the w
 _COPY_IT = "Allocate it with cudaMalloc and copy it there, or allocate it with cudaMallocManaged."
 # What a whole program is told, where that differs.
 _IN_PROGRAMS = {
-    "null": ("out-of-bounds", "{who} {does} through a null pointer.", "Check what cudaMalloc gave."),
+    "null": (
+        "out-of-bounds",
+        "{who} {does} through a null pointer.",
+        "Check what cudaMalloc gave.",
+    ),
     "wild": (
         "out-of-bounds",
         "{who} {does} an address that is in no allocation: a host pointer, or a stray one.",
@@ -163,7 +167,9 @@ class Report:
         if region.space == "shared" and region.origin == self.facts.dynamic_origin:
             size = self.launch.shared_bytes
             if isinstance(self.launch, ProgramLaunch):
-                return f"the launch's {size} bytes of shared memory give it {region.length} elements"
+                return (
+                    f"the launch's {size} bytes of shared memory give it {region.length} elements"
+                )
             return f"shared_bytes={size} gives it {region.length} elements"
         if self._is_untyped:
             return f"{array.name} has {region.high} bytes"

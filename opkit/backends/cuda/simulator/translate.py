@@ -173,7 +173,9 @@ def _declarations(module: ir.Module, symbols: list[str]) -> list[str]:
     ]
 
 
-def _entry(module: ir.Module, kernel: str, table: list[str], hooks: list[str], sees_host: bool) -> str:
+def _entry(
+    module: ir.Module, kernel: str, table: list[str], hooks: list[str], sees_host: bool
+) -> str:
     """What the library exports. `opkit_run` takes a pointer to each argument's bytes."""
     steps, arguments = [], []
     for i, parameter in enumerate(map(ir.operand, module.functions[kernel].parameters)):
