@@ -39,6 +39,8 @@ _SAME_AS_RUNTIME = (
     *("cuda", "cuda_runtime_api", "cuda_profiler_api", "device_launch_parameters", "vector_types"),
     *("vector_functions", "device_functions", "builtin_types", "device_atomic_functions"),
 )
+# Many files include these and use nothing of them. So they are empty, and a use is refused.
+_EMPTY = "cublas_v2", "cublas", "cublasLt", "curand", "curand_kernel", "cufft", "cusparse"
 # The simulator's headers take every function for a device's, and ask which card it is.
 _DEVICE_HEADER = """#pragma push_macro("__CUDA_ARCH__")
 #undef __CUDA_ARCH__
@@ -51,6 +53,7 @@ _DEVICE_HEADER = """#pragma push_macro("__CUDA_ARCH__")
 _NOT_MODELLED = {  # by what Clang's first error says
     r"'(cublas|cufft|curand|cusparse|cusolver|cudnn|nccl|npp|nvrtc|nvToolsExt|nvtx3|thrust/|cub/"
     r"|cuda/|cutlass/|cute/|cuda_\w+\.h).*' file not found": "NVIDIA's libraries",
+    r"(identifier|type name) '(?i:cublas|curand|cufft|cusparse)": "NVIDIA's libraries",
     r"'(torch|ATen|c10)/.*' file not found": "PyTorch's C++ library",
     r"'cuda(Graph|Stream\w+Capture)": "CUDA graphs",
     r"'(cuda(Texture|Surface|Array|Channel|Resource)|tex[123]D|texture')": "textures and surfaces",
@@ -181,6 +184,7 @@ def _is_users(file: str) -> bool:
 def _headers() -> dict[str, bytes]:
     """CUDA's headers that only stand for another."""
     headers = {f"{name}.h": '#include "cuda_runtime.h"\n' for name in _SAME_AS_RUNTIME}
+    headers |= {f"{name}.h": "" for name in _EMPTY}
     folder = compiler.HERE / "include"
     for path in filter(Path.is_file, folder.rglob("*")):
         name = path.relative_to(folder).as_posix()

@@ -29,6 +29,14 @@ class Settings(NamedTuple):
     relay: bool = False  # its output goes through sys.stdout, as a notebook needs
 
 
+class Shape(NamedTuple):
+    """What stands between <<< and >>>, but for the stream."""
+
+    grid: Dim3
+    block: Dim3
+    shared_bytes: int
+
+
 class Context:
     def __init__(
         self, process: Process, device_code: Mapping[str, str], card: Card, settings: Settings
@@ -74,12 +82,12 @@ class Context:
             raise unit.function_pointer_error(symbol)
         return unit.variables[symbol]
 
-    def dim3(self, at: int) -> Dim3:
-        x, y, z = self.process.load(at, "3I")
-        return x, y, z
+    def shape(self, grid_at: int, block_at: int, shared_bytes: int) -> Shape:
+        (x, y, z), (i, j, k) = self.process.load(grid_at, "3I"), self.process.load(block_at, "3I")
+        return Shape((x, y, z), (i, j, k), shared_bytes)
 
     def launch(
-        self, kernel: Kernel, grid: Dim3, block: Dim3, arguments_at: int, shared: int, site: str
+        self, kernel: Kernel, shape: Shape, arguments_at: int, site: str, cooperative: bool = False
     ) -> None:
         """Run the kernel to its end. `arguments_at` is an array of pointers to its arguments."""
         places = self.process.load(arguments_at, f"{len(kernel.parameters)}Q")
@@ -94,8 +102,8 @@ class Context:
         compiled = kernel.compiled(sees_host=bool(self.memory.shared))
         self.seconds_compiling += time.perf_counter() - start
         arrays = [np.frombuffer(value, np.uint8) for value in (*values, self.memory.host_table())]
-        timeout, keep_going, _ = self.settings
-        launch = ProgramLaunch(grid, block, arrays, shared, timeout, keep_going)
+        (grid, block, shared), (timeout, keep_going, _) = shape, self.settings
+        launch = ProgramLaunch(grid, block, arrays, shared, timeout, keep_going, cooperative)
         self._describe_memory(launch, kernel, values)
         constants = self._constants(kernel)
         with contextlib.redirect_stdout(io.StringIO()) as printed:

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
 from opkit.backends.cuda.kernel import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
-from opkit.backends.cuda.programs.context import Context
+from opkit.backends.cuda.programs.context import Context, Shape
 from opkit.backends.cuda.programs.device_code import Kernel
 from opkit.backends.cuda.programs.messages import allocation_name, host_fault
 from opkit.backends.cuda.programs.properties import properties, resident_blocks
@@ -358,8 +358,12 @@ class Runtime:
     def cudaLaunchKernel(
         self, stub: int, grid_at: int, block_at: int, arguments: int, shared: int, stream: int
     ) -> None:
-        kernel = self._kernel(stub)
-        grid, block = self.context.dim3(grid_at), self.context.dim3(block_at)
+        kernel, shape = self._kernel(stub), self.context.shape(grid_at, block_at, shared)
+        self._check_launch(kernel, shape, stream)
+        self.context.launch(kernel, shape, arguments, self.site)
+
+    def _check_launch(self, kernel: Kernel, shape: Shape, stream: int) -> None:
+        grid, block, shared = shape
         self._check_stream(stream)
         for label, sizes, limits in (("grid", grid, MOST_BLOCKS), ("block", block, MOST_THREADS)):
             for axis, size, most in zip("xyz", sizes, limits, strict=True):
@@ -375,18 +379,18 @@ class Runtime:
         if shared > (most := _most_dynamic_bytes(kernel)):
             why = f"it asks for {shared:,} bytes of shared memory, and may have {most:,}"
             raise CudaError(Error.InvalidValue, f"{why} unless cudaFuncSetAttribute allows more")
-        self.context.launch(kernel, grid, block, arguments, shared, self.site)
 
     def cudaLaunchCooperativeKernel(
         self, stub: int, grid_at: int, block_at: int, arguments: int, shared: int, stream: int
     ) -> None:
         """All the blocks must be on the card at once."""
-        blocks, threads = (math.prod(self.context.dim3(at)) for at in (grid_at, block_at))
-        each = self._resident_blocks(self._kernel(stub), threads, shared)
-        if each and blocks > (most := each * self.limits["multiProcessorCount"]):
+        kernel, shape = self._kernel(stub), self.context.shape(grid_at, block_at, shared)
+        self._check_launch(kernel, shape, stream)
+        each = self._resident_blocks(kernel, math.prod(shape.block), shared)
+        if (blocks := math.prod(shape.grid)) > (most := each * self.limits["multiProcessorCount"]):
             why = f"{self.card.name} holds {most} such blocks at once, found {blocks}"
             raise CudaError(Error.CooperativeLaunchTooLarge, why)
-        self.cudaLaunchKernel(stub, grid_at, block_at, arguments, shared, stream)
+        self.context.launch(kernel, shape, arguments, self.site, cooperative=True)
 
     def cudaFuncSetAttribute(self, stub: int, attribute: int, value: int) -> None:
         kernel = self._kernel(stub)

@@ -47,6 +47,9 @@ def test_a_right_program_has_its_own_output_input_and_status():
         *["cudaErrorInvalidValue"] * 2,
         "cudaSuccess",
         "106 on 80, 2 blocks",
+        "cudaErrorCooperativeLaunchTooLarge",
+        "cudaSuccess",
+        "from the next block 2",
         "hi there",
     ], done.stderr
     assert done.returncode == 3
@@ -122,7 +125,7 @@ def test_ctrl_c_ends_the_program():
         ("a.cu", None, "there is no file 'a.cu'"),
         ("a.h", "", "a header comes in by #include"),
         ("a.cpp", "\nint main() { return x; }", "a.cpp:2:21: error: use of undeclared"),
-        ("a.cpp", "#include <cublas_v2.h>", "a.cpp:1: the simulator does not model NVIDIA's"),
+        ("a.cpp", "#include <cublas_v2.h>\ncublasHandle_t h;", "a.cpp:2: the simulator does not"),
         ("a.cpp", "int f();\nint main() { return f(); }", "none of its files defines"),
     ],
 )

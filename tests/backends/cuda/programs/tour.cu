@@ -41,6 +41,12 @@ __global__ void __launch_bounds__(64) roomy(float* out) {
   *out = room[15000];
 }
 
+__global__ void pass_back(float* x) {
+  x[blockIdx.x + 1] = blockIdx.x + 1;
+  cooperative_groups::this_grid().sync();
+  if (blockIdx.x == 0) x[0] = x[2];
+}
+
 int main(int argc, char** argv) {
   std::vector<half> x(N);
   for (int i = 0; i < N; i++) x[i] = float(i);
@@ -87,6 +93,10 @@ int main(int argc, char** argv) {
   cudaGetDeviceProperties(&card, 0);
   cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, roomy, 64, 64 << 10);
   std::cout << *pinned << " on " << card.major << card.minor << ", " << blocks << " blocks\n";
+
+  void* arguments[] = {&span.data};
+  for (int grid : {100000, 2}) cudaLaunchCooperativeKernel(pass_back, grid, 1, arguments), say();
+  std::cout << "from the next block " << sum_on_device(span.data, 1) << "\n";
 
   cudaFree(d_x), cudaFree(span.data), cudaFreeHost(pinned);
   for (Node* next; list; list = next) next = list->next, cudaFree(list);
