@@ -111,6 +111,7 @@ class Compiled(Program):
 
     def __init__(self, name: str, card: Card, library: compiler.Library, facts: Facts) -> None:
         self.source, self.name, self.card, self.library, self.facts = "", name, card, library, facts
+        self.most_threads, self.static_shared_bytes = facts.most_threads, facts.static_shared_bytes
 
 
 class Kernel:
