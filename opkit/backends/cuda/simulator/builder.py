@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from opkit.backends import llvm_ir as ir
@@ -27,9 +27,9 @@ class Builder:
 
     def start_block(self, label: str) -> None:
         self._block = label
-        self._start_piece(label)
+        self.start_piece(label)
 
-    def _start_piece(self, label: str) -> None:
+    def start_piece(self, label: str) -> None:
         self._ends[self._block] = label
         self.rows.append(f"{label}:")
 
@@ -47,22 +47,25 @@ class Builder:
         self.rows.append(f"{name} = {instruction}")
         return name
 
-    def phi(self, kind: str, ways: dict[str, str]) -> str:
-        """The value that came from each piece."""
-        choices = ", ".join(f"[ {value}, %{piece} ]" for piece, value in ways.items())
-        return self.value(f"phi {kind} {choices}")
+    @property
+    def next_site(self) -> int:
+        return len(self.places)
 
     def site(self) -> int:
         self.places.append(self.place)
         return len(self.places) - 1
 
-    def hook(self, result: str, name: str, *arguments: object) -> str:
-        """Call at a new site, through a table that the worker fills in."""
+    def exported(self, name: str) -> str:
+        """The address of the runtime's `opkit_<name>`, from a table that the worker fills in."""
         if name not in self.hooks:
             self.hooks.append(name)
         slot = f"getelementptr (ptr, ptr @opkit_hooks, i32 {self.hooks.index(name)})"
+        return self.value(f"load ptr, ptr {slot}")
+
+    def hook(self, result: str, name: str, *arguments: object) -> str:
+        """Call the runtime, at a new site."""
         listed = ", ".join(map(str, [f"i32 {self.site()}", *arguments]))
-        call = f"call {result} {self.value(f'load ptr, ptr {slot}')}({listed})"
+        call = f"call {result} {self.exported(name)}({listed})"
         if result != "void":
             return self.value(call)
         self.do(call)
@@ -73,31 +76,15 @@ class Builder:
         """What is written inside runs only if `operand` is not zero, which should be rare."""
         test, label = self.value(f"icmp ne {operand}, 0"), self.fresh()[1:]
         self.do(f"br i1 {test}, label %{label}.rare, label %{label}.on, !prof !0")
-        self._start_piece(f"{label}.rare")
+        self.start_piece(f"{label}.rare")
         yield
         self.do(f"br label %{label}.on")
-        self._start_piece(f"{label}.on")
+        self.start_piece(f"{label}.on")
 
     @property
     def piece(self) -> str:
         """The label under which rows are being written, as a phi names it."""
         return self._ends[self._block]
-
-    @contextlib.contextmanager
-    def either(self, test: str) -> Iterator[Callable[[], None]]:
-        """What is written inside runs if `test` holds, up to a call of the function that this
-        yields. The rest runs otherwise, which should be rare.
-        """
-        label = self.fresh()[1:]
-
-        def go_on(piece: str = "rare") -> None:
-            self.do(f"br label %{label}.on")
-            self._start_piece(f"{label}.{piece}")
-
-        self.do(f"br i1 {test}, label %{label}.usual, label %{label}.rare, !prof !1")
-        self._start_piece(f"{label}.usual")
-        yield go_on
-        go_on("on")
 
     def finish(self) -> list[str]:
         """The function's rows. A phi names the piece of a block that now holds its branch."""
@@ -108,6 +95,36 @@ class Builder:
             else row
             for row in rows
         ]
+
+
+class Fork:
+    """Two ways to do one thing. Write the usual one, `otherwise`, the rare one, and `join`."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.builder, self._label = builder, builder.fresh()[1:]
+        self._ends: list[str] = []
+
+    def require(self, test: str) -> None:
+        """Leave the usual way for the rare one, unless `test` holds."""
+        on = self.builder.fresh()
+        self.builder.do(f"br i1 {test}, label {on}, label %{self._label}.rare, !prof !1")
+        self.builder.start_piece(on[1:])
+
+    def otherwise(self) -> None:
+        self._go_on("rare")
+
+    def join(self) -> None:
+        self._go_on("on")
+
+    def either(self, kind: str, usual: str, rare: str) -> str:
+        """Straight after `join`, the value of the way that was taken."""
+        first, second = self._ends
+        return self.builder.value(f"phi {kind} [ {usual}, %{first} ], [ {rare}, %{second} ]")
+
+    def _go_on(self, piece: str) -> None:
+        self._ends.append(self.builder.piece)
+        self.builder.do(f"br label %{self._label}.on")
+        self.builder.start_piece(f"{self._label}.{piece}")
 
 
 class Array(NamedTuple):

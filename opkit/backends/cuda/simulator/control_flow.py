@@ -11,6 +11,7 @@ from opkit.backends.cuda.simulator.builder import Builder, Frame
 from opkit.core.locks import cached_property
 
 BARRIER = "@opkit_barrier"
+ARITHMETIC = ("@llvm.", "@opkit_c_", "@opkit_widen", "@opkit_narrow")  # how such callees begin
 COLLECTIVES = {BARRIER, "@opkit_warp", "@opkit_shuffle"}
 
 
@@ -40,20 +41,19 @@ class ControlFlow:
             if self.order[first] <= self.order[last]
         }
 
-    def innermost(self, code: ir.Code) -> set[str]:
-        """The blocks of the loops that hold no other loop, and call only LLVM's intrinsics."""
+    def innermost(self, code: ir.Code) -> list[list[str]]:
+        """The loops that hold no other loop, and call nothing but arithmetic and copies."""
         loops = self.loops()
-        return {
-            label
+        return [
+            labels
             for labels in loops.values()
             if loops.keys().isdisjoint(labels[1:])
             and all(
-                not each.callee or each.callee.startswith("@llvm.")
+                not each.callee or each.callee.startswith(ARITHMETIC)
                 for label in labels
                 for each in code.blocks[label]
             )
-            for label in labels
-        }
+        ]
 
     def arms(self, label: str) -> Arms | None:
         """Of the branch that ends this block. None for a switch, or the test that ends a loop."""

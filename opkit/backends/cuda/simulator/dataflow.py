@@ -10,9 +10,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from opkit.backends import llvm_ir as ir
-from opkit.backends.cuda.simulator.control_flow import ControlFlow
+from opkit.backends.cuda.simulator.control_flow import ARITHMETIC, ControlFlow
 
-_PURE = ("@llvm.", "@opkit_c_", "@opkit_widen", "@opkit_narrow", "@opkit_observed")
+_PURE = (*ARITHMETIC, "@opkit_observed")
 _UNDEFINED = "undefined"  # the node that every undefined value comes from
 _INTEGERS = "integers"  # the node of all pointers that pass through an integer
 _BY_POINTER = "*"  # stands for every function that is called through a pointer
@@ -55,6 +55,11 @@ class DataFlow:
                 self._pass(f"{self._role(symbol)} {i}", self._node(symbol, parameter), parameter)
             for instruction in code.instructions:
                 self._add(symbol, instruction)
+        self._shared = {
+            self._target(self._node("", ir.Operand("ptr", symbol)))
+            for symbol, variable in module.variables.items()
+            if variable.space == "shared"
+        }
         self._add_holes()
         self._undefined = self._spread()
         self._swaps = self._guesses()
@@ -64,6 +69,9 @@ class DataFlow:
 
     def may_point_at_undefined(self, symbol: str, pointer: ir.Operand) -> bool:
         return self._target(self._node(symbol, pointer)) in self._undefined
+
+    def may_point_at_shared(self, symbol: str, pointer: ir.Operand) -> bool:
+        return self._target(self._node(symbol, pointer)) in self._shared
 
     def may_pass_undefined(self, callee: str, index: int | str, is_struct: bool = False) -> bool:
         """As the argument `index`, or as the "result". Caller and callee get the same answer."""
@@ -171,13 +179,8 @@ class DataFlow:
         """A struct in shared or global memory may be partly written; see runtime/memory.h."""
         kernel, code = list(self.functions.items())[-1]
         tensors = {self._target(self._node(kernel, p)) for p in code.parameters if not p.copied}
-        shared = {
-            self._target(self._node(kernel, ir.Operand("ptr", symbol)))
-            for symbol, variable in self.module.variables.items()
-            if variable.space == "shared"
-        }
         for source, target in self._copies:
-            if self._target(source) in shared | tensors:
+            if self._target(source) in self._shared | tensors:
                 self._steers.append((_UNDEFINED, self._target(target)))
 
     def _reach(self, start: str, edges: Iterable[tuple[str, str]]) -> set[str]:

@@ -9,10 +9,11 @@ import re
 
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.simulator.builder import Array, Builder, Element, Frame
+from opkit.backends.cuda.simulator.builder import Array, Builder, Element, Fork, Frame
 from opkit.backends.cuda.simulator.control_flow import BARRIER, COLLECTIVES, LoopCounters, reaching
 from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
 from opkit.backends.cuda.simulator.shadows import DEFINED, UNWRITTEN, Shadows
+from opkit.backends.cuda.simulator.tiles import TileLoops
 from opkit.backends.llvm_ir import Instruction, Operand
 
 VOLATILE, SHADOWED, WHOLE, SWAP_SHIFT = 1, 2, 4, 8  # Manner in runtime/memory.h
@@ -94,7 +95,8 @@ class _Function:
         self._declared = {p.value for e in instructions if e.declares and (p := written_through(e))}
         self._used = {operand.value for each in instructions for operand in each.operands}
         self._rooms: dict[tuple[str, int], str] = {}
-        self._innermost = self.control.innermost(self.code)
+        self.tile_loops = TileLoops(self.flow, symbol, self.builder, self.frame)
+        self._innermost = {label for loop in self.control.innermost(self.code) for label in loop}
         self._turns = self.frame.spare("i32", "0") if self._innermost else ""
 
     def _lay_out(self, instructions: list[Instruction]) -> None:
@@ -188,44 +190,43 @@ class _Function:
             ) if slot.local.has_shadow else "null"
         if _POSITION.search(pointer.value):
             return pointer.value, "null"
-        if size in _SIZES and (element := self.frame.element(pointer, size)):
-            return self._read_element(element, pointer, size, manner)
-        return self._read_by_hook(pointer, size, manner)
+        is_in_tile = self.tile_loops.reads_a_tile(self.label, pointer)
+        element = self.frame.element(pointer, size) if size in _SIZES else None
+        if not (element or (is_in_tile and _is_plain(pointer, size, manner))):
+            return self._read_by_hook(pointer, size, manner)
+        # The runtime is called only if something is wrong, undefined or new.
+        fork = Fork(self.builder)
+        if self.shadows.exists(pointer):
+            fork.require(_is_zero(self.builder, self.shadows.of(pointer)).value)
+        if element:
+            usual = self._read_element(fork, element, size)
+        else:
+            usual = self.tile_loops.read(fork, pointer, size)
+        fork.otherwise()
+        data, shadow = self._read_by_hook(pointer, size, manner)
+        fork.join()
+        data = fork.either("ptr", usual, data)
+        return data, fork.either("ptr", _ALL_DEFINED, shadow) if manner & SHADOWED else "null"
 
     def _read_by_hook(self, pointer: Operand, size: int, manner: int) -> tuple[str, str]:
         builder, shadow = self.builder, self.shadows.of(pointer)
         how = f"i32 {min(pointer.align, 16)}", f"i32 {manner}"
         if not _is_plain(pointer, size, manner):
             data = builder.hook("ptr", "read", pointer, f"i64 {size}", *how, shadow)
-        elif manner & SHADOWED or shadow.value != DEFINED:
-            data = builder.hook("ptr", f"read_shadowed{size}", pointer, *how, shadow)
+        elif manner or pointer.align != size or shadow.value != DEFINED:
+            data = builder.hook("ptr", f"read_as{size}", pointer, *how, shadow)
         else:
-            data = builder.hook("ptr", f"read{size}", pointer, *how)
+            data = builder.hook("ptr", f"read{size}", pointer)
         return data, builder.value(f"load ptr, ptr {_READ_SHADOW}") if manner & SHADOWED else "null"
 
-    def _read_element(
-        self, element: Element, pointer: Operand, size: int, manner: int
-    ) -> tuple[str, str]:
-        """The runtime is asked only if the index is wrong, or if something is undefined."""
-        builder, is_fine = self.builder, element.is_valid
-        shadows = [self.shadows.of(pointer)] if self.shadows.exists(pointer) else []
+    def _read_element(self, fork: Fork, element: Element, size: int) -> str:
+        builder, kind = self.builder, f"i{8 * size}"
+        fork.require(element.is_valid)
         if element.local.has_shadow:
-            safe = builder.value(f"select i1 {is_fine}, i64 {element.offset}, i64 0")
-            at, kind = (
-                builder.value(element._replace(offset=safe).address("shadow")),
-                f"i{8 * size}",
-            )
-            shadows.append(Operand(kind, builder.value(f"load {kind}, ptr {at}, align 1")))
-        for each in shadows:
-            is_fine = builder.value(f"and i1 {is_fine}, {_is_zero(builder, each).value}")
-        with builder.either(is_fine) as otherwise:
-            usual, data = builder.piece, builder.value(element.address("data"))
-            otherwise()
-            rare, found = builder.piece, self._read_by_hook(pointer, size, manner)
-        data = builder.phi("ptr", {usual: data, rare: found[0]})
-        if not manner & SHADOWED:
-            return data, "null"
-        return data, builder.phi("ptr", {usual: _ALL_DEFINED, rare: found[1]})
+            at = builder.value(element.address("shadow"))
+            shadow = builder.value(f"load {kind}, ptr {at}, align 1")
+            fork.require(_is_zero(builder, Operand(kind, shadow)).value)
+        return builder.value(element.address("data"))
 
     def _write(self, pointer: Operand, data: str, shadow: str, size: int, manner: int) -> None:
         self.shadows.use([pointer])
@@ -234,13 +235,14 @@ class _Function:
         if element is None or (element.local.has_shadow and self.owner.may_doubt):
             self._write_by_hook(pointer, data, shadow, size, manner)
             return
-        builder = self.builder
-        with builder.either(element.is_valid) as otherwise:
-            self._move(builder.value(element.address("data")), data, size)
-            if element.local.has_shadow:
-                self._move(builder.value(element.address("shadow")), shadow, size)
-            otherwise()
-            self._write_by_hook(pointer, data, shadow, size, manner)
+        builder, fork = self.builder, Fork(self.builder)
+        fork.require(element.is_valid)
+        self._move(builder.value(element.address("data")), data, size)
+        if element.local.has_shadow:
+            self._move(builder.value(element.address("shadow")), shadow, size)
+        fork.otherwise()
+        self._write_by_hook(pointer, data, shadow, size, manner)
+        fork.join()
 
     def _write_by_hook(
         self, pointer: Operand, data: str, shadow: str, size: int, manner: int
@@ -413,6 +415,7 @@ class _Function:
     def _branch(self, branch: Instruction) -> str:
         order, targets = self.control.order, self.control.successors[self.label]
         self.loop_counters.branch(self.label, targets)
+        self.tile_loops.branch(self.label, targets)
         if any(order[target] <= order[self.label] for target in targets):
             self._turn()
         elif not branch.operands:

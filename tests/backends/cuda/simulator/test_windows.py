@@ -26,7 +26,7 @@ __global__ void run(const int* operations, const int* indices, int* g, int* sums
     if (operation == 2) __shfl_sync(~0u, 0, 0);
     if (i < 0) continue;
     if (operation == 3) READ(int)
-    if (operation == 4) READ(int)
+    if (operation == 4) for (int end = i + 2; i < end; i++) READ(int)  // as tiles.py has it
     if (operation == 5) WRITE(int)
     if (operation == 6) READ(int4)
     if (operation == 7) WRITE(int4)

@@ -12,6 +12,7 @@ struct Seen {
   u16 is_observed : 1;    // the latest atomic, if the thread looked at its result
   u16 follows_write : 1;  // a read that is ordered after a write of this launch
   u16 is_settled : 1;     // a read that any thread of the block could have made as safely
+  u16 spare : 3;
 };
 
 HOT Seen this_access(int site) {

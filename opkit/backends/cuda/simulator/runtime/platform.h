@@ -18,12 +18,13 @@ long clock();
 }
 
 #ifdef _WIN32
-#define EXPORT extern "C" __declspec(dllexport)
+#define VISIBLE __declspec(dllexport)
 constexpr double CLOCKS_PER_SECOND = 1e3;
 #else
-#define EXPORT extern "C" __attribute__((visibility("default")))
+#define VISIBLE __attribute__((visibility("default")))
 constexpr double CLOCKS_PER_SECOND = 1e6;
 #endif
+#define EXPORT extern "C" VISIBLE
 
 // Every load and store passes through the checks, so their common path is kept in one piece.
 #define INLINE inline __attribute__((always_inline))

@@ -31,20 +31,24 @@ static Store nowhere = {nowhere_data, nullptr, PAGE, CONSTANT, true};
 
 // Memory that one site can reach with nothing more to look up; see windows.h.
 struct alignas(64) Window {
-  u64 first;  // its address, as the kernel has it
+  u64 first;       // its address, as the kernel has it
+  u64 tile_count;  // `whole_count`, if the store is watched. tiles.py reads the first four fields
+  Pair* reads;     // null if the store is not watched
   char* data;
+  Pair* writes;
   u8* written;
-  Pair *reads, *writes;  // null if the store is not watched
-  i64 space;
   u32 count, whole_count;  // of elements. The second is 0 unless each is one piece of history
   int pieces;              // in each element
+  int space;
 };
-static Window windows[1 << 16];  // by site
+extern "C" {
+VISIBLE Window opkit_windows[1 << 16];  // by site
+}
 static List<int> open_sites;
 
 // Whenever something changes that open_window has looked at.
 static void close_windows() {
-  while (open_sites.count) windows[open_sites[--open_sites.count]] = {};
+  while (open_sites.count) opkit_windows[open_sites[--open_sites.count]] = {};
 }
 
 // Const can be cast away, so a store may prove to need watching.

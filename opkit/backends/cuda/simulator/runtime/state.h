@@ -43,7 +43,8 @@ struct Acquired {
   struct { u32 flag, time; } flags[MOST_FLAGS];
 };
 
-struct Thread {
+// What every switch and every barrier needs comes first, and fits in two cache lines.
+struct alignas(64) Thread {
   Context context;
   char* stack;
   u32 index[3];
@@ -52,17 +53,17 @@ struct Thread {
   bool is_paused;     // in the middle of polling
   bool is_returning;  // its last step was a `return` statement
   bool has_fenced, has_unpublished_fence;
+  u8 doubt;    // the origin of the first branch on an undefined value that it is in
+  int doubts;  // how many of those it is in
   u32 mask;
-  i64 publication;  // that of its latest fence
-  u64 value;     // what it brings to a barrier or a warp operation, then what it takes away
-  Fence fence;
-  Acquired acquired;
+  u64 value;   // what it brings to a barrier or a warp operation, then what it takes away
   u64 shadow;  // of `value`, in a shuffle
   // How it came to a barrier: a hash of the calls and of the loops' turns, and the calls' sites.
   u64 path, turns;
   int call_count, calls[MOST_CALLS];
-  int doubts;  // how many branches on undefined values it is in
-  u8 doubt;    // the origin of the first of them
+  i64 publication;  // that of its latest fence
+  Fence fence;
+  Acquired acquired;
 };
 
 // For each lane, the time before which each other lane's accesses are ordered before its own.

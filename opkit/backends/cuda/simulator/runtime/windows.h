@@ -34,15 +34,17 @@ template <int SIZE> HOT bool open_window(int site, u64 address, Access access) {
     writes = page.history[WRITE] ? page.history[WRITE] + piece : no_history;
   }
   if (!store.written && !all_written[0]) set(all_written, VALUE, PAGE);
-  Window& window = windows[site];
+  Window& window = opkit_windows[site];
   if (!window.count) open_sites.add() = site;
-  u32 count = smaller<u64>(u64(high - low) / SIZE, ~0u);
-  u8* written = store.written ? store.written + low : all_written;
-  u32 whole_count = pieces == 1 ? count : 0;
-  u64 first = address - (at - low);
-  char* data = store.data + low;
-  window = {first, data, written, reads, writes, store.space, count, whole_count, pieces};
-  return u64(at - low) / SIZE < count;
+  window.first = address - (at - low);
+  window.data = store.data + low;
+  window.written = store.written ? store.written + low : all_written;
+  window.reads = reads, window.writes = writes;
+  window.pieces = pieces, window.space = store.space;
+  window.count = smaller<u64>(u64(high - low) / SIZE, ~0u);
+  window.whole_count = pieces == 1 ? window.count : 0;
+  window.tile_count = reads ? window.whole_count : 0;
+  return u64(at - low) / SIZE < window.count;
 }
 
 // Which element of the window is at `address`. The rotation makes a misaligned one seem far away.
@@ -67,13 +69,10 @@ template <int SIZE> HOT bool read_through(const Window& window, u64 index, int s
 }
 
 template <int SIZE> APART char* read_in_window(int site, u64 address, int align, int manner) {
-  const Window& window = windows[site];
+  const Window& window = opkit_windows[site];
   if (index_in<SIZE>(window, address) < window.count || open_window<SIZE>(site, address, READ)) {
     u64 index = index_in<SIZE>(window, address);
-    if (read_through<SIZE>(window, index, site)) {
-      if (manner & SHADOWED) *launch->shadow = all_defined.at_least(SIZE);
-      return window.data + index * SIZE;
-    }
+    if (read_through<SIZE>(window, index, site)) return window.data + index * SIZE;
   }
   return read_shared_or_global(site, address, SIZE, align, manner);
 }
@@ -82,37 +81,49 @@ template <int SIZE> APART char* read_own(int site, u64 address, int align, int m
   return read_private(site, address, SIZE, align, manner);
 }
 
-HOT bool repeat(Seen earlier, Seen& record, int site) {
+// Most reads are of an element that another thread has read since anyone last synchronised. A write
+// would have wiped that read from the history, so its checks still hold for this one.
+HOT bool repeat(const Seen& earlier, Pair& reads, int site) {
   if (RARELY(earlier.time != now) || RARELY(!earlier.is_settled)) return false;
-  earlier.site = site, earlier.thread = me->id;
-  record = earlier;
+  Seen seen = earlier;
+  seen.site = site, seen.thread = me->id;
+  reads.second = seen;
   return true;
 }
 
-// Most reads are of an element that some thread has read since anyone last synchronised. A write
-// would have wiped that read from the history, so its checks still hold.
-HOT bool read_again(Pair& reads, int site) {
-  if (RARELY(reads.first.time != now)) {
-    bool is_from_another_block = reads.first.time < block_start && !me->acquired.latest;
-    return is_from_another_block && repeat(reads.second, reads.second, site);
-  }
-  if (RARELY(reads.first.thread == me->id)) return repeat(reads.first, reads.first, site);
-  return repeat(reads.first, reads.second, site);
+// For tiles.py, which has the kernel do the same: a repeated read of the running thread, at site 0.
+EXPORT u64 opkit_stamp(int) {
+  Seen seen = this_access(0);
+  seen.follows_write = seen.is_settled = true;
+  return __builtin_bit_cast(u64, seen);
 }
 
-// The commonest cases call nothing, and so have no registers to save.
-template <int SIZE, bool IS_SHADOWED>
-HOT char* read_sized(u32 site, u64 address, int align, int manner) {
-  static const u8 defined[SIZE] = {};
-  const Window& window = windows[site];
+// In global memory, the first read is often an earlier block's, and the one to repeat the second.
+template <int SIZE> APART char* read_otherwise(u32 site, u64 address, int align, int manner) {
+  const Window& window = opkit_windows[site];
   u64 index = index_in<SIZE>(window, address);
-  if (RARELY(index >= window.whole_count) ||
-      RARELY(window.reads ? !read_again(window.reads[index], site)
-                          : !are_all(window.written + index * SIZE, VALUE, SIZE))) {
-    if (is_private(address)) return read_own<SIZE>(site, address, align, manner);
-    return read_in_window<SIZE>(site, address, align, manner);
+  if (index < window.whole_count && window.reads) {
+    Pair& reads = window.reads[index];
+    if (reads.first.time < block_start && !me->acquired.latest && repeat(reads.second, reads, site))
+      return window.data + index * SIZE;
   }
-  if (IS_SHADOWED) *launch->shadow = defined;
+  if (is_private(address)) return read_own<SIZE>(site, address, align, manner);
+  return read_in_window<SIZE>(site, address, align, manner);
+}
+
+// The commonest cases. It calls nothing, so it has no registers to save.
+template <int SIZE> HOT char* read_sized(u32 site, u64 address, int align, int manner) {
+  const Window& window = opkit_windows[site];
+  u64 index = index_in<SIZE>(window, address);
+  auto otherwise = [=] { return read_otherwise<SIZE>(site, address, align, manner); };
+  if (RARELY(index >= window.whole_count)) return otherwise();
+  if (window.reads) {
+    Pair& reads = window.reads[index];
+    if (RARELY(reads.first.thread == me->id) || RARELY(!repeat(reads.first, reads, site)))
+      return otherwise();
+  } else if (RARELY(!are_all(window.written + index * SIZE, VALUE, SIZE))) {
+    return otherwise();
+  }
   return window.data + index * SIZE;
 }
 
@@ -138,7 +149,7 @@ HOT bool follows_all(const Window& window, u64 index) {
 template <int SIZE>
 APART void write_in_window(int site, u64 address, const char* value, int align, int manner) {
   if (is_private(address)) return write_private(site, address, value, nullptr, SIZE, align);
-  const Window& window = windows[site];
+  const Window& window = opkit_windows[site];
   if (index_in<SIZE>(window, address) < window.count || open_window<SIZE>(site, address, WRITE)) {
     u64 index = index_in<SIZE>(window, address);
     if (follows_all(window, index))
@@ -147,12 +158,12 @@ APART void write_in_window(int site, u64 address, const char* value, int align, 
   opkit_write(site, address, value, nullptr, SIZE, align, manner);
 }
 
-// Whether nothing has touched a piece of shared memory since the last barrier, or of global memory
-// in this launch.
+// Whether nothing has touched a piece since the last barrier of all the threads that can reach it.
 HOT bool is_untouched(const Window& window, u64 piece) {
-  auto latest = [](const Pair& pair) { return larger(pair.first.time, pair.second.time); };
-  u32 time = larger(latest(window.writes[piece]), latest(window.reads[piece]));
-  return window.space == SHARED ? time < last_barrier : time == 0;
+  u32 since = window.space == SHARED ? last_barrier : last_grid_barrier + 1;
+  const Pair &writes = window.writes[piece], &reads = window.reads[piece];
+  return writes.first.time < since && writes.second.time < since && reads.first.time < since &&
+         reads.second.time < since;
 }
 
 template <int SIZE>
@@ -160,7 +171,7 @@ HOT void write_sized(u32 site, u64 address, const char* value, const u8* shadow,
                      int manner) {
   if (RARELY(me->doubts || (shadow && !is_defined(shadow, SIZE))))
     return opkit_write(site, address, value, shadow, SIZE, align, manner);
-  const Window& window = windows[site];
+  const Window& window = opkit_windows[site];
   u64 index = index_in<SIZE>(window, address);
   if (index >= window.whole_count || !is_untouched(window, index))
     return write_in_window<SIZE>(site, address, value, align, manner);
@@ -168,14 +179,16 @@ HOT void write_sized(u32 site, u64 address, const char* value, const u8* shadow,
 }
 
 // For accesses that are not volatile, feed no atomicCAS, and are aligned to their size at most.
+// The first is for a read that has no manner, no shadow, and the alignment of its size.
 #define SIZED_HOOKS(SIZE)                                                                       \
-  EXPORT char* opkit_read##SIZE(int site, u64 address, int align, int manner) {                 \
-    return read_sized<SIZE, false>(site, address, align, manner);                               \
+  EXPORT char* opkit_read##SIZE(int site, u64 address) {                                        \
+    return read_sized<SIZE>(site, address, SIZE, 0);                                            \
   }                                                                                             \
-  EXPORT char* opkit_read_shadowed##SIZE(int site, u64 address, int align, int manner,          \
-                                         u64 address_shadow) {                                  \
-    if (address_shadow) return read_at_undefined(site, address, SIZE, manner, address_shadow);  \
-    return read_sized<SIZE, true>(site, address, align, manner);                                \
+  EXPORT char* opkit_read_as##SIZE(int site, u64 address, int align, int manner, u64 shadow) {  \
+    static const u8 defined[SIZE] = {};                                                         \
+    if (shadow) return read_at_undefined(site, address, SIZE, manner, shadow);                  \
+    *launch->shadow = defined;                                                                  \
+    return read_sized<SIZE>(site, address, align, manner);                                      \
   }                                                                                             \
   EXPORT void opkit_write##SIZE(int site, u64 address, const char* value, const u8* shadow,     \
                                 int align, int manner) {                                        \
