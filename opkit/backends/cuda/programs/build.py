@@ -15,10 +15,17 @@ from opkit.backends.cpu import cache, toolchain
 from opkit.backends.cpu.targets import HOST, Target
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
-from opkit.backends.cuda.programs import host_checks, standard_library
-from opkit.backends.cuda.simulator import compiler
+from opkit.backends.cuda.programs import host_checks, messages, standard_library
+from opkit.backends.cuda.simulator import compiler, diagnostics
+from opkit.backends.faults import line_text
 from opkit.core import progress
-from opkit.core.errors import CompileError, ErrorCode, InvalidValueError, UnsupportedError
+from opkit.core.errors import (
+    CompileError,
+    ErrorCode,
+    InvalidValueError,
+    OpkitError,
+    UnsupportedError,
+)
 
 HERE = Path(__file__).parent
 KEY_LENGTH = len(cache.digest(b""))
@@ -42,7 +49,10 @@ _SAME_AS_RUNTIME = (
 # Many files include these and use nothing of them. So they are empty, and a use is refused.
 _EMPTY = "cublas_v2", "cublas", "cublasLt", "curand", "curand_kernel", "cufft", "cusparse"
 # The simulator's headers take every function for a device's, and ask which card it is.
-_DEVICE_HEADER = """#pragma push_macro("__CUDA_ARCH__")
+_DEVICE_HEADER = """#ifndef __CUDACC__
+#error "on the simulator, only a .cu file can include this header"
+#endif
+#pragma push_macro("__CUDA_ARCH__")
 #undef __CUDA_ARCH__
 #define __CUDA_ARCH__ OPKIT_ARCH
 #pragma clang force_cuda_host_device begin
@@ -158,11 +168,11 @@ class _Unit:
             "zig's Clang", [*command, "-o", toolchain.OUTPUT], files, compiler.SEARCH_PATHS
         )
         if status:
-            raise _failure(self.file, built.log)
+            raise _failure(self.file, self.options.card, built.log)
         return built
 
 
-def _failure(file: Path, log: str) -> CompileError | UnsupportedError:
+def _failure(file: Path, card: Card, log: str) -> OpkitError:
     log = re.sub(r"^\d+ errors? generated.*", "", log, flags=re.MULTILINE).strip()
     log = log.replace(str(file), sources.shown(str(file))).replace(f"{Path.cwd()}{os.sep}", "")
     if first := re.search(r"^(.*:\d+):\d+: (?:fatal )?error: (.*)(\n.*)?", log, re.MULTILINE):
@@ -172,6 +182,13 @@ def _failure(file: Path, log: str) -> CompileError | UnsupportedError:
                     f"{first[1]}: the simulator does not model {feature}: {first[2]}."
                     f"{first[3] or ''}"
                 )
+        where, _, line = first[1].rpartition(":")
+        text = sources.file_text("", str(file) if where == sources.shown(str(file)) else where)
+        if not re.search(r"<<<|\bcuda[A-Z]", line_text(text, int(line))):  # the host may do these
+            alone = f"{sources.FILE}:{line}:1: error: {first[2]}"
+            error = diagnostics.compile_failure(text, file.name, card, alone, lambda _: alone)
+            if isinstance(error, UnsupportedError) and "file not found" not in first[2]:
+                return messages.refusal(error, where)
     return CompileError(f"{file.name} did not compile.\n{log}", ErrorCode.InvalidProgram)
 
 

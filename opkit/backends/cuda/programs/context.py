@@ -97,7 +97,7 @@ class Context:
         ]
         for value in values:
             self.memory.note_pointers(value)
-        self.memory.move_to_device()
+        before = self.memory.move_to_device()
         start = time.perf_counter()
         compiled = kernel.compiled(sees_host=bool(self.memory.shared))
         self.seconds_compiling += time.perf_counter() - start
@@ -116,7 +116,7 @@ class Context:
         if constants != self._constants(kernel):
             story = f"{kernel.name} writes to constant memory."
             raise host_fault("crash", site, story, "Only the host may write to it.")
-        self.memory.move_to_host()
+        self.memory.move_to_host(before)
 
     def _constants(self, kernel: Kernel) -> list[bytearray]:
         variables = (each for each in kernel.variables if each.maker == "__constant__")

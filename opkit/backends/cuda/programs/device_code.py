@@ -10,6 +10,7 @@ from urllib.parse import unquote_to_bytes
 from opkit.backends import llvm_ir as ir
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
+from opkit.backends.cuda.programs.messages import refusal
 from opkit.backends.cuda.simulator import compiler, diagnostics, ptx
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.driver import Program
@@ -200,8 +201,7 @@ class Kernel:
                         module, [*others, symbol, self.symbol], text, self.name
                     )
                 except OpkitError as error:
-                    error.args = (str(error).replace(" line ", f" {sources.shown(file)}:", 1),)
-                    raise error from None
+                    raise refusal(error, file) from None
             raise
 
 

@@ -136,21 +136,26 @@ class Memory:
         else:
             self.write(to, self.read(source, size))
 
-    def move_to_device(self) -> None:
-        """Before a launch."""
-        waiting = list(self.shared.values())
+    def move_to_device(self) -> dict[Allocation, Array]:
+        """Before a launch. Returns what each allocation held."""
+        moved, waiting = {}, list(self.shared.values())
         while waiting:
             if not (allocation := waiting.pop()).freed:
                 data = self._process.read(allocation.host, allocation.size)
                 waiting += self.note_pointers(data)
+                moved[allocation] = np.frombuffer(data, np.uint8)
                 allocation.buffer = allocation.buffer or self._simulator.allocate(allocation.size)
-                allocation.buffer.write(np.frombuffer(data, np.uint8))
+                allocation.buffer.write(moved[allocation])
+        return moved
 
-    def move_to_host(self) -> None:
-        """After a launch."""
-        for allocation in self.shared.values():
-            if allocation.buffer:
-                self._process.write(allocation.host, allocation.buffer.read().data)
+    def move_to_host(self, before: dict[Allocation, Array]) -> None:
+        """Only the part that the launch changed, since other threads may be writing to the rest."""
+        for allocation, old in before.items():
+            assert allocation.buffer
+            new = allocation.buffer.read()
+            if (changed := new != old).any():
+                low, high = int(changed.argmax()), len(new) - int(changed[::-1].argmax())
+                self._process.write(allocation.host + low, new[low:high].data)
 
     def host_table(self) -> bytes:
         """For `opkit.view` in translate.py: where a kernel finds each of the host's addresses."""

@@ -6,6 +6,7 @@ import sys
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.simulator.reports import FILE_MARK
 from opkit.backends.faults import KernelFault, line_text, quote
+from opkit.core.errors import OpkitError
 
 
 def _source(site: str) -> tuple[str, int]:
@@ -26,6 +27,14 @@ def launched_at(fault: KernelFault, site: str) -> KernelFault:
     text = str(fault).replace(f"line {FILE_MARK}", "").replace(FILE_MARK, "")
     fault.args = (f"{text}\nThe kernel was launched at {sources.shown(site)}.",)
     return fault
+
+
+def refusal(error: OpkitError, file: str) -> OpkitError:
+    """One of diagnostics.py's, in the words for a program. Its line is in `file`."""
+    text = str(error).replace(" line ", f" {sources.shown(file)}:", 1)
+    text = re.sub(r"call ok.cuda.set_simulated_card\((.*)\)", r"pass --card \1", text)
+    error.args = (text.replace("this kernel on 'cuda'", "it on a GPU"),)
+    return error
 
 
 def allocation_name(site: str) -> str:

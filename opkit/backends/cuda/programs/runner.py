@@ -47,8 +47,8 @@ def run_program(
         context.notes.say(f"warning: {failure}")
     if status == 0:
         _report_leaks(context)
-    if status < 0 and -status not in (signal.SIGINT, signal.SIGPIPE):
-        context.notes.say(f"the program was ended by {signal.Signals(-status).name}.")
+    if status < 0 and (name := signal.Signals(-status).name) not in ("SIGINT", "SIGPIPE"):
+        context.notes.say(f"the program was ended by {name}.")
     return 128 - status if status < 0 else status or int(bool(context.notes.faults))
 
 

@@ -12,12 +12,12 @@ import time
 from collections.abc import Callable
 
 from opkit.backends.cuda import sources
-from opkit.backends.cuda.cards import Card
+from opkit.backends.cuda.cards import MULTIPROCESSORS, Card
 from opkit.backends.cuda.kernel import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
 from opkit.backends.cuda.programs.context import Context, Shape
 from opkit.backends.cuda.programs.device_code import Kernel
 from opkit.backends.cuda.programs.messages import allocation_name, host_fault
-from opkit.backends.cuda.programs.properties import properties, resident_blocks
+from opkit.backends.cuda.programs.properties import properties
 from opkit.backends.cuda.simulator.regions import Allocation
 from opkit.backends.cuda.simulator.translate import REGION_SHIFT, address
 
@@ -428,7 +428,8 @@ class Runtime:
     def _resident_blocks(self, kernel: Kernel, threads: int, shared: int) -> int:
         if not 0 < threads <= kernel.most_threads or shared > _most_dynamic_bytes(kernel):
             return 0
-        return resident_blocks(self.card, threads, kernel.static_bytes + shared)
+        each = MULTIPROCESSORS[self.card.architecture]
+        return each.resident_blocks(threads, kernel.static_bytes + shared)
 
     def _note_registers(self) -> None:
         self.context.notes.say(

@@ -50,6 +50,7 @@ def test_a_right_program_has_its_own_output_input_and_status():
         "cudaErrorCooperativeLaunchTooLarge",
         "cudaSuccess",
         "from the next block 2",
+        "column 357",
         "hi there",
     ], done.stderr
     assert done.returncode == 3
@@ -126,6 +127,7 @@ def test_ctrl_c_ends_the_program():
         ("a.h", "", "a header comes in by #include"),
         ("a.cpp", "\nint main() { return x; }", "a.cpp:2:21: error: use of undeclared"),
         ("a.cpp", "#include <cublas_v2.h>\ncublasHandle_t h;", "a.cpp:2: the simulator does not"),
+        ("a.cpp", "int a = __fadd_rz(1, 2);", "directed rounding, found at a.cpp:1"),
         ("a.cpp", "int f();\nint main() { return f(); }", "none of its files defines"),
     ],
 )

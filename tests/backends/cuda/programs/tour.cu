@@ -98,7 +98,15 @@ int main(int argc, char** argv) {
   for (int grid : {100000, 2}) cudaLaunchCooperativeKernel(pass_back, grid, 1, arguments), say();
   std::cout << "from the next block " << sum_on_device(span.data, 1) << "\n";
 
-  cudaFree(d_x), cudaFree(span.data), cudaFreeHost(pinned);
+  int cube[2][2][2] = {1, 2, 3, 4, 5, 6, 7, 8};
+  cudaMemcpy3DParms box = {};
+  cudaMalloc3D(&box.dstPtr, box.extent = make_cudaExtent(8, 2, 2));
+  box.srcPtr = make_cudaPitchedPtr(cube, 8, 8, 2), box.kind = cudaMemcpyHostToDevice;
+  cudaMemcpy3D(&box);
+  cudaMemcpy2D(cube, 4, box.dstPtr.ptr, box.dstPtr.pitch, 4, 4, cudaMemcpyDeviceToHost);
+  std::cout << "column " << cube[0][0][1] << cube[0][1][0] << cube[0][1][1] << "\n";
+
+  cudaFree(box.dstPtr.ptr), cudaFree(d_x), cudaFree(span.data), cudaFreeHost(pinned);
   for (Node* next; list; list = next) next = list->next, cudaFree(list);
   try {
     std::string word;

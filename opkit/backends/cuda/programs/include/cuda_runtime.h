@@ -75,6 +75,10 @@ OPKIT_API cudaMallocPitch(void** pointer, size_t* pitch, size_t width, size_t he
   *pitch = (width + 511) / 512 * 512;
   return cudaMalloc(pointer, *pitch * height);
 }
+OPKIT_API cudaMalloc3D(cudaPitchedPtr* made, cudaExtent extent) {
+  made->xsize = extent.width, made->ysize = extent.height;
+  return cudaMallocPitch(&made->ptr, &made->pitch, extent.width, extent.height * extent.depth);
+}
 OPKIT_API cudaMallocAsync(void** pointer, size_t size, cudaStream_t) {
   return cudaMalloc(pointer, size);
 }
@@ -130,6 +134,18 @@ OPKIT_API cudaMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_
 OPKIT_API cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
                             size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t = 0) {
   return cudaMemcpy2D(to, to_pitch, from, from_pitch, width, height, kind);
+}
+OPKIT_API cudaMemcpy3D(const cudaMemcpy3DParms* copy) {
+  cudaError_t error = cudaSuccess;
+  for (size_t z = 0; z < copy->extent.depth && !error; z++) {
+    auto slice = [z](const cudaPitchedPtr& memory, cudaPos at) {
+      return (char*)memory.ptr + ((at.z + z) * memory.ysize + at.y) * memory.pitch + at.x;
+    };
+    error = cudaMemcpy2D(slice(copy->dstPtr, copy->dstPos), copy->dstPtr.pitch,
+                         slice(copy->srcPtr, copy->srcPos), copy->srcPtr.pitch, copy->extent.width,
+                         copy->extent.height, copy->kind);
+  }
+  return error;
 }
 OPKIT_API cudaMemset(void* to, int byte, size_t size) { OPKIT_CALL(to, byte, size); }
 OPKIT_API cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t = 0) {
@@ -265,6 +281,14 @@ template <class Kernel> cudaError_t cudaFuncSetCacheConfig(Kernel, cudaFuncCache
 }
 OPKIT_API cudaMemPrefetchAsync(const void*, size_t, int, cudaStream_t = 0) { return cudaSuccess; }
 OPKIT_API cudaMemAdvise(const void*, size_t, cudaMemoryAdvise, int) { return cudaSuccess; }
+OPKIT_API cudaMemPrefetchAsync(const void*, size_t, cudaMemLocation, unsigned, cudaStream_t = 0) {
+  return cudaSuccess;
+}
+OPKIT_API cudaMemAdvise(const void*, size_t, cudaMemoryAdvise, cudaMemLocation) {
+  return cudaSuccess;
+}
+OPKIT_API cudaDeviceGetDefaultMemPool(cudaMemPool_t* pool, int) { return *pool = 0, cudaSuccess; }
+OPKIT_API cudaMemPoolSetAttribute(cudaMemPool_t, cudaMemPoolAttr, void*) { return cudaSuccess; }
 OPKIT_API cudaStreamAttachMemAsync(cudaStream_t, void*, size_t = 0, unsigned = 0) {
   return cudaSuccess;
 }
