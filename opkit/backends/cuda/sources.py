@@ -18,6 +18,7 @@ _LIBRARY_HEADER = re.compile(
         (math|float|limits|stdint|stddef|stdio|stdlib|string|assert|stdbool)\.h
         | c(math|float|limits|stdint|stddef|stdio|stdlib|string|assert)
         | (cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters|math_constants)\.h
+        | algorithm | cublas_v2\.h
     )[>"]""",
     re.MULTILINE | re.VERBOSE,
 )

@@ -119,7 +119,7 @@ class Kernel:
     """A `__global__` function. It is instrumented and compiled when it is first needed."""
 
     def __init__(self, unit: Unit, symbol: str) -> None:
-        self.unit, self.symbol, self.name = unit, symbol, ir.source_name(symbol)
+        self.unit, self.symbol, self.name = unit, symbol, _function_name(symbol)
         self.most_dynamic_bytes: int | None = None  # once cudaFuncSetAttribute has set it
         self._compiled: dict[bool, Compiled] = {}
 
@@ -183,6 +183,11 @@ class Kernel:
             each = None if symbol in placed else module.variables.get(symbol)
             if each and each.value and (each.space == "global" or each.is_declared_constant):
                 raise self.unit.function_pointer_error(symbol)
+        if _calls_unknown_function(module, symbols):
+            raise UnsupportedError(
+                f"{self.name}: the simulator does not model a call through a pointer that the "
+                "kernel has not made itself.\nPass a number, and choose the function by it."
+            )
         return translate_kernel(module, self.symbol, "", self.name, placed, sees_host)
 
     def _check(self, symbols: list[str]) -> None:
@@ -203,6 +208,27 @@ class Kernel:
                 except OpkitError as error:
                     raise refusal(error, file) from None
             raise
+
+
+def _function_name(symbol: str) -> str:
+    """`scale` for `@_ZN3ops5scaleIfEEv4Span`. Each part of a name comes after its length."""
+    name = rest = symbol.strip('@"')
+    start = re.match(r"_Z(N?)", rest)
+    rest = rest[start.end() :] if start else ""
+    while start and (length := re.match(r"L?(\d+)", rest)):
+        end = length.end() + int(length[1])
+        name, rest = rest[length.end() : end], rest[end:] if start[1] else ""
+    return name
+
+
+def _calls_unknown_function(module: ir.Module, symbols: list[str]) -> bool:
+    """Whether the code calls through a pointer, and yet takes the address of no function."""
+    texts = [module.functions[each].body for each in symbols if each in module.functions]
+    texts += [module.variables[each].value for each in symbols if each in module.variables]
+    text = "\n".join(texts)
+    addresses = re.findall(rf"({ir.GLOBAL.pattern})(?![\w.$(-])", text)
+    is_indirect = re.search(rf"\bcall [^@\n]* {ir.LOCAL}\(", text)
+    return bool(is_indirect) and module.functions.keys().isdisjoint(addresses)
 
 
 def _parameter(module: ir.Module, code: ir.Code, parameter: ir.Operand) -> Parameter:

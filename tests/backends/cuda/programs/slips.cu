@@ -6,6 +6,8 @@ __global__ void add_one(const float* x, float* y, int shift) {
   y[threadIdx.x] = value + 1;  // race
 }
 
+__global__ void apply(float (*function)(float), float* x) { *x = function(*x); }
+
 int main(int argc, char** argv) {
   float *d_x, *d_y, *managed, *host = (float*)calloc(8, sizeof(float));
   cudaMalloc((void**)&d_x, 32);  // made
@@ -33,6 +35,7 @@ int main(int argc, char** argv) {
     add_one<<<1, 9>>>(d_x, d_y, 0);
     cudaMemset(d_y, 0, 33);  // several
   }
+  CASE(function) apply<<<1, 1>>>(nullptr, d_x);
   CASE(endless) for (fflush(stdout);;) {}
   CASE(leak) d_x = nullptr;
   cudaFree(d_x), cudaFree(d_y), cudaFree(managed);

@@ -1,5 +1,6 @@
 """Whole programs, through `opkit cuda`. They are few, since each takes a second to compile."""
 
+import functools
 import re
 import signal
 import subprocess
@@ -8,6 +9,10 @@ from pathlib import Path
 
 import pytest
 
+from opkit.backends.cuda.cards import DEFAULT_CARD
+from opkit.backends.cuda.programs import runner
+from opkit.backends.cuda.programs.build import Options, build
+from opkit.backends.cuda.programs.device_code import _function_name
 from opkit.cli import main
 
 HERE = Path(__file__).parent
@@ -21,8 +26,15 @@ def marked(word):
     return f"slips.cu:{number}"
 
 
+@functools.cache
+def built_slips():
+    return build([SLIPS], Options(DEFAULT_CARD))
+
+
 @pytest.fixture
 def slip(capfd, monkeypatch):
+    """Runs a case. The file is built once, since even looking for changes to it takes a while."""
+    monkeypatch.setattr(runner, "build", lambda files, options: built_slips())
     monkeypatch.chdir(HERE)
 
     def run(case, *options):
@@ -89,6 +101,19 @@ def test_a_race_between_two_parameters_that_are_one_allocation(slip):
     status, err = slip("race")
     assert status == 1
     assert f"writes it at {marked('race')}, in no fixed order" in err
+
+
+def test_a_function_pointer_from_elsewhere_is_refused(slip):
+    status, err = slip("function")
+    assert status == 1
+    assert "apply: the simulator does not model a call through a pointer" in err
+
+
+@pytest.mark.parametrize(
+    "symbol", ["@add", "@_Z3addP1P", "@_ZL3add4Span", "@_ZN12_GLOBAL__N_13addIfEEv4Span"]
+)
+def test_a_kernel_is_called_by_its_own_name_and_not_by_a_parameters_type(symbol):
+    assert _function_name(symbol) == "add"
 
 
 def test_what_a_program_leaves_undone_is_a_warning(slip):
