@@ -102,6 +102,8 @@ def _scalar(value: Any) -> Any:
 
 def tensor_or_number(value: Any) -> Any:
     """For binary operators, which take a number where the schema says Tensor."""
+    if type(value) is float:
+        return value
     is_number = isinstance(value, (int, float, complex, np.generic, SymDim))
     return _scalar(value) if is_number else _tensor(value)
 

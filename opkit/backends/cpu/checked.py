@@ -1,5 +1,7 @@
 """Running a user's C++ kernel with every access checked, as the simulator runs a CUDA kernel."""
 
+from __future__ import annotations
+
 import array
 import ctypes
 import functools
@@ -7,12 +9,11 @@ import itertools
 import sys
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from opkit.backends.cpu import cache, codegen, threads, toolchain
-from opkit.backends.cpu.instrument import Instrumented, instrument
 from opkit.backends.cpu.program import Program, whole_text
 from opkit.backends.faults import KernelFault, quote
 from opkit.backends.parameters import Parameter
@@ -20,6 +21,9 @@ from opkit.core.blocks import block
 from opkit.core.errors import CompileError, InvalidValueError
 from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
+
+if TYPE_CHECKING:
+    from opkit.backends.cpu.instrument import Instrumented
 
 _TO_IR = (
     *("-S", "-emit-llvm", "-O0", "-w", "-gline-tables-only", "-fno-discard-value-names"),
@@ -119,6 +123,8 @@ def _build(program: Program) -> tuple[cache.Library, Instrumented]:
 
 def with_checks(text: str, compiler: toolchain.Compiler) -> Instrumented:
     """A kernel's whole text as LLVM IR, with the hooks of checks.h in it."""
+    from opkit.backends.cpu.instrument import instrument  # it would slow `import opkit`
+
     return instrument(compiler.translate(text + codegen.own_file("checks.h"), *_TO_IR).text)
 
 
@@ -126,7 +132,7 @@ def run(
     program: Program,
     count: int,
     fields: Sequence[int],
-    tuples: Mapping[Parameter, "array.array[int]"],
+    tuples: Mapping[Parameter, array.array[int]],
     operands: Sequence[tuple[Parameter, Tensor]],
 ) -> None:
     """Launch it on a few ranges of the items in turn, the last first."""

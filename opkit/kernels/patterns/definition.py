@@ -132,10 +132,10 @@ def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
         kind = type(value)
         if kind is Tensor:
             parts.append(value.descriptor.key)
-        elif kind is int or kind is bool or value is None:  # the usual options, without a call
-            parts.append(kind if len(parts) in any_value else (kind, value))
-        elif len(parts) in any_value and not isinstance(value, Tensor):
+        elif value is None or (len(parts) in any_value and not isinstance(value, Tensor)):
             parts.append(kind)
+        elif kind is int or kind is bool:  # the usual options, without a call
+            parts.append((kind, value))
         else:
             parts.append(key_of(value))
     return tuple(parts)
@@ -143,14 +143,14 @@ def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
 
 def key_of(value: object) -> Hashable:
     """What stands for an argument in a cache."""
-    if isinstance(value, Tensor):
-        return value.descriptor.key
-    if isinstance(value, list | tuple):
-        return tuple([key_of(item) for item in value])
-    if isinstance(value, dict):
-        return key_of([[*pair] for pair in value.items()])
     if type(value) is float:
         return float, value.hex()  # 0.0 equals -0.0, and NaN not itself
+    if isinstance(value, (list, tuple)):  # `list | tuple` would be built anew in each call
+        return tuple(map(key_of, value))
+    if isinstance(value, Tensor):
+        return value.descriptor.key
+    if isinstance(value, dict):
+        return key_of([[*pair] for pair in value.items()])
     return type(value), value  # with the type, since 1, 1.0 and True are equal
 
 

@@ -52,7 +52,10 @@ class Autograd:
         aliases = self.aliases or alias_info(op.binder)
         for place in aliases.tensors:
             value = stack[place]
-            if type(value) is Tensor and (value.autograd is None or value.autograd.is_idle):
+            if type(value) is Tensor:
+                if value.autograd is None or value.autograd.is_idle:
+                    continue
+            elif value is None or type(value) is float:
                 continue
             if recording.enabled and _involves_gradients(value, place in aliases.written):
                 return self._record(op, keys, stack, aliases)
