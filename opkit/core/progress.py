@@ -58,7 +58,8 @@ class _Bar(_Log):
         self._send({"text/html": f"<progress{amount}></progress> {html.escape(text)}"})
 
     def wipe(self) -> None:
-        self._send({})
+        self._send({"text/html": ""})  # the classic notebook ignores an update that has no data
+        self._send({})  # which is what makes JupyterLab drop the output's row
 
     def _send(self, data: dict[str, str]) -> None:
         is_update, _local.bar = _local.bar == self._name, self._name

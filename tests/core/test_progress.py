@@ -37,12 +37,9 @@ def test_the_steps_of_a_cell_share_one_output_and_leave_it_empty(monkeypatch, ca
     sent = notebook(monkeypatch, {"header": {"msg_id": "a"}, "content": {"allow_stdin": True}})
     failing_step()
     failing_step()
-    assert [(bool(data), update) for data, update in sent] == [
-        (True, False),
-        (False, True),
-        (True, True),
-        (False, True),
-    ]
+    assert [update for _, update in sent] == [False] + [True] * 5
+    assert [data for data, _ in sent if "<progress" not in str(data)] == [{"text/html": ""}, {}] * 2
+    assert "<progress" in str(sent[0]) and "<progress" in str(sent[3])
     assert capsys.readouterr() == ("", "")
 
 
