@@ -108,6 +108,7 @@ def test_the_optimized_kernels_give_the_same_bits_on_every_processor():
         pytest.skip("needs a processor with FMA")
     found = {name: checksum(out[:, k]) for k, name in enumerate(MATHS)}
     rows, image, window = spread(19, 1003), spread(1, 9, 21, 70), ([1, 1], [0, 0], [1, 1])
+    small = ok.tensor(image.numpy() * 20, "int8")
     with ok.kernel_library("optimized"):
         found |= {
             "sum": checksum(aten.sum(rows, [0]), aten.sum(rows, [1])),
@@ -115,6 +116,7 @@ def test_the_optimized_kernels_give_the_same_bits_on_every_processor():
             "softmax": checksum(aten._softmax(rows, 0, False), aten._softmax(rows, 1, False)),
             "bmm": checksum(aten.bmm(spread(9, 19, 33), spread(9, 21, 33).transpose(1, 2))),
             "max pool": checksum(*aten.max_pool2d_with_indices(image, [3, 3], [1, 1])),
+            "max pool of int8": checksum(*aten.max_pool2d_with_indices(small, [3, 3], [1, 1])),
             "depthwise": checksum(
                 aten.convolution(image, spread(9, 1, 3, 3), None, *window, False, [0, 0], 9)
             ),

@@ -61,8 +61,8 @@ template <class T, bool with_indices> struct Maximum {
       // As in PyTorch, the first of equal values wins, but the last of NaNs.
       const auto wins = (values > best) | (values != values);
       best = wins ? values : best;
-      if (with_indices)
-        place = __builtin_convertvector(wins, Vector<int, N>) < 0 ? repeated<N>(tap) : place;
+      if (with_indices)  // True is not always negative: bytes compare to chars, unsigned on Arm.
+        place = __builtin_convertvector(wins, Vector<int, N>) != 0 ? repeated<N>(tap) : place;
     }
   };
 
