@@ -16,6 +16,8 @@ settings.load_profile("opkit")
 
 def pytest_configure(config):
     os.environ["OPKIT_PROGRESS"] = "0"  # or what a test finds on stderr would depend on the load
+    # Containers often set this, and then each child process would compile all of opkit again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Each worker has one core's worth of time, and these libraries' idle threads spin.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
