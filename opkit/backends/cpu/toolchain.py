@@ -24,6 +24,7 @@ FLAGS = (
     "-g0",
     "-w",  # warnings would crowd the errors out of a message
     "-fwrapv",  # integers wrap, as in NumPy and PyTorch
+    "-fsigned-char",  # as on x86; on Arm Linux it would be unsigned
     "-ffp-contract=off",  # fuse only where the source says so, so all paths give the same bits
     # These two free the vectoriser and, unlike fast-math, change no value.
     "-fno-math-errno",
