@@ -57,10 +57,13 @@ def _remove(path: str, owner: int) -> None:
         return
     shutil.rmtree(path, ignore_errors=True)
     if sys.platform == "win32" and Path(path).exists():  # a loaded library cannot be deleted there
-        nothing = subprocess.DEVNULL
-        command = [sys.executable, "-I", "-S", "-c", _REMOVE_LATER, path]
-        options = {"stdin": nothing, "stdout": nothing, "stderr": nothing}
-        child = subprocess.Popen(command, creationflags=subprocess.CREATE_NO_WINDOW, **options)
+        child = subprocess.Popen(
+            [sys.executable, "-I", "-S", "-c", _REMOVE_LATER, path],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            creationflags=subprocess.CREATE_NO_WINDOW,
+        )
         child.returncode = 0  # it is meant to outlive this process
 
 

@@ -5,6 +5,7 @@ import ctypes
 import functools
 import math
 import os
+import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -48,8 +49,9 @@ def get_num_threads() -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that it may run on, or fewer if a container rations its time on them."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    allowed = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    allowed = os.cpu_count() or 1
+    if sys.platform == "linux":
+        allowed = len(os.sched_getaffinity(0))
     return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
 
 

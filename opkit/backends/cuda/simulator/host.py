@@ -1,5 +1,6 @@
 """All that the simulator's Python knows about operating systems."""
 
+import contextlib
 import ctypes
 import mmap
 import os
@@ -36,11 +37,11 @@ def map_file(file: IO[bytes], size: int) -> mmap.mmap:
 
 def release(memory: mmap.mmap, start: int, size: int) -> bool:
     """Give pages back to the system, after which they read as zeros. False if it cannot."""
-    try:
-        memory.madvise(getattr(mmap, "MADV_REMOVE"), start, size)  # noqa: B009
-    except (AttributeError, OSError):
-        return False
-    return True
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            memory.madvise(mmap.MADV_REMOVE, start, size)
+            return True
+    return False
 
 
 def physical_bytes() -> int:
