@@ -39,8 +39,16 @@ def _load_jupyter_server_extension(server: "ServerApp") -> None:
     terminal, it would exit without stopping its kernels or deleting the files that hold its token.
     """
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
-        signal.signal(signal.SIGINT, lambda number, frame: server.stop(from_signal=True))
+        signal.signal(signal.SIGINT, lambda number, frame: _shut_down(server))
     server.contents_manager.register_pre_save_hook(keep_stills)  # type: ignore[no-untyped-call]
+
+
+def _shut_down(server: "ServerApp") -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+    # On Windows, Ctrl-C also kills a kernel that is starting. To restart it would hang the server.
+    for kernel in server.kernel_manager.list_kernel_ids():
+        server.kernel_manager.get_kernel(kernel).stop_restarter()
+    server.stop(from_signal=True)
 
 
 def _link_jupyter_server_extension(server: "ServerApp") -> None:

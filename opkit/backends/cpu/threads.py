@@ -5,7 +5,6 @@ import ctypes
 import functools
 import math
 import os
-import sys
 import threading
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -49,9 +48,8 @@ def get_num_threads() -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that it may run on, or fewer if a container rations its time on them."""
-    allowed = os.cpu_count() or 1
-    if sys.platform == "linux":
-        allowed = len(os.sched_getaffinity(0))
+    affinity = getattr(os, "sched_getaffinity", None)
+    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
 
 
