@@ -48,8 +48,8 @@ def get_num_threads() -> int:
 
 def usable_cores(root: Path = Path("/")) -> int:
     """The cores that it may run on, or fewer if a container rations its time on them."""
-    has_affinity = hasattr(os, "sched_getaffinity")
-    allowed = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
+    affinity = getattr(os, "sched_getaffinity", None)
+    allowed = len(affinity(0)) if affinity else os.cpu_count() or 1
     return max(1, min([allowed, *map(math.ceil, _quotas(root))]))
 
 
