@@ -13,6 +13,12 @@
 #undef INFINITY
 #undef NAN
 #undef assert
+#ifndef __CUDA_ARCH__  // the sections mark the device's variables, and macOS would refuse them
+#undef __constant__
+#undef __managed__
+#define __constant__ __attribute__((constant))
+#define __managed__ __attribute__((device))
+#endif
 
 #include <assert.h>
 #include <math.h>
