@@ -21,8 +21,8 @@ enum Command : Word { RETURN, READ, WRITE, PRINT, ALLOCATE, RELEASE, MEASURE }; 
 
 // host_checks.py has the program keep these up to date, and look at them.
 extern "C" {
-thread_local const char* opkit_site = "";  // "file:line" of what the program is doing
-Word opkit_freed_low, opkit_freed_span;    // the addresses among which `freed` lies
+__thread const char* opkit_site = "";    // "file:line" of what the program is doing
+Word opkit_freed_low, opkit_freed_span;  // the addresses among which `freed` lies
 }
 
 namespace {

@@ -101,7 +101,8 @@ class Context:
         start = time.perf_counter()
         compiled = kernel.compiled(sees_host=bool(self.memory.shared))
         self.seconds_compiling += time.perf_counter() - start
-        arrays = [np.frombuffer(value, np.uint8) for value in (*values, self.memory.host_table())]
+        arrays = [np.frombuffer(value, np.uint8) for value in values]
+        arrays.append(self.memory.host_table())
         (grid, block, shared), (timeout, keep_going, _) = shape, self.settings
         launch = ProgramLaunch(grid, block, arrays, shared, timeout, keep_going, cooperative)
         self._describe_memory(launch, kernel, values)
@@ -127,7 +128,8 @@ class Context:
     ) -> None:
         """A fault calls an allocation by the parameter that points into it."""
         views: dict[int, tuple[Array, int]] = {}
-        read, written = set(), set()
+        read: set[int] = set()
+        written: set[int] = set()
         launch.host_pointers = []
         for parameter, value in zip(kernel.parameters, values, strict=True):
             pointer = int.from_bytes(value, "little") if parameter.is_pointer else 0

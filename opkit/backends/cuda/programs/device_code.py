@@ -84,7 +84,7 @@ class Unit:
             bits = bytes.fromhex(value[2:].zfill(16)) if value.startswith("0x") else b""
             number = struct.unpack(">d", bits)[0] if bits else float(value)
             return struct.pack(f"<{kind[0]}", number)
-        return (self._integer(value) % 256**size).to_bytes(size, "little")
+        return (self._integer(value) % (1 << 8 * size)).to_bytes(size, "little")
 
     def _integer(self, value: str) -> int:
         if value in self.variables:

@@ -157,10 +157,10 @@ class Memory:
                 low, high = int(changed.argmax()), len(new) - int(changed[::-1].argmax())
                 self._process.write(allocation.host + low, new[low:high].data)
 
-    def host_table(self) -> bytes:
+    def host_table(self) -> Array:
         """For `opkit.view` in translate.py: where a kernel finds each of the host's addresses."""
         words = []
         for each in self.shared.values():
             margin = MARGIN if each.maker in ("cudaMallocManaged", "cudaMallocHost") else 0
             words += [each.host - margin, each.size + 2 * margin, address(each.number, -margin)]
-        return np.array([*words, 0, 0, 0], np.uint64).tobytes()
+        return np.array([*words, 0, 0, 0], np.uint64).view(np.uint8)
