@@ -30,7 +30,7 @@ class Target(NamedTuple):
     def header_options(self, zig: str, installed: bool = True) -> list[str]:
         """zig ships every system's C headers, which most laptops do not have.
 
-        With `installed`, Linux's own come first, for the libraries that are installed there.
+        With `installed`, Linux's own come after them, for the libraries that are installed there.
         """
         library = Path(zig).parent / "lib"
         family = self.processor.removesuffix("_64")
@@ -39,7 +39,7 @@ class Target(NamedTuple):
         folders = [library / "libc/include" / name for name in names.get(self.system, glibc)]
         if installed and self == HOST and self.system == "linux":
             own = "/usr/local/include", f"/usr/include/{self.processor}-linux-gnu", "/usr/include"
-            folders[:0] = map(Path, own)
+            folders += map(Path, own)
         version = {"linux": ["-D__GLIBC_MINOR__=28"], "win32": ["-D_UCRT"]}.get(self.system, [])
         paths = (f"-isystem{folder}" for folder in (library / "include", *folders))
         return ["-nostdinc", *paths, *version]
