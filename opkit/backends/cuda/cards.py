@@ -16,10 +16,20 @@ class Multiprocessors(NamedTuple):
 
     def resident_blocks(self, threads: int, shared_bytes: int) -> int:
         """On each, by threads and shared memory. Registers may allow fewer."""
+        return min(self.limits(threads, shared_bytes).values())
+
+    def limits(self, threads: int, shared_bytes: int, registers: int = 0) -> dict[str, int]:
+        """How many such blocks each resource has room for. `registers` are those of a thread."""
         unit = 128 if self.reserved_bytes else 256  # in which shared memory is handed out
         taken = -(-(shared_bytes + self.reserved_bytes) // unit) * unit
         warps = -(-threads // 32)
-        return min(self.blocks, self.threads // 32 // warps, self.shared_bytes // max(taken, 1))
+        limits = {"threads": self.threads // 32 // warps, "blocks": self.blocks}
+        if taken:
+            limits["shared memory"] = self.shared_bytes // taken
+        if registers:  # a warp takes them 256 at a time, all from one quarter of the 65,536
+            in_quarter = 16384 // (-(-registers * 32 // 256) * 256)
+            limits["registers"] = 4 * in_quarter // warps
+        return limits
 
 
 class Card(NamedTuple):
@@ -74,10 +84,15 @@ def set_simulated_card(card: str | Card) -> None:
     It holds for the whole process. "sim" then refuses the kernels that do not compile for it.
     """
     global _simulated
+    _simulated = find_card(card)
+
+
+def find_card(card: str | Card) -> Card:
+    """The one with that name or architecture."""
     name = card.name if isinstance(card, Card) else card
     if not isinstance(name, str) or name not in _BY_NAME:
         raise InvalidValueError(
             f"the simulator has no card {name!r}.{did_you_mean(name, _BY_NAME)}\n"
             f"Give a name or an architecture out of {', '.join(map(str, CARDS))}."
         )
-    _simulated = _BY_NAME[name]
+    return _BY_NAME[name]

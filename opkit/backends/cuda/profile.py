@@ -1,4 +1,4 @@
-"""How a launch uses memory, line by line. These are counts, so every machine gives the same."""
+"""What a launch does, line by line. These are counts, so every machine gives the same."""
 
 import contextlib
 import dataclasses
@@ -8,15 +8,20 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from opkit.backends.cuda import devices
+from opkit.backends.cuda.cards import Card, find_card
 from opkit.backends.cuda.devices import Driver, Launch, Pointer, driver
+from opkit.backends.cuda.resources import Resources, resources
 from opkit.backends.cuda.simulator.driver import Outcome, Program, Simulator
 from opkit.backends.cuda.simulator.regions import SPACES, Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
+from opkit.backends.cuda.simulator.worker import Reply
+from opkit.backends.cuda.totals import Comparison, Totals
 from opkit.backends.faults import Dim3, line_text
 from opkit.core.dtypes import Array
-from opkit.core.errors import InvalidValueError, OpkitError
+from opkit.core.errors import ArgumentError, InvalidValueError, OpkitError
 
 _MOST_TOUCHES = 1 << 20
+_SECTOR_BYTES = 32
 _DRY_RUN_THREADS = 1 << 18  # and 1,024 blocks at most
 _TOUCH = np.dtype(  # Touch in runtime/interface.h
     [
@@ -53,6 +58,17 @@ class Usage(NamedTuple):
         return self.cost / self.ideal if self.space == "shared" else None
 
 
+class Contention(NamedTuple):
+    """One line's atomics in "global" or "shared" memory. Those on one address take turns."""
+
+    line: int
+    space: str
+    atomics: int  # one for each lane that makes one
+    addresses: int  # each block's shared memory counts apart
+    busiest_address: int  # the most atomics that one of them gets
+    lanes_per_address: float  # the most lanes of a request that name one address, on average
+
+
 class Touch(NamedTuple):
     """One access to one element. Blocks and threads are numbered with x varying fastest."""
 
@@ -73,6 +89,10 @@ class Record(NamedTuple):
     accesses: Array
     blocks: int  # how many were started
     fault: OpkitError | None  # what ended a dry run
+    totals: Totals
+    contention: tuple[Contention, ...]
+    card: Card
+    dynamic_shared_bytes: int
 
 
 @dataclasses.dataclass(frozen=True, repr=False, eq=False)
@@ -85,6 +105,37 @@ class Profile:
     rows: tuple[Usage, ...]
     is_complete: bool  # whether `touches` has every access; the rows always count them all
     _record: Record
+
+    @property
+    def totals(self) -> Totals:
+        """FLOPs, requests, bytes, active lanes and atomics, over the whole launch."""
+        return self._record.totals
+
+    @property
+    def contention(self) -> tuple[Contention, ...]:
+        """For each line with atomics, how many of them meet at one address."""
+        return self._record.contention
+
+    def beside(self, *others: "Profile") -> Comparison:
+        """A table of the totals, with a column for this profile and for each of the others."""
+        for other in others:
+            if not isinstance(other, Profile):
+                raise ArgumentError(
+                    f"beside takes what Kernel.profile returns, found {type(other).__name__}."
+                )
+        profiles = self, *others
+        return Comparison(tuple(p.name for p in profiles), tuple(p.totals for p in profiles))
+
+    def resources(self, card: str | Card | None = None) -> Resources:
+        """Registers, spills, PTX and occupancy on a card: by default, the one that was simulated.
+
+        It needs NVRTC, but no GPU.
+        """
+        record, threads = self._record, math.prod(self.block)
+        if not threads:
+            raise InvalidValueError(f"{self.name} has no occupancy: its block has no threads.")
+        chosen = record.card if card is None else find_card(card)
+        return resources(record.source, self.name, chosen, threads, record.dynamic_shared_bytes)
 
     @property
     def arrays(self) -> dict[str, tuple[int, ...]]:
@@ -126,7 +177,15 @@ class Profile:
             cost = cost_text(row)
             counts = f"{row.line:4}  {row.space}  {row.access:6}  {row.requests:8}  {cost:24}"
             lines.append(f"{counts}  {line_text(self._record.source, row.line)}")
-        return "\n".join(lines)
+        return "\n".join([*lines, *map(_contention_text, self.contention)])
+
+
+def _contention_text(row: Contention) -> str:
+    return (
+        f"line {row.line}: {row.atomics:,} {row.space} atomic{'s' * (row.atomics != 1)} on "
+        f"{row.addresses:,} address{'es' * (row.addresses != 1)}; the busiest gets "
+        f"{row.busiest_address:,}, and a request's busiest {_short(row.lanes_per_address)}"
+    )
 
 
 def cost_text(row: Usage) -> str:
@@ -174,21 +233,59 @@ def _summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
     regions, reply, fault, _ = outcome
     lines = np.array(program.facts.lines)
     counters = np.frombuffer(reply["counters"], np.int64).reshape(len(lines), 2, -1)
-    totals: dict[tuple[int, int, int], Array] = {}
+    sums: dict[tuple[int, int, int], Array] = {}
     for site, space in np.argwhere(counters[:, :, 1]).tolist():
         key = int(lines[site]), int(counters[site, space, 0]), space
-        totals[key] = totals.get(key, 0) + counters[site, space, 1:]
+        sums[key] = sums.get(key, 0) + counters[site, space, 1:]
     rows = tuple(
-        Usage(line, SPACES[space], ACCESSES[access], *total.tolist())
-        for (line, access, space), total in sorted(totals.items())
+        Usage(line, SPACES[space], ACCESSES[access], *counts[:3].tolist())
+        for (line, access, space), counts in sorted(sums.items())
     )
+    targets = np.frombuffer(reply["targets"], np.int64).reshape(-1, 4)
+    contention = tuple(
+        _contention(line, space, counts, targets, lines)
+        for (line, access, space), counts in sorted(sums.items())
+        if ACCESSES[access] == "atomic"
+    )
+    totals = _totals(rows, int(counters[:, :, 4].sum()), targets, reply)
     touches = np.frombuffer(reply["touches"], _TOUCH).copy()
     accesses = counters[:, :, 0].max(axis=1)[touches["site"]]
     is_complete = reply["touch_count"] == len(touches)
     head = program.name, launch.grid, launch.block, rows, is_complete
     columns = touches, lines[touches["site"]], accesses
-    ending = reply["blocks_run"], fault
+    ending = reply["blocks_run"], fault, totals, contention, program.card, launch.shared_bytes
     return Profile(*head, Record(program.source, regions, *columns, *ending))
+
+
+def _totals(rows: tuple[Usage, ...], lanes: int, targets: Array, reply: Reply) -> Totals:
+    in_global, in_shared = ([row for row in rows if row.space == space] for space in SPACES[:2])
+    return Totals(
+        flops=reply["flops"] + reply["tensor_core_flops"],
+        tensor_core_flops=reply["tensor_core_flops"],
+        global_requests=sum(row.requests for row in in_global),
+        global_bytes=_SECTOR_BYTES * sum(row.cost for row in in_global),
+        shared_requests=sum(row.requests for row in in_shared),
+        shared_turns=sum(row.cost for row in in_shared),
+        active_lanes=lanes / max(sum(row.requests for row in rows), 1),
+        atomics=int(targets[:, 3].sum()),
+        busiest_address=int(_by_address(targets).max(initial=0)),
+    )
+
+
+def _contention(line: int, space: int, counts: Array, targets: Array, lines: Array) -> Contention:
+    """`counts` are those of a Counter, and `targets` are rows of Target, in runtime/interface.h."""
+    requests, _, _, lanes, contenders = counts.tolist()
+    sites, spaces = np.divmod(targets[:, 0], 2)
+    loads = _by_address(targets[(lines[sites] == line) & (spaces == space)])
+    busiest = int(loads.max(initial=0))
+    return Contention(line, SPACES[space], lanes, len(loads), busiest, contenders / requests)
+
+
+def _by_address(targets: Array) -> Array:
+    """How many atomics each address gets, from all the sites among `targets`."""
+    _, blocks, addresses, counts = targets[np.lexsort((targets[:, 2], targets[:, 1]))].T
+    is_first = (np.diff(blocks, prepend=-1) != 0) | (np.diff(addresses, prepend=-1) != 0)
+    return np.add.reduceat(counts, np.flatnonzero(is_first))
 
 
 def _copied(launch: Launch, owner: Driver, simulator: Driver) -> Launch:

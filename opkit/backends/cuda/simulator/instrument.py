@@ -12,6 +12,7 @@ from opkit.backends.cuda import sources
 from opkit.backends.cuda.simulator.builder import Array, Builder, Element, Fork, Frame
 from opkit.backends.cuda.simulator.control_flow import BARRIER, COLLECTIVES, LoopCounters, reaching
 from opkit.backends.cuda.simulator.dataflow import DataFlow, is_pure, written_through
+from opkit.backends.cuda.simulator.flops import FlopCounter
 from opkit.backends.cuda.simulator.shadows import DEFINED, UNWRITTEN, Shadows
 from opkit.backends.cuda.simulator.tiles import TileLoops
 from opkit.backends.llvm_ir import Instruction, Operand
@@ -96,6 +97,7 @@ class _Function:
         self._used = {operand.value for each in instructions for operand in each.operands}
         self._rooms: dict[tuple[str, int], str] = {}
         self.tile_loops = TileLoops(self.flow, symbol, self.builder, self.frame)
+        self.flops = FlopCounter(self.code, self.builder, self.frame)
         self._innermost = {label for loop in self.control.innermost(self.code) for label in loop}
         self._turns = self.frame.spare("i32", "0") if self._innermost else ""
 
@@ -123,6 +125,7 @@ class _Function:
             for phi in phis:
                 self.builder.do(f"{phi.name} = {phi.text}")
             self.shadows.join(self.label, phis)
+            self.flops.count(label)
             for each in block[len(phis) :]:
                 self.builder.place = each.place or self.builder.place
                 if not self.frame.is_slot(each.name) and (text := self._rewrite(each, block)):
@@ -407,6 +410,7 @@ class _Function:
         self.builder.hook("void", "enter")
 
     def _leave(self, leave: Instruction) -> None:
+        self.flops.leave()
         if self.label.startswith(("if.then", "if.else")):  # the function's only way out
             self._note_return()
         if leave.operands and self.flow.may_pass_undefined(self.symbol, "result"):

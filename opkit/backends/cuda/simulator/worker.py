@@ -19,7 +19,8 @@ if sys.platform == "win32":
     import _winapi
     import msvcrt
 
-COUNTER_BYTES, TOUCH_BYTES = 32, 40  # these and the structures mirror runtime/interface.h
+# These and the structures mirror runtime/interface.h.
+COUNTER_BYTES, TOUCH_BYTES, TARGET_BYTES = 48, 40, 32
 
 Record: TypeAlias = tuple[str, list[int]]  # a fault's reason, and the other fields of Fault
 
@@ -64,6 +65,9 @@ class Reply(TypedDict):
     touches: bytes
     touch_count: int
     blocks_run: int
+    flops: int  # outside the tensor cores
+    tensor_core_flops: int
+    targets: bytes
 
 
 class Fault(ctypes.Structure):
@@ -89,7 +93,9 @@ class Launch(ctypes.Structure):
         ("faults", ctypes.POINTER(Fault)),
         ("fault_count", c_int64),
         ("blocks_done", c_void_p),
-        ("is_cooperative", c_int64),
+        *((name, c_int64) for name in ("is_cooperative", "flops", "tensor_core_flops")),
+        ("targets", c_void_p),
+        ("target_count", c_int64),
     )
 
 
@@ -160,6 +166,9 @@ class Worker:
             "touches": touches[: launch.touch_count * TOUCH_BYTES],
             "touch_count": launch.touch_count,
             "blocks_run": launch.blocks_run,
+            "flops": launch.flops,
+            "tensor_core_flops": launch.tensor_core_flops,
+            "targets": ctypes.string_at(launch.targets, launch.target_count * TARGET_BYTES),
         }
 
 

@@ -44,7 +44,7 @@ static void start_copy(int site, u64 to, u64 from, int size, int filled) {
   Copy copy = {{}, nullptr, filled, {}, commits[me->id]};
   u64 strays = stray_count;
   if (filled) {
-    const char* source = opkit_read(site, from, filled, size, 0, 0);
+    const char* source = opkit_read(site, from, filled, size, AT_ONCE, 0);
     move(copy.value, source, filled);
     if (is_in(GLOBAL, from)) copy.source = source;
   }

@@ -47,6 +47,12 @@ struct Fault {
 // Of one site, in one space. A pass is a 32-byte sector fetched, or a turn of the shared banks.
 struct Counter {
   i64 access, requests, passes, fewest;
+  i64 lanes;       // summed over the requests, as the next is
+  i64 contenders;  // of an atomic: the most lanes that name one address
+};
+// How many atomics a counter's site made on one address. Each block's shared memory is its own.
+struct Target {
+  i64 counter, block, address, count;
 };
 struct Touch {
   int site, block, thread, region;
@@ -79,4 +85,7 @@ struct Launch {
   i64 fault_count;
   volatile i64* blocks_done;  // kept up to date for another thread or process to watch, or null
   i64 is_cooperative;         // whether its blocks may wait for one another; see grids.h
+  i64 flops, tensor_core_flops;  // the first counts those outside the tensor cores
+  Target* targets;               // with `counters`; valid until the next launch
+  i64 target_count;
 };

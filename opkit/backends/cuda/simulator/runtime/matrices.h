@@ -175,6 +175,7 @@ EXPORT void opkit_mma(int site, u64 d, u64 a, u64 b, u64 c, int m, int n, int k,
   gather(site, a, {MATRIX_A, a_number, m, k}, bench.a);
   gather(site, b, {MATRIX_B, b_number, n, k}, bench.b);
   converge(site, false);
+  launch->tensor_core_flops += 2 * m * n * k / WARP;
   Matrix sums = {ACCUMULATOR, c_number, m, n};
   const char* before = opkit_read(site, c, sums.in_lane() * sums.size(), 1, 0, 0);
   char after[MOST_MATRIX_BYTES / WARP];

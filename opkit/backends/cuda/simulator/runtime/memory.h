@@ -9,6 +9,7 @@ enum Manner {  // as in instrument.py
   SHADOWED = 2,    // the kernel follows this value's shadow, so the value may be undefined
   WHOLE = 4,       // a struct at once, which need not have been written in full
   UNEXAMINED = 8,  // the value is only moved or dropped
+  AT_ONCE = 16,    // one request as wide as the alignment, even if fewer bytes are read
 };
 constexpr int SWAP_SHIFT = 8;  // the bits from here up name each atomicCAS that a load feeds
 
@@ -106,7 +107,7 @@ APART char* read_shared_or_global(int site, u64 address, i64 size, int align, in
     if (swaps && !(manner & VOLATILE)) note_guess(place, swaps);
     check_read(place, swaps || manner & VOLATILE, manner & VOLATILE);
   }
-  if (launch->counters) note(place, READ, align);
+  if (launch->counters) note(place, READ, align, manner & AT_ONCE);
   if (!is_written(place) || (is_shared_shadowed && place.store->space == SHARED))
     return read_undefined(place, align, manner);
   if (manner & SHADOWED) *launch->shadow = all_defined.at_least(size);

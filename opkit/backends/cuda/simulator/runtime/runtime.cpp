@@ -136,7 +136,7 @@ static void start_launch() {
   passed_on.add() = {};
   has_any_fence = false;
   suspected = doomed = {};
-  if (launch->counters) instructions = zeroed<Instruction>(2 * launch->site_count);
+  start_counting();
 }
 
 static void finish_launch() {
@@ -144,10 +144,7 @@ static void finish_launch() {
   hand_over_faults();
   forget_history(nowhere);
   for (i64 i = 0; i < launch->store_count; i++) forget_history(launch->stores[i]);
-  for (i64 i = 0; instructions && i < 2 * launch->site_count; i++)
-    free(instructions[i].requests.items);
-  free(instructions);
-  instructions = nullptr;
+  finish_counting();
   free(parked);
   parked = nullptr;
   const char* reason = launch->fault.reason;
