@@ -7,13 +7,14 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from opkit.backends.cuda import devices
+from opkit.backends.cuda import devices, sources
 from opkit.backends.cuda.cards import Card, find_card
 from opkit.backends.cuda.devices import Driver, Launch, Pointer, driver
 from opkit.backends.cuda.resources import Resources, resources
 from opkit.backends.cuda.simulator.driver import Outcome, Program, Simulator
 from opkit.backends.cuda.simulator.regions import SPACES, Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
+from opkit.backends.cuda.simulator.translate import Facts
 from opkit.backends.cuda.simulator.worker import Reply
 from opkit.backends.cuda.totals import Comparison, Totals
 from opkit.backends.faults import Dim3, line_text
@@ -91,6 +92,7 @@ class Record(NamedTuple):
     fault: OpkitError | None  # what ended a dry run
     totals: Totals
     contention: tuple[Contention, ...]
+    files: tuple[str, ...]  # that of each row's line
     card: Card
     dynamic_shared_bytes: int
 
@@ -173,18 +175,24 @@ class Profile:
             f"{self.name} on 'sim', grid {self.grid}, block {self.block}",
             "line  memory  access  requests  per request",
         ]
-        for row in self.rows:
-            cost = cost_text(row)
+        record, heading = self._record, sources.FILE
+        contention = iter(self.contention)  # one for each row of atomics, in the same order
+        for row, file in zip(self.rows, record.files, strict=True):
+            if file != heading:
+                lines.append(f"in {sources.shown(heading := file)}:")
+            cost, text = cost_text(row), sources.file_text(record.source, file)
             counts = f"{row.line:4}  {row.space}  {row.access:6}  {row.requests:8}  {cost:24}"
-            lines.append(f"{counts}  {line_text(self._record.source, row.line)}")
-        return "\n".join([*lines, *map(_contention_text, self.contention)])
+            lines.append(f"{counts}  {line_text(text, row.line)}")
+            if row.access == "atomic":
+                lines.append(_contention_text(next(contention)))
+        return "\n".join(lines)
 
 
 def _contention_text(row: Contention) -> str:
     return (
-        f"line {row.line}: {row.atomics:,} {row.space} atomic{'s' * (row.atomics != 1)} on "
+        f"      {row.atomics:,} atomic{'s' * (row.atomics != 1)} on "
         f"{row.addresses:,} address{'es' * (row.addresses != 1)}; the busiest gets "
-        f"{row.busiest_address:,}, and a request's busiest {_short(row.lanes_per_address)}"
+        f"{row.busiest_address:,}, and within a request {_short(row.lanes_per_address)}"
     )
 
 
@@ -211,7 +219,7 @@ def profile(compiled: devices.Program, launch: Launch, owner: Driver) -> Profile
     outcome = simulator.run(program, launch, _MOST_TOUCHES)
     if outcome.fault:
         raise outcome.fault
-    return _summary(program, launch, outcome)
+    return summary(program, launch, outcome)
 
 
 def dry_run(compiled: devices.Program, launch: Launch, owner: Driver) -> Profile:
@@ -226,26 +234,25 @@ def dry_run(compiled: devices.Program, launch: Launch, owner: Driver) -> Profile
             launch = launch._replace(grid=(0, 1, 1))
         blocks = _DRY_RUN_THREADS // max(math.prod(launch.block), 256)
         outcome = simulator.run(program, launch, _MOST_TOUCHES, blocks)
-    return _summary(program, launch, outcome)
+    return summary(program, launch, outcome)
 
 
-def _summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
+def summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
+    """The profile of a launch that `Simulator.run` has counted."""
     regions, reply, fault, _ = outcome
     lines = np.array(program.facts.lines)
     counters = np.frombuffer(reply["counters"], np.int64).reshape(len(lines), 2, -1)
-    sums: dict[tuple[int, int, int], Array] = {}
-    for site, space in np.argwhere(counters[:, :, 1]).tolist():
-        key = int(lines[site]), int(counters[site, space, 0]), space
-        sums[key] = sums.get(key, 0) + counters[site, space, 1:]
-    rows = tuple(
-        Usage(line, SPACES[space], ACCESSES[access], *counts[:3].tolist())
-        for (line, access, space), counts in sorted(sums.items())
-    )
+    groups = _groups(program.facts, counters)
     targets = np.frombuffer(reply["targets"], np.int64).reshape(-1, 4)
+    sums = {key: counters[sites, key.space, 1:].sum(axis=0) for key, sites in groups.items()}
+    rows = tuple(
+        Usage(key.line, SPACES[key.space], ACCESSES[key.access], *counts[:3].tolist())
+        for key, counts in sums.items()
+    )
     contention = tuple(
-        _contention(line, space, counts, targets, lines)
-        for (line, access, space), counts in sorted(sums.items())
-        if ACCESSES[access] == "atomic"
+        _contention(key, sites, sums[key], targets)
+        for key, sites in groups.items()
+        if ACCESSES[key.access] == "atomic"
     )
     totals = _totals(rows, int(counters[:, :, 4].sum()), targets, reply)
     touches = np.frombuffer(reply["touches"], _TOUCH).copy()
@@ -253,8 +260,25 @@ def _summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
     is_complete = reply["touch_count"] == len(touches)
     head = program.name, launch.grid, launch.block, rows, is_complete
     columns = touches, lines[touches["site"]], accesses
-    ending = reply["blocks_run"], fault, totals, contention, program.card, launch.shared_bytes
-    return Profile(*head, Record(program.source, regions, *columns, *ending))
+    ending = reply["blocks_run"], fault, totals, contention, tuple(key.file for key in groups)
+    record = Record(program.source, regions, *columns, *ending, program.card, launch.shared_bytes)
+    return Profile(*head, record)
+
+
+class _RowKey(NamedTuple):
+    file: str
+    line: int
+    access: int
+    space: int
+
+
+def _groups(facts: Facts, counters: Array) -> dict[_RowKey, list[int]]:
+    """The sites of each row, in order. The source's own lines come before those of its headers."""
+    groups: dict[_RowKey, list[int]] = {}
+    for site, space in np.argwhere(counters[:, :, 1]).tolist():
+        file, access = facts.headers.get(site, sources.FILE), int(counters[site, space, 0])
+        groups.setdefault(_RowKey(file, facts.lines[site], access, space), []).append(site)
+    return dict(sorted(groups.items(), key=lambda item: (item[0].file != sources.FILE, item[0])))
 
 
 def _totals(rows: tuple[Usage, ...], lanes: int, targets: Array, reply: Reply) -> Totals:
@@ -272,13 +296,14 @@ def _totals(rows: tuple[Usage, ...], lanes: int, targets: Array, reply: Reply) -
     )
 
 
-def _contention(line: int, space: int, counts: Array, targets: Array, lines: Array) -> Contention:
+def _contention(key: _RowKey, sites: list[int], counts: Array, targets: Array) -> Contention:
     """`counts` are those of a Counter, and `targets` are rows of Target, in runtime/interface.h."""
     requests, _, _, lanes, contenders = counts.tolist()
-    sites, spaces = np.divmod(targets[:, 0], 2)
-    loads = _by_address(targets[(lines[sites] == line) & (spaces == space)])
+    loads = _by_address(targets[np.isin(targets[:, 0], 2 * np.array(sites) + key.space)])
     busiest = int(loads.max(initial=0))
-    return Contention(line, SPACES[space], lanes, len(loads), busiest, contenders / requests)
+    return Contention(
+        key.line, SPACES[key.space], lanes, len(loads), busiest, contenders / requests
+    )
 
 
 def _by_address(targets: Array) -> Array:

@@ -68,3 +68,13 @@ def test_touches_and_their_picture():
     assert picture.png.startswith(b"\x89PNG")
     with pytest.raises(ok.InvalidValueError, match="no array 'z'; it touches 'x', 'y'"):
         viz.draw(profile, array="z")
+
+
+def test_a_headers_line_is_not_taken_for_the_sources(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "put.cuh").write_text("\n__device__ void put(float* y) { y[1] = 2; }")
+    source = '#include "put.cuh"\n__global__ void k(float* y) { y[0] = 1; put(y); }'
+    profile = ok.cuda.Kernel(source, "k").profile(1, 1, ok.empty(2, device="sim"))
+    assert [(row.line, row.requests) for row in profile.rows] == [(2, 1), (2, 1)]
+    own, heading, included = repr(profile).splitlines()[2:]
+    assert "y[0] = 1" in own and heading == "in put.cuh:" and "y[1] = 2" in included

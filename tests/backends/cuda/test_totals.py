@@ -97,8 +97,7 @@ def test_contention(body, expected):
 def test_only_atomics_add_to_the_table():
     assert len(repr(profile(STRIDED)).splitlines()) == 2 + 2
     assert repr(profile(ONE_ADDRESS)).splitlines()[-1] == (
-        f"line {CASES.line(ONE_ADDRESS)}: 64 global atomics on 1 address; "
-        "the busiest gets 64, and a request's busiest 32"
+        "      64 atomics on 1 address; the busiest gets 64, and within a request 32"
     )
 
 
