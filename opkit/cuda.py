@@ -2,7 +2,8 @@
 
 from opkit.backends.cuda.cards import get_simulated_card, set_simulated_card
 from opkit.backends.cuda.kernel import Kernel
+from opkit.backends.cuda.module import Module
 from opkit.backends.cuda.profile import Profile
 from opkit.backends.faults import KernelFault
 
-__all__ = ["Kernel", "KernelFault", "Profile", "get_simulated_card", "set_simulated_card"]
+__all__ = ["Kernel", "KernelFault", "Module", "Profile", "get_simulated_card", "set_simulated_card"]

@@ -3,6 +3,7 @@
 Copies and launches go to CuPy's current stream, on the GPU that was current at the first use.
 """
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -14,10 +15,15 @@ from opkit.backends.cuda.devices import Launch, Pointer
 from opkit.backends.cuda.kernel import MOST_SHARED_BYTES
 from opkit.backends.faults import KernelFault
 from opkit.backends.parameters import parameter_count
+from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import Array
-from opkit.core.errors import AllocationError, DeviceError, ErrorCode
+from opkit.core.errors import AllocationError, DeviceError, ErrorCode, UnsupportedError
 
 _WITHOUT = "Without a GPU, use device='sim', which runs the same kernels."
+_PTX_VARIABLE = re.compile(
+    r"^(?:\.visible |\.weak )?\.(?:global|const) .*?\.[a-z]+(\d+) (\w+)(?:\[(\d+)\])?( = .*)?;",
+    re.M,
+)
 
 
 class CuPyProgram(NamedTuple):
@@ -25,6 +31,54 @@ class CuPyProgram(NamedTuple):
     signature: bytes
     most_threads: int
     static_shared_bytes: int
+    module: Any
+    variables: tuple[tuple[Any, Any], ...] = ()  # a module's buffer, and this kernel's copy of it
+
+
+class CuPyVariables:
+    """Each kernel is compiled alone, since a template's arguments are known only when it is asked
+    for. So each has a copy of the variables, which is filled before a launch and emptied after it.
+    """
+
+    def __init__(self, driver: "CuPyDriver") -> None:
+        self._driver = driver
+        self._pointers: dict[str, Pointer] = {}  # by symbol
+
+    def pointers(self) -> list[Pointer]:
+        return list(self._pointers.values())
+
+    def compile(self, source: str, name: str) -> CuPyProgram:
+        return self._load(source, name)[0]
+
+    def find(self, source: str, probe: str) -> tuple[bytes, object] | None:
+        program, ptx = self._load(source, probe)
+        used = re.findall(r"\w+", ptx.partition(f".entry {probe}(")[2].partition("\n}")[0])
+        found = [self._pointers[symbol] for symbol in used if symbol in self._pointers]
+        return (program.signature, found[0].buffer) if found else None
+
+    def _load(self, source: str, name: str) -> tuple[CuPyProgram, str]:
+        driver, cuda = self._driver, self._driver.cupy.cuda
+        program, pairs = driver.compile(source, name), []
+        architecture = int(driver.gpu.compute_capability)
+        ptx = nvrtc.compile_kernel(source, name, architecture, ptx=True).code.decode()
+        for bits, symbol, length, value in _PTX_VARIABLE.findall(ptx):
+            if symbol.startswith(("opkit_", "__unnamed", "__const", "_ZTV")):
+                continue
+            if re.search(r"\b[A-Za-z_]", value):
+                raise UnsupportedError(
+                    f"{name}: on 'cuda', a module's variable cannot start as an address, as "
+                    f"{symbol} does.\nKeep an index in it, or use ok.cuda.Kernel."
+                )
+            size = int(bits) // 8 * int(length or 1)
+            with driver._on_gpu():
+                memory = cuda.UnownedMemory(program.module.get_global_var(symbol), size, program)
+                own = driver.cupy.ndarray((size,), np.uint8, cuda.MemoryPointer(memory, 0))
+                if symbol not in self._pointers:
+                    buffer, descriptor = driver.allocate(size), TensorDescriptor("uint8", (size,))
+                    _copy(buffer, own)
+                    self._pointers[symbol] = Pointer(buffer, 0, descriptor, symbol, False)
+            pairs.append((self._pointers[symbol].buffer, own))
+        return program._replace(variables=tuple(pairs)), ptx
 
 
 class CuPyDriver:
@@ -99,34 +153,46 @@ class CuPyDriver:
             function = module.get_function(binary.symbol)
             address = module.get_global_var("opkit_signature")
             count = parameter_count(self._bytes_at(address, 4))
-            return CuPyProgram(
-                function,
-                self._bytes_at(address, 4 + 20 * count),  # see signature.cuh
-                *(
-                    cuda.driver.funcGetAttribute(attribute, function.ptr)
-                    for attribute in (
-                        cuda.driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
-                        cuda.driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-                    )
-                ),
+            threads, shared = (
+                cuda.driver.funcGetAttribute(attribute, function.ptr)
+                for attribute in (
+                    cuda.driver.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK,
+                    cuda.driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
+                )
             )
+            signature = self._bytes_at(address, 4 + 20 * count)  # see signature.cuh
+            return CuPyProgram(function, signature, threads, shared, module)
+
+    def new_variables(self) -> CuPyVariables:
+        return CuPyVariables(self)
 
     def launch(self, program: CuPyProgram, launch: Launch) -> list[KernelFault]:
         # CuPy passes None as a null pointer, and a NumPy array of one element as its bytes.
+        copies = {id(shared): own for shared, own in program.variables}
         arguments = [
-            np.uint64(each.buffer.data.ptr + each.offset) if isinstance(each, Pointer) else each
+            np.uint64(copies.get(id(each.buffer), each.buffer).data.ptr + each.offset)
+            if isinstance(each, Pointer)
+            else each
             for each in launch.arguments
         ]
+        if launch.members:
+            packed = launch.with_members([b"" if a is None else a.tobytes() for a in arguments])
+            for i, _ in launch.members:
+                arguments[i] = np.frombuffer(packed[i], f"V{len(packed[i])}").reshape(())
         with self._on_gpu():
+            for shared, own in program.variables:
+                _copy(own, shared)
             if program.static_shared_bytes + launch.shared_bytes > MOST_SHARED_BYTES:
                 self._opt_in(program)
             program.function(
                 launch.grid,
                 launch.block,
-                arguments,
+                arguments[: launch.parameter_count],
                 launch.shared_bytes,
                 enable_cooperative_groups=launch.cooperative,
             )
+            for shared, own in program.variables:
+                _copy(shared, own)
         return []
 
     def _opt_in(self, program: CuPyProgram) -> None:
@@ -153,6 +219,10 @@ class CuPyDriver:
                 "which names the line.\nAfter an illegal access, the process must be restarted.",
                 ErrorCode.Internal,
             ) from None
+
+
+def _copy(to: Any, source: Any) -> None:
+    to.data.copy_from_device_async(source.data, len(source))
 
 
 def _gist(error: Exception) -> str:

@@ -24,6 +24,7 @@ class Pointer(NamedTuple):
     descriptor: TensorDescriptor  # the rest is for a driver that checks what the kernel does
     name: str
     is_const: bool
+    array: tuple[str, list[int], int] | None = None  # a variable's name, shape and element size
 
 
 # None is a null pointer. An array has no axes, and holds exactly the parameter's bytes.
@@ -40,6 +41,20 @@ class Launch(NamedTuple):
     timeout: float  # seconds that one block may take, where the driver can stop it
     keep_going: bool = False  # after a fault, where the driver can find one
     cooperative: bool = False  # all its blocks are on the card at once, and may wait for each other
+    # The kernel's own arguments are followed by a pointer for each of these, in this order.
+    members: Sequence[tuple[int, int]] = ()  # which struct argument holds it, and at which byte
+    variable_count: int = 0  # those of the kernel's module
+
+    @property
+    def parameter_count(self) -> int:
+        return len(self.arguments) - len(self.members) - self.variable_count
+
+    def with_members(self, values: Sequence[bytes]) -> list[bytes]:
+        """From the bytes of all the arguments, the kernel's own, with addresses in their structs."""
+        own = list(values[: self.parameter_count])
+        for (i, at), address in zip(self.members, values[len(own) :], strict=False):
+            own[i] = own[i][:at] + address + own[i][at + len(address) :]
+        return own
 
 
 class Program(Protocol):
@@ -58,6 +73,19 @@ class Program(Protocol):
         """What its `__shared__` variables take."""
 
 
+class Variables(Protocol):
+    """The `__device__` and `__constant__` variables of one module, on one device."""
+
+    def compile(self, source: str, name: str) -> Program:
+        """As a driver's, but the kernel uses these variables, and must be launched with them."""
+
+    def find(self, source: str, probe: str) -> tuple[bytes, object] | None:
+        """The signature of the kernel `probe`, and the buffer of the variable that it names."""
+
+    def pointers(self) -> list[Pointer]:
+        """One for each variable that has been met so far."""
+
+
 class Driver(Memory, Protocol):
     """A device's memory (allocate, and copy by `read` and `write`), and a way to run kernels."""
 
@@ -70,6 +98,9 @@ class Driver(Memory, Protocol):
 
         Raise `sources.compile_error(...)` if the compiler refuses it.
         """
+
+    def new_variables(self) -> Variables:
+        """For a new module."""
 
     def launch(self, program: Any, launch: Launch) -> list[KernelFault]:
         """Run a program that `compile` gave, and return the faults that it kept going after."""

@@ -3,13 +3,22 @@
 import functools
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, SupportsIndex, TypeAlias
 
 import numpy as np
 
-from opkit.backends.cuda import sources
+from opkit.backends.cuda import files, sources
 from opkit.backends.cuda.cards import Card, get_simulated_card
-from opkit.backends.cuda.devices import CUDA_DEVICES, Argument, Launch, Pointer, Program, driver
+from opkit.backends.cuda.devices import (
+    CUDA_DEVICES,
+    Argument,
+    Launch,
+    Pointer,
+    Program,
+    Variables,
+    driver,
+)
 from opkit.backends.faults import Dim3, KernelFault
 from opkit.backends.launch import call_launch_hooks
 from opkit.backends.parameters import (
@@ -41,6 +50,8 @@ class BlockSizeError(InvalidValueError):
 class Kernel:
     """A `__global__` function of `source`. A template is named with its arguments: "f<float, 4>".
 
+    `source` is text or a `pathlib.Path`. It may be a whole file, whose host code is ignored.
+
     A kernel gets only a tensor's address, so tensors must be contiguous, unless `strided` says
     that the kernel applies strides itself. It is compiled when first launched on a device.
 
@@ -49,16 +60,18 @@ class Kernel:
     """
 
     max_dynamic_shared_bytes: int | None = None
+    _folder: Path | None = None
 
     def __init__(
         self,
-        source: str,
+        source: str | Path,
         name: str,
         *,
         strided: bool = False,
         max_dynamic_shared_bytes: int | None = None,
     ) -> None:
-        self.source, self.name = check_source(source, name)
+        text, self._folder = text_and_folder(source)
+        self.source, self.name = check_source(text, name)
         self.strided, self.max_dynamic_shared_bytes = strided, max_dynamic_shared_bytes
 
     def __repr__(self) -> str:
@@ -126,17 +139,33 @@ class Kernel:
         if len(found) == 1 and found <= CUDA_DEVICES.keys():
             return found.pop()
         if not found:
-            return "sim"
+            return self._default_device
         names = sources.parameter_names(self.source, self.name, len(arguments))
         places = [
-            f"{name!r} on {value.device!r}"
+            f"{name!r} on {tensor.device!r}"
             for name, value in zip(names, arguments, strict=True)
-            if isinstance(value, Tensor)
+            for tensor in _tensors([value])
         ] + [f"device={named!r}"] * (named is not None)
         raise DeviceError(
             f"{self.name}: a kernel's tensors must all be on 'sim' or all on 'cuda'; found "
             f"{', '.join(places)}.\nMove them with .to('sim') or .to('cuda')."
         )
+
+    @property
+    def _default_device(self) -> str:
+        return "sim"
+
+    def _program(self, device: str) -> tuple[Program, list[Parameter]]:
+        included = sources.header_fingerprint(self.source)
+        card = get_simulated_card() if device == "sim" else None
+        whole = files.Files(self.source, None, ())
+        if included or self._folder:
+            whole = files.gather(self.source, self._folder)
+        return _compiled(device, whole, self.name, included, card)
+
+    def _variables(self, device: str) -> Variables | None:
+        """Those that it shares with the other kernels of a module."""
+        return None
 
     def _prepare(
         self,
@@ -147,9 +176,8 @@ class Kernel:
         shared: int,
         timeout: float,
     ) -> tuple[Program, Launch]:
-        included = sources.header_fingerprint(self.source)
-        card = get_simulated_card() if device == "sim" else None
-        program, parameters = _compiled(device, self.source, self.name, included, card)
+        program, parameters = self._program(device)
+        variables = each.pointers() if (each := self._variables(device)) else []
         try:
             if len(values) != len(parameters):
                 raise ArgumentError(
@@ -158,13 +186,15 @@ class Kernel:
                 )
             if not (isinstance(timeout, int | float) and timeout > 0):
                 raise InvalidValueError(f"'timeout' must be seconds above 0, found {timeout!r}.")
-            pairs = list(zip(parameters, values, strict=True))
+            shape = _dim3("grid", grid, MOST_BLOCKS), _block(block, program)
+            arguments, members = _arguments(parameters, values, self.strided)
             launch = Launch(
-                _dim3("grid", grid, MOST_BLOCKS),
-                _block(block, program),
-                [_convert(parameter, value, self.strided) for parameter, value in pairs],
+                *shape,
+                [*arguments, *members.values(), *variables],
                 _shared_bytes(shared, self.max_dynamic_shared_bytes, program, device),
                 timeout,
+                members=list(members),
+                variable_count=len(variables),
             )
         except OpkitError as error:
             raise error.within(self.name) from None
@@ -173,16 +203,36 @@ class Kernel:
 
 @functools.lru_cache(maxsize=4096)
 def _compiled(
-    device: str, source: str, name: str, included: str, card: Card | None
+    device: str, whole: files.Files, name: str, included: str, card: Card | None
 ) -> tuple[Program, list[Parameter]]:
     """The headers' fingerprint and the simulated card are here only to be in the cache key."""
-    program = driver(device).compile(source, name)
-    names = sources.parameter_names(source, name, parameter_count(program.signature))
-    return program, read_parameters(program.signature, names)
+    program = files.compiled(whole, lambda code: driver(device).compile(code, name))
+    return program, parameters_of(program, whole, name)
+
+
+def parameters_of(program: Program, whole: files.Files, name: str) -> list[Parameter]:
+    """With the names that the source or one of its headers gives them."""
+    text = "\n".join([whole.source, *(header.text for header in whole.headers)])
+    names = sources.parameter_names(text, name, parameter_count(program.signature))
+    return read_parameters(program.signature, names)
+
+
+def text_and_folder(source: str | Path) -> tuple[str, Path | None]:
+    """A source's text, and where its headers are if it is a file."""
+    if isinstance(source, Path):
+        return files.read(source), source.absolute().parent
+    return source, None
 
 
 def _tensors(arguments: Sequence[object]) -> list[Tensor]:
-    return [value for value in arguments if isinstance(value, Tensor)]
+    """Those in structs too."""
+    found = []
+    for value in arguments:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, dict):
+            found += _tensors(list(value.values()))
+    return found
 
 
 def _is_int(value: object) -> bool:
@@ -245,6 +295,43 @@ def _check_opt_in(opted: int, static: int, most: int) -> None:
         )
 
 
+def _arguments(
+    parameters: Sequence[Parameter], values: Sequence[object], strided: bool
+) -> tuple[list[Argument], dict[tuple[int, int], Pointer]]:
+    """The arguments, and the pointers that belong in structs, by argument and by offset."""
+    arguments: list[Argument] = []
+    members = {}
+    for i, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
+        if isinstance(value, dict) and parameter.kind == "s" and not parameter.is_pointer:
+            value, _, pointers = _laid_out(parameter.name, value, strided)
+            members |= {(i, at): pointer for at, pointer in pointers.items()}
+        arguments.append(_convert(parameter, value, strided))
+    return arguments, members
+
+
+def _laid_out(name: str, value: object, strided: bool) -> tuple[bytes, int, dict[int, Pointer]]:
+    """A struct or a member of one as C lays it out: its bytes, its alignment and its pointers."""
+    if value is None:
+        return bytes(8), 8, {}
+    if isinstance(value, Tensor):
+        parameter = Parameter(name, "v", 1, 1, True, not value.storage.writable)
+        return bytes(8), 8, {0: _pointer(parameter, value, strided)}
+    if isinstance(value, np.ndarray | np.generic):
+        return value.tobytes(), value.dtype.alignment, {}
+    if not isinstance(value, dict):
+        raise ArgumentError(
+            f"{name!r} needs a tensor, None, a dict or a NumPy value, found "
+            f"{type(value).__name__}.\nGive a number its member's type, as in np.int32(3)."
+        )
+    data, alignment, pointers = b"", 1, {}
+    for key, member in value.items():
+        part, step, inner = _laid_out(f"{name}.{key}", member, strided)
+        data += bytes(-len(data) % step)
+        pointers |= {len(data) + at: pointer for at, pointer in inner.items()}
+        data, alignment = data + part, max(alignment, step)
+    return data + bytes(-len(data) % alignment), alignment, pointers
+
+
 def _convert(parameter: Parameter, value: object, strided: bool) -> Argument:
     """A Python value as exactly the bytes that the parameter takes.
 
@@ -286,7 +373,8 @@ def _struct(parameter: Parameter, value: object) -> Array:
         found = f"{len(data)} bytes" if isinstance(data, bytes) else type(value).__name__
         raise ArgumentError(
             f"'{parameter}' needs {parameter.size} bytes, found {found}.\n"
-            "Pass bytes or a NumPy array, laid out as the struct is (np.dtype(..., align=True))."
+            "Pass a dict of all its members in order, or bytes or a NumPy array laid out as it is "
+            "(np.dtype(..., align=True))."
         )
     return _packed(data)
 

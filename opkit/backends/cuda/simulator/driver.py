@@ -12,17 +12,19 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from opkit.backends.cuda.cards import MULTIPROCESSORS, Card, get_simulated_card
-from opkit.backends.cuda.devices import Launch
+from opkit.backends.cuda.devices import Launch, Pointer, Variables
 from opkit.backends.cuda.simulator import compiler, host, reports
+from opkit.backends.cuda.simulator.builder import Array as Declared
 from opkit.backends.cuda.simulator.heap import Buffer, Heap
 from opkit.backends.cuda.simulator.regions import SPACES, Layout, Region
 from opkit.backends.cuda.simulator.worker import Job, Record, Reply
 from opkit.backends.faults import KernelFault
 from opkit.core import progress
 from opkit.core.dtypes import Array
-from opkit.core.errors import DeviceError, ErrorCode, InvalidValueError
+from opkit.core.errors import DeviceError, ErrorCode, InvalidValueError, UnsupportedError
 from opkit.core.locks import new_lock
 
+FIRST_VARIABLE = 256  # the region of a module's first; a kernel's own regions come before it
 _COUNTER_ROOM = 8
 _GLANCE = 0.1  # seconds between looks at a running launch, when Python also handles signals
 
@@ -77,6 +79,11 @@ class Simulator:
     def compile(self, source: str, name: str) -> Program:
         return Program(source, name, get_simulated_card())
 
+    def new_variables(self) -> Variables:
+        from opkit.backends.cuda.simulator.variables import SimulatedVariables  # it needs Program
+
+        return SimulatedVariables()
+
     def launch(self, program: Program, launch: Launch) -> list[KernelFault]:
         outcome = self.run(program, launch)
         for fault in outcome.survived:  # so that none goes unseen by a caller who drops the list
@@ -96,6 +103,8 @@ class Simulator:
         if launch.cooperative:
             _check_resident(program, launch)
         heap, layout = self._own_heap(), Layout(program.facts, launch)
+        constants = _place_variables(program, launch, layout)
+        before = [each.buffer.read().tobytes() for each in constants]
         with self._lock:
             if self._worker is None or not self._worker.is_alive:
                 self._worker = WorkerProcess(compiler.runtime().path(), heap)
@@ -121,6 +130,12 @@ class Simulator:
         for fault in map(worded, reply["survived"]):
             distinct.setdefault(_heading(fault), fault)
         last = worded(reply["fault"]) if reply["fault"] else None
+        for each, data in zip(constants, before, strict=True):
+            if not last and each.buffer.read().tobytes() != data:
+                last = KernelFault(
+                    f"{program.name}: crash: it writes to {each.name}, which is constant memory.\n"
+                    "Only the host may write to it."
+                )
         return Outcome(layout.regions, reply, last, list(distinct.values()))
 
     def close(self) -> None:
@@ -128,6 +143,25 @@ class Simulator:
         if self._worker is not None:
             self._worker.stop()
         self._heap.close()
+
+
+def _place_variables(program: Program, launch: Launch, layout: Layout) -> list[Pointer]:
+    """Move a module's variables to the regions where its kernels look. Gives the constant ones."""
+    if not (count := launch.variable_count):
+        return []
+    variables = [each for each in launch.arguments[-count:] if isinstance(each, Pointer)]
+    own, regions = layout.regions[:-count], layout.regions[-count:]
+    if len(own) > FIRST_VARIABLE:
+        raise UnsupportedError(
+            f"{program.name}: in a module with variables, a kernel may have {FIRST_VARIABLE - 1} "
+            f"tensors, strings and __shared__ variables, found {len(own) - 1}."
+        )
+    layout.regions = own + own[:1] * (FIRST_VARIABLE - len(own))
+    for each, region in zip(variables, regions, strict=True):
+        array = Declared(*each.array or region.array)
+        space = "constant" if each.is_const else "global"
+        layout.regions.append(region._replace(array=array, space=space))
+    return [each for each in variables if each.is_const]
 
 
 def _check_resident(program: Program, launch: Launch) -> None:
@@ -157,7 +191,7 @@ def _job(
     facts = program.facts
     return {
         "kernel": program.library.name,
-        "arguments": layout.arguments,
+        "arguments": launch.with_members(layout.arguments),
         "regions": b"".join(region.packed() for region in layout.regions),
         "heap_bytes": worker.heap.size,
         "blocks_done": worker.blocks_done,

@@ -1,0 +1,111 @@
+"""Whole files, the variables that a module's kernels share, and structs that hold pointers."""
+
+import numpy as np
+import pytest
+from optional_packages import oracle
+
+import opkit as ok
+from opkit.backends.cuda import files, nvrtc
+
+HEADER = """#pragma once
+#include <iostream>
+#include <stdio.h>
+#define DEVICE __device__ __forceinline__
+constexpr int TAPS = 3;
+struct Span {
+  float* data;
+  int n;
+  void show() const { std::cout << n << '}'; }
+ public:
+  DEVICE float& operator[](int i) const { return data[i]; }
+};
+inline void check(cudaError_t e) { if (e) throw std::runtime_error("{"); }
+"""
+EXTENSION = """#include <torch/extension.h>
+#include <vector>
+#include "inc/span.cuh"
+using namespace at;
+std::vector<float> x(1'000);
+enum { FIRST = 1 };
+namespace taps { __constant__ float weights[TAPS] = {FIRST, 2, 3}; }
+__device__ unsigned calls;
+template <class T, int Step> __global__ void weigh(Span x, T* y) {
+  y[threadIdx.x] = x[threadIdx.x * Step] * taps::weights[threadIdx.x];
+  atomicAdd(&calls, 1);
+}
+__global__ void count(int* y) { *y = calls; }
+torch::Tensor run(torch::Tensor t) {
+#ifdef FAST
+  if (t.numel()) {
+#else
+  {
+#endif
+    count<<<1, 1>>>(t.data_ptr<int>());
+  }
+  return t;
+}
+PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }
+int main() { return 0; }
+"""
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("files") / "mes données"
+    (folder / "inc").mkdir(parents=True)
+    for name, text in (("inc/span.cuh", HEADER), ("extension.cu", EXTENSION)):
+        (folder / name).write_text(text, encoding="utf-8-sig", newline="\r\n")
+    return folder / "extension.cu"
+
+
+def span(values):
+    return {"data": ok.tensor(values, "float32", "sim"), "n": np.int32(len(values))}
+
+
+def test_kernels_share_variables_and_modules_do_not(path):
+    module, other = ok.cuda.Module(path), ok.cuda.Module(path)
+    weigh, weights = module.kernel("weigh<float, 1>"), module.variable("taps::weights")
+    y, n = ok.empty(3, device="sim"), ok.empty(1, "int32", "sim")
+    assert weights.tolist() == [1, 2, 3]
+    weigh.launch(1, 3, span([1, 10, 100]), y)
+    assert y.tolist() == [1, 20, 300]
+    weights.copy_(ok.tensor([4.0, 5.0, 6.0], device="sim"))
+    assert weigh.profile(1, 3, span([1, 10, 100]), y).arrays["weights"] == (3,)
+    assert y.tolist() == [4, 50, 600]
+    module.kernel("count").launch(1, 1, n)
+    assert n.item() == module.variable("calls").item() == 6
+    other.kernel("count").launch(1, 1, n)
+    assert n.item() == 0
+
+
+def test_faults_keep_their_files_lines_and_a_structs_bounds(path):
+    weigh, y = ok.cuda.Module(path).kernel("weigh<float, 1>"), ok.empty(4, device="sim")
+    with pytest.raises(ok.cuda.KernelFault, match=r"line 10: .* x\.data\[2\]"):
+        weigh.launch(1, 3, span([1, 2]), y)
+    with pytest.raises(ok.cuda.KernelFault, match=r"line 10: .* weights\[3\]"):
+        weigh.launch(1, 4, span([1, 2, 3, 4]), y)
+    with pytest.raises(ok.ArgumentError, match=r"x\.n.*\n.*np\.int32"):
+        weigh.launch(1, 3, span([1, 2, 3]) | {"n": 3}, y)
+
+
+def test_mistakes_are_named(path):
+    with pytest.raises(ok.CompileError, match="no __device__ or __constant__ variable 'wights'"):
+        ok.cuda.Module(path).variable("wights")
+    with pytest.raises(ok.InvalidValueError, match="cannot read"):
+        ok.cuda.Module(path.with_name("absent.cu"))
+    source = "#include <vector>\nint main() {}\n__global__ void k() { oops(); }"
+    with pytest.raises(ok.CompileError, match=r"line 3: .*oops"):
+        ok.cuda.Kernel(source, "k").launch(1, 1)
+
+
+def test_host_code_that_shows_no_sign_of_it_is_ignored_too():
+    source = "void fill(int* y) { *y = rand(); }\n__global__ void k(int* y) { *y = 7; }"
+    y = ok.empty(1, "int32", "sim")
+    ok.cuda.Kernel(source, "k").launch(1, 1, y)
+    assert y.item() == 7
+
+
+def test_nvrtc_takes_the_same_file(path):
+    oracle("cuda"), oracle("cuda.pathfinder")
+    code = files.device_code(files.gather(files.read(path), path.parent))
+    assert b"weights" in nvrtc.compile_kernel(code, "weigh<float, 1>", 80, ptx=True).code
