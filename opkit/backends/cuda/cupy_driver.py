@@ -3,6 +3,7 @@
 Copies and launches go to CuPy's current stream, on the GPU that was current at the first use.
 """
 
+import collections
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -61,8 +62,10 @@ class CuPyVariables:
         program, pairs = driver.compile(source, name), []
         architecture = int(driver.gpu.compute_capability)
         ptx = nvrtc.compile_kernel(source, name, architecture, ptx=True).code.decode()
+        words = collections.Counter(re.findall(r"\w+", ptx))
         for bits, symbol, length, value in _PTX_VARIABLE.findall(ptx):
-            if symbol.startswith(("opkit_", "__unnamed", "__const", "_ZTV")):
+            # NVRTC declares every constant, used or not, and tables of its own.
+            if words[symbol] == 1 or symbol.startswith(("__unnamed", "__const", "_ZTV")):
                 continue
             if re.search(r"\b[A-Za-z_]", value):
                 raise UnsupportedError(

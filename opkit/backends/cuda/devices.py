@@ -50,7 +50,7 @@ class Launch(NamedTuple):
         return len(self.arguments) - len(self.members) - self.variable_count
 
     def with_members(self, values: Sequence[bytes]) -> list[bytes]:
-        """From the bytes of all the arguments, the kernel's own, with addresses in their structs."""
+        """Of all the arguments' bytes, the kernel's own, with the addresses put in structs."""
         own = list(values[: self.parameter_count])
         for (i, at), address in zip(self.members, values[len(own) :], strict=False):
             own[i] = own[i][:at] + address + own[i][at + len(address) :]

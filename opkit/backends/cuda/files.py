@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from opkit.backends.cpu import cache
 from opkit.backends.cuda.host_code import HOST_ONLY, code_only, without_host_code
-from opkit.core.errors import CompileError, InvalidValueError, UnsupportedError
+from opkit.core.errors import CompileError, ErrorCode, InvalidValueError, UnsupportedError
 
 T = TypeVar("T")
 
@@ -20,7 +20,7 @@ _HOST_HEADER = re.compile(
        |cuda|cuda_runtime|cuda_runtime_api|device_launch_parameters
        |omp|pthread|dirent|[a-z]+intrin|cublas\w*|cudnn\w*|cufft\w*|cusparse\w*|curand|nccl|nvrtc
        |cuda_profiler_api|driver_types|device_functions|vector_types|(nvtx3/)?nvToolsExt
-       |helper_(cuda|functions|timer|string|image))\.h""",
+       |helper_(?!math)\w+)\.h""",
     re.VERBOSE,
 )
 _LIBRARY_HEADER = re.compile(r"(cub|thrust|cute|cutlass)/.*")  # for the host or for kernels
@@ -77,17 +77,24 @@ def _has_host_code(text: str) -> bool:
 def compiled(files: Files, build: Callable[[str], T]) -> T:
     """What `build` makes of the device code.
 
-    A source that shows no sign of the host is tried as it is, and costs nothing more if it compiles.
+    A source that shows no sign of the host is tried as it is, so it costs nothing more.
     """
     texts = files.source, *(header.text for header in files.headers)
     if files.folder or any(map(_has_host_code, texts)):
         return build(device_code(files))
     try:
         return build(files.source)
-    except (CompileError, UnsupportedError):
+    except (CompileError, UnsupportedError) as error:
         if (code := device_code(files)) == files.source:
             raise
-    return build(code)
+        first = error
+    try:
+        return build(code)
+    except CompileError as error:
+        # If the kernel itself or a header that it needs was taken out, that was no host code.
+        lost_header = isinstance(first, UnsupportedError) and "std::" in str(error)
+        lost_kernel = isinstance(first, CompileError) and error.code == ErrorCode.NotFound
+        raise (first if lost_header or lost_kernel else error) from None
 
 
 def device_code(files: Files) -> str:

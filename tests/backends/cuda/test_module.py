@@ -1,11 +1,15 @@
 """Whole files, the variables that a module's kernels share, and structs that hold pointers."""
 
+import os
+import subprocess
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 from optional_packages import oracle
 
 import opkit as ok
-from opkit.backends.cuda import files, nvrtc
 
 HEADER = """#pragma once
 #include <iostream>
@@ -88,6 +92,16 @@ def test_faults_keep_their_files_lines_and_a_structs_bounds(path):
         weigh.launch(1, 3, span([1, 2, 3]) | {"n": 3}, y)
 
 
+def test_a_kept_address_reaches_a_variable_but_no_later_tensor():
+    module = ok.cuda.Module("""__device__ int n = 5; __device__ int* kept[2] = {&n};
+__global__ void k(int* y, int i) { *y = *kept[i]; kept[1] = y; }""")
+    y = ok.tensor([0], "int32", "sim")
+    module.kernel("k").launch(1, 1, y, 0)
+    assert y.item() == 5
+    with pytest.raises(ok.cuda.KernelFault, match="line 2"):
+        module.kernel("k").launch(1, 1, ok.tensor([0], "int32", "sim"), 1)
+
+
 def test_mistakes_are_named(path):
     with pytest.raises(ok.CompileError, match="no __device__ or __constant__ variable 'wights'"):
         ok.cuda.Module(path).variable("wights")
@@ -105,7 +119,20 @@ def test_host_code_that_shows_no_sign_of_it_is_ignored_too():
     assert y.item() == 7
 
 
-def test_nvrtc_takes_the_same_file(path):
+def test_the_cuda_driver_compiles_the_file_with_nvrtc_and_shares_its_variables(path):
     oracle("cuda"), oracle("cuda.pathfinder")
-    code = files.device_code(files.gather(files.read(path), path.parent))
-    assert b"weights" in nvrtc.compile_kernel(code, "weigh<float, 1>", 80, ptx=True).code
+    script = """import pathlib, sys, numpy as np, opkit as ok
+module = ok.cuda.Module(pathlib.Path(sys.argv[1]), device="cuda")
+weights = module.variable("taps::weights")
+print(weights.device, weights.tolist())
+weights.copy_(ok.tensor([4.0, 5.0, 6.0]))
+x, y = ok.tensor([1.0, 10.0, 100.0], device="cuda"), ok.empty(3, device="cuda")
+module.kernel("weigh<float, 1>").launch(1, 3, {"data": x, "n": np.int32(3)}, y)
+n = ok.empty(1, "int32", "cuda")
+module.kernel("count").launch(1, 1, n)
+print(y.tolist(), n.item())"""
+    stub = Path(__file__).parents[2] / "support/stub_gpu"
+    env = os.environ | {"PYTHONPATH": os.pathsep.join([str(stub), *sys.path])}
+    done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, env=env)
+    lines = done.stdout.decode().splitlines()
+    assert lines == ["cuda [1.0, 2.0, 3.0]", "[4.0, 50.0, 600.0] 3"], done.stderr

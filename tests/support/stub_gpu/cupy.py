@@ -105,12 +105,19 @@ def get_default_memory_pool():
 
 class Module:
     def load(self, cubin):
-        source, self._name = _sources[cubin]
-        self._program = driver("sim").compile(source, self._name)
+        self._source, self._name = _sources[cubin]
+        self._program = driver("sim").compile(self._source, self._name)
+        self._variables = None  # until one is asked for, the simulator keeps them itself
         self._signature = np.frombuffer(self._program.signature, np.uint8)
 
     def get_global_var(self, name):
-        return self._signature.ctypes.data
+        if name == "opkit_signature":
+            return self._signature.ctypes.data
+        if self._variables is None:
+            shared = driver("sim").new_variables()
+            self._program = shared.compile(self._source, self._name)
+            self._variables = {s: (p, p.buffer.read()) for s, p in shared._pointers.items()}
+        return self._variables[f"@{name}"][1].ctypes.data
 
     def get_function(self, name):
         def launch(grid, block, args, shared_mem, enable_cooperative_groups):
@@ -120,14 +127,15 @@ class Module:
             usual = 48 * 1024 - self._program.static_shared_bytes
             if shared_mem > getattr(self._program, "max_dynamic_shared_bytes", usual):
                 raise CUDARuntimeError("CUDA_ERROR_INVALID_VALUE: invalid argument")
-            _simulate(self._program, grid, block, args, shared_mem, enable_cooperative_groups)
+            launch = Launch(grid, block, args, shared_mem, 60, False, enable_cooperative_groups)
+            _simulate(self._program, launch, list((self._variables or {}).values()))
 
         launch.ptr = self._program
         return launch
 
 
-def _simulate(program, grid, block, args, shared_mem, cooperative):
-    sim, copies = driver("sim"), {}
+def _simulate(program, launch, variables):
+    sim, copies, args = driver("sim"), {}, launch.arguments
 
     def pointer(address):
         start = max(each for each in _allocations if each <= address)
@@ -140,7 +148,17 @@ def _simulate(program, grid, block, args, shared_mem, cooperative):
         return Pointer(copies[start][1], before, whole, "an argument", False)
 
     arguments = [pointer(int(each)) if isinstance(each, np.uint64) else each for each in args]
-    sim.launch(program, Launch(grid, block, arguments, shared_mem, 60, cooperative=cooperative))
+    members = {}
+    for i, each in enumerate(args):
+        if isinstance(each, np.ndarray) and each.dtype.kind == "V":  # a struct may hold addresses
+            words = np.frombuffer(each.tobytes(), np.uint64, each.nbytes // 8).tolist()
+            members |= {(i, 8 * j): pointer(w) for j, w in enumerate(words) if w in _allocations}
+    for variable, data in variables:
+        sim.write(variable.buffer, data)
+        copies[id(data)] = data, variable.buffer
+    arguments += [*members.values(), *(variable for variable, _ in variables)]
+    extra = {"members": list(members), "variable_count": len(variables)}
+    sim.launch(program, launch._replace(arguments=arguments, **extra))
     for data, buffer in copies.values():
         data[:] = sim.read(buffer)
 
@@ -157,8 +175,8 @@ def _start():
     """A cubin cannot be run here, so note the source of each."""
     compile_kernel = nvrtc.compile_kernel
 
-    def noting(source, name, architecture):
-        binary = compile_kernel(source, name, architecture)
+    def noting(source, name, architecture, **options):
+        binary = compile_kernel(source, name, architecture, **options)
         _sources[binary.code] = source, name
         return binary
 

@@ -13,16 +13,32 @@ from opkit.backends.cuda.devices import Pointer, driver
 from opkit.backends.cuda.programs.device_code import Compiled, Unit
 from opkit.backends.cuda.simulator import compiler, diagnostics
 from opkit.backends.cuda.simulator.driver import FIRST_VARIABLE, Program
-from opkit.backends.cuda.simulator.translate import Facts, _signature, address, translate_kernel
+from opkit.backends.cuda.simulator.translate import (
+    REGION_SHIFT,
+    Facts,
+    _signature,
+    address,
+    translate_kernel,
+)
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import CompileError
+
+_STALE = np.array([1 << 40], np.uint64).view(np.uint8)  # an address in no region, and not null
 
 
 class SimulatedVariables:
     def __init__(self) -> None:
         self._pointers: dict[str, Pointer] = {}  # by symbol, in the order of their regions
+        self._addresses: dict[str, list[int]] = {}  # the offsets at which a variable holds one
 
     def pointers(self) -> list[Pointer]:
+        """A tensor's address lasts for one launch. If kept, it must not reach another tensor."""
+        for symbol, offsets in self._addresses.items():
+            buffer = self._pointers[symbol].buffer
+            words = buffer.read()[np.add.outer(offsets, np.arange(8))].view(np.uint64).ravel()
+            regions = words >> REGION_SHIFT
+            for at in np.array(offsets)[(regions > 0) & (regions < FIRST_VARIABLE)].tolist():
+                buffer.write(_STALE, at)
         return list(self._pointers.values())
 
     def compile(self, source: str, name: str) -> Program:
@@ -62,10 +78,23 @@ class SimulatedVariables:
             each, simulator = variables[symbol], driver("sim")
             buffer = simulator.allocate(each.size)
             simulator.write(buffer, np.frombuffer(unit.first_value(symbol), np.uint8))
+            if offsets := _pointer_offsets(unit.module, unit.module.variables[symbol].type):
+                self._addresses[symbol] = offsets
             descriptor = TensorDescriptor("uint8", (each.size,))
             is_const = each.maker == "__constant__"
             self._pointers[symbol] = Pointer(buffer, 0, descriptor, each.name, is_const, each.array)
         return {symbol: address(each.number) for symbol, each in variables.items()}
+
+
+def _pointer_offsets(module: ir.Module, kind: str) -> list[int]:
+    kind = module.types.get(kind, kind)
+    if kind.startswith(("{", "<{")):
+        members = [module.member(kind, i) for i in range(len(ir.split(kind.strip("<>")[1:-1])))]
+        return [start + at for member, start in members for at in _pointer_offsets(module, member)]
+    shape, item = ir.array_shape(kind)
+    if shape and (inner := _pointer_offsets(module, item)):
+        return [i + at for i in range(0, module.size(kind), module.size(item)) for at in inner]
+    return [0] if kind.startswith("ptr") else []
 
 
 def _unit(source: str, name: str) -> Unit:
