@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 
 from opkit.backends.cpu import cache
 from opkit.backends.cuda.host_code import HOST_ONLY, code_only, without_host_code
-from opkit.core.errors import CompileError, ErrorCode, InvalidValueError, UnsupportedError
+from opkit.core.errors import CompileError, InvalidValueError, UnsupportedError
 
 T = TypeVar("T")
 
@@ -91,10 +91,9 @@ def compiled(files: Files, build: Callable[[str], T]) -> T:
     try:
         return build(code)
     except CompileError as error:
-        # If the kernel itself or a header that it needs was taken out, that was no host code.
-        lost_header = isinstance(first, UnsupportedError) and "std::" in str(error)
-        lost_kernel = isinstance(first, CompileError) and error.code == ErrorCode.NotFound
-        raise (first if lost_header or lost_kernel else error) from None
+        # What was taken out may have been the mistake, unless it was a header for the host alone.
+        is_hosts = isinstance(first, UnsupportedError) and "std::" not in str(error)
+        raise (error if is_hosts else first) from None
 
 
 def device_code(files: Files) -> str:

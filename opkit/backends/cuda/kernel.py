@@ -300,7 +300,7 @@ def _arguments(
 ) -> tuple[list[Argument], dict[tuple[int, int], Pointer]]:
     """The arguments, and the pointers that belong in structs, by argument and by offset."""
     arguments: list[Argument] = []
-    members = {}
+    members: dict[tuple[int, int], Pointer] = {}
     for i, (parameter, value) in enumerate(zip(parameters, values, strict=True)):
         if isinstance(value, dict) and parameter.kind == "s" and not parameter.is_pointer:
             value, _, pointers = _laid_out(parameter.name, value, strided)
@@ -323,7 +323,8 @@ def _laid_out(name: str, value: object, strided: bool) -> tuple[bytes, int, dict
             f"{name!r} needs a tensor, None, a dict or a NumPy value, found "
             f"{type(value).__name__}.\nGive a number its member's type, as in np.int32(3)."
         )
-    data, alignment, pointers = b"", 1, {}
+    data, alignment = b"", 1
+    pointers: dict[int, Pointer] = {}
     for key, member in value.items():
         part, step, inner = _laid_out(f"{name}.{key}", member, strided)
         data += bytes(-len(data) % step)
