@@ -13,6 +13,7 @@ __all__ = [
     "Verdict",
     "best_time",
     "draw_banks",
+    "draw_reuse",
     "draw_rounds",
     "draw_sectors",
     "lesson",
@@ -24,12 +25,14 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
+    from opkit.course.reuse import draw_reuse
     from opkit.course.warps import draw_banks, draw_rounds, draw_sectors
 else:  # the pictures need opkit.viz, which is slow to load
 
     def __getattr__(name: str) -> object:
         if name in __all__:
-            return getattr(importlib.import_module("opkit.course.warps"), name)
+            module = "reuse" if name == "draw_reuse" else "warps"
+            return getattr(importlib.import_module(f"opkit.course.{module}"), name)
         raise AttributeError(f"module 'opkit.course' has no attribute {name!r}")
 
     def __dir__() -> list[str]:

@@ -2,12 +2,13 @@
 
 import ast
 
-import nbformat
 import pytest
+from lesson_cells import syntax_trees
 
 import opkit as ok
 from opkit import course
 from opkit.course import excerpts, notebooks
+from opkit.course.exercises import numbers
 
 TWICE = "def twice(x):\n    return 2 * x"
 
@@ -65,10 +66,9 @@ def test_lines_that_are_gone_or_ambiguous_give_a_note_and_no_error(package, file
     assert excerpt._repr_markdown_().startswith("```text\n# old/a.py\n")
 
 
-@pytest.mark.parametrize("number", range(15))
+@pytest.mark.parametrize("number", numbers())
 def test_a_lesson_names_the_files_where_its_excerpts_are_now(number):
-    cells = nbformat.read(notebooks.find(str(number)), as_version=4).cells
-    trees = [ast.parse(cell.source) for cell in cells if cell.cell_type == "code"]
+    trees = syntax_trees(notebooks.find(str(number)))
     for call in (node for tree in trees for node in ast.walk(tree)):
         if isinstance(call, ast.Call) and ast.unparse(call).startswith("course.source('"):
             excerpt = eval(ast.unparse(call), {"course": course})

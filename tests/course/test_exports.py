@@ -5,19 +5,20 @@ import importlib
 import subprocess
 import sys
 
-import nbformat
 import pytest
+from lesson_cells import syntax_trees
 
 from opkit import course
 from opkit.course import notebooks
+from opkit.course.exercises import numbers
 
 PUBLIC = ("", ".kernels", ".cpu", ".cuda", ".graph", ".graph.passes", ".testing", ".viz", ".course")
 MODULES = {f"opkit{name}" for name in PUBLIC}
 
 
 def imported(file):
-    for cell in nbformat.read(file, as_version=4).cells:
-        for node in ast.walk(ast.parse(cell.source)) if cell.cell_type == "code" else ():
+    for tree in syntax_trees(file):
+        for node in ast.walk(tree):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 prefix = f"{node.module}." if isinstance(node, ast.ImportFrom) else ""
                 yield from (prefix + alias.name for alias in node.names)
@@ -30,7 +31,7 @@ def is_public(path):
     )
 
 
-@pytest.mark.parametrize("number", range(15))
+@pytest.mark.parametrize("number", numbers())
 def test_a_lesson_imports_only_public_names(number):
     ours = [path for path in imported(notebooks.find(str(number))) if path.startswith("opkit")]
     assert ours
