@@ -258,11 +258,21 @@ def summary(program: Program, launch: Launch, outcome: Outcome) -> Profile:
     touches = np.frombuffer(reply["touches"], _TOUCH).copy()
     accesses = counters[:, :, 0].max(axis=1)[touches["site"]]
     is_complete = reply["touch_count"] == len(touches)
-    head = program.name, launch.grid, launch.block, rows, is_complete
-    columns = touches, lines[touches["site"]], accesses
-    ending = reply["blocks_run"], fault, totals, contention, tuple(key.file for key in groups)
-    record = Record(program.source, regions, *columns, *ending, program.card, launch.shared_bytes)
-    return Profile(*head, record)
+    record = Record(
+        program.source,
+        regions,
+        touches,
+        lines[touches["site"]],
+        accesses,
+        reply["blocks_run"],
+        fault,
+        totals,
+        contention,
+        tuple(key.file for key in groups),
+        program.card,
+        launch.shared_bytes,
+    )
+    return Profile(program.name, launch.grid, launch.block, rows, is_complete, record)
 
 
 class _RowKey(NamedTuple):
