@@ -61,7 +61,7 @@ _DEVICE_HEADER = """#ifndef __CUDACC__
 #pragma pop_macro("__CUDA_ARCH__")
 """
 _NOT_MODELLED = {  # by what Clang's first error says
-    r"'(cublas|cufft|curand|cusparse|cusolver|cudnn|nccl|npp|nvrtc|nvToolsExt|nvtx3|thrust/|cub/"
+    r"'(cublas|cufft|curand|cusparse|cusolver|cudnn|nccl|npp|nvrtc|nvtx3/|thrust/|cub/"
     r"|cuda/|cutlass/|cute/|cuda_\w+\.h).*' file not found": "NVIDIA's libraries",
     r"(identifier|type name) '(?i:cublas|curand|cufft|cusparse)": "NVIDIA's libraries",
     r"'(torch|ATen|c10)/.*' file not found": "PyTorch's C++ library",
@@ -130,6 +130,7 @@ class _Unit:
             *(f"-D{define}" for define in options.defines),
             *("-isystem", "include", f"-isystem{HERE / 'include'}"),
             *standard_library.options(options.target),
+            "-D_USE_MATH_DEFINES",  # Windows has M_PI only with this
             f"-fmacro-prefix-map={Path.cwd()}{os.sep}=",
         ]
         if self.is_cuda:
@@ -202,6 +203,7 @@ def _headers() -> dict[str, bytes]:
     """CUDA's headers that only stand for another."""
     headers = {f"{name}.h": '#include "cuda_runtime.h"\n' for name in _SAME_AS_RUNTIME}
     headers |= {f"{name}.h": "" for name in _EMPTY}
+    headers["nvtx3/nvToolsExt.h"] = "#include <nvToolsExt.h>\n"
     folder = compiler.HERE / "include"
     for path in filter(Path.is_file, folder.rglob("*")):
         name = path.relative_to(folder).as_posix()

@@ -9,7 +9,9 @@
 #include <string.h>
 #include <unistd.h>
 #ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
 #include <io.h>
+#include <windows.h>
 #else
 #include <fcntl.h>
 #endif
@@ -123,6 +125,49 @@ void on_crash(int number) {
   _Exit(128 + number);
 }
 
+#ifdef _WIN32
+// The C library makes a signal of a crash only on the main thread.
+LPTOP_LEVEL_EXCEPTION_FILTER earlier_filter;
+LONG WINAPI on_exception(EXCEPTION_POINTERS* exception) {
+  DWORD code = exception->ExceptionRecord->ExceptionCode;
+  if (code == EXCEPTION_ACCESS_VIOLATION) on_crash(SIGSEGV);
+  if (code == EXCEPTION_INT_DIVIDE_BY_ZERO) on_crash(SIGFPE);
+  if (code == EXCEPTION_ILLEGAL_INSTRUCTION) on_crash(SIGILL);
+  return earlier_filter ? earlier_filter(exception) : EXCEPTION_CONTINUE_SEARCH;
+}
+
+// A full stack has no room for on_crash. That never returns, so it may start at the stack's base.
+LONG WINAPI on_full_stack(EXCEPTION_POINTERS* exception) {
+  if (exception->ExceptionRecord->ExceptionCode != EXCEPTION_STACK_OVERFLOW)
+    return EXCEPTION_CONTINUE_SEARCH;
+  CONTEXT& state = *exception->ContextRecord;
+  Word stack = Word(((NT_TIB*)NtCurrentTeb())->StackBase) - 4096;
+#ifdef __x86_64__
+  state.Rsp = stack - 8, state.Rip = Word(on_crash), state.Rcx = SIGSEGV;
+#else
+  state.Sp = stack, state.Pc = Word(on_crash), state.X0 = SIGSEGV;
+#endif
+  return EXCEPTION_CONTINUE_EXECUTION;
+}
+
+void catch_crashes() {
+  AddVectoredExceptionHandler(1, on_full_stack);
+  earlier_filter = SetUnhandledExceptionFilter(on_exception);
+  signal(SIGABRT, on_crash);
+}
+#else
+void catch_crashes() {
+  static char spare_stack[1 << 18];  // a handler cannot run on a stack that has overflowed
+  stack_t stack = {};
+  stack.ss_sp = spare_stack, stack.ss_size = sizeof spare_stack;
+  sigaltstack(&stack, nullptr);
+  struct sigaction action = {};
+  action.sa_handler = on_crash, action.sa_flags = SA_ONSTACK;
+  int signals[] = {SIGSEGV, SIGBUS, SIGFPE, SIGILL, SIGABRT, SIGTRAP};
+  for (int number : signals) sigaction(number, &action, nullptr);
+}
+#endif
+
 void on_exit_of_program() { opkit_detail::call("exit"); }
 
 int open_pipe(const char* variable) {
@@ -140,12 +185,7 @@ int open_pipe(const char* variable) {
 __attribute__((constructor(101))) void connect() {
   if (calls >= 0) return;
   commands = open_pipe("OPKIT_COMMANDS"), calls = open_pipe("OPKIT_CALLS");
-  int signals[] = {SIGSEGV, SIGFPE, SIGILL, SIGABRT,
-#ifndef _WIN32
-                   SIGBUS, SIGTRAP
-#endif
-  };
-  for (int number : signals) signal(number, on_crash);
+  catch_crashes();
   atexit(on_exit_of_program);
 }
 

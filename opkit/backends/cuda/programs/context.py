@@ -130,7 +130,7 @@ class Context:
         views: dict[int, tuple[Array, int]] = {}
         read: set[int] = set()
         written: set[int] = set()
-        launch.host_pointers = []
+        launch.host_pointers = {}
         for parameter, value in zip(kernel.parameters, values, strict=True):
             pointer = int.from_bytes(value, "little") if parameter.is_pointer else 0
             if found := self.memory.find(pointer):
@@ -142,7 +142,7 @@ class Context:
                         allocation.number, (Array(parameter.name, shape, size), offset)
                     )
             elif pointer and not pointer >> REGION_SHIFT:
-                launch.host_pointers.append(parameter.name)
+                launch.host_pointers[parameter.name] = pointer
         launch.allocations, launch.views = self.memory.regions, views
         # Memory that is only read cannot be in a race, and is far quicker to check.
         launch.only_read = read - written if kernel.has_only_its_parameters else ()

@@ -173,4 +173,4 @@ def _inherited(descriptors: list[int]) -> tuple[list[int], dict[str, Any]]:
 def _relay(pipe: io.BufferedReader, stream: TextIO) -> None:
     with pipe:
         for text in codecs.iterdecode(iter(pipe.read1, b""), "utf-8", "replace"):
-            stream.write(text)
+            stream.write(text.replace(os.linesep, "\n"))

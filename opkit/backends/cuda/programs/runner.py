@@ -1,13 +1,14 @@
 """Running a program: serving its calls until it ends, and saying what it left undone."""
 
 import contextlib
+import ctypes
 import signal
 from collections.abc import Sequence
 from pathlib import Path
 
 from opkit.backends.cuda.programs.build import Options, build
 from opkit.backends.cuda.programs.context import Context, Settings
-from opkit.backends.cuda.programs.messages import host_fault
+from opkit.backends.cuda.programs.messages import Notes, host_fault
 from opkit.backends.cuda.programs.process import Call, Crashed, Ended, Process
 from opkit.backends.cuda.programs.runtime_api import Error, Runtime
 from opkit.backends.faults import KernelFault
@@ -15,11 +16,12 @@ from opkit.core.errors import DeviceError, OpkitError
 
 _MOST_LISTED = 8
 _CRASHES = {
-    "SIGSEGV": "touches memory that is not its own",
+    "SIGSEGV": "touches memory that is not its own, or overflows its stack",
     "SIGBUS": "touches memory that is not its own",
     "SIGFPE": "divides an integer by zero",
     "SIGABRT": "aborts",
 }
+_WINDOWS_CTRL_C, _WINDOWS_FAILURES = 0xC000013A, range(0xC0000000, 0xD0000000)  # exit statuses
 
 
 def run_program(
@@ -47,9 +49,20 @@ def run_program(
         context.notes.say(f"warning: {failure}")
     if status == 0:
         _report_leaks(context)
-    if status < 0 and (name := signal.Signals(-status).name) not in ("SIGINT", "SIGPIPE"):
-        context.notes.say(f"the program was ended by {name}.")
-    return 128 - status if status < 0 else status or int(bool(context.notes.faults))
+    return _exit_status(status, context.notes) or int(bool(context.notes.faults))
+
+
+def _exit_status(status: int, notes: Notes) -> int:
+    """Ours, for the program's. If the system ended the program, a note says so."""
+    if status == _WINDOWS_CTRL_C:
+        status = -signal.SIGINT
+    if status < 0:
+        if (name := signal.Signals(-status).name) not in ("SIGINT", "SIGPIPE"):
+            notes.say(f"the program was ended by {name}.")
+        return 128 - status
+    if status in _WINDOWS_FAILURES:
+        notes.say(f"the program was ended by Windows, with status {status:#x}.")
+    return ctypes.c_int32(status).value  # Windows gives it unsigned, and sys.exit takes it signed
 
 
 def _serve(runtime: Runtime) -> None:

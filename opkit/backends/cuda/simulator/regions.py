@@ -49,7 +49,7 @@ class ProgramLaunch(Launch):
     allocations: Mapping[int, Allocation]
     views: Mapping[int, tuple[Array, int]]  # what a parameter makes of one, and from which offset
     only_read: Collection[int]
-    host_pointers: list[str]  # the parameters that were given memory which no kernel can reach
+    host_pointers: dict[str, int]  # by parameter, the addresses that no kernel can reach
 
 
 class Region(NamedTuple):

@@ -101,7 +101,9 @@ class Report:
         reason, allocation = self.reason, self.region.allocation
         if not isinstance(self.launch, ProgramLaunch):
             return TEXTS[reason]
-        if reason == "wild" and self.launch.host_pointers:
+        # The runtime takes an address under 4 GiB for an offset from null. Windows has heaps there.
+        kinds = {"wild" if at >> 32 else "null" for at in self.launch.host_pointers.values()}
+        if reason in kinds:
             reason = "host pointer"
         if reason == "out-of-bounds" and allocation and allocation.freed:
             reason = "freed"

@@ -8,6 +8,11 @@ __global__ void add_one(const float* x, float* y, int shift) {
 
 __global__ void apply(float (*function)(float), float* x) { *x = function(*x); }
 
+int deeper(volatile int* above) {
+  volatile int here[64] = {*above};
+  return deeper(here) + here[1];
+}
+
 int main(int argc, char** argv) {
   float *d_x, *d_y, *managed, *host = (float*)calloc(8, sizeof(float));
   cudaMalloc((void**)&d_x, 32);  // made
@@ -29,6 +34,8 @@ int main(int argc, char** argv) {
   CASE(double_free) cudaFree(d_x), cudaFree(d_x);  // double_free
   CASE(wrong_free) cudaFreeHost(d_x);  // wrong_free
   CASE(null) *(float*)argv[argc] = 1;  // null
+  CASE(recursion) deeper(&argc);
+  CASE(abort) abort();  // abort
   CASE(bad_source) cudaMemcpy(d_x, (void*)8, 32, cudaMemcpyDefault);  // bad_source
   CASE(unchecked) add_one<<<1, 2048>>>(d_x, d_y, 0);  // unchecked
   CASE(several) for (int i = 0; i < 2; i++) {

@@ -13,6 +13,7 @@ from opkit.backends.cuda.cards import DEFAULT_CARD
 from opkit.backends.cuda.programs import runner
 from opkit.backends.cuda.programs.build import Options, build
 from opkit.backends.cuda.programs.device_code import _function_name
+from opkit.backends.cuda.programs.messages import Notes
 from opkit.cli import main
 
 HERE = Path(__file__).parent
@@ -87,6 +88,7 @@ def test_a_right_program_has_its_own_output_input_and_status():
         ("double_free", "double free", "d_x"),
         ("wrong_free", "invalid free", "Use cudaFree."),
         ("null", "crash", "SIGSEGV"),
+        ("abort", "crash", "SIGABRT"),
         ("bad_source", "crash", "SIGSEGV"),
     ],
 )
@@ -95,6 +97,21 @@ def test_a_fault_names_its_line(slip, case, kind, words):
     assert status == 1
     assert f"{kind} at {marked(case)}: " in err
     assert words in err
+
+
+def test_a_full_stack_on_the_host_is_a_crash(slip):
+    status, err = slip("recursion")
+    assert status == 1
+    assert re.search(r"crash at slips.cu:\d+: .* overflows its stack", err)
+
+
+@pytest.mark.parametrize(
+    ("theirs", "ours", "note"),
+    [(0xFFFFFFFE, -2, ""), (0xC000013A, 130, ""), (0xC0000374, -0x3FFFFC8C, "0xc0000374.\n")],
+)
+def test_the_exit_statuses_of_windows(capsys, theirs, ours, note):
+    assert runner._exit_status(theirs, Notes()) == ours
+    assert capsys.readouterr().err.rpartition(" ")[2] == note
 
 
 def test_a_race_between_two_parameters_that_are_one_allocation(slip):

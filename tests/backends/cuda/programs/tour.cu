@@ -2,6 +2,7 @@
 #include <cooperative_groups.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
+#include <nvtx3/nvToolsExt.h>
 
 #include <iostream>
 #include <stdexcept>
@@ -72,7 +73,7 @@ int main(int argc, char** argv) {
     cudaMallocManaged(&node, sizeof(Node));
     *node = {value, list}, list = node;
   }
-  walk<<<1, 1>>>(list);
+  nvtxRangePush("walk"), walk<<<1, 1>>>(list), nvtxRangePop();
   std::cout << "launched" << std::endl;
   cudaDeviceSynchronize();
   int copy;
