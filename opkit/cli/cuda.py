@@ -17,6 +17,7 @@ def describe_options(parser: argparse.ArgumentParser) -> None:
     add("-I", type=Path, action="append", default=[], metavar="DIR", help="look for headers here")
     add("-D", action="append", default=[], metavar="NAME=VALUE", help="define a macro")
     add("--keep-going", action="store_true", help="report each distinct fault once, and go on")
+    add("--profile", action="store_true", help="count what each kernel's first launch does")
     add("--std", choices=("c++14", "c++17", "c++20"), default="c++17", help="c++17 by default")
     add(
         "--card",
@@ -45,5 +46,5 @@ def run(options: argparse.Namespace, relay: bool = False) -> int:
 
     named = (card for card in cards.CARDS if card.name == options.card)
     how = Options(next(named, cards.get_simulated_card()), options.I, options.D, options.std)
-    settings = Settings(options.timeout, options.keep_going, relay)
+    settings = Settings(options.timeout, options.keep_going, relay, options.profile)
     return run_program(options.files, how, options.passed_on, settings)

@@ -19,6 +19,8 @@ FLOPS = {  # of one thread
     "float v = x[t] + 1; if (t % 2) return; y[t] = v * v * v;": 2,  # 1 in some and 3 in the rest
     "half2 v = __float2half2_rn(x[t]); y[t] = __low2float(__hfma2(v, v, v * v));": 6,
     "y[t] = fmaxf(expf(x[t]), sqrtf(x[t]));": 0,
+    "y[t] = rsqrtf(x[t] + 1) * erfinvf(x[t] / 2) * __powf(x[t], 2) * cospif(t);": 5,
+    "half v = x[t]; y[t] = __fadd_rn(__hfma_relu(v, v, v), 1);": 3,
     "atomicAdd(y + t, 1.0f);": 1,
 }
 STRIDED = "if (t < 40) s[2 * t] = x[8 * t];"

@@ -8,7 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
+from opkit.backends.cuda.profile import summary
 from opkit.backends.cuda.programs.build import KEY_LENGTH
 from opkit.backends.cuda.programs.device_code import Kernel, Unit
 from opkit.backends.cuda.programs.memory import Memory
@@ -27,6 +29,7 @@ class Settings(NamedTuple):
     timeout: float = 10.0  # the seconds that one block may take
     keep_going: bool = False  # after a fault, where that is possible
     relay: bool = False  # its output goes through sys.stdout, as a notebook needs
+    profile: bool = False  # the first launch of each kernel in each shape
 
 
 class Shape(NamedTuple):
@@ -48,6 +51,7 @@ class Context:
         self.seconds_compiling = 0.0
         self._symbols: dict[int, tuple[Unit, str]] = {}  # by the address of the host's stand-in
         self._printed: list[str] = []
+        self._profiled: set[tuple[Kernel, Shape]] = set()
         # The first regions are for the variables that a kernel has to itself, as __shared__ ones.
         first = 1 + max((len(unit.module.variables) for unit in self.units.values()), default=0)
         self.memory = Memory(self.simulator, process, first)
@@ -103,12 +107,14 @@ class Context:
         self.seconds_compiling += time.perf_counter() - start
         arrays = [np.frombuffer(value, np.uint8) for value in values]
         arrays.append(self.memory.host_table())
-        (grid, block, shared), (timeout, keep_going, _) = shape, self.settings
+        (grid, block, shared), (timeout, keep_going, *_) = shape, self.settings
         launch = ProgramLaunch(grid, block, arrays, shared, timeout, keep_going, cooperative)
         self._describe_memory(launch, kernel, values)
         constants = self._constants(kernel)
+        # Counting is slow, and a timing loop would repeat the same table.
+        is_profiled = self.settings.profile and (kernel, shape) not in self._profiled
         with contextlib.redirect_stdout(io.StringIO()) as printed:
-            outcome = self.simulator.run(compiled, launch)
+            outcome = self.simulator.run(compiled, launch, touches=int(is_profiled))
         self._printed.append(printed.getvalue())
         for fault in outcome.survived:
             self.notes.survive(launched_at(fault, site))
@@ -118,6 +124,10 @@ class Context:
             story = f"{kernel.name} writes to constant memory."
             raise host_fault("crash", site, story, "Only the host may write to it.")
         self.memory.move_to_host(before)
+        if is_profiled:
+            self._profiled.add((kernel, shape))
+            found = summary(compiled, launch, outcome)
+            self.notes.say(f"the launch at {sources.shown(site)}\n{found}\n{found.totals}")
 
     def _constants(self, kernel: Kernel) -> list[bytearray]:
         variables = (each for each in kernel.variables if each.maker == "__constant__")

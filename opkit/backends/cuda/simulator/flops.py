@@ -4,19 +4,26 @@ Every launch counts, so that a profile needs no build of its own. That costs one
 local variable in each basic block that has any, and one to the runtime's total at a return.
 """
 
+import re
+
 from opkit.backends.cuda.simulator.builder import Builder, Frame
-from opkit.backends.llvm_ir import Code, Instruction
+from opkit.backends.llvm_ir import LOCAL, Code, Instruction
 
 _SINGLE = ("fadd", "fsub", "fmul", "fdiv")
 _FUSED = ("@opkit_c_fma", "@llvm.fma.", "@llvm.fmuladd.")
+_IN_MATHS = re.compile(rf"({LOCAL}) = f(?:add|sub|mul|div) contract ")  # see include/maths.h
 
 
 class FlopCounter:
-    """That of one function."""
+    """That of one function, whose body as Clang wrote it is `text`."""
 
-    def __init__(self, code: Code, builder: Builder, frame: Frame) -> None:
+    def __init__(self, code: Code, text: str, builder: Builder, frame: Frame) -> None:
         self.builder = builder
-        self._in_block = {label: sum(map(_flops, block)) for label, block in code.blocks.items()}
+        marked = set(_IN_MATHS.findall(text))
+        self._in_block = {
+            label: sum(_flops(each) for each in block if each.name not in marked)
+            for label, block in code.blocks.items()
+        }
         self._count = frame.spare("i64", "0") if any(self._in_block.values()) else ""
 
     def count(self, label: str) -> None:

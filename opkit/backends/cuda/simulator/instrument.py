@@ -97,7 +97,8 @@ class _Function:
         self._used = {operand.value for each in instructions for operand in each.operands}
         self._rooms: dict[tuple[str, int], str] = {}
         self.tile_loops = TileLoops(self.flow, symbol, self.builder, self.frame)
-        self.flops = FlopCounter(self.code, self.builder, self.frame)
+        body = self.module.functions[symbol].body
+        self.flops = FlopCounter(self.code, body, self.builder, self.frame)
         self._innermost = {label for loop in self.control.innermost(self.code) for label in loop}
         self._turns = self.frame.spare("i32", "0") if self._innermost else ""
 

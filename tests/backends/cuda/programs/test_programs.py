@@ -188,3 +188,21 @@ def test_an_edited_header_is_compiled_again_whatever_its_folder_is_called(tmp_pa
     for number in (4, 5):
         (folder / "n.h").write_text(f"#define N {number}", encoding="utf-8")
         assert main(["cuda", str(folder / "a.cpp")]) == number
+
+
+def test_a_profile_of_each_kernels_first_launch_in_each_shape(tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "twice.cu").write_text("""__global__ void twice(float* x) {
+  x[threadIdx.x] *= 2;
+}
+int main() {
+  float* x;
+  cudaMalloc(&x, 256), cudaMemset(x, 0, 256);
+  for (int i = 0; i < 4; i++) twice<<<1, i < 3 ? 64 : 8>>>(x);
+  return cudaFree(x);
+}""")
+    assert main(["cuda", "twice.cu", "--profile"]) == 0
+    err = capfd.readouterr().err
+    assert err.count("the launch at twice.cu:7") == 2
+    assert re.search(r"in twice.cu:\n +2 +global +read +2 +4 sectors +x\[threadIdx.x\] \*= 2;", err)
+    assert re.findall(r"(?:FLOPs|global bytes) +(\d+)", err) == ["64", "512", "8", "64"]

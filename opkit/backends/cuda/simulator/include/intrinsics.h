@@ -11,7 +11,7 @@ OPKIT_FAST(sinf)
 OPKIT_FAST(cosf)
 OPKIT_FAST(tanf)
 OPKIT_FAST(tanhf)
-OPKIT_INLINE float __powf(float x, float y) { return exp2(y * log2(double(x))); }  // NaN below 0
+OPKIT_INLINE float __powf(float x, float y) { return opkit_detail::fast_power(x, y); }
 OPKIT_INLINE void __sincosf(float x, float* sine, float* cosine) { sincosf(x, sine, cosine); }
 // It multiplies by 1 / y, which is flushed to zero for a huge y.
 OPKIT_INLINE float __fdividef(float x, float y) {

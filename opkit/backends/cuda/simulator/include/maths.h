@@ -9,6 +9,10 @@ template <class T> struct Real<T, true> {
 };
 }  // namespace opkit_detail
 
+// This only marks the arithmetic inside these functions, which flops.py does not count. Nothing is
+// fused, since llvm_ir.py drops the mark.
+#pragma clang fp contract(fast)
+
 #define OPKIT_UNARY(name, result)                                                  \
   OPKIT_INLINE double name(double x) { return result; }                            \
   OPKIT_INLINE float name##f(float x) { return name(double(x)); }                  \
@@ -149,5 +153,13 @@ OPKIT_REAL_MIN_MAX(double, float, double)
 OPKIT_REAL_MIN_MAX(double, double, float)
 OPKIT_INLINE float nanf(const char*) { return NAN; }
 OPKIT_INLINE double nan(const char*) { return NAN; }
+
+namespace opkit_detail {
+// For __powf, which gives NaN below 0.
+OPKIT_INLINE float fast_power(float x, float y) { return exp2(y * log2(double(x))); }
+OPKIT_INLINE double relu(double x) { return x < 0 ? 0 : x; }
+}  // namespace opkit_detail
+
+#pragma clang fp contract(off)
 
 #include "intrinsics.h"

@@ -184,7 +184,7 @@ OPKIT_OF_TWO(__hmin_nan, __hmin2_nan, a != a || a < b ? a : b)
 #if OPKIT_FRACTION == 10 || OPKIT_HAS_SM(80)  // bfloat16 has no fused multiply-add before that
 OPKIT_OF_THREE(__hfma, __hfma2, a* b + c)
 OPKIT_OF_THREE(__hfma_sat, __hfma2_sat, fmin(fmax(a* b + c, 0.0), 1.0))
-OPKIT_OF_THREE(__hfma_relu, __hfma2_relu, a* b + c < 0 ? 0 : a * b + c)
+OPKIT_OF_THREE(__hfma_relu, __hfma2_relu, opkit_detail::relu(a* b + c))
 #endif
 OPKIT_FUNCTION(exp)
 OPKIT_FUNCTION(exp2)
