@@ -15,7 +15,8 @@ _INSTRUCTION = re.compile(
     rf"^  (?:({_NAME}) = )?(load|store|call|invoke) .*(?:\n +to label .*)?", re.MULTILINE
 )
 _ACCESSED = re.compile(rf"ptr ({_NAME})(?: \w+)?, align")
-_POINTER = re.compile(rf"[( ]ptr [^,%@]*({_NAME})")
+# A constant address, as of a global array's element, is no variable, though it may name a type.
+_POINTER = re.compile(rf"[( ]ptr (?:(?!getelementptr)[^,%@])*({_NAME})")
 _TOUCHES = re.compile(r"@(llvm\.mem\w+\.[\w.]+|mem(cpy|move|set|cmp)|fread|fwrite|qsort)\(")
 _ALLOCATES = re.compile(rf"@(?:malloc|_Zn[wa][my])\(i64 noundef ({_NAME}|\d+)\)")
 _FREES = re.compile(r"@(free|realloc|_Zd[la]Pv\w*)\(")

@@ -48,6 +48,8 @@ __global__ void pass_back(float* x) {
   if (blockIdx.x == 0) x[0] = x[2];
 }
 
+dim3 blocks_of[2][2];
+
 int main(int argc, char** argv) {
   std::vector<half> x(N);
   for (int i = 0; i < N; i++) x[i] = float(i);
@@ -62,7 +64,8 @@ int main(int argc, char** argv) {
   float weight = 5, milliseconds = -1;
   cudaMemcpyToSymbol(weights, &weight, sizeof weight, sizeof(float));
   cudaEventRecord(start, stream);
-  scale<half, 2><<<(N + 31) / 32, 32, 0, stream>>>(span, d_x);
+  blocks_of[1][1] = dim3(32);
+  scale<half, 2><<<(N + 31) / 32, blocks_of[1][1], 0, stream>>>(span, d_x);
   cudaEventRecord(end, stream);
   cudaEventElapsedTime(&milliseconds, start, end);
   std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds > 0) << "\n";
