@@ -14,6 +14,7 @@ from IPython.core.interactiveshell import InteractiveShell
 from opkit.backends.cpu import cache
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.kernel import Kernel
+from opkit.backends.cuda.module import Module
 from opkit.cli import cuda
 from opkit.core.errors import OpkitError
 
@@ -46,21 +47,22 @@ def run_cell(line: str, cell: str, names: dict[str, object]) -> None:
         raise UsageError("%%cuda: only a cell with a `main` takes options.")
     if not (kernels := sources.kernel_names(source)):
         raise UsageError("%%cuda: the cell has no `main` and no __global__ function.")
+    module = Module(source)  # so that the cell's kernels share its variables
     for name in kernels:
         is_template = re.search(rf"\btemplate\s*<[^;{{}}]*\b{name}\s*\(", sources.code_only(source))
-        names[name] = _Template(source, name) if is_template else Kernel(source, name)
+        names[name] = _Template(module, name) if is_template else module.kernel(name)
 
 
 class _Template:
     """A template kernel. `scale["float", 4]` is the Kernel for `scale<float, 4>`."""
 
-    def __init__(self, source: str, name: str) -> None:
-        self.source, self.name = source, name
+    def __init__(self, module: Module, name: str) -> None:
+        self.module, self.name = module, name
 
     def __getitem__(self, arguments: object) -> Kernel:
         listed = arguments if isinstance(arguments, tuple) else (arguments,)
         words = (str(each).lower() if isinstance(each, bool) else str(each) for each in listed)
-        return Kernel(self.source, f"{self.name}<{', '.join(words)}>")
+        return self.module.kernel(f"{self.name}<{', '.join(words)}>")
 
     def __repr__(self) -> str:
         return f'<template kernel: give its arguments, as in {self.name}["float", 4]>'

@@ -44,6 +44,15 @@ def test_without_a_main_its_kernels_become_names(cell):
     assert names["fill"]["int", 4].name == "fill<int, 4>"
 
 
+def test_a_cells_kernels_share_its_variables(cell):
+    names = cell("""__device__ int kept = 1;
+    __global__ void put(int value) { kept += value; }
+    __global__ void get(int* x) { *x = kept; }""")
+    names["put"].launch(1, 1, 6)
+    names["get"].launch(1, 1, x := ok.tensor([0], "int32", "sim"))
+    assert x.item() == 7
+
+
 @pytest.mark.parametrize(
     ("source", "line"), [("int x;", ""), ("int main() {}", "--fast"), ("int x;", "-DN")]
 )

@@ -22,6 +22,8 @@ _LIBRARY_HEADER = re.compile(
     )[>"]""",
     re.MULTILINE | re.VERBOSE,
 )
+_USES_LIMITS = re.compile(r"\bnumeric_limits\b")
+_HAS_LIMITS = re.compile(r"\b(struct|class)\s+numeric_limits\b|cuda(::|/)std")
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _KERNEL = re.compile(r"\b__global__\b[^;{}]*?\b(?!__launch_bounds__)(\w+)\s*\((?=[^;]*\{)")
 _BOUNDS = re.compile(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)")
@@ -44,8 +46,11 @@ def _packaged(name: str) -> str:
 
 def complete(source: str, name: str) -> str:
     """What a compiler is given: the prelude, the source under its own line numbers, the probe."""
+    prelude = _packaged("prelude.cuh")
+    if _USES_LIMITS.search(source) and not _HAS_LIMITS.search(source):
+        prelude += _packaged("limits.cuh")
     return (
-        f'{_packaged("prelude.cuh")}#line 1 "{FILE}"\n{_LIBRARY_HEADER.sub("", source)}\n\n'
+        f'{prelude}#line 1 "{FILE}"\n{_LIBRARY_HEADER.sub("", source)}\n\n'
         f'#line 1 "{_AFTER}"\n#define OPKIT_KERNEL {name}\n{_hygienic(source)}'
     )
 

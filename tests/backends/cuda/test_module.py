@@ -10,6 +10,7 @@ import pytest
 from optional_packages import oracle
 
 import opkit as ok
+from opkit.backends.cuda import nvrtc
 
 HEADER = """#pragma once
 #include <iostream>
@@ -136,3 +137,21 @@ print(y.tolist(), n.item())"""
     done = subprocess.run([sys.executable, "-c", script, path], capture_output=True, env=env)
     lines = done.stdout.decode().splitlines()
     assert lines == ["cuda [1.0, 2.0, 3.0]", "[4.0, 50.0, 600.0] 3"], done.stderr
+
+
+def test_numeric_limits_are_numpys():
+    types = {"float": "f4", "double": "f8", "int": "i4", "uint8_t": "u1", "int64_t": "i8"}
+    source = "#include <limits>\n__global__ void limits(double* x) {\n"
+    expected = []
+    for name, dtype in types.items():
+        info = np.finfo(dtype) if dtype[0] == "f" else np.iinfo(dtype)
+        wanted = {"max": info.max, "lowest": info.min}
+        if dtype[0] == "f":
+            wanted |= {"min": info.tiny, "epsilon": info.eps, "infinity": np.inf}
+        source += "".join(f"*x++ = std::numeric_limits<{name}>::{what}();\n" for what in wanted)
+        expected += map(float, wanted.values())
+    x = ok.empty(len(expected), "float64", "sim")
+    ok.cuda.Kernel(source + "}", "limits").launch(1, 1, x)
+    assert x.tolist() == expected
+    oracle("cuda.pathfinder")
+    assert nvrtc.compile_kernel(source.partition("\n")[2] + "}", "limits", 75).code
