@@ -1,6 +1,5 @@
 """The device's side of a program: its variables, which all kernels share, and its kernels."""
 
-import functools
 import re
 import struct
 from collections.abc import Mapping
@@ -17,6 +16,7 @@ from opkit.backends.cuda.simulator.driver import Program
 from opkit.backends.cuda.simulator.regions import Allocation
 from opkit.backends.cuda.simulator.translate import Facts, address, most_threads, translate_kernel
 from opkit.core.errors import OpkitError, UnsupportedError
+from opkit.core.locks import cached_property
 
 
 class Parameter(NamedTuple):
@@ -123,31 +123,31 @@ class Kernel:
         self.most_dynamic_bytes: int | None = None  # once cudaFuncSetAttribute has set it
         self._compiled: dict[bool, Compiled] = {}
 
-    @functools.cached_property
+    @cached_property
     def parameters(self) -> list[Parameter]:
         module = self.unit.module
         code = module.code(self.symbol)
         return [_parameter(module, code, each) for each in code.parameters]
 
-    @functools.cached_property
+    @cached_property
     def _symbols(self) -> list[str]:
         return self.unit.module.reachable(self.symbol)
 
-    @functools.cached_property
+    @cached_property
     def variables(self) -> list[Allocation]:
         """Those of the program's that it uses."""
         return [self.unit.variables[each] for each in self._symbols if each in self.unit.variables]
 
-    @functools.cached_property
+    @cached_property
     def most_threads(self) -> int:
         return most_threads(self.unit.module, self.symbol)
 
-    @functools.cached_property
+    @cached_property
     def static_bytes(self) -> int:
         """Of shared memory."""
         return diagnostics.shared_bytes(self.unit.module, self._symbols)
 
-    @functools.cached_property
+    @cached_property
     def has_only_its_parameters(self) -> bool:
         """Whether its pointer parameters are its only way to global memory.
 
