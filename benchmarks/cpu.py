@@ -154,7 +154,7 @@ def setting(threads, compiler):
 
     processor = toolchain.processor().splitlines()[0].rpartition(": ")[2]
     return (
-        f"Measured with {threads} threads on {processor}, with `{compiler.name}`, Python "
+        f"Measured with {threads} threads on {processor}, with {compiler.name}, Python "
         f"{sys.version_info.major}.{sys.version_info.minor}, NumPy {np.__version__},\n"
         f"PyTorch {torch.__version__} and ONNX Runtime {onnxruntime.__version__}."
     )

@@ -1,5 +1,8 @@
 """opkit: a readable, working model of what lies under `torch.exp(x)`.
 
+Every aten operator is a function here, as in `torch`, and PyTorch's dtype names are here too. They
+are not in `__all__`, so that `from opkit import *` hides no builtin such as `max` or `float`.
+
 `opkit.cpu`, `opkit.cuda`, `opkit.graph`, `opkit.testing`, `opkit.viz` and `opkit.course` load on
 first use, as do the aten operators. `opkit.kernels` is for defining your own.
 """
@@ -9,7 +12,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from opkit.backends.cuda import devices as _devices  # noqa: F401  (it adds "sim" and "cuda")
-from opkit.core.creation import empty, from_dlpack, from_memory, from_numpy
+from opkit.core.creation import from_dlpack, from_memory, from_numpy
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import (
     AllocationError,
@@ -48,7 +51,6 @@ from opkit.kernels.fallback import cpu_fallback
 from opkit.kernels.generator import manual_seed
 from opkit.kernels.layout_conversion import to_layout
 from opkit.kernels.libraries import kernel_library
-from opkit.methods import tensor
 from opkit.transforms.autocast import autocast
 from opkit.transforms.autograd.engine import grad
 from opkit.transforms.autograd.grad_mode import enable_grad, no_grad
@@ -56,6 +58,15 @@ from opkit.transforms.autograd.gradcheck import gradcheck
 from opkit.transforms.autograd.kernels import register_gradient
 from opkit.transforms.autograd.nodes import AutogradError
 from opkit.transforms.modes import DispatchMode, FlopCounterMode, LoggingMode
+from opkit.variants import aten as _aten
+from opkit.variants import constants as _constants
+from opkit.variants import functional as _functional
+from opkit.variants import methods as _methods  # noqa: F401  (it gives Tensor its methods)
+from opkit.variants.aten import *  # noqa: F403
+from opkit.variants.constants import *  # noqa: F403
+from opkit.variants.functional import *  # noqa: F403
+from opkit.variants.functional import empty, tensor
+from opkit.variants.missing import not_in_the_module as _not_in_the_module
 
 __version__ = "0.1.0"
 __all__ = [
@@ -137,7 +148,8 @@ else:  # a type checker that saw `__getattr__` would let any misspelt name pass
     def __getattr__(name: str) -> ModuleType:
         if name in _LAZY:
             return importlib.import_module(f"opkit.{name}")
-        raise AttributeError(f"module 'opkit' has no attribute {name!r}")
+        raise _not_in_the_module(name, __dir__())
 
     def __dir__() -> list[str]:
-        return [*__all__, *_LAZY, "kernels", "__version__"]
+        pytorchs = {*_aten.__all__, *_constants.__all__, *_functional.__all__}
+        return sorted({*__all__, *pytorchs, *_LAZY, "kernels", "__version__"})

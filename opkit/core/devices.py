@@ -52,22 +52,33 @@ class HostMemory:
         buffer[: len(data)] = data
 
 
+class DeviceName(str):
+    """A device as users see it: its name, with the attribute that PyTorch's code asks for."""
+
+    __slots__ = ()
+
+    @property
+    def type(self) -> str:
+        """The name itself, since there is one device of each type."""
+        return str(self)
+
+
 class Device:
     """Where tensors live. With no memory they have descriptors but no data."""
 
     def __init__(self, name: str, key: str, memory: Memory | None) -> None:
-        self.name = name
+        self.name = DeviceName(name)
         self.key = key
         self.memory = memory
         self.tensor_keys = tensor_keys(key)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return as_device, (self.name,)  # a copied or unpickled tensor is on the same device
+        return as_device, (str(self.name),)  # a copied or unpickled tensor is on the same device
 
 
 CPU = Device("cpu", "CPU", HostMemory())
 META = Device("meta", "Meta", None)
-DEVICES = {device.name: device for device in (CPU, META)}
+DEVICES: dict[str, Device] = {device.name: device for device in (CPU, META)}
 
 
 def as_device(name: object) -> Device:

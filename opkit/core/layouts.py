@@ -97,6 +97,18 @@ def is_dense(lens: Shape, strides: Shape, order: Sequence[int] | None = None) ->
     )
 
 
+def fits_format(lens: Shape, strides: Shape, memory_format: str) -> bool:
+    """Whether the strides are dense in that memory format. At the wrong rank they are not."""
+    if memory_format not in MEMORY_FORMATS:
+        formats = ", ".join(map(repr, MEMORY_FORMATS))
+        raise InvalidValueError(f"a memory format is one of {formats}, found {memory_format!r}.")
+    try:
+        order = format_order(memory_format.replace("preserve", "contiguous"), len(lens))
+    except ShapeError:
+        return False
+    return is_dense(lens, strides, order)
+
+
 def check_lens(lens: Shape, layout: Layout | None) -> None:
     """Refuse lengths that are negative, too large, or too few or many for the layout."""
     if layout is not None and len(layout.letters) != len(lens):

@@ -1,21 +1,24 @@
 """The tensor: a descriptor, an offset and a storage.
 
-Every method is either written here, or declared at the end of the class. The declared ones call
-operators or autograd, which core does not know, so `opkit.methods` gives them their bodies.
+The methods here only look at the tensor. Those that call operators or autograd, which core does not
+know, are inherited from `TensorBase`, where `opkit.variants` puts them.
 """
 
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 
 from opkit.core import dlpack
+from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU, Device
+from opkit.core.devices import CPU, META, Device, DeviceName
 from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import Array, DType
-from opkit.core.errors import DeviceError, InvalidValueError, ShapeError
+from opkit.core.dtypes import FLOATS, Array, DType
+from opkit.core.errors import DeviceError, IndexingError, InvalidValueError, ShapeError
+from opkit.core.layouts import fits_format
 from opkit.core.storage import Storage, allocate
+from opkit.core.tensor_base import TensorBase
 
 MOST_AXES = 64  # NumPy's limit
 # Autograd adds its refusal to share the memory of a tensor that requires a gradient.
@@ -29,7 +32,7 @@ class Bound(NamedTuple):
     dim_order: tuple[int, ...]
 
 
-class Tensor:
+class Tensor(TensorBase):
     """A strided view of a storage. Make one with `ok.tensor`, `ok.empty` or `ok.from_numpy`.
 
     `offset` counts elements from the start of the storage. `dynamism` says how an operator may
@@ -84,9 +87,80 @@ class Tensor:
         return self.descriptor.dtype
 
     @property
-    def device(self) -> str:
+    def device(self) -> DeviceName:
         """The name of its device, such as "cpu"."""
         return self.storage.device.name
+
+    @property
+    def is_cpu(self) -> bool:
+        """Whether it is on "cpu"."""
+        return self.storage.device is CPU
+
+    @property
+    def is_cuda(self) -> bool:
+        """Whether it has the CUDA key: on "cuda", and on "sim" too."""
+        return self.storage.device.key == "CUDA"
+
+    @property
+    def is_meta(self) -> bool:
+        """Whether it is on "meta", and so has no data."""
+        return self.storage.device is META
+
+    @property
+    def itemsize(self) -> int:
+        """The bytes of one element."""
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> Dim:
+        """The bytes of all its elements. `descriptor.nbytes` counts the gaps between them too."""
+        return self.numel() * self.itemsize
+
+    @overload
+    def size(self, dim: None = None) -> Shape: ...
+    @overload
+    def size(self, dim: int) -> Dim: ...
+    def size(self, dim: int | None = None) -> Shape | Dim:
+        """`shape`, or the length of one axis."""
+        return _of_axis(self.shape, dim)
+
+    @overload
+    def stride(self, dim: None = None) -> Shape: ...
+    @overload
+    def stride(self, dim: int) -> Dim: ...
+    def stride(self, dim: int | None = None) -> Shape | Dim:
+        """`strides`, or the stride of one axis."""
+        return _of_axis(self.strides, dim)
+
+    def dim(self) -> int:
+        """How many axes there are."""
+        return self.ndim
+
+    def numel(self) -> Dim:
+        """How many elements there are."""
+        return self.descriptor.numel
+
+    def element_size(self) -> int:
+        """The bytes of one element."""
+        return self.itemsize
+
+    ndimension, nelement = dim, numel
+
+    def storage_offset(self) -> Dim:
+        """`offset`."""
+        return self.offset
+
+    def data_ptr(self) -> int:
+        """The address of its first element. On "meta", addresses start at 0."""
+        return self.storage.address + int(self.offset) * self.itemsize
+
+    def is_contiguous(self, memory_format: str | None = "contiguous") -> bool:
+        """Whether it has no gaps and its axes are in the order of that memory format."""
+        return fits_format(self.shape, self.strides, memory_format or "contiguous")
+
+    def is_floating_point(self) -> bool:
+        """Whether its dtype is one of the four floats."""
+        return self.dtype in FLOATS
 
     def numpy(self) -> Array:
         """The elements as an array: the same memory on the CPU, a copy from any other device."""
@@ -152,55 +226,13 @@ class Tensor:
         kept = [name for name in Tensor.__slots__ if not name.startswith("_")]
         return None, {name: getattr(self, name) for name in kept} | {"_array_source": None}
 
-    if TYPE_CHECKING:  # the methods of `opkit.methods`
 
-        def _unary(self) -> "Tensor": ...
-        def _binary(self, other: object, /) -> "Tensor": ...
-        def _aten(self, *args: Any, **kwargs: Any) -> "Tensor": ...
-
-        __neg__ = __pos__ = __abs__ = __invert__ = zero_ = _unary
-        __add__ = __sub__ = __mul__ = __truediv__ = __floordiv__ = __mod__ = __pow__ = _binary
-        __radd__ = __rsub__ = __rmul__ = __rtruediv__ = __rfloordiv__ = __rmod__ = _binary
-        __rpow__ = __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = _binary
-        __and__ = __or__ = __xor__ = __rand__ = __ror__ = __rxor__ = _binary
-        __lshift__ = __rshift__ = __rlshift__ = __rrshift__ = _binary
-
-        __iadd__ = __isub__ = __imul__ = __itruediv__ = __ifloordiv__ = __imod__ = _binary
-        __ipow__ = __iand__ = __ior__ = __ixor__ = __ilshift__ = __irshift__ = _binary
-
-        view = reshape = permute = expand = t = transpose = squeeze = unsqueeze = _aten
-        as_strided = contiguous = clone = detach = _aten
-        exp = log = sqrt = tanh = sigmoid = relu = abs = isinf = isnan = sum = mean = _aten
-        add = sub = mul = div = pow = neg = amax = mm = bmm = matmul = _aten
-        copy_ = fill_ = add_ = sub_ = mul_ = div_ = exp_ = relu_ = _aten
-
-        requires_grad: bool
-        grad: "Tensor | None"
-
-        @property
-        def T(self) -> "Tensor": ...
-        @property
-        def is_leaf(self) -> bool: ...
-        @property
-        def grad_fn(self) -> Any: ...
-        def requires_grad_(self, requires_grad: bool = True) -> "Tensor": ...
-        def backward(
-            self, gradient: "Tensor | None" = None, *, retain_graph: bool = False
-        ) -> None: ...
-        def to(
-            self, *targets: object, dtype: object = None, device: str | None = None
-        ) -> "Tensor": ...
-        def __eq__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
-        def __ne__(self, other: object, /) -> "Tensor": ...  # type: ignore[override]
-        def __repr__(self) -> str: ...
-        def __copy__(self) -> "Tensor": ...
-        def __deepcopy__(self, memo: dict[int, object]) -> "Tensor": ...
-        def __len__(self) -> int: ...
-        def __index__(self) -> int: ...
-        def __iter__(self) -> Iterator["Tensor"]: ...
-        def __contains__(self, value: object, /) -> bool: ...
-        def __getitem__(self, index: object, /) -> "Tensor": ...
-        def __setitem__(self, index: object, value: object, /) -> None: ...
+def _of_axis(values: Shape, dim: int | None) -> Shape | Dim:
+    if dim is None:
+        return values
+    if not values:
+        raise IndexingError(f"a 0-dim tensor has no axis {dim}.")
+    return values[wrap_axis(dim, len(values))]
 
 
 def new_tensor(descriptor: TensorDescriptor, device: Device, dynamism: str = "unbound") -> Tensor:

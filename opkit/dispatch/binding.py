@@ -42,6 +42,10 @@ class Binder:
         fits = count <= self.positional and count + len(kwargs) >= self._required
         return fits and (not kwargs or kwargs.keys() <= self.places.keys())
 
+    def takes_number(self, name: str) -> bool:
+        """Whether a number may stand for this Tensor argument, as it may in `add`."""
+        return self.checks[self.places[name]][-1] is tensor_or_number
+
     def bind(self, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Stack:
         """The stack of a call. With `kwargs` None, `args` may hold the keyword-only ones too."""
         stack = [*args]
@@ -60,29 +64,30 @@ class Binder:
             value = stack[place]
             if type(value) is not plain_type and value is not plain_default:
                 if value is _MISSING:
-                    raise self._error(f"argument {self.schema.arguments[place].name!r} is missing.")
+                    raise self.error(f"argument {self.schema.arguments[place].name!r} is missing.")
                 try:
                     stack[place] = convert(value)
                 except Mismatch as mismatch:
                     bad = self.schema.arguments[place]
-                    raise self._error(
+                    raise self.error(
                         f"argument {bad.name!r} must be {bad.type}, {mismatch}"
                     ) from None
         return stack
 
     def _too_many(self, count: int, boxed: bool) -> ArgumentError:
         if boxed:
-            return self._error(f"the stack takes {len(self.defaults)} values, found {count}.")
+            return self.error(f"the stack takes {len(self.defaults)} values, found {count}.")
         keywords = list(self.places)[self.positional :]
         hint = f"\nPass {keywords[0]!r} by keyword." if keywords else ""
-        return self._error(f"takes {self.positional} positional arguments, found {count}.{hint}")
+        return self.error(f"takes {self.positional} positional arguments, found {count}.{hint}")
 
     def _bad_keyword(self, name: str) -> ArgumentError:
         if name in self.places:
-            return self._error(f"argument {name!r} is given twice.")
-        return self._error(f"there is no argument {name!r}.{did_you_mean(name, self.places)}")
+            return self.error(f"argument {name!r} is given twice.")
+        return self.error(f"there is no argument {name!r}.{did_you_mean(name, self.places)}")
 
-    def _error(self, problem: str) -> ArgumentError:
+    def error(self, problem: str) -> ArgumentError:
+        """An error that names the operator, and ends with its schema."""
         return ArgumentError(f"{self.schema.full_name}: {problem}\n{self._schema_line}")
 
     @cached_property

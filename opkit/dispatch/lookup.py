@@ -1,7 +1,7 @@
 """Finding operators by name: `find_op("aten::exp.out")` and `ops.aten.exp.out`.
 
 Any attribute of these objects could be an operator's name, so they keep nothing of their own
-but `__name__`.
+but `__name__` and a private method.
 """
 
 from typing import Any, TypeVar
@@ -47,12 +47,16 @@ class Overloads:
                 except ArgumentError:
                     continue
                 return op.dispatch(binder, stack)
-        op, stack = _choose(self.__name__, args, kwargs)
+        op, stack = self._resolve(args, kwargs)
         return op.dispatch(op.binder, stack)
+
+    def _resolve(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operator, Stack]:
+        return _choose(self.__name__, args, kwargs)
 
     def __getattr__(self, overload: str) -> Operator:
         if overload.startswith("__"):
             raise AttributeError(overload)
+        registry.load(self.__name__.partition("::")[0])
         with registry.lock:
             known = _by_overload(self.__name__)
             if overload in known:
@@ -63,6 +67,7 @@ class Overloads:
         raise UnknownOperatorError(f"{self.__name__} {problem}")
 
     def __dir__(self) -> list[str]:
+        registry.load(self.__name__.partition("::")[0])
         return list(_by_overload(self.__name__))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,6 +75,7 @@ class Overloads:
         return getattr, (Namespace(namespace), name)
 
     def __repr__(self) -> str:
+        registry.load(self.__name__.partition("::")[0])
         with registry.lock:
             schemas = [str(op.schema) for op in _by_overload(self.__name__).values()]
         return "\n".join(schemas) or f"<{self.__name__}, not defined>"
@@ -87,7 +93,7 @@ def resolve(
         return target, target.binder.bind(args, kwargs)
     if not isinstance(target, Overloads):
         raise ArgumentError(f"expected an operator like ok.ops.aten.exp, found {summary(target)}.")
-    return _choose(target.__name__, args, kwargs)
+    return target._resolve(args, kwargs)
 
 
 def _choose(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Operator, Stack]:
@@ -103,11 +109,11 @@ def _choose(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[O
                 except ArgumentError as error:
                     errors.append(str(error))
         if errors:
-            raise _no_overload(name, errors)
+            raise no_overload(name, errors)
     raise _unknown(name)
 
 
-def _no_overload(name: str, errors: list[str]) -> ArgumentError:
+def no_overload(name: str, errors: list[str]) -> ArgumentError:
     problems = {error.partition(": ")[2].splitlines()[0] for error in errors}
     if len(problems) == 1:
         return ArgumentError(errors[0])

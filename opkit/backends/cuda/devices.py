@@ -12,6 +12,7 @@ from opkit.backends.faults import Dim3, KernelFault
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import DEVICES, Device, Memory
 from opkit.core.dtypes import Array
+from opkit.core.errors import DeviceError
 
 _DRIVERS = {"sim": ("simulator.driver", "Simulator"), "cuda": ("cupy_driver", "CuPyDriver")}
 
@@ -112,6 +113,15 @@ def driver(device: str) -> Driver:
     module, name = _DRIVERS[device]
     loaded: Driver = getattr(importlib.import_module(f"opkit.backends.cuda.{module}"), name)()
     return loaded
+
+
+def is_available() -> bool:
+    """Whether the "cuda" device works here: it needs a GPU and CuPy. "sim" always does."""
+    try:
+        driver("cuda")
+    except DeviceError:
+        return False
+    return True
 
 
 class DriverMemory:

@@ -24,5 +24,16 @@ class ConcreteDescriptor(Protocol):
     def numel(self) -> int: ...
 
 
+FUNCTION_ONLY: set[str] = set()
+
+
+def function_only(*names: str) -> None:
+    """Say that these operators are no methods, as `variants: function` does in PyTorch.
+
+    Any other public operator whose first argument is `Tensor self` is a method too.
+    """
+    FUNCTION_ONLY.update(names)
+
+
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)

@@ -197,7 +197,7 @@ def error_kind(error: Exception) -> Literal["refusal", "ambiguous", "crash"]:
             return "crash"
         depth = sum(frame.f_code is Operator.dispatch.__code__ for frame in frames)
         modules = [frame.f_globals.get("__name__", "") for frame in frames]
-        through_tensor = {"opkit.methods", "opkit.core.tensor", "opkit.kernels.indexing"}
+        through_tensor = {"opkit.variants.methods", "opkit.core.tensor", "opkit.kernels.indexing"}
         return "ambiguous" if depth > 1 or through_tensor & set(modules) else "refusal"
     last = error.__traceback__
     while last is not None and last.tb_next is not None:

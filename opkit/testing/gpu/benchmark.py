@@ -16,7 +16,7 @@ from opkit.core.creation import from_dlpack
 from opkit.core.dtypes import Array  # here, a CuPy array too
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
-from opkit.methods import tensor
+from opkit.variants.functional import tensor
 
 aten = ops.aten
 

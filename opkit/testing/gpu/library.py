@@ -16,8 +16,8 @@ from opkit.dispatch.lookup import ops
 from opkit.dispatch.tracing import trace
 from opkit.kernels.layout_conversion import to_layout
 from opkit.kernels.libraries import kernel_library
-from opkit.methods import tensor
 from opkit.testing.assertions import assert_close
+from opkit.variants.functional import tensor
 
 
 def r(*shape: int, dtype: str = "float32", scale: float = 1) -> Tensor:

@@ -10,8 +10,8 @@ from opkit.backends.cuda import sources
 from opkit.backends.cuda.kernel import Kernel, Size
 from opkit.core.dtypes import FLOATS, Array
 from opkit.core.tensor import Tensor
-from opkit.methods import tensor
 from opkit.testing.assertions import assert_close
+from opkit.variants.functional import tensor
 
 SOURCE = Path(__file__).with_name("right_kernels.cu").read_text(encoding="utf-8")
 SUMS = [name for name in sources.kernel_names(SOURCE) if name.startswith("sum_")]

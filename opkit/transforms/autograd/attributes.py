@@ -1,4 +1,4 @@
-"""What autograd adds to a tensor. `opkit.methods` attaches these."""
+"""What autograd adds to a tensor. `opkit.variants` attaches these."""
 
 import copy
 import warnings

@@ -1,0 +1,86 @@
+"""Every aten operator as a function, and the names of those that are methods too.
+
+`python -m opkit.variants.generate` writes this file. aten.pyi has the signatures.
+"""
+
+from opkit.variants.function import Function
+
+# ruff: noqa: F822, RUF022
+# fmt: off
+__all__ = [
+    "_adaptive_avg_pool2d", "_adaptive_avg_pool2d_backward", "_cdist_forward", "_conj_physical",
+    "_log_softmax", "_native_batch_norm_legit", "_native_batch_norm_legit_functional",
+    "_native_batch_norm_legit_no_training", "_pdist_forward", "_softmax", "_to_copy",
+    "_upsample_bilinear2d_aa", "_upsample_bilinear2d_aa_backward", "abs", "abs_", "acos", "acos_",
+    "acosh", "acosh_", "add", "add_", "addmm", "addmm_", "alias", "alias_copy", "amax", "amin",
+    "any", "arange", "argmax", "argmin", "as_strided", "as_strided_copy", "asin", "asin_", "asinh",
+    "asinh_", "atan", "atan2", "atan2_", "atan_", "atanh", "atanh_", "avg_pool2d",
+    "avg_pool2d_backward", "bitwise_and", "bitwise_and_", "bitwise_left_shift",
+    "bitwise_left_shift_", "bitwise_not", "bitwise_not_", "bitwise_or", "bitwise_or_",
+    "bitwise_right_shift", "bitwise_right_shift_", "bitwise_xor", "bitwise_xor_", "bmm", "cat",
+    "ceil", "ceil_", "clamp", "clamp_", "clone", "constant_pad_nd", "contiguous", "convolution",
+    "convolution_backward", "copy", "copy_", "cos", "cos_", "cosh", "cosh_", "cumsum", "cumsum_",
+    "detach", "detach_copy", "diagonal", "diagonal_copy", "div", "div_", "elu", "elu_", "embedding",
+    "eq", "eq_", "erf", "erf_", "exp", "exp_", "expand", "expand_copy", "expm1", "expm1_", "fill",
+    "fill_", "flip", "floor", "floor_", "floor_divide", "floor_divide_", "fmod", "fmod_", "full",
+    "full_like", "gather", "ge", "ge_", "gelu", "gelu_", "glu", "grid_sampler_2d", "gt", "gt_",
+    "hardtanh", "hardtanh_", "index", "index_put", "index_put_", "index_select", "isinf", "isnan",
+    "le", "le_", "leaky_relu", "leaky_relu_", "lift_fresh", "lift_fresh_copy", "log", "log10",
+    "log10_", "log1p", "log1p_", "log2", "log2_", "log_", "logical_and", "logical_and_",
+    "logical_not", "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_",
+    "logit", "logit_", "lt", "lt_", "masked_fill", "masked_fill_", "masked_scatter",
+    "masked_scatter_", "masked_select", "matmul", "max", "max_pool2d", "max_pool2d_with_indices",
+    "max_pool2d_with_indices_backward", "maximum", "mean", "min", "minimum", "mm", "mul", "mul_",
+    "narrow", "narrow_copy", "native_dropout", "native_group_norm", "native_layer_norm", "ne",
+    "ne_", "neg", "neg_", "ones", "permute", "permute_copy", "pixel_shuffle", "pixel_unshuffle",
+    "pow", "pow_", "prod", "rand", "randn", "reciprocal", "reciprocal_", "reflection_pad1d",
+    "reflection_pad1d_backward", "reflection_pad2d", "reflection_pad2d_backward",
+    "reflection_pad3d", "reflection_pad3d_backward", "relu", "relu_", "remainder", "remainder_",
+    "repeat", "repeat_interleave", "replication_pad1d", "replication_pad1d_backward",
+    "replication_pad2d", "replication_pad2d_backward", "replication_pad3d",
+    "replication_pad3d_backward", "reshape", "roll", "round", "round_", "rsqrt", "rsqrt_", "rsub",
+    "scalar_tensor", "scatter", "scatter_", "scatter_add", "scatter_add_", "select", "select_copy",
+    "select_scatter", "sigmoid", "sigmoid_", "sign", "sign_", "sin", "sin_", "sinh", "sinh_",
+    "slice", "slice_copy", "slice_scatter", "split_copy", "split_with_sizes",
+    "split_with_sizes_copy", "sqrt", "sqrt_", "squeeze", "squeeze_copy", "stack", "sub", "sub_",
+    "sum", "t", "t_copy", "tan", "tan_", "tanh", "tanh_", "topk", "transpose", "transpose_copy",
+    "tril", "tril_", "trunc", "trunc_", "unbind", "unbind_copy", "unfold", "unfold_copy",
+    "unsqueeze", "unsqueeze_copy", "upsample_bilinear2d", "upsample_bilinear2d_backward",
+    "upsample_nearest2d", "upsample_nearest2d_backward", "var", "var_mean", "view", "view_as_real",
+    "view_as_real_copy", "view_copy", "where", "zeros",
+]
+METHODS = [
+    "abs", "abs_", "acos", "acos_", "acosh", "acosh_", "add", "add_", "addmm", "addmm_", "alias",
+    "alias_copy", "amax", "amin", "any", "argmax", "argmin", "as_strided", "as_strided_copy",
+    "asin", "asin_", "asinh", "asinh_", "atan", "atan2", "atan2_", "atan_", "atanh", "atanh_",
+    "avg_pool2d", "bitwise_and", "bitwise_and_", "bitwise_left_shift", "bitwise_left_shift_",
+    "bitwise_not", "bitwise_not_", "bitwise_or", "bitwise_or_", "bitwise_right_shift",
+    "bitwise_right_shift_", "bitwise_xor", "bitwise_xor_", "bmm", "ceil", "ceil_", "clamp",
+    "clamp_", "clone", "constant_pad_nd", "contiguous", "copy", "copy_", "cos", "cos_", "cosh",
+    "cosh_", "cumsum", "cumsum_", "detach", "detach_copy", "diagonal", "diagonal_copy", "div",
+    "div_", "elu", "elu_", "eq", "eq_", "erf", "erf_", "exp", "exp_", "expand", "expand_copy",
+    "expm1", "expm1_", "fill", "fill_", "flip", "floor", "floor_", "floor_divide", "floor_divide_",
+    "fmod", "fmod_", "full_like", "gather", "ge", "ge_", "gelu", "gelu_", "glu", "gt", "gt_",
+    "hardtanh", "hardtanh_", "index", "index_put", "index_put_", "index_select", "isinf", "isnan",
+    "le", "le_", "leaky_relu", "leaky_relu_", "lift_fresh", "lift_fresh_copy", "log", "log10",
+    "log10_", "log1p", "log1p_", "log2", "log2_", "log_", "logical_and", "logical_and_",
+    "logical_not", "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_",
+    "logit", "logit_", "lt", "lt_", "masked_fill", "masked_fill_", "masked_scatter",
+    "masked_scatter_", "masked_select", "matmul", "max", "max_pool2d", "max_pool2d_with_indices",
+    "maximum", "mean", "min", "minimum", "mm", "mul", "mul_", "narrow", "narrow_copy", "ne", "ne_",
+    "neg", "neg_", "permute", "permute_copy", "pixel_shuffle", "pixel_unshuffle", "pow", "pow_",
+    "prod", "reciprocal", "reciprocal_", "reflection_pad1d", "reflection_pad2d", "reflection_pad3d",
+    "relu", "relu_", "remainder", "remainder_", "repeat", "replication_pad1d", "replication_pad2d",
+    "replication_pad3d", "reshape", "roll", "round", "round_", "rsqrt", "rsqrt_", "rsub", "scatter",
+    "scatter_", "scatter_add", "scatter_add_", "select", "select_copy", "select_scatter", "sigmoid",
+    "sigmoid_", "sign", "sign_", "sin", "sin_", "sinh", "sinh_", "slice", "slice_copy",
+    "slice_scatter", "split_copy", "split_with_sizes", "split_with_sizes_copy", "sqrt", "sqrt_",
+    "squeeze", "squeeze_copy", "sub", "sub_", "sum", "t", "t_copy", "tan", "tan_", "tanh", "tanh_",
+    "topk", "transpose", "transpose_copy", "tril", "tril_", "trunc", "trunc_", "unbind",
+    "unbind_copy", "unfold", "unfold_copy", "unsqueeze", "unsqueeze_copy", "upsample_bilinear2d",
+    "upsample_nearest2d", "var", "var_mean", "view", "view_as_real", "view_as_real_copy",
+    "view_copy",
+]
+# fmt: on
+
+globals().update({name: Function(name) for name in __all__})
