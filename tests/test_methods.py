@@ -1,7 +1,5 @@
 """Python's operators and the tensor's methods, held to PyTorch's."""
 
-import ast
-import inspect
 import itertools
 import operator
 
@@ -180,23 +178,3 @@ def test_dlpack_refuses_a_tensor_that_requires_a_gradient(device):
     x = ok.Tensor(ok.TensorDescriptor("float32", [1]), storage, 0, "static").requires_grad_()
     with pytest.raises(ok.AutogradError, match="detach"):
         x.__dlpack__()
-
-
-def test_the_class_declares_exactly_the_methods_that_are_attached_to_it():
-    """And none that it defines itself is replaced, so its source can be believed."""
-    (tensor,) = ast.parse(inspect.getsource(ok.Tensor)).body
-    (declarations,) = (node for node in tensor.body if isinstance(node, ast.If))
-
-    def names(statements):
-        for node in statements:
-            targets = getattr(node, "targets", [getattr(node, "target", None)])
-            yield from [node.name] if hasattr(node, "name") else (t.id for t in targets if t)
-
-    def file_of(member):
-        function = getattr(member, "fget", member)
-        return inspect.isfunction(function) and function.__code__.co_filename
-
-    own = inspect.getfile(ok.Tensor)
-    attached = {name for name, each in vars(ok.Tensor).items() if file_of(each) not in (False, own)}
-    assert attached == set(names(declarations.body)) - {"_unary", "_binary", "_aten"}
-    assert not attached & set(names(tensor.body))

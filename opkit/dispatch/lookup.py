@@ -173,4 +173,4 @@ class Ops:
         return f"<operator namespaces: {', '.join(dir(self))}>"
 
 
-ops = Ops()
+ops: Ops = Ops()

@@ -35,4 +35,4 @@ channels_last_3d = "channels_last_3d"
 strided = "strided"
 
 newaxis = None
-Size = tuple  # a shape is a plain tuple
+Size = tuple  # type: ignore[type-arg]  # a shape is a plain tuple

@@ -43,7 +43,9 @@ class MinAndMax(NamedTuple):
     max: Tensor
 
 
-_RETURN_TYPES = {each._fields: each for each in (ValuesAndIndices, MinAndMax)}
+_RETURN_TYPES: dict[tuple[str, ...], type[ValuesAndIndices | MinAndMax]] = {
+    each._fields: each for each in (ValuesAndIndices, MinAndMax)
+}
 
 
 class Signature:
@@ -86,7 +88,8 @@ class Signature:
         self.binder.bind(args, self._renamed(kwargs))
 
     def _renamed(self, given: Kwargs) -> Kwargs:
-        places, kwargs = self.binder.places, {}
+        places = self.binder.places
+        kwargs: Kwargs = {}
         for name, value in given.items():
             if name == "out" and self.outs and name not in places:
                 outs = value if isinstance(value, tuple | list) else [value]

@@ -172,7 +172,7 @@ def written_declarations() -> Iterator[str]:
     """The methods of methods.py, each with the annotations that it has there."""
     for name, member in methods.WRITTEN.items():
         is_property = isinstance(member, property)
-        source = inspect.getsource(member.fget if isinstance(member, property) else member)
+        source = inspect.getsource(getattr(member, "fget", member))  # type: ignore[arg-type]
         (function,) = ast.parse(textwrap.dedent(source)).body
         assert isinstance(function, ast.FunctionDef) and function.returns is not None
         (function.args.posonlyargs or function.args.args)[0] = ast.arg("self")

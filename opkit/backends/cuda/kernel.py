@@ -133,7 +133,7 @@ class Kernel:
         return dry_run(*self._prepare("sim", grid, block, arguments, shared, timeout), owner)
 
     def _device(self, arguments: Sequence[object], named: str | None) -> str:
-        found = {tensor.device for tensor in _tensors(arguments)}
+        found: set[str] = {tensor.device for tensor in _tensors(arguments)}
         if named is not None:
             found.add(str(named))
         if len(found) == 1 and found <= CUDA_DEVICES.keys():
