@@ -125,6 +125,7 @@ __all__ = [
 ]
 
 _registry.load_on_first_use("aten", lambda: importlib.import_module("opkit.kernels.aten"))
+_registry.load_on_first_use("fused", lambda: importlib.import_module("opkit.kernels.fused"))
 
 
 def load_ipython_extension(shell: "InteractiveShell") -> None:

@@ -107,7 +107,7 @@ class Lowering(Interpreter):
         except NODE_ERRORS as error:
             # It must fail in its turn, as under `run`, since an earlier node may fail first.
             return self._fall_back(node, start, f"it fails: {_first_line(error)}", fails=True)
-        self._take_names(node, start, [_value(each) for each in results])
+        self._rewriter.take_names(node, start, [_value(each) for each in results])
         return results
 
     def _trace(self, node: Node) -> list[FakeTensor]:
@@ -117,17 +117,6 @@ class Lowering(Interpreter):
             raise Fallback("it calls a function from register_onnx")
         self.onnx_operators |= operators
         return self._tracer.trace(node, self.env.__getitem__)
-
-    def _take_names(self, node: Node, start: int, results: list[Value]) -> None:
-        """The results among the nodes from `start` on get the names of the node's outputs."""
-        unnamed = {value for made in self.graph.nodes[start:] for value in made.outputs}
-        for old, new in zip(node.outputs, results, strict=True):
-            self._rewriter.new[old] = new
-            if new in unnamed:
-                unnamed.remove(new)
-                del self.graph.values[new.name]
-                new.name, self.graph.values[old.name] = old.name, new
-                new.domain = NUMBER if old.domain == NUMBER else new.domain
 
     def _fall_back(
         self, node: Node, start: int, why: str, fails: bool = False

@@ -9,7 +9,7 @@
 """
 
 from collections import Counter, OrderedDict
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -24,6 +24,7 @@ from opkit.core.tensor import Tensor
 from opkit.graph.compiler.fuse import WORTH_COMPILING, fuse
 from opkit.graph.compiler.lower import Lowering
 from opkit.graph.compiler.memory import plan_arena
+from opkit.graph.compiler.rewrites import REWRITES
 from opkit.graph.compiler.runtime import Frame, Step, UnexpectedResult, load_steps
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
@@ -158,6 +159,7 @@ class Program:
             self._after("merge_repeated_nodes", merge(self.graph))
             self._why_unfused = _why_no_loops(self.graph)
             if self._why_unfused is None:
+                self._rewrite(folds, advance)
                 self._after("fuse_pointwise", fuse(self.graph))
             self._scheduled = GraphSchedule(self.graph, self._inputs)
             self.plan, self._offsets = plan_arena(self._scheduled)
@@ -170,6 +172,16 @@ class Program:
         self._steps: list[Step] | None = None  # nothing is compiled until the first run
         self._idle: list[Frame] = []
         self._why_node_by_node: str | None = None
+
+    def _rewrite(self, folds: FoldCache, advance: Callable[[], None]) -> None:
+        before = self.graph
+        for name, rewrite in REWRITES.items():
+            if (graph := rewrite(self.graph)) is not self.graph:
+                self._after(name, graph)
+        if self.graph is not before:
+            folded = fold(self.graph, folds, advance)
+            effects = [node for node in folded.nodes if not is_pure(node)]
+            self._after("fold_constants", remove_dead(folded, effects))
 
     def _after(self, name: str, graph: Graph) -> None:
         self.graph = graph

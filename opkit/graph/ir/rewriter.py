@@ -18,6 +18,7 @@ from opkit.graph.ir.nodes import (
     is_a,
     substituted,
 )
+from opkit.graph.ir.shapes import NUMBER
 
 
 class Rewriter:
@@ -73,6 +74,17 @@ class Rewriter:
 
     def replace_by_constant(self, value: Value, constant: Constant) -> None:
         self.replace([value], CANONICAL, CONSTANT, [], {"value": constant}, value.name)
+
+    def take_names(self, node: Node, start: int, results: Sequence[Value]) -> None:
+        """Let `results` stand for the node's outputs. Those made since `start` get their names."""
+        unnamed = {value for made in self.graph.nodes[start:] for value in made.outputs}
+        for old, new in zip(node.outputs, results, strict=False):
+            self.new[old] = new
+            if new in unnamed:
+                unnamed.remove(new)
+                del self.graph.values[new.name]
+                new.name, self.graph.values[old.name] = old.name, new
+                new.domain = NUMBER if old.domain == NUMBER else new.domain
 
     def translated(self, item: Any) -> Any:
         return substituted(item, Value, self.new.__getitem__)

@@ -1,0 +1,19 @@
+"""Rewrites: passes that put a fused operator in place of a pattern of aten nodes.
+
+Each takes a lowered graph whose values have shapes, and returns a new one. A program for the CPU
+runs them in this order, and then folds what they add on constants, such as the packing of weights.
+"""
+
+from collections.abc import Callable
+
+from opkit.graph.ir.graph import Graph
+
+REWRITES: dict[str, Callable[[Graph], Graph]] = {
+    # norms and attention
+
+    # quantized products
+
+    # convolutions
+
+    # float products
+}
