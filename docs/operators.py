@@ -5,6 +5,7 @@ from pathlib import Path
 
 import opkit as ok
 from opkit.core.dtypes import REAL
+from opkit.kernels.patterns.alias import Alias
 from opkit.kernels.patterns.composite import Composite
 from opkit.kernels.patterns.view import View
 
@@ -55,7 +56,7 @@ def support(op):
     definition = op.definition
     if always_refuses(op):
         return ["always refuses: it needs a complex dtype", "", ""]
-    if definition is None or isinstance(definition, Composite):
+    if definition is None or isinstance(definition, Alias | Composite):
         return ["composite"] * 3
     gradient = {None: "no", False: "zero", True: "yes"}[
         None if definition.gradients is None else bool(definition.gradients)

@@ -47,8 +47,7 @@ def recorded_calls(torch, tmp_path_factory):
         found = opinfo.record()
         (own / "calls.partial").write_bytes(pickle.dumps(found))
         (own / "calls.partial").replace(shared)
-    found = pickle.loads(shared.read_bytes())
-    return [call for calls in opinfo.with_copies(found).values() for call in calls]
+    return opinfo.all_calls(pickle.loads(shared.read_bytes()))
 
 
 @pytest.fixture(scope="session", autouse=True)

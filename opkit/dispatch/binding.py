@@ -25,6 +25,7 @@ class Binder:
     def __init__(self, schema: Schema, numbers_as_tensors: bool = False) -> None:
         arguments = schema.arguments
         self.schema = schema
+        self.numbers_as_tensors = numbers_as_tensors
         self.places = {argument.name: place for place, argument in enumerate(arguments)}
         self.positional = sum(not argument.kwarg_only for argument in arguments)
         self.defaults = [_MISSING if a.default_text is None else a.default for a in arguments]

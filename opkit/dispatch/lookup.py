@@ -4,6 +4,7 @@ Any attribute of these objects could be an operator's name, so they keep nothing
 but `__name__` and a private method.
 """
 
+import re
 from typing import Any, TypeVar
 
 from opkit.core.errors import ArgumentError, UnknownOperatorError, did_you_mean
@@ -15,6 +16,7 @@ from opkit.dispatch.tracing import summary
 T = TypeVar("T")
 
 _MOST_OVERLOADS_SHOWN = 4
+_BITWISE = re.compile("__i?(and|or|xor|[lr]shift)__")
 
 
 def find_op(name: str) -> Operator | None:
@@ -140,7 +142,8 @@ class Namespace:
         if name == "__name__":  # asked of a copy that is not filled in yet
             raise AttributeError(name)
         full_name = f"{self.__name__}::{name}"
-        if not name.startswith("__"):  # what Python probes for need not load anything
+        # What Python probes for need not load anything, but `__and__` is an operator.
+        if not name.startswith("__") or _BITWISE.fullmatch(name):
             registry.load(self.__name__)
         with registry.lock:
             if full_name in registry.overloads:

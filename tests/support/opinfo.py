@@ -1,8 +1,16 @@
-"""Recording the aten calls that PyTorch's operator samples make, and replaying them on opkit."""
+"""Recording the aten calls that PyTorch's operator samples make, and replaying them on opkit.
 
+The tests replay them all. To record and replay only the samples of some of PyTorch's OpInfos, named
+without `nn.functional.` or the like, and to print each disagreement:
+
+    python tests/support/opinfo.py flatten linear "conv.d" [--device sim] [--library optimized]
+"""
+
+import argparse
 import contextlib
 import difflib
 import functools
+import gc
 import os
 import pickle
 import random
@@ -11,21 +19,27 @@ import subprocess
 import sys
 import tempfile
 import zlib
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from oracle import Oracle, duplicate, each_tensor, out_names, run_on, siblings
+from oracle import Oracle, aten_operators, duplicate, each_tensor, out_names, run_on, siblings
 
 import opkit as ok
 from opkit.core import dtypes
+from opkit.kernels.patterns.alias import Alias
 
 DTYPES = [dtype.name for dtype in dtypes.REAL]
 # How many of one operator's samples are run in a dtype, and how many of one overload's calls kept.
 MOST = dict.fromkeys(DTYPES, 12) | {"float32": 150}
+# The same for an operator that PyTorch writes over others, whose own calls are recorded as well.
+MOST_OF_A_COMPOSITE = dict.fromkeys(DTYPES, 4) | {"float32": 60}
+MOST_BORROWED = 10  # calls for an overload that has none of its own
 MOST_BYTES = 1 << 20
 NEEDS_A_GPU = "jiterator"  # of all the samples, only these cannot run
+# Its data decide how many results there are, so PyTorch has no Meta form of it either.
+NEEDS_DATA = {"tensor_split.tensor_indices_or_sections"}
 # torch.testing.assert_close's defaults.
 TOLERANCES = {
     "float16": (1e-3, 1e-5),
@@ -72,17 +86,49 @@ def _ours(oracle, value):
     raise Foreign
 
 
-def _recorder(oracle, calls, faults):
+def _likeness(torch, value):
+    """All that `str(Call)` would show of an argument, found without copying a tensor."""
+    if isinstance(value, list | tuple):
+        return [_likeness(torch, item) for item in value]
+    if type(value) is torch.Tensor and value.layout == torch.strided and not value.is_nested:
+        return value.dtype, value.shape, value.stride()
+    return type(value) if isinstance(value, torch.Tensor) else value
+
+
+@functools.cache
+def _name_if_ours(func):
+    is_ours = ok.find_op(func.name()) and not any(a.is_out for a in func._schema.arguments)
+    return func.name().removeprefix("aten::") if is_ours else None
+
+
+@functools.cache
+def _is_composite(func):
+    """Whether PyTorch replaces it with other operators on its way through autograd."""
+    keys = "CompositeImplicitAutograd", "CompositeExplicitAutograd", "CPU"
+    return [func.has_kernel_for_dispatch_key(key) for key in keys] == [True, False, False]
+
+
+def _recorder(oracle, calls, faults, only_composites=False):
     from torch.utils._python_dispatch import TorchDispatchMode
 
+    seen = set()
+
     def note(func, args, kwargs):
-        name = func.name().removeprefix("aten::")
-        if ok.find_op(f"aten::{name}") and not any(a.is_out for a in func._schema.arguments):
+        name = _name_if_ours(func)
+        if not name or (only_composites and not _is_composite(func)):
+            return
+        key = repr((name, [*kwargs], _likeness(oracle.torch, [*args, *kwargs.values()])))
+        if key not in seen:
             options = {key: _ours(oracle, value) for key, value in kwargs.items()}
             call = Call(name, tuple(_ours(oracle, args)), options)
             calls.setdefault(str(call), call)
+            seen.add(key)
 
     class Recorder(TorchDispatchMode):
+        @classmethod
+        def _should_skip_dynamo(cls):
+            return False  # or each call would pay for hiding from a compiler that is not running
+
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
             try:
                 with contextlib.suppress(Foreign):
@@ -117,8 +163,14 @@ def _run(torch, info, sample):
         first.backward(first.detach())
 
 
-def record():
-    """The distinct calls of each overload that opkit has.
+def _run_without_autograd(torch, info, sample):
+    """A mode sits below autograd, so only in this way does it see a composite operator whole."""
+    with torch.inference_mode():
+        info.op(sample.input, *sample.args, **sample.kwargs)
+
+
+def record(*infos):
+    """The distinct calls of each overload that opkit has, from the named OpInfos or from all.
 
     A process of its own records them. Some samples come in the order of a set, and their random
     values depend on the processor's vector instructions.
@@ -126,38 +178,62 @@ def record():
     settings = {"PYTHONHASHSEED": "0", "ATEN_CPU_CAPABILITY": "default", "OMP_NUM_THREADS": "1"}
     with tempfile.TemporaryDirectory() as folder:
         file = Path(folder, "calls.pickle")
-        command = [sys.executable, "-W", "ignore", __file__, file]
+        command = [sys.executable, "-W", "ignore", __file__, "--record", file, *infos]
         subprocess.run(command, env=os.environ | settings, check=True)
         found = pickle.loads(file.read_bytes())
     return {name: [Call(*call) for call in calls] for name, calls in found.items()}
 
 
-def _record_into(file):
+def _record_into(file, names):
     import torch
     from torch.testing._internal.common_methods_invocations import op_db
 
+    gc.disable()  # nearly all that is made here is kept
     # Some samples pass on the result of torch.empty, which this fills.
     torch.use_deterministic_algorithms(True, warn_only=True)
     oracle, found, faults = Oracle(torch), defaultdict(list), []
+    wanted = re.compile(f"(?!{NEEDS_A_GPU})(.*\\.)?({'|'.join(names) or '.*'})")
+    infos = [info for info in op_db if wanted.fullmatch(info.name)]
     for dtype in DTYPES:
-        calls = {}
-        for info in (info for info in op_db if not info.name.startswith(NEEDS_A_GPU)):
+        basic, whole = {}, {}
+        passes = [
+            (_run, _recorder(oracle, basic, faults), MOST[dtype]),
+            (
+                _run_without_autograd,
+                _recorder(oracle, whole, faults, True),
+                MOST_OF_A_COMPOSITE[dtype],
+            ),
+        ]
+        for info in infos:
             torch.manual_seed(0)
             random.seed(0)
             np.random.seed(0)  # noqa: NPY002 - the samples draw from the global generator
             samples = [*_samples(torch, info, getattr(torch, dtype))]
-            for sample, is_bad in _some(samples, MOST[dtype]):
-                try:
-                    with _recorder(oracle, calls, faults):
-                        _run(torch, info, sample)
-                except Exception as error:
-                    if not is_bad:  # a bad one is recorded too: opkit must refuse it as well
-                        faults.append(f"a sample of {info.full_name} in {dtype}: {error!r}")
-        for name in sorted({call.name for call in calls.values()}):
-            found[name] += _some([tuple(c) for c in calls.values() if c.name == name], MOST[dtype])
+            for run, recorder, most in passes:
+                with recorder:
+                    faults += _failures(torch, info, run, _some(samples, most), dtype)
+        for calls, most in ((basic, MOST[dtype]), (whole, MOST_OF_A_COMPOSITE[dtype])):
+            for name, group in sorted(by_name(calls.values()).items()):
+                found[name] += map(tuple, _some(group, most))
     if faults:
         sys.exit("\n".join(faults))
     file.write_bytes(pickle.dumps(dict(found)))
+
+
+def _failures(torch, info, run, samples, dtype):
+    for sample, is_bad in samples:
+        try:
+            run(torch, info, sample)
+        except Exception as error:
+            if not is_bad:  # a bad one is recorded too: opkit must refuse it as well
+                yield f"a sample of {info.full_name} in {dtype}: {error!r}"
+
+
+def by_name(calls):
+    groups = defaultdict(list)
+    for call in calls:
+        groups[call.name].append(call)
+    return groups
 
 
 def _some(items, most):
@@ -175,31 +251,68 @@ def with_copies(calls):
     return dict(extended)
 
 
-def disagreement(oracle, call, device="cpu"):
+def with_borrowed(calls):
+    """The samples seldom call an alias or an in-place form, which take another's arguments."""
+    extended = dict(calls)
+    for op in aten_operators():
+        name = op.name.removeprefix("aten::")
+        if name in calls or out_names(op):
+            continue
+        original = op.definition.targets[op.name] if isinstance(op.definition, Alias) else op
+        lenders = [each for each in (original, *siblings(original)) if not out_names(each)]
+        found = [c for each in lenders for c in calls.get(each.name.removeprefix("aten::"), ())]
+        if op.schema.is_mutable:  # opkit refuses every write to a tensor that overlaps itself
+            found = [call for call in found if not _overlaps_itself(call.args[0])]
+        if found:
+            extended[name] = [call._replace(name=name) for call in _some(found, MOST_BORROWED)]
+    return extended
+
+
+def _overlaps_itself(value):
+    return not isinstance(value, ok.Tensor) or value.descriptor.overlaps_itself
+
+
+def all_calls(recorded):
+    return [call for calls in with_borrowed(with_copies(recorded)).values() for call in calls]
+
+
+def disagreement(oracle, call, device="cpu", on_meta=True):
     """How opkit differs from PyTorch on the call, its `out=` form or its Meta form; else None."""
     op = ok.find_op(f"aten::{call.name}")
-    expected = oracle.run_torch(op, call.args, call.kwargs)
+    expected, has_values = _expected(oracle, op, call)
     try:
         actual = run_on(device, op, call.args, call.kwargs)
     except ok.OpkitError as error:
         return None if isinstance(expected, Exception) else f"refused: {error}"
     if isinstance(expected, Exception):
         return f"accepted, where PyTorch says: {str(expected)[:200]}"
-    has_values = not _is_arbitrary(oracle, op)
+    if any(each.type.leaf.kind != "Tensor" for each in op.schema.returns):  # it has no other forms
+        return None if actual == expected else f"values: {actual} against PyTorch's {expected}"
     compare = functools.partial(_difference, oracle, op, expected)
     if found := compare(actual, has_values):
         return found
-    if found := compare(run_on("meta", op, call.args, call.kwargs), False):
+    on_meta = on_meta and call.name not in NEEDS_DATA
+    if on_meta and (found := compare(run_on("meta", op, call.args, call.kwargs), False)):
         return f"on meta, {found}"
-    for sibling in filter(out_names, () if op.schema.is_mutable else siblings(op)):
+    for sibling in _out_forms(op):
         if found := compare(_through_out(sibling, call, actual, device), has_values):
             return f"through out=, {found}"
     return None
 
 
-def _is_arbitrary(oracle, op):
-    tags = oracle.torch_op(op.name).tags
-    return oracle.torch.Tag.nondeterministic_seeded in tags or op.name.startswith("aten::empty")
+@functools.cache
+def _out_forms(op):
+    return [] if op.schema.is_mutable else [*filter(out_names, siblings(op))]
+
+
+def _expected(oracle, op, call):
+    """PyTorch's results, and whether their values count: not if they are random or unset."""
+    torch = oracle.torch
+    may_draw = torch.Tag.nondeterministic_seeded in oracle.torch_op(op.name).tags
+    before = may_draw and torch.get_rng_state()
+    expected = oracle.run_torch(op, call.args, call.kwargs)
+    drew = may_draw and not torch.equal(before, torch.get_rng_state())
+    return expected, not drew and ok.Tag.uninitialized not in op.tags
 
 
 def _through_out(op, call, results, device):
@@ -296,12 +409,9 @@ def outline(call):
 
 def summary(calls):
     """A line for each overload: how many calls it has, and a checksum of their outlines."""
-    groups = defaultdict(list)
-    for call in calls:
-        groups[call.name].append(outline(call))
     return [
-        f"{name} {len(group)} {zlib.crc32(repr(sorted(group)).encode()):08x}"
-        for name, group in sorted(groups.items())
+        f"{name} {len(group)} {zlib.crc32(repr(sorted(map(outline, group))).encode()):08x}"
+        for name, group in sorted(by_name(calls).items())
     ]
 
 
@@ -316,5 +426,31 @@ def assert_pinned(name, lines):
     assert not changes, f"{name} has changed. If that is meant, set OPKIT_WRITE_PINS=1.\n{changes}"
 
 
+def _print_disagreements(calls, device):
+    import torch
+
+    oracle, counts = Oracle(torch), Counter()
+    for call in calls:
+        if (why := disagreement(oracle, call, device)) and not is_explained(oracle, call, why):
+            counts[call.name] += 1
+            if counts[call.name] <= 3:
+                print(f"{call}\n    {why}")
+    print(f"{counts.total()} of {len(calls):,} calls differ with no known reason: {dict(counts)}")
+
+
+def _main():
+    parser = argparse.ArgumentParser(description="Replay the samples of some OpInfos.")
+    parser.add_argument("infos", nargs="*", help="regular expressions for their names")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--library", default="portable")
+    parser.add_argument("--record", type=Path, help="only record the calls, into this file")
+    options = parser.parse_args()
+    if options.record:
+        _record_into(options.record, options.infos)
+        return
+    with ok.kernel_library(options.library):
+        _print_disagreements(all_calls(record(*options.infos)), options.device)
+
+
 if __name__ == "__main__":
-    _record_into(Path(sys.argv[1]))
+    _main()

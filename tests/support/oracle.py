@@ -125,7 +125,7 @@ class Oracle:
                 found = self.torch_op(op.name)(*args, **kwargs)
         except _REFUSALS as error:
             return error
-        return [None if t is None else self.from_torch(t) for t in _results(found)]
+        return each_tensor(self.from_torch, _results(found), self.torch.Tensor)
 
     def _argument(self, value, kind):
         if value is not None and kind == "ScalarType":
@@ -178,7 +178,10 @@ def run_on(device, op, args, kwargs):
         is_blank = x.dynamism == "unbound" and x.shape == (0,)
         return ok.empty(0, x.dtype, device) if is_blank else duplicate(x, device)
 
-    if device != "cpu" and any(a.name == "device" for a in op.schema.arguments):
+    place = op.binder.places.get("device")
+    if device != "cpu" and place is not None and place < len(args):
+        args = (*args[:place], device, *args[place + 1 :])
+    elif device != "cpu" and place is not None:
         kwargs = kwargs | {"device": device}
     return _results(op(*each_tensor(fresh, args), **each_tensor(fresh, kwargs)))
 

@@ -37,3 +37,4 @@ def function_only(*names: str) -> None:
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
+importlib.import_module(f"{__name__}.aliases").define_aliases()

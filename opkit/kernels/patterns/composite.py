@@ -13,11 +13,12 @@ from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.definition import Reasons, Tag
 from opkit.dispatch.library import Library, derive, impl_derived
 from opkit.dispatch.lookup import ops
+from opkit.dispatch.nested import on_tensors
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.table import EXPLICIT
 from opkit.kernels.patterns.definition import Definition, Plan
 from opkit.kernels.patterns.outputs import Destination, OutDtype, common_device
-from opkit.kernels.patterns.overloads import out_schema
+from opkit.kernels.patterns.overloads import in_place_schema, out_schema
 
 Body = TypeVar("Body", bound=Callable[..., Any])
 
@@ -42,6 +43,12 @@ class Composite(Definition[Plan]):
         """Compute the results apart and copy them in, which is right whatever `out` overlaps."""
         given = {a.name: value for a, value in zip(op.schema.arguments, stack, strict=True)}
         outs = {a.name: given[a.name] for a in op.schema.arguments if a.type.is_written}
+        if self.out_dtype == "accumulator":  # `out` speaks for `dtype` and `device`
+            (out,) = outs.values()
+            given |= {
+                "dtype": out.dtype if given.get("dtype") is None else given["dtype"],
+                "device": out.device,
+            }
         args = [given.get(a.name, a.default) for a in self.schema.arguments]
         try:
             store(self.body(args), outs, self.out_dtype)
@@ -50,11 +57,25 @@ class Composite(Definition[Plan]):
         returned = tuple(outs.values())[: len(op.schema.returns)]
         return returned[0] if len(returned) == 1 else returned or None
 
+    def in_place(self, op: Operator, keys: KeySet, stack: Stack) -> Tensor:
+        """Compute the result apart, and copy it into the first argument."""
+        target: Tensor = stack[0]
+        args = list(stack)
+        if any(each.requires_grad for each in tensors_in(stack)):  # backward may read old values
+            args = on_tensors(lambda x: x.clone() if x.storage is target.storage else x, args)
+        try:
+            store(self.body(args), {self.names[0]: target}, self.out_dtype, in_place=True)
+        except OpkitError as error:
+            raise error.within(op.name) from None
+        return target
+
     def explain(self, key: str, stack: Stack) -> Reasons:
         return Reasons("the operators in its body decide")
 
 
-def store(results: Any, outs: Mapping[str, Any], policy: OutDtype = "exact") -> None:
+def store(
+    results: Any, outs: Mapping[str, Any], policy: OutDtype = "exact", in_place: bool = False
+) -> None:
     """Copy results into `outs` under the `out=` contract. A result that is None is left out."""
     targets = _one_by_one(outs)
     values: Sequence[Tensor | None] = results if isinstance(results, list | tuple) else [results]
@@ -64,7 +85,7 @@ def store(results: Any, outs: Mapping[str, Any], policy: OutDtype = "exact") -> 
     targets = {name: targets[name] for name in pairs}
     sources = [("the result", value) for value in pairs.values()]
     common_device([*sources, *targets.items()], ["the result", *targets])
-    to = Destination(targets, [value.descriptor for value in pairs.values()], policy)
+    to = Destination(targets, [value.descriptor for value in pairs.values()], policy, in_place)
     to.store([*pairs.values()], ops.aten.copy_)  # through the dispatcher, as its body's calls went
 
 
@@ -82,11 +103,13 @@ def composite(
     *,
     out: str | None = "out",
     out_dtype: OutDtype = "exact",
+    in_place: bool | str = False,
     tags: Iterable[Tag] = (),
 ) -> Callable[[Body], Body]:
     """Decorate a function over operators to define an operator. It names the arguments it wants.
 
-    It returns new, dense tensors: one, a tuple, or a list where the schema returns `Tensor[]`.
+    It returns one tensor, a tuple, or a list where the schema returns `Tensor[]`. They are new and
+    dense, unless the schema marks them as views.
     """
 
     def define(body: Body) -> Body:
@@ -97,6 +120,9 @@ def composite(
             if out is not None:
                 op = derive(library, out_schema(definition.schema, out), definition)
                 impl_derived(library, op, definition.into_out, EXPLICIT)
+            if in_place:
+                op = derive(library, in_place_schema(definition.schema, in_place), definition)
+                impl_derived(library, op, definition.in_place)
         return body
 
     return define

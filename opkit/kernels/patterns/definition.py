@@ -1,6 +1,7 @@
 """What every pattern shares: a plan for each call, made from descriptors alone, and the cache."""
 
 import inspect
+import keyword
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar, cast
@@ -52,6 +53,7 @@ class ByName(Generic[Result]):
     """A rule, a kernel or a gradient, which is called with just the values that it names."""
 
     def __init__(self, function: Callable[..., Result], names: Sequence[str], role: str) -> None:
+        names = [f"{name}_" if keyword.iskeyword(name) else name for name in names]  # as `from_`
         parameters = inspect.signature(function).parameters.values()
         wanted = [p for p in parameters if p.name in names or p.default is p.empty]
         for parameter in wanted:
@@ -61,7 +63,7 @@ class ByName(Generic[Result]):
                     f"{', '.join(names)}.{did_you_mean(parameter.name, names)}"
                 )
         self.function = function
-        self.places = {parameter.name: list(names).index(parameter.name) for parameter in wanted}
+        self.places = {parameter.name: names.index(parameter.name) for parameter in wanted}
 
     def __call__(self, values: Sequence[object]) -> Result:
         return self.function(**{name: values[place] for name, place in self.places.items()})

@@ -9,6 +9,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import DType
 from opkit.core.errors import DTypeError
 from opkit.core.promotion import Promotion, promote
+from opkit.core.tensor import Tensor
 from opkit.dispatch.schema import Schema
 
 
@@ -87,6 +88,13 @@ def _require_same(operands: list[tuple[str, TensorDescriptor]]) -> None:
                 f"'{name}' must be {first.dtype}, as '{first_name}' is; found {other.dtype}.\n"
                 "This operator does not promote. Convert one with .to(dtype)."
             )
+
+
+def require_dtype(accepts: tuple[DType, ...], **tensors: Tensor) -> None:
+    """What `same` checks, for a composite's arguments: they have one dtype, out of `accepts`."""
+    operands = [(name, tensor.descriptor) for name, tensor in tensors.items()]
+    _require_same(operands)
+    _require_among(operands[0][1].dtype, accepts, f"'{operands[0][0]}'")
 
 
 def same(accepts: tuple[DType, ...] = dtypes.REAL, **options: Any) -> DtypeRule:

@@ -221,8 +221,7 @@ def register(
     if out is not None:
         schemas.append(out_schema(definition.schema, out))
     if in_place:
-        name = in_place if isinstance(in_place, str) else definition.schema.overload_name
-        schemas.append(_in_place_schema(definition.schema, name))
+        schemas.append(in_place_schema(definition.schema, in_place))
     with library.all_or_nothing():
         ops = [_register(library, definition, schema, numbers_as_tensors) for schema in schemas]
     return ops[0]
@@ -263,7 +262,11 @@ def out_schema(schema: Schema, overload_name: str) -> Schema:
     return Schema(schema.name, overload_name, (*schema.arguments, *outs), returns)
 
 
-def _in_place_schema(schema: Schema, overload_name: str) -> Schema:
+def in_place_schema(schema: Schema, name: bool | str) -> Schema:
+    """The regular in-place schema, under another overload name if given, or else a whole schema."""
+    overload_name = name if isinstance(name, str) else schema.overload_name
+    if "(" in overload_name:
+        return parse_schema(overload_name)
     first, *rest = schema.arguments
     arguments = (replace(first, type=_written("a")), *rest)
     return Schema(f"{schema.name}_", overload_name, arguments, (Argument("", _written("a")),))

@@ -9,6 +9,7 @@ from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import META
 from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import DType
 from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import Tensor
@@ -31,6 +32,7 @@ class Window(NamedTuple):
     lens: Shape
     strides: Shape
     shift: Dim = 0  # added to the input's offset
+    dtype: DType | None = None  # if the same bytes are read as another dtype
 
 
 Rule = TypeVar("Rule", bound=Callable[..., Any])
@@ -57,10 +59,12 @@ class View(Definition[ViewPlan]):
     def rule(self, values: Stack) -> ViewPlan:
         found, dtype = self.window(values), values[0].dtype
         windows = [Window(*each) for each in (found if self.is_list else [found])]
+        why = f"a view keeps {dtype}"
+        if windows and windows[0].dtype is not None:
+            dtype = windows[0].dtype
+            why = f"the call asks for {dtype}"
         results = tuple(TensorDescriptor(dtype, w.lens, strides=w.strides) for w in windows)
-        return ViewPlan(
-            results, dtype, f"a view keeps {dtype}", shifts=tuple(w.shift for w in windows)
-        )
+        return ViewPlan(results, dtype, why, shifts=tuple(w.shift for w in windows))
 
     def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Tensor | list[Tensor]:
         base, views = stack[0], []

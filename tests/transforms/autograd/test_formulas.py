@@ -9,6 +9,7 @@ from gradient_cases import all_cases, built, call, overload
 
 import opkit as ok
 from opkit.dispatch import registry
+from opkit.kernels.patterns.definition import definition_of
 
 CASES = all_cases()
 
@@ -89,7 +90,7 @@ def test_every_formula_has_a_case():
         op.name
         for name, ops in registry.overloads.items()
         for op in ops
-        if name.startswith("aten::") and op.definition and not op.schema.is_mutable
+        if name.startswith("aten::") and definition_of(op) and not op.schema.is_mutable
         if op.definition.gradients
     }
     assert with_formulas - covered == set()

@@ -1,4 +1,9 @@
-"""`cat` joins tensors along an axis that they have, and `stack` along a new one."""
+"""`cat` joins tensors along an axis that they have, and `stack` along a new one.
+
+`hstack` and its kin first give their inputs enough axes.
+"""
+
+from functools import partial
 
 import numpy as np
 
@@ -12,8 +17,9 @@ from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import PROMOTE, elementwise, general
+from opkit.kernels import PROMOTE, composite, elementwise, general
 from opkit.kernels.aten import library
+from opkit.kernels.aten.views.axes import at_least
 from opkit.kernels.aten.views.views import unsqueeze
 from opkit.kernels.patterns.ordering import Order, image_order, looks_channels_last
 from opkit.kernels.typed import aten
@@ -137,3 +143,27 @@ def _stack_order(tensors: list[TensorDescriptor], dim: int) -> Order:
 )
 def stack(tensors: list[Array], dim: int, result: TensorDescriptor) -> Array:
     return np.stack([dtypes.cast(array, result.dtype) for array in tensors], dim)
+
+
+_joining = partial(composite, library, out_dtype="castable", tags=[Tag.data_movement])
+
+
+@_joining("hstack(Tensor[] tensors) -> Tensor")
+def hstack(tensors: list[Tensor]) -> Tensor:
+    parts = [at_least(1, each) for each in tensors]
+    return aten.cat(parts, 1 if parts and parts[0].ndim > 1 else 0)
+
+
+@_joining("vstack(Tensor[] tensors) -> Tensor")
+def vstack(tensors: list[Tensor]) -> Tensor:
+    return aten.cat([at_least(2, each) for each in tensors], 0)
+
+
+@_joining("dstack(Tensor[] tensors) -> Tensor")
+def dstack(tensors: list[Tensor]) -> Tensor:
+    return aten.cat([at_least(3, each) for each in tensors], 2)
+
+
+@_joining("column_stack(Tensor[] tensors) -> Tensor")
+def column_stack(tensors: list[Tensor]) -> Tensor:
+    return aten.cat([x if x.ndim > 1 else aten.unsqueeze(at_least(1, x), 1) for x in tensors], 1)

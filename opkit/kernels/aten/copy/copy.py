@@ -8,12 +8,17 @@ from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
 from opkit.core.dtypes import Array, DType
+from opkit.core.layouts import format_order
+from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import elementwise, general, same
+from opkit.kernels import composite, elementwise, general, same
 from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
 from opkit.kernels.numbers import number_array, require_fits
-from opkit.kernels.patterns.ordering import Order, requested_order
+from opkit.kernels.patterns.ordering import Order, image_order, requested_order
+from opkit.kernels.typed import aten
 
+OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
+FORMAT = "MemoryFormat? memory_format=None"
 LIKE_SELF = same(operands=("self",))
 
 
@@ -99,6 +104,39 @@ def clone(self: Array) -> Array:
     return self  # The pattern stores a kernel's result in new memory, which makes the copy.
 
 
+_HOW = f"bool non_blocking=False, bool copy=False, {FORMAT}) -> Tensor(a)"
+
+
+@composite(library, f"to.dtype_layout(Tensor(a) self, *, {OPTIONS}, {_HOW}", out=None)
+@composite(library, f"to.device(Tensor(a) self, Device device, ScalarType dtype, {_HOW}", out=None)
+@composite(library, f"to.dtype(Tensor(a) self, ScalarType dtype, {_HOW}", out=None)
+def to(
+    self: Tensor,
+    dtype: DType | None,
+    copy: bool,
+    memory_format: str | None,
+    device: str | None = None,
+    pin_memory: bool | None = None,
+) -> Tensor:
+    """`self` if it is as asked already, and otherwise a copy."""
+    changes = (dtype is not None and dtype != self.dtype) or device not in (None, self.device)
+    if memory_format is not None and memory_format != "preserve":
+        changes |= format_order(memory_format, self.ndim) != image_order(self.descriptor)
+    if not (copy or changes or pin_memory):
+        return self
+    return aten._to_copy(
+        self, dtype=dtype, device=device, pin_memory=pin_memory, memory_format=memory_format
+    )
+
+
+@composite(library, f"to.other(Tensor(a) self, Tensor other, {_HOW}", out=None)
+@composite(library, "type_as(Tensor self, Tensor other) -> Tensor", out=None)
+def to_other(
+    self: Tensor, other: Tensor, copy: bool = False, memory_format: str | None = None
+) -> Tensor:
+    return to(self, other.dtype, copy, memory_format, other.device)
+
+
 def _copy_shape(self: TensorDescriptor, src: TensorDescriptor) -> Shape:
     require_broadcasts_to(src.lens, self.lens, "src")
     return self.lens
@@ -135,6 +173,10 @@ def copy(src: Array, result: ConcreteDescriptor) -> Array:
 )
 def fill(value: Scalar, result: ConcreteDescriptor) -> Array:
     return filled(value, result, "value")
+
+
+composite(library, "zero(Tensor self) -> Tensor")(lambda self: aten.fill(self, 0))
+library.op("zero_(Tensor(a!) self) -> Tensor(a!)", lambda self: aten.fill_(self, 0))
 
 
 def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:

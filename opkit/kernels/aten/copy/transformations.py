@@ -1,4 +1,4 @@
-"""Copies that rearrange elements: flip, roll, tril, repeat and repeat_interleave."""
+"""Copies that rearrange elements: flips, rotations, rolls and repeats."""
 
 import itertools
 
@@ -7,12 +7,12 @@ import numpy as np
 from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import known, require, wrap_axes, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim, Shape, product, replaced
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import elementwise, general, same
+from opkit.kernels import composite, elementwise, general, same
 from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES
 from opkit.kernels.aten.views.slice import require_an_axis
@@ -47,6 +47,30 @@ def _flip_on_cpu(schedule: Schedule, self: Buffer, dims: list[int], out: Buffer)
 )
 def flip(self: Array, dims: list[int]) -> Array:
     return np.flip(self, tuple(dims)) if self.ndim else self
+
+
+@composite(library, "flipud(Tensor self) -> Tensor", out=None, tags=[Tag.data_movement])
+def flipud(self: Tensor) -> Tensor:
+    require_an_axis(self.descriptor)
+    return aten.flip(self, [0])
+
+
+@composite(library, "fliplr(Tensor self) -> Tensor", out=None, tags=[Tag.data_movement])
+def fliplr(self: Tensor) -> Tensor:
+    require(self.ndim >= 2, f"'self' must have at least 2 axes, found shape {self.shape}.")
+    return aten.flip(self, [1])
+
+
+@composite(
+    library, "rot90(Tensor self, int k=1, int[] dims=[0, 1]) -> Tensor", tags=[Tag.data_movement]
+)
+def rot90(self: Tensor, k: int, dims: list[int]) -> Tensor:
+    """`k` quarter turns, from the first of `dims` towards the second."""
+    require(len(dims) == 2, f"'dims' must name 2 axes, found {dims}.")
+    a, b = wrap_axes(dims, self.ndim, "dims")
+    if k % 2:
+        return aten.flip(aten.transpose(self, a, b), [a if k % 4 == 1 else b])
+    return aten.flip(self, dims) if k % 4 else aten.clone(self, memory_format="contiguous")
 
 
 def _roll_shape(self: TensorDescriptor, shifts: list[Dim], dims: list[int]) -> Shape:
@@ -110,28 +134,6 @@ def roll(self: Array, shifts: list[int], dims: list[int]) -> Array:
     return rolled.reshape(self.shape)
 
 
-def _tril_shape(self: TensorDescriptor) -> Shape:
-    require(len(self.lens) >= 2, f"'self' must have at least 2 axes, found shape {self.lens}.")
-    return self.lens
-
-
-@general(
-    library,
-    "tril(Tensor self, SymInt diagonal=0) -> Tensor",
-    same(),
-    _tril_shape,
-    in_place=True,
-    widens=False,
-    grad={"self": lambda grad, diagonal: aten.tril(grad, diagonal)},
-)
-def tril(self: Array, diagonal: int) -> Array:
-    if not self.size:
-        return self
-    rows, columns = np.indices(self.shape[-2:], sparse=True)
-    # Not a product with the mask: NaN times 0 is NaN.
-    return np.where(columns - rows <= int(diagonal), self, np.zeros((), self.dtype))
-
-
 def _tiles(shape: Shape, repeats: list[Dim]) -> list[tuple[Dim, Dim]]:
     """For each axis of the result, how many tiles it has, and the length of one."""
     return list(zip(repeats, (1,) * (len(repeats) - len(shape)) + shape, strict=True))
@@ -174,6 +176,13 @@ def repeat(self: Array, repeats: list[int], result: ConcreteDescriptor) -> Array
     return np.tile(self, repeats) if result.numel else np.empty(result.lens, self.dtype)
 
 
+@composite(
+    library, "tile(Tensor self, SymInt[] dims) -> Tensor", out=None, tags=[Tag.data_movement]
+)
+def tile(self: Tensor, dims: list[Dim]) -> Tensor:
+    return aten.repeat(self, [*[1] * (self.ndim - len(dims)), *dims])
+
+
 def _interleaved_shape(repeats: TensorDescriptor, output_size: Dim | None) -> tuple[Dim | None]:
     require(len(repeats.lens) == 1, f"'repeats' must have one axis, found shape {repeats.lens}.")
     return (0 if known(repeats.numel == 0) else output_size,)
@@ -200,3 +209,50 @@ def repeat_interleave(repeats: Array, output_size: int | None) -> Array:
             f"'output_size' must be {total}, the sum of 'repeats'; found {output_size}."
         )
     return np.repeat(np.arange(len(repeats)), repeats)
+
+
+def _to_interleave(self: Tensor, dim: int | None) -> tuple[Tensor, int]:
+    """The tensor and its axis. With no `dim`, all the elements count as one row."""
+    if dim is None:
+        return aten.reshape(self, [product(self.shape)]), 0
+    require_an_axis(self.descriptor)
+    return self, wrap_axis(dim, self.ndim)
+
+
+@composite(
+    library,
+    "repeat_interleave.self_int(Tensor self, SymInt repeats, int? dim=None, *,"
+    " SymInt? output_size=None) -> Tensor",
+    out=None,
+    tags=[Tag.data_movement],
+)
+def interleave_evenly(
+    self: Tensor, repeats: Dim, dim: int | None, output_size: Dim | None
+) -> Tensor:
+    self, axis = _to_interleave(self, dim)
+    require(repeats >= 0, f"'repeats' must not be negative, found {repeats}.")
+    length = self.shape[axis] * repeats
+    if output_size is not None:
+        require(output_size == length, f"'output_size' must be {length}, found {output_size}.")
+    counts = replaced((1,) * self.ndim, axis, 1, repeats)
+    copies = aten.repeat(aten.unsqueeze(self, axis + 1), counts)
+    return aten.view(copies, replaced(self.shape, axis, length))
+
+
+@composite(
+    library,
+    "repeat_interleave.self_Tensor(Tensor self, Tensor repeats, int? dim=None, *,"
+    " SymInt? output_size=None) -> Tensor",
+    out=None,
+    tags=[Tag.data_movement, Tag.dynamic_output_shape],
+)
+def interleave(self: Tensor, repeats: Tensor, dim: int | None, output_size: Dim | None) -> Tensor:
+    self, axis = _to_interleave(self, dim)
+    length, count = self.shape[axis], product(repeats.shape)
+    require(
+        repeats.ndim <= 1 and (count == length) | (count == 1),
+        f"'repeats' must hold one count, or one for each of the {length} along axis {axis}; "
+        f"found shape {repeats.shape}.",
+    )
+    index = aten.repeat_interleave.Tensor(aten.expand(repeats, [length]), output_size=output_size)
+    return aten.index_select(self, axis, index)

@@ -1,49 +1,47 @@
 """Factory operators. With no tensor to dispatch on, BackendSelect routes them by `device`."""
 
-import math
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable, Iterable
+from functools import partial
 
 from opkit.backends.launch import Buffer, Schedule
-from opkit.core.conditions import require
+from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, SymDim
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, float64, int64
-from opkit.core.errors import InvalidValueError, UndecidedError
+from opkit.core.dims import Dim, Shape
+from opkit.core.dtypes import Array, DType
+from opkit.core.errors import InvalidValueError
 from opkit.core.layouts import dense_strides, format_order
+from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
-from opkit.kernels import PROMOTE, DtypeRule, general
+from opkit.kernels import PROMOTE, DtypeRule, composite, general
 from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
-from opkit.kernels.aten.copy.copy import LIKE_SELF, add_fill, filled, same_shape
-from opkit.kernels.cuda.launch import blocks_for, launch
+from opkit.kernels.aten.copy.copy import FORMAT, LIKE_SELF, OPTIONS, add_fill, filled, same_shape
 from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.definition import Plan
 from opkit.kernels.patterns.ordering import requested_order
 from opkit.kernels.patterns.overloads import register
+from opkit.kernels.typed import aten
 
-_OPTIONS = "ScalarType? dtype=None, Layout? layout=None, Device? device=None, bool? pin_memory=None"
-_FORMAT = "MemoryFormat? memory_format=None"
+INT64_OPTIONS = OPTIONS.replace("dtype=None", "dtype=4")  # 4 is int64 in PyTorch's enum
 
 
 def _sized(size: list[Dim]) -> Shape:
     return tuple(size)
 
 
-def _factory(
+def factory(
     name: str,
     arguments: str,
-    cuda: Callable[..., None],
+    cuda: Callable[..., None] | None = None,
     out: str | None = "out",
     dtype: DtypeRule = PROMOTE,
     shape: Callable[..., Shape] = _sized,
     optimized: Callable[..., None] | None = None,
+    options: str = OPTIONS,
+    tags: Iterable[Tag] = (),
 ) -> Callable[[Callable[..., Array]], Callable[..., Array]]:
     """Define a factory. Its `out=` overload takes the dtype and the device from `out`."""
-    schema = f"{name}({arguments}, *, {_OPTIONS}) -> Tensor"
+    schema = f"{name}({arguments}, *, {options}) -> Tensor"
     out = out and f"{name.partition('.')[0]}.{out}({arguments}, *, Tensor(a!) out) -> Tensor(a!)"
     return general(
         library,
@@ -54,6 +52,7 @@ def _factory(
         out_dtype="accumulator",
         cuda=cuda,
         optimized=optimized,
+        tags=tags,
     )
 
 
@@ -65,18 +64,18 @@ def _specialize_ones(schedule: Schedule, strided_out: Buffer) -> None:
     _specialize_full(schedule, strided_out, 1)
 
 
-@_factory("full", "SymInt[] size, Scalar fill_value", _specialize_full, optimized=_specialize_full)
-@_factory("zeros", "SymInt[] size", _specialize_full, optimized=_specialize_full)
+@factory("full", "SymInt[] size, Scalar fill_value", _specialize_full, optimized=_specialize_full)
+@factory("zeros", "SymInt[] size", _specialize_full, optimized=_specialize_full)
 def full(result: ConcreteDescriptor, fill_value: Scalar = 0) -> Array:
     return filled(fill_value, result, "fill_value")
 
 
-@_factory("ones", "SymInt[] size", _specialize_ones, optimized=_specialize_ones)
+@factory("ones", "SymInt[] size", _specialize_ones, optimized=_specialize_ones)
 def ones(result: ConcreteDescriptor) -> Array:
     return filled(1, result, "value")
 
 
-@_factory(
+@factory(
     "scalar_tensor",
     "Scalar s",
     lambda schedule, s, out: add_fill(schedule, out, s, "s"),
@@ -90,12 +89,11 @@ def scalar_tensor(s: Scalar, result: ConcreteDescriptor) -> Array:
 
 @general(
     library,
-    f"full_like(Tensor self, Scalar fill_value, *, {_OPTIONS}, {_FORMAT}) -> Tensor",
+    f"full_like(Tensor self, Scalar fill_value, *, {OPTIONS}, {FORMAT}) -> Tensor",
     LIKE_SELF,
     same_shape,
     order=lambda self, memory_format: requested_order(self, memory_format),
-    out=f"full_like.out(Tensor self, Scalar fill_value, *, {_FORMAT}, Tensor(a!) out)"
-    " -> Tensor(a!)",
+    out=f"full_like.out(Tensor self, Scalar fill_value, *, {FORMAT}, Tensor(a!) out) -> Tensor(a!)",
     out_dtype="accumulator",
     crosses_devices=True,
     grad={},
@@ -112,11 +110,13 @@ class _Empty(Computation[Plan]):
     out_dtype = "accumulator"
     has_cuda = True
 
+    def __init__(self, schema: str, strides: Callable[..., Shape]) -> None:
+        super().__init__(schema, None, [Tag.uninitialized])
+        self.strides = self.by_name(strides, "stride rule")
+
     def rule(self, values: Stack) -> Plan:
-        size, memory_format = tuple(values[0]), values[-1] or "contiguous"
         dtype, why = PROMOTE.common(self.schema, values)
-        strides = dense_strides(size, format_order(memory_format, len(size)))
-        return Plan((TensorDescriptor(dtype, size, strides=strides),), dtype, why)
+        return Plan((TensorDescriptor(dtype, values[0], strides=self.strides(values)),), dtype, why)
 
     def operand_places(self, library: str, plan: Plan, args: Stack) -> list[int]:
         return []
@@ -131,59 +131,95 @@ class _Empty(Computation[Plan]):
             raise InvalidValueError("'memory_format' must be None when 'out' is given.")
 
 
+def _in_format(size: list[Dim], memory_format: str | None) -> Shape:
+    return dense_strides(tuple(size), format_order(memory_format or "contiguous", len(size)))
+
+
+def _in_order(size: list[Dim], physical_layout: list[int]) -> Shape:
+    require(
+        sorted(physical_layout) == [*range(len(size))],
+        f"'physical_layout' must name each of the {len(size)} axes once, found {physical_layout}.",
+    )
+    return dense_strides(tuple(size), physical_layout)
+
+
+def _as_given(stride: list[Dim]) -> Shape:
+    if any(known(step < 0) for step in stride):
+        raise InvalidValueError(f"'stride' must not be negative, as in PyTorch; found {stride}.")
+    return tuple(stride)
+
+
 register(
     library,
-    _Empty(
-        f"empty.memory_format(SymInt[] size, *, {_OPTIONS}, {_FORMAT}) -> Tensor",
-        None,
-        [Tag.uninitialized],
-    ),
-    out=f"empty.out(SymInt[] size, *, {_FORMAT}, Tensor(a!) out) -> Tensor(a!)",
+    _Empty(f"empty.memory_format(SymInt[] size, *, {OPTIONS}, {FORMAT}) -> Tensor", _in_format),
+    out=f"empty.out(SymInt[] size, *, {FORMAT}, Tensor(a!) out) -> Tensor(a!)",
     in_place=False,
 )
+for _schema, _strides in (
+    (f"empty_permuted(SymInt[] size, int[] physical_layout, *, {OPTIONS}) -> Tensor", _in_order),
+    (f"empty_strided(SymInt[] size, SymInt[] stride, *, {OPTIONS}) -> Tensor", _as_given),
+):
+    register(library, _Empty(_schema, _strides), out=None, in_place=False)
 
 
-def _count(end: Any, dtype: DType | None, start: Any = 0, step: Any = 1) -> Shape:
-    given = f"start {start}, end {end} and step {step}"
-    if any(isinstance(n, float) and not math.isfinite(n) for n in (start, end, step)):
-        raise InvalidValueError(f"a range needs finite numbers, found {given}.")
-    require(end >= start if step >= 0 else end <= start, f"with {given}, the end is never reached.")
-    if dtype is int64:  # PyTorch counts in integers for this dtype alone
-        start, end, step = (int(n) if isinstance(n, float) else n for n in (start, end, step))
-    if step == 0:
-        raise InvalidValueError(f"a range needs a step that is not 0 in its dtype, found {given}.")
-    if not any(isinstance(n, float) for n in (start, end, step)):
-        return (-((start - end) // step),)
-    if isinstance(start, SymDim) or isinstance(end, SymDim):
-        raise UndecidedError(f"a range with a symbolic end must be of ints, found {given}.")
-    # The limit keeps an infinite quotient from reaching `ceil`. Such a length is refused later.
-    return (math.ceil(min((end - start) / step, 2**63)),)
+def _like(
+    self: Tensor, dtype: DType | None, device: str | None, pin_memory: bool | None
+) -> dict[str, object]:
+    """A factory's options, with those of `self` where the call names none."""
+    dtype = self.dtype if dtype is None else dtype
+    return {"dtype": dtype, "device": device or self.device, "pin_memory": pin_memory}
 
 
-def _range_rule(*operands: str) -> DtypeRule:
-    return DtypeRule(NUMBERS, lifts_to=int64, operands=operands)
-
-
-def _arange_on_cuda(schedule: Schedule, out: Buffer, start: float = 0, step: float = 1) -> None:
-    if out.dtype not in FLOATS:
-        start, step = int(start), int(step)
-    wide = float64 if isinstance(start + step, float) else int64
-    file, (grid, block) = Path(__file__).with_suffix(".cu"), blocks_for(out.numel)
-    launch(
-        schedule, file, "arange", grid, block, out, out.numel, start, step, T=out.dtype, Wide=wide
-    )
-
-
-@_factory(
-    "arange.start_step",
-    "Scalar start, Scalar end, Scalar step=1",
-    _arange_on_cuda,
-    "start_out",
-    _range_rule("start", "end", "step"),
-    _count,
+@composite(
+    library,
+    f"empty_like(Tensor self, *, {OPTIONS}, {FORMAT}) -> Tensor",
+    out=None,
+    tags=[Tag.uninitialized],
 )
-@_factory("arange", "Scalar end", _arange_on_cuda, "out", _range_rule("end"), _count)
-def arange(result: ConcreteDescriptor, start: float = 0, step: float = 1) -> Array:
-    if result.dtype not in FLOATS:
-        start, step = int(start), int(step)
-    return start + step * np.arange(result.lens[0])
+def empty_like(
+    self: Tensor,
+    dtype: DType | None,
+    device: str | None,
+    pin_memory: bool | None,
+    memory_format: str | None,
+) -> Tensor:
+    order = requested_order(self.descriptor, memory_format)
+    return aten.empty_permuted(self.shape, order, **_like(self, dtype, device, pin_memory))
+
+
+def _filled_like(
+    value: int,
+    self: Tensor,
+    dtype: DType | None,
+    device: str | None,
+    pin_memory: bool | None,
+    memory_format: str | None,
+) -> Tensor:
+    options = _like(self, dtype, device, pin_memory)
+    return aten.full_like(self, value, memory_format=memory_format, **options)
+
+
+def _new(
+    name: str,
+    self: Tensor,
+    size: list[Dim],
+    dtype: DType | None,
+    device: str | None,
+    pin_memory: bool | None,
+    fill_value: Scalar | None = None,
+) -> Tensor:
+    """Call the factory `name`, with the dtype and the device of `self`."""
+    args = [size] if fill_value is None else [size, fill_value]
+    made: Tensor = getattr(aten, name)(*args, **_like(self, dtype, device, pin_memory))
+    return made
+
+
+for _name, _value in (("zeros", 0), ("ones", 1)):
+    _schema = f"{_name}_like(Tensor self, *, {OPTIONS}, {FORMAT}) -> Tensor"
+    composite(library, _schema, out=None)(partial(_filled_like, _value))
+
+for _name in ("zeros", "ones", "full", "empty"):
+    _fill = ", Scalar fill_value" if _name == "full" else ""
+    _schema = f"new_{_name}(Tensor self, SymInt[] size{_fill}, *, {OPTIONS}) -> Tensor"
+    _tags = [Tag.uninitialized] if _name == "empty" else []
+    composite(library, _schema, out=None, tags=_tags)(partial(_new, _name))

@@ -8,18 +8,19 @@ from opkit.backends.iterator import Ints, coalesce
 from opkit.backends.launch import Buffer, Schedule
 from opkit.backends.loop_ir import stored
 from opkit.core import dtypes
-from opkit.core.conditions import known, require, wrap_axis
+from opkit.core.conditions import broadcast, known, require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim, Shape, replaced
 from opkit.core.dtypes import Array
 from opkit.core.errors import IndexingError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import DtypeRule, general, same
+from opkit.kernels import DtypeRule, composite, general, same
 from opkit.kernels.aten import Scalar, library
 from opkit.kernels.aten.copy.copy import scalar_array
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.cuda.reduce import search
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
 INDEX_DTYPES = (dtypes.int32, dtypes.int64)
@@ -44,7 +45,7 @@ def zeros(shape: Shape, like: Tensor) -> Tensor:
     return aten.zeros(shape, dtype=like.dtype, device=like.device)
 
 
-def _dtypes(index: TensorDescriptor) -> DtypeRule:
+def indexed_dtypes(index: TensorDescriptor) -> DtypeRule:
     """As in PyTorch, an index with no elements may have any dtype and any shape."""
     return same(fixed={"index": dtypes.REAL if known(index.numel == 0) else INDEX_DTYPES})
 
@@ -73,7 +74,7 @@ def _coordinates(shape: tuple[int, ...], dim: int, index: Array) -> tuple[Array,
     return tuple(coordinates)
 
 
-def _positions(shape: tuple[int, ...], dim: int, index: Array) -> Array:
+def flat_positions(shape: tuple[int, ...], dim: int, index: Array) -> Array:
     """Those coordinates as a vector of flat positions, which fixes the order of the writes."""
     return np.ravel(np.ravel_multi_index(_coordinates(shape, dim, index), shape or (1,)))
 
@@ -124,7 +125,7 @@ def _gather_on_cuda(schedule: Schedule, self: Buffer, dim: int, index: Buffer, o
 @general(
     library,
     "gather(Tensor self, int dim, Tensor index, *, bool sparse_grad=False) -> Tensor",
-    _dtypes,
+    indexed_dtypes,
     _gather_shape,
     widens=False,
     grad={"self": _gather_gradient},
@@ -137,7 +138,29 @@ def gather(self: Array, dim: int, index: Array) -> Array:
     return np.atleast_1d(self)[_coordinates(self.shape, dim, index)].reshape(index.shape)
 
 
-def _scatter_shape(
+@composite(
+    library,
+    "take_along_dim(Tensor self, Tensor indices, int? dim=None) -> Tensor",
+    tags=[Tag.data_movement],
+)
+def take_along_dim(self: Tensor, indices: Tensor, dim: int | None) -> Tensor:
+    """`gather`, but the other axes broadcast, and a negative index counts from the end."""
+    require_dtype((dtypes.int64,), indices=indices)
+    if dim is None:
+        self, indices, dim = aten.flatten(self), aten.flatten(indices), 0
+    require(
+        self.ndim == indices.ndim,
+        f"'indices' must have the rank of 'self' {self.shape}, found shape {indices.shape}.",
+    )
+    axis = wrap_axis(dim, self.ndim)
+    shape = broadcast(replaced(self.shape, axis, 1), replaced(indices.shape, axis, 1))
+    if self.ndim:
+        self, indices = (aten.expand(x, replaced(shape, axis, -1)) for x in (self, indices))
+        indices = aten.where(indices < 0, indices + self.shape[axis], indices)
+    return aten.gather(self, axis, indices)
+
+
+def scatter_shape(
     self: TensorDescriptor, dim: int, index: TensorDescriptor, src: TensorDescriptor | None = None
 ) -> Shape:
     _require_within(index, self, "self", free=wrap_axis(dim, len(self.lens)))
@@ -146,7 +169,7 @@ def _scatter_shape(
     return self.lens
 
 
-def _used(src: Array, index: Array) -> Array:
+def used_part(src: Array, index: Array) -> Array:
     """The part of `src` that has the shape of `index`, flattened."""
     return np.atleast_1d(src)[tuple(map(slice, index.shape or (1,)))].ravel()
 
@@ -154,7 +177,12 @@ def _used(src: Array, index: Array) -> Array:
 def _src_gradient(grad: Tensor, dim: int, index: Tensor, src_shape: Shape) -> Tensor | None:
     if known(index.descriptor.numel == 0):
         return None
-    used = aten.reshape(aten.gather(grad, dim, index), index.shape or (1,))
+    return padded_to(src_shape, aten.gather(grad, dim, index))
+
+
+def padded_to(src_shape: Shape, used: Tensor) -> Tensor:
+    """The gradient of `src` from that of the part of it that was used."""
+    used = aten.atleast_1d(used)
     pad: list[Dim] = []
     for length, full in zip(used.shape, src_shape or (1,), strict=True):
         pad = [0, full - length, *pad]
@@ -168,8 +196,8 @@ def _self_gradient(grad: Tensor, dim: int, index: Tensor) -> Tensor:
 @general(
     library,
     "scatter.src(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
-    _dtypes,
-    _scatter_shape,
+    indexed_dtypes,
+    scatter_shape,
     out="src_out",
     in_place=True,
     widens=False,
@@ -179,15 +207,15 @@ def scatter(self: Array, dim: int, index: Array, src: Array) -> Array:
     """Where an index repeats, the last one wins."""
     flat = self.flatten()
     if index.size:
-        flat[_positions(self.shape, dim, index)] = _used(src, index)
+        flat[flat_positions(self.shape, dim, index)] = used_part(src, index)
     return flat.reshape(self.shape)
 
 
 @general(
     library,
     "scatter.value(Tensor self, int dim, Tensor index, Scalar value) -> Tensor",
-    _dtypes,
-    _scatter_shape,
+    indexed_dtypes,
+    scatter_shape,
     out="value_out",
     in_place=True,
     widens=False,
@@ -196,20 +224,20 @@ def scatter(self: Array, dim: int, index: Array, src: Array) -> Array:
 def scatter_value(self: Array, dim: int, index: Array, value: Scalar) -> Array:
     flat = self.flatten()
     if index.size:
-        flat[_positions(self.shape, dim, index)] = scalar_array(value, self.dtype, "value")
+        flat[flat_positions(self.shape, dim, index)] = scalar_array(value, self.dtype, "value")
     return flat.reshape(self.shape)
 
 
 @general(
     library,
     "scatter_add(Tensor self, int dim, Tensor index, Tensor src) -> Tensor",
-    _dtypes,
-    _scatter_shape,
+    indexed_dtypes,
+    scatter_shape,
     in_place=True,
     grad={"self": lambda grad: grad, "src": _src_gradient},
 )
 def scatter_add(self: Array, dim: int, index: Array, src: Array) -> Array:
     flat = self.flatten()
     if index.size:  # not `flat[positions] += ...`, which adds a repeated position only once
-        np.add.at(flat, _positions(self.shape, dim, index), _used(src, index))
+        np.add.at(flat, flat_positions(self.shape, dim, index), used_part(src, index))
     return flat.reshape(self.shape)

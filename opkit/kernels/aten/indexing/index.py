@@ -22,11 +22,12 @@ from opkit.core.overlap import Overlap, overlap
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
-from opkit.kernels import DtypeRule, general, same
+from opkit.kernels import DtypeRule, composite, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
 from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES, require_inside, zeros
 from opkit.kernels.aten.views.slice import require_index
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.general import General, GeneralPlan
 from opkit.kernels.patterns.ordering import Order, requested_order, sorted_order
 from opkit.kernels.patterns.overloads import register
@@ -153,6 +154,13 @@ def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None
 )
 def index(self: Array, indices: list[Array | None]) -> Array:
     return self[_numpy_subscript(self.shape, indices)]
+
+
+@composite(library, "take(Tensor self, Tensor index) -> Tensor", tags=[Tag.data_movement])
+def take(self: Tensor, index: Tensor) -> Tensor:
+    """`index` counts the elements of `self` as one row."""
+    require_dtype((dtypes.int64,), index=index)
+    return aten.index(aten.flatten(self), [aten.contiguous(index)])
 
 
 def _is_masked_fill(indices: list[Index | None], values: Index, accumulate: bool) -> bool:

@@ -12,7 +12,7 @@ from opkit.core.dtypes import Array, bool_, int64
 from opkit.core.errors import ShapeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import DtypeRule, general, same
+from opkit.kernels import DtypeRule, composite, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.typed import aten
@@ -31,6 +31,19 @@ _MASKED = same(fixed={"mask": (bool_,)})
 )
 def nonzero(self: Array) -> Array:
     return np.argwhere(self)
+
+
+@composite(library, "argwhere(Tensor self) -> Tensor", out=None, tags=[Tag.dynamic_output_shape])
+def argwhere(self: Tensor) -> Tensor:
+    return aten.nonzero(self)
+
+
+@composite(
+    library, "nonzero_numpy(Tensor self) -> Tensor[]", out=None, tags=[Tag.dynamic_output_shape]
+)
+def nonzero_numpy(self: Tensor) -> list[Tensor]:
+    """A vector of coordinates for each axis."""
+    return aten.unbind(aten.nonzero(aten.atleast_1d(self)), 1)
 
 
 def _common_shape(self: TensorDescriptor, mask: TensorDescriptor) -> Shape:

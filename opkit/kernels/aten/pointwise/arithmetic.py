@@ -12,7 +12,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, bool_, float32, float64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, known, pointwise
+from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, composite, known, pointwise
 from opkit.kernels.aten import Scalar, library
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
 from opkit.kernels.patterns.definition import Gradients
@@ -119,6 +119,15 @@ pointwise(
     in_place=False,
     grad={"self": lambda grad, alpha: grad * -alpha},
 )
+
+
+@composite(
+    library, "rsub.Tensor(Tensor self, Tensor other, *, Scalar alpha=1) -> Tensor", out="Tensor_out"
+)
+def rsub(self: Tensor, other: Tensor, alpha: Scalar) -> Tensor:
+    return aten.sub(other, self, alpha=alpha)
+
+
 _QUOTIENT: Gradients = {
     "self": lambda grad, other: grad / other,
     "other": lambda grad, self, other: -grad * (self / other / other),
@@ -312,3 +321,8 @@ pointwise(
     in_place="Tensor",
     grad=_POWER,
 )
+
+
+@composite(library, "square(Tensor self) -> Tensor", out_dtype="castable", in_place=True)
+def square(self: Tensor) -> Tensor:
+    return self**2

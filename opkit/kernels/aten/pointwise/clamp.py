@@ -1,4 +1,7 @@
-"""maximum, minimum, clamp and hardtanh. A NaN in any operand gives NaN."""
+"""maximum, minimum, clamp and hardtanh. A NaN in any operand gives NaN.
+
+`fmax` and `fmin` are the exception: they choose the number.
+"""
 
 from typing import TypeAlias
 
@@ -8,7 +11,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.kernels import PROMOTE, DtypeRule, known, pointwise, same
+from opkit.kernels import PROMOTE, DtypeRule, composite, known, pointwise, same
 from opkit.kernels.aten import Scalar, library
 from opkit.kernels.numbers import require_fits
 from opkit.kernels.patterns.gradients import as_stored
@@ -55,6 +58,16 @@ pointwise(
         "other": lambda grad, self, other: _extremum_gradient(grad, self < other, self == other),
     },
 )
+
+
+@composite(library, "fmax(Tensor self, Tensor other) -> Tensor", out_dtype="castable")
+def fmax(self: Tensor, other: Tensor) -> Tensor:
+    return aten.where.self((self >= other) | (other != other), self, other)
+
+
+@composite(library, "fmin(Tensor self, Tensor other) -> Tensor", out_dtype="castable")
+def fmin(self: Tensor, other: Tensor) -> Tensor:
+    return aten.where.self((self <= other) | (other != other), self, other)
 
 
 def _clamp(x: Array, low: Array | None, high: Array | None) -> Array:
@@ -118,6 +131,21 @@ pointwise(
     out="Tensor_out",
     grad=as_stored(self=_inside_gradient, min=_min_gradient, max=_max_gradient),
 )
+
+
+def _clamp_one_side(
+    self: Tensor, min: Tensor | Scalar | None = None, max: Tensor | Scalar | None = None
+) -> Tensor:
+    return aten.clamp(self, min, max)
+
+
+for _side in ("min", "max"):
+    _schema = f"clamp_{_side}(Tensor self, Scalar {_side}) -> Tensor"
+    composite(library, _schema, in_place=True)(_clamp_one_side)
+    _schema = f"clamp_{_side}.Tensor(Tensor self, Tensor {_side}) -> Tensor"
+    composite(library, _schema, out="Tensor_out", out_dtype="castable", in_place=True)(
+        _clamp_one_side
+    )
 
 
 def _check_limits(min_val: Scalar, max_val: Scalar, result: TensorDescriptor) -> None:

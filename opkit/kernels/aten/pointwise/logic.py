@@ -2,11 +2,16 @@
 
 import numpy as np
 
-from opkit.core.dtypes import INTEGERS, bool_, uint8
-from opkit.kernels import TO_BOOL, DtypeRule, pointwise
-from opkit.kernels.aten import library
+from opkit.core.conditions import require
+from opkit.core.dtypes import FLOATS, INTEGERS, REAL, bool_, float32, uint8
+from opkit.core.errors import InvalidValueError
+from opkit.core.tensor import Tensor
+from opkit.dispatch.definition import Tag
+from opkit.kernels import TO_BOOL, DtypeRule, composite, pointwise
+from opkit.kernels.aten import Scalar, library
 from opkit.kernels.aten.pointwise.arithmetic import binary
 from opkit.kernels.numbers import require_fits
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
 binary("eq", TO_BOOL, np.equal, "self == other", grad={})
@@ -71,3 +76,68 @@ pointwise(
     keeps_order=False,
     grad={"self": lambda grad, mask: aten.where.self(mask, 0, grad)},
 )
+
+
+def _where(condition: Tensor, self: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
+    return aten.where.self(condition, self, other)
+
+
+for _overload, _arguments in (
+    ("ScalarSelf", "Scalar self, Tensor other"),
+    ("ScalarOther", "Tensor self, Scalar other"),
+    ("Scalar", "Scalar self, Scalar other"),
+):
+    composite(library, f"where.{_overload}(Tensor condition, {_arguments}) -> Tensor", out=None)(
+        _where
+    )
+
+
+@composite(
+    library, "where(Tensor condition) -> Tensor[]", out=None, tags=[Tag.dynamic_output_shape]
+)
+def where_true(condition: Tensor) -> list[Tensor]:
+    return aten.nonzero_numpy(condition)
+
+
+@composite(
+    library,
+    "masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor",
+    out="Tensor_out",
+    in_place=True,
+)
+def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    require_dtype((bool_,), mask=mask)
+    require(not value.ndim, f"'value' must be 0-dim, found shape {value.shape}.")
+    return aten.contiguous(aten.where.self(mask, value.to(self), self))
+
+
+_TOLERANCES = "float rtol=1.0000000000000001e-05, float atol=1e-08, bool equal_nan=False"
+
+
+@composite(library, f"isclose(Tensor self, Tensor other, {_TOLERANCES}) -> Tensor", out=None)
+def isclose(self: Tensor, other: Tensor, rtol: float, atol: float, equal_nan: bool) -> Tensor:
+    """Whether |self - other| <= atol + rtol * |other|. An infinity is close only to itself."""
+    require_dtype(REAL, self=self, other=other)
+    if not (rtol >= 0 and atol >= 0):
+        raise InvalidValueError(f"'rtol' and 'atol' must be 0 or more, found {rtol} and {atol}.")
+    close = self == other
+    if equal_nan:
+        close = close | ((self != self) & (other != other))
+    if rtol == atol == 0:
+        return close
+    if self.dtype not in FLOATS:
+        self, other = self.to(float32), other.to(float32)
+    error = abs(self - other)
+    return close | (aten.isfinite(error) & (error <= abs(other * rtol) + atol))
+
+
+def allclose(self: Tensor, other: Tensor, rtol: float, atol: float, equal_nan: bool) -> bool:
+    return bool(aten.all(aten.isclose(self, other, rtol, atol, equal_nan)))
+
+
+def equal(self: Tensor, other: Tensor) -> bool:
+    return self.shape == other.shape and not aten.any(self != other)
+
+
+library.op(f"allclose(Tensor self, Tensor other, {_TOLERANCES}) -> bool", allclose)
+library.op("equal(Tensor self, Tensor other) -> bool", equal)

@@ -1,4 +1,4 @@
-"""Trigonometric and hyperbolic functions, their inverses, expm1, log1p, log2, log10 and erf."""
+"""Trigonometric and hyperbolic functions, their inverses, exponentials, logarithms and erf."""
 
 import functools
 import math
@@ -8,8 +8,10 @@ import numpy as np
 
 from opkit.core.dtypes import Array, float64
 from opkit.core.tensor import Tensor
-from opkit.kernels import INT_TO_FLOAT, pointwise
+from opkit.kernels import INT_TO_FLOAT, composite, general, pointwise
 from opkit.kernels.aten import library
+from opkit.kernels.aten.copy.copy import same_shape
+from opkit.kernels.patterns.ordering import requested_order
 from opkit.kernels.typed import aten
 
 
@@ -40,6 +42,11 @@ _function("expm1", np.expm1, lambda grad, result: grad * (result + 1))
 _function("log1p", np.log1p, lambda grad, self: grad / (self + 1))
 _function("log2", np.log2, lambda grad, self: grad / (self * math.log(2)))
 _function("log10", np.log10, lambda grad, self: grad / (self * math.log(10)))
+
+_of_floats = functools.partial(composite, library, out_dtype="castable", in_place=True)
+_of_floats("exp2(Tensor self) -> Tensor")(lambda self: aten.pow.Tensor_Tensor(2.0, self))
+_of_floats("deg2rad(Tensor self) -> Tensor")(lambda self: self * (math.pi / 180))
+_of_floats("rad2deg(Tensor self) -> Tensor")(lambda self: self * (180 / math.pi))
 
 
 def _over_squared_radius(y: Tensor, x: Tensor) -> Tensor:
@@ -87,3 +94,40 @@ def erf(x: Array) -> Array:
 
 
 _function("erf", erf, lambda grad, self: 2 / math.sqrt(math.pi) * aten.exp(-self * self) * grad)
+
+
+def erfc(self: Array) -> Array:
+    """Not 1 - erf, which has no digits left where the result is tiny."""
+    return np.fromiter(map(math.erfc, self.ravel().tolist()), float64, self.size).reshape(
+        self.shape
+    )
+
+
+def erfinv(self: Array) -> Array:
+    """Winitzki's estimate, which has two digits, and then steps of Halley's method."""
+    size = np.abs(self, dtype=float64)
+    log = np.log1p(-size) + np.log1p(size)
+    middle = 2 / (math.pi * 0.147) + log / 2
+    x = np.sqrt(np.maximum(np.sqrt(middle * middle - log / 0.147) - middle, 0))
+    for _ in range(3):
+        miss = np.where(size < 0.5, erf(x) - size, 1 - size - erfc(np.asarray(x)))
+        step = miss * math.sqrt(math.pi) / 2 * np.exp(x * x)
+        x = x - step / (1 + x * step)
+    return np.copysign(np.where(size == 1, np.inf, x), self.astype(float64))
+
+
+# The prelude has neither, so they have only NumPy kernels.
+for _kernel, _gradient in (
+    (erfc, lambda grad, self: -2 / math.sqrt(math.pi) * aten.exp(-self * self) * grad),
+    (erfinv, lambda grad, self: math.sqrt(math.pi) / 2 * aten.exp(aten.erfinv(self) ** 2) * grad),
+):
+    general(
+        library,
+        f"{_kernel.__name__}(Tensor self) -> Tensor",
+        INT_TO_FLOAT,
+        same_shape,
+        order=lambda self: requested_order(self, "preserve"),
+        out_dtype="castable",
+        in_place=True,
+        grad={"self": _gradient},
+    )(_kernel)

@@ -4,13 +4,18 @@ NumPy's float32 exp, log and tanh miss the last bit or two, and differently on e
 So the portable kernels work in float64, and the result is rounded when it is stored.
 """
 
+import math
+
+import ml_dtypes
 import numpy as np
 
 from opkit.core.dtypes import FLOATS, INTEGERS, NUMBERS, Array, bool_, float64, int8
-from opkit.kernels import INT_TO_FLOAT, TO_BOOL, pointwise, same
+from opkit.core.tensor import Tensor
+from opkit.kernels import INT_TO_FLOAT, TO_BOOL, composite, pointwise, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.pointwise.arithmetic import flat_gradient
-from opkit.kernels.patterns.gradients import as_stored
+from opkit.kernels.patterns.dtype_rules import require_dtype
+from opkit.kernels.patterns.gradients import as_stored, wide
 from opkit.kernels.typed import aten
 
 pointwise(
@@ -152,6 +157,37 @@ pointwise(
 )
 
 
+composite(library, "isposinf(Tensor self) -> Tensor")(lambda self: self == math.inf)
+composite(library, "isneginf(Tensor self) -> Tensor")(lambda self: self == -math.inf)
+
+
+@composite(library, "isfinite(Tensor self) -> Tensor", out=None)
+def isfinite(self: Tensor) -> Tensor:
+    return abs(self) < math.inf if self.dtype in FLOATS else aten.ones_like(self, dtype=bool_)
+
+
+@composite(library, "signbit(Tensor self) -> Tensor")
+def signbit(self: Tensor) -> Tensor:
+    """Unlike `self < 0`, it is True for -0."""
+    return (aten.copysign.Tensor(1, self) if self.dtype in FLOATS else self) < 0
+
+
+@composite(
+    library,
+    "nan_to_num(Tensor self, float? nan=None, float? posinf=None, float? neginf=None) -> Tensor",
+    in_place=True,
+)
+def nan_to_num(
+    self: Tensor, nan: float | None, posinf: float | None, neginf: float | None
+) -> Tensor:
+    if self.dtype not in FLOATS:
+        return aten.clone(self)
+    most = float(ml_dtypes.finfo(self.dtype).max)
+    found = aten.where.self(self != self, 0.0 if nan is None else nan, self)
+    found = aten.where.self(self == math.inf, most if posinf is None else posinf, found)
+    return aten.where.self(self == -math.inf, -most if neginf is None else neginf, found)
+
+
 # `round` takes halves to the even neighbour. Integers are whole already.
 _TO_WHOLE = {"ceil": np.ceil, "floor": np.floor, "round": np.rint, "trunc": np.trunc}
 for _name, _numpy in _TO_WHOLE.items():
@@ -164,3 +200,25 @@ for _name, _numpy in _TO_WHOLE.items():
         out_dtype="exact",
         grad={"self": flat_gradient},
     )
+
+
+@composite(
+    library,
+    "round.decimals(Tensor self, *, int decimals) -> Tensor",
+    out="decimals_out",
+    in_place=True,
+)
+def round_to_decimals(self: Tensor, decimals: int) -> Tensor:
+    if decimals == 0:
+        return aten.round(self)
+    require_dtype(FLOATS, self=self)
+    scale = float(f"1e{abs(decimals)}")  # where `10.0 ** n` would raise, this is infinite
+    if decimals < 0:
+        return (aten.round(wide(self) / scale) * scale).to(self.dtype)
+    return (aten.round(wide(self) * scale) / scale).to(self.dtype)
+
+
+@composite(library, "frac(Tensor self) -> Tensor", in_place=True)
+def frac(self: Tensor) -> Tensor:
+    require_dtype(FLOATS, self=self)
+    return self - aten.trunc(self)

@@ -1,4 +1,4 @@
-"""min, max, amin, amax, argmin, argmax and topk.
+"""min, max, amin, amax, aminmax, argmin and argmax.
 
 A NaN is chosen over every number, in a minimum too. Among equal elements the first is chosen.
 """
@@ -11,13 +11,12 @@ import numpy as np
 
 from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Schedule
-from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
+from opkit.core.dims import Shape
+from opkit.core.dtypes import NUMBERS, Array, DType, int64
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import general, interruptible, reduction, same
+from opkit.kernels import composite, general, interruptible, reduction, same
 from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.aten.reduce.reductions import sum_gradient
@@ -26,8 +25,14 @@ from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 from opkit.kernels.typed import aten
 
 _CU = Path(__file__).with_suffix(".cu")
-_VALUES_AND_INDICES = "(Tensor values, Tensor indices)"
+VALUES_AND_INDICES = "(Tensor values, Tensor indices)"
 _WRITTEN = "(Tensor(a!) values, Tensor(b!) indices)"
+
+
+def pair_out(name: str, arguments: str) -> str:
+    """The schema of an `out=` overload that writes values and their indices."""
+    star = "" if "*" in arguments else "*, "
+    return f"{name}({arguments}, {star}{_WRITTEN[1:]} -> {_WRITTEN}"
 
 
 def _amax_gradient(grad: Tensor, self: Tensor, result: Tensor, dim: list[int]) -> Tensor:
@@ -35,13 +40,13 @@ def _amax_gradient(grad: Tensor, self: Tensor, result: Tensor, dim: list[int]) -
     return sum_gradient(grad, self.shape, dim) * wins / aten.sum(wins, dim, True)
 
 
-def _max_gradient(grad: Tensor, self: Tensor, result: Tensor) -> Tensor:
+def gradient_among_ties(grad: Tensor, self: Tensor, result: Tensor) -> Tensor:
     """Unlike in `amax`, NaNs tie with each other, and the losers get 0 whatever `grad` is."""
     wins = (self == result) | (self != self)
     return aten.where(wins, grad / aten.sum(wins), 0)
 
 
-def _gradient_by_indices(
+def gradient_by_indices(
     grad: Sequence[Tensor], result1: Tensor, self_shape: Shape, dim: int
 ) -> Tensor:
     """Only the elements that the indices name get a gradient, even if others are equal."""
@@ -56,7 +61,7 @@ def _index(find: Callable[..., Array], array: Array, axes: tuple[int, ...]) -> A
     return find(array, axes[0] if len(axes) == 1 else None)  # over all axes: the flat index
 
 
-def _pair_shapes(self: TensorDescriptor, dim: int, keepdim: bool) -> list[Shape]:
+def pair_shapes(self: TensorDescriptor, dim: int, keepdim: bool) -> list[Shape]:
     axes = reduced_axes(dim, len(self.lens))
     return [reduced_shape(self.lens, axes, keepdim, needs_elements=True)] * 2
 
@@ -127,7 +132,7 @@ for _name, _reduce, _find, _second_out in (
         needs_elements=True,
         out="unary_out",
         out_dtype="castable",
-        grad={"self": _max_gradient},
+        grad={"self": gradient_among_ties},
         cuda=partial(_on_cuda, "Value", _largest),
         optimized=partial(_value_on_cpu, _largest),
     )
@@ -143,67 +148,24 @@ for _name, _reduce, _find, _second_out in (
     )
     general(
         library,
-        f"{_name}.dim(Tensor self, int dim, bool keepdim=False) -> {_VALUES_AND_INDICES}",
+        f"{_name}.dim(Tensor self, int dim, bool keepdim=False) -> {VALUES_AND_INDICES}",
         same(results=(None, int64)),
-        _pair_shapes,
+        pair_shapes,
         out=f"{_name}.dim_{_name}(Tensor self, int dim, bool keepdim=False, *,"
         f" Tensor(a!) {_name}, Tensor(b!) {_second_out}) -> {_WRITTEN}",
-        grad={"self": _gradient_by_indices},
+        grad={"self": gradient_by_indices},
         cuda=partial(_pair_on_cuda, _largest),
         optimized=partial(_pair_on_cpu, _largest),
         tags=[Tag.reduction],
     )(partial(_pair, _find))
 
 
-def _top_shapes(self: TensorDescriptor, k: Dim, dim: int) -> list[Shape]:
-    axis = wrap_axis(dim, len(self.lens))
-    length = self.lens[axis] if self.lens else 1
-    require(
-        (k >= 0) & (k <= length),
-        f"'k' must be from 0 to {length}, the length of axis {axis} of 'self'; found {k}.",
-    )
-    return [tuple(k if i == axis else n for i, n in enumerate(self.lens))] * 2
-
-
-def _sort_keys(array: Array) -> Array:
-    """Integers in the order of the values, with NaN above infinity, as a radix sort makes them."""
-    if array.dtype not in FLOATS:
-        return array
-    bits = np.abs(array).view(f"i{array.itemsize}")  # a positive float's bits grow as it does
-    keys = np.where(array < 0, -bits, bits)
-    keys[np.isnan(array)] = np.iinfo(keys.dtype).max
-    return keys
-
-
-def _smallest(keys: Array, k: int) -> Array:
-    """The indices of the k smallest keys along the last axis, in order. Only those are sorted."""
-    if k == 0:
-        return np.empty((*keys.shape[:-1], 0), int64)
-    limit = np.partition(keys, k - 1)[..., k - 1 : k]
-    below, level = keys < limit, keys == limit
-    room = k - below.sum(-1, keepdims=True)
-    chosen = below | (level & (level.cumsum(-1) <= room))
-    places = np.nonzero(chosen)[-1].reshape(*keys.shape[:-1], k)
-    order = np.argsort(np.take_along_axis(keys, places, -1), kind="stable")
-    return np.take_along_axis(places, order, -1)
-
-
-_TOP = "Tensor self, SymInt k, int dim=-1, bool largest=True, bool sorted=True"
-
-
-@general(
+@composite(
     library,
-    f"topk({_TOP}) -> {_VALUES_AND_INDICES}",
-    same(NUMBERS, results=(None, int64)),
-    _top_shapes,
-    out=f"topk.values({_TOP}, *, Tensor(a!) values, Tensor(b!) indices) -> {_WRITTEN}",
-    grad={"self": _gradient_by_indices},
+    "aminmax(Tensor self, *, int? dim=None, bool keepdim=False) -> (Tensor min, Tensor max)",
+    out="aminmax.out(Tensor self, *, int? dim=None, bool keepdim=False, Tensor(a!) min,"
+    " Tensor(b!) max) -> (Tensor(a!) min, Tensor(b!) max)",
 )
-def topk(self: Array, k: int, dim: int, largest: bool) -> tuple[Array, Array | int]:
-    """NaN is the largest value here. The results are sorted even where they need not be."""
-    if self.ndim == 0:
-        return self, 0
-    keys = _sort_keys(np.moveaxis(self, dim, -1))
-    # Not -keys, which would leave the lowest integer and the unsigned 0 where they are.
-    indices = np.moveaxis(_smallest(~keys if largest else keys, k), -1, dim)
-    return np.take_along_axis(self, indices, dim), indices
+def aminmax(self: Tensor, dim: int | None, keepdim: bool) -> tuple[Tensor, Tensor]:
+    axes = [] if dim is None else [dim]
+    return aten.amin(self, axes, keepdim), aten.amax(self, axes, keepdim)

@@ -1,4 +1,4 @@
-"""sum, mean, prod, any and cumsum."""
+"""sum, mean, prod, any and all, and the sums that skip NaN or count."""
 
 import math
 from collections.abc import Callable
@@ -9,17 +9,16 @@ import numpy as np
 
 from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Schedule
-from opkit.core import dtypes
-from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, product
-from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int64, uint8
+from opkit.core.dtypes import FLOATS, Array, DType, bool_, float64, int64, uint8
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import TO_BOOL, DtypeRule, general, interruptible, reduction, same
+from opkit.kernels import TO_BOOL, DtypeRule, composite, general, interruptible, reduction, same
 from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.cuda.reduce import reduce
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 from opkit.kernels.typed import aten
@@ -134,6 +133,31 @@ for _name, _arguments, _out, _rule, _numpy, _operation, _gradient in (
     )
 
 
+_SKIPPING = "Tensor self, int[1]? dim=None, bool keepdim=False, *, ScalarType? dtype=None"
+
+
+@composite(library, f"nansum({_SKIPPING}) -> Tensor", out_dtype="accumulator")
+def nansum(self: Tensor, dim: list[int] | None, keepdim: bool, dtype: DType | None) -> Tensor:
+    return aten.sum(aten.masked_fill(self, self != self, 0), dim, keepdim, dtype=dtype)
+
+
+@composite(library, f"nanmean({_SKIPPING}) -> Tensor", out_dtype="accumulator")
+def nanmean(self: Tensor, dim: list[int] | None, keepdim: bool, dtype: DType | None) -> Tensor:
+    require_dtype(FLOATS, self=self)
+    self = self.to(dtype=dtype)
+    require_dtype(FLOATS, dtype=self)
+    count = aten.sum(self == self, dim, keepdim)
+    return (nansum(wide(self), dim, keepdim, None) / count).to(self.dtype)
+
+
+@composite(library, "count_nonzero(Tensor self, int? dim=None) -> Tensor")
+@composite(
+    library, "count_nonzero.dim_IntList(Tensor self, int[] dim) -> Tensor", out="dim_IntList_out"
+)
+def count_nonzero(self: Tensor, dim: list[int] | int | None) -> Tensor:
+    return aten.sum(self != 0, dim)
+
+
 def _any_axes(dim: list[int] | int | None, rank: int) -> tuple[int, ...]:
     return () if dim == [] else reduced_axes(dim, rank)  # here the empty list means none, not all
 
@@ -162,14 +186,20 @@ def _any_on_cuda(
     reduce(schedule, _CU, "Any", self, _any_axes(dim, self.ndim), [out], bool_)
 
 
+def _all(self: Tensor, dim: list[int] | int | None = None, keepdim: bool = False) -> Tensor:
+    found = aten.logical_not(aten.any(aten.logical_not(self), dim, keepdim))
+    return found.to(uint8) if self.dtype == uint8 else found
+
+
 for _schema, _out in (
-    ("any(Tensor self)", "all_out"),
-    (f"any.dim({_ALONG_ONE})", "out"),
-    ("any.dims(Tensor self, int[]? dim=None, bool keepdim=False)", "dims_out"),
+    ("(Tensor self)", "all_out"),
+    (f".dim({_ALONG_ONE})", "out"),
+    (".dims(Tensor self, int[]? dim=None, bool keepdim=False)", "dims_out"),
 ):
+    composite(library, f"all{_schema} -> Tensor", out=_out, out_dtype=(bool_, uint8))(_all)
     general(
         library,
-        f"{_schema} -> Tensor",
+        f"any{_schema} -> Tensor",
         # As in PyTorch, uint8 gives uint8, since that was once the dtype of masks.
         lambda self: same() if self.dtype == uint8 else TO_BOOL,
         _any_shape,
@@ -180,35 +210,3 @@ for _schema, _out in (
         optimized=_any_on_cpu,
         tags=[Tag.reduction],
     )(_any)
-
-
-def _cumsum_shape(self: TensorDescriptor, dim: int) -> Shape:
-    wrap_axis(dim, len(self.lens))
-    return self.lens
-
-
-def _cumsum_gradient(grad: Tensor, dim: int) -> Tensor:
-    return aten.flip(aten.cumsum(aten.flip(wide(grad), [dim]), dim), [dim])
-
-
-def _cumsum_on_cpu(schedule: Schedule, self: Buffer, dim: int, out: Buffer) -> None:
-    cpu.cumsum(schedule, self, reduced_axes(dim, self.ndim), out)
-
-
-@general(
-    library,
-    "cumsum(Tensor self, int dim, *, ScalarType? dtype=None) -> Tensor",
-    DtypeRule(NUMBERS, lifts_to=int64),
-    _cumsum_shape,
-    out_dtype="accumulator",
-    in_place=True,
-    widens=False,
-    grad={"self": _cumsum_gradient},
-    optimized=_cumsum_on_cpu,
-)
-def cumsum(self: Array, dim: int, result: ConcreteDescriptor) -> Array:
-    array = np.atleast_1d(dtypes.cast(self, result.dtype))
-    sums = np.cumsum(array, dim, dtype=accumulator(array))
-    if self.ndim:
-        sums += 0  # a sum starts from 0, which turns a leading -0.0 into 0.0
-    return sums.reshape(self.shape)

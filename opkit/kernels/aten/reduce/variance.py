@@ -1,7 +1,8 @@
-"""`var` and `var_mean`, and the mean and variance that the normalization kernels use."""
+"""`var`, `std` and their `_mean` forms, and the statistics that the normalization kernels use."""
 
 import math
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,12 +15,13 @@ from opkit.core.dims import Shape
 from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import general, same
+from opkit.kernels import composite, general, same
 from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.aten.reduce.reductions import mean_gradient, reduced_count, sum_gradient, total
 from opkit.kernels.cuda.reduce import reduce
 from opkit.kernels.numbers import number_array
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 from opkit.kernels.typed import aten
 
@@ -169,3 +171,48 @@ general(
     optimized=_specialize,
     tags=[Tag.reduction],
 )(lambda self, dim, unbiased, result: var_mean(self, dim, unbiased, result)[0])
+
+
+def _statistics(
+    name: str,
+    self: Tensor,
+    dim: list[int] | None = None,
+    correction: float | None = None,
+    unbiased: bool = True,
+    keepdim: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Any overload of the four, written over `var.correction` and `var_mean.correction`."""
+    options = {
+        "correction": int(unbiased) if correction is None else correction,
+        "keepdim": keepdim,
+    }
+    if name.startswith("var"):
+        return (aten.var if name == "var" else aten.var_mean)(self, dim, **options)
+    require_dtype(FLOATS, self=self)
+    # A variance overflows its dtype long before its root does.
+    variance, mean = aten.var_mean(self.to(float64), dim, **options)
+    is_flat = variance == 0  # the root has no slope there, and PyTorch takes 0
+    root = aten.where(is_flat, 0, aten.sqrt(aten.where(is_flat, 1, variance))).to(self.dtype)
+    return root if name == "std" else (root, mean.to(self.dtype))
+
+
+_ONE, _BOTH = "Tensor", "(Tensor, Tensor)"
+_ALONG = "Tensor self, int[1]? dim, bool unbiased=True, bool keepdim=False"
+_WHOLE = "Tensor self, bool unbiased=True"
+for _name, _overload, _returns, _out in (
+    ("std", f".correction({_ARGUMENTS})", _ONE, "correction_out"),
+    ("std", f".dim({_ALONG})", _ONE, "out"),
+    ("std", f"({_WHOLE})", _ONE, None),
+    ("std_mean", f".correction({_ARGUMENTS})", _BOTH, "correction_out"),
+    ("std_mean", f".dim({_ALONG})", _BOTH, None),
+    ("std_mean", f"({_WHOLE})", _BOTH, None),
+    ("var", f"({_WHOLE})", _ONE, None),
+    ("var_mean", f".dim({_ALONG})", _BOTH, None),
+    ("var_mean", f"({_WHOLE})", _BOTH, None),
+):
+    composite(
+        library,
+        f"{_name}{_overload} -> {_returns}",
+        out=_out,
+        out_dtype="castable" if _returns == _ONE else "exact",
+    )(partial(_statistics, _name))

@@ -1,14 +1,17 @@
 """Giving the same elements another shape: `view` if the strides allow it, `reshape` in any case."""
 
-from opkit.core.conditions import known, require
+from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, product
+from opkit.core.dims import Dim, Shape, product, replaced
+from opkit.core.dtypes import DType
 from opkit.core.errors import InvalidValueError, OpkitError, ShapeError
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, view
 from opkit.kernels.aten import library
+from opkit.kernels.aten.views.slice import require_an_axis
+from opkit.kernels.aten.views.views import composite_view
 from opkit.kernels.patterns.ordering import is_in_format
 from opkit.kernels.patterns.view import Window
 from opkit.kernels.typed import aten
@@ -69,9 +72,25 @@ def view_strides(self: TensorDescriptor, shape: Shape) -> Shape:
     "view(Tensor(a) self, SymInt[] size) -> Tensor(a)",
     grad={"self": lambda grad, self_shape: aten.reshape(grad, self_shape)},
 )
-def view_as(self: TensorDescriptor, size: list[Dim]) -> Window:
+def view_shape(self: TensorDescriptor, size: list[Dim]) -> Window:
     shape = resolved_shape(self, size)
     return Window(shape, view_strides(self, shape))
+
+
+@view(library, "view.dtype(Tensor(a) self, ScalarType dtype) -> Tensor(a)", grad={})
+def view_dtype(self: TensorDescriptor, dtype: DType, offset: Dim) -> Window:
+    """The same bytes. If the elements change size, the last axis takes up the difference."""
+    old, new = self.dtype.itemsize, dtype.itemsize
+    if old == new:
+        return Window(self.lens, self.strides, 0, dtype)
+    given = f"to view {self.dtype} of shape {self.lens} and strides {self.strides} as {dtype}"
+    require(bool(self.lens) and self.strides[-1] == 1, f"{given}, the last stride must be 1.")
+    counts = offset, self.lens[-1], *self.strides[:-1]
+    for count in counts:
+        problem = f"the offset, the last length and the other strides must divide by {new // old}."
+        require(count * old % new == 0, f"{given}, {problem}")
+    start, length, *strides = (count * old // new for count in counts)
+    return Window((*self.lens[:-1], length), (*strides, 1), start - offset, dtype)
 
 
 def reshape(self: Tensor, shape: list[Dim]) -> Tensor:
@@ -106,3 +125,44 @@ def contiguous(self: Tensor, *, memory_format: str) -> Tensor:
 
 library.op("reshape(Tensor(a) self, SymInt[] shape) -> Tensor(a)", reshape)
 library.op("contiguous(Tensor(a) self, *, MemoryFormat memory_format=0) -> Tensor(a)", contiguous)
+
+
+@composite(library, "_unsafe_view(Tensor self, SymInt[] size) -> Tensor", tags=[Tag.data_movement])
+def unsafe_view(self: Tensor, size: list[Dim]) -> Tensor:
+    """The schema promises a new tensor. PyTorch returns a view all the same; this is a copy."""
+    return aten.clone(aten.view(self, size), memory_format="contiguous")
+
+
+@composite_view("view_as(Tensor(a) self, Tensor other) -> Tensor(a)")
+def view_as(self: Tensor, other: Tensor) -> Tensor:
+    return aten.view(self, other.shape)
+
+
+@composite_view("reshape_as(Tensor(a) self, Tensor other) -> Tensor(a)")
+def reshape_as(self: Tensor, other: Tensor) -> Tensor:
+    return aten.reshape(self, other.shape)
+
+
+@composite_view("ravel(Tensor(a) self) -> Tensor(a)")
+def ravel(self: Tensor) -> Tensor:
+    return aten.view(aten.contiguous(self), [product(self.shape)])
+
+
+@composite_view("flatten.using_ints(Tensor(a) self, int start_dim=0, int end_dim=-1) -> Tensor(a)")
+def flatten(self: Tensor, start_dim: int, end_dim: int) -> Tensor:
+    first = wrap_axis(start_dim, self.ndim, "start_dim")
+    last = wrap_axis(end_dim, self.ndim, "end_dim")
+    require(first <= last, f"'start_dim' must not come after 'end_dim', found {first} and {last}.")
+    if first == last and self.ndim:
+        return self
+    lens = self.shape  # not -1, which could be any length if another is 0
+    return aten.reshape(self, [*lens[:first], product(lens[first : last + 1]), *lens[last + 1 :]])
+
+
+@composite_view("unflatten.int(Tensor(a) self, int dim, SymInt[] sizes) -> Tensor(a)")
+def unflatten(self: Tensor, dim: int, sizes: list[Dim]) -> Tensor:
+    require_an_axis(self.descriptor)
+    require(bool(sizes), "'sizes' must hold at least one length.")
+    axis = wrap_axis(dim, self.ndim)
+    lens = resolved_shape(TensorDescriptor(self.dtype, [self.shape[axis]]), sizes)
+    return aten.view(self, replaced(self.shape, axis, *lens))

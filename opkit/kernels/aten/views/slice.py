@@ -178,7 +178,7 @@ def _axis(self: TensorDescriptor, dim: int) -> int:
     return wrap_axis(dim, len(self.lens))
 
 
-def _result_range(count: Dim) -> range:
+def result_range(count: Dim) -> range:
     if not isinstance(count, int):
         raise UndecidedError(
             f"the number of results, {count}, is symbolic.\n"
@@ -223,7 +223,7 @@ def _even_sizes(length: Dim, split_size: Dim) -> list[Dim]:
     if known(split_size <= 0):
         raise InvalidValueError(f"'split_size' must be positive, found {split_size}.")
     count = 1 if known(length <= split_size) else (length + split_size - 1) // split_size
-    return [minimum(split_size, length - piece * split_size) for piece in _result_range(count)]
+    return [minimum(split_size, length - piece * split_size) for piece in result_range(count)]
 
 
 @aten_view(
@@ -248,7 +248,7 @@ def _unbind_gradient(grad: list[Tensor | None], dim: int) -> Tensor:
     "unbind.int(Tensor(a -> *) self, int dim=0) -> Tensor(a)[]", grad={"self": _unbind_gradient}
 )
 def unbind(self: TensorDescriptor, dim: int) -> list[Window]:
-    return [select_index(self, dim, index) for index in _result_range(self.lens[_axis(self, dim)])]
+    return [select_index(self, dim, index) for index in result_range(self.lens[_axis(self, dim)])]
 
 
 def _unfold_gradient(

@@ -7,12 +7,13 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, select
 from opkit.core.errors import DTypeError, InvalidValueError, ShapeError, UndecidedError
 from opkit.core.tensor import Tensor
-from opkit.kernels import view
+from opkit.kernels import composite, view
 from opkit.kernels.aten import library
 from opkit.kernels.patterns.view import Window
 from opkit.kernels.typed import aten
 
 aten_view = partial(view, library, copy=True)  # each has its `_copy` operator too
+composite_view = partial(composite, library, out=None)  # written over other views
 
 
 @aten_view("alias(Tensor(a) self) -> Tensor(a)", grad={"self": lambda grad: grad})
