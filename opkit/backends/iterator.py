@@ -8,6 +8,10 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple, TypeAlias
 
+from opkit.core.conditions import known
+from opkit.core.dims import typical
+
+# In a compiled graph, a length or a stride may be a SymDim, which does an int's arithmetic.
 Ints: TypeAlias = tuple[int, ...]
 
 
@@ -39,15 +43,21 @@ class TensorIterator(NamedTuple):
 def coalesce(lens: Sequence[int], *strides: Sequence[int], leader: int = 0) -> TensorIterator:
     """The iterator over operands of one shape, in the memory order of the operand `leader`."""
     size = math.prod(lens)
-    axes = [Axis(n, tuple(each[axis] for each in strides)) for axis, n in enumerate(lens) if n > 1]
+    every = (Axis(n, tuple(each[axis] for each in strides)) for axis, n in enumerate(lens))
+    axes = [] if known(size == 0) else [axis for axis in every if not known(axis.length == 1)]
     joined: list[Axis] = []
     # An axis that the leader only repeats along says nothing about its order, so it goes last.
-    for axis in sorted(axes if size else (), key=lambda a: abs(a.strides[leader]) or math.inf):
-        if joined and axis.strides == tuple(s * joined[-1].length for s in joined[-1].strides):
+    for axis in sorted(axes, key=lambda a: abs(typical(a.strides[leader])) or math.inf):
+        if joined and _continues(joined[-1], axis):
             joined[-1] = Axis(joined[-1].length * axis.length, joined[-1].strides)
         else:
             joined.append(axis)
     return TensorIterator(size, tuple(joined), len(strides))
+
+
+def _continues(inner: Axis, outer: Axis) -> bool:
+    pairs = zip(inner.strides, outer.strides, strict=True)
+    return all(known(stride * inner.length == next_stride) for stride, next_stride in pairs)
 
 
 def coalesce_axes(lens: Ints, axes: Sequence[int], *strides: Ints) -> TensorIterator:

@@ -21,9 +21,11 @@ from typing import Any, ClassVar, Literal, NamedTuple, Self, TypeAlias, cast
 import numpy as np
 
 from opkit.backends.iterator import Ints
+from opkit.core.conditions import known
 from opkit.core.creation import from_numpy
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
+from opkit.core.dims import maximum, typical
 from opkit.core.dtypes import Array, DType
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor, host_array, new_tensor
@@ -71,13 +73,18 @@ class Buffer(NamedTuple):
         return math.prod(self.lens)
 
     @property
+    def is_symbolic(self) -> bool:
+        """Whether a length or a stride is an expression, as it may be in a compiled graph."""
+        return not all(type(number) is int for number in (*self.lens, *self.strides))
+
+    @property
     def order(self) -> Ints:
         """The axes from outermost to innermost."""
-        return tuple(sorted(range(self.ndim), key=lambda axis: -abs(self.strides[axis])))
+        return tuple(sorted(range(self.ndim), key=lambda axis: -abs(typical(self.strides[axis]))))
 
     def broadcast_strides(self, rank: int | None = None) -> Ints:
         """Its strides when it is read at `rank`: 0 on every axis where it has one element."""
-        own = tuple(0 if n == 1 else s for n, s in zip(self.lens, self.strides, strict=True))
+        own = tuple(0 if known(n == 1) else s for n, s in zip(self.lens, self.strides, strict=True))
         return own if rank is None else (0,) * (rank - self.ndim) + own
 
     def view(self, lens: Sequence[int], strides: Sequence[int], shift: int = 0) -> "Buffer":
@@ -107,7 +114,7 @@ class Buffer(NamedTuple):
         for count in counts:
             length, stride = 1, 1
             for n, s in reversed([next(axes) for _ in range(count)]):
-                if n > 1 and length > 1 and s != length * stride:
+                if n > 1 and length > 1 and not known(s == length * stride):
                     return None
                 length, stride = length * n, stride if length > 1 else s
             lens.append(length)
@@ -115,7 +122,7 @@ class Buffer(NamedTuple):
         return self.view(lens, strides)
 
     def __repr__(self) -> str:
-        return f"%{self.slot}" + f"+{self.offset}" * bool(self.offset)
+        return f"%{self.slot}" + f"+{self.offset}" * (not known(self.offset == 0))
 
 
 @dataclass(frozen=True, repr=False)
@@ -246,7 +253,8 @@ class Schedule:
         slot = self._scratch_names.get((name, dtype)) if name else None
         if slot is None:
             slot = self._scratch_names[name, dtype] = self._slot(dtype, (0,), (1,)).slot
-        whole = self.slots[slot].view((max(math.prod(lens), self.slots[slot].numel),), (1,))
+        length = cast(int, maximum(math.prod(lens), self.slots[slot].numel))
+        whole = self.slots[slot].view((length,), (1,))
         self.slots[slot], self.scratch_slots[slot] = whole, whole.descriptor
         return whole.view(lens, cast(Ints, dense_strides(lens, order)))
 

@@ -16,9 +16,9 @@ from opkit.core.dims import (
     simplified,
     symbol,
 )
-from opkit.core.errors import IndexingError, ShapeError
+from opkit.core.errors import IndexingError, ShapeError, UndecidedError
 from opkit.core.shape_env import ShapeEnv as ShapeEnv
-from opkit.core.shape_env import current, local
+from opkit.core.shape_env import current, has_hints, local
 from opkit.core.shape_env import recording as recording
 
 TOO_LONG = "the expression for a length has grown too long to keep."
@@ -31,7 +31,9 @@ def known(condition: Truth) -> bool:
 
 def require(condition: Truth, message: str) -> None:
     """Raise ShapeError if it never holds; record it if it holds at some sizes."""
-    if isinstance(condition, Condition) and local.shape_env is not None:
+    if isinstance(condition, Condition) and has_hints():
+        condition = bool(condition)  # which records a guard, whichever way it goes
+    elif isinstance(condition, Condition) and local.shape_env is not None:
         condition = apply("solve", condition)
         if isinstance(condition, Condition):
             local.shape_env.add(condition)
@@ -67,6 +69,8 @@ def require_same_shape(found: Sequence[Dim], wanted: Sequence[Dim], message: str
 
 def fresh_dim(why: str = "a length depends on the data.") -> SymDim:
     """A new symbol, for a length that depends on data."""
+    if has_hints():  # it would have none
+        raise UndecidedError(why)
     name = next(current().names)
     if local.shape_env is not None:
         local.shape_env.fresh.append((name, why))

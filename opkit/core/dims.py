@@ -1,8 +1,8 @@
 """Dimensions: a plain int, or an expression over named lengths.
 
 Comparing dimensions gives a bool when the answer is the same at every size that the conditions
-so far allow, and otherwise a Condition, which refuses to be branched on. What a shape rule does
-with one is in `conditions`.
+so far allow, and otherwise a Condition, which refuses to be branched on unless the shape environment
+has hints. What a shape rule does with one is in `conditions`.
 """
 
 import functools
@@ -67,10 +67,17 @@ class Condition(_Expression):
     __slots__ = ()
 
     def __bool__(self) -> bool:
-        raise UndecidedError(
-            f"cannot branch on {self}: it holds at some sizes only.\n"
-            "In a shape rule, use known(), require() or select() from opkit.kernels."
-        )
+        shape_env = current()
+        if shape_env.hints is None:
+            raise UndecidedError(
+                f"cannot branch on {self}: it holds at some sizes only.\n"
+                "In a shape rule, use known(), require() or select() from opkit.kernels."
+            )
+        holds = bool(hint(self))
+        guard = simplified(self if holds else negated(self))
+        if isinstance(guard, Condition):
+            shape_env.add(guard)
+        return holds
 
     def __and__(self, other: "Truth") -> "Truth":
         return (other and self) if isinstance(other, bool) else apply("and", self, other)
@@ -118,6 +125,9 @@ class SymDim(_Expression):
 
     def __neg__(self) -> "Dim":
         return self * -1
+
+    def __abs__(self) -> "Dim":
+        return maximum(self, -self)
 
     def __hash__(self) -> int:
         return hash(self.name or self.expr)
@@ -177,6 +187,24 @@ def evaluated(item: Any, sizes: dict[str, int]) -> Any:
     return _symbolic().evaluated(item.expr, sizes) if isinstance(item, _Expression) else item
 
 
+def hint(item: "Dim | Condition") -> int:
+    """Its value at the sizes of the call that is being compiled. Asking records no guard."""
+    if not isinstance(item, _Expression):
+        return item
+    hints = current().hints or {}
+    if unknown := item.symbols - hints.keys():
+        raise UndecidedError(f"the length {min(unknown)} is not known.")
+    return int(evaluated(item, hints))
+
+
+def formula(item: SymDim | Condition) -> "str | tuple[Callable[..., int], list[Dim | Condition]]":
+    """The name of a symbol, or else the last step of an expression: a function and its operands."""
+    if item.expr.is_Symbol:
+        return str(item.expr.name)
+    operands = [part.p if part.is_Integer else SymDim(part) for part in item.expr.args]
+    return _symbolic().meaning(item.expr), operands
+
+
 def complexity(dim: Dim) -> int:
     """How many parts it has when written out."""
     return 1 if isinstance(dim, int) else _symbolic().size(dim.expr)
@@ -193,6 +221,11 @@ def product(dims: Shape | list[Dim]) -> Dim:
     for dim in dims:
         result = result * dim
     return result
+
+
+def ceil_div(a: Dim, b: Dim) -> Dim:
+    """How many pieces of `b` cover `a`."""
+    return (a + b - 1) // b
 
 
 def total(dims: Shape | list[Dim]) -> Dim:

@@ -14,10 +14,15 @@ class ShapeEnv:
 
     `taken` is the inputs' symbols. Of two that are found to be equal, the earlier one is kept.
     A shape environment with a `parent` knows what that knows, but adds no condition to it.
+
+    The graph compiler gives its own `hints`: the size that each symbol has in the call at hand. Code
+    may then branch on a comparison. It goes the way that those sizes say, and the outcome becomes a
+    condition, which PyTorch calls a guard. The result serves all sizes that pass the guards.
     """
 
     def __init__(self, taken: Iterable[str] = (), parent: "ShapeEnv | None" = None) -> None:
         self.parent = parent
+        self.hints: dict[str, int] | None = None
         self.conditions: list[Any] = []
         self._marks: list[int] = []  # how long the facts' trail was before each condition
         self.answers: dict[Any, Any] = {}  # for callers; emptied whenever more becomes known
@@ -78,6 +83,11 @@ local = _Local()
 
 def current() -> ShapeEnv:
     return local.shape_env or local.unrecorded
+
+
+def has_hints() -> bool:
+    """Whether symbolic lengths stand for those of real tensors, as they do while compiling."""
+    return local.shape_env is not None and local.shape_env.hints is not None
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from opkit.backends.launch import Buffer, Schedule
 from opkit.backends.loop_ir import Loop, Parameter, Step, single_step
 from opkit.core import dtypes
 from opkit.core.devices import CPU
+from opkit.core.dims import typical
 from opkit.core.dtypes import Array, DType
 from opkit.kernels.cpu import copy as on_cpu
 from opkit.kernels.cuda import elementwise as on_cuda
@@ -66,7 +67,7 @@ def pad(schedule: Schedule, source: Buffer, target: Buffer, befores: Ints, numbe
     # Between short rows the borders touch every cache line anyway, so one pass over all is faster.
     # On a GPU, one launch is faster than many.
     rows = coalesce(inside.lens, inside.strides).axes
-    is_short = len(rows) > 1 and rows[0].length < on_cpu.SHORT_ROW
+    is_short = len(rows) > 1 and typical(rows[0].length) < on_cpu.SHORT_ROW
     if (is_short or schedule.device is not CPU) and inside.numel < target.numel:
         borders = [target]
     for border in (each for each in borders if each.numel):

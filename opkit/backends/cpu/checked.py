@@ -18,6 +18,7 @@ from opkit.backends.cpu.program import Program, whole_text
 from opkit.backends.faults import KernelFault, quote
 from opkit.backends.parameters import Parameter
 from opkit.core.blocks import block
+from opkit.core.dims import Dim
 from opkit.core.errors import CompileError, InvalidValueError
 from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
@@ -131,8 +132,8 @@ def with_checks(text: str, compiler: toolchain.Compiler) -> Instrumented:
 def run(
     program: Program,
     count: int,
-    fields: Sequence[int],
-    tuples: Mapping[Parameter, array.array[int]],
+    fields: Sequence[Dim],
+    tuples: Mapping[Parameter, slice],
     operands: Sequence[tuple[Parameter, Tensor]],
 ) -> None:
     """Launch it on a few ranges of the items in turn, the last first."""
@@ -142,14 +143,16 @@ def run(
     shadows = {storage: np.zeros(int(storage.nbytes), np.uint8) for storage in written}
     arguments = [_tensor(*pair, shadows.get(pair[1].storage)) for pair in operands]
     words = array.array("q", [each.pointer for each in arguments]).tobytes()
-    for parameter, ints in tuples.items():
-        start, length = ints.buffer_info()
-        arguments.append(_Argument(parameter.name, start, 8, start, 8 * length))
+    job = threads.Job(threads.address(library.opkit_checked_task), 1, 0, fields)
+    record = array.array("q", job.record)
+    first_field = record.buffer_info()[0] + 8 * (len(record) - len(fields))
+    for parameter, place in tuples.items():
+        start, size = first_field + 8 * place.start, 8 * (place.stop - place.start)
+        arguments.append(_Argument(parameter.name, start, 8, start, size))
     records = ((each.start, each.size, ~k, each.shadow) for k, each in enumerate(arguments))
     regions = array.array("q", itertools.chain.from_iterable(records))
     ticks = int(min(local.timeout or 0, 1e6) * _CLOCK_TICKS)
     cuts = sorted({0, min(count, 1), count // 3, count * 3 // 4, count})
-    job = threads.job(library.opkit_checked_task, 1, 0, fields)
     with _running:
         state = _State.from_address(library.opkit_state())
         for number, items in enumerate(reversed(list(itertools.pairwise(cuts))), 1):
@@ -158,7 +161,7 @@ def run(
                 state, regions.buffer_info()[0], len(arguments), *items, *settings, 0, 0
             )
             try:
-                job(words)
+                threads.runtime().run(ctypes.c_void_p(record.buffer_info()[0]), words)
             except KernelFault as crash:
                 raise _fault(program.source, build, state, arguments, crash) from None
 

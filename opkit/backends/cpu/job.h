@@ -26,8 +26,7 @@ using Task = void (*)(const int64* fields, const int64* words, Range items);
 struct Job {
   Task task;
   int64 count;
-  int64 chunk;  // items that a thread claims at a time
-  int64 most_threads;
+  int64 work;  // in bytes that a copy would move in the same time
 };
 
 }  // namespace ok

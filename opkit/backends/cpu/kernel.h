@@ -27,9 +27,11 @@ template <class... Types> constexpr Signature describe(void (*)(Range, Types...)
   return {sizeof...(Types), {of<Types>...}};
 }
 
-// A parameter has a pair of fields: a buffer's slot and its offset in bytes, or -1 and a value.
+// A parameter has a pair of fields: a buffer's slot and its offset in bytes, -1 and a value, or -2
+// and how far after the pair a tuple's numbers lie.
 template <class Type> OK_INLINE Type argument(const int64* pair, const int64* words) {
-  const int64 word = pair[0] < 0 ? pair[1] : words[pair[0]] + pair[1];
+  const int64 base = pair[0] >= 0 ? words[pair[0]] : pair[0] == -1 ? 0 : int64(pair);
+  const int64 word = base + pair[1];
   Type value;
   __builtin_memcpy(&value, &word, sizeof value);
   return value;

@@ -1,6 +1,6 @@
 """A C++ function that the thread pool calls on ranges of items: the twin of a CUDA kernel."""
 
-import array
+import math
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,10 +11,12 @@ import numpy as np
 from opkit.backends.cpu import checked, threads
 from opkit.backends.cpu.program import Program, compile_kernel
 from opkit.backends.faults import KernelFault
-from opkit.backends.launch import Buffer, Launch, Runner, Schedule, call_launch_hooks
+from opkit.backends.launch import Buffer, Schedule, call_launch_hooks
 from opkit.backends.parameters import Parameter, as_number, check_pointer, check_source
+from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
+from opkit.core.dims import Dim, SymDim, total
 from opkit.core.dtypes import int64
 from opkit.core.errors import ArgumentError, DeviceError, InvalidValueError, OpkitError
 from opkit.core.locks import cached_property
@@ -82,42 +84,47 @@ class BuiltinKernel(Kernel):
 
 
 @dataclass(frozen=True, repr=False)
-class CpuLaunch(Launch):
+class CpuLaunch(threads.NativeLaunch):
     """A `Kernel` on `count` items. `cost` is as in `Kernel.launch`."""
 
     kernel: Kernel
-    count: int
+    count: Dim
     cost: float = 1.0
-    takes_words = True
 
-    def load(self, slots: Sequence[Buffer]) -> Runner:
+    def job(self) -> threads.Job:
         program = self.kernel._compiled()
-        fields, tuples = self.packed(program)
-        work = self.cost * sum(each.numel * each.dtype.itemsize for each in self.buffers)
-        return threads.job(program.library.opkit_task, self.count, work, fields, keeps=tuples)
+        nbytes = total([each.numel * each.dtype.itemsize for each in self.buffers])
+        work = nbytes * math.ceil(self.cost * 16) // 16  # in integers, which may be symbolic
+        work = min(work, 2**62) if isinstance(work, int) else work
+        task = threads.address(program.library.opkit_task)
+        return threads.Job(task, self.count, work, self.packed(program)[0])
 
-    def packed(self, program: Program) -> "tuple[list[int], dict[Parameter, array.array[int]]]":
-        """The pairs that `argument` in kernel.h reads, and the tuples that they point at."""
-        fields, tuples = [], {}
+    def packed(self, program: Program) -> tuple[list[Dim], dict[Parameter, slice]]:
+        """The pairs that `argument` in kernel.h reads, then the tuples; and where each tuple is."""
+        pairs: list[Dim] = []
+        numbers: list[Dim] = []
+        places = {}
         try:
             _check_count(program.parameters, self.arguments)
             for parameter, value in zip(program.parameters, self.arguments, strict=True):
                 if not parameter.is_pointer:
-                    fields += [-1, _number_bits(parameter, value)]
+                    pairs += [-1, _number_bits(parameter, value)]
                 elif isinstance(value, Buffer):
                     check_pointer(parameter, value.descriptor, self.kernel.strided)
-                    fields += [value.slot, value.offset * value.dtype.itemsize]
+                    pairs += [value.slot, value.offset * value.dtype.itemsize]
                 elif value is None:
-                    fields += [-1, 0]
+                    pairs += [-1, 0]
                 else:
-                    tuples[parameter] = _ints(parameter, value)
-                    fields += [-1, tuples[parameter].buffer_info()[0]]
+                    start = 2 * len(self.arguments) + len(numbers)
+                    pairs += [-2, 8 * (start - len(pairs))]
+                    numbers += _ints(parameter, value)
+                    places[parameter] = slice(start, 2 * len(self.arguments) + len(numbers))
         except OpkitError as error:
             raise error.within(self.name) from None
-        return fields, tuples
+        return pairs + numbers, places
 
     def _size(self) -> str:
-        return f"[{self.count} item{'s' * (self.count != 1)}]"
+        return f"[{self.count} item{'s' * (not known(self.count == 1))}]"
 
 
 def _check_count(parameters: Sequence[Parameter], arguments: Sequence[object]) -> None:
@@ -128,14 +135,16 @@ def _check_count(parameters: Sequence[Parameter], arguments: Sequence[object]) -
         )
 
 
-def _number_bits(parameter: Parameter, value: object) -> int:
+def _number_bits(parameter: Parameter, value: object) -> Dim:
     if parameter.kind == "s" or parameter.size > 8:
         raise ArgumentError(f"'{parameter}' must be a number or a pointer.")
+    if isinstance(value, SymDim) and (parameter.kind, parameter.size) == ("i", 8):
+        return value
     number = as_number(parameter, value.descriptor if isinstance(value, Buffer) else value)
     return int.from_bytes(number.tobytes(), "little", signed=True)
 
 
-def _ints(parameter: Parameter, value: object) -> "array.array[int]":
+def _ints(parameter: Parameter, value: object) -> list[Dim]:
     takes_ints = parameter.is_const and (parameter.kind, parameter.size) in (("i", 8), ("v", 1))
     if not (takes_ints and isinstance(value, tuple | list)):
         raise ArgumentError(
@@ -143,7 +152,7 @@ def _ints(parameter: Parameter, value: object) -> "array.array[int]":
             "Check the order of the arguments. `fit` takes a tensor's descriptor."
         )
     item = parameter._replace(kind=int64.kind, size=int64.itemsize)
-    return array.array("q", [int(as_number(item, number)) for number in value])
+    return [n if isinstance(n, SymDim) else int(as_number(item, n)) for n in value]
 
 
 class FittedLaunch:

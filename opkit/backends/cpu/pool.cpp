@@ -14,13 +14,15 @@ struct alignas(64) Shared {
 
 constexpr int max_threads = 256;
 constexpr int watch_rounds = 600;
+constexpr int64 work_per_thread = 98304;  // with less, handing it over costs more than it saves
+constexpr int64 least_chunk = 49152, most_chunk = 1048576;  // the work that a thread claims at once
 
 static int64 thread_limit = 1;
 static int64 started = 1;  // thread 0 is whoever calls
 static Shared busy;        // whether a job has the pool
 static Shared ticket;      // which job is open, and for how many threads: serial << 16 | threads
 static Shared inside;      // workers that may be touching the open job
-static struct alignas(64) { const Job* job; const int64* words; int64 serial; } open;
+static struct alignas(64) { const Job* job; const int64* words; int64 chunk, serial; } open;
 static Shared claimed[max_threads];  // how far each thread's share of the items has been taken
 static Shared crash;                 // the Reason for which a worker left the open job
 static struct { Shared asleep; void* bell; Thread* thread; } workers[max_threads];
@@ -29,6 +31,15 @@ static bool is_watched;  // whether the main thread's watchdog has been started
 // The task is `run_tiles` of loop.cpp, or `opkit_task` of kernel.h. job.h explains its parameters.
 static void perform(const Job& job, const int64* words, Range items) {
   job.task(reinterpret_cast<const int64*>(&job + 1), words, items);
+}
+
+// How many threads are worth waking, and how many items each claims at once: enough to be worth the
+// claim, and few enough that the threads end together.
+struct Split { int64 threads, chunk; };
+static Split split(const Job& job) {
+  const int64 threads = minimum(job.count, job.work / work_per_thread);
+  const double chunk_work = minimum(maximum(job.work / 6, least_chunk), most_chunk);
+  return {threads, maximum<int64>(1, job.count * (chunk_work / maximum<int64>(job.work, 1)) + 0.5)};
 }
 
 static int64 share_start(const Job& job, int64 thread, int64 threads) {
@@ -41,8 +52,8 @@ static void work(int64 self, int64 threads) {
   const Job& job = *open.job;
   for (int64 turn = 0; turn < threads; ++turn) {
     const int64 owner = (self + turn) % threads, end = share_start(job, owner + 1, threads);
-    for (int64 begin; (begin = claimed[owner].add(job.chunk)) < end;) {
-      perform(job, open.words, {begin, minimum(begin + job.chunk, end)});
+    for (int64 begin; (begin = claimed[owner].add(open.chunk)) < end;) {
+      perform(job, open.words, {begin, minimum(begin + open.chunk, end)});
     }
   }
 }
@@ -109,12 +120,13 @@ static void stop_workers() {
 
 // Returns 0, or what a thread left the job with.
 static int share(const Job* job, const int64* words, void* thread_state) {
-  const int64 wanted = minimum(job->most_threads, __atomic_load_n(&thread_limit, __ATOMIC_RELAXED));
+  const Split plan = split(*job);
+  const int64 wanted = minimum(plan.threads, __atomic_load_n(&thread_limit, __ATOMIC_RELAXED));
   if (wanted < 2 || busy.swap(1)) {  // a second caller works alone: the cores are taken already
     return guarded(thread_state, [&] { perform(*job, words, {0, job->count}); });
   }
   const int64 threads = start_workers(wanted);
-  open = {job, words, open.serial + 1};
+  open = {job, words, plan.chunk, open.serial + 1};
   for (int64 k = 0; k < threads; ++k) claimed[k].value = share_start(*job, k, threads);
   ticket.swap(open.serial << 16 | threads);
   for (int64 k = 1; k < threads; ++k) {
@@ -131,9 +143,9 @@ static int share(const Job* job, const int64* words, void* thread_state) {
   return own ? own : others;
 }
 
-// Called with the GIL. If the job does not finish, it returns with a Python exception set.
-OK_EXPORT void run(const Job* job, const int64* words) {
-  if (job->count == 0) return;
+// Runs the jobs one after another, up to a null pointer: a compiled graph's launches. It is called
+// with the GIL. If a job does not finish, it returns with a Python exception set.
+OK_EXPORT void run_all(const Job* const* jobs, const int64* words) {
   static int64 main_jobs;
   const bool is_main = python.this_thread() == python.main_thread;
   const int64 outer = main_job;  // a signal handler may launch a kernel in the middle of another
@@ -145,10 +157,16 @@ OK_EXPORT void run(const Job* job, const int64* words) {
   }
   if (is_main) __atomic_store_n(&main_job, ++main_jobs, __ATOMIC_RELAXED);
   void* thread_state = python.release_gil();
-  const int reason = share(job, words, thread_state);
+  int reason = 0;
+  for (; *jobs && !reason; ++jobs) reason = (*jobs)->count ? share(*jobs, words, thread_state) : 0;
   if (is_main) __atomic_store_n(&main_job, outer, __ATOMIC_RELAXED);
   python.take_gil(thread_state);
   if (reason > 0) python.set_error(python.kernel_fault, describe_crash(reason));
+}
+
+OK_EXPORT void run(const Job* job, const int64* words) {
+  const Job* jobs[] = {job, nullptr};
+  run_all(jobs, words);
 }
 
 OK_EXPORT void set_limit(int threads) {

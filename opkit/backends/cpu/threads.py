@@ -1,4 +1,4 @@
-"""The Python side of pool.cpp: how many threads there are, and how a job is cut up for them."""
+"""The Python side of pool.cpp: how many threads there are, and the jobs that they run."""
 
 import array
 import ctypes
@@ -7,19 +7,19 @@ import math
 import os
 import threading
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from opkit.backends import sources
 from opkit.backends.cpu import cache, codegen
 from opkit.backends.faults import KernelFault
-from opkit.backends.launch import Runner
+from opkit.backends.launch import Buffer, Launch, Runner
+from opkit.core.dims import Dim
 from opkit.core.errors import ArgumentError, InvalidValueError
 from opkit.core.locks import new_lock
 
 MOST_THREADS = sources.constant(codegen.FOLDER / "pool.cpp", "max_threads")
-# Work is counted in bytes that a copy would move in the same time.
-_WORK_PER_THREAD = 96 << 10  # with less, handing it over costs more than it saves
-_LEAST_CHUNK, _MOST_CHUNK = 48 << 10, 1 << 20
 
 _PYTHON_FUNCTIONS = (
     *("PyThread_start_new_thread", "PyThread_get_thread_ident"),
@@ -88,21 +88,35 @@ def set_num_threads(count: int) -> None:
             _pool.set_limit(_chosen)
 
 
-def chunk_work(work: float) -> float:
-    """How much a thread should claim at once: enough to be worth the claim, yet few at the end."""
-    return min(max(work / 6, _LEAST_CHUNK), _MOST_CHUNK)
+class Job(NamedTuple):
+    """`Job` in job.h: a task over `count` items. In a compiled graph, its numbers may be symbolic."""
+
+    task: int  # the function's address
+    count: Dim  # type: ignore[assignment]
+    work: Dim
+    fields: Sequence[Dim]
+
+    @property
+    def record(self) -> list[Dim]:
+        return [self.task, self.count, self.work, *self.fields]
+
+    def runner(self) -> Runner:
+        """What runs it on the slots' words, without the GIL."""
+        return functools.partial(runtime().run, array.array("q", self.record).tobytes())
 
 
-def job(
-    task: object, count: int, work: float, fields: Sequence[int], keeps: object = None
-) -> Runner:
-    """What runs `task` over `count` items, without the GIL. It `keeps` what `fields` point at."""
-    chunk = max(1, round(count * min(1, chunk_work(work) / max(work, 1))))
-    most_threads = min(count, int(work // _WORK_PER_THREAD))
-    record = array.array("q", [address(task), count, chunk, most_threads, *fields]).tobytes()
-    runner = functools.partial(runtime().run, record)
-    vars(runner)["kept"] = keeps
-    return runner
+@dataclass(frozen=True, repr=False)
+class NativeLaunch(Launch):
+    """A launch that is one job for the pool, so that no Python need run for it."""
+
+    takes_words = True
+
+    def job(self) -> Job:
+        """Compile the kernel if need be."""
+        raise NotImplementedError
+
+    def load(self, slots: Sequence[Buffer]) -> Runner:
+        return self.job().runner()
 
 
 def runtime() -> ctypes.CDLL:
@@ -113,7 +127,7 @@ def runtime() -> ctypes.CDLL:
         library = ctypes.PyDLL(cache.compiled(cache.runtime_source()).path)
         with _loading:
             if _pool is None:
-                library.run.restype = None
+                library.run.restype = library.run_all.restype = None
                 library.reset(_python())
                 library.set_limit(get_num_threads())
                 _pool = library

@@ -16,7 +16,7 @@ from opkit.core.symbolic import simplify
 from opkit.core.symbolic import terms as t
 from opkit.core.symbolic.facts import Facts
 from opkit.core.symbolic.ranges import bounds
-from opkit.core.symbolic.terms import Claim, Expr, evaluated, size, symbol, symbols
+from opkit.core.symbolic.terms import Claim, Expr, evaluated, meaning, size, symbol, symbols
 from opkit.core.symbolic.text import to_python
 
 __all__ = [
@@ -24,6 +24,7 @@ __all__ = [
     "Facts",
     "apply",
     "evaluated",
+    "meaning",
     "simplify",
     "size",
     "symbol",

@@ -239,6 +239,19 @@ _MEANINGS: dict[type, Callable[..., Any]] = {
 }
 
 
+def meaning(expr: Expr) -> Callable[..., Any]:
+    """The function of its arguments' values that it stands for. Here nothing raises.
+
+    A division by 0 gives 0, since it may lie in the branch of a Select that is not taken.
+    """
+    if isinstance(expr, Select):
+        return lambda condition, a, b: a if condition else b
+    if isinstance(expr, FloorDiv):
+        return lambda a, b: a // b if b else 0
+    pairwise = {sympy.Add: operator.add, sympy.Mul: operator.mul} if len(expr.args) == 2 else {}
+    return pairwise.get(type(expr)) or _MEANINGS[type(expr)]
+
+
 def evaluated(expr: Expr, sizes: Mapping[str, int]) -> Any:
     """The int or bool at these sizes. It may raise ZeroDivisionError."""
     if expr.is_Integer:

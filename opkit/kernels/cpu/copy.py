@@ -23,11 +23,13 @@ def copy(schedule: Schedule, source: Buffer, target: Buffer) -> None:
     """Copy `source` into `target`, which has the same shape and is not empty."""
     axes = list(coalesce(target.lens, source.strides, target.strides, leader=-1).axes)
     size = target.dtype.itemsize
-    is_large = target.numel * size >= _STREAM_BYTES
+    is_symbolic = source.is_symbolic or target.is_symbolic  # a loop's tiles suit any size
+    is_large = not is_symbolic and target.numel * size >= _STREAM_BYTES
     if source.dtype != target.dtype:
-        is_dense = [axis.strides for axis in axes] in ([], [(1, 1)])
+        is_dense = not is_symbolic and [axis.strides for axis in axes] in ([], [(1, 1)])
         return _cast(schedule, source, target, by_loop=is_large or not is_dense)
-    if is_large and axes[0].strides in ((0, 1), (1, 1)) and axes[0].length >= _LONG_ROW:
+    is_streamed = is_large and axes[0].strides in ((0, 1), (1, 1)) and axes[0].length >= _LONG_ROW
+    if is_symbolic or is_streamed:
         loop = Loop((OF_SIZE[size],), (), ((0, OF_SIZE[size]),))
         return schedule.add(LoopLaunch(loop.name, (source, target), loop))
     axes += [Axis(1, (0, 0))] * (2 - len(axes))

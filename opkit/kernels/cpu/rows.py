@@ -4,11 +4,13 @@ A row is the elements that go into one result, or share their statistics. `along
 row, and `across` from row to row. The first operand of both is the input.
 """
 
+import math
 from collections.abc import Sequence
 
 from opkit.backends import sources
 from opkit.backends.iterator import Axis, Ints, TensorIterator, coalesce_axes, flat, other_axes
 from opkit.backends.launch import Buffer
+from opkit.core.dims import typical
 from opkit.core.dtypes import DType
 from opkit.kernels.cpu.launch import KERNELS
 
@@ -29,15 +31,15 @@ def iterator(lens: Ints, axes: Sequence[int], *strides: Ints) -> TensorIterator:
     """
     found = coalesce_axes(lens, axes, *strides)
     every = list(found.axes) or [Axis(1, (1,) * len(strides))]
-    every.insert(0, every.pop(every.index(min(every, key=cycles))))
+    every.insert(0, every.pop(min(range(len(every)), key=lambda place: cycles(every[place]))))
     return found._replace(axes=tuple(every))
 
 
 def cycles(axis: Axis) -> float:
     """A rough cost for each element, if vectors follow `axis`."""
-    step = axis.strides[0]
+    length, step = typical(axis.length), typical(axis.strides[0])
     # Other steps are gathered one by one, and the longer they are the less of a cache line is used.
-    return _CHUNK_CYCLES / axis.length + (0 if step == 1 else 1 + min(abs(step) / 16, 3))
+    return _CHUNK_CYCLES / length + (0 if step == 1 else 1 + min(abs(step) / 16, 3))
 
 
 def as_fields(over: TensorIterator) -> Ints:
@@ -48,9 +50,16 @@ def as_fields(over: TensorIterator) -> Ints:
 def tiles(across: TensorIterator, most: int) -> tuple[int, int]:
     """How many tiles the rows make, and the rows in each: `most` or fewer, shared out evenly."""
     length = across.axes[0].length
-    each = -(-length // most)
-    width = min(-(-length // (each * 16)) * 16, most, length)  # whole cache lines, if it can be
-    return across.size // length * -(-length // width), width
+    width = most
+    if isinstance(length, int):
+        each = -(-length // most)
+        width = min(-(-length // (each * 16)) * 16, most, length)  # whole cache lines, if it can be
+    return math.prod(axis.length for axis in across.axes[1:]) * -(-length // width), width
+
+
+def rows_within(elements: int, length: int) -> int:
+    """How many rows of that length fit into so many elements, and at least 1."""
+    return max(elements // length, 1) if isinstance(length, int) else elements // length + 1
 
 
 def across_and_along(

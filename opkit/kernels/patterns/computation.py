@@ -9,6 +9,7 @@ from opkit.backends.launch import Buffer, Declined, Operand, Schedule, misalignm
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.errors import ShapeError
+from opkit.core.shape_env import has_hints
 from opkit.core.storage import allocate
 from opkit.core.tensor import MOST_AXES, Tensor, require_few_axes
 from opkit.dispatch.binding import Stack, tensors_in
@@ -19,8 +20,8 @@ from opkit.kernels.patterns.definition import (
     Definition,
     Plan,
     PlanType,
-    cache,
     call_key,
+    recall,
     remember,
 )
 from opkit.kernels.patterns.ordering import is_laid_out_as
@@ -98,12 +99,12 @@ class Computation(Definition[PlanType]):
     def specialization(self, args: Stack, device: Device) -> Specialization:
         """The specialization of a functional call, from the cache if the call has been seen."""
         key = self, libraries.local.library, call_key(args, self.any_value), placement(args, device)
-        return cast(Specialization, cache.get(key)) or remember(key, self._specialize(args, device))
+        return cast(Specialization, recall(key)) or remember(key, self._specialize(args, device))
 
     def _specialize(self, args: Stack, device: Device) -> Specialization:
         plan = self.plan(args)
         first = plan.results[0]
-        if first.is_symbolic or len(first.lens) > MOST_AXES:
+        if (first.is_symbolic and not has_hints()) or len(first.lens) > MOST_AXES:
             raise ShapeError(
                 f"a tensor with data has {MOST_AXES} axes at most, and none symbolic; found shape "
                 f"{first.lens}.\nUse device='meta'."

@@ -8,8 +8,10 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from opkit.core.cache import BoundedCache
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import SymDim, identity
 from opkit.core.dtypes import DType
 from opkit.core.errors import SchemaError, did_you_mean
+from opkit.core.shape_env import current, has_hints
 from opkit.core.tensor import Tensor
 from opkit.dispatch import registry, sites
 from opkit.dispatch.binding import Stack
@@ -27,12 +29,22 @@ cache: BoundedCache[Any] = BoundedCache(8192)
 
 
 def remember(key: Hashable, entry: Entry) -> Entry:
-    """Put an entry into the cache, unless its call has symbols and must record conditions."""
+    """Put an entry into the cache, unless its call has symbols and must record conditions.
+
+    While a graph is compiled, an entry with symbols is kept by the shape environment instead.
+    """
     if _is_concrete(key):
         if not cache:  # or it would keep a closed library's definitions alive
             registry.on_next_removal.append(cache.clear)
         cache.add(key, entry)
+    elif has_hints():
+        current().answers[key] = entry
     return entry
+
+
+def recall(key: Hashable) -> Any:
+    """What `remember` has kept, or None."""
+    return cache.get(key) or (current().answers.get(key) if has_hints() else None)
 
 
 @dataclass(frozen=True)
@@ -104,7 +116,7 @@ class Definition(Generic[PlanType]):
     def plan(self, args: Stack) -> PlanType:
         """The plan for a call. This alone is the Meta kernel."""
         key = self, call_key(args, self.any_value)
-        return cast(PlanType, cache.get(key)) or remember(key, self.rule(described(args)))
+        return cast(PlanType, recall(key)) or remember(key, self.rule(described(args)))
 
     def by_name(self, function: Callable[..., Result], role: str, *extras: str) -> ByName[Result]:
         """`function` over this operator's arguments, followed by `extras`."""
@@ -151,6 +163,8 @@ def key_of(value: object) -> Hashable:
         return tuple(map(key_of, value))
     if isinstance(value, Tensor):
         return value.descriptor.key
+    if isinstance(value, SymDim):
+        return identity(value)
     if isinstance(value, dict):
         return key_of([[*pair] for pair in value.items()])
     return type(value), value  # with the type, since 1, 1.0 and True are equal

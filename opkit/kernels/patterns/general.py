@@ -12,7 +12,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import fresh_dim
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, META, Device
-from opkit.core.dims import Shape
+from opkit.core.dims import Shape, hint
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, ArgumentError, OpkitError, ShapeError
 from opkit.core.layouts import dense_strides
@@ -87,11 +87,11 @@ class General(Computation[GeneralPlan]):
             raise Declined(_BY_WAY_OF_THE_HOST)
         if any(each.ndim > MOST_AXES for each in read):  # the portable kernel words the error
             raise Declined(f"an input has over {MOST_AXES} axes")
-        sizes = [int(each.numel) for each in (*plan.results, *(x.descriptor for x in read))]
-        library, why = libraries.choose(max(sizes))
+        sizes = [each.numel for each in (*plan.results, *(x.descriptor for x in read))]
+        library, why = libraries.choose(max(map(hint, sizes)))
         if library == OPTIMIZED and 0 in (sizes[0], *sizes[len(plan.results) :]):
             raise Declined(f"{_NOT_THESE}: a tensor has no elements")
-        if library == OPTIMIZED and sizes[0] > _MOST_ELEMENTS:
+        if library == OPTIMIZED and hint(sizes[0]) > _MOST_ELEMENTS:
             raise Declined(f"{_NOT_THESE}: no memory holds the result")
         return library, why
 

@@ -98,4 +98,4 @@ def is_in_format(descriptor: TensorDescriptor, memory_format: str) -> bool:
 def is_laid_out_as(descriptor: TensorDescriptor | Buffer, other: TensorDescriptor) -> bool:
     """Whether two of one shape have the same strides. Those of length-1 axes do not count."""
     triples = zip(descriptor.strides, other.strides, other.lens, strict=True)
-    return all(found == wanted or length == 1 for found, wanted, length in triples)
+    return all(known(length == 1) or found == wanted for found, wanted, length in triples)

@@ -16,7 +16,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import broadcast
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
-from opkit.core.dims import SymDim
+from opkit.core.dims import SymDim, hint
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import SchemaError, ShapeError, UnsupportedError, ZeroDivisorError
 from opkit.core.layouts import dense_strides
@@ -124,7 +124,7 @@ class Pointwise(Computation[PointwisePlan]):
     def cpu_library(self, plan: PointwisePlan, args: Stack) -> tuple[str, str]:
         if plan.step is None:
             return super().cpu_library(plan, args)
-        return libraries.choose(int(plan.results[0].numel))
+        return libraries.choose(hint(plan.results[0].numel))
 
     def operand_places(self, library: str, plan: PointwisePlan, args: Stack) -> list[int]:
         for value in args:

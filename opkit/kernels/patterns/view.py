@@ -12,6 +12,7 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import DType
 from opkit.core.errors import OpkitError, ShapeError
 from opkit.core.keys import KeySet
+from opkit.core.shape_env import has_hints
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Reasons, Tag
@@ -84,7 +85,7 @@ class View(Definition[ViewPlan]):
 def _check_bounds(view: Tensor) -> None:
     descriptor = view.descriptor
     is_symbolic = descriptor.is_symbolic or not isinstance(view.offset, int)
-    if is_symbolic and view.storage.device is not META:
+    if is_symbolic and view.storage.device is not META and not has_hints():
         raise ShapeError(
             f"a view of data cannot be symbolic, found shape {view.shape} with strides "
             f"{view.strides} at offset {view.offset}.\nUse device='meta'."

@@ -10,10 +10,7 @@ from opkit.graph.ir.graph import Graph
 
 REWRITES: dict[str, Callable[[Graph], Graph]] = {
     # norms and attention
-
     # quantized products
-
     # convolutions
-
     # float products
 }

@@ -12,7 +12,7 @@ from opkit.core import dtypes
 from opkit.core.conditions import known, require, require_equal, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
-from opkit.core.dims import Dim, Shape, total
+from opkit.core.dims import Dim, Shape, total, typical
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
@@ -69,7 +69,9 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[Te
 
 def _specialize(schedule: Schedule, tensors: list[Buffer], dim: int, strided_out: Buffer) -> None:
     """Add a copy for each input. For `stack`, an input first gets an axis of length 1."""
-    if schedule.device is CPU and len(tensors) > max(_FEW_PARTS, strided_out.numel // _LEAST_PART):
+    if schedule.device is CPU and len(tensors) > max(
+        _FEW_PARTS, typical(strided_out.numel) // _LEAST_PART
+    ):
         raise Declined("each part would be a launch, and there are many tiny ones")
     axis, start = dim % strided_out.ndim, 0
     for part in (each for each in tensors if each.numel):

@@ -15,7 +15,7 @@ from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import require, require_equal, require_same_shape
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape
+from opkit.core.dims import Dim, Shape, typical
 from opkit.core.dtypes import FLOATS, Array
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
@@ -147,7 +147,8 @@ def _normalize_on_cpu(
     source, mean = operands[0], operands[4]
     across = rows.iterator(lens, range(rank), *strides, linear_index(lens, range(rank)))
     along = rows.iterator(lens, range(rank, len(lens)), *strides)
-    count, width = rows.tiles(across, min(max(_TILE_SIZE // along.axes[0].length, 1), _MOST_ROWS))
+    most = min(rows.rows_within(_TILE_SIZE, typical(along.axes[0].length)), _MOST_ROWS)
+    count, width = rows.tiles(across, most)
     kernel = cpu.kernel(_CPP, "normalize", dtypes.widened(source.dtype))
     codes = rows.dtype_code(source.dtype), rows.dtype_code(mean.dtype)
     settings = *codes, rows.as_fields(across), rows.as_fields(along), width, float(eps)

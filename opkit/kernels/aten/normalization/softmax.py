@@ -10,7 +10,7 @@ from opkit.backends.launch import Buffer, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Shape
+from opkit.core.dims import Shape, typical
 from opkit.core.dtypes import FLOATS, Array
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
@@ -56,8 +56,8 @@ def _on_cpu(logarithm: bool, schedule: Schedule, self: Buffer, dim: int, out: Bu
     across, along = rows.across_and_along(self, reduced_axes(dim, self.ndim), out)
     by_columns = _cycles(across) < _cycles(along)
     # Wide tiles of columns read memory best, but one tile would keep only one thread busy.
-    columns = min(max(across.size // 4, 128), rows.CHUNK_LENGTH // 2)
-    most = columns if by_columns else max(rows.CHUNK_LENGTH // along.size, 1)
+    columns = min(max(typical(across.size) // 4, 128), rows.CHUNK_LENGTH // 2)
+    most = columns if by_columns else rows.rows_within(rows.CHUNK_LENGTH, along.size)
     count, most_rows = rows.tiles(across, most)
     kernel = cpu.kernel(_CPP, "softmax", dtypes.widened(self.dtype))
     settings = rows.dtype_code(self.dtype), rows.as_fields(across), rows.as_fields(along), most_rows

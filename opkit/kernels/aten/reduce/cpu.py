@@ -14,6 +14,8 @@ from opkit.backends import sources
 from opkit.backends.iterator import Axis, Ints, TensorIterator, linear_index, other_axes
 from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
+from opkit.core.conditions import known
+from opkit.core.dims import typical
 from opkit.core.dtypes import FLOATS, DType, float32, float64, int8, int64, uint8
 from opkit.kernels.cpu import rows
 from opkit.kernels.cpu.launch import kernel, launch
@@ -55,7 +57,8 @@ def _group(across: TensorIterator, along: TensorIterator) -> int:
     """How many lines to treat as one: 1, unless they are short and adjacent. 0 means by rows."""
     line, row = across.axes[0], along.axes[0]
     group = 1
-    if row.strides[0] == line.length * line.strides[0] and line.length > 1:
+    is_static = isinstance(line.length, int) and isinstance(row.length, int)
+    if is_static and known(row.strides[0] == line.length * line.strides[0]) and line.length > 1:
         group = max(min(_GROUP_LENGTH // line.length // 8 * 8, row.length // 256 * 8), 1)
     by_columns = rows.cycles(Axis(line.length * group, line.strides)) < rows.cycles(row)
     return group if by_columns else 0
@@ -66,12 +69,14 @@ def _partition(
 ) -> tuple[int, _Partition]:
     group = _group(across, along)
     if not group:
-        most = max(_TILE_SIZE // along.axes[0].length, 1)
-    elif converts or across.axes[0].strides[0] != 1:
+        most = rows.rows_within(_TILE_SIZE, typical(along.axes[0].length))
+    elif converts or not known(across.axes[0].strides[0] == 1):
         most = _LINE_BYTES // compute.itemsize
     else:
         most = rows.CHUNK_LENGTH
     count, width = rows.tiles(across, min(most, rows.CHUNK_LENGTH))
+    if not (isinstance(count, int) and isinstance(along.size, int)):
+        return count, _Partition(width, group, 1, -(-along.size // 64) * 64)
     wanted = min(_ENOUGH_ITEMS // count, along.size * width // _LEAST_PART)
     parts = 1 << max(wanted.bit_length() - 1, 0)  # a power of two goes evenly into threads
     part_size = -(-along.size // (parts * 64)) * 64
@@ -198,8 +203,9 @@ def cumsum(schedule: Schedule, source: Buffer, axes: Sequence[int], out: Buffer)
         raise Declined(f"the optimized kernel cannot round each element to {out.dtype} first")
     across, along = rows.across_and_along(source, axes, out)
     # Rows that are interleaved in memory share a tile, or threads would share cache lines.
-    is_dense = along.axes[0].strides == (1, 1)
-    count, width = rows.tiles(across, max(rows.CHUNK_LENGTH // along.size, 1) if is_dense else 512)
+    is_dense = all(known(stride == 1) for stride in along.axes[0].strides)
+    most = rows.rows_within(rows.CHUNK_LENGTH, typical(along.size)) if is_dense else 512
+    count, width = rows.tiles(across, most)
     keeps_dtype = out.dtype == source.dtype != int64  # for int64, either kernel will do
     function = kernel(_FOLDER / "cumsum.cpp", "cumsum", compute, keeps_dtype)
     settings = rows.dtype_code(source.dtype), rows.as_fields(across), rows.as_fields(along), width
