@@ -16,12 +16,14 @@ enum class Dtype { boolean, uint8, int8, int16, int32, int64, float16, bfloat16,
 #define OK_VECTOR_LOOP OK_ONCE _Pragma("clang loop vectorize(assume_safety)")
 // In a loop that mixes floats and doubles, the compiler would otherwise take only as many elements
 // at a time as there are doubles in a vector.
-#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP _Pragma("clang loop vectorize_width(8)")
+#define OK_PRAGMA(text) _Pragma(#text)
+#define OK_VECTOR_LOOP_BY(n) OK_VECTOR_LOOP OK_PRAGMA(clang loop vectorize_width(n))
 #else
 #define OK_SCALAR_LOOP
 #define OK_VECTOR_LOOP _Pragma("GCC ivdep")
-#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP
+#define OK_VECTOR_LOOP_BY(n) OK_VECTOR_LOOP
 #endif
+#define OK_VECTOR_LOOP_BY_8 OK_VECTOR_LOOP_BY(8)
 
 template <class T> OK_INLINE T least(T a, T b) { return b < a ? b : a; }
 template <class T> OK_INLINE T greatest(T a, T b) { return b > a ? b : a; }

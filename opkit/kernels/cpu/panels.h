@@ -1,11 +1,7 @@
 // The inner kernel of a matrix product. It multiplies any left matrix by a panel: a few columns of
 // the right matrix, packed so that their rows are adjacent in memory.
 
-#include "cpu/vectors.h"
-
-constexpr int panel_bytes = 64;  // in a row of a whole panel: two vectors
-
-template <class T> struct Matrix { T* data; int64 row, column; };  // with its strides
+#include "cpu/tile.h"
 
 // Rows x Vectors sums stay in registers, so that 6 + 2 loads feed 12 multiply-adds.
 template <int Rows, int Vectors, int N, class T>

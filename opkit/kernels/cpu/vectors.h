@@ -69,6 +69,9 @@ template <int N, class T> OK_INLINE void store_narrowed(T* out, Vector<Widened<T
 
 // a * b + c. The compiler may fuse only where the source says so.
 template <class V> OK_INLINE V multiply_add(V a, V b, V c) {
+#if __clang_major__ >= 17
+  if constexpr (ok::has_fma) return __builtin_elementwise_fma(a, b, c);
+#endif
   V result;
   for (int lane = 0; lane < int(sizeof a / sizeof a[0]); ++lane)
     result[lane] = ok::fma(a[lane], b[lane], c[lane]);

@@ -7,7 +7,6 @@
 #include "cpu/transpose.h"
 
 constexpr int most_taps = 1152, most_filters = 128;
-template <class T> constexpr int panel_width = panel_bytes / sizeof(T);
 
 // Eight columns of a panel: `panel[k][j] = x[taps[k] + pixels[j]]`.
 template <class T>

@@ -12,7 +12,7 @@ from opkit.core.dtypes import Array
 from opkit.kernels import elementwise, interruptible
 from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 
-PANEL_BYTES = sources.constant(KERNELS / "cpu/panels.h", "panel_bytes")
+PANEL_BYTES = sources.constant(KERNELS / "cpu/tile.h", "panel_bytes")
 _CPP = Path(__file__).with_name("matmul.cpp")
 _MOST_INNER = sources.constant(_CPP, "most_inner")
 _MOST_LEFT_BYTES = 1 << 17  # the left matrix is read once for each panel, so it must stay in L2
