@@ -69,7 +69,7 @@ template <class T> OK_APART void activate(const Epilogue<T>& e, DenseRows<T> sum
   switch (e.activation) {
     case Activation::leaky_relu: return map([=](T x) OK_METHOD { return x > 0 ? x : x * slope; });
     case Activation::hardswish:
-      return map([](T x) OK_METHOD { return x * ok::within(x + 3, T(0), T(6)) / 6; });
+      return map([](T x) OK_METHOD { return x * (ok::within(x + 3, T(0), T(6)) / 6); });
     case Activation::gelu: return map([](T x) OK_METHOD { return ok::gelu(x); });
     case Activation::gelu_tanh:  // x sigmoid(2 sqrt(2 / pi) (x + 0.044715 x^3))
       return map([](T x) OK_METHOD {

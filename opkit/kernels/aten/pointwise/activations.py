@@ -69,7 +69,7 @@ pointwise(
 _ROOT_HALF, _STEEPNESS, _CUBIC = math.sqrt(0.5), math.sqrt(2 / math.pi), 0.044715
 
 
-def _gelu(x: Array, approximate: str) -> Array:
+def numpy_gelu(x: Array, approximate: str) -> Array:
     if approximate == "tanh":
         return x * sigmoid(2 * _STEEPNESS * (x + _CUBIC * x * x * x))
     exact: Array = x / 2 * (1 + erf(x * _ROOT_HALF))
@@ -101,7 +101,7 @@ pointwise(
     library,
     'gelu(Tensor self, *, str approximate="none") -> Tensor',
     same(FLOATS),
-    numpy=_gelu,
+    numpy=numpy_gelu,
     c=_gelu_in_c,
     check=_check_approximation,
     out_dtype="exact",
