@@ -1,34 +1,31 @@
-"""Every CPU target beside its peer, in one run, with the same threads and the results checked.
+"""Each target for CPU kernels beside its peer, in one run, with the same threads, results checked.
 
     python benchmarks/cpu.py [--threads N] [--rounds N] [--write]
 
-It needs the `oracle` and `bench` extras, fetches MiniLM from Hugging Face, and takes some minutes.
+It needs the `oracle` and `bench` extras, and takes some minutes.
 With --write, the tables go into docs/performance.md and the plot into docs/roofline.png.
 """
 
 import argparse
 import os
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from statistics import geometric_mean
 
-import models
 import numpy as np
 import operators
 import roofline
 import torch
-from huggingface_hub import hf_hub_download
+from manual import DOCS, at_least, at_most, setting, write
 from threadpoolctl import threadpool_limits
 from timing import best_times, markdown_table
 
 import opkit as ok
 from opkit import graph
-from opkit.backends.cpu import cache, toolchain
+from opkit.backends.cpu import cache
 
-DOCS = Path(__file__).parent.parent / "docs"
 # Each size as a square, and as a matrix whose lengths are prime.
 SHAPES = {
     "64K": [(256, 256), (251, 263)],
@@ -89,16 +86,6 @@ def time_imports(rounds):
     return best
 
 
-def at_least(work, target, *ratios):
-    found = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    return [work, f"{target} or more", found, "yes" if min(ratios) >= target else "**no**"]
-
-
-def at_most(work, target, *ratios):
-    found = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    return [work, f"{target} or less", found, "yes" if max(ratios) <= target else "**no**"]
-
-
 def operator_targets(times):
     def large(name, peer):
         return [speedup(times[name][shape], peer) for shape in SHAPES["16M"]]
@@ -130,13 +117,6 @@ def other_targets(rounds):
             "`exp` on 4 elements: time against PyTorch", 2.5, 1 / speedup(time_small_call(rounds))
         ),
     ]
-    minilm = hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    for model, target in zip(models.measure(minilm, rounds), (1.5, 2.5), strict=True):
-        work = f"{model.name}, compiled: time against ONNX Runtime's {model.runtime * 1e3:.0f} ms"
-        rows.append(at_most(work, target, model.compiled / model.runtime))
-        rows.append(
-            at_most("its arena against the peak of live values", 1.15, model.arena / model.peak)
-        )
     slower = 1 / speedup(time_imports(rounds))
     return [*rows, at_most("`import opkit`: time against `import numpy`", 2.5, slower)]
 
@@ -147,28 +127,6 @@ def operator_table(times):
         [name, *(f"{speedup(best):.2f}" for best in each.values())] for name, each in times.items()
     ]
     return markdown_table(header, rows)
-
-
-def setting(threads, compiler):
-    import onnxruntime
-
-    processor = toolchain.processor().splitlines()[0].rpartition(": ")[2]
-    return (
-        f"Measured with {threads} threads on {processor}, with {compiler.name}, Python "
-        f"{sys.version_info.major}.{sys.version_info.minor}, NumPy {np.__version__},\n"
-        f"PyTorch {torch.__version__} and ONNX Runtime {onnxruntime.__version__}."
-    )
-
-
-def write(sections):
-    """Each section replaces what stands between the manual's two comments of that name."""
-    page = DOCS / "performance.md"
-    text = page.read_text(encoding="utf-8")
-    for name, section in sections.items():
-        marks = f"<!-- {name} -->\n", f"<!-- end of {name} -->"
-        before, _, after = re.split("|".join(marks), text)
-        text = f"{before}{marks[0]}{section}\n{marks[1]}{after}"
-    page.write_text(text, encoding="utf-8")
 
 
 def main():
@@ -188,8 +146,9 @@ def main():
     times = time_operators(options.rounds)
     rows = [*operator_targets(times), *other_targets(options.rounds)]
     targets = markdown_table(["Work", "Target", "Measured", "Met"], rows)
+    peer = f"PyTorch {torch.__version__}"
     sections = {
-        "targets": f"{targets}\n\n{setting(options.threads, compiler)}",
+        "targets": f"{targets}\n\n{setting(options.threads, compiler, peer)}",
         "operators": operator_table(times),
     }
     print("\n\n".join(sections.values()))

@@ -1,0 +1,41 @@
+"""Writing a benchmark's results into docs/performance.md."""
+
+import re
+import sys
+from pathlib import Path
+
+import numpy as np
+
+from opkit.backends.cpu import toolchain
+
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def at_least(work, target, *ratios):
+    found = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    return [work, f"{target} or more", found, "yes" if min(ratios) >= target else "**no**"]
+
+
+def at_most(work, target, *ratios):
+    found = ", ".join(f"{ratio:.2f}" for ratio in ratios)
+    return [work, f"{target} or less", found, "yes" if max(ratios) <= target else "**no**"]
+
+
+def setting(threads, compiler, peer):
+    processor = toolchain.processor().splitlines()[0].rpartition(": ")[2]
+    return (
+        f"Measured with {threads} threads on {processor}, with {compiler.name}, Python "
+        f"{sys.version_info.major}.{sys.version_info.minor}, NumPy {np.__version__}\n"
+        f"and {peer}."
+    )
+
+
+def write(sections):
+    """Each section replaces what stands between the manual's two comments of that name."""
+    page = DOCS / "performance.md"
+    text = page.read_text(encoding="utf-8")
+    for name, section in sections.items():
+        marks = f"<!-- {name} -->\n", f"<!-- end of {name} -->"
+        before, _, after = re.split("|".join(marks), text)
+        text = f"{before}{marks[0]}{section}\n{marks[1]}{after}"
+    page.write_text(text, encoding="utf-8")
