@@ -19,6 +19,9 @@ class Tag(enum.Enum):
     nondeterministic_seeded = "it draws random numbers"
     uninitialized = "it does not write its result"
     reads_storage = "it depends on its input's strides and storage, and not just on its elements"
+    maybe_aliasing_or_mutating = (
+        "it may return or write to an argument that its schema does not mark"
+    )
     pure = "the same inputs always give the same results, and nothing else happens"
 
     def __repr__(self) -> str:

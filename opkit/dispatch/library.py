@@ -183,7 +183,7 @@ class Library:
         tags = definition.tags if definition else frozenset()
         if self._is_builtin and not tags & {Tag.nondeterministic_seeded, Tag.uninitialized}:
             tags |= {Tag.pure}  # opkit can vouch for its own code, and for no one else's
-        if schema.is_mutable:
+        if schema.is_mutable or Tag.maybe_aliasing_or_mutating in tags:
             tags -= {Tag.pure}
         with self._changing():
             op, undo = registry.define(Declaration(binder, site, definition, tags))

@@ -1,4 +1,4 @@
-"""Padding with a constant, with the tensor's mirror image, or with copies of its edge.
+"""Padding with a constant, the tensor's mirror image, copies of its edge, or its other end.
 
 The widths are a pair (before, after) for each axis, starting from the last axis. A negative width
 removes elements. In reflection and replication, those can still appear in the other side's padding.
@@ -12,10 +12,11 @@ from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, minimum
+from opkit.core.dims import Dim, Shape, maximum, minimum
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType
 from opkit.core.errors import InvalidValueError
-from opkit.kernels import elementwise, general, same
+from opkit.core.tensor import Tensor
+from opkit.kernels import composite, elementwise, general, same
 from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
 from opkit.kernels.aten.conv.windows import Length, require_count, require_images, require_shape
 from opkit.kernels.aten.copy.copy import scalar_array
@@ -177,3 +178,49 @@ def _define_edge_padding(name: str, rule: EdgeRule, rank: int) -> None:
 for _rank in (1, 2, 3):
     _define_edge_padding(f"reflection_pad{_rank}d", _reflected, _rank)
     _define_edge_padding(f"replication_pad{_rank}d", _replicated, _rank)
+
+
+def _wrapped(self: Tensor, pad: list[Dim]) -> Tensor:
+    """Each axis continues with its other end, as on a ring. Negative widths cut first."""
+    for axis, (before, after) in enumerate(_pairs(pad, self.ndim)):
+        if axis < self.ndim - len(pad) // 2:
+            continue
+        length = self.shape[axis] + minimum(before, 0) + minimum(after, 0)
+        require(
+            (before <= length) & (after <= length) & (length >= 0),
+            f"'pad' ({before}, {after}) goes more than once around axis {axis}, of length "
+            f"{self.shape[axis]}.",
+        )
+        kept = aten.narrow(self, axis, maximum(-before, 0), length)
+        before, after = maximum(before, 0), maximum(after, 0)
+        ends = aten.narrow(kept, axis, length - before, before), aten.narrow(kept, axis, 0, after)
+        self = aten.cat([ends[0], kept, ends[1]], axis)
+    return self
+
+
+_MODES = ("constant", "reflect", "replicate", "circular")
+
+
+@composite(
+    library,
+    'pad(Tensor self, SymInt[] pad, str mode="constant", float? value=None) -> Tensor',
+    out=None,
+)
+def padded(self: Tensor, pad: list[Dim], mode: str, value: float | None) -> Tensor:
+    if mode not in _MODES:
+        raise InvalidValueError(f"'mode' must be one of {', '.join(_MODES)}; found {mode!r}.")
+    if mode == "constant":
+        return aten.constant_pad_nd(self, pad, value or 0)
+    if value:
+        raise InvalidValueError(f"mode {mode!r} takes no 'value', found {value}.")
+    rank = len(pad) // 2
+    require(
+        len(pad) in (2, 4, 6) and self.ndim - rank in (1, 2),
+        f"mode {mode!r} pads 1 to 3 axes, after a channel axis and an optional batch axis; found "
+        f"'pad' {pad} for shape {self.shape}.",
+    )
+    if mode == "circular":
+        return _wrapped(self, pad)
+    name = "reflection" if mode == "reflect" else "replication"
+    result: Tensor = getattr(aten, f"{name}_pad{rank}d")(self, pad)
+    return result

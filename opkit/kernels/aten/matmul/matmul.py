@@ -8,12 +8,12 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dims import Shape, product
 from opkit.core.dtypes import NUMBERS, Array, widened
-from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
-from opkit.kernels import general, interruptible, same
+from opkit.kernels import composite, general, interruptible, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
 from opkit.kernels.aten.matmul import cpu
+from opkit.kernels.aten.operands import require_one_dtype
 from opkit.kernels.cuda.launch import launch_tiles
 from opkit.kernels.patterns.gradients import as_stored, wide
 from opkit.kernels.typed import aten
@@ -70,12 +70,6 @@ for _name, _rank in (("mm", 2), ("bmm", 3)):
     )(lambda self, mat2: interruptible.matmul(self, mat2))
 
 
-def _addmm_shape(self: TensorDescriptor, mat1: TensorDescriptor, mat2: TensorDescriptor) -> Shape:
-    shape = _product_shape(mat1.lens, mat2.lens, 2, ("mat1", "mat2"))
-    require_broadcasts_to(self.lens, shape, "self")
-    return shape
-
-
 def _scaled(tensor: Tensor, factor: float) -> Tensor:
     return tensor if factor == 1 else wide(tensor) * factor
 
@@ -83,6 +77,35 @@ def _scaled(tensor: Tensor, factor: float) -> Tensor:
 def _scaled_product(left: Tensor, right: Tensor, alpha: float) -> Tensor:
     """With a small `alpha`, the product alone may be too large for 16 bits."""
     return left @ right if alpha == 1 else (wide(left) @ wide(right)) * alpha
+
+
+def _factors(alpha: float, beta: float, out: Buffer) -> tuple[float, float]:
+    dtype = widened(out.dtype)
+    return scalar_array(alpha, dtype, "alpha").item(), scalar_array(beta, dtype, "beta").item()
+
+
+def _with_addend(shape: Shape, self: TensorDescriptor) -> Shape:
+    require_broadcasts_to(self.lens, shape, "self")
+    return shape
+
+
+def _specialize_added(
+    schedule: Schedule,
+    self: Buffer,
+    left: Buffer,
+    right: Buffer,
+    beta: float,
+    alpha: float,
+    out: Buffer,
+) -> None:
+    addend = None if beta == 0 else self
+    _add_product(schedule, left, right, out, addend, *_factors(alpha, beta, out))
+
+
+def _added(self: Array, left: Array, right: Array, beta: float, alpha: float) -> Array:
+    result = interruptible.matmul(left, right) * scalar_array(alpha, self.dtype, "alpha")
+    # With beta 0, `self` is not read at all: a NaN in it must not reach the result.
+    return result if beta == 0 else result + self * scalar_array(beta, self.dtype, "beta")
 
 
 def _specialize_addmm(
@@ -94,16 +117,19 @@ def _specialize_addmm(
     alpha: float,
     out: Buffer,
 ) -> None:
-    dtype = widened(out.dtype)
-    factors = scalar_array(alpha, dtype, "alpha").item(), scalar_array(beta, dtype, "beta").item()
-    _add_product(schedule, mat1, mat2, out, None if beta == 0 else self, *factors)
+    _specialize_added(schedule, self, mat1, mat2, beta, alpha, out)
+
+
+_FACTORS = "*, Scalar beta=1, Scalar alpha=1"
 
 
 @general(
     library,
-    "addmm(Tensor self, Tensor mat1, Tensor mat2, *, Scalar beta=1, Scalar alpha=1) -> Tensor",
+    f"addmm(Tensor self, Tensor mat1, Tensor mat2, {_FACTORS}) -> Tensor",
     same(NUMBERS),
-    _addmm_shape,
+    lambda self, mat1, mat2: _with_addend(
+        _product_shape(mat1.lens, mat2.lens, 2, ("mat1", "mat2")), self
+    ),
     in_place=True,
     grad=as_stored(
         self=lambda grad, beta: _scaled(grad, beta),
@@ -114,22 +140,134 @@ def _specialize_addmm(
     optimized=_specialize_addmm,
 )
 def addmm(self: Array, mat1: Array, mat2: Array, beta: float, alpha: float) -> Array:
-    result = interruptible.matmul(mat1, mat2) * scalar_array(alpha, self.dtype, "alpha")
-    # With beta 0, `self` is not read at all: a NaN in it must not reach the result.
-    return result if beta == 0 else result + self * scalar_array(beta, self.dtype, "beta")
+    return _added(self, mat1, mat2, beta, alpha)
 
 
+def _specialize_baddbmm(
+    schedule: Schedule,
+    self: Buffer,
+    batch1: Buffer,
+    batch2: Buffer,
+    beta: float,
+    alpha: float,
+    out: Buffer,
+) -> None:
+    _specialize_added(schedule, self, batch1, batch2, beta, alpha, out)
+
+
+@general(
+    library,
+    f"baddbmm(Tensor self, Tensor batch1, Tensor batch2, {_FACTORS}) -> Tensor",
+    same(NUMBERS),
+    lambda self, batch1, batch2: _with_addend(
+        _product_shape(batch1.lens, batch2.lens, 3, ("batch1", "batch2")), self
+    ),
+    in_place=True,
+    grad=as_stored(
+        self=lambda grad, beta: _scaled(grad, beta),
+        batch1=lambda grad, batch2, alpha: _scaled_product(grad, _transposed(batch2), alpha),
+        batch2=lambda grad, batch1, alpha: _scaled_product(_transposed(batch1), grad, alpha),
+    ),
+    cuda=_specialize_baddbmm,
+    optimized=_specialize_baddbmm,
+)
+def baddbmm(self: Array, batch1: Array, batch2: Array, beta: float, alpha: float) -> Array:
+    return _added(self, batch1, batch2, beta, alpha)
+
+
+# The products with a vector run the same launches, on a matrix of one column. They are not
+# composites, because autocast and the FLOP counter would then take them for `mm`.
+
+
+def _vector_shape(left: Shape, vector: Shape, rank: int, names: tuple[str, str]) -> Shape:
+    axes = "2 axes" if rank == 2 else "one axis"
+    require(len(left) == rank, f"'{names[0]}' must have {axes}, found shape {left}.")
+    require(len(vector) == 1, f"'{names[1]}' must have one axis, found shape {vector}.")
+    both = f"'{names[0]}' {left} and '{names[1]}' {vector}"
+    require_equal(left[-1], vector[0], f"the last lengths of {both}")
+    return left[:-1]
+
+
+def _column(vector: Buffer) -> Buffer:
+    return vector.view((vector.numel, 1), (*(vector.strides or (1,)), 1))
+
+
+def _specialize_dot(schedule: Schedule, self: Buffer, tensor: Buffer, out: Buffer) -> None:
+    _add_product(schedule, _column(self).permute(1, 0), _column(tensor), _column(out))
+
+
+@general(
+    library,
+    "dot(Tensor self, Tensor tensor) -> Tensor",
+    same(NUMBERS),
+    lambda self, tensor: _vector_shape(self.lens, tensor.lens, 1, ("self", "tensor")),
+    grad=as_stored(self=lambda grad, tensor: grad * tensor, tensor=lambda grad, self: grad * self),
+    cuda=_specialize_dot,
+    optimized=_specialize_dot,
+)
+def dot(self: Array, tensor: Array) -> Array:
+    return self @ tensor
+
+
+def _specialize_mv(schedule: Schedule, self: Buffer, vec: Buffer, out: Buffer) -> None:
+    _add_product(schedule, self, _column(vec), _column(out))
+
+
+@general(
+    library,
+    "mv(Tensor self, Tensor vec) -> Tensor",
+    same(NUMBERS),
+    lambda self, vec: _vector_shape(self.lens, vec.lens, 2, ("self", "vec")),
+    grad=as_stored(
+        self=lambda grad, vec: aten.outer(grad, vec),
+        vec=lambda grad, self: aten.mv(aten.t(self), grad),
+    ),
+    cuda=_specialize_mv,
+    optimized=_specialize_mv,
+)
+def mv(self: Array, vec: Array) -> Array:
+    return self @ vec
+
+
+def _specialize_addmv(
+    schedule: Schedule,
+    self: Buffer,
+    mat: Buffer,
+    vec: Buffer,
+    beta: float,
+    alpha: float,
+    out: Buffer,
+) -> None:
+    _specialize_added(schedule, _column(self), mat, _column(vec), beta, alpha, _column(out))
+
+
+@general(
+    library,
+    f"addmv(Tensor self, Tensor mat, Tensor vec, {_FACTORS}) -> Tensor",
+    same(NUMBERS),
+    lambda self, mat, vec: _with_addend(_vector_shape(mat.lens, vec.lens, 2, ("mat", "vec")), self),
+    in_place=True,
+    grad={
+        "self": lambda grad, beta: _scaled(grad, beta),
+        "mat": lambda grad, vec, alpha: aten.outer(_scaled(grad, alpha), vec),
+        "vec": lambda grad, mat, alpha: _scaled(aten.mv(aten.t(mat), grad), alpha),
+    },
+    cuda=_specialize_addmv,
+    optimized=_specialize_addmv,
+)
+def addmv(self: Array, mat: Array, vec: Array, beta: float, alpha: float) -> Array:
+    return _added(self[..., None], mat, vec[:, None], beta, alpha)[:, 0]
+
+
+@composite(library, "matmul(Tensor self, Tensor other) -> Tensor")
 def matmul(self: Tensor, other: Tensor) -> Tensor:
     """NumPy's `@`, as `mm` or `bmm` between views."""
-    try:
-        require(self.ndim > 0 and other.ndim > 0, "both operands need an axis; use mul for 0-dim.")
-        left = self if self.ndim > 1 else aten.unsqueeze(self, 0)
-        right = other if other.ndim > 1 else aten.unsqueeze(other, 1)
-        what = f"the inner lengths of 'self' {self.shape} and 'other' {other.shape}"
-        require_equal(left.shape[-1], right.shape[-2], what)
-        batch = broadcast(left.shape[:-2], right.shape[:-2])
-    except OpkitError as error:
-        raise error.within("aten::matmul") from None
+    require(self.ndim > 0 and other.ndim > 0, "both operands need an axis; use mul for 0-dim.")
+    left = self if self.ndim > 1 else aten.unsqueeze(self, 0)
+    right = other if other.ndim > 1 else aten.unsqueeze(other, 1)
+    what = f"the inner lengths of 'self' {self.shape} and 'other' {other.shape}"
+    require_equal(left.shape[-1], right.shape[-2], what)
+    batch = broadcast(left.shape[:-2], right.shape[:-2])
     if self.ndim == other.ndim == 2:
         return aten.mm(self, other)
     if right.ndim == 2:  # one tall product is faster than many small ones
@@ -145,4 +283,21 @@ def _stacked(matrices: Tensor, batch: Shape) -> Tensor:
     return aten.reshape(aten.expand(matrices, (*batch, *size)), (product(batch), *size))
 
 
-library.op("matmul(Tensor self, Tensor other) -> Tensor", matmul)
+@composite(library, "linear(Tensor input, Tensor weight, Tensor? bias=None) -> Tensor")
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`input @ weight.T + bias`. Each row of `weight` makes one feature of the result."""
+    require(input.ndim > 0, "'input' needs an axis of features, found a 0-dim tensor.")
+    require(weight.ndim in (1, 2), f"'weight' must have 1 or 2 axes, found shape {weight.shape}.")
+    what = f"the last lengths of 'input' {input.shape} and 'weight' {weight.shape}"
+    width = require_equal(input.shape[-1], weight.shape[-1], what)
+    require_one_dtype(input=input, weight=weight, bias=bias)
+    if bias is None:
+        return matmul(input, aten.t(weight))
+    shape = (*input.shape[:-1], *weight.shape[:-1])
+    require_broadcasts_to(bias.shape, shape, "bias")
+    if weight.ndim == 1 or bias.ndim > 1:
+        return matmul(input, aten.t(weight)) + bias
+    if input.ndim == 2:
+        return aten.addmm(bias, input, aten.t(weight))
+    rows = aten.reshape(input, [product(input.shape[:-1]), width])
+    return aten.view(aten.addmm(bias, rows, aten.t(weight)), shape)

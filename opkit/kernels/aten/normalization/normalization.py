@@ -97,7 +97,7 @@ def standardize_backward(grad: Tensor, unit: Tensor, rstd: Tensor, axes: Sequenc
     return rstd * (grad - aten.mean(grad, axes, True) - unit * aten.mean(grad * unit, axes, True))
 
 
-def _layer_shapes(
+def layer_shapes(
     input: TensorDescriptor,
     normalized_shape: list[Dim],
     weight: TensorDescriptor | None,
@@ -115,7 +115,7 @@ def _layer_shapes(
     return [input.lens, statistics, statistics]
 
 
-def _last_axes(normalized_shape: Sequence[Dim]) -> tuple[int, ...]:
+def last_axes(normalized_shape: Sequence[Dim]) -> tuple[int, ...]:
     return tuple(range(-len(normalized_shape), 0))
 
 
@@ -126,7 +126,7 @@ def _layer_input_gradient(
     weight: Tensor | None,
     eps: float,
 ) -> Tensor:
-    axes, scaled = _last_axes(normalized_shape), grad[0]
+    axes, scaled = last_axes(normalized_shape), grad[0]
     scaled = scaled if weight is None else scaled * weight
     return standardize_backward(scaled, *standardized(input, axes, eps), axes)
 
@@ -201,13 +201,13 @@ def _layer_norm_on_cuda(
     "native_layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight, Tensor? bias,"
     " float eps) -> (Tensor, Tensor, Tensor)",
     norm_dtypes,
-    _layer_shapes,
+    layer_shapes,
     constant_results=(1, 2),
     grad={
         "input": _layer_input_gradient,
         # Autograd sums these two over the leading axes, as it does for any broadcast.
         "weight": lambda grad, input, normalized_shape, eps: (
-            grad[0] * standardized(input, _last_axes(normalized_shape), eps)[0]
+            grad[0] * standardized(input, last_axes(normalized_shape), eps)[0]
         ),
         "bias": lambda grad: wide(grad[0]),
     },
@@ -217,7 +217,7 @@ def _layer_norm_on_cuda(
 def layer_norm(
     input: Array, normalized_shape: list[int], weight: Array | None, bias: Array | None, eps: float
 ) -> tuple[Array, Array, Array]:
-    axes = _last_axes(normalized_shape)
+    axes = last_axes(normalized_shape)
     unit, mean, rstd = _standardize(input, axes, eps)
     return scale_and_shift(unit, weight, bias, input.shape[axes[0] :]), mean, rstd
 

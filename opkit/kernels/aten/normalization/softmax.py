@@ -11,10 +11,10 @@ from opkit.core import dtypes
 from opkit.core.conditions import wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape
-from opkit.core.dtypes import FLOATS, Array
+from opkit.core.dtypes import FLOATS, Array, DType
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.kernels import general, same
+from opkit.kernels import composite, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.reduce.reductions import total
 from opkit.kernels.cpu import launch as cpu
@@ -117,3 +117,26 @@ def log_softmax(self: Array, dim: int) -> Array:
     others = _total(np.exp(shifted) - is_top, dim) + ties
     logarithms: Array = shifted - np.log1p(others).astype(self.dtype)
     return logarithms
+
+
+_WITH_DTYPE = "(Tensor self, int dim, ScalarType? dtype=None) -> Tensor"
+
+
+@composite(library, f"softmax.int{_WITH_DTYPE}", out="int_out")
+def softmax_in(self: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    return aten._softmax(self.to(dtype=dtype), dim, False)
+
+
+@composite(library, f"log_softmax.int{_WITH_DTYPE}", out="int_out")
+def log_softmax_in(self: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    return aten._log_softmax(self.to(dtype=dtype), dim, False)
+
+
+@composite(library, f"_safe_softmax{_WITH_DTYPE}", out=None)
+def safe_softmax(self: Tensor, dim: int, dtype: DType | None) -> Tensor:
+    """A row that is -inf throughout gives zeros, where `softmax` gives NaN."""
+    scores = self.to(dtype=dtype)
+    is_masked = ~aten.any(self != -np.inf, dim, True)
+    # Such a row is replaced beforehand too, or its NaNs would come back in the gradient.
+    weights = aten._softmax(aten.masked_fill(scores, is_masked, 0), dim, False)
+    return aten.masked_fill(weights, is_masked, 0)

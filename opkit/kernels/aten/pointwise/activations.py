@@ -1,4 +1,4 @@
-"""Activation functions with options, and `logit`. relu, sigmoid and tanh are in unary.py."""
+"""Activation functions, and `logit`. relu, sigmoid and tanh are in unary.py."""
 
 import math
 
@@ -6,14 +6,16 @@ import numpy as np
 
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dtypes import FLOATS, Array, float64
-from opkit.core.errors import DTypeError, InvalidValueError
+from opkit.core.dtypes import FLOATS, NUMBERS, Array, float64
+from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.kernels import INT_TO_FLOAT, composite, pointwise, require, same, wrap_axis
+from opkit.kernels import INT_TO_FLOAT, composite, known, pointwise, require, same, wrap_axis
 from opkit.kernels.aten import Scalar, library
+from opkit.kernels.aten.operands import require_floats, require_one_dtype
 from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.aten.pointwise.unary import sigmoid
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
+from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.typed import aten
 
 
@@ -61,6 +63,214 @@ pointwise(
     ),
     out_dtype="exact",
     grad={"self": _elu_gradient},
+)
+
+# The constants at which a standard normal input gives a mean of 0 and a variance of 1.
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+
+pointwise(
+    library,
+    "selu(Tensor self) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x: np.where(x < 0, np.expm1(x) * (_SELU_ALPHA * _SELU_SCALE), x * _SELU_SCALE),
+    c=f"self < 0 ? ok::expm1(self) * T({_SELU_ALPHA * _SELU_SCALE}) : self * T({_SELU_SCALE})",
+    out=None,
+    grad={"self": lambda grad, self: _elu_gradient(grad, self, _SELU_ALPHA, _SELU_SCALE, 1)},
+)
+
+
+def _check_celu(alpha: Scalar, result: TensorDescriptor) -> None:
+    if known(alpha == 0):
+        raise InvalidValueError("'alpha' must not be 0, since the input is divided by it.")
+    _check_factors(result, alpha=alpha)
+
+
+pointwise(
+    library,
+    "celu(Tensor self, Scalar alpha=1.0) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x, alpha: np.where(x < 0, np.expm1(x / alpha) * alpha, x),
+    c="self < 0 ? ok::expm1(self / alpha) * alpha : self",
+    check=_check_celu,
+    out_dtype="exact",
+    grad={"self": lambda grad, self, alpha: _elu_gradient(grad, self, alpha, 1, 1 / alpha)},
+)
+pointwise(
+    library,
+    "_prelu_kernel(Tensor self, Tensor weight) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x, weight: np.where(x > 0, x, x * weight),
+    c="self > 0 ? self : self * weight",
+    out=None,
+    in_place=False,
+    grad={
+        "self": lambda grad, self, weight: aten.where.self(self > 0, grad, grad * weight),
+        "weight": lambda grad, self: aten.where.self(self > 0, 0, grad * self),
+    },
+)
+
+
+@composite(library, "prelu(Tensor self, Tensor weight) -> Tensor")
+def prelu(self: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with a learned slope: one for all elements, or one for each channel."""
+    require_one_dtype(self=self, weight=weight)
+    require(weight.ndim <= 1, f"'weight' may have one axis at most, found shape {weight.shape}.")
+    count, channels = weight.descriptor.numel, self.shape[1] if self.ndim > 1 else 1
+    require(
+        (count == 1) | (count == channels),
+        f"'weight' must hold 1 slope, or one for each of the {channels} channels of 'self' "
+        f"{self.shape}; found {count}.",
+    )
+    shape = [count if axis == 1 else 1 for axis in range(self.ndim)]
+    return aten._prelu_kernel(self, aten.reshape(weight, shape))
+
+
+def _silu_gradient(grad: Tensor, self: Tensor) -> Tensor:
+    return grad * aten.sigmoid(self) * (1 + self * aten.sigmoid(-self))
+
+
+pointwise(
+    library,
+    "silu(Tensor self) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x: x * sigmoid(x),
+    c="self * ok::sigmoid(self)",
+    out_dtype="exact",
+    grad={"self": _silu_gradient},
+)
+
+
+def _softplus(x: Array, beta: Array, threshold: Array) -> Array:
+    return np.where(x * beta > threshold, x, np.logaddexp(x * beta, 0, dtype=float64) / beta)
+
+
+pointwise(
+    library,
+    "softplus(Tensor self, Scalar beta=1, Scalar threshold=20) -> Tensor",
+    same(FLOATS),
+    numpy=_softplus,
+    # log(1 + exp(y)) is max(y, 0) + log(1 + exp(-|y|)), in which exp cannot overflow.
+    c="self * beta > threshold ? self"
+    " : (ok::maximum(self * beta, T(0)) + ok::log1p(ok::exp(-ok::abs(self * beta)))) / beta",
+    check=lambda beta, threshold, result: _check_factors(result, beta=beta, threshold=threshold),
+    out_dtype="exact",
+    grad={
+        "self": lambda grad, self, beta, threshold: aten.where.self(
+            self * beta > threshold, grad, grad * aten.sigmoid(self * beta)
+        )
+    },
+)
+pointwise(
+    library,
+    "log_sigmoid(Tensor self) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x: np.minimum(x, 0) - np.log1p(np.exp(-np.abs(x), dtype=float64)),
+    c="ok::minimum(self, T(0)) - ok::log1p(ok::exp(-ok::abs(self)))",
+    out_dtype="exact",
+    in_place=False,
+    grad={"self": lambda grad, self: grad * aten.sigmoid(-self)},
+)
+
+
+def _mish_gradient(grad: Tensor, self: Tensor) -> Tensor:
+    gate = aten.tanh(aten.softplus(self))
+    return grad * (gate + self * aten.sigmoid(self) * (1 - gate * gate))
+
+
+pointwise(
+    library,
+    "mish(Tensor self) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x: x * np.tanh(np.log1p(np.exp(x, dtype=float64))),
+    c="self * ok::tanh(ok::log1p(ok::exp(self)))",
+    out_dtype="exact",
+    grad={"self": _mish_gradient},
+)
+
+# The "hard" activations are made of straight pieces, which are cheap on a processor with no exp.
+pointwise(
+    library,
+    "relu6(Tensor self) -> Tensor",
+    same(NUMBERS),
+    numpy=lambda x: np.where(x < 0, 0, np.where(x > 6, 6, x)),
+    c="ok::minimum(ok::maximum(self, T(0)), T(6))",
+    out=None,
+    grad=as_stored(self=lambda grad, self: aten.where.self((self <= 0) | (self >= 6), 0, grad)),
+)
+pointwise(
+    library,
+    "hardsigmoid(Tensor self) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x: np.clip(x + 3, 0, 6) / 6,
+    c="ok::minimum(ok::maximum(self + 3, T(0)), T(6)) / 6",
+    out_dtype="exact",
+    grad={"self": lambda grad, self: aten.where.self(abs(self) < 3, grad / 6, 0)},
+)
+
+
+def _hardswish_gradient(grad: Tensor, self: Tensor) -> Tensor:
+    return aten.where.self(self <= -3, 0, aten.where.self(self < 3, grad * (self / 3 + 0.5), grad))
+
+
+pointwise(
+    library,
+    "hardswish(Tensor self) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x: x * (np.clip(x + 3, 0, 6) / 6),
+    c="self * (ok::minimum(ok::maximum(self + 3, T(0)), T(6)) / 6)",
+    out_dtype="exact",
+    grad={"self": _hardswish_gradient},
+)
+
+
+def _check_threshold(threshold: Scalar, value: Scalar, result: TensorDescriptor) -> None:
+    require_fits(threshold, dtypes.widened(result.dtype), "threshold")
+    require_fits(value, result.dtype, "value")
+
+
+pointwise(
+    library,
+    "threshold(Tensor self, Scalar threshold, Scalar value) -> Tensor",
+    same(NUMBERS, operands=("self",)),
+    numpy=lambda x, threshold, value: np.where(x <= threshold, value, x),
+    c="self <= threshold ? value : self",
+    check=_check_threshold,
+    grad={"self": lambda grad, self, threshold: aten.where.self(self <= threshold, 0, grad)},
+)
+
+
+def _shrink_gradient(grad: Tensor, self: Tensor, lambd: Scalar) -> Tensor:
+    return aten.where.self(abs(self) <= lambd, 0, grad)
+
+
+def _check_softshrink(lambd: Scalar, result: TensorDescriptor) -> None:
+    if known(lambd < 0) or known(lambd != lambd) or lambd == math.inf:
+        raise InvalidValueError(f"'lambd' must be finite, and 0 or more; found {lambd}.")
+    require_fits(lambd, result.dtype, "lambd")
+
+
+pointwise(
+    library,
+    "hardshrink(Tensor self, Scalar lambd=0.5) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x, lambd: np.where(np.abs(x) <= lambd, 0, x),
+    c="ok::abs(self) <= lambd ? T(0) : self",
+    check=lambda lambd, result: require_fits(lambd, result.dtype, "lambd"),
+    rounded=["lambd"],
+    out_dtype="exact",
+    in_place=False,
+    grad=as_stored(self=_shrink_gradient),
+)
+pointwise(
+    library,
+    "softshrink(Tensor self, Scalar lambd=0.5) -> Tensor",
+    same(FLOATS),
+    numpy=lambda x, lambd: np.where(np.abs(x) <= lambd, x * 0, x - np.copysign(lambd, x)),
+    c="ok::abs(self) <= lambd ? self * 0 : self - ok::copysign(lambd, self)",
+    check=_check_softshrink,
+    out_dtype="exact",
+    in_place=False,
+    grad={"self": _shrink_gradient},
 )
 
 # gelu(x) is x times the chance that a normal variable is below x: x/2 (1 + erf(x / sqrt 2)).
@@ -112,10 +322,7 @@ pointwise(
 @composite(library, "glu(Tensor self, int dim=-1) -> Tensor", out_dtype="castable")
 def glu(self: Tensor, dim: int) -> Tensor:
     """The first half of an axis, gated by the sigmoid of the second."""
-    if self.dtype not in FLOATS:
-        raise DTypeError(
-            f"'self' must be {dtypes.names(FLOATS)}, found {self.dtype}.\nConvert with .to(dtype)."
-        )
+    require_floats(self=self)
     require(self.ndim > 0, "'self' must have an axis to halve, found a 0-dim tensor.")
     axis = wrap_axis(dim, self.ndim)
     length = self.shape[axis]

@@ -3,11 +3,12 @@
 import numpy as np
 
 from opkit.backends.launch import Buffer, Schedule
-from opkit.core.conditions import require
+from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
-from opkit.kernels import general, same
+from opkit.core.tensor import Tensor
+from opkit.kernels import composite, general, same
 from opkit.kernels.aten import ConcreteDescriptor, library
 from opkit.kernels.aten.conv.windows import require_count, require_shape
 from opkit.kernels.aten.pooling import cpu
@@ -74,3 +75,12 @@ def _backward_shape(grad_output: TensorDescriptor, self: TensorDescriptor) -> Sh
 def adaptive_avg_pool2d_backward(grad_output: Array, result: ConcreteDescriptor) -> Array:
     taps = list(map(_average_taps, result.lens[-2:], grad_output.shape[-2:]))
     return resample_backward(grad_output, taps, result.lens)
+
+
+@composite(library, "adaptive_avg_pool2d(Tensor self, SymInt[2] output_size) -> Tensor")
+def pool_or_average(self: Tensor, output_size: list[Dim]) -> Tensor:
+    """A result of one pixel is a plain mean, which has the faster kernels."""
+    is_global = len(output_size) == 2 and all(known(length == 1) for length in output_size)
+    if is_global and self.ndim in (3, 4):
+        return aten.mean(self, [-2, -1], True)
+    return aten._adaptive_avg_pool2d(self, output_size)

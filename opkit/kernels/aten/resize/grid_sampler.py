@@ -124,11 +124,13 @@ def _check(input: Tensor, grid: Tensor) -> None:
         require(length > 0, f"'input' {input.shape} has an empty spatial axis.")
 
 
-@composite(
-    library,
-    "grid_sampler_2d(Tensor input, Tensor grid, int interpolation_mode, int padding_mode,"
-    " bool align_corners) -> Tensor",
+_ARGUMENTS = (
+    "(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners)"
 )
+
+
+@composite(library, f"grid_sampler{_ARGUMENTS} -> Tensor", out=None)
+@composite(library, f"grid_sampler_2d{_ARGUMENTS} -> Tensor")
 def grid_sampler_2d(
     input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
 ) -> Tensor:

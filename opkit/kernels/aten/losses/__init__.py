@@ -1,0 +1,1 @@
+"""Losses, and the measures of similarity that losses are made of."""
