@@ -105,6 +105,13 @@ class Policies:
         all_narrow = all(x.dtype == narrow for x in tensors_in(stack) if self._is_eligible(x))
         return self._call(op, keys, self._cast(stack, narrow if all_narrow else float32))
 
+    def refuse(self, op: Operator, keys: KeySet, stack: Stack) -> object:
+        """The gradient of `binary_cross_entropy` may not fit the float16 that its input came in."""
+        raise UnsupportedError(
+            f"{op.name} is not safe under autocast, since its gradient may overflow float16.\n"
+            "Leave out the sigmoid, and use binary_cross_entropy_with_logits."
+        )
+
     def preview(self, kernel: MethodType, op: Operator, stack: Stack) -> object:
         """For `explain`: the same policy, with nothing copied and nothing called."""
         return kernel.__func__(_DryRun(self.backend), op, KeySet(), stack)
@@ -141,24 +148,48 @@ _cpu, _cuda = Policies("CPU"), Policies("CUDA")
 # PyTorch's lists, for the operators of opkit and of ExecuTorch's portable library. As there, `out=`
 # and in-place overloads are left alone, since their dtype is given.
 POLICY_LISTS: list[tuple[str, Callable[[Operator, KeySet, Stack], object], str]] = [
-    ("AutocastCPU", _cpu.lower_precision, "addmm bmm matmul mm"),
+    (
+        "AutocastCPU",
+        _cpu.lower_precision,
+        "addmm baddbmm bmm conv1d conv1d.padding conv2d conv2d.padding conv3d conv3d.padding "
+        "conv_transpose1d conv_transpose2d.input conv_transpose3d.input linear matmul mm prelu "
+        "scaled_dot_product_attention",
+    ),
     (
         "AutocastCPU",
         _cpu.full_precision,
-        "grid_sampler_2d prod prod.dim_int reflection_pad1d reflection_pad2d replication_pad1d "
-        "replication_pad2d replication_pad3d",
+        "binary_cross_entropy binary_cross_entropy_with_logits cdist cross_entropy_loss "
+        "grid_sampler grid_sampler_2d huber_loss kl_div l1_loss mse_loss nll_loss prod "
+        "prod.dim_int reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
+        "replication_pad3d smooth_l1_loss",
     ),
     ("AutocastCPU", _cpu.promote, "cat stack"),
-    ("AutocastCUDA", _cuda.lower_precision, "addmm bmm convolution matmul mm"),
+    (
+        "AutocastCUDA",
+        _cuda.lower_precision,
+        "addmm addmv baddbmm bmm conv1d conv2d conv3d conv_transpose1d conv_transpose2d.input "
+        "conv_transpose3d.input convolution einsum linear matmul mm mv prelu "
+        "scaled_dot_product_attention",
+    ),
     (
         "AutocastCUDA",
         _cuda.full_precision,
-        "_upsample_bilinear2d_aa acos asin cosh exp expm1 log log10 log1p log2 native_layer_norm "
-        "pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rsqrt sinh tan "
-        "upsample_bilinear2d upsample_nearest2d",
+        "_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d "
+        "_upsample_nearest_exact2d _upsample_nearest_exact3d acos asin "
+        "binary_cross_entropy_with_logits cdist cosh cosine_similarity exp expm1 group_norm "
+        "huber_loss kl_div l1_loss layer_norm log log10 log1p log2 mse_loss native_layer_norm "
+        "nll_loss pdist pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rms_norm rsqrt "
+        "sinh smooth_l1_loss softplus tan upsample_bicubic2d upsample_bilinear2d "
+        "upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
+        "upsample_trilinear3d",
     ),
-    ("AutocastCUDA", _cuda.float32_result, "cumsum prod prod.dim_int sum sum.dim_IntList"),
-    ("AutocastCUDA", _cuda.promote, "atan2 index_put scatter_add"),
+    (
+        "AutocastCUDA",
+        _cuda.float32_result,
+        "cumsum log_softmax.int prod prod.dim_int softmax.int sum sum.dim_IntList",
+    ),
+    ("AutocastCUDA", _cuda.promote, "atan2 dot grid_sampler index_put scatter_add tensordot"),
+    ("AutocastCUDA", _cuda.refuse, "binary_cross_entropy"),
 ]
 
 _library = BuiltinLibrary("aten")

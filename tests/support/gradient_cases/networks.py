@@ -1,6 +1,7 @@
 """The operators that neural networks are written in."""
 
 import numpy as np
+
 from gradient_cases import case, positive, signed
 
 

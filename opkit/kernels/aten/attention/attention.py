@@ -80,6 +80,7 @@ def _bias(mask: Tensor, scores: Tensor, is_causal: bool) -> Tensor:
     "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None,"
     " float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False)"
     " -> Tensor",
+    out=None,
     tags=[Tag.nondeterministic_seeded],
 )
 def scaled_dot_product_attention(

@@ -110,7 +110,7 @@ pointwise(
 )
 
 
-@composite(library, "prelu(Tensor self, Tensor weight) -> Tensor")
+@composite(library, "prelu(Tensor self, Tensor weight) -> Tensor", out=None)
 def prelu(self: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one for all elements, or one for each channel."""
     require_one_dtype(self=self, weight=weight)
@@ -154,6 +154,7 @@ pointwise(
     " : (ok::maximum(self * beta, T(0)) + ok::log1p(ok::exp(-ok::abs(self * beta)))) / beta",
     check=lambda beta, threshold, result: _check_factors(result, beta=beta, threshold=threshold),
     out_dtype="exact",
+    in_place=False,
     grad={
         "self": lambda grad, self, beta, threshold: aten.where.self(
             self * beta > threshold, grad, grad * aten.sigmoid(self * beta)
@@ -204,7 +205,8 @@ pointwise(
     numpy=lambda x: np.clip(x + 3, 0, 6) / 6,
     c="ok::minimum(ok::maximum(self + 3, T(0)), T(6)) / 6",
     out_dtype="exact",
-    grad={"self": lambda grad, self: aten.where.self(abs(self) < 3, grad / 6, 0)},
+    # PyTorch's slope is the float32 nearest to 1/6, in float64 too.
+    grad={"self": lambda grad, self: aten.where.self(abs(self) < 3, grad * np.float32(1 / 6), 0)},
 )
 
 
