@@ -161,9 +161,9 @@ POLICY_LISTS: list[tuple[str, Callable[[Operator, KeySet, Stack], object], str]]
         "binary_cross_entropy binary_cross_entropy_with_logits cdist cross_entropy_loss "
         "grid_sampler grid_sampler_2d huber_loss kl_div l1_loss mse_loss nll_loss prod "
         "prod.dim_int reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
-        "replication_pad3d smooth_l1_loss",
+        "replication_pad3d smooth_l1_loss trace",
     ),
-    ("AutocastCPU", _cpu.promote, "cat stack"),
+    ("AutocastCPU", _cpu.promote, "cat index_copy stack"),
     (
         "AutocastCUDA",
         _cuda.lower_precision,
@@ -176,19 +176,24 @@ POLICY_LISTS: list[tuple[str, Callable[[Operator, KeySet, Stack], object], str]]
         _cuda.full_precision,
         "_upsample_bicubic2d_aa _upsample_bilinear2d_aa _upsample_nearest_exact1d "
         "_upsample_nearest_exact2d _upsample_nearest_exact3d acos asin "
-        "binary_cross_entropy_with_logits cdist cosh cosine_similarity exp expm1 group_norm "
-        "huber_loss kl_div l1_loss layer_norm log log10 log1p log2 mse_loss native_layer_norm "
-        "nll_loss pdist pow.Scalar pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rms_norm rsqrt "
-        "sinh smooth_l1_loss softplus tan upsample_bicubic2d upsample_bilinear2d "
-        "upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d "
-        "upsample_trilinear3d",
+        "binary_cross_entropy_with_logits cdist cosh cosine_similarity erfinv exp expm1 "
+        "group_norm huber_loss kl_div l1_loss layer_norm log log10 log1p log2 logsumexp mse_loss "
+        "native_layer_norm nll_loss norm.Scalar norm.ScalarOpt_dim pdist pow.Scalar "
+        "pow.Tensor_Scalar pow.Tensor_Tensor reciprocal rms_norm rsqrt sinh smooth_l1_loss "
+        "softplus tan upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d "
+        "upsample_nearest2d upsample_nearest3d upsample_trilinear3d",
     ),
     (
         "AutocastCUDA",
         _cuda.float32_result,
-        "cumsum log_softmax.int prod prod.dim_int softmax.int sum sum.dim_IntList",
+        "cumprod cumsum linalg_vector_norm log_softmax.int prod prod.dim_int softmax.int sum "
+        "sum.dim_IntList",
     ),
-    ("AutocastCUDA", _cuda.promote, "atan2 dot grid_sampler index_put scatter_add tensordot"),
+    (
+        "AutocastCUDA",
+        _cuda.promote,
+        "addcdiv addcmul atan2 dot grid_sampler index_put scatter_add tensordot",
+    ),
     ("AutocastCUDA", _cuda.refuse, "binary_cross_entropy"),
 ]
 

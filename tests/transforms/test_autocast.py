@@ -95,7 +95,8 @@ def test_the_lists_name_the_operators_that_pytorchs_do(torch, key):
 
 def test_an_operator_that_is_defined_later_gets_its_policy():
     """The lists are registered on import, and the operators on first use."""
-    (policy,) = (p for key, p, names in POLICY_LISTS if key == "AutocastCPU" and "prod" in names)
+    on_cpu = [(p, names.split()) for key, p, names in POLICY_LISTS if key == "AutocastCPU"]
+    (policy,) = (p for p, names in on_cpu if "prod" in names)
     x = ok.tensor([2.0, 3.0], "bfloat16")
     with ok.Library("later") as library, ok.autocast():
         library.impl("prod", policy, "AutocastCPU", boxed=True)

@@ -47,7 +47,7 @@ def assert_accurate(each, dtype, upstream, ulps):
 
 def takes_16_bits(name, args, kwargs):
     is_direct_distance = name.startswith("_pdist") or (name.startswith("_cdist") and args[-1] == 2)
-    return not (is_direct_distance or name.startswith("_upsample_bilinear2d_aa"))
+    return not (is_direct_distance or "2d_aa" in name)
 
 
 # A formula that reads the result inherits its rounding, as in PyTorch. The grid sampler rounds its

@@ -9,13 +9,14 @@ import math
 from opkit.core import dtypes
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.dims import Dim
+from opkit.core.dtypes import FLOATS
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
 from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to
-from opkit.kernels.aten.operands import require_floats, require_one_dtype
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.patterns.outputs import common_device
 from opkit.kernels.typed import aten
@@ -23,8 +24,7 @@ from opkit.kernels.typed import aten
 
 def _check(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, rank: int) -> None:
     tensors = {"query": query, "key": key, "value": value}
-    require_floats(query=query)
-    require_one_dtype(**tensors)
+    require_dtype(FLOATS, **tensors)
     common_device([*tensors.items(), *([] if mask is None else [("attn_mask", mask)])], ())
     for name, x in tensors.items():
         require(x.ndim >= rank, f"'{name}' needs {rank} axes or more, found shape {x.shape}.")
@@ -78,7 +78,7 @@ def _bias(mask: Tensor, scores: Tensor, is_causal: bool) -> Tensor:
 @composite(
     library,
     "scaled_dot_product_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_mask=None,"
-    " float dropout_p=0.0, bool is_causal=False, *, float? scale=None, bool enable_gqa=False)"
+    " float dropout_p=0., bool is_causal=False, *, float? scale=None, bool enable_gqa=False)"
     " -> Tensor",
     out=None,
     tags=[Tag.nondeterministic_seeded],

@@ -41,12 +41,12 @@ def _padded_to_same(
 
 
 def _define(rank: int) -> None:
-    ints = f"SymInt[{rank}]"
+    ints, zeros, ones = f"SymInt[{rank}]", [0] * rank, [1] * rank
 
     @composite(
         library,
-        f"conv{rank}d({_TENSORS}, {ints} stride=1, {ints} padding=0, {ints} dilation=1,"
-        " SymInt groups=1) -> Tensor",
+        f"conv{rank}d({_TENSORS}, {ints} stride={ones}, {ints} padding={zeros}, "
+        f"{ints} dilation={ones}, SymInt groups=1) -> Tensor",
         out=None,
     )
     def conv(
@@ -58,13 +58,13 @@ def _define(rank: int) -> None:
         dilation: list[Dim],
         groups: Dim,
     ) -> Tensor:
-        options = stride, padding, dilation, False, [0] * rank, groups
+        options = stride, padding, dilation, False, zeros, groups
         return _convolve(rank, input, weight, bias, *options)
 
     @composite(
         library,
-        f'conv{rank}d.padding({_TENSORS}, {ints} stride=1, str padding="valid", {ints} dilation=1,'
-        " SymInt groups=1) -> Tensor",
+        f'conv{rank}d.padding({_TENSORS}, {ints} stride={ones}, str padding="valid", '
+        f"{ints} dilation={ones}, SymInt groups=1) -> Tensor",
         out=None,
     )
     def conv_with_named_padding(
@@ -86,9 +86,9 @@ def _define(rank: int) -> None:
 
     @composite(
         library,
-        f"conv_transpose{rank}d{'.input' if rank > 1 else ''}({_TENSORS}, {ints} stride=1,"
-        f" {ints} padding=0, {ints} output_padding=0, SymInt groups=1, {ints} dilation=1)"
-        " -> Tensor",
+        f"conv_transpose{rank}d{'.input' if rank > 1 else ''}({_TENSORS}, {ints} stride={ones},"
+        f" {ints} padding={zeros}, {ints} output_padding={zeros}, SymInt groups=1,"
+        f" {ints} dilation={ones}) -> Tensor",
         out=None,
     )
     def conv_transpose(

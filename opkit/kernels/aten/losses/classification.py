@@ -12,18 +12,18 @@ from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.losses.losses import MEAN, check_reduction, reduced
-from opkit.kernels.aten.operands import require_floats, require_one_dtype
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.typed import aten
 
 _ARGUMENTS = (
-    "Tensor self, Tensor target, Tensor? weight=None, int reduction=Mean, SymInt ignore_index=-100"
+    "Tensor self, Tensor target, Tensor? weight=None, int reduction=1, SymInt ignore_index=-100"
 )
 
 
 def _class_axis(self: Tensor, weight: Tensor | None) -> int:
     """The axis of the classes, after checking the scores and the classes' weights."""
-    require_floats(self=self)
+    require_dtype(FLOATS, self=self)
     require(self.ndim > 0, "'self' needs an axis of classes, found a 0-dim tensor.")
     axis = min(self.ndim - 1, 1)
     if weight is not None:
@@ -81,7 +81,8 @@ def nll_loss(
 ) -> Tensor:
     """Minus the log-probability that `self` gives to each sample's class."""
     require(self.ndim in (1, 2), f"'self' must be C or N, C; found {self.shape}. Use nll_loss_nd.")
-    require_one_dtype(self=self, weight=weight)
+    if weight is not None:
+        require_dtype(FLOATS, self=self, weight=weight)
     check_reduction(reduction)
     axis = _class_axis(self, weight)
     classes = _classes(self, target, axis)
@@ -115,7 +116,7 @@ def _weighted(log_probabilities: Tensor, weight: Tensor | None, axis: int) -> Te
 
 
 @composite(
-    library, f"cross_entropy_loss({_ARGUMENTS}, float label_smoothing=0.0) -> Tensor", out=None
+    library, f"cross_entropy_loss({_ARGUMENTS}, float label_smoothing=0.) -> Tensor", out=None
 )
 def cross_entropy_loss(
     self: Tensor,

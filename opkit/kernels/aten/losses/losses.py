@@ -16,7 +16,7 @@ from opkit.core.tensor import Tensor
 from opkit.kernels import composite, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to
-from opkit.kernels.aten.operands import require_floats
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.typed import aten
 
@@ -57,13 +57,13 @@ def _errors(self: Tensor, target: Tensor) -> tuple[Tensor, DType]:
     return self.to(compute) - target.to(compute), dtype
 
 
-@composite(library, f"mse_loss({_PAIR}, int reduction=Mean) -> Tensor", out_dtype="castable")
+@composite(library, f"mse_loss({_PAIR}, int reduction=1) -> Tensor", out_dtype="castable")
 def mse_loss(self: Tensor, target: Tensor, reduction: int) -> Tensor:
     errors, dtype = _errors(self, target)
     return reduced(errors * errors, reduction).to(dtype)
 
 
-@composite(library, f"l1_loss({_PAIR}, int reduction=Mean) -> Tensor", out=None)
+@composite(library, f"l1_loss({_PAIR}, int reduction=1) -> Tensor", out=None)
 def l1_loss(self: Tensor, target: Tensor, reduction: int) -> Tensor:
     if self.dtype not in FLOATS and target.dtype not in FLOATS:  # PyTorch allows it here alone
         return reduced(abs(self - target), reduction)
@@ -77,7 +77,7 @@ def _huber(errors: Tensor, delta: float) -> Tensor:
     return near * (errors - near / 2)
 
 
-@composite(library, f"huber_loss({_PAIR}, int reduction=Mean, float delta=1.0) -> Tensor")
+@composite(library, f"huber_loss({_PAIR}, int reduction=1, float delta=1.) -> Tensor")
 def huber_loss(self: Tensor, target: Tensor, reduction: int, delta: float) -> Tensor:
     if not delta > 0:
         raise InvalidValueError(f"'delta' must be more than 0, found {delta}.")
@@ -87,7 +87,7 @@ def huber_loss(self: Tensor, target: Tensor, reduction: int, delta: float) -> Te
 
 @composite(
     library,
-    f"smooth_l1_loss({_PAIR}, int reduction=Mean, float beta=1.0) -> Tensor",
+    f"smooth_l1_loss({_PAIR}, int reduction=1, float beta=1.) -> Tensor",
     out_dtype="castable",
 )
 def smooth_l1_loss(self: Tensor, target: Tensor, reduction: int, beta: float) -> Tensor:
@@ -98,11 +98,12 @@ def smooth_l1_loss(self: Tensor, target: Tensor, reduction: int, beta: float) ->
 
 
 @composite(
-    library, f"kl_div({_PAIR}, int reduction=Mean, *, bool log_target=False) -> Tensor", out=None
+    library, f"kl_div({_PAIR}, int reduction=1, *, bool log_target=False) -> Tensor", out=None
 )
 def kl_div(self: Tensor, target: Tensor, reduction: int, log_target: bool) -> Tensor:
     """`self` holds logarithms of probabilities, and so does `target` with `log_target`."""
-    require_floats(self=self, target=target)
+    require_dtype(FLOATS, self=self)
+    require_dtype(FLOATS, target=target)
     x, t = wide(self), wide(target)
     if log_target:
         losses = aten.exp(t) * (t - x)
@@ -141,7 +142,7 @@ def _probability_gradient(
 
 @general(
     library,
-    f"binary_cross_entropy({_PAIR}, Tensor? weight=None, int reduction=Mean) -> Tensor",
+    f"binary_cross_entropy({_PAIR}, Tensor? weight=None, int reduction=1) -> Tensor",
     same(FLOATS, operands=("self", "target")),
     _binary_shape,
     grad={
@@ -171,13 +172,14 @@ def binary_cross_entropy(self: Array, target: Array, weight: Array | None, reduc
 @composite(
     library,
     f"binary_cross_entropy_with_logits({_PAIR}, Tensor? weight=None, Tensor? pos_weight=None,"
-    " int reduction=Mean) -> Tensor",
+    " int reduction=1) -> Tensor",
 )
 def binary_cross_entropy_with_logits(
     self: Tensor, target: Tensor, weight: Tensor | None, pos_weight: Tensor | None, reduction: int
 ) -> Tensor:
     """As in PyTorch, the loss has the shape and the dtype of `target`."""
-    require_floats(self=self, target=target)
+    require_dtype(FLOATS, self=self)
+    require_dtype(FLOATS, target=target)
     for name, tensor in (("self", self), ("weight", weight), ("pos_weight", pos_weight)):
         if tensor is not None:
             require_broadcasts_to(tensor.shape, target.shape, name)

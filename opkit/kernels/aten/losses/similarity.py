@@ -32,8 +32,8 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int, eps: float) -> Tensor:
 
 @composite(
     library,
-    "pairwise_distance(Tensor x1, Tensor x2, float p=2, float eps=1e-06, bool keepdim=False)"
-    " -> Tensor",
+    "pairwise_distance(Tensor x1, Tensor x2, float p=2., float eps=9.9999999999999995e-07,"
+    " bool keepdim=False) -> Tensor",
     out=None,
 )
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float, eps: float, keepdim: bool) -> Tensor:
@@ -41,12 +41,12 @@ def pairwise_distance(x1: Tensor, x2: Tensor, p: float, eps: float, keepdim: boo
 
 
 @composite(
-    library, "cdist(Tensor x1, Tensor x2, float p=2, int? compute_mode=None) -> Tensor", out=None
+    library, "cdist(Tensor x1, Tensor x2, float p=2., int? compute_mode=None) -> Tensor", out=None
 )
 def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
     return aten._cdist_forward(x1, x2, p, compute_mode)
 
 
-@composite(library, "pdist(Tensor self, float p=2) -> Tensor", out=None)
+@composite(library, "pdist(Tensor self, float p=2.) -> Tensor", out=None)
 def pdist(self: Tensor, p: float) -> Tensor:
     return aten._pdist_forward(self, p)

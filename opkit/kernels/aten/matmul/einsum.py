@@ -11,11 +11,12 @@ from typing import NamedTuple, TypeAlias
 
 from opkit.core.conditions import broadcast, known, require, require_equal, wrap_axes
 from opkit.core.dims import Dim, product
+from opkit.core.dtypes import NUMBERS
 from opkit.core.errors import InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
 from opkit.kernels.aten import library
-from opkit.kernels.aten.operands import require_one_dtype
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
 Label: TypeAlias = str | int  # a letter, or for an axis under "...", its place from the end
@@ -179,7 +180,7 @@ def einsum(equation: str, tensors: list[Tensor], path: list[int] | None) -> Tens
 )
 def tensordot(self: Tensor, other: Tensor, dims_self: list[int], dims_other: list[int]) -> Tensor:
     """Sum over pairs of axes. The result has the other axes of `self`, then those of `other`."""
-    require_one_dtype(self=self, other=other)
+    require_dtype(NUMBERS, self=self, other=other)
     require(
         len(dims_self) == len(dims_other) <= min(self.ndim, other.ndim),
         f"'dims_self' {dims_self} and 'dims_other' {dims_other} must pair axes of shapes "

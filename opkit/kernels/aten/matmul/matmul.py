@@ -13,8 +13,8 @@ from opkit.kernels import composite, general, interruptible, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
 from opkit.kernels.aten.matmul import cpu
-from opkit.kernels.aten.operands import require_one_dtype
 from opkit.kernels.cuda.launch import launch_tiles
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import as_stored, wide
 from opkit.kernels.typed import aten
 
@@ -290,9 +290,10 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     require(weight.ndim in (1, 2), f"'weight' must have 1 or 2 axes, found shape {weight.shape}.")
     what = f"the last lengths of 'input' {input.shape} and 'weight' {weight.shape}"
     width = require_equal(input.shape[-1], weight.shape[-1], what)
-    require_one_dtype(input=input, weight=weight, bias=bias)
+    require_dtype(NUMBERS, input=input, weight=weight)
     if bias is None:
         return matmul(input, aten.t(weight))
+    require_dtype(NUMBERS, input=input, bias=bias)
     shape = (*input.shape[:-1], *weight.shape[:-1])
     require_broadcasts_to(bias.shape, shape, "bias")
     if weight.ndim == 1 or bias.ndim > 1:

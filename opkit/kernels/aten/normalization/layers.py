@@ -4,13 +4,14 @@ import numpy as np
 
 from opkit.core.conditions import known, require
 from opkit.core.dims import Dim, product
+from opkit.core.dtypes import FLOATS
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
 from opkit.kernels.aten import library
 from opkit.kernels.aten.normalization.normalization import last_axes, layer_shapes
-from opkit.kernels.aten.operands import require_floats
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
 from opkit.kernels.typed import aten
 
@@ -18,7 +19,7 @@ from opkit.kernels.typed import aten
 @composite(
     library,
     "layer_norm(Tensor input, SymInt[] normalized_shape, Tensor? weight=None, Tensor? bias=None,"
-    " float eps=1e-05, bool cudnn_enable=True) -> Tensor",
+    " float eps=1.0000000000000001e-05, bool cudnn_enable=True) -> Tensor",
     out=None,
 )
 def layer_norm(
@@ -41,7 +42,7 @@ def rms_norm(
     input: Tensor, normalized_shape: list[Dim], weight: Tensor | None, eps: float | None
 ) -> Tensor:
     """A layer norm that does not subtract the mean. 16-bit floats are rounded once, at the end."""
-    require_floats(input=input)
+    require_dtype(FLOATS, input=input)
     layer_shapes(
         input.descriptor, normalized_shape, None if weight is None else weight.descriptor, None
     )
@@ -58,7 +59,7 @@ def _require_channels(input: Tensor) -> None:
 @composite(
     library,
     "group_norm(Tensor input, int num_groups, Tensor? weight=None, Tensor? bias=None,"
-    " float eps=1e-05, bool cudnn_enabled=True) -> Tensor",
+    " float eps=1.0000000000000001e-05, bool cudnn_enabled=True) -> Tensor",
     out=None,
 )
 def group_norm(

@@ -11,10 +11,10 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, composite, known, pointwise, require, same, wrap_axis
 from opkit.kernels.aten import Scalar, library
-from opkit.kernels.aten.operands import require_floats, require_one_dtype
 from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.aten.pointwise.unary import sigmoid
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.typed import aten
 
@@ -87,7 +87,7 @@ def _check_celu(alpha: Scalar, result: TensorDescriptor) -> None:
 
 pointwise(
     library,
-    "celu(Tensor self, Scalar alpha=1.0) -> Tensor",
+    "celu(Tensor self, Scalar alpha=1.) -> Tensor",
     same(FLOATS),
     numpy=lambda x, alpha: np.where(x < 0, np.expm1(x / alpha) * alpha, x),
     c="self < 0 ? ok::expm1(self / alpha) * alpha : self",
@@ -113,7 +113,7 @@ pointwise(
 @composite(library, "prelu(Tensor self, Tensor weight) -> Tensor", out=None)
 def prelu(self: Tensor, weight: Tensor) -> Tensor:
     """`leaky_relu` with a learned slope: one for all elements, or one for each channel."""
-    require_one_dtype(self=self, weight=weight)
+    require_dtype(FLOATS, self=self, weight=weight)
     require(weight.ndim <= 1, f"'weight' may have one axis at most, found shape {weight.shape}.")
     count, channels = weight.descriptor.numel, self.shape[1] if self.ndim > 1 else 1
     require(
@@ -324,7 +324,7 @@ pointwise(
 @composite(library, "glu(Tensor self, int dim=-1) -> Tensor", out_dtype="castable")
 def glu(self: Tensor, dim: int) -> Tensor:
     """The first half of an axis, gated by the sigmoid of the second."""
-    require_floats(self=self)
+    require_dtype(FLOATS, self=self)
     require(self.ndim > 0, "'self' must have an axis to halve, found a 0-dim tensor.")
     axis = wrap_axis(dim, self.ndim)
     length = self.shape[axis]

@@ -7,8 +7,8 @@ from opkit.kernels.aten import library
 from opkit.kernels.aten.conv.windows import require_count
 from opkit.kernels.typed import aten
 
-_WINDOW = "Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=0"
-_MAX = f"{_WINDOW}, int[1] dilation=1, bool ceil_mode=False"
+_WINDOW = "Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0]"
+_MAX = f"{_WINDOW}, int[1] dilation=[1], bool ceil_mode=False"
 
 
 def _image(self: Tensor) -> Tensor:

@@ -3,13 +3,13 @@
 from collections.abc import Callable
 
 from opkit.core.conditions import known, require
-from opkit.core.dtypes import widened
-from opkit.core.errors import InvalidValueError, OpkitError
+from opkit.core.dtypes import FLOATS, widened
+from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
 from opkit.kernels.aten import library
-from opkit.kernels.aten.operands import require_floats
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
 
@@ -19,7 +19,7 @@ def _of_elements(input: Tensor, p: float) -> Tensor:
 
 def _of_channels(input: Tensor, p: float) -> Tensor:
     """One draw decides for a whole channel of a sample."""
-    require_floats(input=input)
+    require_dtype(FLOATS, input=input)
     require(input.ndim >= 2, f"'input' needs the axes N and C, found shape {input.shape}.")
     shape = [*input.shape[:2], *[1] * (input.ndim - 2)]
     ones = aten.ones(shape, dtype=widened(input.dtype), device=input.device)
@@ -31,6 +31,7 @@ def _define(name: str, drop: Callable[[Tensor, float], Tensor]) -> None:
         library,
         f"{name}(Tensor input, float p, bool train) -> Tensor",
         out=None,
+        in_place=f"{name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)",
         tags=[Tag.nondeterministic_seeded, Tag.maybe_aliasing_or_mutating],
     )
     def dropout(input: Tensor, p: float, train: bool) -> Tensor:
@@ -39,15 +40,6 @@ def _define(name: str, drop: Callable[[Tensor, float], Tensor]) -> None:
         if not train or p == 0 or known(input.descriptor.numel == 0):
             return input
         return drop(input, p)
-
-    def in_place(self: Tensor, p: float, train: bool) -> Tensor:
-        try:
-            result = dropout(self, p, train)
-            return self if result is self else aten.copy_(self, result)
-        except OpkitError as error:
-            raise error.within(f"aten::{name}_") from None
-
-    library.op(f"{name}_(Tensor(a!) self, float p, bool train) -> Tensor(a!)", in_place)
 
 
 _define("dropout", _of_elements)
