@@ -1,8 +1,8 @@
 """Dimensions: a plain int, or an expression over named lengths.
 
 Comparing dimensions gives a bool when the answer is the same at every size that the conditions
-so far allow, and otherwise a Condition, which refuses to be branched on unless the shape environment
-has hints. What a shape rule does with one is in `conditions`.
+so far allow, and otherwise a Condition, which refuses to be branched on unless the shape
+environment has hints. What a shape rule does with one is in `conditions`.
 """
 
 import functools

@@ -15,9 +15,9 @@ class ShapeEnv:
     `taken` is the inputs' symbols. Of two that are found to be equal, the earlier one is kept.
     A shape environment with a `parent` knows what that knows, but adds no condition to it.
 
-    The graph compiler gives its own `hints`: the size that each symbol has in the call at hand. Code
-    may then branch on a comparison. It goes the way that those sizes say, and the outcome becomes a
-    condition, which PyTorch calls a guard. The result serves all sizes that pass the guards.
+    The graph compiler gives its own `hints`: the size that each symbol has in the call at hand.
+    Code may then branch on a comparison. It goes the way that those sizes say, and the outcome
+    becomes a condition, which PyTorch calls a guard. The result serves all sizes that pass them.
     """
 
     def __init__(self, taken: Iterable[str] = (), parent: "ShapeEnv | None" = None) -> None:

@@ -89,7 +89,7 @@ def set_num_threads(count: int) -> None:
 
 
 class Job(NamedTuple):
-    """`Job` in job.h: a task over `count` items. In a compiled graph, its numbers may be symbolic."""
+    """`Job` in job.h: a task over `count` items. A compiled graph's has symbolic numbers."""
 
     task: int  # the function's address
     count: Dim  # type: ignore[assignment]
