@@ -35,8 +35,8 @@ static void perform(const Job& job, const int64* words, Range items) {
 
 // How many threads are worth waking, and how many items each claims at once: enough to be worth the
 // claim, and few enough that the threads end together.
-struct Split { int64 threads, chunk; };
-static Split split(const Job& job) {
+struct Sharing { int64 threads, chunk; };
+static Sharing sharing(const Job& job) {
   const int64 threads = minimum(job.count, job.work / work_per_thread);
   const double chunk_work = minimum(maximum(job.work / 6, least_chunk), most_chunk);
   return {threads, maximum<int64>(1, job.count * (chunk_work / maximum<int64>(job.work, 1)) + 0.5)};
@@ -120,7 +120,7 @@ static void stop_workers() {
 
 // Returns 0, or what a thread left the job with.
 static int share(const Job* job, const int64* words, void* thread_state) {
-  const Split plan = split(*job);
+  const Sharing plan = sharing(*job);
   const int64 wanted = minimum(plan.threads, __atomic_load_n(&thread_limit, __ATOMIC_RELAXED));
   if (wanted < 2 || busy.swap(1)) {  // a second caller works alone: the cores are taken already
     return guarded(thread_state, [&] { perform(*job, words, {0, job->count}); });
