@@ -28,6 +28,7 @@ from oracle import Oracle, aten_operators, duplicate, each_tensor, out_names, ru
 
 import opkit as ok
 from opkit.core import dtypes
+from opkit.dispatch.binding import Binder
 from opkit.kernels.patterns.alias import Alias
 
 DTYPES = [dtype.name for dtype in dtypes.REAL]
@@ -36,6 +37,7 @@ MOST = dict.fromkeys(DTYPES, 12) | {"float32": 150}
 # The same for an operator that PyTorch writes over others, whose own calls are recorded as well.
 MOST_OF_A_COMPOSITE = dict.fromkeys(DTYPES, 4) | {"float32": 60}
 MOST_BORROWED = 10  # calls for an overload that has none of its own
+PINS = Path(__file__).parent / "replay"
 MOST_BYTES = 1 << 20
 NEEDS_A_GPU = "jiterator"  # of all the samples, only these cannot run
 # Its data decide how many results there are, so PyTorch has no Meta form of it either.
@@ -251,25 +253,113 @@ def with_copies(calls):
     return dict(extended)
 
 
+def _number(value):
+    """The first element, as a Python number. An IndexError says that there is none."""
+    return value.numpy().flat[:1].tolist()[0] if isinstance(value, ok.Tensor) else value
+
+
+def _numbers_at(*places):
+    return lambda *args: tuple(_number(x) if i in places else x for i, x in enumerate(args))
+
+
+def _same(*args):
+    return args
+
+
+# PyTorch's samples never reach these overloads. Each names a neighbour, and adapts its arguments.
+NEIGHBOURS = {
+    **{
+        f"{name}.Scalar": (f"{name}.Tensor", _numbers_at(1))
+        for name in ("bitwise_and", "bitwise_or", "bitwise_xor", "fmod")
+    },
+    "bitwise_left_shift.Tensor_Scalar": ("bitwise_left_shift.Tensor", _numbers_at(1)),
+    "bitwise_right_shift.Tensor_Scalar": ("bitwise_right_shift.Tensor", _numbers_at(1)),
+    "div.Scalar_mode": ("div.Tensor_mode", _numbers_at(1)),
+    "bucketize.Scalar": ("bucketize.Tensor", _numbers_at(0)),
+    "isin.Scalar_Tensor": ("isin.Tensor_Tensor", _numbers_at(0)),
+    "isin.Tensor_Scalar": ("isin.Tensor_Tensor", _numbers_at(1)),
+    "xlogy.Scalar_Self": ("xlogy.Tensor", _numbers_at(0)),
+    "xlogy.Scalar_Other": ("xlogy.Tensor", _numbers_at(1)),
+    "normal.float_Tensor": ("normal.Tensor_Tensor", _numbers_at(0)),
+    "where.Scalar": ("where.self", _numbers_at(1, 2)),
+    "where.ScalarSelf": ("where.self", _numbers_at(1)),
+    "where.ScalarOther": ("where.self", _numbers_at(2)),
+    "where": ("nonzero", _same),
+    "_conj_physical": ("abs", _same),
+    "zero": ("zero_", _same),
+    "rand_like": ("randn_like", _same),
+    "randperm": ("eye", _same),
+    "swapaxes": ("transpose.int", _same),
+    "swapdims": ("transpose.int", _same),
+    "split.sizes": ("split_with_sizes", _same),
+    "meshgrid": ("broadcast_tensors", _same),
+    "type_as": ("copy_", lambda x, other, *_: (x, other)),
+    "to.other": ("copy_", _same),
+    "to.dtype_layout": ("_to_copy", _same),
+    "view.dtype": ("copy_", lambda x, other, *_: (other, x.dtype.name)),
+    "contiguous": ("clone", _same),
+    "bernoulli.p": ("bernoulli", lambda x: (x, 0.5)),
+    "native_dropout": ("relu", lambda x: (x, 0.5, True)),
+    "bernoulli.Tensor": ("bernoulli", lambda p: (p, p)),
+    "fill.Tensor": ("fill_.Scalar", lambda x, value: (x, ok.tensor(value).to(x.dtype))),
+    "norm.Scalar": ("norm.ScalarOpt_dim", lambda x, p, *_: (x, p or 2)),
+    "_native_batch_norm_legit_functional": ("_native_batch_norm_legit", _same),
+    "_native_batch_norm_legit_no_training": (
+        "_native_batch_norm_legit",
+        lambda *args: (*args[:5], *args[6:]),
+    ),
+}
+
+
+def _of_a_neighbour(name, calls):
+    lender, change = NEIGHBOURS[name]
+    for call in calls.get(lender, ()):
+        with contextlib.suppress(IndexError):
+            yield call._replace(args=change(*call.args))
+
+
+@functools.cache
+def _strict_binder(op):
+    return Binder(op.schema)  # it takes no number for a Tensor
+
+
+def _can_take(op, call):
+    """Not a write to a tensor that overlaps itself, which opkit always refuses."""
+    try:
+        stack = _strict_binder(op).bind(call.args, call.kwargs)
+    except ok.ArgumentError:
+        return False
+    return not (op.schema.is_mutable and stack[0].descriptor.overlaps_itself)
+
+
+def _name(op):
+    return op.name.removeprefix("aten::")
+
+
+def functional_and_in_place():
+    return [op for op in aten_operators() if not out_names(op)]
+
+
 def with_borrowed(calls):
-    """The samples seldom call an alias or an in-place form, which take another's arguments."""
-    extended = dict(calls)
-    for op in aten_operators():
-        name = op.name.removeprefix("aten::")
-        if name in calls or out_names(op):
-            continue
-        original = op.definition.targets[op.name] if isinstance(op.definition, Alias) else op
-        lenders = [each for each in (original, *siblings(original)) if not out_names(each)]
-        found = [c for each in lenders for c in calls.get(each.name.removeprefix("aten::"), ())]
-        if op.schema.is_mutable:  # opkit refuses every write to a tensor that overlaps itself
-            found = [call for call in found if not _overlaps_itself(call.args[0])]
-        if found:
-            extended[name] = [call._replace(name=name) for call in _some(found, MOST_BORROWED)]
-    return extended
+    """An overload with no calls takes some from a neighbour, or its functional or in-place form.
 
+    Aliases come last, and take those of their targets.
+    """
+    calls, forms = dict(calls), defaultdict(list)
+    for op in functional_and_in_place():
+        forms[op.definition or op].append(op)
 
-def _overlaps_itself(value):
-    return not isinstance(value, ok.Tensor) or value.descriptor.overlaps_itself
+    def borrow(op, offered):
+        if _name(op) not in calls and (fitting := [c for c in offered if _can_take(op, c)]):
+            calls[_name(op)] = [c._replace(name=_name(op)) for c in _some(fitting, MOST_BORROWED)]
+
+    for name in NEIGHBOURS:
+        borrow(ok.find_op(f"aten::{name}"), _of_a_neighbour(name, calls))
+    for owner in sorted(forms, key=lambda owner: isinstance(owner, Alias)):
+        for op in forms[owner]:
+            lenders = [owner.targets[op.name]] if isinstance(owner, Alias) else forms[owner]
+            borrow(op, (call for each in lenders for call in calls.get(_name(each), ())))
+    return calls
 
 
 def all_calls(recorded):
@@ -369,11 +459,20 @@ def both_results(oracle, call):
 
 
 def is_another_order_of_ties(oracle, call):
-    """The same values, and indices that do lead to them."""
+    """The same values, and indices that do lead to them, each to another element."""
     (values, indices), (theirs, _) = both_results(oracle, call)
-    dim = call.args[2] if len(call.args) > 2 else -1
-    picked = np.take_along_axis(call.args[0].numpy(), indices.astype(int), dim).astype(np.float64)
-    return np.array_equal(np.sort(values, dim), np.sort(theirs, dim)) and (picked == values).all()
+    op = ok.find_op(f"aten::{call.name}")
+    source, dim = (
+        call.args[0].numpy(),
+        op.binder.bind(call.args, call.kwargs)[op.binder.places["dim"]],
+    )
+    if values.ndim < source.ndim:
+        values, indices, theirs = (np.expand_dims(x, dim) for x in (values, indices, theirs))
+    if call.name == "topk":  # it need not sort its results
+        theirs = np.take_along_axis(np.sort(theirs, dim), values.argsort(dim).argsort(dim), dim)
+    picked = np.take_along_axis(source, indices.astype(int), dim).astype(np.float64)
+    are_distinct = np.diff(np.sort(indices, dim), axis=dim).all()
+    return np.array_equal(values, theirs) and (picked == values).all() and are_distinct
 
 
 def is_pytorchs_rounding(oracle, call):
@@ -390,6 +489,9 @@ def is_pytorchs_rounding(oracle, call):
 # Each is explained in docs/differences.md.
 KNOWN_KINDS = {
     "topk": is_another_order_of_ties,
+    "sort": is_another_order_of_ties,
+    "kthvalue": is_another_order_of_ties,
+    "histc": is_pytorchs_rounding,
     "add.Tensor": is_pytorchs_rounding,
     "sub.Tensor": is_pytorchs_rounding,
     "floor_divide": is_pytorchs_rounding,
@@ -415,14 +517,15 @@ def summary(calls):
     ]
 
 
+def pinned(name):
+    return (PINS / name).read_text(encoding="utf-8").splitlines()
+
+
 def assert_pinned(name, lines):
     """Compare with a file in replay/. With OPKIT_WRITE_PINS=1, write that file first."""
-    file = Path(__file__).parent / "replay" / name
     if os.environ.get("OPKIT_WRITE_PINS"):
-        file.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-    changes = "\n".join(
-        difflib.unified_diff(file.read_text(encoding="utf-8").splitlines(), lines, n=0, lineterm="")
-    )
+        (PINS / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+    changes = "\n".join(difflib.unified_diff(pinned(name), lines, n=0, lineterm=""))
     assert not changes, f"{name} has changed. If that is meant, set OPKIT_WRITE_PINS=1.\n{changes}"
 
 

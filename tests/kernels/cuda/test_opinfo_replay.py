@@ -21,36 +21,6 @@ def definition_of(call):
     return ok.find_op(f"aten::{call.name}").definition
 
 
-def with_a_number(self, other, *rest):
-    number = other.numpy().flat[:1].tolist() if isinstance(other, ok.Tensor) else [other]
-    return (self, *number, *rest) if number and isinstance(self, ok.Tensor) else None
-
-
-# PyTorch's samples never reach these overloads. Each borrows the calls of a neighbour.
-BORROWED = {
-    **{f"bitwise_{n}.Tensor": (f"bitwise_{n}.Scalar", with_a_number) for n in ("and", "or", "xor")},
-    "bitwise_left_shift.Tensor": ("bitwise_left_shift.Tensor_Scalar", with_a_number),
-    "bitwise_right_shift.Tensor": ("bitwise_right_shift.Tensor_Scalar", with_a_number),
-    "div.Tensor_mode": ("div.Scalar_mode", with_a_number),
-    "fmod.Tensor": ("fmod.Scalar", with_a_number),
-    "abs": ("_conj_physical", lambda x: (x,)),
-    "fill_.Scalar": ("fill_.Tensor", lambda x, value: (x, ok.tensor(value).to(x.dtype))),
-    "max_pool2d_with_indices": ("max_pool2d", lambda *args: args),
-    "mean.dim": ("var.dim", lambda x, dim, *keepdim: (x, dim, True, *keepdim)),
-    "_native_batch_norm_legit": (
-        "_native_batch_norm_legit_no_training",
-        lambda *args: (*args[:5], *args[6:]),
-    ),
-}
-
-
-def borrowed(calls):
-    for call in (call for call in calls if call.name in BORROWED and "dtype" not in call.kwargs):
-        name, arguments = BORROWED[call.name]
-        if args := arguments(*call.args):
-            yield opinfo.Call(name, args, call.kwargs)
-
-
 def kinds(call):
     """Calls that agree in this mostly share one compiled kernel."""
     found = [str(call.kwargs.get("dtype"))]
@@ -93,8 +63,7 @@ def test_recorded_calls_agree_with_pytorch(torch, cuda_device, recorded_calls):
     oracle = Oracle(torch)
     definitions = {op.definition for op in aten_operators()}
     with_kernel = {each for each in definitions if getattr(each, "has_cuda", False)}
-    calls = [*recorded_calls, *borrowed(recorded_calls)]
-    calls = [call for call in calls if definition_of(call) in with_kernel]
+    calls = [call for call in recorded_calls if definition_of(call) in with_kernel]
     few = list(sample(oracle, calls))
     opinfo.assert_pinned("cuda.txt", opinfo.summary(few))  # an operator that loses its kernel shows
     calls = calls if os.environ.get("OPKIT_ALL_CALLS") else few

@@ -116,6 +116,8 @@ def unique_consecutive(
 
     With no `dim`, a result that is not asked for is empty.
     """
+    if self.ndim == 1 and dim == 0 and not sorts:  # as in PyTorch
+        dim = None
     rows = _rows(self, dim)
     if sorts:
         order = _sorting_order(rows)
