@@ -107,9 +107,13 @@ class Driver(Memory, Protocol):
         """Run a program that `compile` gave, and return the faults that it kept going after."""
 
 
-@functools.cache
 def driver(device: str) -> Driver:
     """The driver of "sim" or "cuda". One that cannot work here raises a DeviceError."""
+    return _load_driver(str(device))  # the cache tells a tensor's `DeviceName` from a plain str
+
+
+@functools.cache
+def _load_driver(device: str) -> Driver:
     module, name = _DRIVERS[device]
     loaded: Driver = getattr(importlib.import_module(f"opkit.backends.cuda.{module}"), name)()
     return loaded
