@@ -159,8 +159,8 @@ POLICY_LISTS: list[tuple[str, Callable[[Operator, KeySet, Stack], object], str]]
         "AutocastCPU",
         _cpu.full_precision,
         "binary_cross_entropy binary_cross_entropy_with_logits cdist cross_entropy_loss "
-        "grid_sampler grid_sampler_2d huber_loss kl_div l1_loss mse_loss nll_loss prod "
-        "prod.dim_int reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
+        "grid_sampler grid_sampler_2d grid_sampler_3d huber_loss kl_div l1_loss mse_loss nll_loss "
+        "prod prod.dim_int reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d "
         "replication_pad3d smooth_l1_loss trace",
     ),
     ("AutocastCPU", _cpu.promote, "cat index_copy stack"),

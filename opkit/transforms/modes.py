@@ -145,6 +145,7 @@ _FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Dim]] = {
     "aten::bmm": lambda args, result: _product(args[0], args[1]),
     "aten::addmm": lambda args, result: _product(args[1], args[2]),
     "aten::addmm_": lambda args, result: _product(args[1], args[2]),
+    "aten::baddbmm": lambda args, result: _product(args[1], args[2]),
     "aten::convolution": lambda args, result: _convolution(args[0], args[1], result, args[6]),
     "aten::convolution_backward": _convolution_backward,
 }

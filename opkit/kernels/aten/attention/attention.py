@@ -100,7 +100,7 @@ def scaled_dot_product_attention(
     if enable_gqa:
         k = _for_each_query_head(k, q.shape[-3], "key")
         v = _for_each_query_head(v, q.shape[-3], "value")
-    scores = (q * (_default_scale(q) if scale is None else scale)) @ aten.transpose(k, -1, -2)
+    scores = (q @ aten.transpose(k, -1, -2)) * (_default_scale(q) if scale is None else scale)
     sees_nothing = None
     if attn_mask is not None:
         # A query with every key hidden gives zeros. Its softmax would be NaN, also in the gradient,

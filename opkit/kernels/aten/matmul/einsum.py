@@ -47,8 +47,8 @@ class Labelled(NamedTuple):
         shape = [product(self.lens(group)) for group in groups]
         return aten.reshape(self.arranged([*itertools.chain(*groups)]), shape)
 
-    def summed(self, kept: Collection[Label], keeps_dtype: bool = True) -> "Labelled":
-        """Summed over all other labels."""
+    def summed(self, kept: Collection[Label], keeps_dtype: bool) -> "Labelled":
+        """Summed over all other labels. Integers become int64, unless it `keeps_dtype`."""
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
         if not axes:
             return self
@@ -58,9 +58,9 @@ class Labelled(NamedTuple):
 
 def _product(left: Labelled, right: Labelled, kept: Collection[Label]) -> Labelled:
     """The product, summed over the labels that are not `kept`."""
-    left, right = left.summed({*kept, *right.labels}), right.summed({*kept, *left.labels})
     shared = [label for label in left.labels if label in right.labels]
     batch, inner = [x for x in shared if x in kept], [x for x in shared if x not in kept]
+    left, right = (side.summed({*kept, *shared}, bool(inner)) for side in (left, right))
     rows, columns = ([x for x in side.labels if x not in shared] for side in (left, right))
     labels = [*batch, *rows, *columns]
     if not inner:

@@ -1,15 +1,17 @@
-"""Sampling an image at the (x, y) pairs in `grid`, where -1 and 1 are the image's edges.
+"""Sampling an image at the (x, y) or (x, y, z) points in `grid`, where -1 and 1 are its edges.
 
 It is a weighted sum of gathered pixels. Written over operators, it needs no gradient formula for
 either argument. As on PyTorch's CPU, positions and cubic weights are rounded to the grid's dtype,
 which is coarse in 16 bits. The sum is taken in float32 at least.
 """
 
+import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import TypeAlias
 
 from opkit.core.conditions import require, require_equal
-from opkit.core.dims import Dim, maximum
+from opkit.core.dims import Dim, maximum, product
 from opkit.core.dtypes import FLOATS, DType, int64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
@@ -108,43 +110,56 @@ def _mode(number: int, modes: tuple[str, ...], name: str) -> str:
     return modes[number]
 
 
-def _check(input: Tensor, grid: Tensor) -> None:
+def _check(rank: int, input: Tensor, grid: Tensor) -> None:
     common_device([("input", input), ("grid", grid)], ())
     if input.dtype not in FLOATS or grid.dtype != input.dtype:
         raise DTypeError(
             f"'input' and 'grid' must have one floating dtype, found {input.dtype} and "
             f"{grid.dtype}.\nConvert with .to(dtype)."
         )
-    require(input.ndim == 4, f"'input' must be N, C, H, W; found {input.shape}.")
+    axes = ", ".join("DHW"[-rank:])
+    require(input.ndim == rank + 2, f"'input' must be N, C, {axes}; found {input.shape}.")
     require(
-        grid.ndim == 4 and grid.shape[3] == 2, f"'grid' must be N, H, W, 2; found {grid.shape}."
+        grid.ndim == rank + 2 and grid.shape[-1] == rank,
+        f"'grid' must be N, {axes}, {rank}; found {grid.shape}.",
     )
     require_equal(input.shape[0], grid.shape[0], "the batch lengths of 'input' and 'grid'")
     for length in input.shape[2:]:
         require(length > 0, f"'input' {input.shape} has an empty spatial axis.")
 
 
-_ARGUMENTS = (
-    "(Tensor input, Tensor grid, int interpolation_mode, int padding_mode, bool align_corners)"
-)
-
-
-@composite(library, f"grid_sampler{_ARGUMENTS} -> Tensor", out=None)
-@composite(library, f"grid_sampler_2d{_ARGUMENTS} -> Tensor")
-def grid_sampler_2d(
-    input: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: bool
+def _sample(
+    rank: int | None,
+    input: Tensor,
+    grid: Tensor,
+    interpolation_mode: int,
+    padding_mode: int,
+    align_corners: bool,
 ) -> Tensor:
-    _check(input, grid)
-    interpolation = _mode(interpolation_mode, _INTERPOLATIONS, "interpolation_mode")
+    rank = rank or (3 if input.ndim == 5 else 2)
+    _check(rank, input, grid)
+    interpolations = _INTERPOLATIONS if rank == 2 else _INTERPOLATIONS[:2]
+    interpolation = _mode(interpolation_mode, interpolations, "interpolation_mode")
     options = interpolation, _mode(padding_mode, _PADDINGS, "padding_mode"), align_corners
-    (batch, channels, height, width), (rows, columns) = input.shape, grid.shape[1:3]
-    planes = wide(input).reshape(batch, channels, height * width)
-    points = grid.reshape(batch, 1, rows * columns, 2)
-    across = along_axis(aten.select(points, 3, 0), width, *options)
+    (batch, channels, *lens), count = input.shape, product(grid.shape[1:-1])
+    planes = wide(input).reshape(batch, channels, product(lens))
+    points = grid.reshape(batch, 1, count, rank)
+    # A point's first coordinate is x, which runs along the last axis.
+    axes = [along_axis(aten.select(points, 3, -1 - a), n, *options) for a, n in enumerate(lens)]
     terms = []
-    for y, y_outside, y_weight in along_axis(aten.select(points, 3, 1), height, *options):
-        for x, x_outside, x_weight in across:
-            pixels = aten.gather(planes, 2, (y * width + x).expand(batch, channels, rows * columns))
-            terms.append(aten.masked_fill(pixels, y_outside | x_outside, 0) * (y_weight * x_weight))
+    for (place, outside, weight), *others in itertools.product(*axes):
+        for length, (index, is_outside, factor) in zip(lens[1:], others, strict=True):
+            place, outside, weight = place * length + index, outside | is_outside, weight * factor
+        pixels = aten.gather(planes, 2, place.expand(batch, channels, count))
+        terms.append(aten.masked_fill(pixels, outside, 0) * weight)
     total = sum(terms[1:], terms[0]).to(input.dtype)
-    return aten.clone(total.reshape(batch, channels, rows, columns), memory_format="contiguous")
+    return aten.clone(total.reshape(batch, channels, *grid.shape[1:-1]), memory_format="contiguous")
+
+
+for _name, _rank in (("grid_sampler_2d", 2), ("grid_sampler_3d", 3), ("grid_sampler", None)):
+    composite(
+        library,
+        f"{_name}(Tensor input, Tensor grid, int interpolation_mode, int padding_mode,"
+        " bool align_corners) -> Tensor",
+        out="out" if _rank else None,
+    )(partial(_sample, _rank))
