@@ -60,19 +60,19 @@ __all__ = [
     "fliplr", "flipud", "floor", "floor_", "floor_divide", "floor_divide_", "fmax", "fmin", "fmod",
     "fmod_", "frac", "frac_", "full", "full_like", "gather", "ge", "ge_", "gelu", "gelu_", "glu",
     "greater", "greater_", "greater_equal", "greater_equal_", "grid_sampler", "grid_sampler_2d",
-    "group_norm", "gt", "gt_", "hardshrink", "hardsigmoid", "hardsigmoid_", "hardswish",
-    "hardswish_", "hardtanh", "hardtanh_", "histc", "hstack", "huber_loss", "hypot", "hypot_",
-    "im2col", "index", "index_add", "index_add_", "index_copy", "index_copy_", "index_fill",
-    "index_fill_", "index_put", "index_put_", "index_select", "inner", "instance_norm", "isclose",
-    "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf", "kl_div", "kron", "kthvalue",
-    "l1_loss", "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_", "lerp", "lerp_", "less",
-    "less_", "less_equal", "less_equal_", "lift_fresh", "lift_fresh_copy", "linalg_vector_norm",
-    "linear", "linspace", "log", "log10", "log10_", "log1p", "log1p_", "log2", "log2_", "log_",
-    "log_sigmoid", "log_softmax", "logaddexp", "logcumsumexp", "logical_and", "logical_and_",
-    "logical_not", "logical_not_", "logical_or", "logical_or_", "logical_xor", "logical_xor_",
-    "logit", "logit_", "logspace", "logsumexp", "lt", "lt_", "mT", "masked_fill", "masked_fill_",
-    "masked_scatter", "masked_scatter_", "masked_select", "matmul", "max", "max_pool1d",
-    "max_pool1d_with_indices", "max_pool2d", "max_pool2d_with_indices",
+    "grid_sampler_3d", "group_norm", "gt", "gt_", "hardshrink", "hardsigmoid", "hardsigmoid_",
+    "hardswish", "hardswish_", "hardtanh", "hardtanh_", "histc", "hstack", "huber_loss", "hypot",
+    "hypot_", "im2col", "index", "index_add", "index_add_", "index_copy", "index_copy_",
+    "index_fill", "index_fill_", "index_put", "index_put_", "index_select", "inner",
+    "instance_norm", "isclose", "isfinite", "isin", "isinf", "isnan", "isneginf", "isposinf",
+    "kl_div", "kron", "kthvalue", "l1_loss", "layer_norm", "le", "le_", "leaky_relu", "leaky_relu_",
+    "lerp", "lerp_", "less", "less_", "less_equal", "less_equal_", "lift_fresh", "lift_fresh_copy",
+    "linalg_vector_norm", "linear", "linspace", "log", "log10", "log10_", "log1p", "log1p_", "log2",
+    "log2_", "log_", "log_sigmoid", "log_softmax", "logaddexp", "logcumsumexp", "logical_and",
+    "logical_and_", "logical_not", "logical_not_", "logical_or", "logical_or_", "logical_xor",
+    "logical_xor_", "logit", "logit_", "logspace", "logsumexp", "lt", "lt_", "mT", "masked_fill",
+    "masked_fill_", "masked_scatter", "masked_scatter_", "masked_select", "matmul", "max",
+    "max_pool1d", "max_pool1d_with_indices", "max_pool2d", "max_pool2d_with_indices",
     "max_pool2d_with_indices_backward", "maximum", "mean", "median", "min", "minimum", "mish",
     "mish_", "mm", "moveaxis", "movedim", "mse_loss", "mul", "mul_", "multinomial", "multiply",
     "multiply_", "mv", "nan_to_num", "nan_to_num_", "nanmean", "nansum", "narrow", "narrow_copy",
@@ -577,6 +577,7 @@ def greater_equal_(input: Tensor, other: Tensor | _Scalar) -> Tensor: ...
 def greater_equal_(input: Tensor, other: _Scalar) -> Tensor: ...
 def grid_sampler(input: Tensor, grid: Tensor, interpolation_mode: _int, padding_mode: _int, align_corners: _bool) -> Tensor: ...
 def grid_sampler_2d(input: Tensor, grid: Tensor, interpolation_mode: _int, padding_mode: _int, align_corners: _bool, *, out: Tensor | Sequence[Tensor] | None = ...) -> Tensor: ...
+def grid_sampler_3d(input: Tensor, grid: Tensor, interpolation_mode: _int, padding_mode: _int, align_corners: _bool, *, out: Tensor | Sequence[Tensor] | None = ...) -> Tensor: ...
 def group_norm(input: Tensor, num_groups: _int, weight: Tensor | None = ..., bias: Tensor | None = ..., eps: _float = ..., cudnn_enabled: _bool = ...) -> Tensor: ...
 @overload
 def gt(input: Tensor | _Scalar, other: Tensor | _Scalar, *, out: Tensor | Sequence[Tensor] | None = ...) -> Tensor: ...

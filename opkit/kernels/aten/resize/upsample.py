@@ -55,10 +55,15 @@ class Resize(NamedTuple):
 
 def nearest(axis: Resize, real: Real) -> Taps:
     """Nearest-neighbour taps. As in PyTorch, coordinates are rounded down, always in float32."""
-    if axis.new in (axis.old, 2 * axis.old):  # PyTorch ignores the scale for these two
-        return copy_taps(np.arange(axis.new) * axis.old // axis.new)
     places = np.arange(axis.new, dtype=np.float32) * axis.step(np.float32)
     return copy_taps(_pixel(places, axis.old - 1))
+
+
+def nearest_in_2d(axis: Resize, real: Real) -> Taps:
+    """For images, PyTorch ignores the scale if a length stays or doubles."""
+    if axis.new in (axis.old, 2 * axis.old):
+        return copy_taps(np.arange(axis.new) * axis.old // axis.new)
+    return nearest(axis, real)
 
 
 def nearest_exact(axis: Resize, real: Real) -> Taps:
@@ -145,7 +150,7 @@ def _in_fixed_point(image: Array, axis: int, taps: Taps, length: int) -> Array:
 
 Interpolation = Callable[[Resize, Real], Taps]
 Scale = float | None
-_COPYING = (nearest, nearest_exact)
+_COPYING = (nearest, nearest_in_2d, nearest_exact)
 _SCALE_NAMES = {1: ["scales"], 2: ["scales_h", "scales_w"], 3: ["scales_d", "scales_h", "scales_w"]}
 
 
@@ -327,8 +332,10 @@ def _define(
     )(vec)
 
 
+_define("upsample_nearest1d", 1, nearest)
+_define("upsample_nearest2d", 2, nearest_in_2d, vec_out="vec_out")
+_define("upsample_nearest3d", 3, nearest)
 for _rank in (1, 2, 3):
-    _define(f"upsample_nearest{_rank}d", _rank, nearest, vec_out="vec_out" if _rank == 2 else None)
     _define(f"_upsample_nearest_exact{_rank}d", _rank, nearest_exact)
 _define("upsample_linear1d", 1, linear, FLOATS)
 _define("upsample_bilinear2d", 2, linear, vec_out="vec_out")

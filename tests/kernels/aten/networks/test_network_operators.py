@@ -118,7 +118,7 @@ DIFFERENTIATED = [
     ("batch_norm", f(0, 3), WEIGHT, WEIGHT, None, None, True, 0.1, 1e-5, False),
     ("linear", f(3), f(2, 3), f()),
     ("linear", f(2, 0, 3), f(4, 3), f(4)),
-    ("linear", f(2, 4, 3), f(2, 3), f(4, 1)),
+    ("linear", f(2, 4, 3), f(2, 3), f(1, 2)),
     ("conv2d.padding", f(2, 4, 5), f(4, 1, 2, 4), f(4), [1], "same", [3, 1], 2),
     ("pad", f(2, 3, 4), [-1, 2, 3, 0], "circular"),
     ("grid_sampler", f(1, 2, 3, 4, 2), f(1, 2, 1, 3, 3), 0, 2, False),
@@ -131,6 +131,7 @@ def split(call):
     return (call[:-1], call[-1]) if isinstance(call[-1], dict) else (call, {})
 
 
+@pytest.mark.filterwarnings("ignore:An output with one")  # from PyTorch's losses that broadcast
 @pytest.mark.parametrize("call", DIFFERENTIATED, ids=lambda call: call[0])
 def test_values_and_gradients_in_the_corners(same, call):
     args, kwargs = split(call)
