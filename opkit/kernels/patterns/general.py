@@ -41,6 +41,7 @@ _NOT_THESE = "the optimized kernel does not take these arguments"
 @dataclass(frozen=True)
 class GeneralPlan(Plan):
     order: Order = ()  # of the results' axes
+    open_in_all: tuple[tuple[int, ...], ...] = ()  # `open_axes`, for each of the results
 
 
 class General(Computation[GeneralPlan]):
@@ -69,13 +70,13 @@ class General(Computation[GeneralPlan]):
         rule = self.dtype(values)
         common, why = rule.common(self.schema, values)
         order = self.order(values) if self.order else ()
-        open_axes = tuple(axis for axis, length in enumerate(shapes[0]) if length is None)
-        shapes[0] = [0 if length is None else length for length in shapes[0]]
+        open_axes = tuple(tuple(a for a, n in enumerate(shape) if n is None) for shape in shapes)
+        shapes = [[0 if length is None else length for length in shape] for shape in shapes]
         results = tuple(
             _dense(rule.result(place, common), tuple(shape), order)
             for place, shape in enumerate(shapes)
         )
-        return GeneralPlan(results, common, why, open_axes, masked, order)
+        return GeneralPlan(results, common, why, open_axes[0], masked, order, open_axes)
 
     def cpu_library(self, plan: GeneralPlan, args: Stack) -> tuple[str, str]:
         if not self.has_optimized:
@@ -149,13 +150,13 @@ class General(Computation[GeneralPlan]):
 
     @np.errstate(all="ignore")
     def compute_open(self, plan: GeneralPlan, args: Stack, device: Device) -> list[Tensor]:
-        """With no data, each open axis gets a new symbol."""
-        first, *rest = plan.results
+        """With no data, each open axis gets a new symbol. Later results share the first's."""
         arrays = [] if device is META else self._arrays(plan, args)
-        lens = list(first.lens)
-        for axis in plan.open_axes:
-            lens[axis] = arrays[0].shape[axis] if arrays else fresh_dim()
-        descriptors = _dense(first.dtype, tuple(lens), plan.order), *rest
+        found = [arrays[0].shape[axis] if arrays else fresh_dim() for axis in plan.open_axes]
+        descriptors = []
+        for result, axes in zip(plan.results, plan.open_in_all, strict=True):
+            lens = dict(enumerate(result.lens)) | dict(zip(axes, found, strict=False))
+            descriptors.append(_dense(result.dtype, tuple(lens.values()), plan.order))
         shapes, wanted = [array.shape for array in arrays], [each.lens for each in descriptors]
         if arrays and shapes != wanted:
             raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
@@ -263,7 +264,8 @@ def general(
     """Decorate a NumPy kernel to define an operator.
 
     Each function names the arguments that it wants. `shape` gets descriptors for tensors and
-    returns a shape, or one for each return; in the first, None is a length that depends on data.
+    returns a shape, or one for each return; in the first, None is a length that depends on data,
+    and in a later one it is that same length.
     A return whose shape is None is masked: it is None, and its `out` tensor is left alone.
     `dtype` may be a function that picks the rule. `order` gives the result's axes from outermost
     to innermost; the default is contiguous. The kernel gets arrays, 16-bit floats widened to

@@ -1,19 +1,19 @@
 """Counting values: the histograms `histc` and `bincount`, and the `unique` operators."""
 
+import math
+from functools import partial
+
 import numpy as np
 
 from opkit.core.conditions import known, require, require_same_shape, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Dim, Shape, product
+from opkit.core.dims import Dim, Shape, product, replaced
 from opkit.core.dtypes import FLOATS, INTEGERS, REAL, Array, float32, float64, int64
 from opkit.core.errors import InvalidValueError
-from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
-from opkit.kernels import DtypeRule, composite, general, same
+from opkit.kernels import DtypeRule, general, same
 from opkit.kernels.aten import library
-from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.aten.views.slice import require_an_axis
-from opkit.kernels.typed import aten
 
 
 def _bins_shape(bins: int) -> Shape:
@@ -73,74 +73,65 @@ def bincount(self: Array, weights: Array | None, minlength: int) -> Array:
     return np.bincount(self, weights, minlength)
 
 
-def _runs(rows: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Runs of equal rows: the first row of each, the run that each row is in, their sizes."""
-    differs = rows != aten.roll(rows, 1, 0)
-    is_first = aten.any(differs, [*range(1, rows.ndim)])
-    is_first = is_first | (aten.arange(rows.shape[0], device=rows.device) == 0)
-    starts = aten.select(aten.nonzero(is_first), 1, 0)
-    runs = aten.cumsum(is_first, 0) - 1
-    sizes = aten.scatter_add(zeros(starts.shape, runs), 0, runs, aten.ones_like(runs))
-    return aten.index_select(rows, 0, starts), runs, sizes
+def _wanted(
+    self: TensorDescriptor | Array, inverse: bool, counts: bool, dim: int | None, sorts: bool
+) -> tuple[bool, bool]:
+    """As in PyTorch, the results that were not asked for are empty, unless slices are compared."""
+    of_slices = dim is not None and (sorts or (len(self.shape), dim) != (1, 0))
+    return inverse or of_slices, counts or of_slices
 
 
-def _rows(self: Tensor, dim: int | None) -> Tensor:
-    """What is compared, along the first axis: the slices along `dim`, or else the elements."""
-    if dim is None:
-        return aten.flatten(aten.detach(self))
-    require_an_axis(self.descriptor)
-    return aten.movedim(aten.detach(self), wrap_axis(dim, self.ndim), 0)
+def _unique_shapes(
+    sorts: bool,
+    self: TensorDescriptor,
+    return_inverse: bool,
+    return_counts: bool,
+    dim: int | None = None,
+) -> list[tuple[Dim | None, ...]]:
+    values: tuple[Dim | None, ...] = (None,)
+    inverse = self.lens
+    if dim is not None:
+        require_an_axis(self)
+        axis = wrap_axis(dim, len(self.lens))
+        others = replaced(self.lens, axis)
+        require(not known(product(others) == 0), f"the slices of shape {others} have no elements.")
+        values, inverse = (*others[:axis], None, *others[axis:]), (self.lens[axis],)
+    has_inverse, has_counts = _wanted(self, return_inverse, return_counts, dim, sorts)
+    return [values, inverse if has_inverse else (0,), (None,) if has_counts else (0,)]
 
 
-def _sorting_order(rows: Tensor) -> Tensor:
-    """By the first element, then the second, and so on. It takes a stable sort for each."""
-    table = aten.reshape(rows, [rows.shape[0], product(rows.shape[1:])])
-    order = aten.arange(rows.shape[0], device=rows.device)
-    for column in reversed(aten.unbind(table, 1)):
-        order = aten.gather(order, 0, aten.argsort(aten.gather(column, 0, order), stable=True))
-    return order
+def unique(
+    sorts: bool, self: Array, return_inverse: bool, return_counts: bool, dim: int | None = None
+) -> tuple[Array, Array, Array]:
+    """The values, each input's place among them, and their counts. No NaN equals another.
+
+    With `dim`, whole slices along that axis are compared.
+    """
+    slices = self.ravel() if dim is None else np.moveaxis(self, dim, 0)
+    rows = slices.reshape(len(slices), math.prod(slices.shape[1:]))
+    order = np.lexsort(rows.T[::-1]) if sorts else np.arange(len(rows))
+    rows, is_first = rows[order], np.ones(len(rows), bool)
+    is_first[1:] = (rows[1:] != rows[:-1]).any(-1)
+    starts, inverse = np.flatnonzero(is_first), np.empty_like(order)
+    inverse[order] = is_first.cumsum() - 1
+    has_inverse, has_counts = _wanted(self, return_inverse, return_counts, dim, sorts)
+    return (
+        np.moveaxis(slices[order[starts]], 0, dim or 0),
+        inverse.reshape(self.shape if dim is None else -1) if has_inverse else inverse[:0],
+        np.diff(starts, append=len(rows)) if has_counts else starts[:0],
+    )
 
 
 _WANTED = "bool return_inverse=False, bool return_counts=False"
-_THREE = "(Tensor, Tensor, Tensor)"
-_DYNAMIC = [Tag.dynamic_output_shape]
-
-
-@composite(
-    library, f"unique_consecutive(Tensor self, {_WANTED}, int? dim=None) -> {_THREE}", tags=_DYNAMIC
-)
-def unique_consecutive(
-    self: Tensor, return_inverse: bool, return_counts: bool, dim: int | None, sorts: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The values, each input's place among them, and their counts. Each NaN is a value of its own.
-
-    With no `dim`, a result that is not asked for is empty.
-    """
-    if self.ndim == 1 and dim == 0 and not sorts:  # as in PyTorch
-        dim = None
-    rows = _rows(self, dim)
-    if sorts:
-        order = _sorting_order(rows)
-        values, runs, counts = _runs(aten.index_select(rows, 0, order))
-        inverse = aten.scatter(runs, 0, order, runs)
-    else:
-        values, inverse, counts = _runs(rows)
-    if dim is not None:
-        return aten.contiguous(aten.movedim(values, 0, dim)), inverse, counts
-    inverse = aten.view(inverse, self.shape) if return_inverse else zeros((0,), inverse)
-    return values, inverse, counts if return_counts else zeros((0,), counts)
-
-
-@composite(
-    library,
-    f"unique_dim(Tensor self, int dim, bool sorted=True, {_WANTED}) -> {_THREE}",
-    tags=_DYNAMIC,
-)
-@composite(
-    library, f"_unique2(Tensor self, bool sorted=True, {_WANTED}) -> {_THREE}", tags=_DYNAMIC
-)
-def unique(
-    self: Tensor, return_inverse: bool, return_counts: bool, dim: int | None = None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """It always sorts, as PyTorch does."""
-    return unique_consecutive(self, return_inverse, return_counts, dim, sorts=True)
+for _schema, _sorts in (
+    (f"_unique2(Tensor self, bool sorted=True, {_WANTED})", True),  # always sorted, as in PyTorch
+    (f"unique_dim(Tensor self, int dim, bool sorted=True, {_WANTED})", True),
+    (f"unique_consecutive(Tensor self, {_WANTED}, int? dim=None)", False),
+):
+    general(
+        library,
+        f"{_schema} -> (Tensor, Tensor, Tensor)",
+        same(results=(None, int64, int64)),
+        partial(_unique_shapes, _sorts),
+        tags=[Tag.dynamic_output_shape],
+    )(partial(unique, _sorts))
