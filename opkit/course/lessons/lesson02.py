@@ -130,6 +130,6 @@ def _check_pack(attempt: Attempt) -> None:
 def pack(x: ok.Tensor, lanes: int) -> Any:
     n, c, h, w = x.shape
     blocks = (c + lanes - 1) // lanes
-    padded = ok.ops.aten.zeros((n, blocks * lanes, h, w), dtype=x.dtype)
+    padded = ok.zeros(n, blocks * lanes, h, w, dtype=x.dtype)
     padded[:, :c] = x
     return padded.view(n, blocks, lanes, h, w).permute(0, 1, 3, 4, 2).contiguous()

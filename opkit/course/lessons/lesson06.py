@@ -54,7 +54,7 @@ def _check_hypot_gradient(attempt: Attempt) -> None:
             x, y = inputs
             with ok.enable_grad():
                 found = ok.grad(op(x, y), inputs, weights)
-                wanted = ok.grad(ok.ops.aten.sqrt(x * x + y * y), inputs, weights)
+                wanted = ok.grad(ok.sqrt(x * x + y * y), inputs, weights)
             note = "It is `grad` times the slope, and `grad` is not always 1."
             for name, have, want in zip("xy", found, wanted, strict=True):
                 attempt.expect(have, want, f"the gradient for {name}", note=note)
@@ -132,20 +132,20 @@ def in_float32(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
 
 
 def _check_first_nan(attempt: Attempt) -> None:
-    aten, finished = ok.ops.aten, []
+    finished = []
 
     def logarithm(x: ok.Tensor) -> None:
-        aten.log(-x).exp().sum()
+        ok.log(-x).exp().sum()
 
     def healthy(x: ok.Tensor) -> None:
-        aten.log(x - x).exp().sum()  # infinities, but no NaN
+        ok.log(x - x).exp().sum()  # infinities, but no NaN
 
     def ratio(x: ok.Tensor) -> None:
-        aten.log(x[1:] - x[1:]) * ok.tensor([1.0, 0.0])
+        ok.log(x[1:] - x[1:]) * ok.tensor([1.0, 0.0])
 
     def length_of_zero(x: ok.Tensor) -> None:
         leaf = (x - x).requires_grad_()
-        aten.sqrt(leaf * leaf).sum().backward()
+        ok.sqrt(leaf * leaf).sum().backward()
 
     def run(function: Callable[..., None], x: ok.Tensor) -> Callable[[], None]:
         def call() -> None:

@@ -126,7 +126,7 @@ class _Context:
 
 def _check_call_with_context(attempt: Attempt) -> None:
     def exp_out(x: ok.Tensor, *, out: ok.Tensor) -> object:
-        return ok.ops.aten.exp.out(x, out=out)
+        return ok.exp(x, out=out)
 
     def out_of_memory(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
         raise ok.AllocationError("there is no room for a temporary.")

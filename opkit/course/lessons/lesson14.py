@@ -11,7 +11,6 @@ from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
 from opkit.course.launches import Launches
-from opkit.kernels.typed import aten
 
 _HALVES = "a is the first half of each row, and b the second."
 
@@ -102,14 +101,14 @@ def _check_swiglu_gradient(attempt: Attempt) -> None:
     _check_swiglu_gradient,
     hints=[
         "There is one formula for each half. The result is (a * s) * b, so b's is grad * a * s.",
-        "The derivative of a * s is s + a * s * (1 - s). Join the halves with aten.cat([...], -1).",
+        "The derivative of a * s is s + a * s * (1 - s). Join the halves with ok.cat([...], -1).",
     ],
 )
 def swiglu_gradient(grad: ok.Tensor, x: ok.Tensor) -> ok.Tensor:
     half = x.shape[-1] // 2
     a, b = x[..., :half], x[..., half:]
     s = a.sigmoid()
-    return aten.cat([grad * b * (s + a * s * (1 - s)), grad * a * s], -1)
+    return ok.cat([grad * b * (s + a * s * (1 - s)), grad * a * s], -1)
 
 
 def _check_swiglu_cuda(attempt: Attempt) -> None:
@@ -148,7 +147,7 @@ _SKIP_NORM = "com.microsoft.SkipSimplifiedLayerNormalization"
 
 
 def _rms_norm(x: ok.Tensor, weight: ok.Tensor, eps: float) -> ok.Tensor:
-    return x * aten.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
+    return x * ok.rsqrt((x * x).mean(-1, keepdim=True) + eps) * weight
 
 
 def _model(node: str) -> graph.Graph:
