@@ -154,7 +154,7 @@ METHODS = [
     "unsqueeze_copy", "upsample_bicubic2d", "upsample_bilinear2d", "upsample_linear1d",
     "upsample_nearest1d", "upsample_nearest2d", "upsample_nearest3d", "upsample_trilinear3d", "var",
     "var_mean", "view", "view_as", "view_as_real", "view_as_real_copy", "view_copy", "xlogy",
-    "xlogy_", "zero", "zeros_like",
+    "xlogy_", "zero", "zero_", "zeros_like",
 ]
 # fmt: on
 

@@ -115,7 +115,8 @@ class Signature:
         else:
             is_left_out = listed.name not in kwargs and listed.default_text is None
             is_apart = bool(rest) or (is_lenient and is_left_out and len(args) == place)
-        return (*args[:place], rest) if is_apart else args
+        is_for_another = bool in map(type, rest)  # as in x.var(1, False)
+        return (*args[:place], rest) if is_apart and not is_for_another else args
 
     def _tell_bools_from_ints(self, args: Args) -> None:
         """Or `x.var(1)` could mean `unbiased=True`, and `x.sum(0, 1)` mean `keepdim=True`."""

@@ -195,10 +195,6 @@ def _set_data(self: Tensor, data: Tensor) -> None:
     self.dynamism, self.bound, self._array_source = "static", None, None
 
 
-def _zero(self: Tensor) -> Tensor:
-    return aten.fill_(self, 0)
-
-
 def _positive(self: Tensor) -> Tensor:
     return self
 
@@ -271,7 +267,6 @@ WRITTEN: dict[str, Callable[..., object] | property] = {
     "to": to,
     "type": _type,
     **{target: _cast(target) for target in (*_CASTS, "cpu", "cuda")},
-    "zero_": _zero,
     "new_tensor": _new_tensor,
     "where": _where,
     "split": _split,

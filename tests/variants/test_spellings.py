@@ -128,7 +128,7 @@ def test_a_wrong_call_is_told_what_is_wrong(mistake, message):
 
 def test_a_function_serves_wherever_an_operator_does():
     x = ok.ones(2, 3)
-    assert ok.explain(ok.var, x, 1).op == "aten::var.dim"
+    assert ok.explain(ok.var, x, 1, False).op == "aten::var.dim"
     assert ok.explain(ok.zeros, 2, 3).op == "aten::zeros"
     g = graph.Graph()
     g.push("y", g.call(ok.softmax, g.pull("x", "float32", ("n", 3)), -1))
