@@ -12,9 +12,7 @@ from opkit.kernels.typed import aten
 
 def _direction(x: Tensor, dim: int, eps: float) -> Tensor:
     """`x` over its norm, or over `eps` if that is larger."""
-    norm = aten.linalg_vector_norm(x, 2, [dim], True)
-    # As in PyTorch, the gradient passes through the norm even where `eps` stands in for it.
-    return x / aten.where.self(norm < eps, norm - aten.detach(norm) + eps, norm)
+    return x / aten.clamp(aten.linalg_vector_norm(x, 2, [dim], True), eps)
 
 
 @composite(

@@ -143,6 +143,9 @@ def all_axes(harness: Harness, case: Case, least: int) -> Case | None:
 def _sweep(
     harness: Harness, start: Case, resize: Resize, sweep: Sweep, relations: Relations
 ) -> None:
+    if sweep.steps[0] >= _ALWAYS and _would_outgrow(harness, resize, sweep.steps[0]):
+        _note_stop(harness, start, "the results would grow too large")
+        return
     before = math.inf
     for step in sweep.steps:
         reached = None
@@ -171,6 +174,15 @@ def _sweep(
             if seconds * growth > _SECONDS < _seconds(harness, reached, Harness.rerun) * growth:
                 _note_stop(harness, reached, "a larger call would take over a second")
                 return
+
+
+def _would_outgrow(harness: Harness, resize: Resize, length: int) -> bool:
+    """Whether the results, judged by two short calls, are far too large at `length`, as `kron`'s."""
+    cases = [case for case in map(resize, (12, 24)) if case and harness.is_valid(case)]
+    sizes = [sum(array.size for array in harness.run(case).arrays) for case in cases]
+    if len(sizes) < 2 or not all(sizes):
+        return False
+    return bool(sizes[1] * (length / 24) ** math.log2(sizes[1] / sizes[0]) > 2 * FULL.most)
 
 
 def _note_stop(harness: Harness, largest: Case, why: str) -> None:

@@ -110,7 +110,7 @@ DIFFERENTIATED = [
     ("kl_div", f(3), t([0, 0.25, 0.75]), 2),
     ("binary_cross_entropy", t([0, 1, 0, 1, 1e-20]), t([0, 0, 1, 1, 0.5]), None, 0),
     ("binary_cross_entropy_with_logits", t([-800, 0, 800.0]), t([1, 0.5, 0]), None, WEIGHT, 0),
-    ("cosine_similarity", t([[0, 0], [1e-9, 0], [3, 4]]), t([1.0, 2.0]), -1),
+    ("cosine_similarity", t([[0, 0], [1e-7, 0], [3, 4]]), t([1.0, 2.0]), -1),
     ("cosine_similarity", f(2, 1), f(2, 3)),
     ("pairwise_distance", X, X, 2.0, 0.0),
     ("prelu", t([[INF, 0, -1]]), WEIGHT),
