@@ -18,7 +18,10 @@ def resizing(name, rank, *corners):
 
 
 CLASSES = np.array([2, 0, 1, 2])
+TRAINING = f(2, 3, 4), f(3), f(3), f(3), f(3), True, 0.1, 1e-5
 EXAMPLES = {
+    "batch_norm": [(*TRAINING, False)],
+    "native_batch_norm": [TRAINING],
     "addmv": [(f(2), f(2, 3), f(3))],
     "binary_cross_entropy": [(f(2, 3), f(2, 3))],
     "conv_transpose1d": [(f(2, 3, 4), f(3, 5, 2))],

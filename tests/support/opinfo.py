@@ -476,10 +476,13 @@ def is_another_order_of_ties(oracle, call):
 
 
 def is_pytorchs_rounding(oracle, call):
-    """In 16 bits, and opkit is at least as near as PyTorch to what PyTorch gives in float64."""
-    if call.args[0].dtype.itemsize != 2:
-        return False
-    wide = [x.to("float64") if isinstance(x, ok.Tensor) else x for x in call.args]
+    """In 16 bits, and PyTorch is the less exact."""
+    return call.args[0].dtype.itemsize == 2 and is_as_near_to_float64(oracle, call)
+
+
+def is_as_near_to_float64(oracle, call):
+    """opkit is at least as near as PyTorch to what PyTorch gives in float64."""
+    wide = each_tensor(lambda x: x.to("float64") if x.dtype in dtypes.FLOATS else x, call.args)
     truth = both_results(oracle, call._replace(args=wide))[1][0]
     (ours, *_), (theirs, *_) = both_results(oracle, call)
     differs = ours != theirs
@@ -496,6 +499,9 @@ KNOWN_KINDS = {
     "sub.Tensor": is_pytorchs_rounding,
     "floor_divide": is_pytorchs_rounding,
     "native_layer_norm": is_pytorchs_rounding,
+    "nll_loss_nd": is_pytorchs_rounding,
+    "binary_cross_entropy_with_logits": is_pytorchs_rounding,
+    "scaled_dot_product_attention": is_as_near_to_float64,
 }
 
 

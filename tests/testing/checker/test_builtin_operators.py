@@ -1,5 +1,6 @@
 """check_op checks every aten overload and accuses none, with an example or without."""
 
+import network_examples
 import numpy as np
 import pytest
 
@@ -15,6 +16,10 @@ BY_DESIGN |= dict.fromkeys(
     ["atleast_1d", "atleast_2d", "atleast_3d", "broadcast_tensors", "meshgrid", "type_as"],
     "undeclared alias",
 )
+BY_DESIGN |= dict.fromkeys(["dropout", "feature_dropout"], "undeclared alias")
+# These update their running statistics, and this loss has the dtype of its target.
+BY_DESIGN |= dict.fromkeys(["batch_norm", "native_batch_norm"], "input mutated")
+BY_DESIGN["binary_cross_entropy_with_logits"] = "wrong promotion"
 NEEDS_COMPLEX = {"view_as_real", "view_as_real_copy"}
 
 
@@ -55,6 +60,7 @@ EXAMPLES = (
         "upsample_nearest2d": [(IMAGE, None, [0.5, 1.5])],
         "upsample_nearest2d_backward": [(SMALL, *SIZES)],
     }
+    | network_examples.EXAMPLES
     | {
         "bernoulli": [(f(2, 3), f(3) / 2)],
         "bincount": [(np.array([2, 0, 2]), f(3))],
@@ -81,7 +87,7 @@ EXAMPLES = (
 @pytest.mark.parametrize("name", BY_DESIGN)
 def test_what_pytorch_defines_against_the_rules_is_found(name):
     with pytest.raises(CheckError, match=BY_DESIGN[name]):
-        check_op(getattr(aten, name))
+        check_op(getattr(aten, name), examples=EXAMPLES.get(name, ()))
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in BY_DESIGN])

@@ -108,6 +108,9 @@ class _Derivative:
         slope, allowed = self._slope(at, self.scale)
         is_confirmed = abs(found - slope) <= self.scale.rtol * (abs(slope) + 0.1)
         if self.scale is _SCALES[dtypes.float64] and not is_confirmed:
+            close, _ = self._slope(at, self.scale._replace(step=1e-9))
+            if abs(found - close) < abs(found) / 100:
+                return  # the usual step reached a cusp beside the input
             # A kernel may sum in float whatever its dtype, and then so small a step is lost.
             rough, room = self._slope(at, _SCALES[dtypes.float32])
             if room < allowed or abs(rough - slope) > room + allowed:

@@ -177,7 +177,7 @@ def _sweep(
 
 
 def _would_outgrow(harness: Harness, resize: Resize, length: int) -> bool:
-    """Whether the results, judged by two short calls, are far too large at `length`, as `kron`'s."""
+    """Whether two short calls foretell far too large a result at `length`, as with `kron`."""
     cases = [case for case in map(resize, (12, 24)) if case and harness.is_valid(case)]
     sizes = [sum(array.size for array in harness.run(case).arrays) for case in cases]
     if len(sizes) < 2 or not all(sizes):
