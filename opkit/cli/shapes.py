@@ -1,4 +1,4 @@
-"""Infer and print the dtype and shape of every value in an ONNX model."""
+"""Infer and print the dtype and shape of every value in an ONNX model or an exported program."""
 
 import argparse
 import json
@@ -14,7 +14,12 @@ _WIDEST_NAME = 48  # a longer one pushes only its own row to the right
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, metavar="MODEL", help="an ONNX file, binary or text")
+    parser.add_argument(
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="an ONNX file, binary or text, or a .pt2 file that you trust",
+    )
     parser.add_argument(
         "--input",
         type=_input_shape,
@@ -40,12 +45,16 @@ def _input_shape(text: str) -> tuple[str, list[int | str]]:
 
 def run(options: argparse.Namespace) -> int:
     from opkit import graph
+    from opkit.graph.dialects.torch_export.files import from_pt2
     from opkit.graph.onnx import annotation
 
     if len(dict(options.input)) < len(options.input):
         options.usage_error("--input names one input twice")
+    is_program = options.model.suffix.lower() == ".pt2"
+    if is_program and options.write:
+        options.usage_error("--write takes only an ONNX model")
     try:
-        model = graph.from_onnx(options.model, dict(options.input))
+        model = (from_pt2 if is_program else graph.from_onnx)(options.model, dict(options.input))
     except ArgumentError as error:
         options.usage_error(str(error))
     report = graph.infer(model)

@@ -1,28 +1,30 @@
 """`graph.run`: check the inputs, then make each node an ordinary call through the dispatcher."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 import numpy as np
 
+from opkit.core.conditions import known
 from opkit.core.creation import from_dlpack, from_numpy, tensor
 from opkit.core.devices import META, as_device
-from opkit.core.dims import Dim, SymDim
+from opkit.core.dims import Dim, SymDim, evaluated, symbol
 from opkit.core.errors import (
     ArgumentError,
     DTypeError,
     InvalidValueError,
     OpkitError,
     ShapeError,
+    UnsupportedError,
     did_you_mean,
 )
-from opkit.core.tensor import Tensor
+from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch.local import ThreadState, local
 from opkit.dispatch.tracing import TRACED
 from opkit.graph.inference.data_propagation import data_propagation
 from opkit.graph.inference.sizes import holds_at
-from opkit.graph.ir.dialect import function_of
+from opkit.graph.ir.dialect import dialect_of, function_of
 from opkit.graph.ir.graph import Fixed, Graph, Guard, check_graph, running_order
 from opkit.graph.ir.interpreter import Executor
 from opkit.graph.ir.nodes import CANONICAL, CONSTANT, PULL, Node, blame, is_a
@@ -42,20 +44,43 @@ def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Te
     check_runnable(graph)
     executor = Executor(checked_inputs(graph, inputs), device)
     with data_propagation() if device == META.name else nullcontext():
-        return executor.outputs(graph)
+        return keep_state(graph, executor.outputs(graph))
+
+
+def keep_state(graph: Graph, results: list[Tensor]) -> list[Tensor]:
+    """Store the next state, which ends a run's results, and return the outputs."""
+    count = len(graph.pushes)
+    for name, result in zip(graph._state_pushes.values(), results[count:], strict=True):
+        if result.storage.device is not META:
+            graph.state[name] = untracked(result)
+    return results[:count]
 
 
 def check_runnable(graph: Graph) -> None:
     """Refuse a malformed node or a missing operator before any node runs."""
     check_graph(graph)
-    for node in running_order(graph):
-        if not is_a(node, PULL, CONSTANT):
+    nodes = [node for node in running_order(graph) if not is_a(node, PULL, CONSTANT)]
+    for place, node in enumerate(nodes):
+        try:
             with blame(node):
                 function_of(node)
+        except UnsupportedError as error:
+            error.args = ("\n".join([str(error), *_others_unsupported(nodes[place:])]),)
+            raise
+
+
+def _others_unsupported(nodes: Sequence[Node]) -> list[str]:
+    """Each further reason why a node after the first cannot run, with a node that has it."""
+    first: dict[str, Node] = {}
+    for node in nodes:
+        with suppress(OpkitError):  # a malformed node has its turn once the operators are there
+            if why := dialect_of(node).why_unsupported(node):
+                first.setdefault(why, node)
+    return [f"{node.label}: {why}" for why, node in first.items() if node is not nodes[0]]
 
 
 def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor]:
-    """A tensor for each pull node, in order, and then for each constant that is overridden."""
+    """A tensor for each pull node, in order, then for the state, then for overridden constants."""
     signature, wanted = graph._signature, {pull: pull.attributes["shape"] for pull in graph.pulls}
     names = [pull.name for pull in wanted]
     if not isinstance(inputs, Mapping):
@@ -84,7 +109,22 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor
     by_name = {node.name: found for node, found in given.items()}
     for guard in signature.guards:
         _check_guard(guard, by_name)
-    return given
+    return given | _checked_state(graph)
+
+
+def _checked_state(graph: Graph) -> dict[Node, Tensor]:
+    """The user may have replaced it since the last run."""
+    names = [*graph._state_pulls.values()]
+    if graph.state.keys() != set(names):
+        raise ArgumentError(f"'state' must hold {names}, found {[*graph.state]}.")
+    found = {}
+    for pull, name in graph._state_pulls.items():
+        try:
+            found[pull] = _as_tensor(graph.state[name], pull.attributes["shape"])
+            _check_shape(found[pull], pull.attributes["shape"], name, {})
+        except OpkitError as error:
+            raise error.within(f"state {name!r}") from None
+    return found
 
 
 def _check_representable(graph: Graph, name: str) -> None:
@@ -131,11 +171,26 @@ def _check_shape(
         raise ShapeError(f"{problem()}.")
     for dim, length in zip(declared.dims, found.shape, strict=True):
         if isinstance(dim, SymDim):
-            size, where = sizes.setdefault(str(dim), (length, name))
-            if size != length:
-                raise ShapeError(f"{problem()}: {dim} is {size} in {where!r}.")
+            root, factor, offset = _linear(dim)
+            if known(length < offset) or known((length - offset) % factor != 0):
+                raise ShapeError(f"{problem()}: {dim} cannot be {length}.")
+            size, where = sizes.setdefault(root, ((length - offset) // factor, name))
+            if factor * size + offset != length:
+                raise ShapeError(f"{problem()}: {root} is {size} in {where!r}.")
         elif dim is not None and dim != length:
             raise ShapeError(f"{problem()}.")
+
+
+def _linear(dim: SymDim) -> tuple[str, int, int]:
+    """The parts of a length `factor*name + offset`. Any other expression is taken as one name."""
+    if dim.name is None and len(dim.symbols) == 1:
+        (name,) = dim.symbols
+        with suppress(ZeroDivisionError):
+            offset = evaluated(dim, {name: 0})
+            factor = evaluated(dim, {name: 1}) - offset
+            if factor > 0 and known(dim == factor * symbol(name) + offset):
+                return name, factor, offset
+    return str(dim), 1, 0
 
 
 def _check_strides(found: Tensor, strides: tuple[int, ...]) -> None:
@@ -148,10 +203,11 @@ def _check_strides(found: Tensor, strides: tuple[int, ...]) -> None:
 
 def _check_guard(guard: Guard, inputs: Mapping[str, Tensor]) -> None:
     sizes: dict[str, Any] = {}
-    for name, (source, axis) in guard.sources.items():
-        if axis is None and inputs[source].storage.device is META:
+    for name, source in guard.sources.items():
+        given, axis = inputs[source.input], source.axis
+        if axis is None and given.storage.device is META:
             return  # the run that brings the number checks it
-        sizes[name] = inputs[source].item() if axis is None else inputs[source].shape[axis]
+        sizes[name] = given.item() if axis is None else source.size(given.shape[axis])
     if holds_at(guard.holds, sizes) is False:
         found = " and ".join(f"{name} is {size}" for name, size in sizes.items())
         raise ShapeError(

@@ -93,7 +93,7 @@ def _centre(graph: Graph, around: str | Node | Value | None) -> Node | None:
 
 def _input_dependent(graph: Graph) -> list[Node]:
     """The nodes that depend on an input."""
-    found = dict.fromkeys(graph.pulls)
+    found = dict.fromkeys(graph._all_pulls)
     for node in graph.nodes:
         if any(value.node in found for value in node.inputs):
             found[node] = None

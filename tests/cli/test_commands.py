@@ -4,6 +4,8 @@ import json
 import os
 import subprocess
 import sys
+import warnings
+import zipfile
 
 import numpy as np
 import onnx
@@ -136,3 +138,37 @@ def test_doctor_says_what_is_missing_and_how_to_get_it(tmp_path):
     assert "portable NumPy kernels only" in rows["cpu"]
     assert rows["C++"].startswith("  no") and "pip install ziglang" in done.stdout
     assert "a library is damaged: 坏" in rows["torch"] and "[oracle]" in rows["torch"]
+
+
+def test_shapes_of_a_saved_program(torch, tmp_path, capsys):
+    path, shapes = tmp_path / "m.pt2", [{0: torch.export.Dim("n", max=9)}]
+    with warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(
+            torch.nn.Linear(4, 2), (torch.ones(3, 4),), None, dynamic_shapes=shapes
+        )
+        torch.export.save(program, path)
+    assert main(["shapes", str(path), "--json", "--input", "input=N,4"]) == 0
+    report = json.loads(capsys.readouterr().out)
+    assert report["values"]["linear"] == {"dtype": "float32", "shape": ["N", 2]}
+    assert report["conditions"] == [{"holds": "N <= 9", "node": "input"}]
+    assert main(["shapes", str(path), "--input", "input=10,4"]) == 1
+    assert "exported for input_0 <= 9" in capsys.readouterr().err
+    for words in (["--input", "input=N,5"], ["--input", "x=1"], ["--write", str(tmp_path / "o")]):
+        with pytest.raises(SystemExit, match="2"):
+            main(["shapes", str(path), *words])
+    capsys.readouterr()
+    with zipfile.ZipFile(path) as whole, zipfile.ZipFile(tmp_path / "cut.pt2", "w") as cut:
+        for name in whole.namelist():
+            cut.writestr(name, whole.read(name)[: 9 if name.endswith(".json") else None])
+    assert main(["shapes", str(tmp_path / "cut.pt2")]) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "PyTorch cannot load" in line
+
+
+def test_a_saved_program_that_cannot_be_read(tmp_path, capsys, monkeypatch):
+    (tmp_path / "text.pt2").write_bytes(b"no archive")
+    zipfile.ZipFile(tmp_path / "m.pt2", "w").close()
+    monkeypatch.setitem(sys.modules, "torch", None)
+    for name, message in (("none", "cannot read"), ("text", "is damaged"), ("m", "only PyTorch")):
+        assert main(["shapes", str(tmp_path / f"{name}.pt2")]) == 1
+        assert message in capsys.readouterr().err

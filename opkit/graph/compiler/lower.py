@@ -76,10 +76,10 @@ class Lowering(Interpreter):
         ordered = running_order(old)  # for the same random numbers as under `run`
         self._strides_matter = any(_reads_storage(node.op) for node in ordered)
         self._tracer = _Tracer(self._rewriter, may_decompose=not self._strides_matter)
-        nodes = [*old.pulls, *(node for node in ordered if not is_a(node, PULL, PUSH))]
+        nodes = [*old._all_pulls, *(node for node in ordered if not is_a(node, PULL, PUSH))]
         with default_dispatch_state(), slow("lowering the graph", len(nodes)) as advance:
             self.run(nodes, advance)
-        for push in old.pushes:
+        for push in old._all_pushes:
             self._rewriter.copy(push).outputs[0].shape = self._rewriter.new[push.inputs[0]].shape
 
     @property
@@ -136,10 +136,7 @@ class Lowering(Interpreter):
 
         Where inference gives an output's shape as numbers, the nodes that read it can be lowered.
         """
-        for dropped in self.graph.nodes[start:]:
-            for value in dropped.outputs:
-                del self.graph.values[value.name]
-        del self.graph.nodes[start:]
+        self.graph._truncate(start)
         copy = self._rewriter.copy(node)
         self.fallbacks[copy.outputs[0].name] = why
         # A lowered value is not a feature map or filter, so a canonical node must not ask for one.

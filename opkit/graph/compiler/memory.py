@@ -100,7 +100,9 @@ def _lifetimes(scheduled: GraphSchedule) -> list[_Lifetime]:
         b.slot: step for step, node in enumerate(scheduled.steps) for b in _read(node, scheduled)
     }
     escaping = {
-        b.slot for n in (*scheduled.graph.pushes, *scheduled.fallbacks) for b in _read(n, scheduled)
+        b.slot
+        for n in (*scheduled.graph._all_pushes, *scheduled.fallbacks)
+        for b in _read(n, scheduled)
     }
     lifetimes: dict[int, _Lifetime] = {}
     for step, node in enumerate(scheduled.steps):

@@ -8,6 +8,7 @@
 6. runtime.py runs the launches, in every call.
 """
 
+import copy
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Mapping
 from contextlib import suppress
@@ -31,6 +32,7 @@ from opkit.graph.execution import (
     check_runnable,
     checked_inputs,
     default_dispatch_state,
+    keep_state,
     needs_dispatcher,
 )
 from opkit.graph.ir.dialect import is_pure
@@ -38,7 +40,7 @@ from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import Executor, unshared
 from opkit.graph.ir.nodes import CONSTANT, PULL, PUSH, Node, blame, is_a
 from opkit.graph.ir.rewriter import copied, with_defaults_as_inputs
-from opkit.graph.ir.shapes import TensorShape, static_descriptor
+from opkit.graph.ir.shapes import static_descriptor
 from opkit.graph.onnx.dialect import is_registered
 from opkit.kernels import libraries
 from opkit.kernels.libraries import current_library
@@ -62,6 +64,7 @@ class Compiled:
     def __init__(self, graph: Graph) -> None:
         check_runnable(graph)
         self._graph = copied(graph)
+        self._graph.state = copy.deepcopy(graph.state)
         self._folds = FoldCache(self._graph)
         constants = (node.attributes["value"] for node in graph.nodes if is_a(node, CONSTANT))
         self._checks = {constant.check for constant in constants if constant.check}
@@ -69,22 +72,27 @@ class Compiled:
         self._variants: dict[frozenset[str], Compiled] = {}  # by the defaults that are fed
         self._lock = new_lock()
 
+    @property
+    def state(self) -> dict[str, Tensor]:
+        """Its own copy of the graph's `state`, which each call advances."""
+        return self._graph.state
+
     def __call__(self, inputs: Mapping[str, Any]) -> list[Tensor]:
         """The outputs, in order. They share memory with nothing, so no later call changes them."""
         given = checked_inputs(self._graph, inputs)
-        if len(given) > len(self._graph.pulls):
+        if len(given) > len(self._graph._all_pulls):
             return self._variant(inputs)(inputs)
         for check in self._checks:  # each raises if its file of external weights has changed
             check()
         if needs_dispatcher([*given.values()]):
-            return Executor(given, CPU.name).outputs(self._graph)
+            return keep_state(self._graph, Executor(given, CPU.name).outputs(self._graph))
         given = _on_cpu(given)
-        return self._program(given)._run(given)
+        return keep_state(self._graph, self._program(given)._run(given))
 
     def program(self, inputs: Mapping[str, Any]) -> "Program":
         """The program that a call with these inputs runs. Nothing is run."""
         given = checked_inputs(self._graph, inputs)
-        if len(given) > len(self._graph.pulls):
+        if len(given) > len(self._graph._all_pulls):
             return self._variant(inputs).program(inputs)
         return self._program(_on_cpu(given))
 
@@ -215,13 +223,13 @@ class Program:
             frame = Frame(self._scheduled, self._offsets, self.plan.nbytes)
         step = None
         try:
-            for pull, tensor in zip(self.graph.pulls, given.values(), strict=True):
+            for pull, tensor in zip(self.graph._all_pulls, given.values(), strict=True):
                 frame.put(pull.outputs[0], tensor)
             with slow("running the graph", len(self._steps)) as advance:
                 for step in self._steps:
                     frame.run(step)
                     advance()
-            results = [frame.get(push.inputs[0]) for push in self.graph.pushes]
+            results = [frame.get(push.inputs[0]) for push in self.graph._all_pushes]
         except OpkitError as error:
             raise self._blamed(step.node, error) if step else error from None
         finally:
@@ -240,7 +248,7 @@ class Program:
         return next((node for node in nodes if node.name == step.name), step).blame(error)
 
     def __repr__(self) -> str:
-        shapes = (f"{name}: {TensorShape(d.lens, d.dtype)}" for name, d in self._inputs.items())
+        shapes = (f"{pull.name}: {pull.attributes['shape']}" for pull in self.graph.pulls)
         lines = [f"program for {', '.join(shapes) or 'no inputs'}"]
         if self._why_node_by_node:
             return f"{lines[0]}\n  runs node by node, since {self._why_node_by_node}"

@@ -43,7 +43,7 @@ def load_steps(scheduled: GraphSchedule, offsets: Mapping[int, int]) -> list[Ste
         keys = (scheduled.buffers[v].slot if v in scheduled.buffers else v for v in values)
         return [key for key in dict.fromkeys(keys) if key not in permanent]
 
-    nodes = (*scheduled.steps, *scheduled.graph.pushes)
+    nodes = (*scheduled.steps, *scheduled.graph._all_pushes)
     last = {key: node for node in nodes for key in transient((*node.inputs, *node.outputs))}
     steps = []
     for node in scheduled.steps:

@@ -128,7 +128,7 @@ class _Folder(Interpreter):
 def remove_dead(graph: Graph, also: Sequence[Node] = ()) -> Graph:
     """Dead code elimination: only the inputs stay, and what feeds an output, a check or `also`."""
     roots = [node for node in graph.nodes if is_check(node) or has_default(node, graph)]
-    live = set(post_order([*graph.pulls, *graph.pushes, *roots, *also]))
+    live = set(post_order([*graph._all_pulls, *graph._all_pushes, *roots, *also]))
     return copied(graph, [node for node in graph.nodes if node in live])
 
 

@@ -15,10 +15,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opkit.core import dims
-from opkit.core.conditions import require, wrap_axis
+from opkit.core.conditions import fresh_dim, known, require, wrap_axis
 from opkit.core.devices import META
 from opkit.core.dims import Condition, Dim, SymDim, Truth
-from opkit.core.dtypes import FLOATS, bool_
+from opkit.core.dtypes import FLOATS, DType, bool_, tensor_dtype
 from opkit.core.errors import InvalidValueError, UndecidedError, UnsupportedError
 from opkit.core.shape_env import current
 from opkit.core.tensor import Tensor
@@ -28,21 +28,34 @@ from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Argument
 from opkit.dispatch.table import ALIAS_KEYS
+from opkit.graph.inference.element_rules import applied, converted
 from opkit.graph.inference.meta_rule import list_length
-from opkit.graph.ir.dialect import NodeFunction, TensorDialect, dialects
-from opkit.graph.ir.fake_tensor import contents_of, is_small, not_known, partial_elements, tensor_of
-from opkit.graph.ir.graph import Graph
+from opkit.graph.inference.subgraphs import Body, branch
+from opkit.graph.ir.dialect import NodeFunction, TensorDialect, dialect_of, dialects, is_pure
+from opkit.graph.ir.fake_tensor import (
+    FakeTensor,
+    contents_of,
+    is_small,
+    not_known,
+    partial_elements,
+    tensor_of,
+)
+from opkit.graph.ir.graph import Graph, subgraphs_of
 from opkit.graph.ir.nodes import (
     ASSERT,
     ASSERT_EQUAL,
     ASSERT_SHAPE,
     ATEN,
+    CONSTANT,
+    PULL,
+    PUSH,
     Node,
     Value,
+    is_a,
     is_check,
     substituted,
 )
-from opkit.graph.ir.shapes import NUMBER, TENSOR
+from opkit.graph.ir.shapes import NUMBER, TENSOR, Element, Ratio, TensorShape, assume
 
 
 class _Unknown(NamedTuple):
@@ -50,6 +63,7 @@ class _Unknown(NamedTuple):
 
     name: str
     example: Any  # of the same type
+    ratio: Ratio | None = None  # if it is a float that follows from the named lengths
 
 
 def _number(tensor: Tensor, name: str) -> Any:
@@ -57,7 +71,9 @@ def _number(tensor: Tensor, name: str) -> Any:
     kind = float if tensor.dtype in FLOATS else bool if tensor.dtype == bool_ else int
     if isinstance(element, SymDim) and kind is not float:
         return element if kind is int else element != 0
-    return kind(element) if isinstance(element, int | float) else _Unknown(name, kind(1))
+    if isinstance(element, int | float):
+        return kind(element)
+    return _Unknown(name, kind(1), element if isinstance(element, Ratio) else None)
 
 
 # The operators that work on symbolic lengths, and then those that need plain numbers.
@@ -81,22 +97,41 @@ _PLAIN: dict[str, Callable[..., Any]] = {
     "sym_float": float,
     "sym_int": int,
     "sym_round": round,
-    **{f"sym_{n}": getattr(math, n) for n in ("ceil", "floor", "trunc", "sqrt")},
-    **{f"sym_{n}": getattr(operator, n) for n in ("truediv", "pow")},
+    **{f"sym_{n}": getattr(math, n) for n in ("ceil", "floor", "trunc", "sqrt", "log2")},
+    **{
+        f"sym_{n}": getattr(operator, n)
+        for n in ("truediv", "pow", "pos", "lshift", "rshift", "xor")
+    },
     "sym_abs": abs,
 }
+# Those that data propagation follows through floats, by the names of its element rules.
+_ON_RATIOS = {f"sym_{n}": n for n in ("add", "sub", "mul", "neg", "floor", "ceil", "trunc")}
+_ON_RATIOS |= {"sym_truediv": "div", "sym_int": "trunc", "sym_min": "minimum", "sym_max": "maximum"}
 NUMBER_OPS = {*_SYMBOLIC, *_PLAIN}
 _SIZED_BY_SCALARS = {"aten::arange"}  # the others take their sizes as SymInts
+# Values have no strides, so whether a view is possible must not matter.
+_RESHAPES = {
+    "aten::view": "reshape",
+    "aten::_unsafe_view": "reshape",
+    "aten::view_as": "reshape_as",
+}
+COND, SQUEEZE = "cond", "traced_squeeze"
+_ROUNDED = "it is rounded from a float, which no integer formula gives at every size."
 
 
 class Aten(TensorDialect):
-    """A node's `op` is an Operator, or the name of a number operator or of a check."""
+    """A node's `op` is an Operator, or a name: of a number operator, a check, COND or SQUEEZE.
+
+    Any other name is that of something which opkit lacks. The attribute `why` may say more.
+    """
 
     def function(self, node: Node) -> NodeFunction:
+        if why := _why_missing(node):
+            raise UnsupportedError(why)
         if is_check(node):
             return _check_function(node)
-        if not isinstance(node.op, Operator) and node.op not in NUMBER_OPS:
-            raise UnsupportedError(f"opkit has no operator {node.op}.")
+        if isinstance(node.op, str) and node.op in _FUNCTIONS:
+            return _FUNCTIONS[node.op]
         has_numbers = any(value.domain == NUMBER for value in node.inputs)
 
         def call(*args: Any, device: str, **kwargs: Any) -> list[Tensor]:
@@ -104,7 +139,7 @@ class Aten(TensorDialect):
                 args, kwargs = _read((node.arguments, node.attributes), (args, kwargs))
             if isinstance(node.op, Operator):
                 return tensors_in(_call(node.op, args, kwargs, device, has_numbers))
-            return [_arithmetic(node.op, args, device)]
+            return [_arithmetic(node.op, args, device, **kwargs)]
 
         return call
 
@@ -114,7 +149,17 @@ class Aten(TensorDialect):
     def is_pure(self, node: Node) -> bool:
         if isinstance(node.op, Operator):
             return is_pure_op(node.op)
-        return is_check(node) or node.op in NUMBER_OPS  # a check passes or fails alike each time
+        if node.op == COND:
+            return all(map(is_pure, _inner_nodes(node)))
+        return _is_builtin(node)  # a check, too, passes or fails alike each time
+
+    def why_unsupported(self, node: Node) -> str | None:
+        """A node that `follows` is unknown only because an input is, which has the reason."""
+        return (
+            None
+            if isinstance(node.op, str) and "follows" in node.attributes
+            else _why_missing(node)
+        )
 
     def count_outputs(self, call: Node) -> int:
         return list_length(call)
@@ -122,6 +167,25 @@ class Aten(TensorDialect):
 
 dialects[ATEN] = Aten()
 _CPU_PATH = {"CPU", "BackendSelect", "ADInplaceOrView", "AutogradCPU", *ALIAS_KEYS}
+
+
+def _is_builtin(node: Node) -> bool:
+    return is_check(node) or node.op in NUMBER_OPS or node.op in _FUNCTIONS
+
+
+def _inner_nodes(node: Node) -> list[Node]:
+    nodes = (each for graph in subgraphs_of(node) for each in graph.nodes)
+    return [each for each in nodes if not is_a(each, PULL, PUSH, CONSTANT)]
+
+
+def _why_missing(node: Node) -> str | None:
+    if isinstance(node.op, Operator):
+        return None
+    if not _is_builtin(node):
+        return str(node.attributes.get("why", f"opkit has no operator {node.op}."))
+    inner = (dialect_of(each).why_unsupported(each) for each in _inner_nodes(node))
+    reasons = " ".join(dict.fromkeys(filter(None, inner)))
+    return f"in a branch, {reasons}" if reasons else None
 
 
 def has_known_kernels(op: Operator) -> bool:
@@ -152,19 +216,24 @@ def _read(written: Any, given: Any) -> Any:
 
 def _call(op: Operator, args: Any, kwargs: dict[str, Any], device: str, has_numbers: bool) -> Any:
     arguments = {argument.name: argument for argument in op.schema.arguments}
+    unknown: list[object] = []
     if has_numbers:
+        substituted((args, kwargs), _Unknown | Condition, unknown.append)
         args = [_usable(op, each, arg) for each, arg in zip(arguments.values(), args, strict=False)]
         kwargs = {name: _usable(op, arguments[name], arg) for name, arg in kwargs.items()}
     if "device" in arguments and arguments["device"].kwarg_only:
         kwargs["device"] = device  # values have no device: a factory follows the graph
-    if op.name == "aten::view":  # nor strides, so whether a view is possible must not matter
-        return ops.aten.reshape(*args, *kwargs.values())
-    return op(*args, **kwargs)
+    if op.name in _RESHAPES:
+        return getattr(ops.aten, _RESHAPES[op.name])(*args, *kwargs.values())
+    results = op(*args, **kwargs)
+    # Elements that were propagated from a number's stand-in are not the real ones.
+    return substituted(results, Tensor, FakeTensor.like) if unknown else results
 
 
 def _usable(op: Operator, argument: Argument, value: Any) -> Any:
     """An unknown operand is replaced by any number of its type. An unknown size is an error."""
-    is_operand = (
+    is_option = str(argument.type) in ("float", "float?") and not argument.name.startswith("scales")
+    is_operand = is_option or (
         argument.type.leaf.kind in ("Tensor", "Scalar") and op.schema.name not in _SIZED_BY_SCALARS
     )
 
@@ -192,7 +261,8 @@ def _keeps_symbols(name: str, numbers: list[Any]) -> bool:
     return name == "sym_item" or not any(are_truths[name == "sym_ite" :])
 
 
-def _arithmetic(name: str, args: Any, device: str) -> Tensor:
+def _arithmetic(name: str, args: Any, device: str, is_length: bool = False) -> Tensor:
+    """`is_length` says that the result is never negative, so a fresh symbol can stand for it."""
     numbers = [n for arg in args for n in (arg if isinstance(arg, list) else [arg])]
     if all(isinstance(n, int | float) for n in numbers):
         result = (_PLAIN.get(name) or _SYMBOLIC[name])(*args)
@@ -204,7 +274,42 @@ def _arithmetic(name: str, args: Any, device: str) -> Tensor:
     dtype = {bool: "bool", float: "float64"}.get(type(_example(result)), "int64")
     if isinstance(result, Condition):
         result = dims.select(result, 1, 0)
-    return tensor_of([None if isinstance(result, _Unknown) else result], (), dtype, device)
+    elif isinstance(result, _Unknown):
+        result = _through_floats(name, numbers, tensor_dtype(dtype))
+    if result is None and is_length:
+        result = fresh_dim(not_known("item") if name == "sym_item" else _ROUNDED)
+    return tensor_of([result], (), dtype, device)
+
+
+def _through_floats(name: str, numbers: list[Any], dtype: DType) -> Element:
+    """Such as `int(0.5 * n)`. None unless floats compute it exactly."""
+    operands = [each.ratio if isinstance(each, _Unknown) else each for each in numbers]
+    if any(isinstance(each, Condition) for each in operands):
+        return None
+    if name == "sym_float":
+        return converted(operands[0], dtype)
+    return applied(_ON_RATIOS[name], operands, dtype) if name in _ON_RATIOS else None
+
+
+def _cond(
+    test: Tensor, *operands: Tensor, then_branch: Graph, else_branch: Graph, device: str
+) -> Sequence[Tensor | TensorShape]:
+    """`torch.cond`. Its branches take the operands, and read nothing else from outside."""
+    return branch(test, Body(then_branch, {}, device), Body(else_branch, {}, device), *operands)
+
+
+def _traced_squeeze(x: Tensor, axes: list[int], *, device: str) -> list[Tensor]:
+    """Export traces a dynamic length as 2 or more, so its later calls expect that axis to stay."""
+    dropped = [axis for axis in axes if known(x.shape[axis] == 1)]
+    for axis in (axis for axis in axes if axis not in dropped):
+        assume(x.shape[axis] != 1, "as an axis of length 1 would be squeezed away.")
+    return [ops.aten.squeeze.dims(x, dropped)]
+
+
+_FUNCTIONS: dict[str, Callable[..., Sequence[Tensor | TensorShape]]] = {
+    COND: _cond,
+    SQUEEZE: _traced_squeeze,
+}
 
 
 def _is_true(x: Tensor) -> Truth | None:

@@ -21,6 +21,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opkit.core import dtypes
+from opkit.core.conditions import require
 from opkit.core.devices import META
 from opkit.core.dims import Dim, SymDim
 from opkit.core.keys import BACKEND_BITS, KeySet
@@ -93,6 +94,7 @@ class _DataPropagation(DispatchMode):
         if Tag.pure not in tags or any(each.storage.device is not META for each in results):
             return result
         name = op.schema.name.removeprefix("aten::")  # another namespace's is in no table
+        _require_inside(name, given)
         if len(results) == 1 and not is_small(results[0].shape):
             ends = _ends(name, given, results[0])
             if ends is not None:
@@ -228,8 +230,10 @@ def _ends(name: str, given: Arguments, result: Tensor) -> Ends:
     """The ends of the result of the aten operator `name`, or None."""
     if result.dtype not in (dtypes.int32, dtypes.int64):
         return None
-    if name == "arange" and "start" not in given:
-        return 0, result.shape[0] - 1
+    if name == "arange":
+        start, step = given.get("start", 0), given.get("step", 1)
+        is_rising = isinstance(start, int | SymDim) and isinstance(step, int) and step > 0
+        return (start, start + (result.shape[0] - 1) * step) if is_rising else None
     ends, other = ends_of(given.get("self")), given.get("other")
     if name in _KEEP_ENDS:
         return ends
@@ -245,6 +249,30 @@ def _ends(name: str, given: Arguments, result: Tensor) -> Ends:
         low, high = ends if number >= 0 else ends[::-1]
         return low * number, high * number
     return None
+
+
+def _require_inside(name: str, given: Arguments) -> None:
+    """The ends of an index must lie inside the axis that it indexes, unless nothing is read."""
+    indices: list[Any]
+    if name == "embedding":
+        table, indices = given["weight"], [given["indices"]]
+    elif name in ("index_select", "index_copy", "gather") and given["self"].ndim:
+        table = given["self"]
+        indices = [*[None] * (given["dim"] % table.ndim), given["index"]]
+    elif name in ("index", "index_put"):
+        table, indices = given["self"], given["indices"]
+    else:
+        return
+    tensors = tensors_in(indices)
+    if any(each.dtype not in (dtypes.int32, dtypes.int64) for each in tensors):
+        return  # a mask may cover several axes, and select nothing
+    for length, index in zip(table.shape, indices, strict=False):
+        if ends := ends_of(index):
+            least = -length if name in ("index", "index_put") else 0
+            holds = (ends[0] >= least) & (ends[1] < length)
+            for each in (n for tensor in tensors for n in tensor.shape):
+                holds = holds | (each == 0)
+            require(holds, f"the indices {ends[0]} to {ends[1]} reach outside an axis of {length}.")
 
 
 def _only_element(operand: object) -> Dim | None:

@@ -18,7 +18,7 @@ from opkit.graph.inference.report import Report, Requirement, Unknown, disagreem
 from opkit.graph.inference.rules import Rule, annotate, check_rule, is_ready, shape_erase
 from opkit.graph.inference.sizes import holds_at, names_in
 from opkit.graph.ir.dialect import dialect_of
-from opkit.graph.ir.graph import Graph, check_graph
+from opkit.graph.ir.graph import Graph, Source, check_graph
 from opkit.graph.ir.nodes import Node, Value, is_check
 from opkit.graph.ir.shapes import AssumingDim, Assumption, NoShape, TensorShape, pass_on, symbols
 
@@ -58,6 +58,7 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
         _open_checks(graph),
         _defaults_that_decide_shapes(graph),
         differing,
+        state.unsupported,
     )
 
 
@@ -81,6 +82,7 @@ class _Inference:
         self.by_value: dict[str, Unknown] = {}
         self.by_symbol: dict[str, Unknown] = {}
         self.losses: list[tuple[Unknown, str | None]] = []  # each with its fresh symbol, if any
+        self.unsupported: set[str] = set()  # the reasons why some node has no rule
         self.data = DataSources(self.by_value)
 
     def infer_nodes(self, given: Mapping[Node, TensorShape]) -> None:
@@ -115,7 +117,9 @@ class _Inference:
             why = self._apply_rule(node) if is_ready(node) else causes[0].why
         if not any(value.shape for value in node.outputs):
             shape_env.keep_first(conditions)  # they were for an answer that never came
-            if self._missing_rule(node) is None:
+            if (missing := self._missing_rule(node)) is not None:
+                self.unsupported.add(missing)
+            else:
                 partial = dialect_of(node).partial_shapes(node)
                 for value, shape in zip(node.outputs, partial, strict=True):
                     value.shape = shape
@@ -138,7 +142,7 @@ class _Inference:
     def _require_guards(self, pull: Node) -> None:
         for holds, sources, blamed in self.graph._signature.guards:
             if blamed == pull.name:
-                lengths = {name: _length(self.graph, *source) for name, source in sources.items()}
+                lengths = {name: _size(self.graph, source) for name, source in sources.items()}
                 is_sized = all(length is not None for length in lengths.values())
                 if (truth := holds_at(holds, lengths) if is_sized else None) is None:
                     self.unsolved.append(Requirement(holds, pull.name))
@@ -171,9 +175,9 @@ class _Inference:
         return list(dict.fromkeys(loss for loss, name in self.losses if not name or name in left))
 
 
-def _length(graph: Graph, name: str, axis: int | None) -> Any:
-    dims = graph[name].node.attributes["shape"].dims or ()
-    return dims[axis] if axis is not None and axis < len(dims) else None
+def _size(graph: Graph, source: Source) -> Any:
+    dims, axis = graph[source.input].node.attributes["shape"].dims or (), source.axis
+    return source.size(dims[axis]) if axis is not None and axis < len(dims) else None
 
 
 def _what_is_missing(shape: TensorShape | None) -> str | None:
@@ -184,7 +188,7 @@ def _what_is_missing(shape: TensorShape | None) -> str | None:
 
 def _live(graph: Graph) -> set[Node]:
     """The nodes that feed an output or a check. While a graph has no output, all count."""
-    live = {*(graph.pushes or graph.nodes), *graph.pulls, *filter(is_check, graph.nodes)}
+    live = {*(graph._all_pushes or graph.nodes), *graph._all_pulls, *filter(is_check, graph.nodes)}
     for node in reversed(graph.nodes):
         if node in live:
             live.update(value.node for value in node.inputs)

@@ -52,6 +52,7 @@ class Report:
     _checks: list[tuple[str, str]] = field(default_factory=list)  # a node, and what a run needs
     _defaults: list[str] = field(default_factory=list)  # whose overriding could change a shape
     _disagreements: list[Disagreement] = field(default_factory=list)
+    _unsupported: set[str] = field(default_factory=set)  # the reasons that say what opkit lacks
 
     def why(self, name: str) -> list[Unknown]:
         """Where what is unknown about a value was first lost. Empty if all of it is known."""
@@ -80,9 +81,9 @@ class Report:
         """How many shapes were found, then the conditions and the unknowns."""
         found = sum(shape is not None and shape.dims is not None for shape in self.values.values())
         lines = [f"{found:,} of {len(self.values):,} values have a shape"]
+        lines += _cut([f"node {node!r} needs {holds}" for holds, node in self.conditions], most)
+        lines += self._unknown_lines(most)
         for rows in (
-            [f"node {node!r} needs {holds}" for holds, node in self.conditions],
-            [f"node {node!r} is unknown: {why}" for node, why in self.unknowns],
             [f"node {n!r} assumes {holds}, {why}" for (holds, why), n in self._assumptions.items()],
             [f"node {node!r} checks each run: {needs}" for node, needs in self._checks],
             [f"the shapes assume that input {name!r} keeps its default" for name in self._defaults],
@@ -91,13 +92,30 @@ class Report:
                 for name, said, found in self._disagreements
             ],
         ):
-            lines += rows[:most]
-            if most is not None and len(rows) > most:
-                lines.append(f"... and {len(rows) - most:,} more")
+            lines += _cut(rows, most)
         return "\n".join(lines)
+
+    def _unknown_lines(self, most: int | None) -> list[str]:
+        """Past `most`, a line is still shown if it is the first to name a missing operator."""
+        shown = self.unknowns[:most]
+        reasons = {why for _, why in shown}
+        for each in self.unknowns[len(shown) :]:
+            if each.why in self._unsupported and each.why not in reasons:
+                reasons.add(each.why)
+                shown.append(each)
+        lines = [f"node {node!r} is unknown: {why}" for node, why in shown]
+        return lines + _more(len(self.unknowns) - len(shown))
 
     def __repr__(self) -> str:
         return self.summary(_MOST_LISTED)
+
+
+def _cut(lines: list[str], most: int | None) -> list[str]:
+    return lines[:most] + _more(len(lines) - len(lines[:most]))
+
+
+def _more(count: int) -> list[str]:
+    return [f"... and {count:,} more"] if count else []
 
 
 def requirements(shape_env: ShapeEnv, nodes: Iterable[str]) -> list[Requirement]:

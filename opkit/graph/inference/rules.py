@@ -57,7 +57,7 @@ class Session:
         """One pass over the nodes that feed an output. Returns whether it added any shape."""
         check_graph(graph)
         added = False
-        for node in post_order(graph.pushes):
+        for node in post_order(graph._all_pushes):
             if self._rule.recognize(node.dialect) and is_ready(node) and not has_shape(node):
                 annotate(node, self._rule)
                 added = added or has_shape(node)

@@ -1,18 +1,28 @@
-"""Subgraphs, such as the branches of ONNX's If. Calling one runs it, or on "meta" infers it."""
+"""Subgraphs, such as the branches of If and cond. Calling one runs it, or on "meta" infers it."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opkit.core.conditions import supposing
+from opkit.core.conditions import fresh_dim, known, require, supposing
 from opkit.core.devices import META
-from opkit.core.dims import Truth
-from opkit.core.errors import GraphError, UndecidedError
+from opkit.core.dims import Dim, SymDim, Truth, negated, select
+from opkit.core.dtypes import FLOATS
+from opkit.core.errors import (
+    DTypeError,
+    GraphError,
+    IndexingError,
+    OpkitError,
+    ShapeError,
+    UndecidedError,
+    ZeroDivisorError,
+)
 from opkit.core.tensor import Tensor
 from opkit.graph.inference.driver import infer_body
-from opkit.graph.ir.fake_tensor import FakeTensor, fake_of, shape_of
+from opkit.graph.ir.fake_tensor import FakeTensor, fake_of, is_small, shape_of, truth
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import Executor
 from opkit.graph.ir.nodes import Node
+from opkit.graph.ir.shapes import Contents, Element, TensorShape
 
 
 class Body:
@@ -69,3 +79,87 @@ def with_bodies(
     return args[:own], attributes | {
         k: Body(graph, captured, device) for k, graph in graphs.items()
     }
+
+
+def branch(
+    cond: Tensor, then_branch: Body, else_branch: Body, *inputs: Tensor
+) -> Sequence[Tensor | TensorShape]:
+    """The outputs of the branch that `cond` picks. On "meta", what holds for both."""
+    when = condition_of(cond, "cond")
+    if isinstance(when, bool):
+        return then_branch(*inputs) if when else else_branch(*inputs)
+    first = try_body(then_branch, *inputs, when=when)
+    if isinstance(first, OpkitError):
+        return else_branch(*inputs)
+    second = try_body(else_branch, *inputs, when=None if when is None else negated(when))
+    if isinstance(second, OpkitError):
+        return then_branch(*inputs)  # the only one that can run, so its conditions are the model's
+    why = "its branches give different lengths, and data decides between them."
+    return [_merged(when, a, b, why) for a, b in zip(first, second, strict=True)]
+
+
+def try_body(body: Body, *inputs: Tensor, when: Truth | None) -> list[Tensor] | OpkitError:
+    """The outputs of a subgraph that may not run, or the error if its shapes can never fit.
+
+    After such an error, the model works only at the sizes at which the subgraph does not run.
+    """
+    try:
+        return body(*inputs, when=when)
+    except UndecidedError:
+        raise
+    except (ShapeError, IndexingError, ZeroDivisorError) as error:
+        if when is True:
+            raise
+        if when is not None:
+            require(negated(when), str(error))
+        return error
+
+
+def only_element(tensor: Tensor, name: str) -> Tensor:
+    require(tensor.descriptor.numel == 1, f"{name!r} must hold one element, found {tensor.shape}.")
+    return tensor
+
+
+def condition_of(tensor: Tensor, name: str) -> Truth | None:
+    """A bool operand, or None if data decides."""
+    return truth(tensor, name) if is_small(only_element(tensor, name).shape) else None
+
+
+def _are_same(a: Element, b: Element) -> bool:
+    """Whether two lengths or elements are known to be equal."""
+    return a is not None and b is not None and type(a) is type(b) and known(a == b)
+
+
+def _merged(when: Truth | None, a: Tensor, b: Tensor, why: str) -> Tensor | TensorShape:
+    """`a` if `when` holds, else `b`. If data decides, only what they have in common is known."""
+    if a.dtype != b.dtype:
+        raise DTypeError(f"an output must have one dtype, found {a.dtype} and {b.dtype}.")
+    if isinstance(when, bool):
+        return a if when else b
+    if a.ndim != b.ndim:
+        return TensorShape(None, a.dtype)
+
+    def length(first: Dim, second: Dim) -> Dim:
+        if known(first == second):
+            return first
+        return fresh_dim(why) if when is None else select(when, first, second)
+
+    return FakeTensor(tuple(map(length, a.shape, b.shape)), a.dtype, shared_contents(a, b, when))
+
+
+def shared_contents(a: Tensor, b: Tensor, when: Truth | None = None) -> Contents | None:
+    """The elements that are known of a value that is either `a` or `b`."""
+    first, second = shape_of(a).contents, shape_of(b).contents
+    if first is None or second is None or a.shape != b.shape:
+        return None
+
+    def element(one: Element, other: Element) -> Element:
+        if _are_same(one, other):
+            return one
+        if when is None or a.dtype in FLOATS:
+            return None
+        if isinstance(one, int | SymDim) and isinstance(other, int | SymDim):
+            return select(when, one, other)
+        return None
+
+    return tuple(map(element, first, second))

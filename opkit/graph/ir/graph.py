@@ -43,14 +43,23 @@ from opkit.graph.ir.shapes import TensorShape, symbols
 _MOST_LINES = 60
 
 
-class Guard(NamedTuple):
-    """A condition on the inputs under which the graph was traced, as a Python expression.
+class Source(NamedTuple):
+    """Where a named size comes from: that axis of that input is `factor*size + offset` long."""
 
-    `sources` gives the input and axis of each name in it. With no axis, the input is an int.
-    """
+    input: str
+    axis: int | None  # with none, the input is an int
+    factor: int = 1
+    offset: int = 0
+
+    def size(self, length: Dim) -> Dim:
+        return (length - self.offset) // self.factor
+
+
+class Guard(NamedTuple):
+    """A condition on the inputs under which the graph was traced, as a Python expression."""
 
     holds: str
-    sources: Mapping[str, tuple[str, int | None]]
+    sources: Mapping[str, Source]  # of each name in it
     input: str  # the last one that it reads, and the one that is blamed
 
 
@@ -89,14 +98,29 @@ class Signature:
 
 
 class Graph:
-    """Calls, wired together. Data enters at the pull nodes and leaves at the push nodes."""
+    """Calls, wired together. Data enters at the pull nodes and leaves at the push nodes.
+
+    `state` holds the buffers that an imported model updates, by name. Each run replaces them.
+    """
 
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.pulls: list[Node] = []
         self.pushes: list[Node] = []
         self.values: dict[str, Value] = {}  # a push only passes a value on, so it adds none
+        self.state: dict[str, Tensor] = {}
+        # A run reads each buffer at a pull of its own, and leaves its next value at a push.
+        self._state_pulls: dict[Node, str] = {}
+        self._state_pushes: dict[Node, str] = {}
         self._signature = Signature()
+
+    @property
+    def _all_pulls(self) -> list[Node]:
+        return [*self.pulls, *self._state_pulls]
+
+    @property
+    def _all_pushes(self) -> list[Node]:
+        return [*self.pushes, *self._state_pushes]
 
     def pull(self, name: str, dtype: object, dims: Sequence[Dim | str | None] | None) -> Node:
         """An input. A length may be a name; one that is None is named after the input and axis."""
@@ -120,6 +144,11 @@ class Graph:
         self._append(node)
         self.pushes.append(node)
         return node
+
+    def _push_state(self, name: str, value: Value) -> Node:
+        self.push(name, value)
+        self._state_pushes[self.pushes.pop()] = name
+        return self.nodes[-1]
 
     def constant(self, data: Any, name: str | None = None) -> Node:
         """A copy of a tensor, or of anything that `ok.tensor` takes."""
@@ -194,6 +223,13 @@ class Graph:
         self.nodes.append(node)
         for value in node.outputs:
             value.domain = dialect_of(node).domain(node)
+
+    def _truncate(self, count: int) -> None:
+        """Drop all but the first `count` nodes. None of the others is a pull or a push."""
+        for node in self.nodes[count:]:
+            for value in node.outputs:
+                del self.values[value.name]
+        del self.nodes[count:]
 
     def _own(self, item: Node | Value) -> Value:
         value = as_value(item)
@@ -274,7 +310,7 @@ def verify(graph: Graph) -> list[Problem]:
 
 def running_order(graph: Graph) -> list[Node]:
     """The nodes that a run needs. Checks come first, so nothing is built on a false one."""
-    roots = [*filter(is_check, graph.nodes), *graph.pushes]
+    roots = [*filter(is_check, graph.nodes), *graph._all_pushes]
     return list(post_order(roots[::-1]))
 
 

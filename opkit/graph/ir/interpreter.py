@@ -70,11 +70,11 @@ class Executor(Interpreter):
         self._borrowed: set[Storage] = set()
 
     def outputs(self, graph: Graph) -> list[Tensor]:
-        """The graph's outputs, which share memory with nothing."""
+        """The graph's outputs and then its next state. They share memory with nothing."""
         nodes = running_order(graph)
         with slow("running the graph", len(nodes)) as advance:
             self.run(nodes, advance)
-        return unshared([self.env[push.outputs[0]] for push in graph.pushes], self._borrowed)
+        return unshared([self.env[push.outputs[0]] for push in graph._all_pushes], self._borrowed)
 
     def run_node(self, node: Node) -> Sequence[Tensor | None]:
         with blame(node):

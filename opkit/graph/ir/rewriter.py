@@ -27,6 +27,7 @@ class Rewriter:
         check_graph(old)
         self.old, self.graph = old, Graph()
         self.graph._signature = old._signature
+        self.graph.state = dict(old.state)
         self.new: dict[Value, Value] = {}
         self._numbers: Counter[str] = Counter()
 
@@ -45,11 +46,14 @@ class Rewriter:
             arguments = [self._named(each) for each in node.arguments]
             attributes = substituted(attributes, Graph, copied)
         if is_a(node, PUSH):
-            twin = self.graph.push(node.name, arguments[0])
+            push = self.graph._push_state if node in self.old._state_pushes else self.graph.push
+            twin = push(node.name, arguments[0])
             twin.outputs[0].shape = node.outputs[0].shape
             return twin
         twin = self.replace(node.outputs, node.dialect, node.op, arguments, attributes, node.name)
-        if is_a(node, PULL):
+        if node in self.old._state_pulls:
+            self.graph._state_pulls[twin] = self.old._state_pulls[node]
+        elif is_a(node, PULL):
             self.graph.pulls.append(twin)
         return twin
 

@@ -45,6 +45,10 @@ def _copy(graph: Graph, most: int | None = None, seen: dict[int, Graph] | None =
         other.nodes.append(copy)
         other.pulls += [copy] * (node in pulls)
         other.pushes += [copy] * (node in pushes)
+        if node in graph._state_pulls:
+            other._state_pulls[copy] = graph._state_pulls[node]
+        if node in graph._state_pushes:
+            other._state_pushes[copy] = node.name
     other.values = {name: values[value] for name, value in graph.values.items() if value in values}
     if len(other.pulls) == len(graph.pulls):  # what a file declares is for its own input shapes
         other._signature = Signature(graph._signature.guards)
@@ -98,7 +102,7 @@ class _InferenceTrace:
         failed = (node for node in graph.nodes if isinstance(node.problem, OpkitError))
         self.failed = next(failed, recorder.asked)
         self.answers, self.conditions = recorder.answers, recorder.conditions
-        self.live = {*post_order(graph.pushes or graph.nodes), *graph.pulls}
+        self.live = {*post_order(graph._all_pushes or graph.nodes), *graph._all_pulls}
         self.order = sorted(self._shown(), key=lambda node: node not in self.live)
         self.reached = self.order.index(self.failed) + 1 if self.failed else len(self.order)
 
@@ -107,7 +111,7 @@ class _InferenceTrace:
         return self.answers.get(value, value.shape)
 
     def _shown(self) -> list[Node]:
-        found = dict.fromkeys(self.graph.pulls)
+        found = dict.fromkeys(self.graph._all_pulls)
         for node in self.graph.nodes:
             if node.problem or node is self.failed or any(v.node in found for v in node.inputs):
                 found[node] = None

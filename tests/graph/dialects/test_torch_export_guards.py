@@ -45,7 +45,9 @@ def hold_to_the_program(torch, program, sizes):
         taken[lengths] = wanted is not None
         for run in runs:
             if wanted is None:
-                with pytest.raises(ValueError, match=r"exported for|must be true|asserts"):
+                with pytest.raises(
+                    ValueError, match=r"exported for|cannot be|d is|must be true|asserts"
+                ):
                     run(feed)
             else:
                 np.testing.assert_array_equal(run(feed)[0].numpy(), wanted.numpy())
@@ -109,7 +111,26 @@ def test_derived_lengths_and_their_bounds(torch):
     d = torch.export.Dim("d", max=5)
     program = export(torch, lambda x, y: x.sum() + y, ramps(torch, 8, 5), [{0: 2 * d}, {0: d + 1}])
     sizes = [(2, 2), (4, 3), (5, 3), (6, 3), (10, 6), (12, 7)]
-    hold_the_report_too(torch, program, sizes)
+    g, _ = hold_to_the_program(torch, program, sizes)
+    assert graph.infer(g).conditions == [("d <= 5", "xs_0")]
+    assert [str(graph.shape_get(pull)) for pull in g.pulls] == ["float32[2*d]", "float32[d + 1]"]
+    torch.export.save(program, file := io.BytesIO())  # which drops the name
+    hold_the_report_too(torch, torch.export.load(io.BytesIO(file.getvalue())), sizes)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_lengths_have_the_users_names(torch, strict):
+    Dim = torch.export.Dim
+    batch, taken = Dim("batch"), Dim("xs_0_1")
+    dynamic = [{0: batch, 1: Dim.DYNAMIC}, {0: batch + 2, 1: taken}]
+    examples = torch.ones(3, 4), torch.ones(5, 6)
+    program = export(torch, lambda x, y: x.sum(1) + y[2:].sum(1), examples, dynamic, strict=strict)
+    g = graph.from_torch(program)
+    graph.infer(g)
+    shapes = [str(graph.shape_get(each)) for each in (*g.pulls, *g.pushes)]
+    assert shapes == ["float32[batch, xs_0_1_1]", "float32[batch + 2, xs_0_1]", "float32[batch]"]
+    with pytest.raises(ok.ShapeError, match="batch is 2 in 'xs_0'"):
+        graph.run(g, {"xs_0": torch.ones(2, 2), "xs_1": torch.ones(3, 2)})
 
 
 def test_assertions_about_data_are_checked_in_each_run(torch):

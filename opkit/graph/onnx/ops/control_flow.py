@@ -16,30 +16,33 @@ from opkit.core.conditions import (
     wrap_axis,
 )
 from opkit.core.devices import META
-from opkit.core.dims import Dim, SymDim, Truth, maximum, negated, select, symbol
-from opkit.core.dtypes import FLOATS, bool_, int64
+from opkit.core.dims import Dim, SymDim, Truth, maximum, select, symbol
+from opkit.core.dtypes import bool_, int64
 from opkit.core.errors import (
     DTypeError,
     GraphError,
-    IndexingError,
     InvalidValueError,
     OpkitError,
-    ShapeError,
     UndecidedError,
-    ZeroDivisorError,
 )
 from opkit.core.tensor import Tensor
-from opkit.graph.inference.subgraphs import Body
+from opkit.graph.inference.subgraphs import (
+    Body,
+    branch,
+    condition_of,
+    only_element,
+    shared_contents,
+    try_body,
+)
 from opkit.graph.ir.fake_tensor import (
     FakeTensor,
     is_small,
     partial_elements,
     shape_of,
     tensor_of,
-    truth,
 )
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.shapes import Contents, Element, TensorShape
+from opkit.graph.ir.shapes import Element, TensorShape
 from opkit.graph.onnx.ops.common import Ints
 from opkit.graph.onnx.table import Output, operator
 from opkit.kernels.typed import aten
@@ -50,89 +53,12 @@ _TRIPS = "the number of iterations is not known until the graph runs."
 _ENDLESS = 2**63 - 1
 
 
-def _try_body(body: Body, *inputs: Tensor, when: Truth | None) -> list[Tensor] | OpkitError:
-    """The outputs of a subgraph that may not run, or the error if its shapes can never fit.
-
-    After such an error, the model works only at the sizes at which the subgraph does not run.
-    """
-    try:
-        return body(*inputs, when=when)
-    except UndecidedError:
-        raise
-    except (ShapeError, IndexingError, ZeroDivisorError) as error:
-        if when is True:
-            raise
-        if when is not None:
-            require(negated(when), str(error))
-        return error
-
-
-def _only_element(tensor: Tensor, name: str) -> Tensor:
-    require(tensor.descriptor.numel == 1, f"{name!r} must hold one element, found {tensor.shape}.")
-    return tensor
-
-
-def _condition(tensor: Tensor, name: str) -> Truth | None:
-    """A bool operand, or None if data decides."""
-    return truth(tensor, name) if is_small(_only_element(tensor, name).shape) else None
-
-
-def _are_same(a: Element, b: Element) -> bool:
-    """Whether two lengths or elements are known to be equal."""
-    return a is not None and b is not None and type(a) is type(b) and known(a == b)
-
-
-def _merged(when: Truth | None, a: Tensor, b: Tensor, why: str) -> Output:
-    """`a` if `when` holds, else `b`. If data decides, only what they have in common is known."""
-    if a.dtype != b.dtype:
-        raise DTypeError(f"an output must have one dtype, found {a.dtype} and {b.dtype}.")
-    if isinstance(when, bool):
-        return a if when else b
-    if a.ndim != b.ndim:
-        return TensorShape(None, a.dtype)
-
-    def length(first: Dim, second: Dim) -> Dim:
-        if known(first == second):
-            return first
-        return fresh_dim(why) if when is None else select(when, first, second)
-
-    return FakeTensor(tuple(map(length, a.shape, b.shape)), a.dtype, _shared_contents(a, b, when))
-
-
-def _shared_contents(a: Tensor, b: Tensor, when: Truth | None = None) -> Contents | None:
-    """The elements that are known of a value that is either `a` or `b`."""
-    first, second = shape_of(a).contents, shape_of(b).contents
-    if first is None or second is None or a.shape != b.shape:
-        return None
-
-    def element(one: Element, other: Element) -> Element:
-        if _are_same(one, other):
-            return one
-        if when is None or a.dtype in FLOATS:
-            return None
-        if isinstance(one, int | SymDim) and isinstance(other, int | SymDim):
-            return select(when, one, other)
-        return None
-
-    return tuple(map(element, first, second))
-
-
 @operator("If")
 def if_(cond: Tensor, *, then_branch: Body, else_branch: Body, outputs: int) -> Sequence[Output]:
-    for branch in (then_branch, else_branch):
-        if (count := len(branch.graph.pushes)) != outputs:
+    for body in (then_branch, else_branch):
+        if (count := len(body.graph.pushes)) != outputs:
             raise GraphError(f"it has {outputs} outputs, but one of its branches gives {count}.")
-    when = _condition(cond, "cond")
-    if isinstance(when, bool):
-        return then_branch() if when else else_branch()
-    first = _try_body(then_branch, when=when)
-    if isinstance(first, OpkitError):
-        return else_branch()
-    second = _try_body(else_branch, when=None if when is None else negated(when))
-    if isinstance(second, OpkitError):
-        return then_branch()  # the only one that can run, so its conditions are the model's
-    why = "its branches give different lengths, and data decides between them."
-    return [_merged(when, a, b, why) for a, b in zip(first, second, strict=True)]
+    return branch(cond, then_branch, else_branch)
 
 
 class LoopCall(NamedTuple):
@@ -156,7 +82,7 @@ class LoopCall(NamedTuple):
         for before, after in zip(self.initial, results[1:end], strict=True):
             if before.dtype != after.dtype:
                 raise DTypeError(f"a carried value changes from {before.dtype} to {after.dtype}.")
-        return _condition(results[0], "cond"), results[1:end], results[end:]
+        return condition_of(results[0], "cond"), results[1:end], results[end:]
 
 
 @operator("Loop")
@@ -173,9 +99,9 @@ def loop(
         raise GraphError("a carried value is left out.")
     limit: Dim | None = _ENDLESS
     if trips is not None:
-        is_read = is_small(_only_element(trips, "M").shape)
+        is_read = is_small(only_element(trips, "M").shape)
         limit = partial_elements(trips, "M")[0] if is_read else None
-    call = LoopCall(body, limit, True if cond is None else _condition(cond, "cond"), initial)
+    call = LoopCall(body, limit, True if cond is None else condition_of(cond, "cond"), initial)
     found = _unrolled(call)
     return _inferred(call) if found is None else found
 
@@ -240,7 +166,7 @@ def _as_declared(call: LoopCall) -> list[Tensor]:
         )
         carried.append(FakeTensor(tuple(lens), value.dtype))
     call = call._replace(body=body)
-    results = _try_body(body, *call.inputs(None, carried), when=None)
+    results = try_body(body, *call.inputs(None, carried), when=None)
     if isinstance(results, OpkitError):
         raise UndecidedError(f"its body cannot run, so what it scans has no shape: {results}")
     return call.split(results)[2]
@@ -252,7 +178,7 @@ def _inferred(call: LoopCall) -> list[Tensor]:
     if runs is False:
         return _skipped(call)
     # Only the first iteration is sure to run, so only its conditions are the model's.
-    if isinstance(_try_body(call.body, *call.inputs(0, call.initial), when=runs), OpkitError):
+    if isinstance(try_body(call.body, *call.inputs(0, call.initial), when=runs), OpkitError):
         return _skipped(call)
     state, goes_on, carried, scanned = _fixed_point(call)
     count = _count(call, goes_on, runs)
@@ -319,7 +245,7 @@ def _fixed_point(call: LoopCall) -> tuple[list[Tensor], Truth | None, list[Tenso
                 if (place, axis) not in varying and not known(length == dims[axis]):
                     varying.add((place, axis))
                     dims[axis] = fresh_dim(_VARIES)
-            contents = _shared_contents(before, after) if is_small(dims) else None
+            contents = shared_contents(before, after) if is_small(dims) else None
             widened.append(FakeTensor(tuple(dims), before.dtype, contents))
         if list(map(_knowledge, widened)) == list(map(_knowledge, state)):
             return state, goes_on, carried, scanned

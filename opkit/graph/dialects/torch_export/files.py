@@ -1,0 +1,71 @@
+"""Reading the `.pt2` files that `torch.export.save` writes."""
+
+import importlib.util
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from opkit.core.dims import Dim, SymDim
+from opkit.core.errors import ArgumentError, GraphError, UnsupportedError, did_you_mean
+from opkit.graph.dialects.torch_export import from_torch
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.shapes import TensorShape
+
+
+def from_pt2(path: Path, input_shapes: Mapping[str, Sequence[int | str]]) -> Graph:
+    """The graph of a saved program. PyTorch unpickles parts of the file, which can run any code."""
+    _check_archive(path)
+    if importlib.util.find_spec("torch") is None:
+        raise UnsupportedError(f"only PyTorch can read {path}.\nInstall it: pip install torch")
+    from torch.export.pt2_archive._package import load_pt2
+
+    from opkit.graph.dialects.torch_export.decomposition import quiet
+
+    try:
+        with quiet(), path.open("rb") as file:
+            programs = list(load_pt2(file).exported_programs.values())
+    except Exception as error:  # unpickling runs the file's own code
+        raise GraphError(f"PyTorch cannot load {path}: {_first_cause(error)}") from None
+    if len(programs) != 1:
+        raise GraphError(f"{path} must hold one exported program, but holds {len(programs)}.")
+    graph = from_torch(programs[0])
+    _set_input_shapes(graph, input_shapes)
+    return graph
+
+
+def _check_archive(path: Path) -> None:
+    try:
+        zipfile.ZipFile(path).close()
+    except OSError as error:
+        raise GraphError(f"cannot read {path}: {error.strerror}.") from None
+    except zipfile.BadZipFile:
+        raise GraphError(f"{path} is damaged, or is not from torch.export.save.") from None
+
+
+def _first_cause(error: BaseException) -> str:
+    while error.__cause__ is not None:
+        error = error.__cause__
+    return str(error).partition("\n")[0] or type(error).__name__
+
+
+def _set_input_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | str]]) -> None:
+    """Give dynamic lengths new names or numbers, in every input that has them."""
+    declared = {pull.name: pull.attributes["shape"] for pull in graph.pulls}
+    new: dict[str, Dim | None] = {}
+    for name, lengths in shapes.items():
+        if name not in declared:
+            hint = did_you_mean(name, declared)
+            raise ArgumentError(f"the model has no input {name!r}; it takes {[*declared]}.{hint}")
+        old, given = declared[name].dims, TensorShape(lengths).dims or ()
+        wanted = [
+            new.setdefault(str(dim), length) if isinstance(dim, SymDim) else dim
+            for dim, length in zip(old, given, strict=False)
+        ]
+        if len(old) != len(given) or TensorShape(wanted) != TensorShape(given):
+            raise ArgumentError(
+                f"input {name!r} was exported as {declared[name]}, which {list(given)} does not "
+                "fit. Only dynamic lengths can change, and those of one name must stay equal."
+            )
+    for pull in graph.pulls:
+        shape = declared[pull.name]
+        pull.attributes["shape"] = shape.with_dims([new.get(str(dim), dim) for dim in shape.dims])
