@@ -145,8 +145,8 @@ class _DryRun(Policies):
 
 
 _cpu, _cuda = Policies("CPU"), Policies("CUDA")
-# PyTorch's lists, for the operators of opkit and of ExecuTorch's portable library. As there, `out=`
-# and in-place overloads are left alone, since their dtype is given.
+# PyTorch's lists, for the operators that opkit has. As there, `out=` and in-place overloads are
+# left alone, since their dtype is given.
 POLICY_LISTS: list[tuple[str, Callable[[Operator, KeySet, Stack], object], str]] = [
     (
         "AutocastCPU",

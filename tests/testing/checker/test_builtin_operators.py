@@ -87,7 +87,7 @@ EXAMPLES = (
 @pytest.mark.parametrize("name", BY_DESIGN)
 def test_what_pytorch_defines_against_the_rules_is_found(name):
     with pytest.raises(CheckError, match=BY_DESIGN[name]):
-        check_op(getattr(aten, name), examples=EXAMPLES.get(name, ()))
+        check_op(getattr(aten, name), examples=EXAMPLES.get(name))
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name not in BY_DESIGN])

@@ -1,4 +1,4 @@
-// mm, bmm and addmm: out = alpha * left @ right + beta * addend, with any strides.
+// Every matrix product: out = alpha * left @ right + beta * addend, with any strides.
 //
 // Settings: T, as stored, and those of tiles.cuh.
 
@@ -20,7 +20,7 @@ extern "C" __global__ void matmul(T* out, const T* left, const T* right, const T
   };
   const auto write = [=](Index row, Index column, Wide sum) {
     sum *= alpha;
-    if (addend) sum += beta * ok::to<Wide>(addend[row * a[1] + column * a[2]]);
+    if (addend) sum += beta * ok::to<Wide>(addend[n * a[0] + row * a[1] + column * a[2]]);
     out[(n * rows + row) * columns + column] = ok::to<T>(sum);
   };
   ok::multiply(tile, read_left, l[2] == 1, read_right, r[1] == 1, write);

@@ -220,6 +220,25 @@ def test_pytorch_refuses_those_mistakes_too(same):
         same(*args, **kwargs)
 
 
+@pytest.mark.parametrize(("device", "library"), [("cpu", "optimized"), ("sim", "portable")])
+def test_the_fast_products_take_any_strides(device, library):
+    def products(x):
+        matrix, vector = x[0, :, ::2], x[1, 1:, 0]
+        return [
+            aten.baddbmm(x[:, :1, :4], x[..., 2:], x[..., :4], beta=2, alpha=3),
+            aten.addmv(x[1, :, 1], matrix, vector, beta=2, alpha=3),
+            aten.addmv(x[1, 1, 1], matrix, vector),
+            aten.mv(matrix, vector),
+            aten.dot(vector, matrix[2]),
+        ]
+
+    x = f(2, 4, 6, dtype="float32")
+    with ok.kernel_library(library):
+        found = products(x.to(device))
+    for a, b in zip(found, products(x.to("float64")), strict=True):
+        assert_close(a.to("cpu"), b.to("float32"))
+
+
 def random_einsum(rng):
     lens = dict(zip("abcD", rng.integers(0 if rng.random() < 0.1 else 1, 4, 4), strict=True))
     terms, operands = [], []
