@@ -10,6 +10,7 @@ from opkit.core.progress import slow
 from opkit.graph.compiler.fuse import fuse
 from opkit.graph.compiler.lower import Lowering
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
+from opkit.graph.compiler.rewrites import attention, norms
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
 from opkit.graph.execution import check_runnable, checked_inputs
@@ -21,6 +22,8 @@ from opkit.graph.ir.rewriter import copied, with_defaults_as_inputs
 __all__ = [
     "MemoryPlan",
     "fold_constants",
+    "fuse_attention",
+    "fuse_norms",
     "fuse_pointwise",
     "lower",
     "merge_repeated_nodes",
@@ -60,14 +63,22 @@ def merge_repeated_nodes(graph: Graph) -> Graph:
     return merge(graph)
 
 
+def fuse_norms(graph: Graph) -> Graph:
+    """In a lowered graph, each spelled-out layer norm or RMS norm of float32 becomes one node."""
+    return norms.fuse_norms(_inferred(graph))
+
+
+def fuse_attention(graph: Graph) -> Graph:
+    """In a lowered graph, `softmax(query @ key.T * scale + mask) @ value` becomes one node."""
+    return attention.fuse_attention(_inferred(graph))
+
+
 def fuse_pointwise(graph: Graph) -> Graph:
     """Connected pointwise aten nodes of one shape become one node, which runs as one loop.
 
     Lengths may be names. Nodes of other dialects must be lowered first.
     """
-    inferred = copied(graph)
-    infer(inferred)
-    return fuse(inferred)
+    return fuse(_inferred(graph))
 
 
 def plan_memory(
@@ -77,6 +88,12 @@ def plan_memory(
     lowered = lower(graph, input_shapes)
     inputs = {pull.name: each for pull, each in _descriptors(lowered, None).items()}
     return plan_arena(GraphSchedule(lowered, inputs))[0]
+
+
+def _inferred(graph: Graph) -> Graph:
+    inferred = copied(graph)
+    infer(inferred)
+    return inferred
 
 
 def _descriptors(graph: Graph, shapes: Mapping[str, Any] | None) -> dict[Node, TensorDescriptor]:

@@ -6,10 +6,14 @@ runs them in this order, and then folds what they add on constants, such as the 
 
 from collections.abc import Callable
 
+from opkit.graph.compiler.rewrites.attention import fuse_attention
+from opkit.graph.compiler.rewrites.norms import fuse_norms
 from opkit.graph.ir.graph import Graph
 
 REWRITES: dict[str, Callable[[Graph], Graph]] = {
     # norms and attention
+    "fuse_norms": fuse_norms,
+    "fuse_attention": fuse_attention,
 
     # quantized products
 

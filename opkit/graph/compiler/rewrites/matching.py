@@ -89,6 +89,12 @@ def arguments(node: Node) -> dict[str, Any]:
     return {each.name: each.default for each in schema} | given | node.attributes
 
 
+def other_operand(node: Node, value: Value) -> object:
+    """What a product or a plain sum joins with the value. None for a sum with an `alpha`."""
+    first, second = node.arguments[:2]
+    return None if arguments(node).get("alpha", 1) != 1 else second if first is value else first
+
+
 def described(value: Value) -> TensorDescriptor:
     """The dtype and lengths of a value that `is_described`, with contiguous strides."""
     assert value.shape is not None and value.shape.dims is not None
