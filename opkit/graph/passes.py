@@ -11,6 +11,7 @@ from opkit.graph.compiler.fuse import fuse
 from opkit.graph.compiler.lower import Lowering
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
 from opkit.graph.compiler.rewrites import attention, norms
+from opkit.graph.compiler.rewrites.linear import fuse_linear
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
 from opkit.graph.execution import check_runnable, checked_inputs
@@ -23,6 +24,7 @@ __all__ = [
     "MemoryPlan",
     "fold_constants",
     "fuse_attention",
+    "fuse_linear",
     "fuse_norms",
     "fuse_pointwise",
     "lower",

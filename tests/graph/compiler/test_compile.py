@@ -104,9 +104,11 @@ def test_sizes_get_programs_of_their_own_and_share_the_folded_weights():
     compiled, weights = graph.compile(g), []
     for n in range(40):
         feed = {"x": floats(n, 20)}
-        assert_same_bits(compiled(feed), graph.run(g, feed))
-        assert compiled.program(feed) is compiled.program(feed)
-        weights.append(compiled.program(feed).graph["exp"].node.attributes["value"].tensor)
+        with ok.kernel_library("optimized"):  # BLAS's bits depend on the layout, which packing sets
+            assert_same_bits(compiled(feed), graph.run(g, feed))
+            program = compiled.program(feed)
+            assert compiled.program(feed) is program
+        weights.append(program.graph["pack_matrix"].node.attributes["value"].tensor)
     assert all(each is weights[0] for each in weights)
     assert repr(compiled).startswith("compiled graph, with 16 programs")
     assert_same_bits(copy.deepcopy(compiled)(feed), compiled(feed))

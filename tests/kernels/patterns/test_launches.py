@@ -53,7 +53,7 @@ def test_explain_compiles_nothing(tmp_path, monkeypatch):
 def test_a_declined_call_says_why():
     x = ok.empty((300, 300), "int32")
     found = ok.explain(aten.mm, x, x)
-    assert found.library == "portable" and "BLAS, which has no integers" in found.library_why
+    assert found.library == "portable" and "multiplies only floats" in found.library_why
 
 
 def test_a_compiled_graph_has_the_launches_of_the_eager_calls_and_plans_their_scratch():

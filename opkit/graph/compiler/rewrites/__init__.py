@@ -7,6 +7,7 @@ runs them in this order, and then folds what they add on constants, such as the 
 from collections.abc import Callable
 
 from opkit.graph.compiler.rewrites.attention import fuse_attention
+from opkit.graph.compiler.rewrites.linear import fuse_linear
 from opkit.graph.compiler.rewrites.norms import fuse_norms
 from opkit.graph.ir.graph import Graph
 
@@ -20,4 +21,5 @@ REWRITES: dict[str, Callable[[Graph], Graph]] = {
     # convolutions
 
     # float products
+    "fuse_linear": fuse_linear,
 }

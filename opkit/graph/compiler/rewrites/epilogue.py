@@ -12,7 +12,14 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opkit.core.conditions import known
-from opkit.graph.compiler.rewrites.matching import Matcher, arguments, described, is_call
+from opkit.graph.compiler.rewrites.matching import (
+    Matcher,
+    arguments,
+    described,
+    is_call,
+    is_described,
+    made_by,
+)
 from opkit.graph.ir.nodes import Node, Value, short_name
 
 
@@ -39,6 +46,25 @@ def operand_after(matcher: Matcher, x: Value, name: str) -> tuple[Value | None, 
         if len(others) == 1 and is_like(others[0], x):
             return others[0], node.outputs[0]
     return None, x
+
+
+def stays_contiguous(node: Node, x: Value) -> bool:
+    """Whether a pointwise node of the contiguous `x` is known to have a contiguous result.
+
+    The first operand decides, and a value has no strides, so this looks at how that was made.
+    """
+    value = node.arguments[0]
+    while value is not x and (source := made_by(value, *_KEEP_CONTIGUOUS)):
+        value = source.arguments[0]
+        if not isinstance(value, Value) or not is_described(value):
+            return False
+        if not is_call(source, "view") and not is_like(value, source.outputs[0]):
+            return False
+    return value is x or made_by(value, *_MAKE_CONTIGUOUS) is not None
+
+
+_KEEP_CONTIGUOUS = ("view", "add.Tensor", "mul.Tensor", "div.Tensor", "relu", "gelu", "silu")
+_MAKE_CONTIGUOUS = ("mm", "addmm", "bmm", "embedding", "index_select", "native_layer_norm")
 
 
 def is_like(a: Value, b: Value) -> bool:

@@ -1,1 +1,1 @@
-"""Matrix products: mm, bmm, addmm and matmul. `cpu` chooses between BLAS and matmul.cpp."""
+"""Matrix products: mm, bmm, addmm and matmul. `cpu` launches the optimized CPU kernels."""

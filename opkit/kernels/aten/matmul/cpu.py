@@ -1,21 +1,39 @@
-"""Optimized CPU matrix products: NumPy's BLAS, or matmul.cpp for many small products."""
+"""Optimized CPU matrix products: the launches of matmul.cpp and few_rows.cpp."""
 
 import math
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from opkit.backends import sources
-from opkit.backends.launch import Buffer, Declined, NumpyLaunch, Schedule
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
-from opkit.core.dtypes import Array
-from opkit.kernels import elementwise, interruptible
+from opkit.core.conditions import known
+from opkit.core.dtypes import Array, DType
+from opkit.kernels import elementwise
 from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 
 PANEL_BYTES = sources.constant(KERNELS / "cpu/tile.h", "panel_bytes")
-_CPP = Path(__file__).with_name("matmul.cpp")
-_MOST_INNER = sources.constant(_CPP, "most_inner")
-_MOST_LEFT_BYTES = 1 << 17  # the left matrix is read once for each panel, so it must stay in L2
+_CPP, _FEW_ROWS = (Path(__file__).with_name(f"{name}.cpp") for name in ("matmul", "few_rows"))
+_BAND_ROWS, _STRIP_PANELS, _SLAB_DEPTH = (
+    sources.constant(_CPP, name) for name in ("band_rows", "strip_panels", "slab_depth")
+)
+_MOST_ROWS, _DOTTED_COLUMNS, _ADDED_COLUMNS = (
+    sources.constant(_FEW_ROWS, name) for name in ("most_rows", "dotted_columns", "added_columns")
+)
+_LONG = 64  # a run of adjacent numbers that is worth a vector loop
+
+
+class Epilogue(NamedTuple):
+    """`Epilogue` in cpu/epilogue.h. The residual and the gate are matrices with dense rows."""
+
+    bias: Buffer | None = None
+    residual: Buffer | None = None
+    gate: Buffer | None = None
+    activation: int = 0
+    alpha: float = 0
+    beta: float = 0
 
 
 def product(
@@ -31,6 +49,10 @@ def product(
     require_floats(out)
     left, right = elementwise.widened(schedule, left), elementwise.widened(schedule, right)
     sums = wide_result(schedule, out)
+    is_plain_sum = alpha == beta == 1 and sums is out and not _streamed(left, right, out)
+    if addend is not None and is_plain_sum and _has_dense_rows(addend.expand(out.lens)):
+        _multiply_by_tiles(schedule, left, right, out, Epilogue(residual=addend.expand(out.lens)))
+        return
     multiply(schedule, left, right, sums)
     if addend is not None:
         add_scaled(schedule, sums, addend, out, alpha, beta)
@@ -43,7 +65,7 @@ def product(
 def require_floats(out: Buffer) -> None:
     """Decline a product of integers."""
     if out.dtype not in dtypes.FLOATS:
-        raise Declined("the optimized kernel is built on BLAS, which has no integers")
+        raise Declined("the optimized kernel multiplies only floats")
 
 
 def wide_result(schedule: Schedule, out: Buffer) -> Buffer:
@@ -67,43 +89,124 @@ def add_scaled(
 
 def multiply(schedule: Schedule, left: Buffer, right: Buffer, out: Buffer) -> None:
     """Matrices of float32 or float64, with up to two batch axes. `out` has dense rows."""
-    if _are_many_and_small(left, out):
-        _multiply_small(schedule, left, right, out)
+    if operands := _streamed(left, right, out):
+        _multiply_few_rows(schedule, *operands)
     else:
-        left, right = _for_blas(schedule, left, "left"), _for_blas(schedule, right, "right")
-        schedule.add(NumpyLaunch("BLAS matmul", (left, right, out), _blas))
+        _multiply_by_tiles(schedule, left, right, out, Epilogue())
 
 
-def _blas(arrays: list[Array]) -> None:
-    interruptible.matmul(*arrays)
+def _streamed(left: Buffer, right: Buffer, out: Buffer) -> tuple[Buffer, Buffer, Buffer] | None:
+    """The operands for few_rows.cpp, if it suits. Few columns are few rows of the transpose."""
+    for a, b, c in ((left, right, out), map(_transposed, (right, left, out))):
+        if known(c.lens[-2] <= _MOST_ROWS) and (_is_long(b, -2) or _is_long(b, -1)):
+            return a, b, c
+    return None
 
 
-def _for_blas(schedule: Schedule, matrices: Buffer, name: str) -> Buffer:
-    """BLAS reads row-major and column-major matrices in place. Any other strides need a copy."""
-    (rows, columns), (down, across) = matrices.lens[-2:], matrices.strides[-2:]
-    if (across == 1 or columns == 1) and (down >= columns or rows == 1):
+def _is_long(matrices: Buffer, axis: int) -> bool:
+    return known(matrices.strides[axis] == 1) and known(matrices.lens[axis] >= _LONG)
+
+
+def _multiply_few_rows(schedule: Schedule, left: Buffer, right: Buffer, out: Buffer) -> None:
+    left, is_dotted = with_dense_rows(schedule, left, "left"), _is_long(right, -2)
+    parts = -(-out.lens[-1] // (_DOTTED_COLUMNS if is_dotted else _ADDED_COLUMNS))
+    function, count = kernel(_FEW_ROWS, "few_rows", out.dtype), math.prod(out.lens[:-2]) * parts
+    launch(schedule, function, count, left, right, out, _layout(left, right, out), is_dotted)
+
+
+def _multiply_by_tiles(
+    schedule: Schedule, left: Buffer, right: Buffer, out: Buffer, epilogue: Epilogue
+) -> None:
+    if not known(out.lens[-2] > 2 * _BAND_ROWS):
+        return _launch(schedule, left, right, out, epilogue, is_packed=False)
+    # Each of many bands would pack the same slabs, so they are packed once, beforehand.
+    right = _without_repeats(right)
+    lens = *right.lens[:-2], *packed_lens(right.lens[-2], right.lens[-1], right.dtype)
+    panels = schedule.scratch(right.dtype, lens, name="panels")
+    pack(schedule, right, panels)
+    return multiply_packed(schedule, left, panels, out, epilogue)
+
+
+def packed_lens(inner: int, columns: int, dtype: DType) -> tuple[int, int, int]:
+    """The shape of a packed matrix: its panels, its rows, and the columns of a panel."""
+    width = PANEL_BYTES // dtype.itemsize
+    return -(-columns // width), inner, width
+
+
+def pack(schedule: Schedule, right: Buffer, panels: Buffer) -> None:
+    """Copy matrices with any strides into dense panels."""
+    outer, batch, inner, columns = (1, 1, *right.lens)[-4:]
+    count = outer * batch * -(-inner // _SLAB_DEPTH) * _strips(right)
+    function = kernel(_CPP, "pack_panels", right.dtype)
+    launch(schedule, function, count, right, panels, (batch, 0, inner, columns), _strides(right))
+
+
+def multiply_packed(
+    schedule: Schedule, left: Buffer, panels: Buffer, out: Buffer, epilogue: Epilogue
+) -> None:
+    """`multiply`, by matrices that `pack` has made."""
+    _launch(schedule, left, panels, out, epilogue, is_packed=True)
+
+
+def with_dense_rows(schedule: Schedule, matrices: Buffer, name: str = "") -> Buffer:
+    """The matrices themselves, or a copy if the elements of a row are not adjacent."""
+    if _has_dense_rows(matrices):
         return matrices
-    if (down == 1 or rows == 1) and (across >= rows or columns == 1):
-        return matrices
-    return elementwise.contiguous(schedule, matrices, name)
+    return elementwise.contiguous(schedule, _without_repeats(matrices), name)
 
 
-def _are_many_and_small(left: Buffer, out: Buffer) -> bool:
-    rows, inner = left.lens[-2:]
-    fits = inner <= _MOST_INNER and rows * inner * left.dtype.itemsize <= _MOST_LEFT_BYTES
-    # With a row or two, copying the right matrix into panels would be most of the work.
-    return fits and math.prod(out.lens[:-2]) > 1 and rows > 3 and out.lens[-1] > 3
-
-
-def _multiply_small(schedule: Schedule, left: Buffer, right: Buffer, out: Buffer) -> None:
-    outer, batch, rows, columns = (1, *out.lens)[-4:]
-    inner = left.lens[-1]
+def _launch(
+    schedule: Schedule,
+    left: Buffer,
+    right: Buffer,
+    out: Buffer,
+    epilogue: Epilogue,
+    is_packed: bool,
+) -> None:
+    left, (rows, columns) = with_dense_rows(schedule, left, "left"), out.lens[-2:]
+    first = right.view(right.lens[:-1], right.strides[:-1])  # each panel's first column
+    layout = _layout(left, _transposed(first) if is_packed else right, out)
+    bias, residual, gate, activation, alpha, beta = epilogue
+    # Each number is used about as often as the shortest length, of those that are fixed.
+    fixed = [n for n in (rows, left.lens[-1], columns) if isinstance(n, int)]
     launch(
         schedule,
-        kernel(_CPP, "small_products", out.dtype),
-        outer * batch * math.ceil(columns * out.dtype.itemsize / PANEL_BYTES),
-        *(left, right, out),
-        sum((x.broadcast_strides(4) for x in (left, right, out)), ()),
-        *(batch, rows, inner, columns),
-        cost=1 + min(rows, inner, columns) / 4,
+        kernel(_CPP, "multiply", out.dtype),
+        math.prod(out.lens[:-2]) * -(-rows // _BAND_ROWS) * _strips(out),
+        *(left, right, out, layout, is_packed),
+        *(bias, residual, residual.strides[0] if residual else 0),
+        *(gate, gate.strides[0] if gate else 0, activation, alpha, beta),
+        cost=1 + min(fixed, default=_BAND_ROWS) / 16,
     )
+
+
+def _layout(left: Buffer, right: Buffer, out: Buffer) -> tuple[int, ...]:
+    """`Layout` in batches.h."""
+    batch, rows, columns = (1, *out.lens)[-3:]
+    return batch, rows, left.lens[-1], columns, *_strides(left), *_strides(right), *_strides(out)
+
+
+def _strips(matrices: Buffer) -> int:
+    return -(-matrices.lens[-1] // (_STRIP_PANELS * PANEL_BYTES // matrices.dtype.itemsize))
+
+
+def _strides(matrices: Buffer) -> tuple[int, ...]:
+    """`Strides` in batches.h."""
+    batch = matrices.view(matrices.lens[:-2], matrices.strides[:-2])
+    return *batch.broadcast_strides(2), *matrices.strides[-2:]
+
+
+def _has_dense_rows(matrices: Buffer) -> bool:
+    return known(matrices.strides[-1] == 1) or known(matrices.lens[-1] == 1)
+
+
+def _transposed(matrices: Buffer) -> Buffer:
+    return matrices.permute(*range(matrices.ndim - 2), -1, -2)
+
+
+def _without_repeats(matrices: Buffer) -> Buffer:
+    """With one matrix along each batch axis that repeats it, so that it is copied only once."""
+    for axis in range(matrices.ndim - 2):
+        if known(matrices.strides[axis] == 0):
+            matrices = matrices.narrow(axis, 0, 1)
+    return matrices

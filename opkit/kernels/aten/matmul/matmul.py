@@ -1,4 +1,4 @@
-"""Matrix products. NumPy hands the floating ones to its BLAS."""
+"""Matrix products. The portable kernels are NumPy's, and cpu.py launches the optimized ones."""
 
 from pathlib import Path
 

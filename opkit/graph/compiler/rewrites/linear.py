@@ -1,0 +1,143 @@
+"""Products by constant weights become `fused::linear`, with what follows them as its epilogue."""
+
+from dataclasses import dataclass, field
+
+from opkit.core.conditions import known
+from opkit.core.dims import Shape
+from opkit.dispatch.lookup import ops
+from opkit.graph.compiler.rewrites.epilogue import (
+    Activation,
+    activation_after,
+    is_like,
+    operand_after,
+    stays_contiguous,
+)
+from opkit.graph.compiler.rewrites.matching import (
+    Builder,
+    Matcher,
+    Replacement,
+    arguments,
+    described,
+    made_by,
+    replaced,
+)
+from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.nodes import Node, Value
+from opkit.kernels.fused.linear import DTYPES
+from opkit.kernels.typed import aten
+
+
+def fuse_linear(graph: Graph) -> Graph:
+    """Each product by a constant matrix becomes one call on a packed weight.
+
+    The call also takes in a bias, a residual, an activation and a gate, where they follow in that
+    order and nothing else reads the values between. The graph must be lowered.
+    """
+    matcher, found = Matcher(graph), dict[Node, Replacement]()
+    taken: set[Node] = set()
+    for node in matcher.calls("mm", "addmm"):
+        if linear := _product(matcher, node):
+            _extend(linear, matcher, taken)
+            found[linear.result.node] = linear.build
+    return replaced(graph, found)
+
+
+@dataclass
+class _Linear:
+    """The arguments of a call, and the value of the old graph that it gives."""
+
+    input: Value
+    weight: Value
+    result: Value
+    bias: Value | None = None
+    residual: Value | None = None
+    gate: Value | None = None
+    activation: Activation = field(default_factory=Activation)
+
+    def build(self, builder: Builder) -> Value:
+        inner, columns = described(self.weight).lens
+        lens = (*described(self.result).lens[:-1], inner)
+        view = made_by(self.input, "view")  # `matmul` made a matrix of a batch, which is undone
+        input = view.arguments[0] if view and _has(view.arguments[0], lens) else self.input
+        input, bias = _viewed(builder, input, lens), _viewed(builder, self.bias, (columns,))
+        panels = builder.call(ops.fused.pack_matrix, self.weight)
+        operands = input, panels, columns, bias, self.residual, self.gate
+        return builder.call(ops.fused.linear, *operands, *self.activation)
+
+
+def _product(matcher: Matcher, node: Node) -> _Linear | None:
+    given, (result,) = arguments(node), node.outputs
+    linear = _Linear(given.get("mat1", given["self"]), given["mat2"], result)
+    if described(result).dtype not in DTYPES or not _is_weight(matcher, linear.weight):
+        return None
+    inner, columns = described(linear.weight).lens
+    if known(columns <= 4) and known(inner >= 64):
+        return None  # its one panel would be mostly zeros, and `mm` takes dot products
+    if given.get("alpha", 1) != 1 or given.get("beta", 0) not in (0, 1):
+        return None
+    if given.get("beta", 0) == 0:
+        return linear
+    if _is_row(given["self"], result):
+        linear.bias = given["self"]
+    elif is_like(given["self"], result):
+        linear.residual = given["self"]
+    return linear if linear.bias or linear.residual else None
+
+
+def _extend(linear: _Linear, matcher: Matcher, taken: set[Node]) -> None:
+    """Take in the nodes that follow. Of two products that meet in a node, the first gets it."""
+
+    def operand(name: str) -> Value | None:
+        other, result = operand_after(matcher, linear.result, name)
+        if other is None or result.node in taken:
+            return None
+        if not stays_contiguous(result.node, linear.result):
+            return None
+        taken.add(result.node)
+        linear.result = result
+        return other
+
+    if linear.residual is None:
+        linear.result = _through_views(matcher, linear.result)
+        add = matcher.only_user(linear.result, "add.Tensor")
+        if add and linear.bias is None and add not in taken and arguments(add)["alpha"] == 1:
+            others = [value for value in add.inputs if value is not linear.result]
+            if len(others) == 1 and _is_row(others[0], linear.result):
+                taken.add(add)
+                linear.bias, linear.result = others[0], _through_views(matcher, add.outputs[0])
+        linear.residual = operand("add.Tensor")
+    linear.activation, linear.result = activation_after(matcher, linear.result)
+    linear.gate = operand("mul.Tensor")
+
+
+def _is_weight(matcher: Matcher, value: Value) -> bool:
+    """Whether it is a constant, or a transposed one that has not been folded yet."""
+    transposed = made_by(value, "t", "permute", "transpose.int")
+    return matcher.is_constant(transposed.arguments[0] if transposed else value)
+
+
+def _through_views(matcher: Matcher, value: Value) -> Value:
+    """The last of the views that only regroup the rows."""
+    while view := matcher.only_user(value, "view", "_unsafe_view"):
+        lens = described(view.outputs[0]).lens
+        if not lens or not known(lens[-1] == described(value).lens[-1]):
+            break
+        value = view.outputs[0]
+    return value
+
+
+def _is_row(value: Value, result: Value) -> bool:
+    """Whether it has one number for each column of the result, and no more axes."""
+    own, wanted = described(value), described(result)
+    if own.dtype != wanted.dtype or not 0 < len(own.lens) <= len(wanted.lens):
+        return False
+    return _has(value, (*[1] * (len(own.lens) - 1), wanted.lens[-1]))
+
+
+def _has(value: Value, lens: Shape) -> bool:
+    own = described(value).lens
+    return len(own) == len(lens) and all(known(m == n) for m, n in zip(own, lens, strict=True))
+
+
+def _viewed(builder: Builder, value: Value | None, lens: Shape) -> Value | None:
+    return value if value is None or _has(value, lens) else builder.call(aten.view, value, [*lens])
