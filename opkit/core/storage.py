@@ -1,5 +1,8 @@
 """Storage: the bytes that a tensor and all its views share."""
 
+import mmap
+import sys
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -60,6 +63,24 @@ class Storage:
 
     def __repr__(self) -> str:
         return f"Storage({self.nbytes} bytes on {self.device.name!r})"
+
+
+def read_only_map(storage: Storage) -> mmap.mmap | None:
+    """The map of a file that holds its bytes, if there is one and it cannot be written through."""
+    owner = None if storage.writable else storage.buffer
+    while owner is not None and not isinstance(owner, mmap.mmap):
+        owner = owner.obj if isinstance(owner, memoryview) else getattr(owner, "base", None)
+    return owner if owner is not None and memoryview(owner).readonly else None
+
+
+def release_pages(storage: Storage) -> None:
+    """Give back the memory that reading a mapped file has taken. A later read maps it again."""
+    if (file := read_only_map(storage)) is None or sys.platform == "win32":
+        return
+    offset = storage.address - address_of(np.frombuffer(file, uint8))
+    extra = offset % mmap.PAGESIZE
+    with suppress(OSError):  # as for pages that are locked in memory
+        file.madvise(mmap.MADV_DONTNEED, offset - extra, int(storage.nbytes) + extra)
 
 
 def _restored(device: Device, buffer: Any, nbytes: Dim) -> Storage:

@@ -1,16 +1,20 @@
 """Simplifying a graph: constant folding, dead code elimination, and common subexpressions."""
 
 import hashlib
+import math
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
-from weakref import WeakValueDictionary
+from typing import Any, cast
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 
 from opkit.core.devices import CPU
 from opkit.core.dims import SymDim, identity
+from opkit.core.dtypes import FLOATS
 from opkit.core.errors import OpkitError
+from opkit.core.shape_env import recording
+from opkit.core.storage import release_pages
 from opkit.core.tensor import Tensor
 from opkit.dispatch.operator import Operator
 from opkit.graph.compiler.fuse import Fused
@@ -33,7 +37,11 @@ from opkit.graph.ir.nodes import (
     substituted,
 )
 from opkit.graph.ir.rewriter import Rewriter, copied, has_default
-from opkit.kernels.libraries import current_library
+from opkit.graph.ir.shapes import TensorShape, static_descriptor
+from opkit.kernels.libraries import current_library, kernel_library
+
+_LEAST_DEFERRED = 1 << 16  # elements. A smaller result is not worth putting off
+_MOST_DEFERRED = 5  # steps in a row, since each user of a deferred result repeats them all
 
 
 class FoldCache:
@@ -45,10 +53,13 @@ class FoldCache:
     def __init__(self, source: Graph) -> None:
         weights = (node for node in source.nodes if is_a(node, CONSTANT))
         self._weights = {node.attributes["value"]: node.outputs[0].name for node in weights}
+        self.keys: WeakKeyDictionary[Constant, bytes] = WeakKeyDictionary()  # of folded ones
         self._results: WeakValueDictionary[bytes, Tensor] = WeakValueDictionary()
 
     def constant_key(self, constant: Constant) -> bytes:
-        """A weight of the model is known by its name, and any other constant by its elements."""
+        """A weight is known by its name, a folded constant by its making, others by elements."""
+        if constant in self.keys:
+            return self.keys[constant]
         if constant in self._weights:
             return _digest(self._weights[constant])
         return _digest(constant.tensor.descriptor.key, constant.tensor.numpy().tobytes())
@@ -83,46 +94,112 @@ def fold(graph: Graph, cache: FoldCache, advance: Callable[[], None]) -> Graph:
 
 
 class _Folder(Interpreter):
-    """`env` has the folded values. Those that an unfolded node reads become constant nodes."""
+    """`env` has the folded values. Those that an unfolded node reads become constant nodes.
+
+    A step on a large weight is deferred: its constant is computed when it is read. So a weight that
+    is widened, transposed and at last packed takes no memory in the forms between.
+    """
 
     def __init__(self, graph: Graph, cache: FoldCache) -> None:
         super().__init__()
         self.rewriter = Rewriter(graph)
         self._cache = cache
         self._keys: dict[Value, bytes] = {}  # in the cache
+        self._deferred: dict[Value, Constant] = {}
 
     def run_node(self, node: Node) -> Sequence[Tensor | None]:
         if not is_a(node, PULL, PUSH, CONSTANT) and self._can_fold(node):
+            if self._defer(node):
+                return [None]
             with suppress(*NODE_ERRORS):  # a node that fails stays, and fails when the graph runs
                 results = self._compute(node)
                 if all(isinstance(each, Tensor) for each in results):
                     return results
         for value in node.inputs:
             if value not in self.rewriter.new:
-                self.rewriter.replace_by_constant(value, constant_of(self.env[value]))
+                self.rewriter.replace_by_constant(value, self._constant(value))
         self.rewriter.copy(node)
         return [None] * len(node.outputs)
 
     def _can_fold(self, node: Node) -> bool:
-        unfolded = [value.node for value in node.inputs if value not in self.env]
+        unfolded = [v.node for v in node.inputs if v not in self.env and v not in self._deferred]
         graph = self.rewriter.old
         are_constant = all(is_a(n, CONSTANT) and not has_default(n, graph) for n in unfolded)
         return are_constant and is_pure(node)
 
-    def _tensor(self, value: Value) -> Tensor:
-        return self.env[value] if value in self.env else value.node.attributes["value"].tensor
+    def _constant(self, value: Value) -> Constant:
+        if is_a(value.node, CONSTANT):
+            return cast(Constant, value.node.attributes["value"])
+        constant = self._deferred.get(value) or constant_of(self.env[value])
+        if value in self._keys:
+            self._cache.keys[constant] = self._keys[value]
+        return constant
+
+    def _result_keys(self, node: Node) -> list[bytes]:
+        """One for each result, or none if the cache cannot name the call."""
+        for value in node.inputs:
+            if value not in self._keys and is_a(value.node, CONSTANT):
+                self._keys[value] = self._cache.constant_key(self._constant(value))
+        key = self._cache.call_key(node, self._keys)
+        own = [key + b"%d" % place for place in range(len(node.outputs))] if key else []
+        self._keys.update(zip(node.outputs, own, strict=False))
+        return own
 
     def _compute(self, node: Node) -> list[Tensor]:
-        cache, keys = self._cache, self._keys
-        for value in node.inputs:
-            if value not in keys and is_a(value.node, CONSTANT):
-                keys[value] = cache.constant_key(value.node.attributes["value"])
-        if (key := cache.call_key(node, keys)) is None:
-            return evaluate(node, self._tensor, CPU.name)
-        own = [key + b"%d" % place for place in range(len(node.outputs))]
-        results = cache.find(own) or evaluate(node, self._tensor, CPU.name)
-        keys.update(zip(node.outputs, own, strict=True))
-        return list(map(cache.share, own, results))
+        inputs = {value: self._constant(value) for value in node.inputs}
+        return _computed(node, inputs, self._result_keys(node), self._cache)
+
+    def _defer(self, node: Node) -> bool:
+        """Only a call on floats is put off, since no index or divisor can make that fail later."""
+        result = static_descriptor(node.outputs[0].shape) if len(node.outputs) == 1 else None
+        if result is None or int(result.numel) < _LEAST_DEFERRED or not node.inputs:
+            return False
+        inputs = {value: self._constant(value) for value in node.inputs}
+        if any(constant.shape.dtype not in FLOATS for constant in inputs.values()):
+            return False
+        if not (keys := self._result_keys(node)):
+            return False
+        constant = _Deferred(node, inputs, keys, self._cache)
+        if constant.steps <= _MOST_DEFERRED:
+            self._deferred[node.outputs[0]] = constant
+        return constant.steps <= _MOST_DEFERRED
+
+
+def _computed(
+    node: Node, inputs: Mapping[Value, Constant], keys: list[bytes], cache: FoldCache
+) -> list[Tensor]:
+    if keys and (results := cache.find(keys)):
+        return results
+    tensors = {value: constant.read() for value, constant in inputs.items()}
+    results = evaluate(node, tensors.__getitem__, CPU.name)
+    for tensor in tensors.values():
+        release_pages(tensor.storage)
+    return list(map(cache.share, keys, results)) if keys else results
+
+
+class _Deferred(Constant):
+    """The result of a call on constants. `steps` counts the deferred calls that lead to it."""
+
+    def __init__(
+        self, node: Node, inputs: Mapping[Value, Constant], keys: list[bytes], cache: FoldCache
+    ) -> None:
+        library, described = current_library(), static_descriptor(node.outputs[0].shape)
+        assert described is not None
+
+        def load() -> Tensor:
+            with default_dispatch_state(), kernel_library(library), recording(None):
+                return _computed(node, inputs, keys, cache)[0]
+
+        super().__init__(TensorShape(described.lens, described.dtype), load)
+        earlier = (each.steps for each in inputs.values() if isinstance(each, _Deferred))
+        self.steps: int = 1 + max(earlier, default=0)
+
+
+def load_constants(graph: Graph) -> None:
+    """Largest first: the copies that are made on its way then come while memory is still empty."""
+    constants = [node.attributes["value"] for node in graph.nodes if is_a(node, CONSTANT)]
+    for constant in sorted(constants, key=lambda each: -math.prod(each.shape.dims)):
+        _ = constant.tensor
 
 
 def remove_dead(graph: Graph, also: Sequence[Node] = ()) -> Graph:

@@ -174,11 +174,14 @@ class Constant:
 
     @property
     def tensor(self) -> Tensor:
+        self._tensor = self.read()
+        return self._tensor
+
+    def read(self) -> Tensor:
+        """The elements, for one who needs them once. If they are loaded now, they are not kept."""
         if self.check is not None:
             self.check()
-        if self._tensor is None:
-            self._tensor = self._load()
-        return self._tensor
+        return self._load() if self._tensor is None else self._tensor
 
     def __reduce__(self) -> tuple[object, ...]:
         """A pickle holds the elements, as the file that they come from may not be there later."""
