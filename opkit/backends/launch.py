@@ -25,7 +25,7 @@ from opkit.core.conditions import known
 from opkit.core.creation import from_numpy
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
-from opkit.core.dims import maximum, typical
+from opkit.core.dims import Dim, SymDim, maximum, typical
 from opkit.core.dtypes import Array, DType
 from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor, host_array, new_tensor
@@ -147,12 +147,25 @@ class Launch:
         arguments = (move(each) if isinstance(each, Buffer) else each for each in self.arguments)
         return replace(self, arguments=tuple(arguments))
 
+    def with_numbers(self, number: Callable[[Dim], int]) -> Self:
+        """The same launch at the sizes that `number` evaluates for."""
+        return replace(self, arguments=_with_numbers(self.arguments, number))
+
     def _size(self) -> str:
         return ""
 
     def __repr__(self) -> str:
         shown = (_shortened(repr(each)) for each in self.arguments)
         return f"{self.name}{self._size()}({', '.join(shown)})"
+
+
+def _with_numbers(item: Any, number: Callable[[Dim], int]) -> Any:
+    if isinstance(item, Buffer):
+        lens, strides, offset = _with_numbers((item.lens, item.strides, item.offset), number)
+        return item._replace(lens=lens, strides=strides, offset=offset)
+    if type(item) is tuple:
+        return tuple(_with_numbers(part, number) for part in item)
+    return number(item) if isinstance(item, SymDim) else item
 
 
 def _shortened(text: str) -> str:

@@ -7,8 +7,9 @@ from opkit.core.creation import empty
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ArgumentError, UndecidedError
 from opkit.core.progress import slow
+from opkit.graph.compiler.formulas import Evaluation, Formulas
 from opkit.graph.compiler.fuse import fuse
-from opkit.graph.compiler.lower import Lowering
+from opkit.graph.compiler.lower import Lowering, Source
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
 from opkit.graph.compiler.rewrites import attention, norms
 from opkit.graph.compiler.rewrites.linear import fuse_linear
@@ -44,7 +45,9 @@ def lower(graph: Graph, input_shapes: Mapping[str, Sequence[int]] | None = None)
         fed := input_shapes.keys() & graph._signature.defaults
     ):
         graph = with_defaults_as_inputs(graph, fed)
-    return Lowering(graph, _descriptors(graph, input_shapes)).graph
+    source = Source(graph)
+    inputs = {pull.outputs[0]: each for pull, each in _descriptors(graph, input_shapes).items()}
+    return Lowering(source, source.start, inputs, splits=False).graph
 
 
 def fold_constants(graph: Graph) -> Graph:
@@ -89,7 +92,10 @@ def plan_memory(
     """An offset in one arena for each intermediate value of `lower(graph, input_shapes)`."""
     lowered = lower(graph, input_shapes)
     inputs = {pull.name: each for pull, each in _descriptors(lowered, None).items()}
-    return plan_arena(GraphSchedule(lowered, inputs))[0]
+    formulas = Formulas()
+    return plan_arena(GraphSchedule(lowered, inputs), formulas).plan(
+        Evaluation(formulas, {}).number
+    )
 
 
 def _inferred(graph: Graph) -> Graph:

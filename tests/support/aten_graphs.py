@@ -62,7 +62,7 @@ def _call(draw, pick):
     )
 
 
-def random_graph(seed, length=4, nodes=25):
+def random_graph(seed, length=4, nodes=25, are_named=False):
     """A graph and its inputs. A call is kept if it runs."""
     draw, numbers = random.Random(seed), np.random.default_rng(seed)
     g, feed, tensors = graph.Graph(), {}, {}
@@ -71,7 +71,7 @@ def random_graph(seed, length=4, nodes=25):
         array = _input(draw, numbers, draw.choice(shapes))
         if place < 3:
             feed[f"x{place}"] = array
-            node = g.pull(f"x{place}", array.dtype, array.shape)
+            node = g.pull(f"x{place}", array.dtype, [None] * array.ndim if are_named else array.shape)
         else:
             node = g.constant(array)
         tensors[node.outputs[0]] = ok.tensor(array)

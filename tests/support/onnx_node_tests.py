@@ -113,6 +113,47 @@ def check_inference(case):
                 assert not isinstance(dim, int) or dim == length, (shape, wanted.shape)
 
 
+def _with_named_lengths(case):
+    """The model with a name for each length of its float inputs, and its other inputs constant."""
+    model, feed = onnx.ModelProto(), {}
+    model.CopyFrom(case.model)
+    for info, value in list(zip(model.graph.input, case.data_sets[0][0], strict=True)):
+        array = _array(value)
+        if np.ndim(array) and (not feed or np.ndim(array) > 1):
+            feed[info.name] = array
+            for dim in info.type.tensor_type.shape.dim:
+                dim.dim_param = f"n{dim.dim_value}"
+        else:
+            model.graph.initializer.append(numpy_helper.from_array(np.asarray(array), info.name))
+            model.graph.input.remove(info)
+    return graph.from_onnx(model), feed
+
+
+def check_compiled(case):
+    """With named lengths, the compiled model gives what `run` does, at its size and at others."""
+    g, feed = _with_named_lengths(case)
+    compiled = graph.compile(g)
+    for grow in (0, 2, 1):
+        grown = {
+            name: np.pad(x, [(0, grow * (n > 1)) for n in x.shape], "wrap") for name, x in feed.items()
+        }
+        outcomes = []
+        for call in (compiled, lambda feed: graph.run(g, feed)):
+            ok.manual_seed(0)
+            try:
+                outcomes.append([each.numpy() for each in call(grown)])
+            except ok.OpkitError as error:
+                outcomes.append(type(error))
+        found, wanted = outcomes
+        if not (isinstance(found, list) and isinstance(wanted, list)):
+            assert found == wanted
+            continue
+        for ours, theirs in zip(found, wanted, strict=True):
+            assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
+            tolerance = 1e-2 if ours.dtype.itemsize == 2 else 1e-5
+            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pin", action="store_true")

@@ -3,8 +3,8 @@
 import math
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import SupportsIndex
+from dataclasses import dataclass, replace
+from typing import Self, SupportsIndex
 
 import numpy as np
 
@@ -122,6 +122,9 @@ class CpuLaunch(threads.NativeLaunch):
         except OpkitError as error:
             raise error.within(self.name) from None
         return pairs + numbers, places
+
+    def with_numbers(self, number: Callable[[Dim], int]) -> Self:
+        return replace(super().with_numbers(number), count=number(self.count))
 
     def _size(self) -> str:
         return f"[{self.count} item{'s' * (not known(self.count == 1))}]"

@@ -14,7 +14,8 @@ from opkit.backends.launch import Buffer, Operand, Schedule
 from opkit.backends.loop_ir import Loop, Parameter, Step
 from opkit.core import dtypes
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU
+from opkit.core.devices import CPU, Device
+from opkit.core.dims import Dim, hint
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.dispatch.binding import tensors_in
@@ -29,7 +30,17 @@ from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import Interpreter
-from opkit.graph.ir.nodes import ATEN, PULL, PUSH, Node, Value, is_a, short_name, substituted
+from opkit.graph.ir.nodes import (
+    ATEN,
+    PULL,
+    PUSH,
+    Node,
+    Value,
+    has_symbols,
+    is_a,
+    short_name,
+    substituted,
+)
 from opkit.graph.ir.rewriter import Rewriter
 from opkit.graph.ir.shapes import NUMBER
 from opkit.kernels import elementwise, libraries
@@ -96,7 +107,7 @@ def is_fusable(node: Node) -> bool:
     """Whether it has a C expression. That depends on dtypes and options, but not on lengths."""
     if node.dialect != ATEN or len(node.outputs) != 1 or not node.inputs:
         return False
-    if not all(map(_is_described, (*node.inputs, *node.outputs))):
+    if has_symbols(node) or not all(map(is_described, (*node.inputs, *node.outputs))):
         return False
     with suppress(OpkitError):  # a call that its operator refuses stays apart, and fails there
         given = substituted((node.arguments, node.attributes), Value, _one_element)
@@ -104,7 +115,8 @@ def is_fusable(node: Node) -> bool:
     return False
 
 
-def _is_described(value: Value) -> bool:
+def is_described(value: Value) -> bool:
+    """Whether it is a tensor with a known dtype, and a number or an expression for each length."""
     shape = value.shape
     if shape is None or shape.dims is None or shape.dtype is None or value.domain == NUMBER:
         return False
@@ -116,10 +128,16 @@ def _one_element(value: Value) -> Tensor:
     return FakeTensor.on_cpu(TensorDescriptor(value.shape.dtype, (1,) * len(value.shape.dims)))
 
 
-def is_compiled(numel: int) -> bool:
-    """Whether tensors of this size call for the optimized library."""
-    is_large = numel >= WORTH_COMPILING
-    return numel > 0 and libraries.choose(libraries.WORTH_COMPILING * is_large)[0] == "optimized"
+def is_compiled(numels: Sequence[Dim]) -> bool:
+    """Whether tensors of these sizes call for the optimized library.
+
+    What is compiled stays so at any size. What is too small gets guards, which say that it is.
+    """
+    largest = max(map(hint, numels), default=0)
+    is_large = largest >= WORTH_COMPILING
+    if libraries.current_library() == "auto" and not is_large:
+        return not all(numel < WORTH_COMPILING for numel in numels)
+    return largest > 0 and libraries.choose(libraries.WORTH_COMPILING * is_large)[0] == "optimized"
 
 
 class _Call(NamedTuple):
@@ -182,7 +200,9 @@ class Fused(Operator):
         self, inputs: Sequence[Tensor]
     ) -> tuple[Schedule, list[TensorDescriptor]]:
         results = [each.descriptor for each in self.interpret(inputs, fake_results)]
-        return self.specialize(inputs, as_loop=is_compiled(int(results[0].numel))), results
+        schedule = self.specialize(inputs, is_compiled([results[0].numel]), CPU)
+        assert schedule is not None
+        return schedule, results
 
     def interpret(self, inputs: Sequence[Tensor], call: CallOperator) -> list[Tensor]:
         """The body's outputs, where `call(op, args, kwargs)` gives each node's results."""
@@ -191,19 +211,28 @@ class Fused(Operator):
         interpreter.run(self.calls)
         return [interpreter.env[push.inputs[0]] for push in self.body.pushes]
 
-    def specialize(self, inputs: Sequence[Tensor], as_loop: bool) -> Schedule:
-        """Its launches, on the inputs and then the outputs: one loop, or those of each call."""
+    def specialize(
+        self, inputs: Sequence[Tensor], as_loop: bool, device: Device
+    ) -> Schedule | None:
+        """Its launches, on the inputs and then the outputs: one loop, or those of each call.
+
+        Off the CPU there is only the loop, and None if the calls cannot be one.
+        """
         calls: list[_Call] = []
 
         def record(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
             calls.append(_Call(op, args, kwargs, fake_results(op, args, kwargs)[0]))
             return [calls[-1].result]
 
-        inputs = [FakeTensor.on_cpu(each.descriptor) for each in inputs]
-        outputs, schedule = self.interpret(inputs, record), Schedule(CPU)
-        buffers = {id(each): schedule.operand(each) for each in (*inputs, *outputs)}
-        if not (as_loop and _add_loop(schedule, calls, inputs, outputs, buffers)):
-            _add_one_by_one(schedule, calls, buffers)
+        fakes = [FakeTensor.on_cpu(each.descriptor) for each in inputs]
+        outputs, schedule = self.interpret(fakes, record), Schedule(device)
+        buffers = {id(fake): schedule.operand(x) for fake, x in zip(fakes, inputs, strict=True)}
+        buffers |= {id(each): schedule.operand(each.descriptor) for each in outputs}
+        if as_loop and _add_loop(schedule, calls, fakes, outputs, buffers):
+            return schedule
+        if device is not CPU:
+            return None
+        _add_one_by_one(schedule, calls, buffers)
         return schedule
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -254,6 +283,7 @@ def _add_one_by_one(schedule: Schedule, calls: list[_Call], buffers: dict[int, B
             lens = tuple(map(int, result.shape))
             buffers[id(result)] = schedule.scratch(result.dtype, lens, result.descriptor.dim_order)
         own, operands = specialize_call(op, args, kwargs)
+        assert own is not None
         given = [
             buffers[id(x)] if isinstance(x, Tensor) else schedule.constant(number_array(x))
             for x in (*operands, result)

@@ -1,11 +1,20 @@
-"""Memory planning: every intermediate value gets an offset in one arena, before anything runs."""
+"""Memory planning: every intermediate value gets an offset in one arena, before anything runs.
 
+Sizes may be expressions. The blocks are then placed at the sizes of the call at hand, which says
+who lies above whom. At any size, a block starts where the highest of those below it ends.
+"""
+
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from opkit.backends.launch import Buffer
+from opkit.core.conditions import known
+from opkit.core.dims import Dim, ceil_div, hint, identity
+from opkit.core.dtypes import Array
+from opkit.graph.compiler.formulas import Formulas, Term
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.ir.nodes import Node
 
@@ -67,27 +76,51 @@ class MemoryPlan:
 
 @dataclass(eq=False)
 class _Lifetime:
-    nbytes: int
+    nbytes: Dim
     first: int
     last: int
     names: list[str] = field(default_factory=list)
     slots: list[int] = field(default_factory=list)
+    offset: Term = 0
 
 
-def plan_arena(scheduled: GraphSchedule) -> tuple[MemoryPlan, dict[int, int]]:
-    """The plan, and the offset of each slot of the schedule that lies in the arena."""
+class Layout(NamedTuple):
+    """A memory plan for all sizes. `offsets` has one for each slot that lies in the arena."""
+
+    offsets: dict[int, Term]
+    nbytes: Term
+    lifetimes: list[_Lifetime]
+    steps: tuple[str, ...]
+
+    def plan(self, number: Callable[[Dim | Term], int]) -> MemoryPlan:
+        """At the sizes that `number` evaluates for."""
+        change = np.zeros(len(self.steps) + 1, np.int64)
+        blocks = []
+        for each in self.lifetimes:
+            offset, nbytes = number(each.offset), number(each.nbytes)
+            blocks.append(Block(tuple(each.names), offset, nbytes, each.first, each.last))
+            change[[each.first, each.last + 1]] += nbytes, -nbytes
+        return MemoryPlan(tuple(blocks), self.steps, tuple(np.cumsum(change)[:-1].tolist()))
+
+
+def plan_arena(scheduled: GraphSchedule, formulas: Formulas) -> Layout:
+    """The offsets are numbers, or else registers that this adds to `formulas`."""
     lifetimes = _lifetimes(scheduled)
-    offsets = _greedy_by_size(lifetimes)
-    change = np.zeros(len(scheduled.steps) + 1, np.int64)
-    blocks, homes = [], {}
-    for lifetime, offset in zip(lifetimes, offsets, strict=True):
-        blocks.append(
-            Block(tuple(lifetime.names), offset, lifetime.nbytes, lifetime.first, lifetime.last)
-        )
-        homes.update(dict.fromkeys(lifetime.slots, offset))
-        change[[lifetime.first, lifetime.last + 1]] += lifetime.nbytes, -lifetime.nbytes
+    sizes = np.array([hint(each.nbytes) for each in lifetimes], np.int64)
+    first, last = (np.array([getattr(each, n) for each in lifetimes]) for n in ("first", "last"))
+    hinted = _greedy_by_size(sizes, first, last)
+    is_static = all(isinstance(each.nbytes, int) for each in lifetimes)
+    ends: dict[int, Term] = {}
+    for place in np.argsort(hinted, kind="stable").tolist():
+        lifetime = lifetimes[place]
+        lifetime.offset = int(hinted[place])
+        if not is_static:
+            is_below = (hinted < hinted[place]) & (first <= last[place]) & (last >= first[place])
+            lifetime.offset = formulas.maximum(map(ends.__getitem__, np.flatnonzero(is_below)))
+        ends[place] = formulas.add(lifetime.offset, formulas.term(lifetime.nbytes))
+    offsets = {slot: lifetime.offset for lifetime in lifetimes for slot in lifetime.slots}
     steps = tuple(node.op_name for node in scheduled.steps)
-    return MemoryPlan(tuple(blocks), steps, tuple(np.cumsum(change)[:-1].tolist())), homes
+    return Layout(offsets, formulas.maximum(ends.values()), lifetimes, steps)
 
 
 def _lifetimes(scheduled: GraphSchedule) -> list[_Lifetime]:
@@ -108,22 +141,17 @@ def _lifetimes(scheduled: GraphSchedule) -> list[_Lifetime]:
     for step, node in enumerate(scheduled.steps):
         if node in scheduled.fallbacks:
             continue
-        spare = [
-            b
-            for b in _overwritable(node, scheduled)
-            if last[b.slot] == step and b.slot in lifetimes
-        ]
+        dying = (b for b in _overwritable(node, scheduled) if last[b.slot] == step)
+        spare = {_view_key(b): b for b in reversed([*dying]) if b.slot in lifetimes}
         made = [(value.name, scheduled.buffers[value]) for value in node.outputs]
-        name = f"scratch of {node.outputs[0].name}"
-        made += [(name, scheduled.schedule.slots[slot]) for slot in scheduled.scratch[node]]
+        name, scratch = f"scratch of {node.outputs[0].name}", scheduled.scratch.get(node, ())
+        made += [(name, scheduled.schedule.slots[slot]) for slot in scratch]
         for name, buffer in made:
             if buffer.slot in escaping or not buffer.numel:
                 continue
-            lifetime = _Lifetime(
-                -(-buffer.numel * buffer.dtype.itemsize // ALIGNMENT) * ALIGNMENT, step, step
-            )
-            if old := next((b for b in spare if b._replace(slot=buffer.slot) == buffer), None):
-                spare.remove(old)
+            nbytes = ceil_div(buffer.numel * buffer.dtype.itemsize, ALIGNMENT) * ALIGNMENT
+            lifetime = _Lifetime(nbytes, step, step)
+            if old := spare.pop(_view_key(buffer), None):
                 lifetime = lifetimes[old.slot]
             lifetime.last = last.get(buffer.slot, step)
             lifetime.names.append(name)
@@ -141,19 +169,20 @@ def _overwritable(node: Node, scheduled: GraphSchedule) -> list[Buffer]:
 
     Gives each input that is the whole of its slot, where the slot is read in no other way.
     """
-    read = list(dict.fromkeys(_read(node, scheduled))) if scheduled.loop_of(node) else []
-    slots = [buffer.slot for buffer in read]
-    wholes = scheduled.schedule.slots
-    return [b for b in read if slots.count(b.slot) == 1 and b.numel == wholes[b.slot].numel]
+    buffers = _read(node, scheduled) if scheduled.is_one_loop(node) else []
+    read = list({(b.slot, _view_key(b)): b for b in buffers}.values())
+    slots, wholes = [buffer.slot for buffer in read], scheduled.schedule.slots
+    return [b for b in read if slots.count(b.slot) == 1 and known(b.numel == wholes[b.slot].numel)]
 
 
-def _greedy_by_size(lifetimes: list[_Lifetime]) -> list[int]:
+def _view_key(buffer: Buffer) -> Hashable:
+    """Equal for buffers that lie alike in their slots at every size."""
+    return buffer.dtype, *map(identity, (buffer.offset, *buffer.lens, *buffer.strides))
+
+
+def _greedy_by_size(sizes: Array, first: Array, last: Array) -> Array:
     """Largest first, each into the tightest gap among those placed that live at the same time."""
-    sizes, first, last = (
-        np.array([getattr(lifetime, name) for lifetime in lifetimes], np.int64)
-        for name in ("nbytes", "first", "last")
-    )
-    offsets = np.full(len(lifetimes), -1, np.int64)
+    offsets = np.full(len(sizes), -1, np.int64)
     for place in np.argsort(-sizes, kind="stable"):
         (others,) = np.nonzero((offsets >= 0) & (first <= last[place]) & (last >= first[place]))
         others = others[np.argsort(offsets[others])]
@@ -161,4 +190,4 @@ def _greedy_by_size(lifetimes: list[_Lifetime]) -> list[int]:
         gaps = np.append(offsets[others] - starts[:-1], np.iinfo(np.int64).max)  # and the open top
         (fitting,) = np.nonzero(gaps >= sizes[place])
         offsets[place] = starts[fitting[gaps[fitting].argmin()]]
-    return offsets.tolist()
+    return offsets

@@ -4,25 +4,29 @@ Each node is specialized as an eager call would be, and its launches are moved o
 values. Memory planning then gives the slots their offsets, and the runtime runs the launches.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import Any, cast
 
 from opkit.backends.cpu.loops import LoopLaunch
+from opkit.backends.cpu.threads import NativeLaunch
+from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Launch, Operand, Schedule
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU
+from opkit.core.devices import CPU, Device
 from opkit.core.dtypes import DType
 from opkit.core.errors import OpkitError
+from opkit.core.shape_env import current
 from opkit.core.storage import Storage
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import Fused, is_compiled, results_of
-from opkit.graph.compiler.specialize import Fallback, specialize_call
+from opkit.graph.compiler.fuse import Fused, is_compiled, is_fusable, results_of
+from opkit.graph.compiler.specialize import NEEDS_NUMBERS, Fallback, specialize_call
 from opkit.graph.ir.fake_tensor import FakeTensor, has_memory
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import ATEN, CONSTANT, FORWARD, PULL, PUSH, Node, Value, is_a, substituted
-from opkit.graph.ir.shapes import NUMBER, static_descriptor
-from opkit.kernels.libraries import OPTIMIZED, PORTABLE, current_library, kernel_library
+from opkit.graph.ir.shapes import NUMBER, dense_descriptor
+from opkit.kernels.libraries import OPTIMIZED, current_library, kernel_library
 from opkit.kernels.numbers import number_array
 
 
@@ -30,15 +34,21 @@ class GraphSchedule:
     """`tensors` has a fake tensor for each value of known shape, and a constant's own tensor.
 
     `steps` are the nodes that compute, in order. A view is not a step: it names part of a storage.
-    `fallbacks` has the reason for each step that runs through the dispatcher and allocates its own
-    results. Every other step has `launches`, on the slots of `schedule`.
+    There are three kinds of step:
+
+    - one with `launches`, which are native code on the slots of `schedule`, and serve every size;
+    - one of the `fallbacks`, which runs through the dispatcher and allocates its own results;
+    - any other is deferred. Python issues its launches, as it does NumPy's and CUDA's, so they are
+      looked up once a call has brought its sizes. They write into the same slots.
 
     If one step is large, all use the optimized library. A large step pushes NumPy's code out of the
     CPU's caches, and a small portable call then costs as much as a large loop.
     """
 
-    def __init__(self, graph: Graph, inputs: Mapping[str, TensorDescriptor]) -> None:
-        self.graph = graph
+    def __init__(
+        self, graph: Graph, inputs: Mapping[str, TensorDescriptor], device: Device = CPU
+    ) -> None:
+        self.graph, self.device = graph, device
         self.tensors: dict[Value, Tensor] = {}
         self.steps: list[Node] = []
         self.fallbacks: dict[Node, str] = {}
@@ -53,21 +63,41 @@ class GraphSchedule:
         self.schedule = Schedule(CPU)
         self._slots: dict[tuple[Storage, DType], tuple[Buffer, int]] = {}
         self.buffers = {value: self._buffer(tensor) for value, tensor in self.tensors.items()}
-        self.launches: dict[Node, list[Launch]] = {}
+        self.launches: dict[Node, list[NativeLaunch]] = {}
         self.scratch: dict[Node, list[int]] = {}  # the slots that only this step uses
-        planned = [node for node in self.steps if node not in self.fallbacks]
-        touched = (self.buffers[v] for node in planned for v in (*node.inputs, *node.outputs))
-        self.is_optimized = is_compiled(max((buffer.numel for buffer in touched), default=0))
-        with kernel_library(OPTIMIZED if self.is_optimized else current_library()):
-            for node in planned:
+        self.planned = [node for node in self.steps if node not in self.fallbacks]
+        touched = (self.tensors[v] for node in self.planned for v in (*node.inputs, *node.outputs))
+        self.is_optimized = device is CPU and is_compiled([each.numel() for each in touched])
+        self.library = OPTIMIZED if self.is_optimized else current_library()
+        with kernel_library(self.library):
+            for node in self.planned if self.is_optimized else ():
                 self._add_launches(node)
 
     def loop_of(self, node: Node) -> LoopLaunch | None:
-        """The generated loop of a pointwise step, if that is all there is to it."""
+        """The generated C++ loop of a pointwise step, if that is all there is to it."""
         launches = self.launches.get(node, [])
         if len(launches) == 1 and Tag.pointwise in node.op.tags:
             return launches[0] if isinstance(launches[0], LoopLaunch) else None
         return None
+
+    def is_one_loop(self, node: Node) -> bool:
+        """Whether the step is one generated loop, on any device."""
+        if self.device is CPU or node in self.fallbacks:
+            return self.loop_of(node) is not None
+        is_loop = isinstance(node.op, Fused) or (Tag.pointwise in node.op.tags and is_fusable(node))
+        return is_loop and len(node.outputs) == 1
+
+    def specialize(
+        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> tuple[Schedule | None, list[Operand]]:
+        """A step's own schedule, and its operands apart from the results.
+
+        There is no schedule where the device has no kernel for the call.
+        """
+        if isinstance(op, Fused):
+            as_loop = self.is_optimized or self.device is not CPU
+            return op.specialize(args, as_loop, self.device), list(args)
+        return specialize_call(op, args, kwargs, self.device)
 
     def _add(self, node: Node) -> None:
         try:
@@ -76,7 +106,7 @@ class GraphSchedule:
             self.steps.append(node)
             self.fallbacks[node] = str(decision)
             for value in node.outputs:
-                if (descriptor := static_descriptor(value.shape)) is not None:
+                if (descriptor := dense_descriptor(value.shape)) is not None:
                     self.tensors[value] = FakeTensor.on_cpu(descriptor)
             return
         self.tensors.update(zip(node.outputs, results, strict=True))
@@ -105,27 +135,32 @@ class GraphSchedule:
         """The first tensor over a storage gets a slot, and later ones are views of that."""
         if not isinstance(operand, Tensor):
             return self.schedule.constant(number_array(operand))
-        key, offset = (operand.storage, operand.dtype), int(operand.offset)
+        key, offset = (operand.storage, operand.dtype), cast(int, operand.offset)
         if key not in self._slots:
             add = self.schedule.constant if has_memory(operand) else self.schedule.operand
             self._slots[key] = add(operand), offset
         whole, start = self._slots[key]
-        return whole.view([*map(int, operand.shape)], [*map(int, operand.strides)], offset - start)
+        return whole.view(cast(Ints, operand.shape), cast(Ints, operand.strides), offset - start)
 
     def _add_launches(self, node: Node) -> None:
+        """Give the step its native launches, unless it must be deferred."""
         args, kwargs = substituted((node.arguments, node.attributes), Value, self.tensors.get)
-        if isinstance(node.op, Fused):
-            own, operands = node.op.specialize(args, as_loop=self.is_optimized), list(args)
-        else:
-            try:
-                own, operands = specialize_call(node.op, args, kwargs)
-            except OpkitError:  # the portable kernel raises it when the step runs, as under `run`
-                with kernel_library(PORTABLE):
-                    own, operands = specialize_call(node.op, args, kwargs)
+        guards = len(current().conditions)
+        try:
+            own, operands = self.specialize(node.op, args, kwargs)
+        except (OpkitError, *NEEDS_NUMBERS):  # a real error is raised again when the step runs
+            own = None
+        if own is None or not all(map(_is_native, own.launches)):
+            current().keep_first(guards)  # they were only for the launches
+            return
         schedule = self.schedule
         given = [*map(self._buffer, operands), *(self.buffers[value] for value in node.outputs)]
         launches, slots = len(schedule.launches), len(schedule.slots)
         schedule.extend(own, given)
-        self.launches[node] = schedule.launches[launches:]
+        self.launches[node] = cast(list[NativeLaunch], schedule.launches[launches:])
         added = range(slots, len(schedule.slots))
         self.scratch[node] = [slot for slot in added if slot in schedule.scratch_slots]
+
+
+def _is_native(launch: Launch) -> bool:
+    return isinstance(launch, NativeLaunch)

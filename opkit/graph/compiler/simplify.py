@@ -31,6 +31,7 @@ from opkit.graph.ir.nodes import (
     Node,
     Value,
     constant_of,
+    has_symbols,
     is_a,
     is_check,
     post_order,
@@ -125,7 +126,7 @@ class _Folder(Interpreter):
         unfolded = [v.node for v in node.inputs if v not in self.env and v not in self._deferred]
         graph = self.rewriter.old
         are_constant = all(is_a(n, CONSTANT) and not has_default(n, graph) for n in unfolded)
-        return are_constant and is_pure(node)
+        return are_constant and is_pure(node) and not has_symbols(node)
 
     def _constant(self, value: Value) -> Constant:
         if is_a(value.node, CONSTANT):

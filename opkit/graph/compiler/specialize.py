@@ -8,7 +8,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from opkit.backends.launch import Operand, Schedule
-from opkit.core.devices import CPU
+from opkit.core.devices import CPU, Device
+from opkit.core.dims import hint
+from opkit.core.errors import UndecidedError
 from opkit.core.keys import KeySet
 from opkit.core.tensor import MOST_AXES, Tensor
 from opkit.dispatch.binding import tensors_in
@@ -21,6 +23,9 @@ from opkit.kernels.patterns.definition import Definition, Plan, definition_of
 from opkit.kernels.patterns.view import View
 
 _MOST_BYTES = 1 << 40
+# What code raises where it is given a symbolic length and needs a number, as `range(n)` and `n / 2`
+# do. The same code then runs on numbers in each call, so an error with another cause still shows.
+NEEDS_NUMBERS = (UndecidedError, TypeError, ValueError)
 
 
 class Fallback(Exception):
@@ -55,17 +60,19 @@ def fake_results(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> l
     if plan.masked:
         raise Fallback(f"{op.name} leaves some of its results out")
     for result in plan.results:
-        if result.is_symbolic or len(result.lens) > MOST_AXES or int(result.nbytes) >= _MOST_BYTES:
+        if len(result.lens) > MOST_AXES or hint(result.nbytes) >= _MOST_BYTES:
             raise Fallback(f"no memory holds a result of shape {result.lens}")
     return [FakeTensor.on_cpu(result) for result in plan.results]
 
 
 def specialize_call(
-    op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-) -> tuple[Schedule, list[Operand]]:
-    """The schedule that an eager call would run, and its operands apart from the results."""
+    op: Operator, args: Sequence[Any], kwargs: dict[str, Any], device: Device = CPU
+) -> tuple[Schedule | None, list[Operand]]:
+    """The schedule that an eager call would run, and its operands apart from the results.
+
+    There is no schedule where the device has no kernel, so that the call goes by way of the CPU.
+    """
     definition, stack = known_definition(op), op.binder.bind(args, kwargs)
     assert isinstance(definition, Computation)
-    call = definition.specialization(stack, CPU)
-    assert call.schedule is not None
+    call = definition.specialization(stack, device)
     return call.schedule, call.operands(stack)

@@ -39,6 +39,7 @@ from opkit.graph.ir.fake_tensor import (
     not_known,
     partial_elements,
     tensor_of,
+    truth,
 )
 from opkit.graph.ir.graph import Graph, subgraphs_of
 from opkit.graph.ir.nodes import (
@@ -70,7 +71,7 @@ def _number(tensor: Tensor, name: str) -> Any:
     (element,) = contents_of(tensor, name)
     kind = float if tensor.dtype in FLOATS else bool if tensor.dtype == bool_ else int
     if isinstance(element, SymDim) and kind is not float:
-        return element if kind is int else element != 0
+        return element if kind is int else truth(tensor, name)
     if isinstance(element, int | float):
         return kind(element)
     return _Unknown(name, kind(1), element if isinstance(element, Ratio) else None)
@@ -314,7 +315,7 @@ _FUNCTIONS: dict[str, Callable[..., Sequence[Tensor | TensorShape]]] = {
 
 def _is_true(x: Tensor) -> Truth | None:
     if x.storage.device is not META:
-        return bool(x.numpy().all())
+        return all(contents_of(x)) if is_small(x.shape) else bool(x.numpy().all())
     found = partial_elements(x, "it") if is_small(x.shape) and x.dtype.kind == "b" else ()
     return found[0] != 0 if len(found) == 1 and found[0] is not None else None
 

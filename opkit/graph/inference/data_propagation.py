@@ -106,7 +106,7 @@ class _DataPropagation(DispatchMode):
             return substituted(result, Tensor, lambda _: fake_of(next(real)))
         if not all(is_small(tensor.shape) for tensor in results):
             return result
-        found = iter(_elements(op, name, given, results) or ())
+        found = iter(result_elements(op, given, results) or ())
         return substituted(result, Tensor, lambda tensor: _with_elements(tensor, next(found, None)))
 
 
@@ -114,10 +114,9 @@ def _with_elements(tensor: Tensor, contents: Contents | None) -> Tensor:
     return tensor if contents is None else FakeTensor.like(tensor, contents)
 
 
-def _elements(
-    op: Operator, name: str, given: Arguments, results: list[Tensor]
-) -> list[Contents] | None:
-    """The elements of each result, or None if none is known."""
+def result_elements(op: Operator, given: Arguments, results: list[Tensor]) -> list[Contents] | None:
+    """The elements of each result of a pure call on small tensors, or None if none is known."""
+    name = op.schema.name.removeprefix("aten::")
     inputs, first = tensors_in([*given.values()]), results[0]
     moves_data = Tag.data_movement in op.tags
     if name in _FILL_ARGUMENTS and isinstance(fill := given[_FILL_ARGUMENTS[name]], SymDim):

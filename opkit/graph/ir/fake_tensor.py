@@ -5,7 +5,7 @@ small fake tensor also holds those of its elements that are known. The functions
 elements take real tensors too, so that an operator needs only one version.
 
 The compiler runs each node on fake CPU tensors, which show the strides of every result and which
-results are views of which.
+results are views of which. A small one that is computed from lengths alone holds its elements too.
 """
 
 import math
@@ -118,11 +118,11 @@ def is_complete(shape: TensorShape) -> bool:
 
 def contents_of(tensor: Tensor, name: str = "it") -> Contents:
     """Every element in row-major order, with None for each that is unknown."""
+    if isinstance(tensor, FakeTensor) and tensor.contents is not None:
+        return tensor.contents
     if tensor.storage.device is not META:
         array = tensor.numpy()
         return tuple(array.astype(float if tensor.dtype in dtypes.FLOATS else int).ravel().tolist())
-    if isinstance(tensor, FakeTensor) and tensor.contents is not None:
-        return tensor.contents
     if not is_small(tensor.shape):
         raise UndecidedError(f"{name!r} has shape {tensor.shape}, so its elements are not known.")
     return (None,) * int(tensor.descriptor.numel)
@@ -157,13 +157,18 @@ def lengths(tensor: Tensor, name: str) -> Shape:
 
 def numbers(tensor: Tensor, name: str) -> tuple[float | None, ...]:
     """The elements as Python numbers, with None for each that is unknown or symbolic."""
-    return tuple(n if isinstance(n, int | float) else None for n in contents_of(tensor, name))
+    found = tuple(n if isinstance(n, int | float) else None for n in contents_of(tensor, name))
+    if None in found and tensor.storage.device is not META:  # so more than a shape depends on it
+        raise UndecidedError(f"{name!r} must be known as numbers.")
+    return found
 
 
 def truth(tensor: Tensor, name: str) -> Truth | None:
     """The only element of a bool tensor: a bool, a condition on lengths, or None if unknown."""
     found = partial_elements(tensor, name)
-    return None if len(found) != 1 or found[0] is None else found[0] != 0
+    if len(found) != 1 or found[0] is None:
+        return None
+    return found[0] != 0 if tensor.storage.device is META else bool(found[0])
 
 
 def not_known(name: str) -> str:
@@ -182,8 +187,18 @@ def tensor_of(contents: Sequence[Any], dims: Shape, dtype: object, device: str) 
         if dtype in dtypes.FLOATS:
             contents = [_floating(element, dtype) for element in contents]
         return FakeTensor(dims, dtype, tuple(contents) if is_small(dims) else None)
+    if not all(isinstance(element, int | float | np.generic) for element in contents):
+        return _of_lengths(tuple(contents), dims, dtype)
     array = np.array(contents, dtype).reshape([int(dim) for dim in dims])
     return from_numpy(array).to(device=device)
+
+
+def _of_lengths(contents: Contents, dims: Shape, dtype: dtypes.DType) -> FakeTensor:
+    """For the compiler: a CPU tensor whose elements are expressions."""
+    are_whole = dtype not in dtypes.FLOATS and all(isinstance(n, int | SymDim) for n in contents)
+    if not (are_whole and is_small(dims)):
+        raise UndecidedError("its elements must be known as numbers.")
+    return FakeTensor.like(FakeTensor.on_cpu(TensorDescriptor(dtype, dims)), contents)
 
 
 def _floating(element: Element, dtype: dtypes.DType) -> Element:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from opkit.core.dims import SymDim
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.shapes import NoShape, TensorShape
@@ -142,6 +143,13 @@ def short_name(op: object) -> str:
 def is_a(node: Node, *kinds: str) -> bool:
     """Whether it is one of these canonical nodes."""
     return node.dialect == CANONICAL and node.op in kinds
+
+
+def has_symbols(node: Node) -> bool:
+    """Whether a length among its arguments is an expression, as it may be while compiling."""
+    found: list[SymDim] = []
+    substituted((node.arguments, node.attributes), SymDim, found.append)
+    return bool(found)
 
 
 def is_check(node: Node) -> bool:

@@ -1,12 +1,14 @@
 """What all passes share: building a new graph, node by node, from an old one that is unchanged."""
 
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from opkit.core.dims import Dim, SymDim
 from opkit.graph.ir.graph import Graph, check_graph, subgraphs_of
 from opkit.graph.ir.nodes import (
+    ATEN,
     CANONICAL,
     CONSTANT,
     FORWARD,
@@ -18,7 +20,7 @@ from opkit.graph.ir.nodes import (
     is_a,
     substituted,
 )
-from opkit.graph.ir.shapes import NUMBER
+from opkit.graph.ir.shapes import NUMBER, TensorShape
 
 
 class Rewriter:
@@ -79,10 +81,12 @@ class Rewriter:
     def replace_by_constant(self, value: Value, constant: Constant) -> None:
         self.replace([value], CANONICAL, CONSTANT, [], {"value": constant}, value.name)
 
-    def take_names(self, node: Node, start: int, results: Sequence[Value]) -> None:
+    def take_names(self, node: Node, start: int, results: Sequence[Value | None]) -> None:
         """Let `results` stand for the node's outputs. Those made since `start` get their names."""
         unnamed = {value for made in self.graph.nodes[start:] for value in made.outputs}
         for old, new in zip(node.outputs, results, strict=False):
+            if new is None:
+                continue
             self.new[old] = new
             if new in unnamed:
                 unnamed.remove(new)
@@ -109,6 +113,28 @@ def copied(graph: Graph, nodes: Iterable[Node] | None = None) -> Graph:
     for node in graph.nodes if nodes is None else nodes:
         rewriter.copy(node)
     return rewriter.graph
+
+
+def with_lengths(graph: Graph, replace: Callable[[SymDim], Dim]) -> Graph:
+    """A copy with each symbolic length replaced, in the shapes and in the calls' arguments."""
+    new = copied(graph)
+    shapes: dict[Hashable, TensorShape] = {}
+
+    def changed(shape: TensorShape) -> TensorShape:
+        if shape.key not in shapes:
+            dims = substituted(shape.dims, SymDim, replace)
+            shapes[shape.key] = shape if dims is None else shape.with_dims(dims)
+        return shapes[shape.key]
+
+    for node in new.nodes:
+        if is_a(node, PULL):
+            node.attributes["shape"] = changed(node.attributes["shape"])
+        elif node.dialect == ATEN and not isinstance(node.op, str):
+            given = substituted((node.arguments, node.attributes), SymDim, replace)
+            node.arguments, node.attributes = given
+        for value in node.outputs:
+            value.shape = value.shape and changed(value.shape)
+    return new
 
 
 def has_default(node: Node, graph: Graph) -> bool:

@@ -16,8 +16,9 @@ from opkit.core import dtypes
 from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, SymDim, Truth, apply, as_shape, identity
-from opkit.core.errors import ArgumentError, ShapeError
+from opkit.core.errors import ArgumentError, ShapeError, UndecidedError
 from opkit.core.locks import cached_property
+from opkit.core.shape_env import has_hints
 
 
 class Assumption(NamedTuple):
@@ -47,6 +48,10 @@ _collected = ContextVar[dict[Assumption, None] | None]("collected", default=None
 
 def assume(condition: Truth, why: str) -> None:
     """In a shape rule: the results are right only where `condition` holds."""
+    if has_hints():  # a program gets a guard in place of an assumption
+        if not condition:
+            raise UndecidedError(f"its lengths follow no formula, {why}")
+        return
     solved = condition if isinstance(condition, bool) else apply("solve", condition)
     if solved is not True:
         pass_on([Assumption(str(solved), why)])
@@ -219,9 +224,9 @@ def in_domain(shape: TensorShape, domain: str | None) -> TensorShape:
     return _CLASSES[domain](shape.dims, shape.dtype) if domain in _CLASSES else shape
 
 
-def static_descriptor(shape: TensorShape | None) -> TensorDescriptor | None:
-    """A dense descriptor for the shape, if its dtype is known and its lengths are numbers."""
+def dense_descriptor(shape: TensorShape | None) -> TensorDescriptor | None:
+    """A contiguous descriptor for the shape, if its dtype and all its lengths are known."""
     if shape is None or shape.dtype is None or shape.dims is None:
         return None
-    lens = [dim for dim in shape.dims if type(dim) is int]
+    lens = [dim for dim in shape.dims if dim is not None]
     return TensorDescriptor(shape.dtype, lens) if len(lens) == len(shape.dims) else None

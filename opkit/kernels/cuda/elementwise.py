@@ -1,6 +1,7 @@
 """Pointwise kernels, copies and fills on CUDA. Each is a generated call of elementwise.cuh."""
 
 import functools
+from collections.abc import Sequence
 
 from opkit.backends import sources
 from opkit.backends.iterator import TensorIterator, coalesce
@@ -15,8 +16,16 @@ _SIDE = sources.constant(_TRANSPOSE, "side")
 
 
 def run_loop(schedule: Schedule, loop: Loop, *operands: Buffer) -> None:
-    """Add the launch of a loop. Its one output, the last operand, may have any strides."""
-    *inputs, out = operands
+    """Add a launch for each of the loop's outputs, which may have any strides.
+
+    The compiler drops the steps that an output does not need.
+    """
+    inputs, outs = operands[: len(loop.inputs)], operands[len(loop.inputs) :]
+    for stored_value, out in zip(loop.outputs, outs, strict=True):
+        _launch_loop(schedule, loop._replace(outputs=(stored_value,)), inputs, out)
+
+
+def _launch_loop(schedule: Schedule, loop: Loop, inputs: Sequence[Buffer], out: Buffer) -> None:
     tensors = [out, *(each for each in inputs if each.home == "device")]
     over = coalesce(out.lens, *(each.broadcast_strides(out.ndim) for each in tensors))
     steps = over.axes[0].strides if over.axes else (1,) * len(tensors)

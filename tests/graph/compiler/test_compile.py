@@ -97,7 +97,7 @@ def test_no_result_shares_memory_with_anything():
     assert_same_bits(kept + compiled({"a": x}), wanted * 2)
 
 
-def test_sizes_get_programs_of_their_own_and_share_the_folded_weights():
+def test_programs_share_the_folded_weights():
     g = graph.Graph()
     weight = g.call(aten.exp, g.call(aten.t, g.constant(floats(9, 20))))
     g.push("y", g.call(aten.mm, g.pull("x", "float32", ["n", 20]), weight))
@@ -110,7 +110,7 @@ def test_sizes_get_programs_of_their_own_and_share_the_folded_weights():
             assert compiled.program(feed) is program
         weights.append(program.graph["pack_matrix"].node.attributes["value"].tensor)
     assert all(each is weights[0] for each in weights)
-    assert repr(compiled).startswith("compiled graph, with 16 programs")
+    assert repr(compiled).startswith("compiled graph, with 3 programs")  # for 0, 1 and more
     assert_same_bits(copy.deepcopy(compiled)(feed), compiled(feed))
 
 

@@ -8,6 +8,7 @@ from opkit.core.descriptor import TensorDescriptor
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import Overloads, resolve
 from opkit.dispatch.operator import Operator
+from opkit.graph.compiler.fuse import is_described
 from opkit.graph.compiler.simplify import remove_dead
 from opkit.graph.compiler.specialize import fake_results
 from opkit.graph.dialects.aten import has_known_kernels
@@ -25,7 +26,7 @@ from opkit.graph.ir.nodes import (
     substituted,
 )
 from opkit.graph.ir.rewriter import Rewriter, has_default
-from opkit.graph.ir.shapes import NUMBER, TensorShape
+from opkit.graph.ir.shapes import TensorShape
 
 
 class Matcher:
@@ -67,14 +68,6 @@ def is_call(node: Node, *names: str) -> bool:
     is_named = node.op.name.removeprefix("aten::") in names
     values = (*node.inputs, *node.outputs)
     return is_named and has_known_kernels(node.op) and all(map(is_described, values))
-
-
-def is_described(value: Value) -> bool:
-    """Whether it is a tensor with a known dtype, and a number or an expression for each length."""
-    shape = value.shape
-    if shape is None or shape.dims is None or shape.dtype is None or value.domain == NUMBER:
-        return False
-    return all(dim is not None for dim in shape.dims)
 
 
 def made_by(item: object, *names: str) -> Node | None:

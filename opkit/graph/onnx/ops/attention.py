@@ -141,8 +141,8 @@ def _attention(since: int) -> None:
         k = _with_past(past_key, _split_heads(key, kv_num_heads, "K"))
         v = _with_past(past_value, _split_heads(value, kv_num_heads, "V"))
         _check_heads(q.shape, k.shape, v.shape)
-        if scale is None:  # a symbolic size occurs only on "meta", where the scale is not used
-            scale = max(q.shape[3], 1) ** -0.5 if isinstance(q.shape[3], int) else 1.0
+        if scale is None:  # on "meta" it is not used, and the size may be symbolic
+            scale = 1.0 if q.is_meta else max(int(q.shape[3]), 1) ** -0.5
         raw = _grouped_matmul(q * scale, aten.transpose(upcast(k), 2, 3))
         scores = softcap * aten.tanh(raw / softcap) if softcap > 0 else raw
         scores = scores.to(float64) if dtype_of(softmax_precision) == float64 else scores

@@ -112,6 +112,7 @@ def _unrolled(call: LoopCall) -> list[Tensor] | None:
     limit = call.limit
     if limit is None or (is_meta and not _is_short(call)):
         return None
+    limit = limit if is_meta else int(limit)  # no program is unrolled for one symbolic count
     goes_on, carried = call.start, list(call.initial)
     rows: list[list[Tensor]] = []
     while goes_on is True and len(rows) < limit:

@@ -3,6 +3,7 @@
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.dims import Dim, maximum, product
 from opkit.core.errors import InvalidValueError, UnsupportedError
+from opkit.core.shape_env import has_hints
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import (
     Ints,
@@ -58,7 +59,7 @@ def _convolved(
 
 
 def _with_same_padding(axis: WindowAxis, auto_pad: str) -> WindowAxis:
-    if isinstance(axis.length, int):
+    if isinstance(axis.length, int) or has_hints():
         return axis.with_same_padding(auto_pad, axis.span)
     return axis._replace(after=axis.span - 1)  # as many windows, with a simpler expression
 
@@ -143,7 +144,8 @@ def _output_span(
     problem = f"an axis of {axis.length} cannot spread to {length}."
     require(length <= full + max(axis.stride - 1 - extra, 0), problem)
     require((axis.length > 0) | ((extra == 0) & (length <= full)), problem)
-    return start if isinstance(start, int) else 0, length  # no shape depends on the start
+    is_needed = isinstance(start, int) or has_hints()  # no shape depends on the start
+    return start if is_needed else 0, length
 
 
 @operator("Col2Im", since=18)

@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 
 from opkit.core.conditions import known, require
 from opkit.core.dims import Dim, Shape, maximum, minimum, select
+from opkit.core.shape_env import has_hints
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import Ints, padded, per_axis, require_one_of
 from opkit.kernels.typed import aten
@@ -54,9 +55,10 @@ class WindowAxis(NamedTuple):
     def with_same_padding(self, auto_pad: str, extent: Dim) -> Self:
         """This axis with SAME padding, which gives `ceil(length / stride)` windows of `extent`."""
         total = (self.length - 1) // self.stride * self.stride + extent - self.length
-        before = 0  # shapes depend on the total alone
-        if isinstance(total, int):  # ONNX Runtime cuts the input where that is negative
-            before = int((total + (auto_pad == "SAME_LOWER")) / 2)
+        before: Dim = 0  # shapes depend on the total alone
+        if isinstance(total, int) or has_hints():  # ONNX Runtime cuts the input if it is negative
+            both = total + (auto_pad == "SAME_LOWER")
+            before = both // 2 if both >= 0 else -(-both // 2)
         return self._replace(before=before, after=total - before)
 
     def padding_for(self, count: Dim) -> tuple[Dim, Dim]:
