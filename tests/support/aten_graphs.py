@@ -71,7 +71,9 @@ def random_graph(seed, length=4, nodes=25, are_named=False):
         array = _input(draw, numbers, draw.choice(shapes))
         if place < 3:
             feed[f"x{place}"] = array
-            node = g.pull(f"x{place}", array.dtype, [None] * array.ndim if are_named else array.shape)
+            node = g.pull(
+                f"x{place}", array.dtype, [None] * array.ndim if are_named else array.shape
+            )
         else:
             node = g.constant(array)
         tensors[node.outputs[0]] = ok.tensor(array)

@@ -135,7 +135,8 @@ def check_compiled(case):
     compiled = graph.compile(g)
     for grow in (0, 2, 1):
         grown = {
-            name: np.pad(x, [(0, grow * (n > 1)) for n in x.shape], "wrap") for name, x in feed.items()
+            name: np.pad(x, [(0, grow * (n > 1)) for n in x.shape], "wrap")
+            for name, x in feed.items()
         }
         outcomes = []
         for call in (compiled, lambda feed: graph.run(g, feed)):
@@ -151,7 +152,9 @@ def check_compiled(case):
         for ours, theirs in zip(found, wanted, strict=True):
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             tolerance = 1e-2 if ours.dtype.itemsize == 2 else 1e-5
-            np.testing.assert_allclose(ours.astype(float), theirs.astype(float), tolerance, tolerance)
+            np.testing.assert_allclose(
+                ours.astype(float), theirs.astype(float), tolerance, tolerance
+            )
 
 
 if __name__ == "__main__":

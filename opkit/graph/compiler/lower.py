@@ -80,7 +80,7 @@ class Cut(NamedTuple):
     place: int  # in `Source.nodes`
     # A run gives these their shapes. With each is what the graph says of its lengths.
     unmeasured: Mapping[Value, Sequence[Dim | None] | None]
-    # For the others: the descriptor, or the value itself if it depends on constants or lengths alone.
+    # For the others: a descriptor, or the value itself if constants or lengths alone decide it.
     known: Mapping[Value, TensorDescriptor | Constant | FakeTensor]
     dead: Sequence[Value] = ()  # those that crossed the cut before, and do not cross this one
 
@@ -157,6 +157,7 @@ class Lowering:
             self._bring_in(value)
         start = len(self._rewriter.graph.nodes)
         is_symbolic = any(_is_symbolic(self._fakes.get(value)) for value in node.inputs)
+        errors = (*NODE_ERRORS, *NEEDS_NUMBERS) if is_symbolic else NODE_ERRORS
         try:
             results = self._trace(node)
         except Fallback as decision:
@@ -164,7 +165,7 @@ class Lowering:
         except DataDependent:
             why = "it reads elements that are not known until the graph runs"
             self._fall_back(node, start, why)
-        except (*NODE_ERRORS, *NEEDS_NUMBERS * is_symbolic) as error:
+        except errors as error:
             # It must fail in its turn, as under `run`, since an earlier node may fail first.
             verb = "fails on symbolic lengths" if is_symbolic else "fails"
             self._fall_back(node, start, f"it {verb}: {_first_line(error)}", not is_symbolic)

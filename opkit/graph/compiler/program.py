@@ -3,7 +3,7 @@
 1. symbols.py gives the inputs' lengths symbols. From here on a length is an expression.
 2. lower.py replaces each node by the aten calls that it makes.
 3. simplify.py folds constants, and removes dead and repeated nodes.
-4. rewrites/ puts fused operators in place of patterns, and fuse.py joins pointwise nodes into loops.
+4. rewrites/ puts fused operators in place of patterns, and fuse.py makes loops of pointwise nodes.
 5. schedule.py lists each node's launches, which specialize.py gets from the operator's definition.
 6. memory.py places the intermediate values and the scratch memory in one arena.
 
@@ -18,7 +18,7 @@ from typing import Any
 from opkit.backends.cpu.loops import LoopLaunch
 from opkit.backends.launch import Launch
 from opkit.core.cache import BoundedCache
-from opkit.core.devices import META, Device, as_device
+from opkit.core.devices import CPU, META, Device, as_device
 from opkit.core.errors import DeviceError
 from opkit.core.locks import cached_property
 from opkit.core.shape_env import recording
@@ -48,7 +48,7 @@ _MOST_SHOWN = 5  # reasons, guards and operators
 
 
 def compile(graph: Graph, device: str = "cpu") -> "Compiled":
-    """A function that gives what `run` gives on `device`, after folding, fusion and memory planning.
+    """A function that gives what `run` gives on `device`, folded, fused and in one arena.
 
     The work is done at the first call, and serves other input sizes too. Later changes to `graph`
     do not reach it.
@@ -247,13 +247,13 @@ class Program:
         first, last = segments[0], segments[-1]
         if guards := first.shape_env.conditions:
             yield f"it serves all sizes with {_listed(list(map(str, guards)))}"
+        deferred = dict.fromkeys(node.op_name for each in segments for node in _deferred(each))
         if first.why_unfused:
             yield f"nothing is fused: {first.why_unfused}"
-        elif first.scheduled.planned and not (first.scheduled.is_optimized or self._is_on_gpu):
+        elif deferred and any(each.scheduled.is_optimized for each in segments):
+            yield f"Python issues the launches of {_listed([*deferred])}"
+        elif deferred and self._shared.device is CPU:
             yield f"nothing is compiled: no planned step has {WORTH_COMPILING:,} elements"
-        elif deferred := [node.op_name for each in segments for node in _deferred(each)]:
-            if not self._is_on_gpu:
-                yield f"Python issues the launches of {_listed([*dict.fromkeys(deferred)])}"
         if segments[1:]:
             yield (
                 f"it is split into {len(segments)} segments where shapes depend on data; the nodes "
@@ -262,10 +262,6 @@ class Program:
         if last.next is not None:
             yield "the rest is compiled once a call has given the shapes that depend on data"
         yield from _reasons(segments)
-
-    @property
-    def _is_on_gpu(self) -> bool:
-        return self._shared.device.key == "CUDA"
 
 
 def _kinds(segments: list[Segment]) -> str:

@@ -103,8 +103,9 @@ class Executable:
 
     def _groups(self) -> Iterator[list[Node]]:
         is_native = self.scheduled.launches.__contains__
-        for are_native, nodes in itertools.groupby(self.scheduled.steps, is_native):
-            yield from [list(nodes)] if are_native else ([node] for node in nodes)
+        for are_native, group in itertools.groupby(self.scheduled.steps, is_native):
+            nodes = list(group)
+            yield from [nodes] if are_native else [[node] for node in nodes]
 
     def _held(self, values: Iterable[Value]) -> list[Held]:
         """What a frame holds for these values during one call only."""

@@ -28,7 +28,7 @@ from opkit.graph.compiler.memory import plan_arena
 from opkit.graph.compiler.rewrites import REWRITES
 from opkit.graph.compiler.runtime import Arena, Binding, Executable, Frame
 from opkit.graph.compiler.schedule import GraphSchedule
-from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
+from opkit.graph.compiler.simplify import FoldCache, fold, load_constants, merge, remove_dead
 from opkit.graph.compiler.symbols import InputSymbols
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
@@ -125,18 +125,22 @@ class Segment:
     ) -> None:
         shared = self._shared = entry.shared
         self.shape_env, self.formulas = ShapeEnv(parent=entry.parent), Formulas()
-        with slow("compiling the graph") as advance, default_dispatch_state():
-            with recording(self.shape_env):
-                self._symbols = InputSymbols(self.shape_env, sizes)
-                self.measured = {
-                    value: self._describe(value, tensors[value].descriptor, declared)
-                    for value, declared in entry.cut.unmeasured.items()
-                }
-                lowering = Lowering(shared.source, entry.cut, self.measured)
-                graph, self.counts, self.why_unfused = optimized(lowering.graph, shared, advance)
-                inputs = {v.name: _simplified(each) for v, each in lowering.inputs.items()}
-                self.scheduled = GraphSchedule(graph, inputs, shared.device)
-                self.layout = plan_arena(self.scheduled, self.formulas)
+        with (
+            slow("compiling the graph") as advance,
+            default_dispatch_state(),
+            recording(self.shape_env),
+        ):
+            self._symbols = InputSymbols(self.shape_env, sizes)
+            self.measured = {
+                value: self._describe(value, tensors[value].descriptor, declared)
+                for value, declared in entry.cut.unmeasured.items()
+            }
+            lowering = Lowering(shared.source, entry.cut, self.measured)
+            graph, self.counts, self.why_unfused = optimized(lowering.graph, shared, advance)
+            load_constants(graph)
+            inputs = {value.name: _simplified(each) for value, each in lowering.inputs.items()}
+            self.scheduled = GraphSchedule(graph, inputs, shared.device)
+            self.layout = plan_arena(self.scheduled, self.formulas)
         self.shape_env.hints = None  # the guards are complete: nothing may branch from here on
         self._guards = [*map(self.formulas.term, self.shape_env.conditions)]
         self.inputs, self.outputs = [*lowering.inputs], lowering.outputs

@@ -38,7 +38,7 @@ from opkit.graph.ir.nodes import (
     substituted,
 )
 from opkit.graph.ir.rewriter import Rewriter, copied, has_default
-from opkit.graph.ir.shapes import TensorShape, static_descriptor
+from opkit.graph.ir.shapes import TensorShape, dense_descriptor
 from opkit.kernels.libraries import current_library, kernel_library
 
 _LEAST_DEFERRED = 1 << 16  # elements. A smaller result is not worth putting off
@@ -152,7 +152,7 @@ class _Folder(Interpreter):
 
     def _defer(self, node: Node) -> bool:
         """Only a call on floats is put off, since no index or divisor can make that fail later."""
-        result = static_descriptor(node.outputs[0].shape) if len(node.outputs) == 1 else None
+        result = dense_descriptor(node.outputs[0].shape) if len(node.outputs) == 1 else None
         if result is None or int(result.numel) < _LEAST_DEFERRED or not node.inputs:
             return False
         inputs = {value: self._constant(value) for value in node.inputs}
@@ -184,7 +184,7 @@ class _Deferred(Constant):
     def __init__(
         self, node: Node, inputs: Mapping[Value, Constant], keys: list[bytes], cache: FoldCache
     ) -> None:
-        library, described = current_library(), static_descriptor(node.outputs[0].shape)
+        library, described = current_library(), dense_descriptor(node.outputs[0].shape)
         assert described is not None
 
         def load() -> Tensor:

@@ -56,7 +56,7 @@ class InputSymbols:
 
 
 def _strides(found: TensorDescriptor, lens: Sequence[Dim]) -> list[Dim]:
-    """A stride that steps over all of the next axis inwards grows with it. Any other is a number."""
+    """A stride that steps over the whole next axis inwards grows with it. Others are numbers."""
     strides = list(found.strides)
     inner = None
     for axis in reversed(found.dim_order):

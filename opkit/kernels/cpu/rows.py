@@ -6,11 +6,12 @@ row, and `across` from row to row. The first operand of both is the input.
 
 import math
 from collections.abc import Sequence
+from typing import cast
 
 from opkit.backends import sources
 from opkit.backends.iterator import Axis, Ints, TensorIterator, coalesce_axes, flat, other_axes
 from opkit.backends.launch import Buffer
-from opkit.core.dims import typical
+from opkit.core.dims import maximum, typical
 from opkit.core.dtypes import DType
 from opkit.kernels.cpu.launch import KERNELS
 
@@ -59,7 +60,7 @@ def tiles(across: TensorIterator, most: int) -> tuple[int, int]:
 
 def rows_within(elements: int, length: int) -> int:
     """How many rows of that length fit into so many elements, and at least 1."""
-    return max(elements // length, 1) if isinstance(length, int) else elements // length + 1
+    return cast(int, maximum(elements // length, 1))
 
 
 def across_and_along(

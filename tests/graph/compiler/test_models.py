@@ -61,7 +61,7 @@ def test_a_shape_that_is_an_input_is_read_in_every_call():
     text = "g (float[6] x, int64[2] s) => (y) { a = Neg(x) r = Reshape(a, s) y = Abs(r) }"
     feeds = [{"x": range(6), "s": s} for s in ([2, 3], [6, 1])]
     program = checked(graph.from_onnx(parse(text)), *feeds)
-    assert list(program.kept) == ["r", "y"] and "reads elements" in program.kept["r"]
+    assert list(program.kept) == ["r"] and "reads elements" in program.kept["r"]
 
 
 BRANCHES = """then_branch = a () => (t) { t = Add(twin, same) },

@@ -64,8 +64,12 @@ def test_one_program_serves_all_lengths_from_one_native_call(compiled_segments, 
         assert_like_run(compiled, g, feed)
         plan = compiled.program(feed).plan
         for a in plan.blocks:
-            live = [b for b in plan.blocks if b is not a and b.first <= a.last and a.first <= b.last]
-            assert all(a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset for b in live)
+            live = [
+                b for b in plan.blocks if b is not a and b.first <= a.last and a.first <= b.last
+            ]
+            assert all(
+                a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset for b in live
+            )
     assert len(compiled_segments) == 1
     calls, run_all = [], threads.runtime().run_all
     monkeypatch.setattr(threads.runtime(), "run_all", lambda *args: calls.append(run_all(*args)))
@@ -204,7 +208,8 @@ def test_on_a_gpu_it_fuses_and_plans_as_on_the_cpu(cuda_device):
         with launch_hook(lambda kernel: counts.append(call)):
             call(feed)
     program = compiled.program(feed)
-    assert len(program.launches) == counts.count(compiled) <= len(counts) - counts.count(compiled) - 3
+    launched = counts.count(compiled)  # the fallback node's too
+    assert 0 < len(program.launches) <= launched <= len(counts) - launched - 3
     assert program.plan == graph.compile(g).program(feed).plan
 
 

@@ -14,6 +14,7 @@ from onnx_node_tests import (
     PIN,
     REFUSED,
     WRONG,
+    check_compiled,
     check_inference,
     collect,
     departures,
@@ -22,6 +23,7 @@ from onnx_node_tests import (
 )
 from packaging.version import Version
 
+import opkit as ok
 from opkit import graph
 from opkit.graph.onnx.table import FUNCTIONS
 
@@ -128,3 +130,12 @@ def test_every_operator_passes_one(cases, outcomes):
     assert len(covered) >= 130
     drawing = {name for name in FUNCTIONS if name.startswith(("Random", "Bernoulli", "Multinom"))}
     assert set(FUNCTIONS) - covered - drawing <= {"MaxRoiPool"}  # for which ONNX has no test
+
+
+def test_each_operator_compiles_on_named_lengths(cases, outcomes):
+    passed = (c for c in cases if outcomes[c.name][0] == PASSED and len(c.model.graph.node) == 1)
+    by_operator = {case.model.graph.node[0].op_type: case for case in passed}
+    assert len(by_operator) > 150
+    with ok.kernel_library("portable"):
+        for case in by_operator.values():
+            check_compiled(case)

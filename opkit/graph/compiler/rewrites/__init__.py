@@ -15,11 +15,8 @@ REWRITES: dict[str, Callable[[Graph], Graph]] = {
     # norms and attention
     "fuse_norms": fuse_norms,
     "fuse_attention": fuse_attention,
-
     # quantized products
-
     # convolutions
-
     # float products
     "fuse_linear": fuse_linear,
 }
