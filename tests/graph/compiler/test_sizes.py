@@ -205,7 +205,7 @@ def test_on_a_gpu_it_fuses_and_plans_as_on_the_cpu(cuda_device):
         assert_like_run(compiled, g, feed, cuda_device)
     counts = []
     for call in (compiled, lambda feed: graph.run(g, feed, cuda_device)):
-        with launch_hook(lambda kernel: counts.append(call)):
+        with launch_hook(lambda kernel, call=call: counts.append(call)):
             call(feed)
     program = compiled.program(feed)
     launched = counts.count(compiled)  # the fallback node's too
