@@ -10,7 +10,7 @@ from opkit.core.progress import slow
 from opkit.graph.compiler.fuse import fuse
 from opkit.graph.compiler.lower import Lowering
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
-from opkit.graph.compiler.rewrites import attention, norms
+from opkit.graph.compiler.rewrites import attention, batch_norm, convolution, layout, norms
 from opkit.graph.compiler.rewrites.linear import fuse_linear
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
@@ -22,8 +22,11 @@ from opkit.graph.ir.rewriter import copied, with_defaults_as_inputs
 
 __all__ = [
     "MemoryPlan",
+    "choose_layout",
+    "fold_batch_norm",
     "fold_constants",
     "fuse_attention",
+    "fuse_convolution",
     "fuse_linear",
     "fuse_norms",
     "fuse_pointwise",
@@ -73,6 +76,27 @@ def fuse_norms(graph: Graph) -> Graph:
 def fuse_attention(graph: Graph) -> Graph:
     """In a lowered graph, `softmax(query @ key.T * scale + mask) @ value` becomes one node."""
     return attention.fuse_attention(_inferred(graph))
+
+
+def fold_batch_norm(graph: Graph) -> Graph:
+    """A scale and a shift of each channel move into the weights of the convolution before them.
+
+    The graph must be lowered, and its constants folded.
+    """
+    return batch_norm.fold_batch_norm(_inferred(graph))
+
+
+def fuse_convolution(graph: Graph) -> Graph:
+    """In a lowered graph, a convolution, its residual and its activation become one node.
+
+    Its result is channels-last, so a `reorder` after it restores the strides.
+    """
+    return convolution.fuse_convolution(_inferred(graph))
+
+
+def choose_layout(graph: Graph) -> Graph:
+    """Images stay channels-last: a `reorder` is kept only where a node counts on the strides."""
+    return layout.choose_layout(_inferred(graph))
 
 
 def fuse_pointwise(graph: Graph) -> Graph:

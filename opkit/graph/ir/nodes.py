@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Self
 
+from opkit.core.dims import Shape
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.shapes import NoShape, TensorShape
@@ -16,15 +17,19 @@ _CHECKS = ASSERT, ASSERT_EQUAL, ASSERT_SHAPE = "assert", "assert_equal", "assert
 
 
 class Value:
-    """One output of a node. `shape` is None until a rule gives it one."""
+    """One output of a node. `shape` is None until a rule gives it one.
 
-    __slots__ = ("domain", "name", "node", "shape")
+    `strides` are those that lowering traced it with. A lowered graph counts on its inputs' strides.
+    """
+
+    __slots__ = ("domain", "name", "node", "shape", "strides")
 
     def __init__(self, node: "Node", name: str) -> None:
         self.node = node
         self.name = name
         self.domain: str | None = None  # follows from the nodes alone, so the graph sets it at once
         self.shape: TensorShape | None = None
+        self.strides: Shape | None = None
 
     def __repr__(self) -> str:
         return f"%{self.name}"

@@ -74,6 +74,7 @@ class Rewriter:
         )
         for old, new in zip(values, node.outputs, strict=True):
             new.shape, new.domain, self.new[old] = old.shape, old.domain, new
+            new.strides = old.strides
         return node
 
     def replace_by_constant(self, value: Value, constant: Constant) -> None:

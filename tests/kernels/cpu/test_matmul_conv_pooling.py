@@ -6,7 +6,6 @@ from oracle import Oracle
 from strided import assert_as_portable, on_library, strided
 
 import opkit as ok
-from opkit.kernels.aten.conv import cpu as conv_on_cpu
 
 aten = ok.ops.aten
 
@@ -63,19 +62,19 @@ def test_convolution(rng, dtype):
         assert_as_portable(aten.convolution, *random_convolution(rng, dtype, layout))
 
 
-@pytest.mark.parametrize("piece", [4096, 1 << 23])
-def test_convolution_through_blas_whole_and_in_pieces(monkeypatch, piece):
-    monkeypatch.setattr(conv_on_cpu, "_MOST_FILTERS", 0)
-    monkeypatch.setattr(conv_on_cpu, "_PIECE_BYTES", piece)
-    monkeypatch.setattr(conv_on_cpu, "_LEAST_PIXELS", 1)
-    rng = np.random.default_rng(piece)  # other calls than above, whose plans are remembered
-    for _ in range(70):
-        assert_as_portable(aten.convolution, *random_convolution(rng, "float32"))
+def test_transposed_convolution(rng):
+    for _ in range(100):
+        x, weight, bias, stride, _, dilation, _, _, groups = random_convolution(rng, "float32")
+        takes, gives, *window = x.shape[1], weight.shape[0] // groups, *weight.shape[2:]
+        weight = strided(rng, (takes, gives, *window))
+        padding, extra = rng.integers(0, 3, len(window)).tolist(), rng.integers(0, stride).tolist()
+        options = stride, padding, dilation, True, extra, groups
+        assert_as_portable(aten.convolution, x, weight, bias, *options)
 
 
 @pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
 @pytest.mark.parametrize(("takes", "gives", "size"), [(128, 128, 3), (129, 21, 3), (8, 130, 1)])
-def test_convolution_on_either_side_of_the_limits(rng, layout, takes, gives, size):
+def test_convolution_in_several_slices_and_strips(rng, layout, takes, gives, size):
     images = strided(rng, (2, takes, 5, 17), layout=layout)
     weight, bias = strided(rng, (gives, takes, size, size)), strided(rng, (gives,))
     assert_as_portable(aten.convolution, images, weight, bias, [1], [1], [1], False, [0], 1)

@@ -93,6 +93,8 @@ def test_scalar_code_is_told_from_vector_code():
 
 
 IMAGE, ROWS, BATCH = ok.empty((1, 8, 64, 64)), ok.empty((64, 1000)), ok.empty((64, 32, 32))
+LAST, DEEP = (ok.empty((1, 64, 64, channels)).permute(0, 3, 1, 2) for channels in (8, 16))
+FILTERS, FACTORS = (ok.empty((1, 1, size, size, 16, 16)) for size in (3, 4))
 WINDOW = (None, [1, 1], [0, 0], [1, 1], False, [0, 0])
 # A call, and the instructions that some vector loop of its kernel must have, with their numbers.
 KERNELS = {
@@ -115,10 +117,27 @@ KERNELS = {
     "max pool": ((aten.max_pool2d_with_indices, IMAGE, [2, 2]), [{"fcmgt": 4}]),
     "average pool": ((aten.avg_pool2d, IMAGE, [2, 2]), [{"fadd": 8}]),
     "convolution": (
-        (aten.convolution, IMAGE, ok.empty((8, 8, 3, 3)), *WINDOW, 1),
-        [{"fmla": 16}, {"zip": 16}],
+        (aten.convolution, LAST, ok.empty((8, 8, 3, 3)), *WINDOW, 1),
+        [{"fmla": 20}],
     ),
-    "depthwise": ((aten.convolution, IMAGE, ok.empty((8, 1, 3, 3)), *WINDOW, 8), [{"fmla": 14}]),
+    "depthwise": ((aten.convolution, LAST, ok.empty((8, 1, 3, 3)), *WINDOW, 8), [{"fmla": 20}]),
+    "winograd": (
+        (
+            ok.ops.fused.convolution,
+            DEEP,
+            FILTERS,
+            None,
+            None,
+            8,
+            *WINDOW[1:],
+            1,
+            "none",
+            0,
+            0,
+            FACTORS,
+        ),
+        [{"fmla": 20}],
+    ),
     "bmm": ((aten.bmm, BATCH, BATCH), [{"fmla": 16}, {"zip": 16}]),
 }
 

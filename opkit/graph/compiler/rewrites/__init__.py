@@ -7,6 +7,9 @@ runs them in this order, and then folds what they add on constants, such as the 
 from collections.abc import Callable
 
 from opkit.graph.compiler.rewrites.attention import fuse_attention
+from opkit.graph.compiler.rewrites.batch_norm import fold_batch_norm
+from opkit.graph.compiler.rewrites.convolution import fuse_convolution
+from opkit.graph.compiler.rewrites.layout import choose_layout
 from opkit.graph.compiler.rewrites.linear import fuse_linear
 from opkit.graph.compiler.rewrites.norms import fuse_norms
 from opkit.graph.ir.graph import Graph
@@ -15,11 +18,11 @@ REWRITES: dict[str, Callable[[Graph], Graph]] = {
     # norms and attention
     "fuse_norms": fuse_norms,
     "fuse_attention": fuse_attention,
-
     # quantized products
-
     # convolutions
-
+    "fold_batch_norm": fold_batch_norm,
+    "fuse_convolution": fuse_convolution,
+    "choose_layout": choose_layout,
     # float products
     "fuse_linear": fuse_linear,
 }

@@ -41,13 +41,14 @@ def _convolved(
     padding: list[Dim],
     transposed: bool,
     group: int,
+    output_padding: list[Dim] | None = None,
 ) -> Tensor:
     if len(axes) > 3:
         raise UnsupportedError(f"opkit convolves 1 to 3 axes, but 'X' has shape {x.shape}.")
     if group < 1:
         raise InvalidValueError(f"'group' must be 1 or more, found {group}.")
     strides, dilations = [axis.stride for axis in axes], [axis.dilation for axis in axes]
-    options = strides, padding, dilations, transposed, [0], group
+    options = strides, padding, dilations, transposed, output_padding or [0], group
     if all(known(channels > 0) for channels in weight.shape[:2]):
         return aten.convolution(x, weight, bias, *options)
     # ONNX allows no channels at all, and aten does not, so each group gets a spare one.
@@ -118,11 +119,24 @@ def conv_transpose(
         _output_span(axis, extra, auto_pad, length if output_shape else None)
         for axis, extra, length in zip(axes, extras, wanted, strict=True)
     ]
+    ends = list(map(_aten_padding, axes, spans))
+    if all(known(axis.length > 0) for axis in axes) and all(ends):
+        padding, extra = zip(*filter(None, ends), strict=True)
+        y = _convolved(x, upcast(weight), None, axes, list(padding), True, group, list(extra))
+        return with_bias(y, bias)
     # aten refuses an empty axis, and a zero at the end changes nothing that is kept.
     x = padded(x, [(0, int(not known(axis.length > 0))) for axis in axes])
     y = _convolved(x, upcast(weight), None, axes, [0], True, group)
     cuts = [(-start, start + n - full) for (start, n), full in zip(spans, y.shape[2:], strict=True)]
     return with_bias(padded(y, cuts), bias)
+
+
+def _aten_padding(axis: WindowAxis, span: tuple[Dim, Dim]) -> tuple[Dim, Dim] | None:
+    """The padding and the output padding with which aten gives just that span, if there are any."""
+    start, length = span
+    extra = length - ((axis.length - 1) * axis.stride + axis.span - 2 * start)
+    fits = known(start >= 0) and known(extra >= 0) and known(extra < axis.stride)
+    return (start, extra) if fits else None
 
 
 def _output_span(

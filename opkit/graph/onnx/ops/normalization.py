@@ -194,8 +194,10 @@ def local_response_normalization(
     if x.device == "meta" or not x.descriptor.numel:  # pooling refuses an empty input
         return FakeTensor(x.shape, x.dtype) if x.device == "meta" else x
     exact = x.to(float64)  # so that the squares cannot overflow
-    # With the channels as the rows of one image, the mean over neighbouring channels is a pooling.
-    rows = aten.reshape(exact * exact, [x.shape[0], 1, x.shape[1], product(x.shape[2:])])
-    padded = aten.constant_pad_nd(rows, [0, 0, (size - 1) // 2, size // 2])
-    mean = aten.reshape(aten.avg_pool2d(padded, [size, 1], [1, 1]), x.shape)
-    return (exact / (bias + alpha * mean) ** beta).to(x.dtype)
+    # A sum of shifted slices suits any layout, and in a compiled graph it fuses with what follows.
+    channels = x.shape[1]
+    most = channels - 1 if isinstance(channels, int) else size  # farther on there is only padding
+    before, after = min((size - 1) // 2, most), min(size // 2, most)
+    squares = aten.constant_pad_nd(exact * exact, [0, 0] * (x.ndim - 2) + [before, after])
+    slices = [aten.narrow(squares, 1, start, channels) for start in range(before + after + 1)]
+    return (exact / (bias + alpha / size * sum(slices[1:], slices[0])) ** beta).to(x.dtype)

@@ -1,87 +1,93 @@
-// Convolution with few filters. Each unfolded number is then used so few times that writing the
-// whole matrix for BLAS, which copies it once more, would be much of the work.
-// So the windows are unfolded one panel at a time, and never leave the near caches.
+// Convolution as a matrix product whose left matrix, that of im2col, is never stored.
+//
+// It would have a row for each window, and the pieces of that row lie in the image already. So a
+// tile takes a pointer for each of its rows, multiplies those runs, and moves on to the next tap.
 
-#include "cpu/iterator.h"
-#include "cpu/panels.h"
-#include "cpu/transpose.h"
+#include "aten/conv/windows.h"
 
-constexpr int most_taps = 1152, most_filters = 128;
+// All of an item's tiles read a slice of its weights before any reads the next. With this many
+// rows, a slice stays in the second-level cache.
+constexpr int slice_rows = 1024;
 
-// Eight columns of a panel: `panel[k][j] = x[taps[k] + pixels[j]]`.
+// Some taps, and a tile's columns of the weights. The next slice is `next` elements further on.
+template <class T> struct Slice {
+  const Tap *begin, *end;
+  Panels<T> weights;
+  int64 depth, next;
+};
+
+// Adds a slice's terms to a tile of `sums`, which the first slice sets.
+template <bool is_depthwise, int Rows, int Vectors, class T>
+OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slice<T>& slice,
+                        bool is_first, T* sums, int64 turn) {
+  constexpr int N = register_lanes<T>;
+  Tile<T, Rows, Vectors> tile;
+  if (!is_first) tile.add(sums, tile_columns<T>);
+  for (const Tap* tap = slice.begin; tap < slice.end; ++tap) {
+    const T* runs[Rows];
+    image.template find<Rows>(windows, *tap, runs);
+    const Panels<T> weights{slice.weights.from(tap->number * slice.depth, 0).data, panel_width<T>,
+                            slice.weights.panel};
+    if constexpr (is_depthwise) {  // each filter reads its own channel, so both factors are vectors
+      tile.for_each([&](int i, int j, Register<T>& sum) OK_METHOD {
+        sum = multiply_add(load<N>(runs[i] + j), weights(0, j / N), sum);
+      });
+    } else {
+      const auto left = [&](int i, int64 k) OK_METHOD { return runs[i][k]; };
+      accumulate_and_fetch(tile, slice.depth, left, weights, slice.next, turn);
+    }
+  }
+  tile.write(sums, tile_columns<T>);
+}
+
+// The pixels of a tile are `step` apart, except where a transposed convolution starts a new line.
 template <class T>
-OK_INLINE void unfold(const T* x, const int64* taps, int64 count, const int64* pixels, T* panel) {
-  constexpr int width = panel_width<T>;
-  const int64 step = pixels[1] - pixels[0];
-  bool is_even = true;  // The pixels are evenly spaced unless they cross the end of a row.
-  for (int j = 2; j < 8; ++j) is_even &= pixels[j] - pixels[j - 1] == step;
-  const T* first = x + pixels[0];
-  if (is_even && step == 1) {
-    for (int64 k = 0; k < count; ++k) store(panel + k * width, load<8>(first + taps[k]));
-  } else if (is_even && step == 2) {
-    for (int64 k = 0; k < count; ++k)
-      store(panel + k * width, load_every<8, 2>(first + taps[k], 2));
-  } else {
-    for (int64 k = 0; k < count;) {
-      const int64* next = taps + k;
-      if (is_even && k + 4 <= count && next[1] == next[0] + 1 && next[2] == next[0] + 2 &&
-          next[3] == next[0] + 3) {
-        transpose_block(first + taps[k], step, panel + k * width, width);  // channels are last
-        k += 4;
-      } else {
-        for (int j = 0; j < 8; ++j) panel[k * width + j] = x[taps[k] + pixels[j]];
-        k += 1;
+OK_INLINE void finish_tile(const Epilogue<T>& e, T* sums, const Window* windows, int64 step,
+                           Block block) {
+  const bool is_even = windows[block.rows - 1].to - windows[0].to == (block.rows - 1) * step;
+  const int64 pitch = step * e.out.pitch, rows = is_even ? block.rows : 1;
+  OK_SCALAR_LOOP for (int64 i = 0; i < block.rows; i += rows) {
+    Epilogue<T> own = e;
+    own.out = {e.out.at(windows[i].to, 0), pitch};
+    if (e.residual.data) own.residual = {e.residual.at(windows[i].to, 0), pitch};
+    finish(own, {sums + i * tile_columns<T>, tile_columns<T>}, {0, block.column, rows, block.columns});
+  }
+}
+
+// `weights` has the axes (group, panel, tap, depth, column). `out` and `residual` are dense.
+// The depthwise kernel loads whole vectors, so `x` must have room for that after its last channel.
+template <class T, bool is_depthwise>
+void convolve(ok::Range items, const T* x, const T* weights, const T* bias, const T* residual, T* out,
+              const T* zeros, const int64* sizes, const int64* axis_fields, const int64* tap_fields,
+              int activation, T alpha, T beta) {
+  const Sizes n = *reinterpret_cast<const Sizes*>(sizes);
+  const auto* axes = reinterpret_cast<const Axis*>(axis_fields);
+  const auto* taps = reinterpret_cast<const Tap*>(tap_fields);
+  const int64 channels = n.groups * n.filters;
+  const Epilogue<T> e{{out, channels}, bias, {residual, channels}, Activation(activation), alpha, beta};
+  const int64 per_tap = n.depth * panel_width<T>, per_panel = n.area * per_tap;
+  const int64 slice_taps = greatest<int64>(slice_rows / n.depth, 1);
+  alignas(64) T sums[(most_windows + tile_rows) * tile_columns<T>];
+
+  for_each_item<T>(items, n, axes, [&](const Part& part, Columns columns) OK_METHOD {
+    const Image<T> image{x + (is_depthwise ? columns.first : columns.group * n.depth), zeros, axes};
+    const int64 channel = columns.group * n.filters + columns.first;
+    for (int64 tap = 0; tap == 0 || tap < n.taps; tap += slice_taps) {  // no taps leave the bias
+      const bool is_last = tap + slice_taps >= n.taps;
+      const int64 to_next_columns = (columns.next_panel - columns.panel) * per_panel - tap * per_tap;
+      const Slice<T> slice{taps + tap, taps + least(tap + slice_taps, n.taps),
+                           {weights + columns.panel * per_panel, panel_width<T>, per_panel},
+                           n.depth, is_last ? to_next_columns : slice_taps * per_tap};
+      for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i), ++turn) {
+        const Window* windows = part.windows + i;
+        const int64 left = part.count - i, used = least(left, rows_for(left));
+        T* own_sums = sums + (slice_taps < n.taps ? i * tile_columns<T> : 0);
+        for (int row = 0; is_last && row < used; ++row) fetch(e, windows[row].to, channel, columns.count);
+        with_tile<T>(left, columns.count, [&](auto rows, auto vectors) OK_METHOD {
+          add_slice<is_depthwise, rows, vectors>(image, windows, slice, tap == 0, own_sums, turn);
+        });
+        if (is_last) finish_tile(e, own_sums, windows, axes[0].out_step, {0, channel, used, columns.count});
       }
     }
-  }
-}
-
-// Transposes `sums`, which has a row of pixels for each filter, into a channels-last result.
-template <class T>
-OK_INLINE void store_pixels(const T* sums, int64 filters, int64 pixels, T* out, int64 step) {
-  constexpr int width = panel_width<T>;
-  if (filters >= 8 && pixels == width) {
-    for (int j = 0; j < width; j += 4)
-      in_blocks_of<8>(0, filters, [&](int64 i) OK_METHOD {
-        transpose_block(sums + i * width + j, width, out + j * step + i, step);
-      });
-  } else {
-    for (int64 j = 0; j < pixels; ++j)
-      OK_SCALAR_LOOP for (int64 i = 0; i < filters; ++i) out[j * step + i] = sums[i * width + j];
-  }
-}
-
-// The counts of one group in one image, and the result's strides between filters and pixels.
-struct Sizes { int64 filters, taps, pixels, filter_step, pixel_step; };
-
-// An item is a panel of pixels in one group of one image. `item_axes` counts the panels and
-// the groups, in the order that they have in memory, and then the images. The weight is dense.
-template <class T>
-void few_filters(ok::Range items, const T* x, const T* weight, const T* bias, T* out,
-                 const int64* sizes, const int64* taps, const int64* item_axes,
-                 const int64* pixel_axes, int64 rank, int group_axis) {
-  constexpr int width = panel_width<T>;
-  const Sizes n = *reinterpret_cast<const Sizes*>(sizes);
-  alignas(64) T panel[most_taps * width], sums[most_filters * width];
-  Iterator item(item_axes, 3, items.begin);
-  for (int64 left = items.end - items.begin; left > 0; --left, item.advance()) {
-    const int64 group = item.index[group_axis], first = item.index[1 - group_axis] * width;
-    const int64 columns = least<int64>(n.pixels - first, width);
-    int64 pixels[width];
-    Iterator pixel(pixel_axes, rank, first);  // past the last pixel, it starts again at the first
-    OK_SCALAR_LOOP for (int j = 0; j < width; ++j, pixel.advance())
-      pixels[j] = pixel.from;
-    OK_SCALAR_LOOP for (int j = 0; j < width; j += 8)
-      unfold(x + item.from, taps, n.taps, pixels + j, panel + j);
-
-    const Matrix<const T> filters{weight + group * n.filters * n.taps, n.taps, 1};
-    const T* own_bias = bias ? bias + group * n.filters : nullptr;
-    if (n.pixel_step == 1) {
-      multiply_panel<2, width / 2>(filters, n.filters, panel, n.taps, own_bias, out + item.to,
-                                   n.filter_step, columns);
-    } else {
-      multiply_panel<2, width / 2>(filters, n.filters, panel, n.taps, own_bias, sums, width, width);
-      store_pixels(sums, n.filters, columns, out + item.to, n.pixel_step);
-    }
-  }
+  });
 }

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from opkit.backends.iterator import Ints, coalesce, coordinate
-from opkit.backends.launch import Buffer, Declined, Schedule
+from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape, select
@@ -211,10 +211,8 @@ def _on_cpu(
     groups: int,
     out: Buffer,
 ) -> None:
-    if transposed:
-        raise Declined("the optimized kernel does not take a transposed convolution")
     along = slides(weight.lens[2:], stride, padding, dilation)
-    cpu.specialize(schedule, input, weight, bias, out, along, groups)
+    cpu.specialize(schedule, input, weight, bias, out, along, transposed, groups)
 
 
 @general(

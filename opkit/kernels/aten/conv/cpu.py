@@ -1,169 +1,105 @@
-"""The optimized CPU convolution: pad, view every window, reshape to a matrix, and multiply.
+"""The optimized CPU convolution: pack the filters, put the channels last, and run convolution.cpp.
 
-The reshape is known as im2col. For a window of one element it is a view, and copies nothing. A
-depthwise convolution, or one with few filters, skips the matrix: a C++ kernel reads the windows.
+An eager call does all three. In a compiled graph the filters are packed once, and the images stay
+channels-last from one convolution to the next.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
 from opkit.backends import sources
-from opkit.backends.iterator import Axis, flat
+from opkit.backends.cpu.kernel import BuiltinKernel
+from opkit.backends.iterator import Ints
 from opkit.backends.launch import Buffer, Declined, Schedule
+from opkit.core import dtypes
+from opkit.core.conditions import known
+from opkit.core.dims import maximum, product
+from opkit.core.dtypes import DType
+from opkit.core.layouts import dense_strides, is_dense
 from opkit.kernels import elementwise
 from opkit.kernels.aten.conv.windows import Slide
-from opkit.kernels.aten.matmul import cpu as matmul
-from opkit.kernels.cpu.launch import kernel, launch
+from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 
-_CPP, _DEPTHWISE = (
-    Path(__file__).with_name(f"{name}.cpp") for name in ("convolution", "depthwise")
+_DIRECT, _WINOGRAD, _WINDOWS = map(
+    Path(__file__).with_name, ("convolution.cpp", "winograd.cpp", "windows.h")
 )
-_MOST_TAPS, _MOST_FILTERS = (sources.constant(_CPP, name) for name in ("most_taps", "most_filters"))
-_PIECE_BYTES = 1 << 23  # of scratch memory, so that it stays in the last-level cache
-_LEAST_PIXELS = 1024  # in a piece, since BLAS packs all the weights again for each piece
-_MOST_ELEMENTS = 1 << 33  # of the padded images; the pieces of more would take long to plan
+_MOST_WINDOWS = sources.constant(_WINDOWS, "most_windows")
+_STRIP_PANELS = sources.constant(_WINDOWS, "strip_panels")
+_PANEL_BYTES = sources.constant(KERNELS / "cpu/tile.h", "panel_bytes")
+_LEAST_ITEMS = 4  # so that a small image still has work for a few threads
+_SHORT_RUN = 16  # channels
+_MOST_TAPS = 1 << 20  # they are listed one by one
+_MOST_PHASES = 1 << 10  # each is a launch
+_MOST_REACH = 1 << 31  # so that no offset overflows
 
 
-def _pieces(length: int, most: int) -> Iterator[tuple[int, int]]:
-    """The start and length of each piece, when `length` is cut into nearly equal pieces."""
-    step = math.ceil(length / math.ceil(length / max(most, 1)))
-    return ((start, min(step, length - start)) for start in range(0, length, step))
+class Epilogue(NamedTuple):
+    """What is applied to the sums: see cpu/epilogue.h. `activation` is the code of one."""
+
+    bias: Buffer | None = None
+    residual: Buffer | None = None
+    activation: int = 0
+    alpha: float = 0.0
+    beta: float = 0.0
 
 
-def _is_channels_last(out: Buffer) -> bool:
-    return out.strides[1] == 1 and out.lens[1] > 1
+class _Phase(NamedTuple):
+    """Along one axis: every `spacing`-th pixel of the result from `start` on, and their windows.
 
-
-def _windows(
-    schedule: Schedule, images: Buffer, along: Sequence[Slide[int]], out: Buffer
-) -> Buffer:
-    """A view with the axes (N, C, *window, *pixels), of a padded copy if there is padding."""
-    if any(slide.padding for slide in along):
-        befores = (0, 0, *(slide.padding for slide in along))
-        lens = tuple(n + 2 * before for n, before in zip(images.lens, befores, strict=True))
-        rank = len(lens)
-        order = (0, *range(2, rank), 1) if _is_channels_last(out) else None
-        padded = schedule.scratch(images.dtype, lens, order, name="padded")
-        elementwise.pad(schedule, images, padded, befores, np.zeros((), images.dtype))
-        images = padded
-    pairs = list(zip(along, images.strides[2:], strict=True))
-    within_window = [slide.dilation * stride for slide, stride in pairs]
-    between_windows = [slide.stride * stride for slide, stride in pairs]
-    lens = (*images.lens[:2], *(slide.size for slide in along), *out.lens[2:])
-    # `expand` clears the strides that are never taken, which can be too large for 64 bits.
-    return images.view(lens, (*images.strides[:2], *within_window, *between_windows)).expand(lens)
-
-
-def _filters(schedule: Schedule, weight: Buffer, groups: int, out: Buffer) -> Buffer:
-    """The weight as (groups, filters, taps). A tap is one weight of one filter.
-
-    The taps are in the order in which the input has them in memory.
+    The windows lie `stride` apart. `shifts` says how far each of their taps reaches, by its number.
     """
-    rank = len(weight.lens)
-    if _is_channels_last(out):
-        weight = weight.permute(0, *range(2, rank), 1)
-    return elementwise.flattened(schedule, weight, 1, rank - 1).unflatten(0, groups)
+
+    start: int
+    spacing: int
+    stride: int
+    shifts: dict[int, int]
 
 
-def _multiply(schedule: Schedule, windows: Buffer, filters: Buffer, out: Buffer) -> None:
-    """Here is im2col: windows overlap, so `flattened` has to copy them to make them a matrix."""
-    rank, groups = len(out.lens) - 2, filters.lens[0]
-    last = _is_channels_last(out)
-    windows, out = windows.unflatten(1, groups), out.unflatten(1, groups)
-    if last:  # a row for each pixel of each image
-        taps, pixels = range(3, 3 + rank), range(3 + rank, 3 + 2 * rank)
-        windows = windows.permute(0, *pixels, 1, *taps, 2)
-        rows = elementwise.flattened(schedule, windows, rank + 1, 1, rank + 1, name="windows")
-        left, right = rows.permute(1, 0, 2), filters.permute(0, 2, 1)
-        sums = out.permute(1, 0, *range(3, 3 + rank), 2).flatten(1, rank + 1, 1)
-    else:  # the axes become (image, group, channels and window, pixels): a product for each image
-        columns = elementwise.flattened(schedule, windows, 1, 1, rank + 1, rank, name="windows")
-        left, right, sums = filters, columns, out.flatten(1, 1, 1, rank)
-    assert sums is not None  # the result is dense
-    matmul.multiply(schedule, left, right, sums)
+def channels_last(rank: int) -> Ints:
+    """The axes from outermost to innermost. PyTorch has this format only at ranks 4 and 5."""
+    return (0, *range(2, rank), 1)
 
 
-def _by_blas(
-    schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer
-) -> None:
-    """Multiply by BLAS. The matrix repeats the input, so it is built a few image rows at a time."""
-    height, size = out.lens[2], out.dtype.itemsize
-    pixels = out.numel // out.lens[1]
-    most = max(height * _PIECE_BYTES // (windows.numel * size), height * _LEAST_PIXELS // pixels)
-    for start, length in _pieces(height, most):
-        part = windows.narrow(len(out.lens), start, length)
-        _multiply(schedule, part, filters, out.narrow(2, start, length))
-    if bias is not None:
-        expanded = bias.view(out.lens, (0, *bias.strides, *[0] * (len(out.lens) - 2)))
-        matmul.add_scaled(schedule, out, expanded, out)
+def packed_shape(weight: Ints, dtype: DType, transposed: bool, groups: int) -> Ints:
+    """(groups, panels, *window, channels that a filter reads, filters in a panel)."""
+    filters, depth = (weight[0] // groups, weight[1])[:: -1 if transposed else 1]
+    if filters == depth == 1:  # depthwise: a panel holds the filters of many groups
+        groups, filters = 1, groups
+    width = _PANEL_BYTES // dtype.itemsize
+    return (groups, -(-filters // width), *weight[2:], depth, width)
 
 
-def _offsets(buffer: Buffer, axes: Sequence[int]) -> tuple[int, ...]:
-    """The offset of every element along those axes, in order."""
-    offsets = [0]
-    for axis in axes:
-        steps = [i * buffer.strides[axis] for i in range(buffer.lens[axis])]
-        offsets = [offset + step for offset in offsets for step in steps]
-    return tuple(offsets)
-
-
-def _few_filters(
-    schedule: Schedule, windows: Buffer, filters: Buffer, bias: Buffer | None, out: Buffer
-) -> None:
-    rank, last, (groups, per_group, _) = len(out.lens) - 2, _is_channels_last(out), filters.lens
-    windows, out = windows.unflatten(1, groups), out.unflatten(1, groups)
-    window = range(3, 3 + rank)
-    taps = _offsets(windows, (*window, 2) if last else (2, *window))
-    pixels = [Axis(windows.lens[a], (windows.strides[a], 0)) for a in range(-1, -rank - 1, -1)]
-    count, width = math.prod(out.lens[3:]), matmul.PANEL_BYTES // out.dtype.itemsize
-    pixel_step = groups * per_group if last else 1
-    panels = Axis(math.ceil(count / width), (0, width * pixel_step))
-    batch, group = (Axis(out.lens[a], (windows.strides[a], out.strides[a])) for a in (0, 1))
-    items = (group, panels, batch) if last else (panels, group, batch)
-    launch(
-        schedule,
-        kernel(_CPP, "few_filters", out.dtype),
-        math.prod(axis.length for axis in items),
-        *(windows, filters, bias, out),
-        (per_group, len(taps), count, out.strides[2], pixel_step),
-        *(taps, flat(items), flat(pixels), rank, int(not last)),
-        cost=1 + per_group / 16,
-    )
-
-
-def _depthwise(
-    schedule: Schedule, windows: Buffer, taps: Buffer, bias: Buffer | None, out: Buffer
-) -> None:
-    rank, last = len(out.lens) - 2, _is_channels_last(out)
-    offsets = _offsets(windows, range(2, 2 + rank))
-    strides = (*windows.strides[:2], *windows.strides[2 + rank :])
-    batch, channels, *pixels = map(Axis, out.lens, zip(strides, out.strides, strict=True))
-    if last:
-        *outer, lines, line = batch, *pixels, channels
+def pack(schedule: Schedule, weight: Buffer, transposed: bool, groups: int, out: Buffer) -> None:
+    """Copy the weight into panels of filters. Zeros fill the last panel of each group."""
+    filters, depth = (2, 1) if transposed else (1, 2)
+    weight = weight.unflatten(0, groups)
+    if out.lens[0] < groups:  # depthwise
+        weight = weight.permute(filters, 0, *range(3, weight.ndim), depth)
     else:
-        *outer, lines, line = batch, channels, *[Axis(1, (0, 0))] * (2 - rank), *pixels
-    launch(
-        schedule,
-        kernel(_DEPTHWISE, "depthwise", out.dtype, last),
-        math.prod(axis.length for axis in outer),
-        *(windows, taps, bias, out),
-        *(flat(outer[::-1]), len(outer)),
-        (lines.length, lines.strides[0], line.length, line.strides[0]),
-        *(offsets, len(offsets), channels.length),
-        cost=1 + len(offsets) / 4,
-    )
+        weight = weight.permute(0, filters, *range(3, weight.ndim), depth)
+    out = out.permute(0, 1, out.ndim - 1, *range(2, out.ndim - 1))
+    width = out.lens[2]
+    whole, rest = divmod(weight.lens[1], width)
+    if whole:
+        panels = weight.narrow(1, 0, whole * width).unflatten(1, whole)
+        elementwise.copy(schedule, panels, out.narrow(1, 0, whole))
+    if rest:
+        last, panel = weight.narrow(1, whole * width, rest), out.narrow(1, whole, 1)
+        elementwise.fill(schedule, np.zeros(()), panel)
+        elementwise.copy(schedule, last.unflatten(1, 1), panel.narrow(2, 0, rest))
 
 
-def _dense(schedule: Schedule, buffer: Buffer) -> Buffer:
-    return buffer if buffer.descriptor.is_contiguous else elementwise.contiguous(schedule, buffer)
-
-
-def _has_few_filters(weight: Buffer, groups: int, out: Buffer) -> bool:
-    taps, per_group = weight.numel // weight.lens[0], weight.lens[0] // groups
-    return taps <= _MOST_TAPS and per_group <= _MOST_FILTERS and math.prod(out.lens[2:]) >= 16
+def transform(schedule: Schedule, filters: Buffer, out: Buffer) -> None:
+    """Make packed 3 x 3 filters into the 4 x 4 factors of winograd.cpp."""
+    groups, panels, _, _, depth, width = filters.lens
+    filters = _dense(schedule, filters, out.dtype, tuple(range(filters.ndim)))
+    function = kernel(_WINOGRAD, "transform_filters")
+    launch(schedule, function, groups * panels, filters, out, depth * width)
 
 
 def specialize(
@@ -171,33 +107,184 @@ def specialize(
     images: Buffer,
     weight: Buffer,
     bias: Buffer | None,
-    result: Buffer,
+    out: Buffer,
     along: Sequence[Slide[int]],
+    transposed: bool,
     groups: int,
 ) -> None:
-    """Choose the depthwise kernel, the few-filters kernel or BLAS, and split a large batch."""
-    matmul.require_floats(result)
-    spatial = (n + 2 * slide.padding for n, slide in zip(images.lens[2:], along, strict=True))
-    if math.prod((images.lens[0], *spatial)) * max(images.lens[1], result.lens[1]) > _MOST_ELEMENTS:
-        raise Declined("the padded images are too large for the optimized kernel")
-    images, weight = elementwise.widened(schedule, images), elementwise.widened(schedule, weight)
-    bias = bias and _dense(schedule, elementwise.widened(schedule, bias))
-    out = matmul.wide_result(schedule, result)
-    # The padded copy is read right after it is written, so it should stay in the cache.
-    scratch = 4 * images.numel
-    method: Callable[[Schedule, Buffer, Buffer, Buffer | None, Buffer], None]
-    if images.lens[1] == groups == out.lens[1] > 1:
-        method, weight = _depthwise, weight.permute(*range(1, len(weight.lens)), 0)
-        weight = _dense(schedule, weight)
-    elif _has_few_filters(weight, groups, out):
-        method, weight = _few_filters, _dense(schedule, _filters(schedule, weight, groups, out))
-    else:
-        method, weight = _by_blas, _filters(schedule, weight, groups, out)
-        scratch = out.numel // out.lens[1] * groups * weight.lens[2]
-    batch = out.lens[0]
-    for start, count in _pieces(batch, batch * _PIECE_BYTES // (scratch * out.dtype.itemsize)):
-        part = out.narrow(0, start, count)
-        windows = _windows(schedule, images.narrow(0, start, count), along, part)
-        method(schedule, windows, weight, bias, part)
+    """An eager call. 16-bit floats are widened by the copies that it makes anyway."""
+    wide = dtypes.widened(out.dtype)
+    filters = schedule.scratch(wide, packed_shape(weight.lens, wide, transposed, groups))
+    pack(schedule, weight, transposed, groups, filters)
+    convolve(schedule, images, filters, out, along, transposed, groups, Epilogue(bias))
+
+
+def convolve(
+    schedule: Schedule,
+    images: Buffer,
+    filters: Buffer,
+    result: Buffer,
+    along: Sequence[Slide[int]],
+    transposed: bool,
+    groups: int,
+    epilogue: Epilogue,
+    transformed: Buffer | None = None,
+) -> None:
+    """Convolve with packed filters, and by Winograd's method if they come `transformed` as well.
+
+    Whatever is not channels-last is copied.
+    """
+    _require_supported(result, along, transposed)
+    dtype, order = filters.dtype, channels_last(result.ndim)
+    out = result
+    if not _is_dense(result, dtype, order):
+        out = schedule.scratch(dtype, result.lens, order)
+    bias = epilogue.bias and _dense(schedule, epilogue.bias, dtype, (0,))
+    residual = epilogue.residual and _dense(schedule, epilogue.residual, dtype, order)
+    epilogue = epilogue._replace(bias=bias, residual=residual)
+    filters = _dense(schedule, filters, dtype, tuple(range(filters.ndim)))
+    images, filters, along = _as_runs(schedule, images, filters, along, transposed, groups)
+    if transformed is None:
+        direct = kernel(_DIRECT, "convolve", dtype, filters.lens[0] < groups)
+        for phases in itertools.product(*(_phases(slide, transposed) for slide in along)):
+            _launch(schedule, direct, images, filters, out, phases, epilogue)
+    else:  # a window of 4 x 4 for every second pixel
+        wide = [_Phase(0, 2, 2, {tap: tap - slide.padding for tap in range(4)}) for slide in along]
+        further = _dense(schedule, transformed, dtype, tuple(range(6))), *out.lens[2:]
+        winograd = kernel(_WINOGRAD, "winograd")
+        _launch(schedule, winograd, images, filters, out, wide, epilogue, *further)
     if out is not result:
         elementwise.copy(schedule, out, result)
+
+
+def _require_supported(out: Buffer, along: Sequence[Slide[int]], transposed: bool) -> None:
+    if out.dtype not in dtypes.FLOATS:
+        raise Declined("the optimized kernel takes only floats")
+    if math.prod(slide.size for slide in along) > _MOST_TAPS:
+        raise Declined("the window is too large for the optimized kernel")
+    if any(max(slide.span, slide.padding) > _MOST_REACH for slide in along):
+        raise Declined("the padding or the dilation is too large for the optimized kernel")
+    if transposed and math.prod(slide.stride for slide in along) > _MOST_PHASES:
+        raise Declined("the strides are too large for the optimized kernel")
+
+
+def _is_dense(buffer: Buffer, dtype: DType, order: Ints) -> bool:
+    return buffer.dtype == dtype and is_dense(buffer.lens, buffer.strides, order)
+
+
+def _dense(schedule: Schedule, buffer: Buffer, dtype: DType, order: Ints) -> Buffer:
+    if _is_dense(buffer, dtype, order):
+        return buffer
+    copy = schedule.scratch(dtype, buffer.lens, order)
+    elementwise.copy(schedule, buffer, copy)
+    return copy
+
+
+def _as_runs(
+    schedule: Schedule,
+    images: Buffer,
+    filters: Buffer,
+    along: Sequence[Slide[int]],
+    transposed: bool,
+    groups: int,
+) -> tuple[Buffer, Buffer, Sequence[Slide[int]]]:
+    """The operands, copied if need be so that the kernel can read each tap as one run."""
+    dtype, order, (depth, width) = filters.dtype, channels_last(images.ndim), filters.lens[-2:]
+    is_plain = groups == along[-1].dilation == 1 and not transposed
+    if is_plain and depth < _SHORT_RUN and along[-1].size > 1:
+        return _with_joined_taps(schedule, images, filters, along)
+    if filters.lens[0] < groups and groups % width:  # depthwise, and its last vector is not full
+        roomy = schedule.scratch(dtype, (images.numel + width,))
+        roomy = roomy.view(images.lens, dense_strides(images.lens, order))
+        elementwise.copy(schedule, images, roomy)
+        return roomy, filters, along
+    is_ready = images.dtype == dtype and (known(images.strides[1] == 1) or depth * groups == 1)
+    return images if is_ready else _dense(schedule, images, dtype, order), filters, along
+
+
+def _with_joined_taps(
+    schedule: Schedule, images: Buffer, filters: Buffer, along: Sequence[Slide[int]]
+) -> tuple[Buffer, Buffer, list[Slide[int]]]:
+    """A first layer has three channels, and finding so short a run costs more than multiplying it.
+
+    In a padded copy of the image, all the taps in a row of the window are one run.
+    """
+    order, befores = channels_last(images.ndim), (0, 0, *(slide.padding for slide in along))
+    if any(befores):
+        lens = tuple(n + 2 * before for n, before in zip(images.lens, befores, strict=True))
+        padded = schedule.scratch(filters.dtype, lens, order)
+        elementwise.pad(schedule, images, padded, befores, np.zeros(()))
+    else:
+        padded = _dense(schedule, images, filters.dtype, order)
+    *outer, size, depth, width = filters.lens
+    lens = (*outer, 1, size * depth, width)
+    along = [slide._replace(padding=0) for slide in (*along[:-1], along[-1]._replace(size=1))]
+    return padded, filters.view(lens, dense_strides(lens)), along
+
+
+def _phases(slide: Slide[int], transposed: bool) -> Iterator[_Phase]:
+    """A transposed convolution with stride 2 is two plain ones, for the even and the odd pixels.
+
+    Each has only the taps that land on its pixels, so no zeros are put between those of the input.
+    """
+    reach = {tap: tap * slide.dilation - slide.padding for tap in range(slide.size)}
+    if not transposed:
+        yield _Phase(0, 1, slide.stride, reach)
+    for start in range(slide.stride if transposed else 0):
+        gaps = {tap: divmod(start - distance, slide.stride) for tap, distance in reach.items()}
+        shifts = {tap: shift for tap, (shift, rest) in gaps.items() if not rest}
+        yield _Phase(start, slide.stride, 1, shifts)
+
+
+def _axes(images: Buffer, out: Buffer, phases: Sequence[_Phase]) -> list[Ints]:
+    """Each `Axis` of the kernel. Those that the images lack have one pixel."""
+    axes, pixels = [], 1
+    for axis, (start, spacing, stride, shifts) in reversed(list(enumerate(phases, 2))):
+        count = -((start - out.lens[axis]) // spacing)
+        reach = min(shifts.values(), default=0), max(shifts.values(), default=0)
+        steps = images.strides[axis], pixels * spacing
+        axes.append((images.lens[axis], count, stride, *reach, *steps))
+        pixels *= out.lens[axis]
+    axes += [(1, 1, 1, 0, 0, 0, 0)] * (3 - len(axes))
+    return [*axes, (out.lens[0], out.lens[0], 1, 0, 0, images.strides[0], pixels)]
+
+
+def _taps(window: Ints, phases: Sequence[_Phase]) -> list[Ints]:
+    """Each `Tap` of the kernel."""
+    taps: list[Ints] = [(0, 0, 0, 0)]
+    for size, phase in zip(window, phases, strict=True):
+        pairs = itertools.product(taps, phase.shifts.items())
+        taps = [(outer[0] * size + tap, shift, *outer[1:3]) for outer, (tap, shift) in pairs]
+    return taps
+
+
+def _launch(
+    schedule: Schedule,
+    function: BuiltinKernel,
+    images: Buffer,
+    filters: Buffer,
+    out: Buffer,
+    phases: Sequence[_Phase],
+    epilogue: Epilogue,
+    *further: object,
+) -> None:
+    """Both kernels take these arguments. Winograd's takes some `further` ones."""
+    groups, panels, *window, depth, width = filters.lens
+    axes, taps = _axes(images, out, phases), _taps(tuple(window), phases)
+    windows, strips = product([axis[1] for axis in axes]), groups * -(-panels // _STRIP_PANELS)
+    if known(windows == 0):
+        return
+    parts = maximum(-(-windows // _MOST_WINDOWS), -(-_LEAST_ITEMS // strips))
+    start = sum(phase.start * step for phase, step in zip(phases, out.strides[2:], strict=True))
+    residual = epilogue.residual and epilogue.residual.view(out.lens, out.strides, start)
+    zeros = schedule.constant(np.zeros(max(depth, _STRIP_PANELS * width), filters.dtype))
+    launch(
+        schedule,
+        function,
+        parts * strips,
+        *(images, filters, epilogue.bias, residual, out.view(out.lens, out.strides, start), zeros),
+        (groups, out.lens[1] // groups, depth, math.prod(window), len(taps), windows, parts),
+        *(tuple(itertools.chain(*axes)), tuple(itertools.chain(*taps))),
+        *(epilogue.activation, epilogue.alpha, epilogue.beta, *further),
+        cost=1 + len(taps) * depth / 32,
+    )
