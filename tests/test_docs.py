@@ -106,7 +106,9 @@ def test_the_table_of_operators_is_what_the_registry_gives():
 def test_every_onnx_operator_is_listed():
     from opkit.graph.onnx.table import FUNCTIONS  # the examples must import for themselves
 
-    listed = set(re.findall(r"\w+", (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8")))
+    listed = set(
+        re.findall(r"\w+(?:\.\w+)*", (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8"))
+    )
     assert FUNCTIONS.keys() - listed == set()
 
 

@@ -12,6 +12,8 @@ from opkit.graph.compiler.lower import Lowering
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
 from opkit.graph.compiler.rewrites import attention, batch_norm, convolution, layout, norms
 from opkit.graph.compiler.rewrites.linear import fuse_linear
+from opkit.graph.compiler.rewrites.quantized import fuse_quantized_linear
+from opkit.graph.compiler.rewrites.weight_quantization import quantize_weights
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
 from opkit.graph.execution import check_runnable, checked_inputs
@@ -30,9 +32,11 @@ __all__ = [
     "fuse_linear",
     "fuse_norms",
     "fuse_pointwise",
+    "fuse_quantized_linear",
     "lower",
     "merge_repeated_nodes",
     "plan_memory",
+    "quantize_weights",
     "remove_dead_nodes",
 ]
 

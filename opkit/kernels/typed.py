@@ -1,4 +1,4 @@
-"""`ok.ops.aten` with the types of its results, for the code that is written over operators."""
+"""`ok.ops.aten` and `ok.ops.fused` with the types of their results, for code written over them."""
 
 from typing import Any, Protocol, Self, TypeVar, cast
 
@@ -41,3 +41,4 @@ class Aten(Protocol):
 
 
 aten = cast(Aten, ops.aten)
+fused = cast(Aten, ops.fused)

@@ -43,6 +43,8 @@ from opkit.kernels.libraries import current_library, kernel_library
 _LEAST_DEFERRED = 1 << 16  # elements. A smaller result is not worth putting off
 _MOST_DEFERRED = 5  # steps in a row, since each user of a deferred result repeats them all
 
+DEQUANTIZE = "fused::dequantize"
+
 
 class FoldCache:
     """The results of folding, by a digest of how they were made, while any program holds them.
@@ -125,7 +127,7 @@ class _Folder(Interpreter):
         unfolded = [v.node for v in node.inputs if v not in self.env and v not in self._deferred]
         graph = self.rewriter.old
         are_constant = all(is_a(n, CONSTANT) and not has_default(n, graph) for n in unfolded)
-        return are_constant and is_pure(node)
+        return are_constant and is_pure(node) and not _is_quantized_matrix(node)
 
     def _constant(self, value: Value) -> Constant:
         if is_a(value.node, CONSTANT):
@@ -200,6 +202,12 @@ def load_constants(graph: Graph) -> None:
     constants = [node.attributes["value"] for node in graph.nodes if is_a(node, CONSTANT)]
     for constant in sorted(constants, key=lambda each: -math.prod(each.shape.dims)):
         _ = constant.tensor
+
+
+def _is_quantized_matrix(node: Node) -> bool:
+    """A product is faster on its bytes than on its floats, so rewrites/quantized.py decides."""
+    shape = node.outputs[0].shape
+    return node.op_name == DEQUANTIZE and shape is not None and len(shape.dims or ()) == 2
 
 
 def remove_dead(graph: Graph, also: Sequence[Node] = ()) -> Graph:

@@ -34,6 +34,7 @@ from opkit.graph.onnx.table import (
     OnnxOp,
     OpFunction,
     Output,
+    is_vendors,
     registered,
 )
 
@@ -62,7 +63,8 @@ def function_of(node: Node) -> Callable[..., Sequence[Output]]:
         raise UnsupportedError(f"opkit's {node.op_name} has no attribute {min(unknown)!r}.")
 
     def checked(*inputs: Tensor | None, device: str, **options: object) -> list[Output]:
-        check_dtypes(op, inputs)
+        if not is_vendors(op):
+            check_dtypes(op, inputs)
         extras = {"outputs": len(node.outputs), "device": device}
         found = function(*inputs, **options, **{k: extras[k] for k in keywords & extras.keys()})
         results: list[Output] = [found] if isinstance(found, Tensor) else list(found)
@@ -77,7 +79,7 @@ def function_of(node: Node) -> Callable[..., Sequence[Output]]:
 def _lookup(op: OnnxOp | CustomOp) -> tuple[OpFunction, set[str]]:
     """The function for the operator at its opset, and the keywords that it takes."""
     versions = FUNCTIONS.get(op.name, {})
-    if versions and isinstance(op, CustomOp):
+    if versions and isinstance(op, CustomOp) and not is_vendors(op):
         raise UnsupportedError(f"ONNX has no operator {op.name} in opset {op.opset}.")
     since = max((first for first in versions if first <= op.opset), default=None)
     if since is None and has_body(op):

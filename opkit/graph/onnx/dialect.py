@@ -21,7 +21,15 @@ from opkit.graph.ir.nodes import ONNX, PULL, PUSH, Node, Value, is_a
 from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.calls import function_of
 from opkit.graph.onnx.schemas import dtype_of, schema_of, types_of
-from opkit.graph.onnx.table import TAGS, CustomOp, LocalFunction, OnnxOp, Output, registered
+from opkit.graph.onnx.table import (
+    TAGS,
+    CustomOp,
+    LocalFunction,
+    OnnxOp,
+    Output,
+    is_vendors,
+    registered,
+)
 
 _FIXED = {"tensor(int64)": dtypes.int64, "tensor(bool)": dtypes.bool_}
 _SHAPED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot", "If", "Loop")
@@ -40,7 +48,10 @@ class Onnx(TensorDialect):
         return call
 
     def is_pure(self, node: Node) -> bool:
-        if isinstance(op := node.op, OnnxOp):
+        op = node.op
+        if is_vendors(op):
+            return not registered(op.name, op.opset)
+        if isinstance(op, OnnxOp):
             is_random = Tag.nondeterministic_seeded in TAGS.get(op.name, ())
             if is_random or registered(op.name, op.opset):
                 return False

@@ -69,6 +69,11 @@ def operator(name: str, since: int = 1, tags: Iterable[Tag] = ()) -> Callable[[F
     return register
 
 
+def is_vendors(op: object) -> bool:
+    """Whether it is an operator of another domain than ONNX's, for which opkit has a function."""
+    return isinstance(op, CustomOp) and "." in op.name and op.name in FUNCTIONS
+
+
 @dataclass(frozen=True, eq=False)
 class Registered:
     """A user's function. It has no schema, so its signature and results are checked instead."""

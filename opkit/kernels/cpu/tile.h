@@ -54,19 +54,25 @@ template <class T> struct Panels {
 
 #define OK_UNROLLED _Pragma("GCC unroll 32")  // only constant indices let an array be registers
 
+struct MultiplyAdd {
+  template <class V> OK_METHOD V operator()(V a, V b, V sum) const { return multiply_add(a, b, sum); }
+};
+
 template <class T, int Rows = tile_rows, int Vectors = tile_vectors> struct Tile {
   static constexpr int N = register_lanes<T>;
   Register<T> sums[Rows][Vectors] = {};
 
   // Adds `left(i, k) * right(k, j)` for each k below `depth`. The operands may be any functions
   // that give a number and a vector, such as one that reads an image or widens 8-bit weights.
-  template <class Left, class Right> OK_METHOD void accumulate(int64 depth, Left left, Right right) {
+  // An integer product gives its own `step`.
+  template <class Left, class Right, class Step = MultiplyAdd>
+  OK_METHOD void accumulate(int64 depth, Left left, Right right, Step step = {}) {
     OK_SCALAR_LOOP for (int64 k = 0; k < depth; ++k) {
       Register<T> b[Vectors];
       OK_UNROLLED for (int j = 0; j < Vectors; ++j) b[j] = right(k, j);
       OK_UNROLLED for (int i = 0; i < Rows; ++i) {
         const Register<T> a = left(i, k) - Register<T>{};  // the number, in every lane
-        OK_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = multiply_add(a, b[j], sums[i][j]);
+        OK_UNROLLED for (int j = 0; j < Vectors; ++j) sums[i][j] = step(a, b[j], sums[i][j]);
       }
     }
   }

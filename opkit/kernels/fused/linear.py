@@ -8,7 +8,7 @@ import numpy as np
 from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require, require_same_shape
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Shape
+from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array, float32, float64
 from opkit.kernels import elementwise, general, interruptible, same
 from opkit.kernels.aten.matmul import cpu as matmul
@@ -16,6 +16,11 @@ from opkit.kernels.fused import library
 from opkit.kernels.fused.epilogue import activate, activation_code
 
 DTYPES = (float32, float64)
+# The last arguments of every kind of linear operator. The quantized ones share the helpers below.
+EPILOGUE = (
+    "Tensor? bias=None, Tensor? residual=None, Tensor? gate=None, "
+    'str activation="none", float alpha=0, float beta=0'
+)
 
 
 def _packed_shape(matrix: TensorDescriptor) -> Shape:
@@ -41,6 +46,69 @@ def pack_matrix(matrix: Array) -> Array:
     return padded.reshape(inner, panels, width).swapaxes(0, 1)
 
 
+def result_shape(
+    input: TensorDescriptor,
+    columns: Dim,
+    bias: TensorDescriptor | None,
+    residual: TensorDescriptor | None,
+    gate: TensorDescriptor | None,
+    activation: str,
+) -> Shape:
+    """The shape of the result, with which the epilogue's operands must agree."""
+    activation_code(activation)
+    require(len(input.lens) > 0, "'input' needs an axis of features, found a 0-dim tensor.")
+    require(columns >= 0, f"'columns' must be 0 or more, found {columns}.")
+    shape = (*input.lens[:-1], columns)
+    require_shape(bias, (columns,), "bias")
+    require_shape(residual, shape, "residual")
+    require_shape(gate, shape, "gate")
+    return shape
+
+
+def require_shape(given: TensorDescriptor | None, wanted: Shape, name: str) -> None:
+    if given is not None:
+        problem = f"'{name}' must have shape {wanted}, found {given.lens}."
+        require_same_shape(given.lens, wanted, problem)
+
+
+def as_rows(schedule: Schedule, x: Buffer) -> Buffer:
+    """A matrix with dense rows, which stand for all axes but the last."""
+    return matmul.with_dense_rows(schedule, elementwise.flattened(schedule, x, x.ndim - 1, 1))
+
+
+def dense(schedule: Schedule, x: Buffer) -> Buffer:
+    return x if x.descriptor.is_contiguous else elementwise.contiguous(schedule, x)
+
+
+def epilogue_of(
+    schedule: Schedule,
+    bias: Buffer | None,
+    residual: Buffer | None,
+    gate: Buffer | None,
+    activation: str,
+    alpha: float,
+    beta: float,
+) -> matmul.Epilogue:
+    bias, residual, gate = (x and as_rows(schedule, x) for x in (bias, residual, gate))
+    return matmul.Epilogue(bias, residual, gate, activation_code(activation), alpha, beta)
+
+
+def finish(
+    sums: Array,
+    bias: Array | None,
+    residual: Array | None,
+    gate: Array | None,
+    activation: str,
+    alpha: float,
+    beta: float,
+) -> Array:
+    """The epilogue in NumPy."""
+    for addend in (bias, residual):
+        sums = sums if addend is None else sums + addend
+    result = activate(sums, activation, alpha, beta)
+    return result if gate is None else result * gate
+
+
 def _shape(
     input: TensorDescriptor,
     panels: TensorDescriptor,
@@ -50,19 +118,8 @@ def _shape(
     gate: TensorDescriptor | None,
     activation: str,
 ) -> Shape:
-    activation_code(activation)
-    require(len(input.lens) > 0, "'input' needs an axis of features, found a 0-dim tensor.")
-    require(columns >= 0, f"'columns' must be 0 or more, found {columns}.")
-    shape = (*input.lens[:-1], columns)
-    for name, given, wanted in (
-        ("panels", panels, matmul.packed_lens(input.lens[-1], columns, input.dtype)),
-        ("bias", bias, (columns,)),
-        ("residual", residual, shape),
-        ("gate", gate, shape),
-    ):
-        if given is not None:
-            problem = f"'{name}' must have shape {wanted}, found {given.lens}."
-            require_same_shape(given.lens, wanted, problem)
+    shape = result_shape(input, columns, bias, residual, gate, activation)
+    require_shape(panels, matmul.packed_lens(input.lens[-1], columns, input.dtype), "panels")
     return shape
 
 
@@ -78,20 +135,14 @@ def _on_cpu(
     beta: float,
     out: Buffer,
 ) -> None:
-    def rows(x: Buffer) -> Buffer:
-        return matmul.with_dense_rows(schedule, elementwise.flattened(schedule, x, x.ndim - 1, 1))
-
-    if not panels.descriptor.is_contiguous:
-        panels = elementwise.contiguous(schedule, panels)
-    operands = (x and rows(x) for x in (bias, residual, gate))
-    epilogue = matmul.Epilogue(*operands, activation_code(activation), alpha, beta)
-    matmul.multiply_packed(schedule, rows(input), panels, rows(out), epilogue)
+    epilogue = epilogue_of(schedule, bias, residual, gate, activation, alpha, beta)
+    input, out = as_rows(schedule, input), as_rows(schedule, out)
+    matmul.multiply_packed(schedule, input, dense(schedule, panels), out, epilogue)
 
 
 @general(
     library,
-    "linear(Tensor input, Tensor panels, int columns, Tensor? bias=None, Tensor? residual=None, "
-    'Tensor? gate=None, str activation="none", float alpha=0, float beta=0) -> Tensor',
+    f"linear(Tensor input, Tensor panels, int columns, {EPILOGUE}) -> Tensor",
     same(DTYPES),
     _shape,
     optimized=_on_cpu,
@@ -111,7 +162,4 @@ def linear(
     count, inner, width = panels.shape
     matrix = panels.swapaxes(0, 1).reshape(inner, count * width)[:, :columns]
     sums = interruptible.matmul(input[None], matrix)[0]
-    for addend in (bias, residual):
-        sums = sums if addend is None else sums + addend
-    result = activate(sums, activation, alpha, beta)
-    return result if gate is None else result * gate
+    return finish(sums, bias, residual, gate, activation, alpha, beta)

@@ -127,4 +127,5 @@ def test_every_operator_passes_one(cases, outcomes):
     covered = {node.op_type for case in passing for node in case.model.graph.node}
     assert len(covered) >= 130
     drawing = {name for name in FUNCTIONS if name.startswith(("Random", "Bernoulli", "Multinom"))}
-    assert set(FUNCTIONS) - covered - drawing <= {"MaxRoiPool"}  # for which ONNX has no test
+    # ONNX has no test for these two.
+    assert set(FUNCTIONS) - covered - drawing <= {"MaxRoiPool", "com.microsoft.MatMulNBits"}

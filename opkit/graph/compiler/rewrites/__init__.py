@@ -12,6 +12,7 @@ from opkit.graph.compiler.rewrites.convolution import fuse_convolution
 from opkit.graph.compiler.rewrites.layout import choose_layout
 from opkit.graph.compiler.rewrites.linear import fuse_linear
 from opkit.graph.compiler.rewrites.norms import fuse_norms
+from opkit.graph.compiler.rewrites.quantized import fuse_quantized_linear
 from opkit.graph.ir.graph import Graph
 
 REWRITES: dict[str, Callable[[Graph], Graph]] = {
@@ -19,6 +20,7 @@ REWRITES: dict[str, Callable[[Graph], Graph]] = {
     "fuse_norms": fuse_norms,
     "fuse_attention": fuse_attention,
     # quantized products
+    "fuse_quantized_linear": fuse_quantized_linear,
     # convolutions
     "fold_batch_norm": fold_batch_norm,
     "fuse_convolution": fuse_convolution,

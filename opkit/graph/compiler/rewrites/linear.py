@@ -37,13 +37,13 @@ def fuse_linear(graph: Graph) -> Graph:
     taken: set[Node] = set()
     for node in matcher.calls("mm", "addmm"):
         if linear := _product(matcher, node):
-            _extend(linear, matcher, taken)
+            extend(linear, matcher, taken)
             found[linear.result.node] = linear.build
     return replaced(graph, found)
 
 
 @dataclass
-class _Linear:
+class Linear:
     """The arguments of a call, and the value of the old graph that it gives."""
 
     input: Value
@@ -55,19 +55,24 @@ class _Linear:
     activation: Activation = field(default_factory=Activation)
 
     def build(self, builder: Builder) -> Value:
-        inner, columns = described(self.weight).lens
-        lens = (*described(self.result).lens[:-1], inner)
+        input, *operands = self.operands(builder)
+        panels = builder.call(ops.fused.pack_matrix, self.weight)
+        columns = described(self.weight).lens[1]
+        return builder.call(ops.fused.linear, input, panels, columns, *operands, *self.activation)
+
+    def operands(self, builder: Builder) -> tuple[Value | None, ...]:
+        """The input, the bias, the residual and the gate, in the shapes that the call takes."""
+        *rows, columns = described(self.result).lens
+        lens = (*rows, described(self.input).lens[-1])
         view = made_by(self.input, "view")  # `matmul` made a matrix of a batch, which is undone
         input = view.arguments[0] if view and _has(view.arguments[0], lens) else self.input
-        input, bias = _viewed(builder, input, lens), _viewed(builder, self.bias, (columns,))
-        panels = builder.call(ops.fused.pack_matrix, self.weight)
-        operands = input, panels, columns, bias, self.residual, self.gate
-        return builder.call(ops.fused.linear, *operands, *self.activation)
+        input, bias = viewed(builder, input, lens), viewed(builder, self.bias, (columns,))
+        return input, bias, self.residual, self.gate
 
 
-def _product(matcher: Matcher, node: Node) -> _Linear | None:
+def _product(matcher: Matcher, node: Node) -> Linear | None:
     given, (result,) = arguments(node), node.outputs
-    linear = _Linear(given.get("mat1", given["self"]), given["mat2"], result)
+    linear = Linear(given.get("mat1", given["self"]), given["mat2"], result)
     if described(result).dtype not in DTYPES or not _is_weight(matcher, linear.weight):
         return None
     inner, columns = described(linear.weight).lens
@@ -77,14 +82,14 @@ def _product(matcher: Matcher, node: Node) -> _Linear | None:
         return None
     if given.get("beta", 0) == 0:
         return linear
-    if _is_row(given["self"], result):
+    if is_row(given["self"], result):
         linear.bias = given["self"]
     elif is_like(given["self"], result):
         linear.residual = given["self"]
     return linear if linear.bias or linear.residual else None
 
 
-def _extend(linear: _Linear, matcher: Matcher, taken: set[Node]) -> None:
+def extend(linear: Linear, matcher: Matcher, taken: set[Node]) -> None:
     """Take in the nodes that follow. Of two products that meet in a node, the first gets it."""
 
     def operand(name: str) -> Value | None:
@@ -98,13 +103,13 @@ def _extend(linear: _Linear, matcher: Matcher, taken: set[Node]) -> None:
         return other
 
     if linear.residual is None:
-        linear.result = _through_views(matcher, linear.result)
+        linear.result = through_views(matcher, linear.result)
         add = matcher.only_user(linear.result, "add.Tensor")
         if add and linear.bias is None and add not in taken and arguments(add)["alpha"] == 1:
             others = [value for value in add.inputs if value is not linear.result]
-            if len(others) == 1 and _is_row(others[0], linear.result):
+            if len(others) == 1 and is_row(others[0], linear.result):
                 taken.add(add)
-                linear.bias, linear.result = others[0], _through_views(matcher, add.outputs[0])
+                linear.bias, linear.result = others[0], through_views(matcher, add.outputs[0])
         linear.residual = operand("add.Tensor")
     linear.activation, linear.result = activation_after(matcher, linear.result)
     linear.gate = operand("mul.Tensor")
@@ -116,7 +121,7 @@ def _is_weight(matcher: Matcher, value: Value) -> bool:
     return matcher.is_constant(transposed.arguments[0] if transposed else value)
 
 
-def _through_views(matcher: Matcher, value: Value) -> Value:
+def through_views(matcher: Matcher, value: Value) -> Value:
     """The last of the views that only regroup the rows."""
     while view := matcher.only_user(value, "view", "_unsafe_view"):
         lens = described(view.outputs[0]).lens
@@ -126,7 +131,7 @@ def _through_views(matcher: Matcher, value: Value) -> Value:
     return value
 
 
-def _is_row(value: Value, result: Value) -> bool:
+def is_row(value: Value, result: Value) -> bool:
     """Whether it has one number for each column of the result, and no more axes."""
     own, wanted = described(value), described(result)
     if own.dtype != wanted.dtype or not 0 < len(own.lens) <= len(wanted.lens):
@@ -139,5 +144,5 @@ def _has(value: Value, lens: Shape) -> bool:
     return len(own) == len(lens) and all(known(m == n) for m, n in zip(own, lens, strict=True))
 
 
-def _viewed(builder: Builder, value: Value | None, lens: Shape) -> Value | None:
+def viewed(builder: Builder, value: Value | None, lens: Shape) -> Value | None:
     return value if value is None or _has(value, lens) else builder.call(aten.view, value, [*lens])

@@ -31,6 +31,7 @@ from opkit.graph.onnx.ops import (  # noqa: F401
     linalg,
     losses,
     math,
+    microsoft,
     normalization,
     pooling,
     quantization,

@@ -64,6 +64,23 @@ def _with_same_padding(axis: WindowAxis, auto_pad: str) -> WindowAxis:
     return axis._replace(after=axis.span - 1)  # as many windows, with a simpler expression
 
 
+def conv_axes(
+    x: Tensor,
+    weight: Tensor,
+    auto_pad: str,
+    kernel_shape: Ints,
+    pads: Ints,
+    strides: Ints,
+    dilations: Ints,
+) -> list[WindowAxis]:
+    """The spatial axes of a convolution, with their padding."""
+    axes = window_axes(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
+    check_window(axes, kernel_shape, weight)
+    if auto_pad.startswith("SAME"):
+        axes = [_with_same_padding(axis, auto_pad) for axis in axes]
+    return axes
+
+
 @operator("Conv")
 def conv(
     x: Tensor,
@@ -77,10 +94,7 @@ def conv(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    axes = window_axes(x.shape, weight.shape[2:], auto_pad, pads, strides, dilations)
-    check_window(axes, kernel_shape, weight)
-    if auto_pad.startswith("SAME"):
-        axes = [_with_same_padding(axis, auto_pad) for axis in axes]
+    axes = conv_axes(x, weight, auto_pad, kernel_shape, pads, strides, dilations)
     padding = [axis.before for axis in axes]
     if not all(map(_aten_can_pad, axes)):
         x, padding = padded(x, [(axis.before, axis.after) for axis in axes]), [0]

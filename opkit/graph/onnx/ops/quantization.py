@@ -1,17 +1,20 @@
 """Quantization, in which an integer stands for `(integer - zero_point) * scale`, and Pack."""
 
-import numpy as np
-
-from opkit.core.conditions import known, require, wrap_axis
-from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uint8, widened
+from opkit.core.conditions import broadcast, known, require, require_equal, wrap_axis
+from opkit.core.devices import CPU, META
+from opkit.core.dims import Dim, product
+from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uint8
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import tensor_of
 from opkit.graph.onnx.ops.common import Ints, is_meta_or_empty, padded, scalar, zeros
-from opkit.graph.onnx.ops.conv import conv, with_bias
+from opkit.graph.onnx.ops.conv import conv, conv_axes, with_bias
+from opkit.graph.onnx.ops.sliding_window import WindowAxis, unfolded
 from opkit.graph.onnx.schemas import dtype_of
 from opkit.graph.onnx.table import operator
-from opkit.kernels.typed import aten
+from opkit.kernels.typed import aten, fused
+
+_FEW_FILTERS = 4  # in a group
 
 
 def _is_single(parameter: Tensor) -> bool:
@@ -35,12 +38,10 @@ def _broadcastable(parameter: Tensor, x: Tensor, axis: int, block: int, name: st
     return aten.index_select(parameter, axis, aten.arange(x.shape[axis], device=x.device) // block)
 
 
-def _saturated(scaled: Tensor, zero_point: Tensor | int, dtype: DType) -> Tensor:
-    """Round, halves to even, and shift into the range of `dtype`. NaN becomes its lowest value."""
-    limits = np.iinfo(dtype)
-    shifted = aten.round(scaled.to(widened(scaled.dtype))) + zero_point
-    shifted = aten.masked_fill(shifted, aten.isnan(shifted), limits.min)
-    return aten.clamp(shifted, limits.min, limits.max).to(dtype)
+def _zero_point(
+    given: Tensor | None, x: Tensor, axis: int, block: int, name: str, dtype: DType
+) -> Tensor:
+    return zeros([], x, dtype) if given is None else _broadcastable(given, x, axis, block, name)
 
 
 @operator("QuantizeLinear", since=10)
@@ -62,12 +63,10 @@ def quantize(
     working = dtype_of(precision, "precision") if precision else scale.dtype
     working = working if working in FLOATS else float32
     divisor = _broadcastable(scale, x, axis, block_size, "y_scale")
-    shift = (
-        0 if zero_point is None else _broadcastable(zero_point, x, axis, block_size, "y_zero_point")
-    )
+    shift = _zero_point(zero_point, x, axis, block_size, "y_zero_point", dtype)
     if is_meta_or_empty(x.shape, x):
         return zeros(x.shape, x, dtype)
-    return _saturated(x.to(working) / divisor.to(working), shift, dtype)
+    return fused.saturate(x.to(working) / divisor.to(working), shift)
 
 
 @operator("DequantizeLinear", since=10)
@@ -82,21 +81,24 @@ def dequantize(
 ) -> Tensor:
     dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else scale.dtype
     factor = _broadcastable(scale, x, axis, block_size, "x_scale")
-    shift = (
-        0 if zero_point is None else _broadcastable(zero_point, x, axis, block_size, "x_zero_point")
-    )
+    shift = _zero_point(zero_point, x, axis, block_size, "x_zero_point", x.dtype)
     if is_meta_or_empty(x.shape, x):
         return zeros(x.shape, x, dtype)
-    return ((x.to(int32) - shift).to(float32) * factor.to(float32)).to(dtype)
+    if x.dtype == int32:  # float32 would round it before the subtraction
+        return ((x - shift).to(float32) * factor.to(float32)).to(dtype)
+    return fused.dequantize(x, factor.to(float32), shift).to(dtype)
 
 
 @operator("DynamicQuantizeLinear", since=11)
 def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    values = padded(x.reshape([x.descriptor.numel]), [(0, 1)])  # the range always holds 0
-    low, high = aten.amin(values, [0]), aten.amax(values, [0])
+    values = x
+    if is_meta_or_empty(x.shape, x):  # aten finds no extremes among no elements
+        values = padded(x.reshape([x.descriptor.numel]), [(0, 1)])
+    # The range always holds 0.
+    low, high = aten.clamp(aten.amin(values), None, 0), aten.clamp(aten.amax(values), 0)
     scale = aten.masked_fill((high - low) / 255, high == low, 1)
-    zero_point = _saturated(-low / scale, 0, uint8)
-    return _saturated(x / scale, zero_point, uint8), scale, zero_point
+    zero_point = fused.saturate(-low / scale, zeros([], x, uint8))
+    return fused.saturate(x / scale, zero_point), scale, zero_point
 
 
 def _matrix_parameter(parameter: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
@@ -115,11 +117,45 @@ def _matrix_parameter(parameter: Tensor, x: Tensor, axis: int, name: str) -> Ten
 def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
-    # float64 holds every such sum exactly, and BLAS has no integers.
-    a, b = a.to(float64), b.to(float64)
-    a = a if a_zero_point is None else a - _matrix_parameter(a_zero_point, a, -2, "a_zero_point")
-    b = b if b_zero_point is None else b - _matrix_parameter(b_zero_point, b, -1, "b_zero_point")
-    return aten.matmul(a, b).to(int64).to(int32)
+    require(a.ndim > 0 and b.ndim > 0, f"'A' {a.shape} and 'B' {b.shape} both need an axis.")
+    of_a = None if a_zero_point is None else _matrix_parameter(a_zero_point, a, -2, "a_zero_point")
+    of_b = None if b_zero_point is None else _matrix_parameter(b_zero_point, b, -1, "b_zero_point")
+    if b.ndim == 1:
+        require(of_b is None or of_b.ndim == 0, f"a vector 'B' {b.shape} has one zero point.")
+        return aten.squeeze(_product(a, of_a, aten.unsqueeze(b, 1), of_b), -1)
+    if a.ndim == 1 and b.ndim > 2:
+        return aten.squeeze(_product(aten.unsqueeze(a, 0), of_a, b, of_b), -2)
+    return _product(a, of_a, b, of_b)
+
+
+def _product(a: Tensor, of_a: Tensor | None, b: Tensor, of_b: Tensor | None) -> Tensor:
+    """`(a - of_a) @ (b - of_b)` in int32, where `b` is a matrix, or both have batch axes."""
+    require_equal(a.shape[-1], b.shape[-2], f"the inner lengths of 'A' {a.shape} and 'B' {b.shape}")
+    if a.storage.device not in (CPU, META):  # float64 holds every such sum exactly
+        return (
+            aten.matmul(_centred(a, of_a, float64), _centred(b, of_b, float64)).to(int64).to(int32)
+        )
+    columns = b.shape[-1]
+    if b.ndim == 2:  # one tall product
+        if of_a is not None and of_a.ndim:
+            of_a = aten.reshape(aten.expand(of_a, [*a.shape[:-1], 1]), [product(a.shape[:-1]), 1])
+        tall = aten.reshape(a, [product(a.shape[:-1]), a.shape[-1]])
+        sums = fused.linear_integers(tall, of_a, fused.pack_integers(b, of_b), columns)
+        return aten.view(sums, [*a.shape[:-1], columns])
+    batch, rows = broadcast(a.shape[:-2], b.shape[:-2]), a.shape[-2]
+
+    def stacked(x: Tensor | None, *size: Dim) -> Tensor | None:
+        if x is None or x.ndim == 0:
+            return x
+        return aten.reshape(aten.expand(x, [*batch, *size]), [product(batch), *size])
+
+    packed = fused.pack_integers(stacked(b, *b.shape[-2:]), stacked(of_b, 1, columns))
+    sums = fused.linear_integers(stacked(a, *a.shape[-2:]), stacked(of_a, rows, 1), packed, columns)
+    return aten.view(sums, [*batch, rows, columns])
+
+
+def _centred(x: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+    return x.to(dtype) if zero_point is None else x.to(dtype) - zero_point
 
 
 @operator("QLinearMatMul", since=10)
@@ -143,7 +179,7 @@ def quantized_matmul(
     factor = rows.to(float32) * columns.to(float32)
     factor = factor / _matrix_parameter(y_scale, sums, -2, "y_scale").to(float32)
     shift = _matrix_parameter(y_zero_point, sums, -2, "y_zero_point")
-    return _saturated(sums.to(float32) * factor, shift, y_zero_point.dtype)
+    return fused.saturate(sums.to(float32) * factor, shift)
 
 
 @operator("ConvInteger", since=10)
@@ -160,11 +196,56 @@ def conv_integer(
     pads: Ints = None,
     strides: Ints = None,
 ) -> Tensor:
-    x, w = x.to(float64), w.to(float64)
-    x = x if x_zero_point is None else x - scalar(x_zero_point, "x_zero_point")
-    w = w if w_zero_point is None else w - _broadcastable(w_zero_point, w, 0, 0, "w_zero_point")
+    of_x = None if x_zero_point is None else scalar(x_zero_point, "x_zero_point")
+    of_w = None if w_zero_point is None else _broadcastable(w_zero_point, w, 0, 0, "w_zero_point")
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
-    return conv(x, w, None, auto_pad=auto_pad, group=group, pads=pads, **window).to(int64).to(int32)
+    taps = product(w.shape[1:])
+    # A depthwise filter would fill one lane of the integer product. float32 holds its short sum.
+    is_short = known(taps * 255 * 255 <= 2**24) and known(w.shape[0] < group * _FEW_FILTERS)
+    if is_short or x.storage.device is not CPU or 0 in (*x.shape, *w.shape):
+        exact = float32 if is_short else float64
+        x, w = _centred(x, of_x, exact), _centred(w, of_w, exact)
+        sums = conv(x, w, None, auto_pad=auto_pad, group=group, pads=pads, **window)
+        return sums.to(int32) if is_short else sums.to(int64).to(int32)
+    axes = conv_axes(x, w, auto_pad, kernel_shape, pads, strides, dilations)
+    return _convolved(x, of_x, w, of_w, axes, group)
+
+
+def _convolved(
+    x: Tensor,
+    of_x: Tensor | None,
+    w: Tensor,
+    of_w: Tensor | None,
+    axes: list[WindowAxis],
+    group: int,
+) -> Tensor:
+    """The integer product of each group's windows and filters. Channels go last, for speed."""
+    if group < 1:
+        raise InvalidValueError(f"'group' must be 1 or more, found {group}.")
+    filters, channels = w.shape[:2]
+    require_equal(
+        x.shape[1], channels * group, f"the channels of 'X' and 'W' {w.shape} in {group} groups"
+    )
+    require(filters % group == 0, f"the {filters} filters do not divide into {group} groups.")
+    rank, taps, counts = len(axes), product(w.shape[1:]), [a.room // a.stride + 1 for a in axes]
+    found = aten.permute(x, [0, *range(2, rank + 2), 1])
+    if not all(known(axis.before == 0) and known(axis.after == 0) for axis in axes):
+        # The border stands for 0, so it holds the zero point. Bytes wrap around, there and back.
+        widths = [*((axis.before, axis.after) for axis in axes), (0, 0)]
+        found = padded(found, widths) if of_x is None else padded(found - of_x, widths) + of_x
+    found = found.contiguous()
+    for place, axis in enumerate(axes, 1):
+        require(axis.room >= 0, f"a window of {axis.span} does not fit an axis of {axis.length}.")
+        found = unfolded(found, axis, place)
+    images, sizes = (x.shape[0], *counts), w.shape[2:]
+    found = aten.view(found, [*images, group, channels, *sizes])
+    order = rank + 1, *range(rank + 1), *range(rank + 3, 2 * rank + 3), rank + 2
+    windows = aten.reshape(aten.permute(found, order), [group, product(images), taps])
+    columns = aten.reshape(aten.permute(w, [0, *range(2, rank + 2), 1]), [group, -1, taps])
+    of_w = of_w if of_w is None or of_w.ndim == 0 else aten.reshape(of_w, [group, 1, -1])
+    sums = _product(windows, of_x, aten.transpose(columns, 1, 2), of_w)
+    sums = aten.reshape(aten.transpose(sums, 0, 1), [*images, filters])
+    return aten.permute(sums, [0, rank + 1, *range(1, rank + 1)])
 
 
 @operator("QLinearConv", since=10)
@@ -193,7 +274,7 @@ def quantized_conv(
     sums = with_bias(sums, bias)
     factor = scalar(x_scale, "x_scale") * _broadcastable(w_scale, sums, 1, 0, "w_scale")
     scaled = sums.to(float32) * (factor / scalar(y_scale, "y_scale"))
-    return _saturated(scaled, scalar(y_zero_point, "y_zero_point"), y_zero_point.dtype)
+    return fused.saturate(scaled, scalar(y_zero_point, "y_zero_point"))
 
 
 def _base_and_count(bits: int, radix: int, group_size: int) -> tuple[int, int]:

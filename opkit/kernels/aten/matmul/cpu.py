@@ -17,7 +17,8 @@ from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 PANEL_BYTES = sources.constant(KERNELS / "cpu/tile.h", "panel_bytes")
 _CPP, _FEW_ROWS = (Path(__file__).with_name(f"{name}.cpp") for name in ("matmul", "few_rows"))
 _BAND_ROWS, _STRIP_PANELS, _SLAB_DEPTH = (
-    sources.constant(_CPP, name) for name in ("band_rows", "strip_panels", "slab_depth")
+    sources.constant(KERNELS / "cpu/bands.h", name)
+    for name in ("band_rows", "strip_panels", "slab_depth")
 )
 _MOST_ROWS, _DOTTED_COLUMNS, _ADDED_COLUMNS = (
     sources.constant(_FEW_ROWS, name) for name in ("most_rows", "dotted_columns", "added_columns")
@@ -34,6 +35,12 @@ class Epilogue(NamedTuple):
     activation: int = 0
     alpha: float = 0
     beta: float = 0
+
+    def arguments(self) -> tuple[object, ...]:
+        """As a kernel takes it, with a pitch after each matrix."""
+        bias, residual, gate, *activation = self
+        pitches = [matrix.strides[0] if matrix else 0 for matrix in (residual, gate)]
+        return bias, residual, pitches[0], gate, pitches[1], *activation
 
 
 def product(
@@ -166,18 +173,20 @@ def _launch(
     left, (rows, columns) = with_dense_rows(schedule, left, "left"), out.lens[-2:]
     first = right.view(right.lens[:-1], right.strides[:-1])  # each panel's first column
     layout = _layout(left, _transposed(first) if is_packed else right, out)
-    bias, residual, gate, activation, alpha, beta = epilogue
     # Each number is used about as often as the shortest length, of those that are fixed.
     fixed = [n for n in (rows, left.lens[-1], columns) if isinstance(n, int)]
     launch(
         schedule,
         kernel(_CPP, "multiply", out.dtype),
-        math.prod(out.lens[:-2]) * -(-rows // _BAND_ROWS) * _strips(out),
-        *(left, right, out, layout, is_packed),
-        *(bias, residual, residual.strides[0] if residual else 0),
-        *(gate, gate.strides[0] if gate else 0, activation, alpha, beta),
+        count_blocks(out),
+        *(left, right, out, layout, is_packed, *epilogue.arguments()),
         cost=1 + min(fixed, default=_BAND_ROWS) / 16,
     )
+
+
+def count_blocks(out: Buffer) -> int:
+    """The items of a launch that fills these matrices, in the blocks of cpu/bands.h."""
+    return math.prod(out.lens[:-2]) * -(-out.lens[-2] // _BAND_ROWS) * _strips(out)
 
 
 def _layout(left: Buffer, right: Buffer, out: Buffer) -> tuple[int, ...]:

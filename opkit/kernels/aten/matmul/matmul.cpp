@@ -1,18 +1,8 @@
-// The matrix product. Three sizes of block each suit one level of memory:
-//
-//   a tile of sums stays in registers (cpu/tile.h);
-//   a slab of the right matrix, `depth` rows of a strip of columns, stays in the near caches while
-//   every tile of a band of rows uses it;
-//   that band of the left matrix stays in the cache from one strip to the next.
-//
-// An item is one strip of one band. No sum is shared between items, so threads change no bit.
+// The product of two matrices of floats, in the blocks of cpu/bands.h, and the packing of its panels.
 
 #include "aten/matmul/batches.h"
-#include "cpu/epilogue.h"
+#include "cpu/bands.h"
 #include "cpu/transpose.h"
-
-constexpr int band_rows = 96, strip_panels = 4, slab_depth = 384;
-template <class T> constexpr int strip_width = strip_panels * panel_width<T>;
 
 // Copies a part of the right matrix into panels, with zeros beyond its last column.
 template <class T>
@@ -39,75 +29,32 @@ OK_APART void pack(Matrix<const T> from, int64 depth, int64 columns, T* to, int6
     OK_SCALAR_LOOP for (int64 k = 0; k < depth; ++k) place(k, j)[j % width] = from(k, j);
 }
 
-// One tile, of up to `rows` by `columns`. It has a line from `ahead` fetched at each step, so the
-// next slab comes from memory while this one is multiplied. With few rows there is no work to hide
-// that behind, and the processor streams the panels faster by itself.
-template <class T>
-OK_APART void multiply_tile(DenseRows<const T> left, Panels<T> right, int64 rows, int64 depth,
-                            int64 columns, T* sums, bool adds, const T* ahead) {
-  with_count<tile_rows>(rows, [&](auto height) OK_METHOD {
-    with_count<tile_vectors>(ceiling_divide(columns, register_lanes<T>), [&](auto width) OK_METHOD {
-      Tile<T, height, width> tile;
-      const auto fetching = [&](int64 k, int j) OK_METHOD {
-        if (j == 0 && height == tile_rows) __builtin_prefetch(ahead + k * panel_width<T>, 0, 2);
-        return right(k, j);
-      };
-      tile.accumulate(depth, Matrix<const T>{left.data, left.pitch, 1}, fetching);
-      if (adds) tile.add(sums, strip_width<T>);
-      tile.write(sums, strip_width<T>);
-    });
-  });
-}
-
-// One strip of one band. Its sums wait in `all_sums` for the next slab, and after the last one each
-// row of tiles goes through the epilogue. If `right` is packed, its "column" is a whole panel.
-template <class T>
-OK_INLINE void multiply_block(Matrix<const T> left, Matrix<const T> right, bool is_packed,
-                              int64 inner, Block block, const Epilogue<T>& epilogue) {
-  constexpr int width = strip_width<T>;
-  alignas(64) T all_sums[(band_rows + tile_rows) * width], spare[slab_depth * width];
-  for (int64 k = 0; k == 0 || k < inner; k += slab_depth) {
-    const int64 depth = least(inner - k, slab_depth);
-    const bool is_last = k + depth == inner;
-    Panels<T> slab{spare, panel_width<T>, depth * panel_width<T>}, next = slab;
-    if (is_packed) {
-      const Panels<T> whole{right.data, right.row, right.column};
-      slab = whole.from(k, block.column);
-      next = is_last ? whole.from(0, block.column + width) : slab.from(depth, 0);
-    } else {
-      pack(right.from(k, block.column), depth, block.columns, spare, slab.panel);
-    }
-    for (int64 i = 0, turn = 0; i < block.rows; i += tile_rows) {
-      const Block tiles{block.row + i, block.column, least(block.rows - i, tile_rows), block.columns};
-      T* sums = all_sums + (inner > slab_depth ? i * width : 0);
-      for (int64 j = 0; j < block.columns; j += tile_columns<T>, ++turn)
-        multiply_tile<T>({&left(tiles.row, k), left.row}, slab.from(0, j), tiles.rows, depth,
-                         block.columns - j, sums + j, k > 0,
-                         next.data + turn % strip_panels * next.panel);
-      if (is_last) finish(epilogue, {sums, width}, tiles);
-    }
-  }
-}
-
-// All but `right` have dense rows. The products of a batch share the bias, residual and gate.
+// All but `right` have dense rows. If that is packed, its "column" is a whole panel. The products
+// of a batch share the bias, residual and gate.
 template <class T>
 void multiply(ok::Range items, const T* left, const T* right, T* out, const int64* layout,
               bool is_packed, const T* bias, const T* residual, int64 residual_pitch, const T* gate,
               int64 gate_pitch, int activation, T alpha, T beta) {
-  constexpr int width = strip_width<T>;
   const auto [n, of_left, of_right, of_out] = *reinterpret_cast<const Layout*>(layout);
-  const int64 strips = ceiling_divide(n.columns, width), bands = ceiling_divide(n.rows, band_rows);
-  const int64 tiles = ceiling_divide(n.rows, tile_rows);
   Epilogue<T> epilogue{{out, of_out.row}, bias, {residual, residual_pitch},
                        Activation(activation), alpha, beta, {gate, gate_pitch}};
   for (int64 item = items.begin; item < items.end; ++item) {
-    const int64 product = item / strips / bands, band = item / strips % bands;
-    // The bands are about equal, and all but the last are made of whole tiles.
-    const int64 row = tiles * band / bands * tile_rows, column = item % strips * width;
-    const int64 end = least(tiles * (band + 1) / bands * tile_rows, n.rows);
+    const int64 product = item / count_blocks<T>(n.rows, n.columns), inner = n.inner;
+    const Block block = block_at<T>(item, n.rows, n.columns);
+    const Matrix<const T> b = of_right.matrix(right, product, n);
+    const auto slab_at = [&](int64 k, int64 depth, T* spare) OK_METHOD {
+      if (is_packed) {
+        const Panels<T> strip = Panels<T>{b.data, b.row, b.column}.from(0, block.column);
+        const bool is_last = k + depth == inner;
+        const Panels<T> next = is_last ? strip.from(0, strip_width<T>) : strip.from(k + depth, 0);
+        return Slab<T>{strip.from(k, 0), next};
+      }
+      const Panels<T> copy{spare, panel_width<T>, depth * panel_width<T>};
+      pack(b.from(k, block.column), depth, block.columns, spare, copy.panel);
+      return Slab<T>{copy, copy};
+    };
     epilogue.out.data = of_out.matrix(out, product, n).data;
-    multiply_block(of_left.matrix(left, product, n), of_right.matrix(right, product, n), is_packed,
-                   n.inner, {row, column, end - row, least(n.columns - column, width)}, epilogue);
+    multiply_block(of_left.matrix(left, product, n), slab_at, inner, block, epilogue);
   }
 }
 
