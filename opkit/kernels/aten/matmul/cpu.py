@@ -24,6 +24,7 @@ _MOST_ROWS, _DOTTED_COLUMNS, _ADDED_COLUMNS = (
     sources.constant(_FEW_ROWS, name) for name in ("most_rows", "dotted_columns", "added_columns")
 )
 _LONG = 64  # a run of adjacent numbers that is worth a vector loop
+_CACHED_BYTES = 1 << 19  # a matrix that stays in a core's own cache
 
 
 class Epilogue(NamedTuple):
@@ -124,9 +125,10 @@ def _multiply_few_rows(schedule: Schedule, left: Buffer, right: Buffer, out: Buf
 def _multiply_by_tiles(
     schedule: Schedule, left: Buffer, right: Buffer, out: Buffer, epilogue: Epilogue
 ) -> None:
-    if not known(out.lens[-2] > 2 * _BAND_ROWS):
+    nbytes = right.lens[-2] * right.lens[-1] * right.dtype.itemsize
+    if not (known(out.lens[-2] > 2 * _BAND_ROWS) and known(nbytes > _CACHED_BYTES)):
         return _launch(schedule, left, right, out, epilogue, is_packed=False)
-    # Each of many bands would pack the same slabs, so they are packed once, beforehand.
+    # Each of many bands would gather the same slabs from afar, so they are packed beforehand.
     right = _without_repeats(right)
     lens = *right.lens[:-2], *packed_lens(right.lens[-2], right.lens[-1], right.dtype)
     panels = schedule.scratch(right.dtype, lens, name="panels")
