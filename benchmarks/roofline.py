@@ -42,8 +42,7 @@ def kernels():
         "y = a*b + a; y*sigmoid(y)": ((EXP + 5) * N, 12 * N, lambda: fused({"a": a, "b": b})),
         # The row's largest, the difference from it, exp, the row's sum, and the scaling.
         "softmax over rows": ((EXP + 4) * N, 8 * N, lambda: aten._softmax(a, 1, False, out=out)),
-        # Last, since BLAS's threads go on spinning for a while after it.
-        f"mm, {ROWS} x {SIDE} x {SIDE} (BLAS)": (
+        f"mm, {ROWS} x {SIDE} x {SIDE}": (
             2 * ROWS * N,
             4 * (N + 2 * ROWS * SIDE),
             lambda: aten.mm(few, b, out=product),

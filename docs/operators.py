@@ -19,7 +19,7 @@ each has a Meta kernel. `python docs/operators.py` writes this page from the reg
 | Column | Entry | Meaning |
 |---|---|---|
 | CPU | portable | a NumPy kernel |
-| | optimized | that, and [one in C++ or on BLAS](cpu.md) |
+| | optimized | that, and [one in C++](cpu.md) |
 | CUDA | kernel, fallback | [a CUDA kernel, or a trip through the CPU](cuda-library.md) |
 | all three | view, composite | it moves no data, or is written over other operators |
 | Gradient | yes | it has a formula |

@@ -1,4 +1,4 @@
-"""NumPy's reductions and products, cut into pieces of about a second.
+"""The portable reductions and products, cut into pieces of about a second.
 
 Nothing can stop one of NumPy's loops, but between two of them Python notices Ctrl-C or a notebook's
 stop button. Other operators need no such care: they take about as long as filling their results.

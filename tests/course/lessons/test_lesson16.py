@@ -19,7 +19,10 @@ def edited(name, *edits):
 
 RIGHT = [
     ("best_tile", [("max(tiles,", "max(reversed(tiles),")]),
-    ("pack", [("padded.reshape(k, -1, width).permute(1, 0, 2)", "ok.stack(padded.split(width, 1))")]),
+    (
+        "pack",
+        [("padded.reshape(k, -1, width).permute(1, 0, 2)", "ok.stack(padded.split(width, 1))")],
+    ),
 ]
 
 WRONG = [

@@ -53,6 +53,17 @@ def test_awkward_sizes_and_strides(rng, dtype):
         addend = strided(rng, [(n,), (m, n)][rng.integers(2)], dtype, "contiguous")
         found = aten.addmm(addend, left[0], right[0])
         np.testing.assert_array_equal(found.numpy(), wanted[0] + addend.numpy(), f"{m, k, n}")
+        addends = strided(rng, (2, m, n), dtype, "contiguous")
+        found = aten.baddbmm(addends, left, right)
+        np.testing.assert_array_equal(found.numpy(), wanted + addends.numpy(), f"{m, k, n}")
+
+
+def test_a_batch_that_is_packed_beforehand(rng):
+    left = strided(rng, (2, 200, 400), layout="permuted")
+    for right in (strided(rng, (2, 400, 339)), strided(rng, (1, 400, 339)).expand(2, -1, -1)):
+        launches = ok.explain(aten.bmm, left, right).schedule.launches
+        assert any(each.name.startswith("pack_panels") for each in launches)
+        assert_as_portable(aten.bmm, left, right)
 
 
 def before_a_guard_page(array):

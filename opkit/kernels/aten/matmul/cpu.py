@@ -57,10 +57,11 @@ def product(
     require_floats(out)
     left, right = elementwise.widened(schedule, left), elementwise.widened(schedule, right)
     sums = wide_result(schedule, out)
-    is_plain_sum = alpha == beta == 1 and sums is out and not _streamed(left, right, out)
-    if addend is not None and is_plain_sum and _has_dense_rows(addend.expand(out.lens)):
-        _multiply_by_tiles(schedule, left, right, out, Epilogue(residual=addend.expand(out.lens)))
-        return
+    if addend is not None and alpha == beta == 1 and sums is out and out.ndim == 2:
+        residual = addend.expand(out.lens)
+        if _has_dense_rows(residual) and not _streamed(left, right, out):
+            _multiply_by_tiles(schedule, left, right, out, Epilogue(residual=residual))
+            return
     multiply(schedule, left, right, sums)
     if addend is not None:
         add_scaled(schedule, sums, addend, out, alpha, beta)
