@@ -96,7 +96,7 @@ def diag_embed(self: Array, offset: int, dim1: int, dim2: int, result: ConcreteD
     return matrices
 
 
-@composite(library, "diag(Tensor self, int diagonal=0) -> Tensor", out_dtype="castable")
+@composite(library, "diag(Tensor self, int diagonal=0) -> Tensor")
 def diag(self: Tensor, diagonal: int) -> Tensor:
     """A matrix from a vector, or a vector from a matrix."""
     require(self.ndim in (1, 2), f"'self' must have 1 or 2 axes, found shape {self.shape}.")

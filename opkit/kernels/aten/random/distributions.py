@@ -112,6 +112,7 @@ for _overload, _arguments in (
         same(FLOATS, operands=("std" if _overload == "float_Tensor" else "mean",)),
         _normal_shape,
         out=f"{_overload}_out",
+        out_dtype="castable",
     )(normal)
 
 _SIZED = f"float mean, float std, SymInt[] size, *, {GENERATOR}"
@@ -144,7 +145,9 @@ def _coins_shape(self: TensorDescriptor, p: TensorDescriptor, generator: object)
     return _same_shape(self, generator)
 
 
-@composite(library, f"bernoulli(Tensor self, *, {GENERATOR}) -> Tensor", tags=RANDOM)
+@composite(
+    library, f"bernoulli(Tensor self, *, {GENERATOR}) -> Tensor", out_dtype=dtypes.REAL, tags=RANDOM
+)
 def bernoulli(self: Tensor, generator: object) -> Tensor:
     return aten.contiguous(aten.bernoulli.Tensor(self, self, generator=generator))
 
