@@ -103,6 +103,7 @@ def test_every_pointwise_expression_compiles(launched):
         for dtype in ("half", "int32"):
             values = {"Tensor": long(dtype), "Scalar": 4, "float": 0.25, "int": 2}
             named = {"condition": long("bool"), "mask": long("bool")}
+            named |= {"value": long(dtype)[0]} if "masked_fill.Tensor" in op.name else {}
             named |= {"rounding_mode": "floor", "approximate": "tanh"}
             try:
                 op.call_boxed([named.get(a.name, values.get(a.type.leaf.kind)) for a in arguments])

@@ -3,6 +3,7 @@
 import numpy as np
 
 from opkit.core.conditions import require
+from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import FLOATS, INTEGERS, REAL, bool_, float32, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
@@ -64,18 +65,31 @@ pointwise(
         "other": lambda grad, condition: aten.where.self(condition, 0, grad),
     },
 )
-pointwise(
-    library,
-    "masked_fill.Scalar(Tensor self, Tensor mask, Scalar value) -> Tensor",
-    DtypeRule(operands=("self",), fixed={"mask": (bool_,)}),
-    numpy=lambda x, mask, value: np.where(mask, value, x),
-    c="mask ? value : self",
-    check=lambda value, result: require_fits(value, result.dtype, "value"),
-    out="Scalar_out",
-    out_dtype="exact",
-    keeps_order=False,
-    grad={"self": lambda grad, mask: aten.where.self(mask, 0, grad)},
-)
+
+
+def _check_value(value: TensorDescriptor | Scalar, result: TensorDescriptor) -> None:
+    if isinstance(value, TensorDescriptor):
+        require(not value.lens, f"'value' must be 0-dim, found shape {value.lens}.")
+    else:
+        require_fits(value, result.dtype, "value")
+
+
+for _kind in ("Scalar", "Tensor"):
+    pointwise(
+        library,
+        f"masked_fill.{_kind}(Tensor self, Tensor mask, {_kind} value) -> Tensor",
+        DtypeRule(operands=("self",), fixed={"mask": (bool_,)}),
+        numpy=lambda x, mask, value: np.where(mask, value, x),
+        c="mask ? value : self",
+        check=_check_value,
+        out=f"{_kind}_out",
+        out_dtype="exact",
+        keeps_order=False,
+        grad={
+            "self": lambda grad, mask: aten.where.self(mask, 0, grad),
+            "value": lambda grad, mask: aten.where.self(mask, grad, 0),
+        },
+    )
 
 
 def _where(condition: Tensor, self: Tensor | Scalar, other: Tensor | Scalar) -> Tensor:
@@ -97,18 +111,6 @@ for _overload, _arguments in (
 )
 def where_true(condition: Tensor) -> list[Tensor]:
     return aten.nonzero_numpy(condition)
-
-
-@composite(
-    library,
-    "masked_fill.Tensor(Tensor self, Tensor mask, Tensor value) -> Tensor",
-    out="Tensor_out",
-    in_place=True,
-)
-def masked_fill(self: Tensor, mask: Tensor, value: Tensor) -> Tensor:
-    require_dtype((bool_,), mask=mask)
-    require(not value.ndim, f"'value' must be 0-dim, found shape {value.shape}.")
-    return aten.contiguous(aten.where.self(mask, value.to(self), self))
 
 
 _TOLERANCES = "float rtol=1.0000000000000001e-05, float atol=1e-08, bool equal_nan=False"

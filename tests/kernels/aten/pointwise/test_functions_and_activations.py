@@ -239,6 +239,7 @@ def plain_arguments(op, x):
     by_kind = {"Tensor": x, "Scalar": 2, "str": "floor"}
     wanted = [a for a in op.schema.arguments if not a.default_text or a.name == "min"]
     given = {a.name: by_kind[a.type.leaf.kind] for a in wanted}
+    given |= {"value": x[0]} if given.get("value") is x else {}
     return given | {name: x > 0 for name in ("condition", "mask") if name in given}
 
 
