@@ -20,6 +20,7 @@ BY_DESIGN |= dict.fromkeys(["dropout", "feature_dropout"], "undeclared alias")
 # These update their running statistics, and this loss has the dtype of its target.
 BY_DESIGN |= dict.fromkeys(["batch_norm", "native_batch_norm"], "input mutated")
 BY_DESIGN["binary_cross_entropy_with_logits"] = "wrong promotion"
+BY_DESIGN["bincount"] = "wrong promotion"  # it sums integer weights in float64
 NEEDS_COMPLEX = {"view_as_real", "view_as_real_copy"}
 
 
@@ -62,7 +63,7 @@ EXAMPLES = (
     }
     | network_examples.EXAMPLES
     | {
-        "bernoulli": [(f(2, 3), f(3) / 2)],
+        "bernoulli": [(f(2, 3), f(3) / 2), (f(2, 3) / 2,)],
         "bincount": [(np.array([2, 0, 2]), f(3))],
         "empty_permuted": [([2, 3], [1, 0])],
         "index_fill": [(f(4, 3), 0, np.array([1, 3]), f())],
