@@ -9,7 +9,7 @@ import functools
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from types import CellType, CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import NamedTuple
 
 from opkit import cpu, cuda
@@ -66,6 +66,16 @@ def may_launch_cuda(function: Callable[..., object]) -> bool:
     """Whether its code refers to a CUDA `Kernel`, or to the class."""
     found = _reachable(_functions(function), containers=True)
     return any(each is cuda.Kernel or isinstance(each, cuda.Kernel) for each in found)
+
+
+def libraries_named(function: Callable[..., object]) -> set[str]:
+    """The packages that a function's code and annotations refer to, such as "torch"."""
+    annotations = getattr(function, "__annotations__", {}).values()
+    homes = (
+        each.__name__ if isinstance(each, ModuleType) else getattr(each, "__module__", "")
+        for each in _reachable([function, *annotations], containers=False)
+    )
+    return {str(home).partition(".")[0] for home in homes}
 
 
 def _is_built_in(function: Callable[..., object]) -> bool:

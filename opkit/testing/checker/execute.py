@@ -5,7 +5,7 @@ import time
 import traceback
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -29,9 +29,23 @@ from opkit.testing.allocator import guarded_memory
 from opkit.testing.checker import cases
 from opkit.testing.checker.cases import Case, StridedData
 from opkit.testing.checker.coverage import KernelInfo
-from opkit.testing.checker.op_info import OpInfo
+from opkit.testing.checker.op_info import Observer, OpInfo
 
 FILL = 65  # the byte in new memory, and the number in `out`, before a call
+
+
+ErrorKind: TypeAlias = Literal["refusal", "ambiguous", "crash"]
+
+
+@dataclass(eq=False)
+class JudgedError(Exception):
+    """An error from a PyTorch operator, with what its adapter makes of it."""
+
+    error: Exception
+    kind: ErrorKind
+    refuses_layout: bool = False
+    is_alias: bool = False  # PyTorch itself saw a result alias an input
+    reduces_nothing: bool = False  # it asked for the maximum, or the like, of a whole empty tensor
 
 
 class Operand(NamedTuple):
@@ -57,7 +71,7 @@ class Outcome:
     returned: object = None
     results: list[Result] = field(default_factory=list)
     error: Exception | None = None
-    overrun: str | None = None  # a write outside an allocation
+    observer: Observer = field(default_factory=lambda: Observer(FILL))
     seconds: float = 0
     kernels: set[KernelInfo] = field(default_factory=set)  # those that ran
 
@@ -100,18 +114,18 @@ def run(info: OpInfo, case: Case, device: str, fill: int = FILL) -> Outcome:
     """Make the call on new tensors, so that the kernel cannot change the case's own arrays."""
     if info.outs:
         case = case.changed(lambda name, a: np.full_like(a, fill) if name in info.outs else a)
-    outcome = Outcome(case)
+    outcome = Outcome(case, observer=info.observer(fill))
     try:
         with guarded_memory(fill, device):
             values, outcome.operands = build(info, case, device)
             start = time.perf_counter()
             try:
-                outcome.returned = info.call(values)
+                outcome.returned = info.observed_call(values, outcome.observer)
                 outcome.seconds = time.perf_counter() - start
             except Exception as error:
                 outcome.error = error
     except AssertionError as damage:
-        outcome.overrun = str(damage)
+        outcome.observer.overrun = str(damage)
     if outcome.error is None:
         outcome.results = results_of(outcome.returned, info, outcome.operands)
     return outcome
@@ -177,6 +191,8 @@ def _frames(error: BaseException) -> list[FrameType]:
 
 def refuses_layout(error: Exception) -> bool:
     """Whether the error refuses a layout on purpose, as a launcher and DLPack do."""
+    if isinstance(error, JudgedError):
+        return error.refuses_layout
     module = _frames(error)[-1].f_globals.get("__name__", "") if error.__traceback__ else ""
     is_deliberate = module == parameters.__name__ or not module.startswith("opkit.")
     how = error_kind(error)
@@ -185,12 +201,14 @@ def refuses_layout(error: Exception) -> bool:
     )
 
 
-def error_kind(error: Exception) -> Literal["refusal", "ambiguous", "crash"]:
+def error_kind(error: Exception) -> ErrorKind:
     """How a call failed.
 
     "refusal": the operator or its rules raised an opkit error. "ambiguous": its code raised a plain
     ValueError or the like, or an operator that it calls refused. "crash": anything else.
     """
+    if isinstance(error, JudgedError):
+        return error.kind
     frames = _frames(error)
     if isinstance(error, OpkitError):
         if fault_in(error) or (frames and _is_misuse(error, frames[-1])):
@@ -199,14 +217,20 @@ def error_kind(error: Exception) -> Literal["refusal", "ambiguous", "crash"]:
         modules = [frame.f_globals.get("__name__", "") for frame in frames]
         through_tensor = {"opkit.variants.methods", "opkit.core.tensor", "opkit.kernels.indexing"}
         return "ambiguous" if depth > 1 or through_tensor & set(modules) else "refusal"
+    if not frames or not isinstance(error, ValueError | TypeError | NotImplementedError):
+        return "crash"
+    in_numpy = frames[-1].f_globals.get("__name__", "").startswith("numpy")
+    return "ambiguous" if is_raised_on_purpose(error) and not in_numpy else "crash"
+
+
+def is_raised_on_purpose(error: Exception) -> bool:
+    """Whether it comes from a `raise` or an `assert` statement."""
     last = error.__traceback__
     while last is not None and last.tb_next is not None:
         last = last.tb_next
-    if last is None or not isinstance(error, ValueError | TypeError | NotImplementedError):
-        return "crash"
-    is_raise = dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
-    in_numpy = last.tb_frame.f_globals.get("__name__", "").startswith("numpy")
-    return "ambiguous" if is_raise and not in_numpy else "crash"
+    if last is None:
+        return False
+    return dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "RAISE_VARARGS"
 
 
 def _is_misuse(error: OpkitError, frame: FrameType) -> bool:
@@ -219,11 +243,14 @@ def _is_misuse(error: OpkitError, frame: FrameType) -> bool:
 
 def refusal(error: Exception) -> str:
     """A few words for the report on why a call was not accepted."""
-    return "refused" if error_kind(error) != "crash" else f"it raises {type(error).__name__}"
+    name = type(error.error if isinstance(error, JudgedError) else error).__name__
+    return "refused" if error_kind(error) != "crash" else f"it raises {name}"
 
 
 def described(error: Exception | None) -> str:
     """An error's type and first line. A compiler's or a kernel fault's message is kept whole."""
+    if isinstance(error, JudgedError):
+        return described(error.error)
     if isinstance(error, CompileError | KernelFault):
         return f"{type(error).__name__}: {error}"
     line = next(iter(str(error).splitlines()), "")

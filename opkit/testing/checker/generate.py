@@ -248,6 +248,8 @@ def layouts(harness: Harness, case: Case) -> Iterator[Case]:
     if info.written:
         yield case.laid_out(dict.fromkeys(info.written, "padded"))
     for layout in ("transposed", "stepped", "offset", "channels-last", "reversed", "padded"):
+        if layout == "reversed" and info.is_pytorch:
+            continue  # PyTorch has no negative strides
         if names and rank >= {"transposed": 2, "channels-last": 3}.get(layout, 0):
             yield case.laid_out(dict.fromkeys(names, layout))
             if len(names) > 1 and layout in ("transposed", "offset"):

@@ -8,19 +8,25 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from opkit.core import dtypes
+from opkit.core import creation, dtypes
 from opkit.core.devices import as_device
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import OpkitError, UnsupportedError
 from opkit.core.locks import cached_property
+from opkit.core.tensor import Tensor, untracked
+from opkit.dispatch.lookup import ops
+from opkit.dispatch.nested import Path
 from opkit.kernels.libraries import kernel_library
 from opkit.testing.checker import execute
-from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.cases import Case, is_float, on_arrays
 from opkit.testing.checker.coverage import Coverage, KernelInfo
 from opkit.testing.checker.execute import Outcome, Result
 from opkit.testing.checker.op_info import OpInfo
 from opkit.testing.checker.reference import Reference
-from opkit.testing.checker.reproduce import Script, tensor_code
+from opkit.testing.checker.reproduce import Script
+from opkit.transforms.autograd.attributes import requires_grad, requires_grad_
+from opkit.transforms.autograd.engine import grad
+from opkit.transforms.autograd.grad_mode import GradMode
 
 # Wider than assert_close's: two right kernels may sum in different orders.
 _RTOL = {dtypes.bfloat16: 4e-2, dtypes.float16: 5e-3, dtypes.float32: 1e-4, dtypes.float64: 1e-7}
@@ -73,6 +79,13 @@ class Mismatch(NamedTuple):
     text: str
 
 
+class Recording(NamedTuple):
+    """A call that autograd has followed from one input."""
+
+    places: list[int]  # of the results that have a gradient
+    backward: Callable[[Mapping[int, Array]], Array | None]  # from theirs to the input's
+
+
 @dataclass
 class Harness:
     """Runs one overload on one device and library, and remembers what was learned of it."""
@@ -97,6 +110,8 @@ class Harness:
     calls: int = 0
     checked: dict[str, None] = field(default_factory=dict)
     unchecked: dict[str, str] = field(default_factory=dict)
+    excuses: dict[str, str] = field(default_factory=dict)  # why a cause is no fault here
+    notes: dict[str, str] = field(default_factory=dict)  # for the report, by their topic
     _last_functional: tuple[object, Outcome] | None = None
     _outcomes: WeakKeyDictionary[Case, Outcome] = field(default_factory=WeakKeyDictionary)
 
@@ -199,7 +214,7 @@ class Harness:
     def _functional_harness(self) -> "Harness":
         """It has its own coverage, since the functional overload may run other kernels."""
         other = self.info.functional or self.info
-        return Harness(other, self.options, Coverage(other.function), self.library)
+        return type(self)(other, self.options, Coverage(other.function), self.library)
 
     def _outs(self, functional: Outcome) -> Mapping[str, Array | list[Array]] | None:
         """Tensors like the functional overload's results, or None if it gives none."""
@@ -216,12 +231,51 @@ class Harness:
 
     def varies(self, case: Case, exactly: bool = False) -> bool:
         """Whether repeating the call changes its results: beyond the tolerance, or `exactly`."""
+        if self.run(case).observer.is_random:
+            return True
         first = self.run(case).arrays
         return any(
             [a.tobytes() for a in first] != [a.tobytes() for a in again.arrays]
             and (exactly or self.is_random or bool(again.error or self.mismatch(again, first)))
             for again in (self.rerun(case) for _ in range(2))
         )
+
+    def record(self, case: Case, path: Path) -> Recording:
+        """Make the call with the operand at `path` requiring a gradient."""
+        info, device = self.info, self.options.device
+        values, operands = execute.build(info, case, device)
+        number = [operand.path for operand in operands].index(path)
+        leaf = requires_grad_(operands[number].tensor)
+        with GradMode(True), self.watched():
+            if path[0] in info.written:  # a leaf may not be written to
+                copy = ops.aten.clone(leaf)
+                values = on_arrays(lambda each: copy if each is leaf else each, values, Tensor)
+                operands[number] = operands[number]._replace(tensor=copy)
+            results = execute.results_of(info.call(values), info, operands)
+            tensors = {
+                place: tensor
+                for place, (*_, tensor) in enumerate(results)
+                if tensor is not None and requires_grad(tensor)
+            }
+
+        def backward(weights: Mapping[int, Array]) -> Array | None:
+            seeds = [creation.tensor(weights[p], t.dtype, device) for p, t in tensors.items()]
+            with GradMode(True), self.watched() as kernels:
+                (found,) = grad(list(tensors.values()), leaf, seeds, allow_unused=True)
+            self.ran |= kernels
+            self.has_native_backward |= any(kernel.is_native for kernel in kernels)
+            return None if found is None else untracked(found).numpy().astype(dtypes.float64)
+
+        return Recording(list(tensors), backward)
+
+    def check_fake(self, case: Case) -> None:
+        """Check the fake kernel, which a PyTorch operator has in place of a Meta kernel."""
+
+    def fail(self, finding: Finding) -> None:
+        """Raise it, unless this operator is allowed what was found. Then the report notes it."""
+        if (why := self.excuses.get(finding.cause)) is None:
+            raise finding
+        self.notes.setdefault(finding.cause, f"{finding.detail.splitlines()[0]} {why}")
 
     def script(self, outcome: Outcome) -> Script:
         return Script(self.info, outcome.case, self.options.device, self.library)
@@ -280,12 +334,8 @@ class Harness:
         rtol, atol = self.tolerances(outcome.case, mismatch.expected)
 
         def lines() -> list[str]:
-            actual = found if mismatch.result.tensor is not None else f"np.array({found})"
-            return [
-                *script.run(),
-                f"expected = {tensor_code(mismatch.expected)}",
-                f"assert_close({actual}, expected, rtol={rtol!r}, atol={atol!r})",
-            ]
+            check = script.assert_close(mismatch.result, mismatch.expected, rtol, atol)
+            return [*script.run(), *check]
 
         return Finding(cause, f"{found} {mismatch.text} {why}.\n{advice}".strip(), script, lines)
 

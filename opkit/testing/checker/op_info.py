@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -11,6 +11,7 @@ import numpy as np
 from opkit.core import creation
 from opkit.core.dtypes import Array
 from opkit.core.errors import ArgumentError, OpkitError
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor, untracked
 from opkit.dispatch import registry
 from opkit.dispatch.annotations import infer_schema, signature_of
@@ -25,8 +26,20 @@ from opkit.testing.checker.cases import Case, on_arrays
 Example = tuple[tuple[object, ...], dict[str, object]]  # args and kwargs
 
 
+class Observer:
+    """What is seen of one call besides its results. New memory holds `fill` during the call."""
+
+    def __init__(self, fill: int) -> None:
+        self.fill = fill
+        self.overrun: str | None = None  # a write outside an allocation
+        self.is_random = False  # it is known to have drawn random numbers
+
+
 class OpInfo:
     """One schema and the function that implements it. The name is that of PyTorch's record."""
+
+    is_pytorch = False
+    refuses_with = "an ok.OpkitError"
 
     def __init__(self, function: Callable[..., object], schema: Schema) -> None:
         self.function = function
@@ -37,8 +50,16 @@ class OpInfo:
         self.written = [a.name for a in schema.arguments if a.type.is_written]
         self.outs = [a.name for a in schema.arguments if _is_out(a)]
         self.inputs = [a for a in schema.arguments if not _is_out(a)]
-        # The overload that returns what this one writes. It tells what `out` must look like.
-        self.functional = _functional(self) if self.op and self.written else None
+
+    @cached_property
+    def functional(self) -> "OpInfo | None":
+        """The overload that returns what this one writes. It tells what `out` must look like."""
+        return _functional(self) if self.written else None
+
+    def siblings(self, name: str) -> Iterator["OpInfo"]:
+        """The overloads that are registered under a name, if this is registered too."""
+        for op in registry.overloads.get(name, ()) if self.op else ():
+            yield OpInfo(op, op.schema)
 
     @property
     def has_shape_arguments(self) -> bool:
@@ -58,6 +79,13 @@ class OpInfo:
         arguments = self.schema.arguments
         keywords = {a.name: values[a.name] for a in arguments if a.kwarg_only}
         return self.function(*(values[a.name] for a in arguments if not a.kwarg_only), **keywords)
+
+    def observer(self, fill: int) -> Observer:
+        return Observer(fill)
+
+    def observed_call(self, values: Mapping[str, object], observer: Observer) -> object:
+        """The call on opkit's tensors. For opkit's own operators, `guarded_memory` sees it all."""
+        return self.call(values)
 
     def bind(self, example: Example) -> Case:
         """An example as a case, with copies of its tensors. The example may omit `out`."""
@@ -90,7 +118,7 @@ def _functional(info: OpInfo) -> OpInfo | None:
         return {(a.name, a.type.kind, a.type.leaf.kind) for a in arguments}
 
     name, mine = info.schema.name, described(info.inputs)
-    for op in registry.overloads.get(name if info.outs else name.removesuffix("_"), ()):
+    for op in info.siblings(name if info.outs else name.removesuffix("_")):
         theirs = op.schema.arguments
         extra = [a for a in theirs if a.name not in info.types]
         if any(map(_is_out, theirs)) or (op.schema.is_mutable and not info.outs):
@@ -98,7 +126,7 @@ def _functional(info: OpInfo) -> OpInfo | None:
         if mine == described([a for a in theirs if a not in extra]) and all(
             a.kwarg_only and a.default_text for a in extra
         ):
-            return OpInfo(op, op.schema)
+            return op
     return None
 
 
@@ -112,11 +140,11 @@ def op_infos(target: object, examples: Sequence[Example]) -> list[OpInfo]:
         if not found:
             raise ArgumentError(f"check_op: {target.__name__} is no longer defined.")
         return sorted((OpInfo(op, op.schema) for op in found), key=lambda s: bool(s.written))
-    if not callable(target) or is_pytorch(target) or isinstance(target, np.ufunc):
+    if not callable(target) or isinstance(target, np.ufunc):
         raise ArgumentError(
-            "check_op: 'op' must be an opkit operator, such as ok.ops.aten.exp, or a function of "
-            f"opkit tensors; found {type(target).__name__}.\n"
-            "A NumPy or PyTorch function goes in reference=, and ok.find_op looks up a name."
+            "check_op: 'op' must be an opkit operator, such as ok.ops.aten.exp, a PyTorch "
+            f"operator, or a function of tensors; found {type(target).__name__}.\n"
+            "A NumPy function goes in reference=, and ok.find_op looks up a name."
         )
     return [OpInfo(target, _schema_of(target, examples[0] if examples else ((), {})))]
 
@@ -128,21 +156,26 @@ def is_pytorch(function: object) -> bool:
 
 
 def _schema_of(function: Callable[..., object], example: Example) -> Schema:
-    """PyTorch's conventions say what is written: `out`, and the first argument of a `name_`."""
     name, signature = getattr(function, "__name__", "kernel"), signature_of(function)
     if signature is None:
         raise ArgumentError(f"check_op: cannot tell the parameters of {name}; wrap it in a def.")
+    return inferred_schema(name, signature, example)
+
+
+def inferred_schema(name: str, signature: inspect.Signature, example: Example) -> Schema:
+    """PyTorch's conventions say what is written: `out`, and the first argument of a `name_`."""
     given: Mapping[str, object] = {}
     with suppress(TypeError):  # binding the example to the schema will word the error
         given = signature.bind_partial(*example[0], **example[1]).arguments
     arguments: list[Argument] = []
+    is_in_place = name.endswith("_") and not re.fullmatch(r"__[^i]\w*__", name)
     for parameter in signature.parameters.values():
         if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
             continue
         has_default = parameter.default is not parameter.empty
         type_ = _type_of(parameter, given.get(parameter.name, parameter.default))
         is_out = parameter.name == "out" and not has_default
-        if type_.kind == "Tensor" and (is_out or (name.endswith("_") and not arguments)):
+        if type_.kind == "Tensor" and (is_out or (is_in_place and not arguments)):
             type_ = Type("Tensor", alias=Alias(("a",), writes=True))
         by_keyword = parameter.kind is parameter.KEYWORD_ONLY
         text = repr(parameter.default) if has_default else None
@@ -178,6 +211,11 @@ def _example(call: object) -> Example:
     kwargs: dict[str, object] = {}
     if args and isinstance(last := args[-1], dict):
         args, kwargs = args[:-1], last
+    return tuple(args), kwargs
+
+
+def with_opkits_tensors(example: Example) -> Example:
+    args, kwargs = example
     return tuple(map(_tensors, args)), {name: _tensors(value) for name, value in kwargs.items()}
 
 

@@ -69,14 +69,19 @@ class Reference:
                 return tuple(value)  # NumPy takes no list as `axis`
             return on_arrays(lambda array: array.astype(dtypes.widened(array.dtype)), value)
         torch = sys.modules["torch"]
-        if value is not None and kind in ("ScalarType", "Layout", "MemoryFormat"):
-            return getattr(torch, _TORCH_FORMATS.get(str(value), str(value)))
 
         def tensor(array: Array) -> object:
             wide = torch.from_numpy(array.astype(dtypes.widened(array.dtype)))
             return wide.to(getattr(torch, array.dtype.name))
 
-        return on_arrays(tensor, value)
+        return on_arrays(tensor, in_pytorchs_terms(value, kind))
+
+
+def in_pytorchs_terms(value: object, kind: str) -> object:
+    """A dtype, a layout or a memory format as PyTorch spells it. Other values stay as they are."""
+    if isinstance(value, str | np.dtype) and kind in ("ScalarType", "Layout", "MemoryFormat"):
+        return getattr(sys.modules["torch"], _TORCH_FORMATS.get(str(value), str(value)))
+    return value
 
 
 def _arrays(value: object) -> Iterator[Array]:

@@ -35,7 +35,7 @@ class CheckReport:
     """`checked` lists what held. `unchecked` maps what could not be tried to the reason.
 
     `ran` names the kernels that were seen to run. `not_run` names the others, which are in
-    `unchecked` too.
+    `unchecked` too. `notes` tells of what was seen and is worth knowing, but counts as no fault.
     """
 
     names: tuple[str, ...]
@@ -44,6 +44,7 @@ class CheckReport:
     unchecked: dict[str, str]
     ran: tuple[str, ...] = ()
     not_run: tuple[str, ...] = ()
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         by_reason: dict[str, list[str]] = {}
@@ -52,6 +53,7 @@ class CheckReport:
                 by_reason.setdefault(reason, []).append(topic)
         lines = [f"Checked: {', '.join(self.checked)}."]
         lines += [f"Not checked: {', '.join(topics)} ({why})" for why, topics in by_reason.items()]
+        lines += [f"Note: {note}" for note in self.notes]
         filled = [textwrap.fill(line, 100, subsequent_indent="  ") for line in lines]
         return "\n".join([f"{', '.join(self.names)}: {self._verdict()}.", *filled])
 
@@ -100,7 +102,9 @@ def make_report(checks: list[OverloadCheck], has_reference: bool) -> CheckReport
     ran, not_run = _kernels(checks)
     checked |= dict.fromkeys(name for name in ran if name not in _PLAIN_KERNELS)
     calls = sum(harness.calls for harness in harnesses)
-    return CheckReport(names, calls, tuple(checked), not_run | unchecked, ran, tuple(not_run))
+    notes = tuple({topic: note for each in done for topic, note in each.notes.items()}.values())
+    unchecked = not_run | unchecked
+    return CheckReport(names, calls, tuple(checked), unchecked, ran, tuple(not_run), notes)
 
 
 def _kernels(checks: list[OverloadCheck]) -> tuple[tuple[str, ...], dict[str, str]]:
@@ -112,7 +116,11 @@ def _kernels(checks: list[OverloadCheck]) -> tuple[tuple[str, ...], dict[str, st
     not_run = {k.named(alone): check.why_not_run(k) for k, check in kernels.items() if k not in ran}
     for check in checks:  # of an overload with a catch-all kernel, all that shows is the calls
         if not check.coverage.kernels and not any(
-            other.baseline for other in checks if other.info is check.info
+            other.baseline for other in checks if other.info.function is check.info.function
         ):
             not_run[check.info.name] = check.harnesses[0].unchecked[check.info.name]
-    return tuple(kernel.named(alone) for kernel in kernels if kernel in ran), not_run
+    names = [kernel.named(alone) for kernel in kernels if kernel in ran]
+    others = [check.other_kernels() for check in checks]
+    names += dict.fromkeys(name for seen, _ in others for name in seen)
+    not_run |= {name: why for _, rest in others for name, why in rest.items() if name not in names}
+    return tuple(names), not_run

@@ -11,11 +11,12 @@ from opkit.core.dtypes import Array
 from opkit.dispatch.nested import Path
 from opkit.testing.checker import execute
 from opkit.testing.checker.cases import Case, StridedData, is_float
+from opkit.testing.checker.execute import Result
 from opkit.testing.checker.op_info import OpInfo
 
 # Values that code cannot import or spell, such as a lambda. A reproduction reads them from here.
 kept: dict[str, object] = {}
-_MOST_WRITTEN_OUT = 100_000  # elements; a larger array is kept too
+MOST_WRITTEN_OUT = 100_000  # elements; a larger array is kept too
 
 _TAKEN = {"ok", "np", "op", "result", "expected", "before", "call", "fill", "nan", "inf", "kept"}
 _TAKEN |= {"abs", "len", "gradient"}
@@ -32,6 +33,9 @@ _IMPORTS = {
 class Script:
     """The pieces of a program that makes one call."""
 
+    taken = frozenset(_TAKEN)  # names that no argument's variable may have
+    grad = "ok.grad({})"
+
     def __init__(self, info: OpInfo, case: Case, device: str, library: str) -> None:
         self.info = info
         self.case = case
@@ -39,7 +43,7 @@ class Script:
         self.library = library
 
     def variable(self, name: str) -> str:
-        is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in _TAKEN
+        is_free = name.isidentifier() and not keyword.iskeyword(name) and name not in self.taken
         return name if is_free else f"argument{list(self.info.types).index(name)}"
 
     def at(self, path: Path, result: str = "result") -> str:
@@ -52,17 +56,27 @@ class Script:
 
         def line(name: str) -> str:
             def made(values: Array) -> str:
-                placed = execute.place(self.info, self.case, name, values)
-                return _placed(placed, values, device or self.device)
+                return self.operand(name, values, device or self.device)
 
             return f"{self.variable(name)} = {literal(self.case.args[name], made)}"
 
         return [line(name) for name in dict(self.case.arrays())]
 
+    def tensor(self, values: Array, device: str | None = None) -> str:
+        return tensor_code(values, device or self.device)
+
+    def operand(self, name: str, values: Array, device: str) -> str:
+        """A tensor of the argument `name`, in its layout."""
+        return _placed(execute.place(self.info, self.case, name, values), values, device)
+
+    def option(self, name: str, value: object) -> str:
+        """An argument that holds no tensors."""
+        return literal(value)
+
     def call(self, device: str | None = None, instead: Mapping[str, str] | None = None) -> str:
         tensors = dict(self.case.arrays())
         texts = {
-            name: self.variable(name) if name in tensors else literal(value)
+            name: self.variable(name) if name in tensors else self.option(name, value)
             for name, value in self.case.args.items()
         } | dict(instead or {})
         if not tensors and texts.get("device") == "None":
@@ -72,7 +86,7 @@ class Script:
             name, text = argument.name, texts[argument.name]
             if not argument.kwarg_only:
                 parts.append(text)
-            elif argument.default_text is None or text != literal(argument.default):
+            elif argument.default_text is None or text != self.option(name, argument.default):
                 is_word = name.isidentifier() and not keyword.iskeyword(name)
                 parts.append(f"{name}={text}" if is_word else f"**{{{name!r}: {text}}}")
         return f"op({', '.join(parts)})"
@@ -83,7 +97,7 @@ class Script:
     def program(self, lines: list[str]) -> str:
         """The lines, after the imports that they need and the operator."""
         op = self.info.op
-        found = [f"op = ok.find_op({op.name!r})"] if op else _function(self.info.function)
+        found = [f"op = ok.find_op({op.name!r})"] if op else function_code(self.info.function)
         if self.library != "portable":
             lines = inside(f"ok.kernel_library({self.library!r})", lines)
         body = "\n".join([*found, *lines])
@@ -92,20 +106,57 @@ class Script:
             imports.append(f"from opkit.testing import {', '.join(helpers)}")
         return "\n".join([*imports, body])
 
+    def assert_close(self, result: Result, expected: Array, rtol: float, atol: float) -> list[str]:
+        found = self.at(result.path)
+        actual = found if result.tensor is not None else f"np.array({found})"
+        return [
+            f"expected = {tensor_code(expected)}",
+            f"assert_close({actual}, expected, rtol={rtol!r}, atol={atol!r})",
+        ]
+
+    def has_nan(self, name: str) -> str:
+        return f"np.isnan(np.array({name})).any()"
+
+    def state(self, name: str) -> str:
+        """All that a call could change about a tensor."""
+        return f"({name}.descriptor, {name}.offset, {name}.storage.numpy().tobytes())"
+
+    def overlaps(self, result: str, name: str) -> str:
+        return f"{result}.storage.may_overlap({name}.storage)"
+
+    def stray_write(self, name: str, slot: int, held: str) -> list[str]:
+        """Lines that fail if the call changes this element of a tensor's storage."""
+        return [*self.run(), f"assert {name}.storage.numpy({name}.dtype)[{slot}] == {held}"]
+
+    def overrun(self) -> list[str]:
+        """Lines that fail if the call writes outside an allocation."""
+        return inside(f"guarded_memory(device={self.device!r})", self.run())
+
+    def with_two_fills(self, outs: list[str], result: Result) -> list[str]:
+        """Lines that fail if the result depends on what new memory and `outs` held."""
+        body = [*self.setup(), *(f"{out}.fill_(fill)" for out in outs)]
+        body += [f"result = {self.call()}", f"return {self.at(result.path)}"]
+        return [
+            "def call(fill):",
+            f"    with guarded_memory(fill{'' if self.device == 'cpu' else f', {self.device!r}'}):",
+            *(f"        {line}" for line in body),
+            f"assert_equal(call({execute.FILL}), call(0))",
+        ]
+
 
 def inside(block: str, lines: list[str]) -> list[str]:
     return [f"with {block}:", *(f"    {line}" for line in lines)]
 
 
-def _function(function: object) -> list[str]:
+def function_code(function: object) -> list[str]:
     module, name = (str(getattr(function, key, "")) for key in ("__module__", "__name__"))
     is_global = getattr(sys.modules.get(module), name, None) is function
     if is_global and all(map(str.isidentifier, [name, *module.split(".")])):
         return [f"from {module} import {name} as op"]
-    return [f"op = {_keep(function)}"]
+    return [f"op = {keep(function)}"]
 
 
-def _keep(value: object) -> str:
+def keep(value: object) -> str:
     key = name = str(getattr(value, "__name__", type(value).__name__))
     while kept.setdefault(key, value) is not value:
         key = f"{name} {len(kept)}"
@@ -116,7 +167,7 @@ def tensor_code(values: Array, device: str = "cpu") -> str:
     where = "" if device == "cpu" else f", {device!r}"
     if not values.size or device == "meta":
         return f"ok.empty({values.shape}, {values.dtype.name!r}{where})"
-    data = numbers(values) if values.size <= _MOST_WRITTEN_OUT else _keep(values)
+    data = numbers(values) if values.size <= MOST_WRITTEN_OUT else keep(values)
     return f"ok.tensor({data}, {values.dtype.name!r}{where})"
 
 
@@ -155,4 +206,4 @@ def literal(value: object, made: Callable[[Array], str] = tensor_code) -> str:
         return str.__repr__(value)
     if isinstance(value, float) and not math.isfinite(value):
         return str(float(value))
-    return repr(value) if type(value) in (bool, int, float, type(None)) else _keep(value)
+    return repr(value) if type(value) in (bool, int, float, type(None)) else keep(value)

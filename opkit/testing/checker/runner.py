@@ -7,6 +7,7 @@ gets a harness with the device and the library that reach it, and is compared wi
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TypeAlias
 
 import numpy as np
 
@@ -28,11 +29,15 @@ from opkit.testing.checker.op_info import OpInfo
 from opkit.testing.checker.reference import ways_to_call
 from opkit.testing.checker.shrink import run_checks, shrink_fatal_error
 
+Stage: TypeAlias = Callable[[Harness, Case], None]
+
 _LEFT_OUT = "ok.kernel_library('portable') is in force"
 
 
 class OverloadCheck:
     """The checks of one overload, from one example if the user gave any."""
+
+    harness_class = Harness
 
     def __init__(
         self,
@@ -50,7 +55,7 @@ class OverloadCheck:
         self.coverage = Coverage(info.function)
         self.harnesses: list[Harness] = []
         self.baseline: Harness | None = None
-        self._main = Case({})  # the baseline's call
+        self.main = Case({})  # the baseline's call
 
     @property
     def has_cpp(self) -> bool:
@@ -61,7 +66,7 @@ class OverloadCheck:
         try:
             self._find_baseline()
             if self.baseline:
-                self._compare_the_rest(self.baseline, earlier)
+                self.compare_the_rest(self.baseline, earlier)
         except FatalError as fault:
             raise _finding(shrink_fatal_error(fault)) from None
 
@@ -89,9 +94,11 @@ class OverloadCheck:
     def _run_stages(self, device: str) -> bool:
         """Run the baseline's suite on a device. Returns whether any call is accepted there."""
         options = self.options._replace(device=device)
-        harness = Harness(self.info, options, self.coverage, from_example=self.example is not None)
+        harness = self.harness_class(self.info, options, self.coverage)
+        harness.from_example = self.example is not None
         self.harnesses.append(harness)
         try:
+            self.prepare(harness)
             case = _working_call(harness, self.example)
         except (FatalError, Finding) as failure:
             if device != "cpu" or not self._wants_a_gpu(failure):
@@ -107,12 +114,22 @@ class OverloadCheck:
         if self.reference and (error := _choose_reference(harness, self.reference, main)):
             harness.unchecked["the reference"] = f"it raises {execute.described(error)}"
         _rule_out_randomness(harness, main)
-        for stage in suites.STAGES:
+        for stage in self.stages():
             stage(harness, main)
         if main is not case:
             suites.ordinary(harness, case)
-        self.baseline, self._main = harness, main
+        self.baseline, self.main = harness, main
         return True
+
+    def stages(self) -> list[Stage]:
+        return list(suites.STAGES)
+
+    def prepare(self, harness: Harness) -> None:
+        """Tell a new harness what is known of the operator beforehand."""
+
+    def other_kernels(self) -> tuple[list[str], dict[str, str]]:
+        """Of the kernels that `coverage` cannot see: those that ran, and why the rest did not."""
+        return [], {}
 
     def _wants_a_gpu(self, failure: FatalError | Finding) -> bool:
         """Whether code that fails its first call on the CPU may never have been meant for it."""
@@ -123,14 +140,14 @@ class OverloadCheck:
             return isinstance(failure.error, DeviceError)
         return failure.cause == "crash" and self._has("CUDA")
 
-    def _compare_the_rest(self, baseline: Harness, earlier: Sequence["OverloadCheck"]) -> None:
+    def compare_the_rest(self, baseline: Harness, earlier: Sequence["OverloadCheck"]) -> None:
         others = {k for c in earlier if c.info is not self.info for k in c.coverage.kernels}
         out_only = bool(self.coverage.kernels) and self.coverage.kernels.keys() <= others
         is_native = any(kernel.is_native for kernel in baseline.ran)
         if is_native or (baseline.targets and not self._has_optimized()):
-            suites.compare(baseline, self._main, out_only)
+            suites.compare(baseline, self.main, out_only)
         elif not out_only:
-            sizes.check_sizes(baseline, self._main, sizes.NUMPY)
+            sizes.check_sizes(baseline, self.main, sizes.NUMPY)
         if self._has_optimized() and not self._why_not_optimized():
             self._compare(baseline.for_kernel("cpu", "optimized"), out_only)
         for device in self._other_devices():
@@ -144,7 +161,7 @@ class OverloadCheck:
     def _compare(self, harness: Harness, out_only: bool) -> None:
         self.harnesses.append(harness)
         try:
-            suites.compare(harness, self._main, out_only)
+            suites.compare(harness, self.main, out_only)
         except FatalError as fault:
             # Code that serves every device may have been written with only the CPU in mind.
             op = self.info.op
@@ -212,9 +229,12 @@ def _finding(fault: FatalError) -> Finding:
 def _candidate_calls(harness: Harness, example: Case | None) -> Iterator[Case]:
     """The example, or guesses. The last resort is for kernels that take channels-last alone."""
     tried = []
-    for case in generate.with_outs(harness, example) if example else generate.first_calls(harness):
+    plain = example and example.laid_out({})
+    for case in generate.with_outs(harness, plain) if plain else generate.first_calls(harness):
         tried.append(case)
         yield case
+    if example and example.layouts:
+        yield from generate.with_outs(harness, example)
     for case in tried[:8]:
         if names := [name for name, array in case.arrays() if array.ndim > 3]:
             yield case.laid_out(dict.fromkeys([*names, *harness.info.outs], "channels-last"))

@@ -19,7 +19,13 @@ from opkit.testing.checker import execute, generate
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.checks import sizes
 from opkit.testing.checker.checks.gradients import check_gradient
-from opkit.testing.checker.checks.memory import check_memory, check_written
+from opkit.testing.checker.checks.memory import (
+    PAST_OUT,
+    TAIL,
+    UNWRITTEN,
+    check_memory,
+    check_written,
+)
 from opkit.testing.checker.checks.metadata import check_meta, check_promotion
 from opkit.testing.checker.checks.sizes import check_tail, growable_axes
 from opkit.testing.checker.checks.values import (
@@ -89,7 +95,19 @@ def empty(harness: Harness, case: Case) -> None:
 
 def _check_empty(harness: Harness, case: Case) -> None:
     if 0 in case.lengths():
-        check_crash(harness, case, generate.resized(harness, case, 0, 1), "crash on empty input")
+        neighbour = generate.resized(harness, case, 0, 1)
+        has_answer = _needs_no_maximum(harness, case, neighbour)
+        check_crash(harness, case, neighbour, "crash on empty input", has_answer)
+
+
+def _needs_no_maximum(harness: Harness, case: Case, neighbour: Case) -> bool:
+    """Whether it fails on the maximum of no elements, though its results would be empty too."""
+    error = harness.run(case).error
+    if not (isinstance(error, execute.JudgedError) and error.reduces_nothing):
+        return False
+    one, two = harness.run(neighbour), harness.run(generate.resized(harness, case, 0, 2))
+    pairs = list(zip(one.arrays, two.arrays, strict=False))
+    return bool(pairs) and all(a.shape != b.shape for a, b in pairs)
 
 
 def rank_0(harness: Harness, case: Case) -> None:
@@ -133,6 +151,22 @@ def _floating(harness: Harness, case: Case, *choices: np.dtype) -> Case | None:
         if harness.data and harness.is_valid(other) and harness.accepts(other):
             return other
     return None
+
+
+def assumed_dtype(harness: Harness, case: Case) -> None:
+    """A raw pointer has no dtype. A kernel that assumes one writes too few bytes or too many."""
+    for dtype in (harness.options.dtypes or EVERY_DTYPE) if harness.data else ():
+        try:
+            other = generate.retyped(harness, case, dtype)
+            run_checks(harness, [other], check_memory, check_written)
+        except Finding as finding:
+            if finding.cause in (TAIL, UNWRITTEN, PAST_OUT):
+                finding.cause, seen = "dtype ignored", finding.detail.splitlines()[0]
+                finding.detail = (
+                    f"{seen}\nThat is with {dtype}, not with the example's dtype. To leave a dtype "
+                    f"out, refuse it with {harness.info.refuses_with}, or pass dtypes=."
+                )
+            raise
 
 
 def special_values(harness: Harness, case: Case) -> None:

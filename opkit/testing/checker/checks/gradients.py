@@ -4,20 +4,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opkit.core import creation, dtypes
+from opkit.core import dtypes
 from opkit.core.dtypes import Array
 from opkit.core.errors import UnsupportedError
-from opkit.core.tensor import Tensor, untracked
-from opkit.dispatch.lookup import ops
 from opkit.testing.checker import execute
-from opkit.testing.checker.cases import Case, is_float, on_arrays
+from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.execute import Operand
 from opkit.testing.checker.harness import Finding, Harness
-from opkit.testing.checker.reproduce import tensor_code
-from opkit.transforms.autograd.attributes import requires_grad, requires_grad_
-from opkit.transforms.autograd.engine import grad
 from opkit.transforms.autograd.formulas import NO_FORMULA
-from opkit.transforms.autograd.grad_mode import GradMode
 from opkit.transforms.autograd.nodes import AutogradError
 
 CAUSE = "wrong gradient"
@@ -55,15 +49,21 @@ def check_gradient(harness: Harness, case: Case) -> None:
             _Derivative(harness, case, number).check()
 
 
+def _is_symmetric(array: Array) -> bool:
+    is_square = array.ndim > 1 and array.shape[-1] == array.shape[-2]
+    return is_square and np.allclose(array, array.swapaxes(-1, -2))
+
+
 class _Derivative:
     """The derivative by one input of a sum of the results, weighted to show mixed-up axes."""
 
     def __init__(self, harness: Harness, case: Case, number: int) -> None:
-        self.harness, self.case, self.number = harness, case, number
+        self.harness, self.case = harness, case
         self.outcome = harness.run(case)
         self.operand: Operand = self.outcome.operands[number]
         self.values = case.arrays()[number][1]
         self.weights: dict[int, Array] = {}  # by the number of a result
+        self.is_symmetric = False  # the gradient, in its last two axes
         floats = [a.dtype for a in (self.values, *self.outcome.arrays) if is_float(a)]
         self.scale = max((_SCALES[dtype] for dtype in floats), key=lambda scale: scale.step)
 
@@ -98,6 +98,7 @@ class _Derivative:
         gap = abs(slope - (found * direction).sum())
         if not self.scale.is_coarse and gap <= rtol * (abs(slope) + 1) / 100:
             return
+        self.is_symmetric = _is_symmetric(found)
         places = np.argwhere(suspects)
         if len(places) > _MOST_ELEMENTS:
             places = places[np.linspace(0, len(places) - 1, _SAMPLED).astype(int)]
@@ -120,6 +121,8 @@ class _Derivative:
         if np.isfinite([slope, allowed]).all() and not abs(found - slope) <= allowed:
             if self.scale.is_coarse and self._shortest_steps_give(found, at, slope):
                 return
+            if self.is_symmetric and self._shares_with_mirror(found, at, slope, allowed):
+                return
             name = self.harness.script(self.outcome).at(self.operand.path)
             index = list(at) if at else ""
             raise self._finding(
@@ -136,6 +139,13 @@ class _Derivative:
         sides = self._rise(move)[0] / step, self._rise(-move)[0] / -step
         return any(abs(side - found) < abs(slope - found) / 10 for side in sides)
 
+    def _shares_with_mirror(
+        self, found: float, at: tuple[int, ...], slope: float, allowed: float
+    ) -> bool:
+        """Cholesky reads one triangle of a symmetric matrix, and gives both half the gradient."""
+        other, room = self._slope((*at[:-2], at[-1], at[-2]), self.scale)
+        return 0 in (slope, other) and abs(2 * found - slope - other) <= allowed + room
+
     def _may_overwrite(self) -> bool:
         """Whether it could be scattering one floating tensor into another by repeated indices."""
         arrays = [array for _, array in self.case.arrays()]
@@ -143,35 +153,14 @@ class _Derivative:
         return repeats and sum(map(is_float, arrays)) > 1
 
     def _by_autograd(self) -> Array | None:
-        info, device = self.harness.info, self.harness.options.device
-        values, operands = execute.build(info, self.case, device)
-        leaf = requires_grad_(operands[self.number].tensor)
-        with GradMode(True), self.harness.watched():
-            if operands[self.number].path[0] in info.written:  # a leaf may not be written to
-                copy = ops.aten.clone(leaf)
-                values = on_arrays(
-                    lambda tensor: copy if tensor is leaf else tensor, values, Tensor
-                )
-                operands[self.number] = operands[self.number]._replace(tensor=copy)
-            results = execute.results_of(info.call(values), info, operands)
-            tensors = {}
-            for place, (_, array, tensor) in enumerate(results):
-                if tensor is not None and requires_grad(tensor):
-                    sizes = 2 + (np.arange(array.size) * 3 + place) % 7 / 4
-                    if self.scale.is_coarse:  # similar weights leave a softmax too little gradient
-                        sizes[1::2] *= -1
-                    self.weights[place] = np.asarray(
-                        sizes.reshape(array.shape) * np.isfinite(array)
-                    )
-                    tensors[place] = tensor
-            seeds = [creation.tensor(self.weights[p], t.dtype, device) for p, t in tensors.items()]
-            if not seeds:
-                return None
-            with self.harness.watched() as kernels:
-                (found,) = grad(list(tensors.values()), leaf, seeds, allow_unused=True)
-        self.harness.ran |= kernels
-        self.harness.has_native_backward |= any(kernel.is_native for kernel in kernels)
-        return None if found is None else untracked(found).numpy().astype(dtypes.float64)
+        places, backward = self.harness.record(self.case, self.operand.path)
+        for place in places:
+            array = self.outcome.arrays[place]
+            sizes = 2 + (np.arange(array.size) * 3 + place) % 7 / 4
+            if self.scale.is_coarse:  # similar weights leave a softmax too little gradient
+                sizes[1::2] *= -1
+            self.weights[place] = np.asarray(sizes.reshape(array.shape) * np.isfinite(array))
+        return backward(self.weights) if places else None
 
     def _slope(self, at: tuple[int, ...], scale: _Scale) -> tuple[float, float]:
         """The slope by finite differences, and how far the true one may be from it."""
@@ -223,7 +212,7 @@ class _Derivative:
             leaf, results = script.at(path), [self.outcome.results[p] for p in self.weights]
             outputs = ", ".join(script.at(result.path) for result in results)
             pairs = zip(self.weights.values(), results, strict=True)
-            weights = [tensor_code(w.astype(r.values.dtype), script.device) for w, r in pairs]
+            weights = [script.tensor(w.astype(r.values.dtype)) for w, r in pairs]
             start = [f"{leaf}.requires_grad_()"]
             if path[0] in self.harness.info.written:
                 start, leaf = [f"before = {start[0]}", f"{leaf} = before.clone()"], "before"
@@ -231,7 +220,8 @@ class _Derivative:
                 *script.setup(),
                 *start,
                 f"result = {script.call()}",
-                f"(gradient,) = ok.grad([{outputs}], {leaf}, [{', '.join(weights)}])",
+                "(gradient,) = "
+                + script.grad.format(f"[{outputs}], {leaf}, [{', '.join(weights)}]"),
                 *filter(None, [assertion]),
             ]
 

@@ -8,8 +8,10 @@ from opkit.testing.checker import execute
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.execute import Operand, Outcome, Result
 from opkit.testing.checker.harness import Finding, Harness
-from opkit.testing.checker.reproduce import inside, numbers
+from opkit.testing.checker.reproduce import numbers
 
+ALIAS = "undeclared alias"
+UNWRITTEN = "result not written"
 PAST_OUT = "write past out"
 TAIL = "tail skipped"
 TAIL_ADVICE = "A loop over whole vectors needs a second loop for the elements that are left over."
@@ -18,7 +20,17 @@ TAIL_ADVICE = "A loop over whole vectors needs a second loop for the elements th
 def check_memory(harness: Harness, case: Case) -> None:
     """Inputs are unchanged, nothing is written outside `out`, and results are new."""
     outcome = harness.run(case)
-    if outcome.error and harness.info.written and not case.layouts:
+    if isinstance(outcome.error, execute.JudgedError) and outcome.error.is_alias:
+        raise harness.raised(ALIAS, "Return a .clone().", outcome)
+    overrun = outcome.observer.overrun
+    if overrun and harness.info.is_pytorch:
+        # Spare elements show the same write, in a reproduction that needs no allocator.
+        layout = "offset" if "in front" in overrun else "padded"
+        names = [*dict(case.arrays()), *harness.info.outs]
+        roomy = harness.run(case.laid_out({**dict.fromkeys(names, layout), **case.layouts}))
+        for operand in roomy.operands:
+            _check_spare(harness, roomy, operand)
+    elif outcome.error and harness.info.written and not case.layouts:
         # A kernel that runs past the end may have stopped only because the storage did.
         names = [*case.args, *harness.info.outs]
         outcome = harness.run(case.laid_out(dict.fromkeys(names, "padded")))
@@ -27,15 +39,9 @@ def check_memory(harness: Harness, case: Case) -> None:
             _check_spare(harness, outcome, operand)
         else:
             _check_unchanged(harness, outcome, operand)
-    script = harness.script(outcome)
-    if outcome.overrun:
-        block = f"guarded_memory(device={harness.options.device!r})"
-        raise Finding(
-            PAST_OUT,
-            f"During the call, {outcome.overrun}",
-            script,
-            lambda: inside(block, script.run()),
-        )
+    if overrun := outcome.observer.overrun:
+        script = harness.script(outcome)
+        raise Finding(PAST_OUT, f"During the call, {overrun}", script, script.overrun)
     for result in outcome.results:
         if not result.path[0]:
             _check_aliases(harness, outcome, result)
@@ -44,7 +50,7 @@ def check_memory(harness: Harness, case: Case) -> None:
 def _changed(operand: Operand) -> Array:
     """Which elements of its storage hold other bits now."""
     memory = operand.before.memory
-    now = operand.tensor.storage.numpy()[: memory.nbytes]
+    now = np.resize(operand.tensor.storage.numpy(), memory.nbytes)
     return np.asarray((now != memory.view(np.uint8)).reshape(-1, memory.itemsize).any(axis=1))
 
 
@@ -55,7 +61,8 @@ def _check_unchanged(harness: Harness, outcome: Outcome, operand: Operand) -> No
         return
     script = harness.script(outcome)
     name = script.at(operand.path)
-    state = f"({name}.descriptor, {name}.offset, {name}.storage.numpy().tobytes())"
+    state = script.state(name)
+    how = "in mutates_args, or " * harness.info.is_pytorch
     change = f"its shape and strides are now {tensor.shape} and {tensor.strides}"
     if (changed := _changed(operand)).any():
         slot, now = int(changed.argmax()), tensor.storage.numpy(tensor.dtype)
@@ -63,7 +70,7 @@ def _check_unchanged(harness: Harness, outcome: Outcome, operand: Operand) -> No
     raise Finding(
         "input mutated",
         f"The call changed its input {name}: {change}.\n"
-        "Work on a copy, or declare the write in the schema as Tensor(a!).",
+        f"Work on a copy, or declare the write {how}in the schema as Tensor(a!).",
         script,
         lambda: [*script.setup(), f"before = {state}", script.call(), f"assert before == {state}"],
     )
@@ -76,13 +83,13 @@ def _check_spare(harness: Harness, outcome: Outcome, operand: Operand) -> None:
     if (hit := _changed(operand) & before.spare()).any():
         script, slot = harness.script(outcome), int(hit.argmax())
         name = script.at(operand.path)
-        held = f"{name}.storage.numpy({name}.dtype)[{slot}] == {numbers(before.memory[slot, ...])}"
+        held = numbers(before.memory[slot, ...])
         raise Finding(
             PAST_OUT,
             f"The call wrote outside {name}, to element {slot} of a storage of which {name} owns "
             f"{before.descriptor.numel}.\nCheck the bounds of the loop, and of its last vector.",
             script,
-            lambda: [*script.run(), f"assert {held}"],
+            lambda: script.stray_write(name, slot, held),
         )
 
 
@@ -96,18 +103,18 @@ def _check_aliases(harness: Harness, outcome: Outcome, result: Result) -> None:
         if result.tensor is None or not result.values.size:
             continue
         if result.tensor.storage.may_overlap(storage):
-            raise _aliased(harness, outcome, result, operand)
+            harness.fail(_aliased(harness, outcome, result, operand))
 
 
 def _aliased(harness: Harness, outcome: Outcome, result: Result, operand: Operand) -> Finding:
     script = harness.script(outcome)
     found, name = script.at(result.path), script.at(operand.path)
     return Finding(
-        "undeclared alias",
+        ALIAS,
         f"{found} aliases the input {name}: a write to either would change the other.\n"
         "Return a .clone(), or mark both as Tensor(a) in the schema.",
         script,
-        lambda: [*script.run(), f"assert not {found}.storage.may_overlap({name}.storage)"],
+        lambda: [*script.run(), f"assert not {script.overlaps(found, name)}"],
     )
 
 
@@ -125,10 +132,22 @@ def check_written(harness: Harness, case: Case) -> None:
         if result.values.shape != other.shape or result.values.tobytes() == other.tobytes():
             continue
         stale = np.asarray((result.values != other) & (other == other))
-        if harness.is_random:  # its values change anyway, but not from one fill to just the other
+        if _accumulates(harness, result, stale):
+            continue
+        is_random = harness.is_random or outcome.observer.is_random
+        if is_random:  # its values change anyway, but not from one fill to just the other
             stale &= (other == 0) & np.isin(result.values, _fills(other)) & (other.itemsize > 2)
-        if stale.any() and (harness.is_random or not harness.varies(case, exactly=True)):
+        if stale.any() and (is_random or not harness.varies(case, exactly=True)):
             raise _unwritten(harness, outcome, result, stale)
+
+
+def _accumulates(harness: Harness, result: Result, stale: Array) -> bool:
+    """Whether it adds to `out`. In PyTorch, only a keyword-only `out` promises not to be read."""
+    info, name = harness.info, result.path[0]
+    is_positional = any(a.name == name and not a.kwarg_only for a in info.schema.arguments)
+    is_updated = not np.isin(result.values[stale], _fills(result.values)).all()
+    is_updated |= result.values.dtype == bool  # True plus anything is True
+    return info.is_pytorch and name in info.outs and is_positional and is_updated
 
 
 def _fills(like: Array) -> Array:
@@ -138,25 +157,14 @@ def _fills(like: Array) -> Array:
 
 
 def _unwritten(harness: Harness, outcome: Outcome, result: Result, stale: Array) -> Finding:
-    script, device = harness.script(outcome), harness.options.device
+    script = harness.script(outcome)
     name, first = script.at(result.path), np.argwhere(stale)[0].tolist()
     is_tail = not stale.flat[0] and stale.flat[-1]
-
-    def lines() -> list[str]:
-        outs = [script.at(o.path) for o in outcome.operands if o.path[0] in harness.info.outs]
-        body = [*script.setup(), *(f"{out}.fill_(fill)" for out in outs)]
-        body += [f"result = {script.call()}", f"return {name}"]
-        return [
-            "def call(fill):",
-            f"    with guarded_memory(fill{'' if device == 'cpu' else f', {device!r}'}):",
-            *(f"        {line}" for line in body),
-            f"assert_equal(call({execute.FILL}), call(0))",
-        ]
-
+    outs = [script.at(o.path) for o in outcome.operands if o.path[0] in harness.info.outs]
     return Finding(
-        TAIL if is_tail else "result not written",
+        TAIL if is_tail else UNWRITTEN,
         f"{name} keeps what its memory held before in {stale.sum()} of {stale.size} elements, "
         f"from {first}.\n{TAIL_ADVICE if is_tail else 'New memory is not zeroed.'}",
         script,
-        lines,
+        lambda: script.with_two_fills(outs, result),
     )

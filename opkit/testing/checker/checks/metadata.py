@@ -17,11 +17,14 @@ from opkit.testing.checker.execute import Outcome
 from opkit.testing.checker.harness import Finding, Harness, Mismatch
 
 PROMOTION = "wrong promotion"
-_PROMOTION_ADVICE = (
-    "To leave a dtype out of the check, refuse it with ok.DTypeError, or pass dtypes=."
-)
 META = "Meta kernel disagrees"
 _META_TOPIC = "the Meta kernel"
+
+
+def _misses_promotion(harness: Harness, why: str, outcome: Outcome, mismatch: Mismatch) -> None:
+    how = harness.info.refuses_with if harness.info.is_pytorch else "ok.DTypeError"
+    advice = f"To leave a dtype out of the check, refuse it with {how}, or pass dtypes=."
+    harness.fail(harness.differs(PROMOTION, why, outcome, mismatch, advice))
 
 
 def _data(harness: Harness, case: Case) -> list[Array]:
@@ -78,7 +81,7 @@ def _expected_dtype(theirs: Array, mine: Array, common: DType) -> Array:
 def check_promotion(harness: Harness, case: Case) -> None:
     """Check the result's dtype with no reference, unless a `dtype` argument or `out` sets it."""
     outcome, info = harness.run(case), harness.info
-    asks = any(isinstance(value, np.dtype) for value in case.args.values())
+    asks = any(map(_is_dtype, case.args.values()))
     if outcome.error or info.written or asks or not outcome.results or not _data(harness, case):
         return
     if (
@@ -95,8 +98,12 @@ def check_promotion(harness: Harness, case: Case) -> None:
         wanted, why = expected
         text = f"has dtype {outcome.arrays[0].dtype}, not {wanted.dtype},"
         mismatch = Mismatch(outcome.results[0], wanted, None, text)
-        raise harness.differs(PROMOTION, why, outcome, mismatch, _PROMOTION_ADVICE)
+        _misses_promotion(harness, why, outcome, mismatch)
     harness.checked["promotion"] = None
+
+
+def _is_dtype(value: object) -> bool:
+    return isinstance(value, np.dtype) or type(value).__name__ == "dtype"  # or PyTorch's
 
 
 def _check_mixed(harness: Harness, case: Case) -> None:
@@ -109,7 +116,7 @@ def _check_mixed(harness: Harness, case: Case) -> None:
     is_comparable = harness.is_elementwise and dtypes.widened(common) == common
     if (mismatch.wrong is None or is_comparable) and _all_inputs_matter(harness, same.case):
         why = f"as for inputs converted to {common}, which is what they promote to"
-        raise harness.differs(PROMOTION, why, outcome, mismatch, _PROMOTION_ADVICE)
+        _misses_promotion(harness, why, outcome, mismatch)
 
 
 def _by_float32(harness: Harness, case: Case) -> tuple[Array, str] | None:
@@ -127,7 +134,7 @@ def _by_float32(harness: Harness, case: Case) -> tuple[Array, str] | None:
     elif is_float(found):
         if found.dtype != dtypes.float32:
             return usual, f"for {common} input: integers become float32, unlike in NumPy"
-    elif harness.is_elementwise and found.shape == usual.shape:
+    elif harness.is_elementwise and found.shape == usual.shape == _broadcast(harness, case):
         # Not negative inputs, since an integer to a negative power is 0 in PyTorch too.
         plain = np.all([np.broadcast_to(a >= 0, usual.shape) for a in _data(harness, case)], axis=0)
         cut = np.asarray(plain & (usual != found) & (np.abs(usual - found) < 1))
@@ -135,6 +142,13 @@ def _by_float32(harness: Harness, case: Case) -> tuple[Array, str] | None:
         if len(np.unique(usual[cut])) > 2:
             return usual, f"for {common} input, so the fractions are cut off"
     return None
+
+
+def _broadcast(harness: Harness, case: Case) -> tuple[int, ...] | None:
+    try:
+        return np.broadcast_shapes(*(array.shape for array in _data(harness, case)))
+    except ValueError:  # `view_as` passes for elementwise, until its shapes differ
+        return None
 
 
 def _all_inputs_matter(harness: Harness, case: Case) -> bool:
@@ -152,6 +166,7 @@ def _all_inputs_matter(harness: Harness, case: Case) -> bool:
 
 
 def check_meta(harness: Harness, case: Case) -> None:
+    harness.check_fake(case)
     real, op = harness.run(case), harness.info.op
     if real.error and ": its kernel gave shape" in str(real.error):  # a pattern's own check
         raise harness.raised(META, "The Meta kernel is derived from the shape rule.", real)

@@ -17,6 +17,7 @@ from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.harness import Harness, Mismatch
 
 CAUSE = "wrong at large sizes"
+_IRREGULAR = (0, 1, 3, 7, 8, 10, 13, 14)  # with every other slice, a flip would pass for a batch
 
 # None if the relation does not apply. Otherwise the mismatch, if any, and words for the message.
 Verdict: TypeAlias = tuple[Mismatch | None, str] | None
@@ -35,6 +36,8 @@ def equivariant(harness: Harness, case: Case, length: int) -> Verdict:
     other = harness.run(case.on_all(_rolled, length, shift))
     if other.error or not outcome.results or length not in outcome.arrays[0].shape:
         return None
+    if outcome.arrays[0].shape.count(length) > max(a.shape.count(length) for _, a in case.arrays()):
+        return None  # another axis may have come to this length by chance, as by padding
     expected = _rolled(other.arrays[0], length, -shift)
     if expected.shape != outcome.arrays[0].shape:
         return None
@@ -108,11 +111,22 @@ def _is_count(value: object) -> bool:
 def check_relation(harness: Harness, case: Case, length: int, relation: Relation) -> None:
     verdict = relation(harness, case, length)
     if verdict and verdict[0] and not harness.varies(case):
+        if _is_ill_conditioned(harness, case, verdict[0]):
+            return
         advice = (
             f"That holds for short axes, but not at a length of {length}. Look at what each block "
             "or thread does after the first.\nIf that is meant, pass a reference that says so."
         )
         raise harness.differs(CAUSE, verdict[1], harness.run(case), verdict[0], advice)
+
+
+def _is_ill_conditioned(harness: Harness, case: Case, mismatch: Mismatch) -> bool:
+    """Whether a change in the inputs' last bits moves about as many results, as of eigenvalues."""
+    if harness.is_elementwise or mismatch.wrong is None:
+        return False
+    nudged = harness.run(case.on_floats(np.multiply, 1 + 2**-22))
+    moved = harness.mismatch(nudged, harness.run(case).arrays)
+    return bool(moved and moved.wrong is not None and 4 * moved.wrong.sum() >= mismatch.wrong.sum())
 
 
 def _taken(array: Array, length: int, places: Array) -> Array:
@@ -128,7 +142,8 @@ def _batch_independent(harness: Harness, case: Case, length: int) -> Verdict:
         return None
     expected, axis = outcome.arrays[0].copy(), outcome.arrays[0].shape.index(length)
     spread = np.unique(np.linspace(0, length - 1, 16).astype(int))
-    for places in (spread[::2], spread[1::2]):
+    is_first = np.isin(np.arange(len(spread)), _IRREGULAR)
+    for places in (spread[is_first], spread[~is_first]):
         few = generate.with_sizes(case.on_all(_taken, length, places), {length: len(places)})
         alone = harness.run(few)
         if alone.error or alone.arrays[0].shape != _taken(expected, length, places).shape:

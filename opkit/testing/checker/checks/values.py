@@ -14,7 +14,6 @@ from opkit.testing.checker.harness import Finding, Harness, Mismatch
 NAN = "NaN dropped"
 _NAN_ADVICE = "Every comparison with NaN is false, so `x > 0 ? x : 0` and its kin lose it."
 OVERFLOW_ADVICE = "A step on the way leaves the range of its dtype, as exp(89) does in float32."
-_REFUSE = "If it cannot take such a call, refuse it with an ok.OpkitError."
 _SAMPLE = 1000  # the fewest random results from which a distribution is judged
 _FARTHEST = 0.2  # two samples of one distribution lie farther apart with a chance below 1e-16
 
@@ -134,6 +133,8 @@ def check_layout(harness: Harness, case: Case) -> None:
         cause, advice = "storage size assumed", "A view may be smaller than its storage."
     names = " and ".join(case.layouts)
     how = "at an offset" if layout in OFFSETS else layout
+    if harness.info.is_pytorch:
+        advice = advice.replace(".offset", ".storage_offset()")
     if outcome.error:
         if note_refused_layout(harness, case):
             return
@@ -151,7 +152,11 @@ def check_layout(harness: Harness, case: Case) -> None:
     if mismatch and not harness.varies(case.laid_out({})):
         why = f"as when contiguous. Here {names} {'are' if ' ' in names else 'is'} {how}"
         raise harness.differs(cause, why, outcome, mismatch, advice)
-    harness.checked["storage offsets" if layout in OFFSETS else "strides"] = None
+    topic = "storage offsets" if layout in OFFSETS else "strides"
+    if harness.is_random:
+        harness.unchecked[topic] = harness.unchecked["values"]
+    else:
+        harness.checked[topic] = None
 
 
 def note_refused_layout(harness: Harness, case: Case) -> bool:
@@ -188,9 +193,9 @@ def check_nan(harness: Harness, case: Case) -> None:
                 continue
             follows = np.asarray((a != b) & (b != c) & np.isfinite(a + b + c))
             if follows.any() and not _is_position(harness, case) and not harness.varies(case):
-                raise _nan_dropped(
-                    harness, outcome, result, tuple(np.argwhere(follows)[0].tolist())
-                )
+                at = tuple(np.argwhere(follows)[0].tolist())
+                harness.fail(_nan_dropped(harness, outcome, result, at))
+                return
 
 
 def _without_nan(array: Array, number: float) -> Array:
@@ -212,12 +217,17 @@ def _nan_dropped(
         f"{name} is {result.values[at]!s}{f' at {list(at)}' if at else ''}, though it depends on "
         f"an element that is NaN.\n{_NAN_ADVICE}\nIf that is meant, pass a reference that says so.",
         script,
-        lambda: [*script.run(), f"assert np.isnan(np.array({name})).any()"],
+        lambda: [*script.run(), f"assert {script.has_nan(name)}"],
     )
 
 
-def check_crash(harness: Harness, case: Case, neighbour: Case, cause: str) -> None:
-    """`case` differs from `neighbour` in one awkward way. If that works, this must not crash."""
+def check_crash(
+    harness: Harness, case: Case, neighbour: Case, cause: str, has_answer: bool = False
+) -> None:
+    """`case` differs from `neighbour` in one awkward way. If that works, this must not crash.
+
+    `has_answer` says that the right result is known to exist.
+    """
     error = harness.run(case).error
     if error is None or not harness.accepts(neighbour):
         return
@@ -227,8 +237,9 @@ def check_crash(harness: Harness, case: Case, neighbour: Case, cause: str) -> No
         is_defined = harness.reference(case) is not None
         if not is_defined:
             return
-    if error_kind == "crash" or (error_kind == "ambiguous" and is_defined):
-        raise harness.raised(cause, _REFUSE, harness.run(case))
+    if error_kind == "crash" or (error_kind == "ambiguous" and (is_defined or has_answer)):
+        advice = f"If it cannot take such a call, refuse it with {harness.info.refuses_with}."
+        raise harness.raised(cause, advice, harness.run(case))
 
 
 def check_agreement(harness: Harness, case: Case) -> None:
