@@ -1,7 +1,7 @@
 """Faults planted in PyTorch operators. Importing this needs PyTorch.
 
-The first operator of each kind is a plain `custom_op` that is right on its example, unless the fault
-shows on every input. Those twelve are the rows of the manual's table.
+The first operator of each kind is a `custom_op` with an ordinary example. Those of the first twelve
+kinds are the rows of the manual's table.
 """
 
 import ctypes
@@ -275,6 +275,7 @@ PLANTED = {
         (custom(UNARY, lambda x: x * 2, specialised), X),
         (custom(UNARY, lambda x: x[x > 0], lambda x: x.new_empty(x.numel())), X),
         (custom(BINARY, lambda a, b: a + b, like), PAIR),
+        (custom("(Tensor x, int dim) -> Tensor", torch.sum, lambda x, dim: x.sum(0)), (t(4, 4), 1)),
         (defined("(Tensor x) -> Tensor[]", lambda x: [x * 2, x * 3], lambda x: [like(x)]), X),
     ],
     "wrong gradient": [
@@ -282,6 +283,7 @@ PLANTED = {
         (custom(SCALED, lambda x, k=2: x * k, None, lambda g, x, k: (g * 2, None)), X),
         (custom(UNARY, lambda x: x * 2, like, lambda g, x: g.missing), X),
         (custom(BINARY, torch.mul, None, lambda g, a, b: (g * b, None)), wanting_gradients(PAIR)),
+        (custom(UNARY, lambda x: x * 2, like, lambda g, x: unstrided(g) * 2), X),
         (function(torch.tanh, lambda g, x: g * (1 - x * x)), X),
         (defined(UNARY, lambda x: x * x.detach(), key="CompositeImplicitAutograd"), X),
     ],

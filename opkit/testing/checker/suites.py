@@ -44,6 +44,7 @@ from opkit.testing.checker.shrink import run_checks
 
 EVERY_DTYPE = tuple(dict.fromkeys((dtypes.float32, dtypes.int64, dtypes.int32, *dtypes.REAL[::-1])))
 BASIC = (check_memory, check_written, check_reference, check_overloads, check_meta)
+RANK_0_SHAPE = "wrong shape on rank 0"
 _MOST_SOUGHT = 2**18  # elements, in the search for a call that a kernel takes
 
 
@@ -56,7 +57,10 @@ def _note(harness: Harness, topic: str, case: Case) -> None:
 
 def tails(harness: Harness, case: Case) -> None:
     for thin, length, whole in growable_axes(harness, case):
-        run_checks(harness, [generate.resized(harness, thin, length, whole + 7)], check_memory)
+        ragged = generate.resized(harness, thin, length, whole + 7)
+        run_checks(harness, [ragged], check_memory)
+        if written := harness.info.written:  # a last vector may run on only if the storage does
+            run_checks(harness, [ragged.laid_out(dict.fromkeys(written, "padded"))], check_memory)
         check_tail(harness, thin, length, whole)
 
 
@@ -131,8 +135,8 @@ def _check_shape(harness: Harness, case: Case) -> None:
         if found.shape != shape:
             text = f"has shape {found.shape}, not {shape}"
             mismatch = Mismatch(outcome.results[0], np.resize(found, shape), None, text)
-            cause = "wrong shape on empty input" if shape else "wrong shape on rank 0"
-            raise harness.differs(cause, "like its input", outcome, mismatch)
+            cause = "wrong shape on empty input" if shape else RANK_0_SHAPE
+            harness.fail(harness.differs(cause, "like its input", outcome, mismatch))
 
 
 def other_shapes(harness: Harness, case: Case) -> None:

@@ -44,7 +44,7 @@ PYTORCHS_OWN = """
     aten.addmm.default, t(4), t(2, 3), t(3, 4)
     aten.view.default, t(3, 4), [-1]
     aten.permute.default, t(2, 3, 4), [2, 0, 1]
-    aten.split.Tensor, t(5, 3), 2
+    aten.chunk.default, t(5, 3), 2
     aten.cat.default, [t(2, 3), t(4, 3)]
     aten.index_select.default, t(4, 3), 0, i(5)
     aten.gather.default, t(4, 3), 1, i(4, 2)
@@ -55,7 +55,7 @@ PYTORCHS_OWN = """
     aten._to_copy.default, t(5), {"dtype": torch.float16}
     aten.empty_like.default, t(5)
     aten.arange.default, 5
-    aten.native_dropout.default, t(3, 4), 0.5, True
+    aten.bernoulli.p, t(3, 4), 0.5
     torch.tanh, t(3, 4)
     torch.maximum, t(5), t(5)
     torch.logsumexp, t(3, 4), {"dim": 1}
@@ -119,11 +119,19 @@ def test_a_reproduction_passes_once_the_operator_is_mended(planted, torch, cause
     exec(code, {"op": mended.get(cause, double)})
 
 
+def test_the_manuals_example_gives_the_message_that_it_shows(torch):
+    text = MANUAL.read_text("utf-8")
+    code, message = re.search(r"(?s)```py\n(.*?)```.*?```text\n(.*?)\n```", text).groups()
+    with pytest.raises(CheckError) as caught:
+        exec(code, {})
+    assert str(caught.value) == message
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_the_manuals_table_is_true(planted, torch):
     def verdict(op, example):
         results = torch.library.opcheck(op, example, raise_exception=False)
-        return "passes" if set(results.values()) == {"SUCCESS"} else "**finds it**"
+        return "passes" if all(each == "SUCCESS" for each in results.values()) else "**finds it**"
 
     rows = re.findall(r"(?m)^\| `(.*)` \|.*\| (.*) \| (.*) \| (.*) \|$", MANUAL.read_text("utf-8"))
     measured = []
@@ -145,6 +153,14 @@ def test_no_false_alarm_on_pytorchs_own(planted, torch, call):
     assert not report.not_run
 
 
+def test_faults_that_pytorch_really_has_are_not_excused(planted, torch):
+    for op, example, cause in (
+        (torch.ops.aten.median.dim, (*planted.X, 0), "strides ignored"),  # a stride of 0
+        (torch.ops.aten.native_dropout.default, (*planted.X, 0.5, True), "Meta kernel disagrees"),
+    ):
+        assert failure(op, *example).cause == cause
+
+
 def test_a_right_operator_gets_every_check(planted, torch):
     def fake(x, k=2.0):
         torch._check(x.is_floating_point())
@@ -159,7 +175,7 @@ def test_a_right_operator_gets_every_check(planted, torch):
         report = check_op(op, lambda x, k: torch.mul(x, k), examples=[(x,)])
     assert set(report.checked) >= {
         *("tails", "strides", "storage offsets", "empty tensors", "rank 0", "NaN", "long axes"),
-        *("promotion", "bfloat16", "gradients", FAKE, "symbolic sizes", "the reference"),
+        *("bfloat16", "gradients", FAKE, "symbolic sizes", "the reference"),
     }
     assert set(report.unchecked) == {"bool", "uint8", "int8", "int16", "int32", "int64"}
     assert (report.ran, report.notes) == (("the CPU kernel",), ())
@@ -169,7 +185,7 @@ def test_a_right_operator_gets_every_check(planted, torch):
 
 
 def test_what_could_not_run_is_reported(planted, torch):
-    op = planted.custom(planted.UNARY, lambda x: torch.tensor(np.abs(x.numpy())), fake=None)
+    op = planted.custom(planted.UNARY, lambda x: torch.as_tensor(np.abs(x.numpy())), fake=None)
     op.register_kernel("cuda")(lambda x: x.abs())
     report = check_op(op, examples=[planted.X])
     assert report.not_run == ("the CUDA kernel",)

@@ -1,5 +1,6 @@
 """Tensors on their way to PyTorch and back, and guard zones round the memory that a kernel sees."""
 
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -212,23 +213,26 @@ def _is_new(tensor: torch.Tensor, arguments: list[torch.Tensor]) -> bool:
 
 
 @contextmanager
-def numpy_filled(fill: int) -> Iterator[set[int]]:
-    """Fill what `np.empty` and `np.empty_like` return. Gives the addresses of those arrays."""
-    addresses: set[int] = set()
+def numpy_filled(fill: int) -> Iterator[set[DType]]:
+    """Fill what `np.empty` and `np.empty_like` return. Gives the dtypes of those arrays."""
+    seen: set[DType] = set()
 
-    def filling(allocate: Callable[..., Array]) -> Callable[..., Array]:
+    def filling(name: str, allocate: Callable[..., Array]) -> Callable[..., Array]:
         def filled(*args: object, **kwargs: object) -> Array:
             array = allocate(*args, **kwargs)
-            if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
+            is_current = vars(np)[name] is filled  # a module imported meanwhile may have kept it
+            if is_current and isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
                 array.fill(fill)
-                addresses.add(array.ctypes.data)
+                seen.add(array.dtype)
             return array
 
         return filled
 
-    originals = {"empty": np.empty, "empty_like": np.empty_like}
-    vars(np).update({name: filling(function) for name, function in originals.items()})
+    # Numba compiles a kernel during its first call, and knows only NumPy's own functions.
+    names = () if "numba" in sys.modules else ("empty", "empty_like")
+    originals = {name: vars(np)[name] for name in names}
+    vars(np).update({name: filling(name, function) for name, function in originals.items()})
     try:
-        yield addresses
+        yield seen
     finally:
         vars(np).update(originals)

@@ -57,7 +57,7 @@ class TorchScript(Script):
     """The same pieces of a program, for a PyTorch operator."""
 
     info: TorchOpInfo
-    taken = Script.taken | {"torch", "mock", "mode", "guard", "zones", "first", "second", "empty"}
+    taken = Script.taken | {"torch", "mock", "mode", "guard", "zones", "dense", "stepped", "empty"}
     grad = "torch.autograd.grad({}, materialize_grads=True)"
 
     def __init__(self, info: TorchOpInfo, outcome: Outcome) -> None:

@@ -1,6 +1,5 @@
 """Checking a PyTorch operator: the usual stages, with PyTorch's autograd and fake tensors."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -8,12 +7,11 @@ import torch
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
-from opkit.core.dtypes import Array
-from opkit.core.errors import ArgumentError, DeviceError, UnsupportedError
+from opkit.core.errors import ArgumentError, DeviceError
 from opkit.core.locks import cached_property
-from opkit.dispatch.nested import Path, part_at
+from opkit.dispatch.nested import Path
 from opkit.testing.checker import execute, generate, suites
-from opkit.testing.checker.cases import Case, on_arrays
+from opkit.testing.checker.cases import Case
 from opkit.testing.checker.checks import sizes
 from opkit.testing.checker.checks.memory import ALIAS
 from opkit.testing.checker.checks.metadata import PROMOTION
@@ -21,15 +19,12 @@ from opkit.testing.checker.checks.values import NAN
 from opkit.testing.checker.execute import Outcome
 from opkit.testing.checker.harness import Harness, Recording
 from opkit.testing.checker.op_info import Example, OpInfo
-from opkit.testing.checker.pytorch import fake, memory, schemas
+from opkit.testing.checker.pytorch import fake, gradients, memory, schemas
 from opkit.testing.checker.pytorch.op_info import TorchOpInfo, copied
 from opkit.testing.checker.pytorch.reproduce import TorchScript
 from opkit.testing.checker.runner import OverloadCheck, Stage
 from opkit.testing.checker.shrink import run_checks
 
-_NO_BACKWARD = re.compile(
-    "no autograd formula|not implemented|not differentiable|must implement either the backward"
-)
 _TOPICS = ("tails", "strides", "storage offsets", "empty tensors", "rank 0", "NaN", "gradients")
 _BACKENDS = ("CPU", "CUDA", "MPS", "XPU")
 # Past the 32,768 elements from which PyTorch's CPU kernels use several threads.
@@ -99,32 +94,7 @@ class TorchHarness(Harness):
         return {}
 
     def record(self, case: Case, path: Path) -> Recording:
-        values, _ = self.info.converted(execute.build(self.info, case, "cpu")[0])
-        leaf = part_at(values, path).requires_grad_()
-        if path[0] in self.info.written:  # a leaf may not be written to
-            values = on_arrays(lambda t: t.clone() if t is leaf else t, values, torch.Tensor)
-        roots = {**values, "": self.info.call(values)}
-        results = {}
-        for place, result in enumerate(self.run(case).results):
-            tensor = part_at(roots, result.path)
-            if isinstance(tensor, torch.Tensor) and memory.comparable(tensor)[0].requires_grad:
-                results[place] = memory.comparable(tensor)[0]
-
-        def backward(weights: Mapping[int, Array]) -> Array | None:
-            seeds = [memory.to_torch(weights[place], each) for place, each in results.items()]
-            try:
-                (found,) = torch.autograd.grad([*results.values()], leaf, seeds, allow_unused=True)
-            except RuntimeError as error:
-                if isinstance(error, NotImplementedError) or _NO_BACKWARD.search(str(error)):
-                    raise UnsupportedError("it has no backward.") from None
-                raise
-            if found is None:  # which means 0, if the example asks for this gradient
-                if path[0] not in self.info.needs_gradient or not self.info.has_backward:
-                    return None
-                found = torch.zeros_like(leaf)
-            return found.to_dense().cpu().double().numpy(force=True)
-
-        return Recording(list(results), backward)
+        return gradients.record(self, case, path)
 
 
 class _Calls(TorchFunctionMode):
@@ -152,6 +122,8 @@ class TorchCheck(OverloadCheck):
         stages = super().stages()
         stages.insert(stages.index(suites.empty), self._fake_on_the_example)
         stages.insert(stages.index(suites.special_values), suites.assumed_dtype)
+        if not self.info.is_built_in:
+            stages.insert(stages.index(suites.other_dtypes), gradients.strided_gradients)
         return stages
 
     def run(self, earlier: Sequence[OverloadCheck]) -> None:
@@ -165,7 +137,7 @@ class TorchCheck(OverloadCheck):
         harness.has_fake = info.overload is not None or (info.is_built_in and not info.module)
         if info.is_built_in:
             why = "PyTorch's own operators define the rules, and this one is an exception."
-            harness.excuses |= {NAN: why, PROMOTION: why}
+            harness.excuses |= dict.fromkeys((NAN, PROMOTION, suites.RANK_0_SHAPE), why)
             if info.overload is None or info.is_composite:
                 harness.excuses[ALIAS] = "PyTorch lets its composite operators return their inputs."
         elif info.overload is None:
@@ -214,6 +186,10 @@ class TorchCheck(OverloadCheck):
 
     def _check_fake(self, harness: TorchHarness) -> None:
         run_checks(harness, [*harness.for_the_fake], fake.check_fake)
+        shapes = [array.shape for _, array in self.main.arrays()]
+        if len(shapes) == 1:  # a square example would hide axes that are swapped
+            unequal = generate.shaped(harness, self.main, tuple(range(2, 2 + len(shapes[0]))))
+            run_checks(harness, [unequal], fake.check_fake)
         if not self.info.is_built_in:
             run_checks(harness, generate.layouts(harness, self.main), fake.check_fake)
 
