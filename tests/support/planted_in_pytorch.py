@@ -171,7 +171,7 @@ def asserts_an_axis(x):
 
 
 def reads_the_first(x):
-    ctypes.c_char.from_address(x.data_ptr()).value  # noqa: B018
+    ctypes.c_int8.from_address(x.data_ptr()).value  # noqa: B018
     return x * 2
 
 

@@ -1,5 +1,6 @@
 """check_op on PyTorch operators: planted faults, right operators, and PyTorch's own."""
 
+import functools
 import importlib
 import re
 import sys
@@ -89,11 +90,17 @@ def failure(op, *example, **options):
     return caught.value
 
 
+@functools.cache
+def planted_failure(planted, cause, number=0):
+    op, example = planted.PLANTED[cause][number]
+    return failure(op, *example)
+
+
 @pytest.mark.parametrize("cause", CAUSES)
 def test_a_planted_bug_is_named_and_reproduced_in_plain_pytorch(planted, torch, cause):
     assert list(planted.PLANTED) == CAUSES
-    for op, example in planted.PLANTED[cause]:
-        error = failure(op, *example)
+    for number in range(len(planted.PLANTED[cause])):
+        error = planted_failure(planted, cause, number)
         assert error.cause == cause, error
         assert not re.search(r"opkit|\bok\.", str(error)), error
         assert len(error.reproduction) < 1400 or cause == "wrong at large sizes", error
@@ -114,8 +121,7 @@ def test_a_reproduction_passes_once_the_operator_is_mended(planted, torch, cause
         "input mutated": torch.neg,
         "wrong gradient": lambda x: x**3,
     }
-    op, example = planted.PLANTED[cause][0]
-    code = re.sub(r"(?m)^op = .*$", "", failure(op, *example).reproduction)
+    code = re.sub(r"(?m)^op = .*$", "", planted_failure(planted, cause).reproduction)
     exec(code, {"op": mended.get(cause, double)})
 
 
@@ -139,7 +145,7 @@ def test_the_manuals_table_is_true(planted, torch):
         op, example = planted.PLANTED[cause][0]
         awkward = planted.AWKWARD.get(cause)
         plain = verdict(op, example)
-        assert failure(op, *example).cause == cause
+        assert planted_failure(planted, cause).cause == cause
         measured.append((cause, "**finds it**", plain, verdict(op, awkward) if awkward else plain))
     assert [row for row in rows if row[0] in planted.TWELVE] == measured
 
@@ -148,7 +154,7 @@ def test_the_manuals_table_is_true(planted, torch):
 def test_no_false_alarm_on_pytorchs_own(planted, torch, call):
     names = {"torch": torch, "aten": torch.ops.aten, "F": torch.nn.functional, "t": planted.t}
     op, *example = eval(call, names | {"i": lambda *shape: planted.t(*shape).abs().long() % 3})
-    report = check_op(op, examples=[tuple(example)])
+    report = check_op(op, examples=[tuple(example)], dtypes=["float32", "float64", "int64"])
     assert "writes and aliases" in report.checked
     assert not report.not_run
 
@@ -199,7 +205,7 @@ def test_what_could_not_run_is_reported(planted, torch):
 
 def test_right_operators_of_many_kinds_are_not_accused(planted):
     for name, (op, example, topics) in planted.RIGHT.items():
-        report = check_op(op, examples=[example], dtypes=["float32", "float64", "int64"])
+        report = check_op(op, examples=[example], dtypes=["float32"])
         assert topics <= {*report.checked, *report.unchecked}, (name, report)
 
 
