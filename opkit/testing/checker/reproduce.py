@@ -157,7 +157,8 @@ def function_code(function: object) -> list[str]:
 
 
 def keep(value: object) -> str:
-    key = name = str(getattr(value, "__name__", type(value).__name__))
+    name = str(getattr(value, "__name__", type(value).__name__))
+    key = next((key for key, each in kept.items() if each is value), name)
     while kept.setdefault(key, value) is not value:
         key = f"{name} {len(kept)}"
     return f"kept[{key!r}]"

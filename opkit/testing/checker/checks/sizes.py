@@ -146,8 +146,13 @@ def _sweep(
     if sweep.steps[0] >= _ALWAYS and _would_outgrow(harness, resize, sweep.steps[0]):
         _note_stop(harness, start, "the results would grow too large")
         return
-    before = math.inf
+    before, largest = math.inf, start
     for step in sweep.steps:
+        # A PyTorch operator's sweep takes long steps, over which a square grows 256 times.
+        may_jump = harness.info.is_pytorch and step >= _ALWAYS
+        if may_jump and _would_outgrow(harness, resize, step) and resize(step):
+            _note_stop(harness, largest, "the results would grow too large")
+            return
         reached = None
         for length, case in _cases_near(harness, start, resize, step, sweep):
             _check(
@@ -159,6 +164,7 @@ def _sweep(
             reached = case
         if reached is None:
             continue
+        largest = reached
         if step >= _ALWAYS:
             harness.checked["long axes"] = None
         results = harness.run(reached).arrays

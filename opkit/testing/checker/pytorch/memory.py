@@ -193,7 +193,7 @@ class GuardedMemory(TorchDispatchMode):
     def _guard(self, tensor: torch.Tensor, is_empty: bool) -> None:
         storage = tensor.untyped_storage()
         size = storage.nbytes()
-        storage.resize_(size + _room(tensor.numel(), size))  # type: ignore[no-untyped-call]
+        storage.resize_(size + _room(tensor.numel(), size))
         memory = _bytes(storage)
         if is_empty:
             memory.fill_(self.fill)

@@ -73,7 +73,7 @@ class TorchOpInfo(OpInfo):
         return schemas.public_name(function) is not None
 
     def has_kernel(self, key: str) -> bool:
-        name = self.overload.name() if self.overload else ""
+        name = self.name if self.overload else ""
         if not (name and torch._C._dispatch_has_kernel(name)):
             return False
         return torch._C._dispatch_has_kernel_for_dispatch_key(name, key)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 import torch
+from torch._library.custom_ops import CustomOpDef
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.overrides import TorchFunctionMode
 
@@ -33,7 +34,8 @@ _SWEEP = sizes.Sweep((32, 256, 1024, 4096, 16384, 65536), 2, 140_000)
 
 def plan(op: object, examples: list[Example], device: str) -> list[tuple[OpInfo, Case | None]]:
     """Each overload with each example that fits it, or with None if none does."""
-    op = getattr(op, "_opoverload", op) if isinstance(op, torch.library.CustomOpDef) else op
+    if isinstance(op, CustomOpDef):
+        op = op._opoverload
     if isinstance(op, type) and issubclass(op, torch.autograd.Function):
         op = op.apply
     assert callable(op)

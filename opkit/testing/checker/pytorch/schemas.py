@@ -3,7 +3,6 @@
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from dataclasses import replace
 from inspect import Parameter, Signature
 from typing import Any
@@ -32,7 +31,7 @@ def overloads(name: str) -> list[OpOverload]:
     packet = getattr(getattr(torch.ops, namespace), bare, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return []
-    found = [getattr(packet, overload) for overload in packet.overloads()]
+    found = [getattr(packet, overload) for overload in packet]
     return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
 
 
@@ -110,8 +109,8 @@ def function_schema(function: Callable[..., object], example: Example | None) ->
     owner, public = autograd_function(function), public_name(function)
     name = str(getattr(owner or function, "__name__", type(function).__name__))
     signature = _signature(function)
-    if signature is None and (schema := next(_like_aten(name, example), None)):
-        return replace(schema, name=public or name)
+    if public and signature is None and (schema := next(_like_aten(name, example), None)):
+        return replace(schema, name=public)
     if example is None and (signature is None or not _required(signature)):
         raise ArgumentError(
             f"check_op: cannot tell the parameters of {name}.\n"
@@ -119,9 +118,9 @@ def function_schema(function: Callable[..., object], example: Example | None) ->
         )
     # `apply` wants a gradient for each argument that it is given, so it gets no more of them.
     keeps_defaults = not (owner or public)
-    signature = _for_example(signature, example or ((), {}), keeps_defaults)
-    schema = inferred_schema(name, signature, example or ((), {}))
-    schema = _with_writes(replace(schema, name=public or name), function, example or ((), {}))
+    example = example or ((), {})
+    schema = inferred_schema(name, _for_example(signature, example, keeps_defaults), example)
+    schema = _with_writes(replace(schema, name=public or name), function, example)
     return _with_statistics_written(schema) if public else schema
 
 
@@ -133,11 +132,8 @@ def _signature(function: Callable[..., object]) -> Signature | None:
         has_context = owner.setup_context is torch.autograd.Function.setup_context
         skipped = has_context and parameters[0].kind not in _VARIADIC
         return signature.replace(parameters=parameters[skipped:])
-    return (
-        None
-        if inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
-        else signature_of(function)
-    )
+    is_compiled = inspect.isbuiltin(function) or inspect.ismethoddescriptor(function)
+    return None if is_compiled else signature_of(function)
 
 
 def _required(signature: Signature) -> list[Parameter]:
@@ -152,14 +148,13 @@ def _for_example(signature: Signature | None, example: Example, keeps_defaults: 
     is_open = signature is None or any(p.kind is p.VAR_POSITIONAL for p in declared)
     by_position = [p for p in declared if p.kind < Parameter.VAR_POSITIONAL]
     found = by_position[: len(args)]
+    later = [p for p in declared[len(found) :] if p.kind not in _VARIADIC]
     if is_open:
         extra = range(len(found), len(args))
         found = [p.replace(default=p.empty) if extra else p for p in found]
         found += [Parameter(f"arg{place}", Parameter.POSITIONAL_OR_KEYWORD) for place in extra]
     has_gap = False  # after a parameter that is left out, the rest have to be passed by keyword
-    for parameter in (
-        p for p in declared[len(by_position[: len(args)]) :] if p.kind not in _VARIADIC
-    ):
+    for parameter in later:
         if keeps_defaults or parameter.name in kwargs or parameter.default is parameter.empty:
             found.append(parameter.replace(kind=Parameter.KEYWORD_ONLY) if has_gap else parameter)
         else:
@@ -200,13 +195,18 @@ def _like_aten(name: str, example: Example | None) -> Iterator[Schema]:
     for schema in map(operator_schema, overloads(f"aten::{name}")):
         if example is None:
             kept = [a for a in schema.arguments if a.default_text is None]
+            fits = not any(a.kwarg_only for a in kept)
         else:
-            with suppress(ArgumentError):
-                bound(schema, example)
-                args, kwargs = example
-                named = [replace(a, kwarg_only=True) for a in schema.arguments if a.name in kwargs]
-                kept = [*schema.arguments[: len(args)], *named]
-                yield replace(schema, overload_name="", arguments=tuple(kept))
-            continue
-        if not any(a.kwarg_only for a in kept):
+            args, kwargs = example
+            named = [replace(a, kwarg_only=True) for a in schema.arguments if a.name in kwargs]
+            kept, fits = [*schema.arguments[: len(args)], *named], _takes(schema, example)
+        if fits:
             yield replace(schema, overload_name="", arguments=tuple(kept))
+
+
+def _takes(schema: Schema, example: Example) -> bool:
+    try:
+        bound(schema, example)
+    except ArgumentError:
+        return False
+    return True
