@@ -19,7 +19,13 @@ from opkit.testing.checker import execute, generate
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.checks import sizes
 from opkit.testing.checker.checks.gradients import check_gradient
-from opkit.testing.checker.checks.memory import check_memory, check_written
+from opkit.testing.checker.checks.memory import (
+    PAST_OUT,
+    TAIL,
+    UNWRITTEN,
+    check_memory,
+    check_written,
+)
 from opkit.testing.checker.checks.metadata import check_meta, check_promotion
 from opkit.testing.checker.checks.sizes import check_tail, growable_axes
 from opkit.testing.checker.checks.values import (
@@ -38,6 +44,7 @@ from opkit.testing.checker.shrink import run_checks
 
 EVERY_DTYPE = tuple(dict.fromkeys((dtypes.float32, dtypes.int64, dtypes.int32, *dtypes.REAL[::-1])))
 BASIC = (check_memory, check_written, check_reference, check_overloads, check_meta)
+RANK_0_SHAPE = "wrong shape on rank 0"
 _MOST_SOUGHT = 2**18  # elements, in the search for a call that a kernel takes
 
 
@@ -50,7 +57,10 @@ def _note(harness: Harness, topic: str, case: Case) -> None:
 
 def tails(harness: Harness, case: Case) -> None:
     for thin, length, whole in growable_axes(harness, case):
-        run_checks(harness, [generate.resized(harness, thin, length, whole + 7)], check_memory)
+        ragged = generate.resized(harness, thin, length, whole + 7)
+        run_checks(harness, [ragged], check_memory)
+        if written := harness.info.written:  # a last vector may run on only if the storage does
+            run_checks(harness, [ragged.laid_out(dict.fromkeys(written, "padded"))], check_memory)
         check_tail(harness, thin, length, whole)
 
 
@@ -89,7 +99,19 @@ def empty(harness: Harness, case: Case) -> None:
 
 def _check_empty(harness: Harness, case: Case) -> None:
     if 0 in case.lengths():
-        check_crash(harness, case, generate.resized(harness, case, 0, 1), "crash on empty input")
+        neighbour = generate.resized(harness, case, 0, 1)
+        has_answer = _needs_no_maximum(harness, case, neighbour)
+        check_crash(harness, case, neighbour, "crash on empty input", has_answer)
+
+
+def _needs_no_maximum(harness: Harness, case: Case, neighbour: Case) -> bool:
+    """Whether it fails on the maximum of no elements, though its results would be empty too."""
+    error = harness.run(case).error
+    if not (isinstance(error, execute.JudgedError) and error.reduces_nothing):
+        return False
+    one, two = harness.run(neighbour), harness.run(generate.resized(harness, case, 0, 2))
+    pairs = list(zip(one.arrays, two.arrays, strict=False))
+    return bool(pairs) and all(a.shape != b.shape for a, b in pairs)
 
 
 def rank_0(harness: Harness, case: Case) -> None:
@@ -113,8 +135,8 @@ def _check_shape(harness: Harness, case: Case) -> None:
         if found.shape != shape:
             text = f"has shape {found.shape}, not {shape}"
             mismatch = Mismatch(outcome.results[0], np.resize(found, shape), None, text)
-            cause = "wrong shape on empty input" if shape else "wrong shape on rank 0"
-            raise harness.differs(cause, "like its input", outcome, mismatch)
+            cause = "wrong shape on empty input" if shape else RANK_0_SHAPE
+            harness.fail(harness.differs(cause, "like its input", outcome, mismatch))
 
 
 def other_shapes(harness: Harness, case: Case) -> None:
@@ -133,6 +155,22 @@ def _floating(harness: Harness, case: Case, *choices: np.dtype) -> Case | None:
         if harness.data and harness.is_valid(other) and harness.accepts(other):
             return other
     return None
+
+
+def assumed_dtype(harness: Harness, case: Case) -> None:
+    """A raw pointer has no dtype. A kernel that assumes one writes too few bytes or too many."""
+    for dtype in (harness.options.dtypes or EVERY_DTYPE) if harness.data else ():
+        try:
+            other = generate.retyped(harness, case, dtype)
+            run_checks(harness, [other], check_memory, check_written)
+        except Finding as finding:
+            if finding.cause in (TAIL, UNWRITTEN, PAST_OUT):
+                finding.cause, seen = "dtype ignored", finding.detail.splitlines()[0]
+                finding.detail = (
+                    f"{seen}\nThat is with {dtype}, not with the example's dtype. To leave a dtype "
+                    f"out, refuse it with {harness.info.refuses_with}, or pass dtypes=."
+                )
+            raise
 
 
 def special_values(harness: Harness, case: Case) -> None:
