@@ -210,7 +210,7 @@ def padded(self: Tensor, pad: list[Dim], mode: str, value: float | None) -> Tens
     if mode not in _MODES:
         raise InvalidValueError(f"'mode' must be one of {', '.join(_MODES)}; found {mode!r}.")
     if mode == "constant":
-        return aten.constant_pad_nd(self, pad, value or 0)
+        return aten.constant_pad_nd(self, pad, 0 if value is None else value)
     if value:
         raise InvalidValueError(f"mode {mode!r} takes no 'value', found {value}.")
     rank = len(pad) // 2

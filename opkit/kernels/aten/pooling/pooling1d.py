@@ -1,10 +1,12 @@
 """Pooling along one axis, as pooling of an image with one row."""
 
 from opkit.core.conditions import require
+from opkit.core.dtypes import FLOATS
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
 from opkit.kernels.aten import library
 from opkit.kernels.aten.conv.windows import require_count
+from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
 _WINDOW = "Tensor self, int[1] kernel_size, int[1] stride=[], int[1] padding=[0]"
@@ -37,6 +39,7 @@ def max_pool1d(
     dilation: list[int],
     ceil_mode: bool,
 ) -> Tensor:
+    require_dtype(FLOATS, self=self)
     options = *_window(kernel_size, stride, padding), _pair(1, dilation, "dilation"), ceil_mode
     return aten.squeeze(aten.max_pool2d(_image(self), *options), -2)
 

@@ -105,7 +105,7 @@ DIFFERENTIATED = [
         (f"{name}_loss", t([0, 1, -1, 0.5, 1e200, INF]), t([0.0] * 6), 0)
         for name in ("l1", "huber", "smooth_l1")
     ],
-    ("smooth_l1_loss", f(2, 3), f(3), 1, 0.0),
+    ("smooth_l1_loss", f(2, 3), f(3), 2, 0.0),
     ("mse_loss", f(2, 1), f(3, dtype="float32"), 2),
     ("kl_div", f(3), t([0, 0.25, 0.75]), 2),
     ("binary_cross_entropy", t([0, 1, 0, 1, 1e-20]), t([0, 0, 1, 1, 0.5]), None, 0),
@@ -194,6 +194,7 @@ REFUSED = [
     ("pad", X, [1, 1], "reflect", 2.0),
     ("pad", X, [1, 1, 1, 1], "replicate"),
     ("pad", X, [1, 1], "edge"),
+    ("max_pool1d", CLASSES[None], [2]),
     ("max_pool1d", f(1, 1, 4, 4), [2]),
     ("grid_sampler", f(1, 1, 2, 2, 2), f(1, 1, 1, 1, 3), 2, 0, False),
     ("dot", WEIGHT, f(4)),
