@@ -184,6 +184,14 @@ class PythonLaunch(Launch):
 
 
 @dataclass(frozen=True, repr=False)
+class CheckLaunch(PythonLaunch):
+    """It looks at whole operands before any kernel runs, and may raise.
+
+    It takes every length from its tensors, so a compiled graph can use it at any size.
+    """
+
+
+@dataclass(frozen=True, repr=False)
 class NumpyLaunch(PythonLaunch):
     """It gets a list of arrays. Overflow and NaN are results, so NumPy does not warn of them."""
 

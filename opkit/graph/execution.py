@@ -190,7 +190,7 @@ def _linear(dim: SymDim) -> tuple[str, int, int]:
             factor = evaluated(dim, {name: 1}) - offset
             if factor > 0 and known(dim == factor * symbol(name) + offset):
                 return name, factor, offset
-    return str(dim), 1, 0
+    return dim.name or str(dim), 1, 0
 
 
 def _check_strides(found: Tensor, strides: tuple[int, ...]) -> None:

@@ -156,7 +156,15 @@ def times(a: Expr, b: Expr) -> Expr:
 
 @cached
 def _product(a: Expr, b: Expr) -> Expr:
-    return b if a is ONE else a if b is ONE else a * b
+    return _monomial(Counter(powers(a)) + Counter(powers(b)))
+
+
+def _monomial(exponents: Mapping[Expr, int]) -> Expr:
+    """The product that sympy would build. To do so, it would first import much more of itself."""
+    factors = [
+        base if n == 1 else sympy.Pow(base, n, evaluate=False) for base, n in exponents.items() if n
+    ]
+    return sympy.Mul(*sorted(factors, key=_in_order), evaluate=False)
 
 
 @cached
@@ -164,13 +172,14 @@ def common_factor(*exprs: Expr) -> Expr:
     """The largest monomial that divides every term."""
     first, *rest = [powers(monomial) for expr in exprs for monomial in terms(expr)]
     shared = {base: min([n, *(other.get(base, 0) for other in rest)]) for base, n in first.items()}
-    return sympy.Mul(*(base**exponent for base, exponent in shared.items()))
+    return _monomial(shared)
 
 
 def without_factor(expr: Expr, factor: Expr) -> Expr:
     if factor is ONE:
         return expr
-    return polynomial({monomial / factor: n for monomial, n in terms(expr).items()})
+    gone = Counter(powers(factor))
+    return polynomial({_monomial(Counter(powers(m)) - gone): n for m, n in terms(expr).items()})
 
 
 class Affine(NamedTuple):

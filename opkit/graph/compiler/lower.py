@@ -14,12 +14,12 @@ from typing import Any, NamedTuple, TypeGuard
 from opkit.core.conditions import TOO_LONG
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
-from opkit.core.dims import Condition, Dim, SymDim, is_too_long, simplified
+from opkit.core.dims import Condition, Dim, SymDim, identity, is_too_long, simplified, symbol
 from opkit.core.dtypes import float32, float64
 from opkit.core.errors import OpkitError, UndecidedError
 from opkit.core.keys import KeySet
 from opkit.core.progress import slow
-from opkit.core.shape_env import ShapeEnv, current, has_hints, local, recording
+from opkit.core.shape_env import ShapeEnv, current, local, recording
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
 from opkit.dispatch.definition import Tag
@@ -130,7 +130,7 @@ class Lowering:
             self.is_whole = self._end == len(source.nodes)
             self.outputs = self._add_outputs() if self.is_whole else self._add_crossing_values()
         self.graph = self._rewriter.graph
-        if has_hints() and len(current().conditions) > 1:  # two symbols may have turned out equal
+        if any(map(_is_replaced, current().hints or ())):
             self.graph = with_lengths(self.graph, simplified)
 
     @property
@@ -313,6 +313,11 @@ def _as_known(value: Value, fake: FakeTensor) -> Constant | FakeTensor:
 
 def _is_symbolic(fake: FakeTensor | None) -> bool:
     return fake is not None and (fake.descriptor.is_symbolic or fake.contents is not None)
+
+
+def _is_replaced(name: str) -> bool:
+    """Whether a guard says that this symbol equals a number, or an expression over the others."""
+    return bool(identity(simplified(symbol(name))) != identity(symbol(name)))
 
 
 def _has_hint(item: SymDim | Condition) -> bool:

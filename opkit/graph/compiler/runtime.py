@@ -6,7 +6,6 @@ only change some numbers in the records, and neighbouring launches are issued by
 """
 
 import ctypes
-import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -52,10 +51,10 @@ class Arena:
 
 
 class Step(NamedTuple):
-    """A node that Python runs, or all the nodes in a row that native code does."""
+    """A node that Python runs, or a row of nodes that native code does, after its checks."""
 
-    node: Node | None
-    first_job: int  # of those nodes, in the frame's table of jobs
+    node: Node
+    first_job: int | None  # of the row, in the frame's table of jobs
     allocates: list[tuple[int, TensorDescriptor]]  # the slots outside the arena that it fills
     frees: list[Held]  # what no later step needs
 
@@ -93,19 +92,24 @@ class Executable:
             slots = {scheduled.buffers[v].slot: scheduled.tensors[v].descriptor for v in made}
             allocates = [pair for pair in slots.items() if pair[0] not in self.layout.offsets]
             if group[0] not in scheduled.launches:
-                yield Step(group[0], -1, allocates, frees)
+                yield Step(group[0], None, allocates, frees)
                 continue
-            yield Step(None, len(self.starts), allocates, frees)
+            yield Step(group[0], len(self.starts), allocates, frees)
             for launch in (launch for node in group for launch in scheduled.launches[node]):
-                self.starts.append(len(records))
-                records += launch.job().record
+                if isinstance(launch, threads.NativeLaunch):
+                    self.starts.append(len(records))
+                    records += launch.job().record
             self.starts.append(-1)
 
-    def _groups(self) -> Iterator[list[Node]]:
-        is_native = self.scheduled.launches.__contains__
-        for are_native, group in itertools.groupby(self.scheduled.steps, is_native):
-            nodes = list(group)
-            yield from [nodes] if are_native else [[node] for node in nodes]
+    def _groups(self) -> list[list[Node]]:
+        groups: list[list[Node]] = []
+        native, checks = self.scheduled.launches, self.scheduled.checks
+        for node in self.scheduled.steps:
+            if groups and groups[-1][0] in native and node in native and node not in checks:
+                groups[-1].append(node)
+            else:
+                groups.append([node])
+        return groups
 
     def _held(self, values: Iterable[Value]) -> list[Held]:
         """What a frame holds for these values during one call only."""
@@ -191,7 +195,9 @@ class Frame:
     def _run_step(self, step: Step) -> None:
         for slot, descriptor in step.allocates:
             self._fill(slot, new_tensor(self._binding.descriptor(descriptor), self._device))
-        if step.node is None:
+        if step.first_job is not None:
+            for function, operands in self._scheduled.checks.get(step.node, ()):
+                function(*self._operands(operands))
             jobs, words = self._addresses
             threads.runtime().run_all(ctypes.c_void_p(jobs + 8 * step.first_job), words)
         elif step.node in self._scheduled.fallbacks:
@@ -203,6 +209,9 @@ class Frame:
         for held in step.frees:
             del self._bases[held]
 
+    def _operands(self, sources: list[Value | Operand]) -> list[Operand]:
+        return [self._get(each) if isinstance(each, Value) else each for each in sources]
+
     def _with_numbers(self, node: Node) -> Node:
         """The call with this run's number in place of each symbolic length."""
         if not has_symbols(node):
@@ -211,10 +220,10 @@ class Frame:
         return Node(node.name, node.dialect, node.op, *given, [v.name for v in node.outputs])
 
     def _run_deferred(self, node: Node) -> None:
-        outs = [*map(self._get, node.outputs)]
+        outs = [self._get(value) for value in node.outputs]
         if found := self._binding.deferred.get(node):
             schedule, sources = found
-            schedule.run([self._get(x) if isinstance(x, Value) else x for x in sources] + outs)
+            schedule.run([*self._operands(sources), *outs])
             return
         call, tensors = self._with_numbers(node), {value: self._get(value) for value in node.inputs}
         args, kwargs = substituted((call.arguments, call.attributes), Value, tensors.get)

@@ -4,13 +4,14 @@ Each node is specialized as an eager call would be, and its launches are moved o
 values. Memory planning then gives the slots their offsets, and the runtime runs the launches.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, cast
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, cast
 
 from opkit.backends.cpu.loops import LoopLaunch
 from opkit.backends.cpu.threads import NativeLaunch
 from opkit.backends.iterator import Ints
-from opkit.backends.launch import Buffer, Launch, Operand, Schedule
+from opkit.backends.launch import Buffer, CheckLaunch, Launch, Operand, Schedule
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU, Device
 from opkit.core.dtypes import DType
@@ -30,13 +31,21 @@ from opkit.kernels.libraries import OPTIMIZED, current_library, kernel_library
 from opkit.kernels.numbers import number_array
 
 
+class Check(NamedTuple):
+    """A `CheckLaunch`, with the value or the number that each of its buffers is."""
+
+    function: Callable[..., object]
+    operands: list[Value | Operand]
+
+
 class GraphSchedule:
     """`tensors` has a fake tensor for each value of known shape, and a constant's own tensor.
 
     `steps` are the nodes that compute, in order. A view is not a step: it names part of a storage.
     There are three kinds of step:
 
-    - one with `launches`, which are native code on the slots of `schedule`, and serve every size;
+    - one with `launches`, which are native code on the slots of `schedule`, and serve every size.
+      Python runs only its `checks`, such as of indices;
     - one of the `fallbacks`, which runs through the dispatcher and allocates its own results;
     - any other is deferred. Python issues its launches, as it does NumPy's and CUDA's, so they are
       looked up once a call has brought its sizes. They write into the same slots.
@@ -63,7 +72,8 @@ class GraphSchedule:
         self.schedule = Schedule(CPU)
         self._slots: dict[tuple[Storage, DType], tuple[Buffer, int]] = {}
         self.buffers = {value: self._buffer(tensor) for value, tensor in self.tensors.items()}
-        self.launches: dict[Node, list[NativeLaunch]] = {}
+        self.launches: dict[Node, list[Launch]] = {}
+        self.checks: dict[Node, list[Check]] = defaultdict(list)
         self.scratch: dict[Node, list[int]] = {}  # the slots that only this step uses
         self.planned = [node for node in self.steps if node not in self.fallbacks]
         touched = (self.tensors[v] for node in self.planned for v in (*node.inputs, *node.outputs))
@@ -150,17 +160,17 @@ class GraphSchedule:
             own, operands = self.specialize(node.op, args, kwargs)
         except (OpkitError, *NEEDS_NUMBERS):  # a real error is raised again when the step runs
             own = None
-        if own is None or not all(map(_is_native, own.launches)):
+        if own is None or not all(isinstance(x, NativeLaunch | CheckLaunch) for x in own.launches):
             current().keep_first(guards)  # they were only for the launches
             return
         schedule = self.schedule
         given = [*map(self._buffer, operands), *(self.buffers[value] for value in node.outputs)]
         launches, slots = len(schedule.launches), len(schedule.slots)
         schedule.extend(own, given)
-        self.launches[node] = cast(list[NativeLaunch], schedule.launches[launches:])
+        self.launches[node] = schedule.launches[launches:]
+        values = {id(self.tensors[value]): value for value in node.inputs}
+        for check in (each for each in own.launches if isinstance(each, CheckLaunch)):
+            read = [operands[buffer.slot] for buffer in check.buffers]
+            self.checks[node].append(Check(check.function, [values.get(id(x), x) for x in read]))
         added = range(slots, len(schedule.slots))
         self.scratch[node] = [slot for slot in added if slot in schedule.scratch_slots]
-
-
-def _is_native(launch: Launch) -> bool:
-    return isinstance(launch, NativeLaunch)

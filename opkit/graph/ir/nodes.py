@@ -57,8 +57,8 @@ class Node:
         self.op = op
         self.arguments = tuple(arguments)
         self.attributes = dict(attributes)
-        self.inputs = tuple(_values_in([self.arguments, self.attributes]))
-        self.outputs = tuple(Value(self, output_name) for output_name in output_names)
+        self.inputs = tuple(_values_in((*self.arguments, *self.attributes.values())))
+        self.outputs = tuple([Value(self, output_name) for output_name in output_names])
         self.problem: OpkitError | NoShape | None = None  # why a rule last gave it no shape
 
     @property
@@ -96,14 +96,15 @@ def as_value(item: object) -> Value:
 
 def substituted(item: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     """A copy of nested arguments, with everything of type `kind` replaced."""
-    if isinstance(item, kind):
-        return replace(item)
     own = type(item)
     if own is list or own is tuple:
-        return own([substituted(part, kind, replace) for part in item])
+        parts = []
+        for part in item:  # most parts are numbers, which are not worth a call
+            parts.append(part if type(part) is int else substituted(part, kind, replace))
+        return parts if own is list else tuple(parts)
     if own is dict:
-        return {key: substituted(part, kind, replace) for key, part in item.items()}
-    return item
+        return {k: substituted(part, kind, replace) for k, part in item.items()} if item else {}
+    return replace(item) if isinstance(item, kind) else item
 
 
 def _values_in(items: Iterable[Any]) -> list[Value]:

@@ -44,9 +44,11 @@ class Rewriter:
 
     def copy(self, node: Node) -> Node:
         """The same node, over the new values."""
-        arguments, attributes = self.translated((node.arguments, node.attributes))
-        if subgraphs_of(node):
-            arguments = [self._named(each) for each in node.arguments]
+        arguments, attributes = node.arguments, node.attributes
+        if node.inputs:
+            arguments, attributes = self.translated((arguments, attributes))
+        if attributes and subgraphs_of(node):
+            arguments = tuple(map(self._named, node.arguments))
             attributes = substituted(attributes, Graph, copied)
         if is_a(node, PUSH):
             push = self.graph._push_state if node in self.old._state_pushes else self.graph.push
@@ -70,13 +72,12 @@ class Rewriter:
         name: str,
     ) -> Node:
         """Add a node whose outputs stand for these old values."""
-        outputs = [value.name for value in values]
-        node = self.graph.add(
-            dialect, op, arguments, attributes=attributes, outputs=outputs, name=name
-        )
+        # Not through `Graph.add`, whose checks would be most of the time that a pass takes.
+        node = Node(name, dialect, op, arguments, attributes, [value.name for value in values])
+        self.graph.nodes.append(node)
         for old, new in zip(values, node.outputs, strict=True):
             new.shape, new.domain, self.new[old] = old.shape, old.domain, new
-            new.strides = old.strides
+            new.strides, self.graph.values[new.name] = old.strides, new
         return node
 
     def replace_by_constant(self, value: Value, constant: Constant) -> None:

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from opkit.backends.cpu.loops import LoopLaunch
-from opkit.backends.launch import Buffer, Declined, NumpyLaunch, Operand, Schedule, as_array
+from opkit.backends.launch import (
+    Buffer,
+    CheckLaunch,
+    Declined,
+    NumpyLaunch,
+    Operand,
+    Schedule,
+    as_array,
+)
 from opkit.backends.loop_ir import Parameter, Step, single_step
 from opkit.core import dtypes
 from opkit.core.conditions import broadcast
@@ -196,8 +204,11 @@ class Pointwise(Computation[PointwisePlan]):
                 )
 
         # A GPU searches for the 0 itself, and the host reads only its answer.
-        checked = search(schedule, "AnyZero", divisor, casts[-1]) if is_on_gpu else divisor
-        schedule.call("check the divisor", check, checked)
+        if is_on_gpu:
+            found = search(schedule, "AnyZero", divisor, casts[-1])
+            schedule.call("check the divisor", check, found)
+        else:
+            schedule.add(CheckLaunch("check the divisor", (divisor,), check))
 
 
 def _keyword_only(function: Callable[..., object]) -> Sequence[str]:

@@ -190,7 +190,7 @@ def test_a_random_graph_at_other_sizes(seed):
             assert_same_bits(compiled(sized), wanted)
 
 
-def test_on_a_gpu_it_fuses_and_plans_as_on_the_cpu(cuda_device):
+def test_on_a_gpu_it_fuses_and_plans_an_arena(cuda_device):
     g = graph.Graph()
     x, weight = g.pull("x", "float32", ["n", 8]), g.call(aten.t, g.constant(floats(8, 8)))
     y = g.call(aten.add, g.call(aten.mm, x, weight), g.constant(floats(8)))
@@ -210,7 +210,8 @@ def test_on_a_gpu_it_fuses_and_plans_as_on_the_cpu(cuda_device):
     program = compiled.program(feed)
     launched = counts.count(compiled)  # the fallback node's too
     assert 0 < len(program.launches) <= launched <= len(counts) - launched - 3
-    assert program.plan == graph.compile(g).program(feed).plan
+    assert program.plan.steps[1] == "fused[add, mul, sigmoid, mul, gt]"
+    assert program.plan.nbytes == 1088  # the product alone: 33 rows of 32 bytes, in whole lines
 
 
 def test_meta_has_nothing_to_compile():

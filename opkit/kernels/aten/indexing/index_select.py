@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from opkit.backends.iterator import coordinate
-from opkit.backends.launch import Buffer, Declined, Schedule
+from opkit.backends.launch import Buffer, CheckLaunch, Declined, Schedule
 from opkit.core.conditions import require, wrap_axis
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
@@ -57,15 +57,16 @@ def _take_on_cpu(
     table = source.flatten(axis, 1, source.ndim - axis - 1) if source.lens else None
     if table is None:  # a copy of it all might cost far more than the slices
         raise Declined("the optimized kernel needs the axes on each side of 'dim' to be dense")
-    outer, length, inner = table.lens
+    outer, _, inner = table.lens
     unsigned, half = np.dtype(f"u{index.dtype.itemsize}"), 1 << 8 * index.dtype.itemsize - 1
 
-    def check(index: Tensor) -> None:
+    def check(index: Tensor, source: Tensor) -> None:
+        length = int(source.shape[axis])
         # Read as unsigned, a negative index is too large, so one pass finds both kinds.
         if np.maximum.reduce(host_array(index).view(unsigned), None) >= min(length, half):
             require_inside(host_array(index), length, name, axis)
 
-    schedule.call("check the indices", check, index)
+    schedule.add(CheckLaunch("check the indices", (index, source), check))
     if index.dtype != int64:
         narrow, index = index, schedule.scratch(int64, index.lens)
         elementwise.copy(schedule, narrow, index)
