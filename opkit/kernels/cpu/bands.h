@@ -46,6 +46,18 @@ OK_APART void multiply_tile(DenseRows<const T> left, Panels<T> right, int64 rows
   });
 }
 
+// A single row leaves registers for a wider tile. Memory delivers panels faster side by side.
+template <class T>
+OK_APART void multiply_row(const T* left, Panels<T> right, int64 depth, T* sums, bool adds) {
+  constexpr int vectors = register_bytes == 64 ? 4 : 8;
+  OK_SCALAR_LOOP for (int j = 0; j < strip_width<T>; j += vectors * register_lanes<T>) {
+    Tile<T, 1, vectors> tile;
+    tile.accumulate(depth, Matrix<const T>{left, 0, 1}, right.from(0, j));
+    if (adds) tile.add(sums + j, 0);
+    tile.write(sums + j, 0);
+  }
+}
+
 template <class T> struct Slab { Panels<T> now, next; };  // `next` is fetched into the cache
 
 // One strip of one band. Its sums wait in `all_sums` for the next slab, and after the last one each
@@ -61,12 +73,17 @@ OK_INLINE void multiply_block(Matrix<const T> left, SlabAt slab_at, int64 inner,
     const bool is_last = k + depth == inner;
     const auto [slab, next] = slab_at(k, depth, spare);
     for (int64 i = 0, turn = 0; i < block.rows; i += tile_rows) {
-      const Block tiles{block.row + i, block.column, least(block.rows - i, tile_rows), block.columns};
+      const int64 rows = least(block.rows - i, tile_rows);
+      const Block tiles{block.row + i, block.column, rows, block.columns};
       T* sums = all_sums + (inner > slab_depth ? i * width : 0);
-      for (int64 j = 0; j < block.columns; j += tile_columns<T>, ++turn)
-        multiply_tile<T>({&left(tiles.row, k), left.row}, slab.from(0, j), tiles.rows, depth,
-                         block.columns - j, sums + j, k > 0,
-                         next.data + turn % strip_panels * next.panel);
+      if (tile_columns<T> < width && rows == 1 && block.columns == width) {
+        multiply_row(&left(tiles.row, k), slab, depth, sums, k > 0);
+      } else {
+        for (int64 j = 0; j < block.columns; j += tile_columns<T>, ++turn)
+          multiply_tile<T>({&left(tiles.row, k), left.row}, slab.from(0, j), rows, depth,
+                           block.columns - j, sums + j, k > 0,
+                           next.data + turn % strip_panels * next.panel);
+      }
       if (is_last) finish(epilogue, {sums, width}, tiles);
     }
   }

@@ -88,7 +88,8 @@ template <class T> OK_INLINE void finish(const Epilogue<T>& e, DenseRows<T> sums
   if (e.activation <= Activation::clamp) return write_block(e, sums, block);
   const T* bias = e.bias ? e.bias + block.column : nullptr;
   const T* residual = e.residual.data ? e.residual.at(block.row, block.column) : nullptr;
-  write_block<T>({sums, bias, {residual, e.residual.pitch}}, sums, {0, 0, block.rows, block.columns});
+  const Block in_place{0, 0, block.rows, block.columns};
+  write_block<T>({sums, bias, {residual, e.residual.pitch}}, sums, in_place);
   activate(e, sums, block);
   write_block<T>({e.out, nullptr, {}, Activation::none, 0, 0, e.gate}, sums, block);
 }

@@ -55,7 +55,7 @@ template <class T> struct Panels {
 #define OK_UNROLLED _Pragma("GCC unroll 32")  // only constant indices let an array be registers
 
 struct MultiplyAdd {
-  template <class V> OK_METHOD V operator()(V a, V b, V sum) const { return multiply_add(a, b, sum); }
+  template <class V> OK_METHOD V operator()(V a, V b, V c) const { return multiply_add(a, b, c); }
 };
 
 template <class T, int Rows = tile_rows, int Vectors = tile_vectors> struct Tile {

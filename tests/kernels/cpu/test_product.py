@@ -148,7 +148,7 @@ def test_the_same_bits_at_any_thread_count(rng):
 
 @pytest.mark.parametrize("hidden", [["__AVX512F__"], ["__AVX512F__", "__AVX__", "__aarch64__"]])
 def test_the_same_bits_with_another_processors_tile(rng, monkeypatch, hidden):
-    operands = [normal(rng, 103, 400), normal(rng, 400, 93), ok.empty((103, 93))]
+    operands = [normal(rng, 97, 400), normal(rng, 400, 93), ok.empty((97, 93))]
     wanted, built_in = aten.mm(*operands[:2]), matmul.kernel
 
     def kernel(*arguments):

@@ -32,14 +32,16 @@ OK_INLINE void dot_columns(Matrix<const T> a, Matrix<const T> b, Matrix<T> out, 
   for (int64 j = 0, count; j < n.columns; j += count) {
     count = j + 4 <= n.columns ? 4 : 1;
     OK_SCALAR_LOOP for (int64 i = 0; i < n.rows; ++i) {
-      if (count == 4) dot_products<4>(&a(i, 0), &b(0, j), b.column, n.inner, &out(i, j), out.column);
-      else dot_products<1>(&a(i, 0), &b(0, j), b.column, n.inner, &out(i, j), out.column);
+      const T *x = &a(i, 0), *y = &b(0, j);
+      if (count == 4) dot_products<4>(x, y, b.column, n.inner, &out(i, j), out.column);
+      else dot_products<1>(x, y, b.column, n.inner, &out(i, j), out.column);
     }
   }
 }
 
 // Adds `Count` rows of `b`, each times a number of `x`, to a row of sums.
-template <int Count, class T> OK_INLINE void add_scaled(const T* x, Matrix<const T> b, int64 n, T* sums) {
+template <int Count, class T>
+OK_INLINE void add_scaled(const T* x, Matrix<const T> b, int64 n, T* sums) {
   OK_VECTOR_LOOP for (int64 j = 0; j < n; ++j) {
     T sum = x[0] * b.data[j];
     OK_UNROLLED for (int k = 1; k < Count; ++k) sum = ok::fma(x[k], b.data[k * b.row + j], sum);

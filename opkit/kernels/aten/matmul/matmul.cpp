@@ -1,4 +1,4 @@
-// The product of two matrices of floats, in the blocks of cpu/bands.h, and the packing of its panels.
+// The product of two matrices of floats, in the blocks of cpu/bands.h, and the packing for it.
 
 #include "aten/matmul/batches.h"
 #include "cpu/bands.h"
@@ -65,8 +65,8 @@ void pack_panels(ok::Range items, const T* right, T* out, const int64* lengths,
   constexpr int width = panel_width<T>;
   const Lengths n = *reinterpret_cast<const Lengths*>(lengths);
   const Strides of_right = *reinterpret_cast<const Strides*>(strides);
-  const int64 panels = ceiling_divide(n.columns, width), slabs = ceiling_divide(n.inner, slab_depth);
-  const int64 strips = ceiling_divide(panels, strip_panels);
+  const int64 panels = ceiling_divide(n.columns, width), strips = ceiling_divide(panels, strip_panels);
+  const int64 slabs = ceiling_divide(n.inner, slab_depth);
   for (int64 item = items.begin; item < items.end; ++item) {
     const int64 product = item / strips / slabs, k = item / strips % slabs * slab_depth;
     const int64 panel = item % strips * strip_panels, column = panel * width;
