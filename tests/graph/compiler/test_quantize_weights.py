@@ -123,6 +123,20 @@ def test_a_tied_embedding_reads_the_same_codes_of_8_bits(bits, lookup):
     assert_close(g, small, {"ids": ids}, 8)
 
 
+@pytest.mark.parametrize("widens_first", [False, True])
+def test_a_tie_is_found_through_a_widening(widens_first):
+    table, ids = ok.tensor(normal(50, 70), "bfloat16"), ok.tensor([3, 49, 0])
+
+    def model(ids):
+        rows = (table.to("float32") if widens_first else table).index_select(0, ids)
+        return rows, rows.to("float32") @ table.to("float32").t()
+
+    g = graph.capture(model, {"ids": ids})
+    small = passes.quantize_weights(g, 4)
+    assert matrices(small) == [] and graph.run(small, {"ids": ids})[0].dtype == model(ids)[0].dtype
+    assert_close(g, small, {"ids": ids}, 8)
+
+
 def test_an_embedding_alone_stays():
     table, ids = ok.tensor(normal(50, 70)), ok.tensor([3])
     g = graph.capture(lambda ids: aten.embedding(table, ids), {"ids": ids})

@@ -5,13 +5,14 @@ needs no shapes, and takes a graph of ONNX or aten nodes before or after lowerin
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from opkit.core.creation import from_numpy
 from opkit.core.dtypes import DType, bfloat16, float16, float32
 from opkit.core.errors import InvalidValueError
 from opkit.core.progress import slow
+from opkit.core.storage import release_pages
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
@@ -45,11 +46,13 @@ _RESHAPES = ("aten::view", "aten::reshape", "aten::_unsafe_view")
 _DEQUANTIZERS = ("DequantizeLinear", "fused::dequantize")
 
 
-class _Matrix(NamedTuple):
+@dataclass(frozen=True)
+class _Matrix:
     """A matrix with a row for each column of a product's result: `value`, or its transpose."""
 
     value: Value
     is_transposed: bool
+    is_widened: bool = field(default=False, compare=False)  # from 16 bits to float32
 
 
 class _Product(NamedTuple):
@@ -142,7 +145,9 @@ class _Quantizer:
             return None
         bits = 8 if matrix in self._lookups.values() else self._bits
         block_size = min(_BLOCK_SIZES[bits], 1 << (length - 1).bit_length())
-        if (found := quantize_blocks(rows, bits, block_size)) is None:
+        found = quantize_blocks(rows, bits, block_size)
+        release_pages(tensor.storage)
+        if found is None:
             return None
         graph, unused = self._rewriter.graph, self._rewriter.unused
         codes, scales = (
@@ -170,7 +175,8 @@ class _Quantizer:
         rest, options = self._rewriter.translated((node.arguments[1:], node.attributes))
         rows = [self._call(node, node.op, each, *rest, **options) for each in (flat, weight.scales)]
         dequantize = ops.fused.dequantize_rows.default
-        return self._call(node, dequantize, *rows, weight.lens[1], weight.dtype)
+        dtype = float32 if self._lookups[node].is_widened else weight.dtype
+        return self._call(node, dequantize, *rows, weight.lens[1], dtype)
 
     def _call(self, old: Node, op: object, /, *args: object, **options: object) -> Value:
         dialect = ATEN if isinstance(op, Operator) else old.dialect
@@ -248,13 +254,26 @@ def _product_with_copies(x: Value, batch: Value) -> _Product | None:
 
 
 def _matrix(value: Value, is_transposed: bool) -> _Matrix:
-    """Look through transposes, so that all who share a weight find the same one."""
+    """Look through transposes and widening, so that all who share a weight find the same one."""
     node = value.node
     if node.inputs and (_name(node) in _SAME or is_a(node, FORWARD)):
         return _matrix(node.inputs[0], is_transposed)
     if _swaps_two_axes(node):
         return _matrix(node.inputs[0], not is_transposed)
+    if _casts_to_float32(node) and _holds_halves((inner := _matrix(node.inputs[0], is_transposed)).value):
+        return replace(inner, is_widened=True)
     return _Matrix(value, is_transposed)
+
+
+def _casts_to_float32(node: Node) -> bool:
+    if _name(node) == "aten::_to_copy":
+        return bool(arguments(node)["dtype"] == float32)
+    return _name(node) == "Cast" and node.attributes.get("to") == 1
+
+
+def _holds_halves(value: Value) -> bool:
+    node = value.node
+    return is_a(node, CONSTANT) and node.attributes["value"].shape.dtype in (float16, bfloat16)
 
 
 def _swaps_two_axes(node: Node) -> bool:

@@ -7,9 +7,11 @@
 
 #include "cpu/bands.h"
 
-constexpr int N = register_lanes<float>, line = panel_width<float>;
+constexpr int N = register_lanes<float>, line = panel_width<float>, vectors = line / N;
 using Floats = Register<float>;
 using Words = Register<unsigned>;
+
+struct Header { Floats scales[vectors], zero_points[vectors]; };  // of one block of a panel
 
 template <int Bits> struct Weights {
   static constexpr int per_word = 32 / Bits;
@@ -19,9 +21,14 @@ template <int Bits> struct Weights {
   OK_METHOD const unsigned* block(int64 column, int64 index) const {
     return data + (column / line * blocks + index) * (header + block_size / per_word) * line;
   }
-  OK_METHOD Floats scales(const unsigned* block) const { return Floats(load<N>(block)); }
-  OK_METHOD Floats zero_points(const unsigned* block) const {
-    return header > 1 ? Floats(load<N>(block + line)) : float(1 << (Bits - 1)) - Floats{};
+  OK_METHOD Header header_of(const unsigned* block) const {
+    constexpr float middle = 1 << (Bits - 1);
+    Header found;
+    OK_UNROLLED for (int j = 0; j < vectors; ++j) {
+      found.scales[j] = Floats(load<N>(block + j * N));
+      found.zero_points[j] = header > 1 ? Floats(load<N>(block + line + j * N)) : middle - Floats{};
+    }
+    return found;
   }
   // One code of each word, less the zero point. A code is masked where it lies, and the
   // multiply-add that subtracts also scales it down, which saves a shift.
@@ -42,17 +49,17 @@ OK_INLINE void fetch_after(const unsigned* words) { __builtin_prefetch(words + 4
 // The sums of one row with one panel. The scale is applied once for each block.
 template <int Bits>
 OK_INLINE void multiply_row(const float* x, Weights<Bits> w, int64 inner, int64 column, float* out) {
-  constexpr int per_word = w.per_word, vectors = line / N;
+  constexpr int per_word = w.per_word;
   constexpr int chains = vectors > 2 ? 2 : 4;  // sums that do not wait for one another
   Floats totals[vectors] = {};
   for (int64 index = 0, k = 0; k < inner; ++index) {
     const unsigned *block = w.block(column, index), *words = block + w.header * line;
-    Floats sums[vectors][chains] = {}, zero_points[vectors];
-    OK_UNROLLED for (int j = 0; j < vectors; ++j) zero_points[j] = w.zero_points(block + j * N);
+    const Header header = w.header_of(block);
+    Floats sums[vectors][chains] = {};
     const auto add_line = [&](int64 count) OK_METHOD {
       OK_UNROLLED for (int place = 0; place < per_word; ++place)
         OK_UNROLLED for (int j = 0; j < vectors && place < count; ++j) {
-          const Floats weight = w.centred(load<N>(words + j * N), place, zero_points[j]);
+          const Floats weight = w.centred(load<N>(words + j * N), place, header.zero_points[j]);
           Floats& sum = sums[j][place % chains];
           sum = multiply_add(x[k + place] - Floats{}, weight, sum);
         }
@@ -64,7 +71,7 @@ OK_INLINE void multiply_row(const float* x, Weights<Bits> w, int64 inner, int64 
     if (k < end) add_line(end - k), k = end;
     OK_UNROLLED for (int j = 0; j < vectors; ++j) {
       OK_UNROLLED for (int chain = 1; chain < chains; ++chain) sums[j][0] += sums[j][chain];
-      totals[j] = multiply_add(sums[j][0], w.scales(block + j * N), totals[j]);
+      totals[j] = multiply_add(sums[j][0], header.scales[j], totals[j]);
     }
   }
   OK_UNROLLED for (int j = 0; j < vectors; ++j) store(out + j * N, totals[j]);
@@ -78,13 +85,15 @@ OK_APART void expand(Weights<Bits> w, int64 column, int64 first, int64 depth, fl
     const int64 end = least((index + 1) * w.block_size, first + depth);
     const unsigned* block = w.block(column, index);
     const unsigned* words = block + (w.header + (k - index * w.block_size) / per_word) * line;
+    const Header header = w.header_of(block);
+    fetch_after(block);
     OK_SCALAR_LOOP for (; k < end; k += per_word, words += line, out += per_word * line) {
       fetch_after(words);
-      OK_UNROLLED for (int j = 0; j < line; j += N) {
-        const Floats scales = w.scales(block + j), zero_points = w.zero_points(block + j);
-        const Words codes = load<N>(words + j);
+      OK_UNROLLED for (int j = 0; j < vectors; ++j) {
+        const Words codes = load<N>(words + j * N);
         OK_UNROLLED for (int place = 0; place < per_word; ++place)
-          store(out + place * line + j, w.centred(codes, place, zero_points) * scales);
+          store(out + place * line + j * N,
+                w.centred(codes, place, header.zero_points[j]) * header.scales[j]);
       }
     }
   }
@@ -112,8 +121,11 @@ void multiply_nbits(ok::Range items, const float* x, int64 x_pitch, const int* p
     const auto slab_at = [&](int64 first, int64 depth, float* spare) OK_METHOD {
       for (int64 j = 0; j < block.columns; j += line)
         expand(w, block.column + j, first, depth, spare + j * slab_depth);
-      const Panels<float> floats{spare, line, line * slab_depth};
-      return Slab<float>{floats, floats};
+      const unsigned* next = first + depth < inner
+                                 ? w.block(block.column, (first + depth) / block_size)
+                                 : w.block(block.column + width, 0);
+      return Slab<float>{{spare, line, line * slab_depth},
+                         {reinterpret_cast<const float*>(next), line, w.block(line, 0) - w.data}};
     };
     multiply_block<float>({x, x_pitch, 1}, slab_at, inner, block, epilogue);
   }
