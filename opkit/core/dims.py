@@ -152,8 +152,8 @@ def symbol(name: str) -> SymDim:
 def as_shape(values: Any, what: str) -> Shape:
     """Dimensions from a sequence of ints, names and symbolic dimensions."""
     try:
-        if not isinstance(values, str | bytes | set | dict):
-            return tuple(_as_dim(value) for value in values)
+        if not isinstance(values, (str, bytes, set, dict)):
+            return tuple([value if type(value) is int else _as_dim(value) for value in values])
     except TypeError:
         pass
     raise ArgumentError(f"{what} must be a sequence of ints or names, found {values!r}.")

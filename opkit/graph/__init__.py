@@ -63,11 +63,13 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
     """The graph of an ONNX file or `ModelProto`. `input_shapes` replaces what inputs declare."""
     import onnx  # slow to load, and a graph built by hand does not need it
 
-    from opkit.graph.onnx import files
+    from opkit.graph.onnx import files, weights
     from opkit.graph.onnx.importer import Importer
 
     if isinstance(model, str | os.PathLike):
-        importer = Importer(files.read(Path(model)), Path(model))
+        path = Path(model)
+        proto, taken = weights.read_apart(path) or (files.read(path), {})
+        importer = Importer(proto, path, taken)
     elif not isinstance(model, onnx.ModelProto):
         raise ArgumentError(f"expected a path or an onnx.ModelProto, found {type(model).__name__}.")
     elif not model.HasField("graph"):

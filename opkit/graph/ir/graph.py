@@ -200,8 +200,13 @@ class Graph:
         if dialect == ATEN:
             given = substituted(given, Tensor | np.ndarray, lambda t: as_value(self.constant(t)))
         node = Node(name or output_names[0], dialect, op, given[0], given[1], output_names)
+        return self._add_trusted(node)
+
+    def _add_trusted(self, node: Node) -> Node:
+        """Without `add`'s checks, which would be most of the time that a pass takes."""
         self._append(node)
-        self.values.update((value.name, value) for value in node.outputs)
+        for value in node.outputs:
+            self.values[value.name] = value
         return node
 
     def symbols(self) -> set[str]:

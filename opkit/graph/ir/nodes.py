@@ -94,13 +94,16 @@ def as_value(item: object) -> Value:
     return item.outputs[0]
 
 
+_OPTIONS = frozenset({int, bool, type(None)})
+
+
 def substituted(item: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """A copy of nested arguments, with everything of type `kind` replaced."""
+    """A copy of nested arguments, with everything of type `kind` replaced. Ints stay."""
     if isinstance(item, kind):
         return replace(item)
     own = type(item)
-    if own is list or own is tuple:
-        return own([substituted(part, kind, replace) for part in item])
+    if own is list or own is tuple:  # most parts are options, which need no call
+        return own([x if type(x) in _OPTIONS else substituted(x, kind, replace) for x in item])
     if own is dict:
         return {key: substituted(part, kind, replace) for key, part in item.items()}
     return item

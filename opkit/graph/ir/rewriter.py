@@ -69,11 +69,9 @@ class Rewriter:
         attributes: dict[str, Any],
         name: str,
     ) -> Node:
-        """Add a node whose outputs stand for these old values."""
+        """Add a node whose outputs stand for these old values. Its inputs must be new values."""
         outputs = [value.name for value in values]
-        node = self.graph.add(
-            dialect, op, arguments, attributes=attributes, outputs=outputs, name=name
-        )
+        node = self.graph._add_trusted(Node(name, dialect, op, arguments, attributes, outputs))
         for old, new in zip(values, node.outputs, strict=True):
             new.shape, new.domain, self.new[old] = old.shape, old.domain, new
             new.strides = old.strides

@@ -16,7 +16,8 @@ import onnx
 from onnx import checker, defs, helper, numpy_helper
 
 from opkit.core import dtypes
-from opkit.core.creation import tensor
+from opkit.core.creation import from_numpy, tensor
+from opkit.core.dtypes import Array
 from opkit.core.errors import (
     ArgumentError,
     GraphError,
@@ -67,10 +68,15 @@ _CONSTANT_ATTRIBUTES = {
 
 
 class Importer:
-    """Reads one model. `path` is its file, beside which its external weights lie."""
+    """Reads one model. `path` is its file, beside which its external weights lie.
 
-    def __init__(self, model: onnx.ModelProto, path: Path | None) -> None:
-        self.model = model
+    `weights` has the bytes that were taken out of its initializers, by their places.
+    """
+
+    def __init__(
+        self, model: onnx.ModelProto, path: Path | None, weights: Mapping[int, Array] | None = None
+    ) -> None:
+        self.model, self.weights = model, weights or {}
         self.files = None if path is None else DataFiles(path)
         self.opsets: dict[str, int] = {}
         self._use_opsets(model.opset_import)
@@ -154,8 +160,10 @@ class Importer:
         self._add_inputs(graph, _true_inputs(proto, shapes), shapes, captured is not None)
         for name in captured or ():
             graph.pull(name, None, None).attributes["captured"] = True
-        for initializer in (each for each in proto.initializer if each.name not in shapes):
-            self._add_constant(graph, initializer, initializer.name)
+        weights = self.weights if captured is None else {}  # a subgraph's were left in place
+        for place, initializer in enumerate(proto.initializer):
+            if initializer.name not in shapes:
+                self._add_initializer(graph, initializer, weights.get(place))
         for sparse in proto.sparse_initializer:
             graph.add(ONNX, "a sparse tensor", outputs=[sparse.values.name])
         taken = {*graph.values, *(name for node in proto.node for name in node.output)}
@@ -197,6 +205,22 @@ class Importer:
                 self.symbols[dim] = dim
             named.append(self.symbols[dim] if isinstance(dim, str) else dim)
         return named
+
+    def _add_initializer(self, graph: Graph, proto: onnx.TensorProto, data: Array | None) -> None:
+        """Bytes that are just its elements become its memory. Any others go back into it."""
+        dtype, dims = _DTYPES.get(proto.data_type), list(proto.dims)
+        is_plain = proto.data_location != proto.EXTERNAL and min(dims, default=0) > 0
+        if data is None:
+            self._add_constant(graph, proto, proto.name)
+        elif dtype is not None and is_plain and math.prod(dims) * dtype.itemsize == len(data):
+            elements = data.view(dtype)
+            constant = Constant(
+                TensorShape(dims, dtype), lambda: from_numpy(elements.reshape(dims))
+            )
+            graph.constant(constant, proto.name)
+        else:
+            proto.raw_data = data.tobytes()
+            self._add_constant(graph, proto, proto.name)
 
     def _add_constant(self, graph: Graph, proto: onnx.TensorProto, name: str) -> None:
         if proto.data_type in _DTYPES:
