@@ -29,6 +29,8 @@ from opkit.graph.ir.nodes import ATEN, CONSTANT, FORWARD, PULL, PUSH, Node, Valu
 from opkit.graph.ir.shapes import NUMBER, dense_descriptor
 from opkit.kernels.libraries import OPTIMIZED, current_library, kernel_library
 from opkit.kernels.numbers import number_array
+from opkit.kernels.patterns.computation import Computation
+from opkit.kernels.patterns.definition import definition_of
 
 
 class Check(NamedTuple):
@@ -36,6 +38,11 @@ class Check(NamedTuple):
 
     function: Callable[..., object]
     operands: list[Value | Operand]
+
+
+def has_cuda_kernel(op: Operator) -> bool:
+    definition = definition_of(op)
+    return isinstance(op, Fused) or (isinstance(definition, Computation) and definition.has_cuda)
 
 
 class GraphSchedule:
@@ -122,6 +129,8 @@ class GraphSchedule:
         self.tensors.update(zip(node.outputs, results, strict=True))
         if all(results[0].storage is not self.tensors[value].storage for value in node.inputs):
             self.steps.append(node)
+            if self.device is not CPU and not has_cuda_kernel(node.op):
+                self.fallbacks[node] = "the operator has no CUDA kernel, so it runs on the CPU"
 
     def _results(self, node: Node) -> list[Tensor]:
         if any(value not in self.tensors for value in node.inputs):

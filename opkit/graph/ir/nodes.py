@@ -94,17 +94,19 @@ def as_value(item: object) -> Value:
     return item.outputs[0]
 
 
+_OPTIONS = frozenset({int, bool, type(None)})
+
+
 def substituted(item: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
-    """A copy of nested arguments, with everything of type `kind` replaced."""
+    """A copy of nested arguments, with everything of type `kind` replaced. Ints stay."""
+    if isinstance(item, kind):
+        return replace(item)
     own = type(item)
-    if own is list or own is tuple:
-        parts = []
-        for part in item:  # most parts are numbers, which are not worth a call
-            parts.append(part if type(part) is int else substituted(part, kind, replace))
-        return parts if own is list else tuple(parts)
+    if own is list or own is tuple:  # most parts are options, which need no call
+        return own([x if type(x) in _OPTIONS else substituted(x, kind, replace) for x in item])
     if own is dict:
         return {k: substituted(part, kind, replace) for k, part in item.items()} if item else {}
-    return replace(item) if isinstance(item, kind) else item
+    return item
 
 
 def _values_in(items: Iterable[Any]) -> list[Value]:

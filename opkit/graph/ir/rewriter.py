@@ -71,13 +71,12 @@ class Rewriter:
         attributes: dict[str, Any],
         name: str,
     ) -> Node:
-        """Add a node whose outputs stand for these old values."""
-        # Not through `Graph.add`, whose checks would be most of the time that a pass takes.
-        node = Node(name, dialect, op, arguments, attributes, [value.name for value in values])
-        self.graph.nodes.append(node)
+        """Add a node whose outputs stand for these old values. Its inputs must be new values."""
+        outputs = [value.name for value in values]
+        node = self.graph._add_trusted(Node(name, dialect, op, arguments, attributes, outputs))
         for old, new in zip(values, node.outputs, strict=True):
             new.shape, new.domain, self.new[old] = old.shape, old.domain, new
-            new.strides, self.graph.values[new.name] = old.strides, new
+            new.strides = old.strides
         return node
 
     def replace_by_constant(self, value: Value, constant: Constant) -> None:
