@@ -194,7 +194,8 @@ def tensordot(self: Tensor, other: Tensor, dims_self: list[int], dims_other: lis
         require((a == b) | (a == 1) | (b == 1), problem)
     labels: list[Label] = [partners.get(axis, self.ndim + axis) for axis in range(other.ndim)]
     left, right = _broadcast([Labelled(self, [*range(self.ndim)]), Labelled(other, labels)])
-    return _product(left, right, {*left.labels, *right.labels} - {*ours}).tensor
+    result = _product(left, right, {*left.labels, *right.labels} - {*ours}).tensor
+    return result.to(self.dtype)  # a sum over a broadcast axis made integers int64
 
 
 @composite(library, "inner(Tensor self, Tensor other) -> Tensor")

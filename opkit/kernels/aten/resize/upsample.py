@@ -74,11 +74,11 @@ def nearest_exact(axis: Resize, real: Real) -> Taps:
 
 def _places(axis: Resize, real: Real) -> Array:
     """Where the centre of each output pixel lies, counted from that of the first input pixel."""
-    places: Array = np.arange(axis.new, dtype=real)
+    places = np.arange(axis.new, dtype=real)
     if axis.align_corners:  # the centres of the outermost pixels coincide
-        return np.asarray(places * axis.step(real))
+        return places * axis.step(real)
     # Their outer edges coincide. It rounds once, like PyTorch's fused multiply-add.
-    return np.asarray((places + 0.5) * np.float64(axis.step(real)) - 0.5, real)
+    return ((places + 0.5) * np.float64(axis.step(real)) - 0.5).astype(real)
 
 
 def linear(axis: Resize, real: Real) -> Taps:
@@ -97,7 +97,8 @@ def linear(axis: Resize, real: Real) -> Taps:
 
 
 def _triangle(distance: Array) -> Array:
-    return np.maximum(1 - distance, 0)
+    heights: Array = np.maximum(1 - distance, 0)
+    return heights
 
 
 def _keys_cubic(distance: Array, a: float = -0.5) -> Array:
