@@ -89,8 +89,10 @@ class Shared:
 class Entry:
     """A place in the graph, and the segments that have been compiled to start there."""
 
-    def __init__(self, shared: Shared, cut: Cut, parent: ShapeEnv | None = None) -> None:
-        self.shared, self.cut, self.parent = shared, cut, parent
+    def __init__(self, shared: Shared, cut: Cut, before: "Segment | None" = None) -> None:
+        self.shared, self.cut = shared, cut
+        self.parent = before and before.shape_env
+        self.library = before.scheduled.library if before else libraries.current_library()
         self.segments: list[Segment] = []  # the newest first
         self.latest: tuple[Segment, Binding] | None = None
         self._seen: BoundedCache[tuple[Segment, Binding]] = BoundedCache(_MOST_BINDINGS)
@@ -139,7 +141,8 @@ class Segment:
             graph, self.counts, self.why_unfused = optimized(lowering.graph, shared, advance)
             load_constants(graph)
             inputs = {value.name: _simplified(each) for value, each in lowering.inputs.items()}
-            self.scheduled = GraphSchedule(graph, inputs, shared.device)
+            with libraries.kernel_library(entry.library):
+                self.scheduled = GraphSchedule(graph, inputs, shared.device)
             self.layout = plan_arena(self.scheduled, self.formulas)
         self.shape_env.hints = None  # the guards are complete: nothing may branch from here on
         self._guards = [*map(self.formulas.term, self.shape_env.conditions)]
@@ -164,7 +167,7 @@ class Segment:
         )
         pairs = zip(self.outputs, pushed, strict=True)
         planned = {value: tensor.descriptor for value, tensor in pairs if tensor is not None}
-        return Entry(self._shared, lowering.rest(planned), self.shape_env)
+        return Entry(self._shared, lowering.rest(planned), self)
 
     def bind(self, tensors: Mapping[Value, Tensor], sizes: Mapping[str, int]) -> Binding | None:
         """Its formulas at the sizes of a call, or None if it does not serve that call."""

@@ -260,7 +260,9 @@ def _matrix(value: Value, is_transposed: bool) -> _Matrix:
         return _matrix(node.inputs[0], is_transposed)
     if _swaps_two_axes(node):
         return _matrix(node.inputs[0], not is_transposed)
-    if _casts_to_float32(node) and _holds_halves((inner := _matrix(node.inputs[0], is_transposed)).value):
+    if _casts_to_float32(node) and _holds_halves(
+        (inner := _matrix(node.inputs[0], is_transposed)).value
+    ):
         return replace(inner, is_widened=True)
     return _Matrix(value, is_transposed)
 

@@ -19,6 +19,7 @@ from opkit.core.dims import (
     total,
 )
 from opkit.core.errors import InvalidValueError, ShapeError
+from opkit.core.shape_env import has_hints
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import FakeTensor, numbers, partial_elements, unknown_length
 from opkit.graph.onnx.ops.common import (
@@ -249,7 +250,8 @@ def _padded(data: Tensor, widths: Widths, mode: str, fill: float | None) -> Tens
     lens = tuple(_length(data, axis, *pair, mode) for axis, pair in enumerate(widths))
     pairs = [(a, b) for a, b in widths if a is not None and b is not None]
     flat = [width for pair in reversed(pairs) for width in pair]
-    are_signs_known = len(pairs) == len(widths) and all(isinstance(n >= 0, bool) for n in flat)
+    signs = [bool(n >= 0) if has_hints() else n >= 0 for n in flat]
+    are_signs_known = len(pairs) == len(widths) and all(isinstance(sign, bool) for sign in signs)
     if fill is None or not are_signs_known:
         return FakeTensor(lens, data.dtype)
     if mode != "constant":
