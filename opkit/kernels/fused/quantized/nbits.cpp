@@ -43,8 +43,8 @@ template <int Bits> struct Weights {
   }
 };
 
-// The processor's own prefetcher starts too late, since a small weight is over in microseconds.
-OK_INLINE void fetch_after(const unsigned* words) { __builtin_prefetch(words + 48 * line); }
+// Ask for the codes 8 kB ahead. By itself, the processor keeps too few requests under way.
+OK_INLINE void fetch_after(const unsigned* words) { __builtin_prefetch(words + 128 * line); }
 
 // The sums of one row with one panel. The scale is applied once for each block.
 template <int Bits>
