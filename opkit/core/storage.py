@@ -80,7 +80,10 @@ def release_pages(storage: Storage) -> None:
     offset = storage.address - address_of(np.frombuffer(file, uint8))
     extra = offset % mmap.PAGESIZE
     with suppress(OSError):  # as for pages that are locked in memory
-        file.madvise(mmap.MADV_DONTNEED, offset - extra, int(storage.nbytes) + extra)
+        pages = offset - extra, int(storage.nbytes) + extra
+        file.madvise(mmap.MADV_DONTNEED, *pages)
+        if sys.platform == "linux":  # or looking up one row of a table could map 2 MB of it
+            file.madvise(mmap.MADV_NOHUGEPAGE, *pages)
 
 
 def _restored(device: Device, buffer: Any, nbytes: Dim) -> Storage:

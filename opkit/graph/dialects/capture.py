@@ -9,20 +9,22 @@ import hashlib
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 from opkit.core.devices import META
-from opkit.core.dims import Shape
+from opkit.core.dims import Dim, Shape, SymDim, formula, identity
 from opkit.core.errors import ArgumentError, GraphError, OpkitError
-from opkit.core.storage import Storage, allocate
+from opkit.core.keys import KeySet
+from opkit.core.storage import Storage, allocate, read_only_map
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
 from opkit.dispatch.definition import Tag
+from opkit.dispatch.local import exclude_keys
 from opkit.dispatch.lookup import find_op, ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.dialects.aten import add_check, without_defaults
@@ -45,15 +47,26 @@ from opkit.graph.ir.nodes import (
     Node,
     Value,
     as_value,
+    constant_of,
     post_order,
     substituted,
 )
 from opkit.graph.ir.shapes import TensorShape
 from opkit.kernels.generator import generator
+from opkit.kernels.patterns.composite import Composite
+from opkit.kernels.patterns.definition import definition_of
 from opkit.kernels.typed import aten
 from opkit.transforms.modes import DispatchMode
 
 _SHOWN = 8  # elements of a tensor, in a check's message
+_NUMBER_OPS = {  # by the kind of an expression's last step
+    "Add": "sym_add",
+    "Mul": "sym_mul",
+    "Pow": "sym_mul",
+    "FloorDiv": "sym_floordiv",
+    "Min": "sym_min",
+    "Max": "sym_max",
+}
 _is_capturing = ContextVar("is_capturing", default=False)
 
 
@@ -61,7 +74,8 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Tensor]) -> Gra
     """The graph of the calls that `function(*examples.values())` makes. The keys name the inputs.
 
     Where the function reads a tensor's elements in Python, as a branch does, each run of the graph
-    checks that they are still what the examples gave.
+    checks that they are still what the examples gave. Examples on "meta" may have named lengths,
+    and the graph then takes any sizes.
     """
     if not isinstance(examples, Mapping) or not all(
         isinstance(example, Tensor) for example in examples.values()
@@ -69,10 +83,11 @@ def capture(function: Callable[..., Any], examples: Mapping[str, Tensor]) -> Gra
         raise ArgumentError("'examples' must be a dict from each input's name to a tensor.")
     if _is_capturing.get():
         raise GraphError("cannot capture inside a capture. Call the inner function directly.")
-    mode, token = Capture(), _is_capturing.set(True)
+    has_names = any(example.descriptor.is_symbolic for example in examples.values())
+    mode, token = SymbolicCapture() if has_names else Capture(), _is_capturing.set(True)
     try:
         inputs = {name: mode.add_input(name, example) for name, example in examples.items()}
-        with mode:
+        with mode, exclude_keys("Autograd") if has_names else nullcontext():
             mode.add_outputs(function(*inputs.values()))
     finally:
         _is_capturing.reset(token)
@@ -129,10 +144,8 @@ class Capture(DispatchMode):
         with self._busy():
             recorded = _functional(op) if op.schema.is_mutable else op
             given = tensors_in([*args, *kwargs.values()])
-            arguments, attributes = substituted(
-                (args, without_defaults(op, kwargs)), Tensor, self.value_of
-            )
-            result = op(*args, **kwargs)
+            arguments, attributes = self._as_values((args, without_defaults(op, kwargs)))
+            result = self._call(op, args, kwargs)
             if any(each.type.leaf.kind != "Tensor" for each in op.schema.returns):
                 for tensor in given:
                     self._guard(tensor, f"through {op.name}")
@@ -157,6 +170,12 @@ class Capture(DispatchMode):
                 self._track(tensor, value)
             return result
 
+    def _as_values(self, arguments: Any) -> Any:
+        return substituted(arguments, Tensor, self.value_of)
+
+    def _call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return op(*args, **kwargs)
+
     def _keep_in_order(self, draw: Node, result: Tensor) -> None:
         """Add a check on a random node, so that every run draws in the function's order."""
         if generator() is not self._generator:
@@ -164,6 +183,10 @@ class Capture(DispatchMode):
                 "cannot capture a function that calls ok.manual_seed: a graph keeps no state.\n"
                 "Set the seed before each run instead."
             )
+        if result.descriptor.is_symbolic:
+            message = f"the random numbers {draw.name!r} must be drawn once."
+            add_check(self.graph, ASSERT_EQUAL, [draw.outputs[0]] * 2, message)
+            return
         message = f"the random numbers {draw.name!r} must have shape {result.shape}."
         add_check(self.graph, ASSERT_SHAPE, draw.outputs[:1], message, shape=result.shape)
 
@@ -327,8 +350,96 @@ class Capture(DispatchMode):
         return self._writes[storage] > 0 or any(s.digest != _digest(s.tensor) for s in first)
 
 
+class SymbolicCapture(Capture):
+    """For examples with named lengths. Every call runs on "meta", so nothing is computed.
+
+    A length that the function passes to a call becomes nodes that work it out from the inputs.
+    Autograd is off, so a composite such as `linear` arrives whole and stays one node.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._axes: dict[Hashable, tuple[Value, int]] = {}  # where each length was first seen
+        self._lengths: dict[Hashable, Value] = {}
+        self._stand_ins: set[Storage] = set()  # of the tensors from outside
+
+    def add_input(self, name: str, example: Tensor) -> Tensor:
+        return super().add_input(name, _on_meta(example))
+
+    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if Tag.nondeterministic_seeded in op.tags and isinstance(definition_of(op), Composite):
+            with self:  # attention and dropout may draw nothing, which only their bodies show
+                stack = substituted([*args, *kwargs.values()], Tensor, self._as_meta_result)
+                return op.redispatch(KeySet.of("Meta"), stack)
+        return super().dispatch(op, args, kwargs)
+
+    def _as_meta_result(self, tensor: Tensor) -> Tensor:
+        return tensor if tensor.storage.device is META else aten.alias(tensor)
+
+    def _as_values(self, arguments: Any) -> Any:
+        return substituted(super()._as_values(arguments), SymDim, self._length)
+
+    def _call(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs = substituted((args, kwargs), Tensor, self._stand_in)
+        if op.schema.is_mutable and any(x.storage in self._stand_ins for x in tensors_in(args[0])):
+            raise GraphError(
+                f"cannot capture {op.name} on named lengths: it changes a tensor that no call "
+                "made.\nUse the operator that returns a new tensor."
+            )
+        return op(*args, **kwargs | ({"device": META.name} if "device" in kwargs else {}))
+
+    def _stand_in(self, tensor: Tensor) -> Tensor:
+        if tensor.storage.device is not META:
+            tensor = _on_meta(tensor)
+            self._stand_ins.add(tensor.storage)
+        return tensor
+
+    def _track(self, tensor: Tensor, value: Value) -> None:
+        super()._track(tensor, value)
+        for axis, length in enumerate(descriptor_of(tensor).lens):
+            self._axes.setdefault(identity(length), (value, axis))
+
+    def _length(self, length: Dim) -> Value | int:
+        if isinstance(length, int):
+            return length
+        if (key := identity(length)) not in self._lengths:
+            if key in self._axes:
+                self._lengths[key] = as_value(self.graph.add(ATEN, "sym_size", self._axes[key]))
+            else:
+                self._lengths[key] = self._arithmetic(length)
+        return self._lengths[key]
+
+    def _arithmetic(self, length: SymDim) -> Value:
+        kind = type(length.expr).__name__
+        if kind not in _NUMBER_OPS:
+            raise GraphError(
+                f"cannot capture the length {length}: no tensor has it.\n"
+                "Work lengths out from the tensors' shapes, with + - * // and %."
+            )
+        _, operands = cast(tuple[object, list[Dim]], formula(length))
+        operands = operands[:1] * int(operands[1]) if kind == "Pow" else operands
+        result, *rest = map(self._length, operands)
+        for operand in rest:
+            result = as_value(self.graph.add(ATEN, _NUMBER_OPS[kind], [result, operand]))
+        return as_value(result)
+
+    def _constant(self, tensor: Tensor) -> Value:
+        """Weights that are mapped from a file stay there."""
+        if read_only_map(tensor.storage) is None:
+            return super()._constant(tensor)
+        return as_value(self.graph.constant(constant_of(unhooked(tensor))))
+
+    def read_shape(self, tensor: Tensor) -> None:
+        """It needs no check: the function gets expressions, on which it cannot branch."""
+
+
+def _on_meta(tensor: Tensor) -> Tensor:
+    storage = allocate(META, tensor.storage.nbytes)
+    return Tensor(descriptor_of(tensor), storage, tensor.offset, tensor.dynamism)
+
+
 def _digest(tensor: Tensor) -> bytes | None:
-    if tensor.storage.device is META:
+    if tensor.storage.device is META or read_only_map(tensor.storage) is not None:
         return None
     return hashlib.sha1(unhooked(tensor).numpy().tobytes(), usedforsecurity=False).digest()
 
