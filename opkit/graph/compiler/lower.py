@@ -11,11 +11,11 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeGuard
 
-from opkit.core.conditions import TOO_LONG
+from opkit.core.conditions import TOO_LONG, known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import CPU
 from opkit.core.dims import Condition, Dim, SymDim, identity, is_too_long, simplified, symbol
-from opkit.core.dtypes import float32, float64
+from opkit.core.dtypes import bool_, float32, float64
 from opkit.core.errors import OpkitError, UndecidedError
 from opkit.core.keys import KeySet
 from opkit.core.progress import slow
@@ -67,6 +67,7 @@ from opkit.graph.ir.shapes import NUMBER, TensorShape, dense_descriptor
 from opkit.graph.onnx.dialect import is_registered, onnx_operators
 from opkit.kernels.patterns.composite import Composite
 from opkit.kernels.patterns.definition import definition_of
+from opkit.kernels.patterns.ordering import is_laid_out_as
 from opkit.kernels.typed import aten
 from opkit.transforms.modes import DispatchMode
 
@@ -549,7 +550,36 @@ def _power(base: Tensor | float, exponent: Tensor | float) -> Tensor | None:
     return base * base if is_known and exponent.item() == 2 else None
 
 
+def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor | None:
+    """Without its empty parts. A KV cache starts as one, and may be joined to it in every call."""
+    parts = [each for each in tensors if not known(each.numel() == 0)]
+    if not parts or len(parts) == len(tensors):
+        return None
+    joined = aten.alias(parts[0]) if len(parts) == 1 else aten.cat(parts, dim)
+    return _if_like(joined, ops.aten.cat.default, tensors, dim)
+
+
+def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
+    """One slice, as a static KV cache gets. All layers then share a mask, and its index's check."""
+    if x.dtype == bool_ or not x.ndim or not known(index.numel() == 1):
+        return None
+    results_of(ops.aten.index_copy.default, (x, dim, index, source), {})  # for its checks
+    along = [length if axis == dim % x.ndim else 1 for axis, length in enumerate(x.shape)]
+    nowhere, here = aten.zeros(along, dtype=bool_), aten.ones([1] * x.ndim, dtype=bool_)
+    updated = aten.where.self(aten.index_copy(nowhere, dim, index, here), source, x)
+    return _if_like(updated, ops.aten.index_copy.default, x, dim, index, source)
+
+
+def _if_like(result: Tensor, op: Operator, *args: object) -> Tensor | None:
+    """The result, if it has the dtype, lengths and strides that the call would give."""
+    (wanted,) = results_of(op, args, {})
+    is_alike = (result.dtype, result.ndim) == (wanted.dtype, wanted.ndim)
+    return result if is_alike and is_laid_out_as(result.descriptor, wanted.descriptor) else None
+
+
 _DECOMPOSITIONS: dict[str, Callable[..., Tensor | tuple[Tensor, ...] | None]] = {
     "aten::_native_batch_norm_legit_no_training": _batch_norm,
+    "aten::cat": _cat,
+    "aten::index_copy": _index_copy,
     "aten::pow.Tensor_Tensor": _power,
 }

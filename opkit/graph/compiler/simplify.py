@@ -109,6 +109,7 @@ class _Folder(Interpreter):
         self._cache = cache
         self._keys: dict[Value, bytes] = {}  # in the cache
         self._deferred: dict[Value, Constant] = {}
+        self._placed: dict[Hashable, Constant] = {}  # one for each key, so that `merge` joins them
 
     def run_node(self, node: Node) -> Sequence[Tensor | None]:
         if not is_a(node, PULL, PUSH, CONSTANT) and self._can_fold(node):
@@ -120,7 +121,10 @@ class _Folder(Interpreter):
                     return results
         for value in node.inputs:
             if value not in self.rewriter.new:
-                self.rewriter.replace_by_constant(value, self._constant(value))
+                constant = self._placed.setdefault(
+                    self._keys.get(value, value), self._constant(value)
+                )
+                self.rewriter.replace_by_constant(value, constant)
         self.rewriter.copy(node)
         return [None] * len(node.outputs)
 

@@ -6,6 +6,7 @@ Both divide by the root of a mean square over the last axis. A layer norm subtra
 from dataclasses import dataclass
 
 from opkit.core.conditions import known
+from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import float32
 from opkit.dispatch.lookup import ops
 from opkit.graph.compiler.rewrites.matching import (
@@ -66,7 +67,9 @@ def _match(matcher: Matcher, mean: Node) -> tuple[Node, _Norm] | None:
         last, norm.weight = scaled
     if norm.is_centred and (moved := _parameter(matcher, last, "add.Tensor")):
         last, norm.bias = moved
-    return last, norm
+    dense, strides = described(last.outputs[0]), last.outputs[0].strides
+    traced = TensorDescriptor(dense.dtype, dense.lens, strides=strides)
+    return (last, norm) if traced.is_contiguous else None  # as the fused call's result will be
 
 
 def _averaged(mean: Node) -> Value | None:

@@ -9,7 +9,7 @@ import math
 
 from opkit.core.conditions import known, require, require_equal
 from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import bool_, float64, int64
+from opkit.core.dtypes import DType, bool_, float64, int64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops.common import (
@@ -91,13 +91,17 @@ def _masked_keys(
     return masked
 
 
-def _weights(scores: Tensor, biases: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """The biased scores and their softmax. A query that may see no key gets zeros, not NaN."""
-    if not biases:
-        return scores, aten._softmax(scores, 3, False)
-    bias = functools.reduce(aten.add, biases)
-    biased, sees_any = scores + bias, aten.any(bias != -math.inf, -1, True)
-    return biased, aten.where(sees_any, aten._softmax(biased, 3, False), 0)
+def _step_by_step(
+    q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, softcap: float, dtype: DType
+) -> list[Tensor]:
+    """The result, and then the scores as they are, capped, biased, and after the softmax."""
+    raw = _grouped_matmul(q, aten.transpose(k, 2, 3))
+    capped = (softcap * aten.tanh(raw / softcap) if softcap > 0 else raw).to(dtype)
+    biased = capped if bias is None else capped + bias
+    weights = aten._softmax(biased, 3, False)
+    if bias is not None:  # a query that may see no key gets zeros, not NaN
+        weights = aten.where(aten.any(bias != -math.inf, -1, True), weights, 0)
+    return [_grouped_matmul(weights.to(q.dtype), v), raw, capped, biased, weights]
 
 
 def _check_heads(queries: Shape, keys: Shape, values: Shape) -> None:
@@ -143,21 +147,22 @@ def _attention(since: int) -> None:
         _check_heads(q.shape, k.shape, v.shape)
         if scale is None:  # on "meta" it is not used, and the size may be symbolic
             scale = 1.0 if q.is_meta else max(int(q.shape[3]), 1) ** -0.5
-        raw = _grouped_matmul(q * scale, aten.transpose(upcast(k), 2, 3))
-        scores = softcap * aten.tanh(raw / softcap) if softcap > 0 else raw
-        scores = scores.to(float64) if dtype_of(softmax_precision) == float64 else scores
         earlier = 0 if past_key is None else past_key.shape[2]
         reach = left_window_size, 0 if is_causal else right_window_size
-        biases = [
-            _bias_for(each, scores) for each in _masked_keys(scores, earlier, lengths, *reach)
-        ]
+        dtype = float64 if dtype_of(softmax_precision) == float64 else q.dtype
+        like = aten.expand(aten.zeros([], dtype=dtype, device=q.device), [*q.shape[:3], k.shape[2]])
+        biases = [_bias_for(each, like) for each in _masked_keys(like, earlier, lengths, *reach)]
         if mask is not None:
-            biases.append(_mask_bias(mask, scores, may_be_short=since >= 24))
-        biased, weights = _weights(scores, biases)
-        y = _grouped_matmul(weights.to(q.dtype), v.to(q.dtype)).to(query.dtype)
-        shown = (raw, scores, biased, weights)[qk_matmul_output_mode]
-        results = [y if query.ndim == 4 else _joined_heads(y), k, v]
-        return [*results, shown.to(query.dtype)] if outputs > 3 else results
+            biases.append(_mask_bias(mask, like, may_be_short=since >= 24))
+        bias = functools.reduce(aten.add, biases) if biases else None
+        operands, shown = (q * scale, upcast(k), v.to(q.dtype), bias), []
+        if outputs <= 3 and softcap <= 0 and dtype == q.dtype:
+            y = aten.scaled_dot_product_attention(*operands, scale=1.0, enable_gqa=True)
+        else:
+            y, *steps = _step_by_step(*operands, softcap, dtype)
+            shown = [steps[qk_matmul_output_mode].to(query.dtype)] if outputs > 3 else []
+        y = y.to(query.dtype)
+        return [y if query.ndim == 4 else _joined_heads(y), k, v, *shown]
 
 
 _attention(since=23)

@@ -15,6 +15,7 @@ from opkit.core.devices import CPU
 from opkit.core.dims import Dim, Shape, total, typical
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
+from opkit.core.shape_env import has_hints
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import PROMOTE, composite, elementwise, general
@@ -26,6 +27,7 @@ from opkit.kernels.typed import aten
 
 # On the CPU, more parts than the first number must average the second number of elements.
 _FEW_PARTS, _LEAST_PART = 16, 1024
+_FEW_COMPILED = 256  # in a compiled graph, where a launch costs less than a part does in Python
 
 
 def _takes_part(shape: Shape) -> bool:
@@ -69,9 +71,10 @@ def _cat_gradient(grad: Tensor, tensors_shape: list[Shape], dim: int) -> list[Te
 
 def _specialize(schedule: Schedule, tensors: list[Buffer], dim: int, strided_out: Buffer) -> None:
     """Add a copy for each input. For `stack`, an input first gets an axis of length 1."""
-    if schedule.device is CPU and len(tensors) > max(
-        _FEW_PARTS, typical(strided_out.numel) // _LEAST_PART
-    ):
+    most = max(
+        _FEW_COMPILED if has_hints() else _FEW_PARTS, typical(strided_out.numel) // _LEAST_PART
+    )
+    if schedule.device is CPU and len(tensors) > most:
         raise Declined("each part would be a launch, and there are many tiny ones")
     axis, start = dim % strided_out.ndim, 0
     for part in (each for each in tensors if each.numel):

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opkit.backends.launch import Buffer, Schedule
+from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Shape, SymDim
@@ -17,6 +17,7 @@ from opkit.kernels import DtypeRule, composite, general
 from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
 from opkit.kernels.aten.copy.copy import OPTIONS, scalar_array
 from opkit.kernels.aten.factories.factories import factory
+from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.typed import aten
 
@@ -42,6 +43,13 @@ def _range_rule(*operands: str) -> DtypeRule:
     return DtypeRule(NUMBERS, lifts_to=int64, operands=operands)
 
 
+def _arange_on_cpu(schedule: Schedule, out: Buffer, start: float = 0, step: float = 1) -> None:
+    if out.dtype != int64 or isinstance(start, float | bool) or isinstance(step, float | bool):
+        raise Declined("the optimized kernel counts in int64 alone")
+    kernel = cpu.kernel(Path(__file__).with_suffix(".cpp"), "arange")
+    cpu.launch(schedule, kernel, out.numel, out, start, step)
+
+
 def _arange_on_cuda(schedule: Schedule, out: Buffer, start: float = 0, step: float = 1) -> None:
     if out.dtype not in FLOATS:
         start, step = int(start), int(step)
@@ -59,8 +67,9 @@ def _arange_on_cuda(schedule: Schedule, out: Buffer, start: float = 0, step: flo
     "start_out",
     _range_rule("start", "end", "step"),
     _count,
+    _arange_on_cpu,
 )
-@factory("arange", "Scalar end", _arange_on_cuda, "out", _range_rule("end"), _count)
+@factory("arange", "Scalar end", _arange_on_cuda, "out", _range_rule("end"), _count, _arange_on_cpu)
 def arange(result: ConcreteDescriptor, start: float = 0, step: float = 1) -> Array:
     if result.dtype not in FLOATS:
         start, step = int(start), int(step)
