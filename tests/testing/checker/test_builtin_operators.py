@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 import opkit as ok
+from opkit.dispatch.table import IMPLICIT
 from opkit.testing import CheckError, check_op
 
 aten = ok.ops.aten
@@ -95,12 +96,17 @@ def test_what_pytorch_defines_against_the_rules_is_found(name):
 @ok.kernel_library("portable")
 def test_no_false_alarm(name):
     packet, checked = getattr(aten, name), set()
+    # To save time, a composite gets three dtypes. The operators that it calls get all ten.
+    is_composite = all(
+        getattr(packet, each).table()["CPU"].source == IMPLICIT for each in dir(packet)
+    )
+    dtypes = ["float32", "float64", "int64"] if is_composite else None
     try:
-        checked |= set(check_op(packet).names)
+        checked |= set(check_op(packet, dtypes=dtypes).names)
     except ok.InvalidValueError as error:
         assert "needs an example" in str(error)
     if name in EXAMPLES:
-        checked |= set(check_op(packet, examples=EXAMPLES[name]).names)
+        checked |= set(check_op(packet, examples=EXAMPLES[name], dtypes=dtypes).names)
     packets = [getattr(aten, each) for each in (name, f"{name}_") if hasattr(aten, each)]
     overloads = {getattr(each, overload).name for each in packets for overload in dir(each)}
     assert checked == (set() if name in NEEDS_COMPLEX else overloads)

@@ -66,6 +66,7 @@ PYTORCHS_OWN = """
     torch.einsum, "ij,j->i", t(3, 4), t(4)
     torch.Tensor.masked_fill, t(3, 4), t(3, 4) > 0, 2.0
     torch.linalg.cholesky, torch.eye(3) + 0.5
+    torch.linalg.solve, t(2, 3, 3), t(2, 3, 4)
     torch.fft.rfft, t(6)
     F.linear, t(2, 3), t(4, 3), t(4)
     F.conv1d, t(1, 2, 5), t(4, 2, 3)

@@ -111,7 +111,7 @@ def _is_count(value: object) -> bool:
 def check_relation(harness: Harness, case: Case, length: int, relation: Relation) -> None:
     verdict = relation(harness, case, length)
     if verdict and verdict[0] and not harness.varies(case):
-        if _is_ill_conditioned(harness, case, verdict[0]):
+        if is_ill_conditioned(harness, case, verdict[0]):
             return
         advice = (
             f"That holds for short axes, but not at a length of {length}. Look at what each block "
@@ -120,11 +120,14 @@ def check_relation(harness: Harness, case: Case, length: int, relation: Relation
         raise harness.differs(CAUSE, verdict[1], harness.run(case), verdict[0], advice)
 
 
-def _is_ill_conditioned(harness: Harness, case: Case, mismatch: Mismatch) -> bool:
+def is_ill_conditioned(harness: Harness, case: Case, mismatch: Mismatch) -> bool:
     """Whether a change in the inputs' last bits moves about as many results, as of eigenvalues."""
-    if harness.is_elementwise or mismatch.wrong is None:
-        return False
-    nudged = harness.run(case.on_floats(np.multiply, 1 + 2**-22))
+    if harness.is_elementwise or mismatch.wrong is None or harness.varies(case):
+        return False  # results that vary by themselves are garbage, not a matter of conditioning
+    rng = np.random.default_rng(0)
+    nudged = harness.run(
+        case.on_floats(lambda a: (a * (1 + rng.uniform(-1, 1, a.shape) * 2**-20)).astype(a.dtype))
+    )
     moved = harness.mismatch(nudged, harness.run(case).arrays)
     return bool(moved and moved.wrong is not None and 4 * moved.wrong.sum() >= mismatch.wrong.sum())
 

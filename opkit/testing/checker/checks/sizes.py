@@ -26,6 +26,7 @@ from opkit.testing.checker.checks.metamorphic import (
     equivariant,
     find_relations,
     invariant,
+    is_ill_conditioned,
 )
 from opkit.testing.checker.checks.values import check_agreement, expected_by_reference
 from opkit.testing.checker.execute import Outcome
@@ -302,7 +303,7 @@ def check_tail(harness: Harness, thin: Case, length: int, whole: int) -> None:
 
         def check(case: Case, n: int, relation: Relation = relation) -> None:
             verdict = relation(harness, case, n) if harness.accepts(case) else None
-            if verdict and verdict[0]:
+            if verdict and verdict[0] and not is_ill_conditioned(harness, case, verdict[0]):
                 advice = f"At a length of {whole} all is well, but not at {n}. {TAIL_ADVICE}"
                 raise harness.differs(TAIL, verdict[1], harness.run(case), verdict[0], advice)
 

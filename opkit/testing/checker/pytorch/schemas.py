@@ -31,7 +31,8 @@ def overloads(name: str) -> list[OpOverload]:
     packet = getattr(getattr(torch.ops, namespace), bare, None)
     if not isinstance(packet, torch._ops.OpOverloadPacket):
         return []
-    found = [getattr(packet, overload) for overload in packet]
+    names = packet.overloads()  # type: ignore[no-untyped-call]
+    found = [getattr(packet, overload) for overload in names]
     return [op for op in found if torch._C._dispatch_has_kernel(op.name())]
 
 
