@@ -11,14 +11,14 @@ import textwrap
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-import opkit
 from opkit.dispatch import registry
+from opkit.dispatch.lookup import ops
 from opkit.dispatch.schema import Argument, Type
 from opkit.kernels.aten import FUNCTION_ONLY
 from opkit.variants import constants, functional, methods
 from opkit.variants.function import Signature
 
-PACKAGE = Path(opkit.__file__).parent
+PACKAGE = Path(__file__).parents[1]
 
 _NOTICE = "`python -m opkit.variants.generate` writes this file."
 _NAMES = '''\
@@ -149,15 +149,15 @@ def declarations(name: str, is_method: bool) -> Iterator[str]:
 
 def function_names() -> list[str]:
     """Every operator, unless `opkit` has something else under its name."""
-    taken = {*opkit.__all__, *constants.__all__, *functional.__all__}
-    return sorted(name for name in dir(opkit.ops.aten) if name not in taken and name[:2] != "__")
+    taken = {"trace", *constants.__all__, *functional.__all__}  # `ok.trace` records calls
+    return sorted(name for name in dir(ops.aten) if name not in taken and name[:2] != "__")
 
 
 def method_names() -> list[str]:
     """The public operators whose first argument is `Tensor self`, unless their file says no."""
     return [
         name
-        for name in sorted(dir(opkit.ops.aten))
+        for name in sorted(dir(ops.aten))
         if not name.startswith("_") and name not in FUNCTION_ONLY and name not in methods.WRITTEN
         if any(map(takes_self, signatures_of(name)))
     ]

@@ -1,4 +1,4 @@
-"""PyTorch's spellings: each gives PyTorch's result, and the set of names is derived and complete."""
+"""PyTorch's spellings: each gives PyTorch's result, and the names are derived and complete."""
 
 import inspect
 import pickle
@@ -12,7 +12,7 @@ import pytest
 import opkit as ok
 from opkit import graph
 from opkit.core.tensor_base import TensorBase
-from opkit.variants import generate
+from opkit.variants import aten, generate
 
 LINES = Path(__file__).with_name("spellings.txt").read_text(encoding="utf-8").splitlines()
 SPELLINGS = [line for line in LINES if line and not line.startswith("#")]
@@ -63,7 +63,7 @@ def test_the_generated_files_are_what_the_registry_gives():
 def test_every_operator_is_a_function():
     names = [name for name in dir(ok.ops.aten) if not name.startswith("__")]
     assert [name for name in names if not callable(getattr(ok, name, None))] == []
-    assert ok.trace.__module__ == "opkit.dispatch.tracing"
+    assert not {*ok.__all__} & {*aten.__all__}  # such as `trace`, which keeps its own meaning
 
 
 def test_an_operator_is_a_method_exactly_where_pytorch_has_one(torch):

@@ -27,12 +27,13 @@ class ConcreteDescriptor(Protocol):
 FUNCTION_ONLY: set[str] = set()
 
 
-def function_only(*names: str) -> None:
+def function_only(names: str) -> None:
     """Say that these operators are no methods, as `variants: function` does in PyTorch.
 
-    Any other public operator whose first argument is `Tensor self` is a method too.
+    The names are separated by spaces. Any other public operator whose first argument is
+    `Tensor self` is a method too.
     """
-    FUNCTION_ONLY.update(names)
+    FUNCTION_ONLY.update(names.split())
 
 
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):

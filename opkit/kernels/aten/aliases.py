@@ -51,7 +51,8 @@ def define_aliases() -> None:
         alias(library, targets)
     for name in ("max", "min"):
         forms = _overloads(f"{name}imum")
-        alias(library, {f"{name}.other": forms[""], f"{name}.out": forms["out"]})
+        targets = {f"{name}.other": forms[""], f"{name}.out": forms["out"]}
+        alias(library, targets, takes_numbers=False)  # in max(x, 1), the 1 is an axis
     for name, kind in product(("and", "or", "xor"), ("Tensor", "Scalar")):
         new, in_place = (_overloads(f"bitwise_{name}{suffix}")[kind] for suffix in ("", "_"))
         alias(library, {f"__{name}__.{kind}": new, f"__i{name}__.{kind}": in_place})

@@ -32,8 +32,11 @@ class Alias:
         return Reasons("the operator that it stands for decides")
 
 
-def alias(library: Library, targets: Mapping[str, Operator]) -> None:
-    """Define each overload, such as "multiply.Tensor", with the schema of its target."""
+def alias(library: Library, targets: Mapping[str, Operator], takes_numbers: bool = True) -> None:
+    """Define each overload, such as "multiply.Tensor", with the schema of its target.
+
+    Without `takes_numbers` it refuses a number for a Tensor, even if its target takes one.
+    """
     definitions: dict[object, Alias] = {}
     for name, target in targets.items():
         if target.definition not in definitions:
@@ -41,6 +44,6 @@ def alias(library: Library, targets: Mapping[str, Operator]) -> None:
         definition = definitions[target.definition]
         base, _, overload = name.partition(".")
         schema = replace(target.schema, name=base, overload_name=overload)
-        op = derive(library, schema, definition, target.binder.numbers_as_tensors)
+        op = derive(library, schema, definition, takes_numbers and target.binder.numbers_as_tensors)
         definition.targets[op.name] = target
         impl_derived(library, op, definition.forward)

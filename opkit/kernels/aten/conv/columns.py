@@ -11,7 +11,7 @@ from opkit.core.dims import Dim, Shape, product
 from opkit.core.dtypes import FLOATS, Array, bool_
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.conv import windows
 from opkit.kernels.aten.conv.windows import Slide, per_axis, require_count, window_count
 from opkit.kernels.typed import aten
@@ -120,3 +120,6 @@ def col2im(
     counts = [int(count) for count in map(window_count, along, output_size)]
     parts = np.reshape(self, (*result.lens[:-2], *kernel_size, *counts))
     return windows.col2im(parts, along, output_size)
+
+
+function_only("col2im im2col")

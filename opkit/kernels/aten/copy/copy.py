@@ -12,7 +12,7 @@ from opkit.core.layouts import format_order
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, elementwise, general, same
-from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
+from opkit.kernels.aten import ConcreteDescriptor, Scalar, function_only, library
 from opkit.kernels.numbers import number_array, require_fits
 from opkit.kernels.patterns.ordering import Order, image_order, requested_order
 from opkit.kernels.typed import aten
@@ -199,3 +199,6 @@ def _fill_shape(self: TensorDescriptor, value: TensorDescriptor) -> Shape:
 )
 def fill_tensor(value: Array, result: ConcreteDescriptor) -> Array:
     return np.broadcast_to(value, result.lens)
+
+
+function_only("copy fill zero")

@@ -17,7 +17,7 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, elementwise, general, same
-from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
+from opkit.kernels.aten import ConcreteDescriptor, Scalar, function_only, library
 from opkit.kernels.aten.conv.windows import Length, require_count, require_images, require_shape
 from opkit.kernels.aten.copy.copy import scalar_array
 from opkit.kernels.aten.resize.taps import copy_taps, resample_backward
@@ -224,3 +224,9 @@ def padded(self: Tensor, pad: list[Dim], mode: str, value: float | None) -> Tens
     name = "reflection" if mode == "reflect" else "replication"
     result: Tensor = getattr(aten, f"{name}_pad{rank}d")(self, pad)
     return result
+
+
+function_only(
+    "constant_pad_nd pad reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d"
+    " replication_pad2d replication_pad3d"
+)

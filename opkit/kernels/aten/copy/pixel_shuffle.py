@@ -6,7 +6,7 @@ from opkit.core.dims import Shape
 from opkit.core.dtypes import Array
 from opkit.core.errors import InvalidValueError
 from opkit.kernels import general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.patterns.ordering import Order, image_order
 from opkit.kernels.typed import aten
 
@@ -76,3 +76,6 @@ def pixel_unshuffle(self: Array, downscale_factor: int, result: ConcreteDescript
     if self.size:
         self = self.reshape(-1, height, r, width, r).transpose(0, 2, 4, 1, 3)
     return self.reshape(result.lens)
+
+
+function_only("pixel_shuffle pixel_unshuffle")

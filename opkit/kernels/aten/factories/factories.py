@@ -14,7 +14,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import Stack
 from opkit.dispatch.definition import Tag
 from opkit.kernels import PROMOTE, DtypeRule, composite, general
-from opkit.kernels.aten import ConcreteDescriptor, Scalar, library
+from opkit.kernels.aten import ConcreteDescriptor, Scalar, function_only, library
 from opkit.kernels.aten.copy.copy import FORMAT, LIKE_SELF, OPTIONS, add_fill, filled, same_shape
 from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.definition import Plan
@@ -223,3 +223,6 @@ for _name in ("zeros", "ones", "full", "empty"):
     _schema = f"new_{_name}(Tensor self, SymInt[] size{_fill}, *, {OPTIONS}) -> Tensor"
     _tags = [Tag.uninitialized] if _name == "empty" else []
     composite(library, _schema, out=None, tags=_tags)(partial(_new, _name))
+
+
+function_only("empty_like full_like ones_like zeros_like")

@@ -13,7 +13,7 @@ from opkit.core.errors import ShapeError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, composite, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.typed import aten
 
@@ -101,3 +101,6 @@ def masked_scatter(self: Array, mask: Array, source: Array) -> Array:
     merged = self.copy()
     merged[mask] = source.ravel()[:count]
     return merged
+
+
+function_only("nonzero_numpy")

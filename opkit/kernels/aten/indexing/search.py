@@ -11,7 +11,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.promotion import result_type
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, composite, general
-from opkit.kernels.aten import Scalar, library
+from opkit.kernels.aten import Scalar, function_only, library
 from opkit.kernels.aten.indexing.gather_scatter import require_inside
 from opkit.kernels.typed import aten
 
@@ -148,3 +148,6 @@ def is_number(elements: Tensor, test_element: Scalar, invert: bool) -> Tensor:
 )
 def has_number(element: Scalar, test_elements: Tensor, invert: bool) -> Tensor:
     return aten.isin(_as_tensor(element, test_elements), test_elements, invert=invert)
+
+
+function_only("bucketize")

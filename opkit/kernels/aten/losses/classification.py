@@ -10,7 +10,7 @@ from opkit.core.errors import DTypeError, IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.losses.losses import MEAN, check_reduction, reduced
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
@@ -188,3 +188,6 @@ def one_hot(self: Array, num_classes: int) -> Array:
         raise IndexingError(f"'self' must hold classes from 0 to {count - 1}, found {outside[0]}.")
     matches: Array = self[..., None] == np.arange(count)
     return matches
+
+
+function_only("cross_entropy_loss nll_loss nll_loss_nd one_hot")

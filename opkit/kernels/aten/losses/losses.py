@@ -14,7 +14,7 @@ from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.promotion import promote
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.gradients import wide
@@ -187,3 +187,9 @@ def binary_cross_entropy_with_logits(
     positive = t if pos_weight is None else t * pos_weight
     losses = (t - 1) * aten.log_sigmoid(-x) - positive * aten.log_sigmoid(x)
     return reduced(losses if weight is None else losses * weight, reduction).to(target.dtype)
+
+
+function_only(
+    "binary_cross_entropy binary_cross_entropy_with_logits huber_loss kl_div l1_loss mse_loss"
+    " smooth_l1_loss"
+)

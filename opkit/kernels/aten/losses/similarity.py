@@ -5,7 +5,7 @@ from opkit.core.conditions import broadcast
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.losses.losses import promoted_float
 from opkit.kernels.typed import aten
 
@@ -48,3 +48,6 @@ def cdist(x1: Tensor, x2: Tensor, p: float, compute_mode: int | None) -> Tensor:
 @composite(library, "pdist(Tensor self, float p=2.) -> Tensor", out=None)
 def pdist(self: Tensor, p: float) -> Tensor:
     return aten._pdist_forward(self, p)
+
+
+function_only("pdist")

@@ -15,7 +15,7 @@ from opkit.core.dtypes import NUMBERS
 from opkit.core.errors import InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
@@ -222,3 +222,6 @@ def kron(self: Tensor, other: Tensor) -> Tensor:
     left = aten.reshape(self, [n for length in blocks for n in (length, 1)])
     right = aten.reshape(other, [n for length in block for n in (1, length)])
     return aten.reshape(left * right, [a * b for a, b in zip(blocks, block, strict=True)])
+
+
+function_only("tensordot")

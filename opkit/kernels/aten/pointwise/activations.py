@@ -10,7 +10,7 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, float64
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, composite, known, pointwise, require, same, wrap_axis
-from opkit.kernels.aten import Scalar, library
+from opkit.kernels.aten import Scalar, function_only, library
 from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.aten.pointwise.unary import sigmoid
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
@@ -366,4 +366,11 @@ pointwise(
     c=_logit_in_c,
     rounded=["eps"],
     grad={"self": _logit_gradient},
+)
+
+
+function_only(
+    "celu celu_ elu elu_ gelu gelu_ glu hardsigmoid hardsigmoid_ hardswish hardswish_"
+    " leaky_relu leaky_relu_ log_sigmoid mish mish_ relu6 relu6_ selu selu_ silu silu_ softplus"
+    " softshrink threshold threshold_"
 )

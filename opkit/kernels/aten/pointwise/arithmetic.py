@@ -13,7 +13,7 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, bool_, float32, float64
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import INT_TO_FLOAT, PROMOTE, DtypeRule, composite, known, pointwise
-from opkit.kernels.aten import Scalar, library
+from opkit.kernels.aten import Scalar, function_only, library
 from opkit.kernels.numbers import require_fits, round_step, round_step_in_c
 from opkit.kernels.patterns.definition import Gradients
 from opkit.kernels.patterns.gradients import wide
@@ -326,3 +326,6 @@ pointwise(
 @composite(library, "square(Tensor self) -> Tensor", out_dtype="castable", in_place=True)
 def square(self: Tensor) -> Tensor:
     return self**2
+
+
+function_only("rsub")

@@ -12,7 +12,7 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, int64, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import PROMOTE, DtypeRule, composite, known, pointwise, same
-from opkit.kernels.aten import Scalar, library
+from opkit.kernels.aten import Scalar, function_only, library
 from opkit.kernels.numbers import require_fits
 from opkit.kernels.patterns.gradients import as_stored
 from opkit.kernels.typed import aten
@@ -175,3 +175,6 @@ pointwise(
         )
     },
 )
+
+
+function_only("hardtanh hardtanh_")

@@ -9,7 +9,7 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, Array
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.conv.windows import require_count, require_shape
 from opkit.kernels.aten.pooling import cpu
 from opkit.kernels.aten.pooling.pooling import launch_pooling
@@ -84,3 +84,6 @@ def pool_or_average(self: Tensor, output_size: list[Dim]) -> Tensor:
     if is_global and self.ndim in (3, 4):
         return aten.mean(self, [-2, -1], True)
     return aten._adaptive_avg_pool2d(self, output_size)
+
+
+function_only("adaptive_avg_pool2d")

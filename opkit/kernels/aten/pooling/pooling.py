@@ -18,7 +18,7 @@ from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, int64
 from opkit.core.errors import IndexingError, InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.conv.windows import (
     Slide,
     col2im,
@@ -389,3 +389,6 @@ def avg_pool2d_backward(
     shares = _divided(grad_output, along, result.lens, count_include_pad, divisor_override)
     shape = (*shares.shape[:-2], *(slide.size for slide in along), *shares.shape[-2:])
     return col2im(np.broadcast_to(shares[..., None, None, :, :], shape), along, result.lens[-2:])
+
+
+function_only("avg_pool2d max_pool2d max_pool2d_with_indices")

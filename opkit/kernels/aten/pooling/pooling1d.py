@@ -4,7 +4,7 @@ from opkit.core.conditions import require
 from opkit.core.dtypes import FLOATS
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.conv.windows import require_count
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
@@ -77,3 +77,6 @@ def avg_pool1d(
 def adaptive_avg_pool1d(self: Tensor, output_size: list[int]) -> Tensor:
     size = _pair(1, output_size, "output_size")
     return aten.squeeze(aten.adaptive_avg_pool2d(_image(self), size), -2)
+
+
+function_only("adaptive_avg_pool1d avg_pool1d max_pool1d max_pool1d_with_indices")

@@ -15,7 +15,7 @@ from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, composite, general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.copy.copy import FORMAT, OPTIONS, require_broadcasts_to, same_shape
 from opkit.kernels.aten.random.random import rand, randn
 from opkit.kernels.generator import generator
@@ -175,3 +175,6 @@ def coins(p: Array, result: ConcreteDescriptor) -> Array:
 def equal_coins(self: Tensor, p: float, generator: object) -> Tensor:
     chance = aten.new_full(self, [], p, dtype=dtypes.float64)
     return aten.bernoulli.Tensor(self, chance, generator=generator)
+
+
+function_only("exponential normal_functional rand_like randn_like uniform")

@@ -8,7 +8,7 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.typed import aten
 
@@ -44,3 +44,6 @@ def _define(name: str, drop: Callable[[Tensor, float], Tensor]) -> None:
 
 _define("dropout", _of_elements)
 _define("feature_dropout", _of_channels)
+
+
+function_only("dropout_ feature_dropout_")

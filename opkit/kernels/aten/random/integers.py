@@ -9,7 +9,7 @@ from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import FLOATS, NUMBERS, Array, DType, bool_, float64, int64
 from opkit.core.errors import InvalidValueError
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.factories.factories import INT64_OPTIONS, factory
 from opkit.kernels.aten.random.distributions import GENERATOR, RANDOM, drawn_like, no_generator
 from opkit.kernels.generator import generator
@@ -120,3 +120,6 @@ def multinomial(
     times = generator().standard_exponential(rows.shape) / np.abs(rows)
     order = times.argmin(-1) if num_samples == 1 else times.argsort(-1)[:, :num_samples]
     return np.reshape(order, result.lens)
+
+
+function_only("randint_like")

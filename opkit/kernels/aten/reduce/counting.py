@@ -12,7 +12,7 @@ from opkit.core.dtypes import FLOATS, INTEGERS, REAL, Array, float32, float64, i
 from opkit.core.errors import InvalidValueError
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.views.slice import require_an_axis
 
 
@@ -135,3 +135,6 @@ for _schema, _sorts in (
         partial(_unique_shapes, _sorts),
         tags=[Tag.dynamic_output_shape],
     )(partial(unique, _sorts))
+
+
+function_only("unique_dim")

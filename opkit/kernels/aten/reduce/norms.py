@@ -12,7 +12,7 @@ from opkit.core.promotion import promote_types
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import INT_TO_FLOAT, DtypeRule, composite, general, reduction, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.reduce.reductions import sum_gradient, total
 from opkit.kernels.patterns.reduction import reduced_axes, reduced_shape
 from opkit.kernels.typed import aten
@@ -120,3 +120,6 @@ for _overload, _arguments, _out in (
     ),
 ):
     composite(library, f"norm.{_overload}(Tensor self, {_arguments}) -> Tensor", out=_out)(norm)
+
+
+function_only("linalg_vector_norm")

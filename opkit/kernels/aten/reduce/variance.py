@@ -16,7 +16,7 @@ from opkit.core.dtypes import FLOATS, Array, float64
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, general, same
-from opkit.kernels.aten import ConcreteDescriptor, library
+from opkit.kernels.aten import ConcreteDescriptor, function_only, library
 from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.aten.reduce.reductions import mean_gradient, reduced_count, sum_gradient, total
 from opkit.kernels.cuda.reduce import reduce
@@ -216,3 +216,6 @@ for _name, _overload, _returns, _out in (
         out=_out,
         out_dtype="castable" if _returns == _ONE else "exact",
     )(partial(_statistics, _name))
+
+
+function_only("std_mean var_mean")

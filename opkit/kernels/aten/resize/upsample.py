@@ -20,7 +20,7 @@ from opkit.core.dtypes import FLOATS, Array, DType, float32, float64, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, general, same
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.conv.windows import require_count, require_shape
 from opkit.kernels.aten.resize.taps import (
     Taps,
@@ -345,4 +345,10 @@ _define("upsample_bicubic2d", 2, cubic)
 _define("_upsample_bilinear2d_aa", 2, partial(antialiased, _triangle, 1), (uint8, float32, float64))
 _define(
     "_upsample_bicubic2d_aa", 2, partial(antialiased, _keys_cubic, 2), (uint8, float32, float64)
+)
+
+
+function_only(
+    "upsample_bicubic2d upsample_bilinear2d upsample_linear1d upsample_nearest1d"
+    " upsample_nearest2d upsample_nearest3d upsample_trilinear3d"
 )

@@ -7,6 +7,7 @@ from opkit.core.dims import Dim, product
 from opkit.core.dtypes import REAL
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
+from opkit.kernels.aten import function_only
 from opkit.kernels.aten.views.views import composite_view
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.outputs import common_device
@@ -110,3 +111,6 @@ def meshgrid(tensors: list[Tensor], indexing: str = "ij") -> list[Tensor]:
         aten.expand(aten.view(each, [n if a == axis else 1 for a, n in enumerate(shape)]), shape)
         for each, axis in zip(tensors, axes, strict=True)
     ]
+
+
+function_only("atleast_1d atleast_2d atleast_3d numpy_T")

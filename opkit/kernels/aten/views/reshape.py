@@ -9,7 +9,7 @@ from opkit.core.layouts import dense_strides
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite, view
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.views.slice import require_an_axis
 from opkit.kernels.aten.views.views import composite_view
 from opkit.kernels.patterns.ordering import is_in_format
@@ -166,3 +166,6 @@ def unflatten(self: Tensor, dim: int, sizes: list[Dim]) -> Tensor:
     axis = wrap_axis(dim, self.ndim)
     lens = resolved_shape(TensorDescriptor(self.dtype, [self.shape[axis]]), sizes)
     return aten.view(self, replaced(self.shape, axis, *lens))
+
+
+function_only("view_copy")

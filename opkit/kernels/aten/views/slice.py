@@ -12,7 +12,7 @@ from opkit.core.errors import IndexingError, InvalidValueError, ShapeError, Unde
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
-from opkit.kernels.aten import library
+from opkit.kernels.aten import function_only, library
 from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.aten.views.views import aten_view
 from opkit.kernels.patterns.view import Window
@@ -283,3 +283,6 @@ def unfold(self: TensorDescriptor, dimension: int, size: int, step: int) -> Wind
     return Window(
         (*replaced(self.lens, axis, count), size), (*replaced(self.strides, axis, between), stride)
     )
+
+
+function_only("slice")

@@ -1,5 +1,6 @@
 """Views that reorder, add or stretch axes. Each rule is arithmetic on lengths and strides."""
 
+from collections.abc import Callable
 from functools import partial
 
 from opkit.core.conditions import known, require, wrap_axes, wrap_axis
@@ -8,11 +9,19 @@ from opkit.core.dims import Dim, select
 from opkit.core.errors import DTypeError, InvalidValueError, ShapeError, UndecidedError
 from opkit.core.tensor import Tensor
 from opkit.kernels import composite, view
-from opkit.kernels.aten import library
-from opkit.kernels.patterns.view import Window
+from opkit.kernels.aten import function_only, library
+from opkit.kernels.patterns.definition import Gradients
+from opkit.kernels.patterns.view import Rule, Window
 from opkit.kernels.typed import aten
 
-aten_view = partial(view, library, copy=True)  # each has its `_copy` operator too
+
+def aten_view(schema: str, grad: Gradients | None = None) -> Callable[[Rule], Rule]:
+    """Define a view and its `_copy` operator. Of those, PyTorch makes one a method."""
+    if (name := schema.partition("(")[0].partition(".")[0]) != "narrow":
+        function_only(f"{name}_copy")
+    return view(library, schema, grad=grad, copy=True)
+
+
 composite_view = partial(composite, library, out=None)  # written over other views
 
 
@@ -125,3 +134,6 @@ def view_as_real(self: TensorDescriptor) -> Window:
         f"'self' must be complex, found {self.dtype}; and opkit has no complex dtypes.\n"
         "Keep real and imaginary parts along a last axis of length 2, which is what this returns."
     )
+
+
+function_only("alias lift_fresh view_as_real")
