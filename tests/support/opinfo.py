@@ -303,6 +303,11 @@ NEIGHBOURS = {
     "bernoulli.Tensor": ("bernoulli", lambda p: (p, p)),
     "fill.Tensor": ("fill_.Scalar", lambda x, value: (x, ok.tensor(value).to(x.dtype))),
     "norm.Scalar": ("norm.ScalarOpt_dim", lambda x, p, *_: (x, p or 2)),
+    "nll_loss": ("nll_loss_nd", _same),
+    **{
+        f"_upsample_bicubic2d_aa{form}": (f"_upsample_bilinear2d_aa{form}", _same)
+        for form in ("", ".vec", "_backward")
+    },
     "_native_batch_norm_legit_functional": ("_native_batch_norm_legit", _same),
     "_native_batch_norm_legit_no_training": (
         "_native_batch_norm_legit",

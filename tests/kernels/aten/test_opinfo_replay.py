@@ -41,7 +41,7 @@ def test_replay(torch, recorded_calls, library):
     unexplained = [f"{c}: {why}" for c, why in found if not opinfo.is_explained(oracle, c, why)]
     assert not unexplained, "\n".join(unexplained[:20])
     # Where opkit is nearer the truth than PyTorch, the calls depend on PyTorch's vector paths.
-    ties = [c for c, _ in found if opinfo.KNOWN_KINDS[c.name] is not opinfo.is_pytorchs_rounding]
+    ties = [c for c, _ in found if opinfo.KNOWN_KINDS[c.name] is opinfo.is_another_order_of_ties]
     if is_portable:
         opinfo.assert_pinned("differing.txt", sorted(map(opinfo.outline, ties)))
     else:
