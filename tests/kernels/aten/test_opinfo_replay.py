@@ -11,7 +11,7 @@ from opkit.kernels.patterns.view import View
 
 def test_the_recorded_calls_are_the_pinned_ones(recorded_calls):
     opinfo.assert_pinned("recorded.txt", opinfo.summary(recorded_calls))
-    assert len(recorded_calls) == 23_221  # as the README says
+    assert len(recorded_calls) == 38_343  # as the README says
 
 
 def test_every_overload_is_replayed_but_these(recorded_calls):
