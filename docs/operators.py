@@ -6,22 +6,23 @@ from pathlib import Path
 import opkit as ok
 from opkit.core.dtypes import REAL
 from opkit.kernels.patterns.alias import Alias
+from opkit.kernels.patterns.alias import Alias
 from opkit.kernels.patterns.composite import Composite
 from opkit.kernels.patterns.view import View
 
 INTRODUCTION = """\
 # Operators
 
-These are the 204 aten operators of ExecuTorch's portable library, the views that their `_copy`
-forms come from, and a few that gradients and importers need. Names and schemas are PyTorch's, and
-each has a Meta kernel. `python docs/operators.py` writes this page from the registry.
+These are the 204 aten operators of ExecuTorch's portable library, and those that PyTorch models and
+scripts are written in. Names and schemas are PyTorch's, and each has a Meta kernel. Each is
+[a function of `ok`](pytorch.md). `python docs/operators.py` writes this page from the registry.
 
 | Column | Entry | Meaning |
 |---|---|---|
 | CPU | portable | a NumPy kernel |
 | | optimized | that, and [one in C++ or on BLAS](cpu.md) |
 | CUDA | kernel, fallback | [a CUDA kernel, or a trip through the CPU](cuda-library.md) |
-| all three | view, composite | it moves no data, or is written over other operators |
+| all three | view, composite, alias | it moves no data, is written over other operators, or is another name for one |
 | Gradient | yes | it has a formula |
 | | zero | no gradient flows through it |
 | | no | backward through it raises, if its result is a float |
@@ -40,13 +41,15 @@ def forms_by_definition():
 
 def always_refuses(op):
     """Whether it takes one tensor, and none of any dtype."""
-    if [str(argument.type.leaf.kind) for argument in op.schema.arguments] != ["Tensor"]:
+    if [argument.type.kind for argument in op.schema.arguments] != ["Tensor"]:
         return False
     for dtype in REAL:
         try:
             op(ok.empty((1, 2), dtype, "meta"))
         except ok.DTypeError:
             continue
+        except ok.OpkitError:  # it wants another shape
+            pass
         return False
     return True
 
@@ -56,6 +59,8 @@ def support(op):
     definition = op.definition
     if always_refuses(op):
         return ["always refuses: it needs a complex dtype", "", ""]
+    if isinstance(definition, Alias):
+        return ["alias"] * 3
     if definition is None or isinstance(definition, Alias | Composite):
         return ["composite"] * 3
     gradient = {None: "no", False: "zero", True: "yes"}[

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 import opkit as ok
+from opkit.variants import aten, constants, functional
 
 ROOT = Path(__file__).parents[1]
 PINNED = Path(__file__).with_name("api.txt")
@@ -42,7 +43,16 @@ def public_items(api):
 
 
 def listing(api):
-    return [line for line, _ in public_items(api)]
+    """PyTorch's spellings are pinned by name, since their arguments are the schemas'."""
+    lines = [line for line, _ in public_items(api)]
+    listed = {line.partition("(")[0] for line in lines}
+    spellings = [
+        f"opkit.{name}" for name in (*aten.__all__, *constants.__all__, *functional.__all__)
+    ]
+    spellings += [
+        f"opkit.Tensor.{name}" for name in dir(ok.Tensor) if name not in ok.Tensor.__slots__
+    ]
+    return lines + sorted({name for name in spellings if "._" not in name} - listed)
 
 
 def parameters_of(line):
