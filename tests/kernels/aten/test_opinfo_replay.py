@@ -11,7 +11,7 @@ from opkit.kernels.patterns.view import View
 
 def test_the_recorded_calls_are_the_pinned_ones(recorded_calls):
     opinfo.assert_pinned("recorded.txt", opinfo.summary(recorded_calls))
-    assert len(recorded_calls) == 23_221  # as the README says
+    assert len(recorded_calls) == 38_343  # as the README says
 
 
 def test_every_overload_is_replayed_but_these(recorded_calls):
@@ -41,7 +41,7 @@ def test_replay(torch, recorded_calls, library):
     unexplained = [f"{c}: {why}" for c, why in found if not opinfo.is_explained(oracle, c, why)]
     assert not unexplained, "\n".join(unexplained[:20])
     # Where opkit is nearer the truth than PyTorch, the calls depend on PyTorch's vector paths.
-    ties = [c for c, _ in found if opinfo.KNOWN_KINDS[c.name] is not opinfo.is_pytorchs_rounding]
+    ties = [c for c, _ in found if opinfo.KNOWN_KINDS[c.name] is opinfo.is_another_order_of_ties]
     if is_portable:
         opinfo.assert_pinned("differing.txt", sorted(map(opinfo.outline, ties)))
     else:
