@@ -134,3 +134,22 @@ def test_a_transposed_weight_needs_no_folding_first():
     after = passes.fuse_linear(passes.lower(model("y = Gemm<transB=1>(m, wt, b)")[0]))
     calls = [short_name(node.op) for node in after.nodes if node.dialect == ATEN]
     assert calls == ["t", "pack_matrix", "linear"]
+
+
+def test_one_program_serves_every_number_of_rows():
+    proto = parse(
+        "g (float[2, n, 8] x, float[2, n, 20] r) => (y) "
+        "{ p = MatMul(x, w) h = Add(p, r) y = Relu(h) }"
+    )
+    rng = np.random.default_rng(0)
+    weight = rng.integers(-9, 10, (8, 20)).astype("f")
+    proto.graph.initializer.append(numpy_helper.from_array(weight, "w"))
+    compiled, programs = graph.compile(graph.from_onnx(proto)), set()
+    for n in (9, 2, 3, 48, 49, 301):
+        x, r = (rng.integers(-9, 10, (2, n, width)).astype("f") for width in (8, 20))
+        with ok.kernel_library("optimized"):
+            (found,), program = compiled({"x": x, "r": r}), compiled.program({"x": x, "r": r})
+        np.testing.assert_array_equal(found.numpy(), np.maximum(x @ weight + r, 0))
+        programs.add(program.graph)
+    (only,) = programs
+    assert [described(n) for n in only.nodes if n.dialect == ATEN] == ["linear residual clamp"]
