@@ -25,7 +25,7 @@ EPILOGUE = (
 
 def _packed_shape(matrix: TensorDescriptor) -> Shape:
     require(len(matrix.lens) == 2, f"'matrix' must have 2 axes, found shape {matrix.lens}.")
-    return matmul.packed_lens(*matrix.lens, matrix.dtype)
+    return matmul.packed_lens(matrix.lens[0], matrix.lens[1], matrix.dtype)
 
 
 def _pack_on_cpu(schedule: Schedule, matrix: Buffer, out: Buffer) -> None:
@@ -41,7 +41,7 @@ def _pack_on_cpu(schedule: Schedule, matrix: Buffer, out: Buffer) -> None:
 )
 def pack_matrix(matrix: Array) -> Array:
     """The right matrix of a product, cut into panels of columns that are one cache line wide."""
-    panels, inner, width = matmul.packed_lens(*matrix.shape, matrix.dtype)
+    panels, inner, width = matmul.packed_lens(len(matrix), matrix.shape[1], matrix.dtype)
     padded = np.pad(matrix, [(0, 0), (0, panels * width - matrix.shape[1])])
     return padded.reshape(inner, panels, width).swapaxes(0, 1)
 

@@ -144,12 +144,12 @@ def test_one_program_serves_every_number_of_rows():
     rng = np.random.default_rng(0)
     weight = rng.integers(-9, 10, (8, 20)).astype("f")
     proto.graph.initializer.append(numpy_helper.from_array(weight, "w"))
-    compiled, programs = graph.compile(graph.from_onnx(proto)), set()
+    compiled = graph.compile(graph.from_onnx(proto))
     for n in (9, 2, 3, 48, 49, 301):
         x, r = (rng.integers(-9, 10, (2, n, width)).astype("f") for width in (8, 20))
         with ok.kernel_library("optimized"):
             (found,), program = compiled({"x": x, "r": r}), compiled.program({"x": x, "r": r})
         np.testing.assert_array_equal(found.numpy(), np.maximum(x @ weight + r, 0))
-        programs.add(program.graph)
-    (only,) = programs
-    assert [described(n) for n in only.nodes if n.dialect == ATEN] == ["linear residual clamp"]
+    assert repr(compiled).startswith("compiled graph, with one program")
+    calls = [described(node) for node in program.graph.nodes if node.dialect == ATEN]
+    assert calls == ["linear residual clamp"]

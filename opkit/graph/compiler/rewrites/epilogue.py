@@ -12,12 +12,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from opkit.core.conditions import known
+from opkit.graph.compiler.fuse import is_described
 from opkit.graph.compiler.rewrites.matching import (
     Matcher,
     arguments,
     described,
     is_call,
-    is_described,
     made_by,
 )
 from opkit.graph.ir.nodes import Node, Value, short_name

@@ -24,7 +24,6 @@ from opkit.graph.compiler.rewrites.matching import (
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node, Value
 from opkit.kernels.fused.linear import DTYPES
-from opkit.kernels.typed import aten
 
 
 def fuse_linear(graph: Graph) -> Graph:
@@ -145,4 +144,6 @@ def _has(value: Value, lens: Shape) -> bool:
 
 
 def viewed(builder: Builder, value: Value | None, lens: Shape) -> Value | None:
-    return value if value is None or _has(value, lens) else builder.call(aten.view, value, [*lens])
+    if value is None or _has(value, lens):
+        return value
+    return builder.call(ops.aten.view, value, [*lens])

@@ -2,7 +2,7 @@
 
 import math
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from opkit.backends import sources
 from opkit.backends.launch import Buffer, Declined, Schedule
 from opkit.core import dtypes
 from opkit.core.conditions import known
+from opkit.core.dims import Dim
 from opkit.core.dtypes import Array, DType
 from opkit.kernels import elementwise
 from opkit.kernels.cpu.launch import KERNELS, kernel, launch
@@ -25,6 +26,7 @@ _MOST_ROWS, _DOTTED_COLUMNS, _ADDED_COLUMNS = (
 )
 _LONG = 64  # a run of adjacent numbers that is worth a vector loop
 _CACHED_BYTES = 1 << 19  # a matrix that stays in a core's own cache
+Length = TypeVar("Length", int, Dim)
 
 
 class Epilogue(NamedTuple):
@@ -137,7 +139,7 @@ def _multiply_by_tiles(
     return multiply_packed(schedule, left, panels, out, epilogue)
 
 
-def packed_lens(inner: int, columns: int, dtype: DType) -> tuple[int, int, int]:
+def packed_lens(inner: Length, columns: Length, dtype: DType) -> tuple[Length, Length, int]:
     """The shape of a packed matrix: its panels, its rows, and the columns of a panel."""
     width = PANEL_BYTES // dtype.itemsize
     return -(-columns // width), inner, width
