@@ -12,7 +12,7 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -113,10 +113,9 @@ def generate(model, step, prompt, most):
 
 def load():
     files = ["config.json", "model.safetensors", "tokenizer.json"]
-    folder = Path(snapshot_download(REPOSITORY, allow_patterns=files))
-    config, weights, tokenizer = (folder / name for name in files)
-    model = Llama(json.loads(config.read_text()), load_weights(weights))
-    return model, Tokenizer.from_file(str(tokenizer))
+    config, weights, tokenizer = (hf_hub_download(REPOSITORY, name) for name in files)
+    model = Llama(json.loads(Path(config).read_bytes()), load_weights(weights))
+    return model, Tokenizer.from_file(tokenizer)
 
 
 def main():

@@ -13,6 +13,8 @@ from opkit.core.dtypes import Array, tensor_dtype, uint8
 from opkit.core.errors import AllocationError, DeviceError, ShapeError
 from opkit.core.locks import cached_property
 
+_HUGE_PAGE = 2 << 20  # reading a mapped byte may map this much around it
+
 
 class Storage:
     """A device's buffer. `version` counts writes, so that autograd can notice them."""
@@ -78,12 +80,11 @@ def release_pages(storage: Storage) -> None:
     if (file := read_only_map(storage)) is None or sys.platform == "win32":
         return
     offset = storage.address - address_of(np.frombuffer(file, uint8))
-    extra = offset % mmap.PAGESIZE
+    start, end = max(offset // _HUGE_PAGE - 1, 0) * _HUGE_PAGE, offset + int(storage.nbytes)
     with suppress(OSError):  # as for pages that are locked in memory
-        pages = offset - extra, int(storage.nbytes) + extra
-        file.madvise(mmap.MADV_DONTNEED, *pages)
+        file.madvise(mmap.MADV_DONTNEED, start, end + _HUGE_PAGE - start)
         if sys.platform == "linux":  # or looking up one row of a table could map 2 MB of it
-            file.madvise(mmap.MADV_NOHUGEPAGE, *pages)
+            file.madvise(mmap.MADV_NOHUGEPAGE)
 
 
 def _restored(device: Device, buffer: Any, nbytes: Dim) -> Storage:
