@@ -16,15 +16,11 @@ from opkit.graph.compiler.rewrites.quantized import fuse_quantized_linear
 from opkit.graph.ir.graph import Graph
 
 REWRITES: dict[str, Callable[[Graph], Graph]] = {
-    # norms and attention
     "fuse_norms": fuse_norms,
     "fuse_attention": fuse_attention,
-    # quantized products
     "fuse_quantized_linear": fuse_quantized_linear,
-    # convolutions
     "fold_batch_norm": fold_batch_norm,
     "fuse_convolution": fuse_convolution,
     "choose_layout": choose_layout,
-    # float products
     "fuse_linear": fuse_linear,
 }
