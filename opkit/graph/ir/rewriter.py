@@ -135,6 +135,7 @@ def with_lengths(graph: Graph, replace: Callable[[SymDim], Dim]) -> Graph:
             node.arguments, node.attributes = given
         for value in node.outputs:
             value.shape = value.shape and changed(value.shape)
+            value.strides = substituted(value.strides, SymDim, replace)
     return new
 
 

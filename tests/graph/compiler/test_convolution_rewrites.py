@@ -132,7 +132,7 @@ STEPS = [
 @pytest.mark.parametrize("seed", range(40))
 def test_outputs_keep_their_values_and_strides_whatever_the_layout_of_the_input(seed):
     rng = np.random.default_rng(seed)
-    shape = (2, 4, 6, 5, 3)[: 3 + seed % 3]
+    shape = (2, 8, 6, 5, 3)[: 3 + seed % 3]
     order = [[*range(len(shape))], [0, *range(2, len(shape)), 1], rng.permutation(len(shape))]
     x = ok.ops.fused.reorder(noise(*shape), [*map(int, order[rng.integers(3)])])
     steps = [STEPS[k] for k in (rng.integers(3), *rng.integers(len(STEPS), size=6))]
@@ -165,3 +165,18 @@ def test_a_network_stays_channels_last_and_gives_the_runtimes_scores(onnxruntime
     # The first layer copies its input, as do four depthwise ones whose last vector is not full.
     assert steps.count("fused::convolution") == (5 if name == "shufflenet" else 1)
     assert plan.steps.count("fused::reorder") == (16 if name == "shufflenet" else 0)
+
+
+def test_one_program_convolves_and_pools_images_of_any_size():
+    def model(x):
+        y = aten.max_pool2d(conv(x, 16).relu(), [3, 3], [2, 2], [1, 1])
+        y = conv(conv(y, 16) + y, 16, groups=16)
+        y = aten.convolution(y, noise(16, 9, 4, 4), None, [2], [1], [1], True, [0], 1)
+        return conv(y, 1)
+
+    g = graph.capture(model, {"x": ok.empty(("n", 3, "h", "w"), device="meta")})
+    compiled = graph.compile(g)
+    for n, h, w in [(2, 31, 40), (3, 9, 57), (2, 12, 7)]:
+        inputs = {"x": noise(n, 3, h, w)}
+        assert_alike(compiled(inputs), graph.run(g, inputs))
+    assert "with one program" in repr(compiled) and "Python issues" not in repr(compiled)

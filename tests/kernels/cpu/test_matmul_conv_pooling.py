@@ -42,7 +42,7 @@ def test_a_product_may_overflow_without_a_warning():
 
 def random_convolution(rng, dtype, layout=None):
     rank, groups = int(rng.integers(1, 4)), int(rng.choice([1, 1, 2, 5, 11]))
-    takes, gives = (1, 1) if groups > 1 and rng.random() < 0.6 else rng.integers(1, 7, 2).tolist()
+    takes, gives = (1, 1) if groups > 1 and rng.random() < 0.6 else rng.integers(1, 14, 2).tolist()
     window, stride, dilation = (rng.integers(1, most, rank).tolist() for most in (4, 4, 3))
     padding = (rng.integers(0, 3, rank) * rng.integers(2)).tolist()
     lens = rng.choice([5, 6, 9, 20] if rank < 3 else [5, 9], rank).tolist()
@@ -60,6 +60,15 @@ def test_convolution(rng, dtype):
     for _ in range(150 if dtype == "float32" else 30):
         layout = "contiguous" if dtype == "float16" else None
         assert_as_portable(aten.convolution, *random_convolution(rng, dtype, layout))
+
+
+@pytest.mark.parametrize("filters", [1, 5, 7])
+def test_a_convolution_with_few_filters_goes_plane_by_plane(rng, filters):
+    x, weight = strided(rng, (2, 6, 13, 17)), strided(rng, (2 * filters, 3, 3, 2))
+    call = aten.convolution, x, weight, strided(rng, (2 * filters,)), [1, 2], [1], [2, 1]
+    assert_as_portable(*call, False, [0], 2)
+    with ok.kernel_library("optimized"):
+        assert "convolve_planes" in repr(ok.explain(*call, False, [0], 2).schedule)
 
 
 def test_transposed_convolution(rng):

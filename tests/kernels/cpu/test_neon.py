@@ -48,7 +48,8 @@ def vector_loops(text):
 
 def launch_of(op, *args, **kwargs):
     with ok.kernel_library("optimized"):
-        return ok.explain(op, *args, **kwargs).schedule.launches[-1]
+        launches = ok.explain(op, *args, **kwargs).schedule.launches
+    return [launch for launch in launches if not launch.name.startswith("copy<")][-1]
 
 
 def scalar_rows(launches, target, *flags):
@@ -121,6 +122,7 @@ KERNELS = {
         [{"fmla": 20}],
     ),
     "depthwise": ((aten.convolution, LAST, ok.empty((8, 1, 3, 3)), *WINDOW, 8), [{"fmla": 20}]),
+    "planar": ((aten.convolution, IMAGE, ok.empty((5, 8, 3, 3)), *WINDOW, 1), [{"fmla": 20}]),
     "winograd": (
         (
             ok.ops.fused.convolution,

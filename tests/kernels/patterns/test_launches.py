@@ -44,7 +44,7 @@ def test_explain_compiles_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr("opkit.kernels.libraries._why_no_compiler", lambda: None)
     image = noise(1, 2, 150, 150)
     found = ok.explain(
-        aten.convolution, image, noise(3, 2, 3, 3), None, [1], [1], [1], False, [0], 1
+        aten.convolution, image, noise(9, 2, 3, 3), None, [1], [1], [1], False, [0], 1
     )
     assert "convolve<ok::float32, false>" in names(found.launches)
     assert "scratch float32[46208]" in repr(found.schedule)
@@ -61,13 +61,13 @@ def test_a_compiled_graph_has_the_launches_of_the_eager_calls_and_plans_their_sc
         y = aten.convolution(x, w, None, [1], [1], [1], False, [0], 1)
         return aten._softmax(y, 1, False)
 
-    inputs = {"x": noise(1, 2, 50, 50).to("float16"), "w": noise(3, 2, 3, 3).to("float16")}
+    inputs = {"x": noise(1, 2, 50, 50).to("float16"), "w": noise(9, 2, 3, 3).to("float16")}
     compiled = graph.compile(graph.capture(model, inputs))
     program = compiled.program(inputs)
     with ok.kernel_library("optimized"):
         options = None, [1], [1], [1], False, [0], 1
         eager = ok.explain(aten.convolution, *inputs.values(), *options).launches
-        eager += ok.explain(aten._softmax, ok.empty((1, 3, 50, 50), "float16"), 1, False).launches
+        eager += ok.explain(aten._softmax, ok.empty((1, 9, 50, 50), "float16"), 1, False).launches
         assert compiled(inputs)[0].tolist() == model(**inputs).tolist()
     assert names(program.launches) == names(eager)
     scratch = [b for b in program.plan.blocks if b.values[0].startswith("scratch")]

@@ -5,7 +5,10 @@ restores the strides that the graph had. layout.py then removes nearly all of th
 """
 
 from functools import partial
+from itertools import chain
+from typing import cast
 
+from opkit.backends.iterator import Ints
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import typical
 from opkit.core.dtypes import float32
@@ -22,7 +25,9 @@ from opkit.graph.compiler.rewrites.matching import (
 )
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node, Value
-from opkit.kernels.aten.conv.cpu import channels_last
+from opkit.kernels.aten.conv import planar
+from opkit.kernels.aten.conv.cpu import channels_last, has_few_filters
+from opkit.kernels.aten.conv.windows import slides
 from opkit.kernels.fused.convolution import DTYPES
 
 _LEAST_PIXELS = 100
@@ -45,8 +50,14 @@ def fuse_convolution(graph: Graph) -> Graph:
 
 
 def _can_fuse(node: Node) -> bool:
-    weight = described(arguments(node)["weight"])
-    return weight.dtype in DTYPES and not weight.is_symbolic and 0 not in weight.lens
+    """With a few filters, aten's own choice of kernel is the faster, and it needs no packing."""
+    x, weight, _, *options, transposed, _, groups = arguments(node).values()
+    dtype, lens = described(weight).dtype, cast(Ints, described(weight).lens)
+    is_fixed = all(type(n) is int for n in (*lens, groups, *chain(*options)))
+    if not is_fixed or dtype not in DTYPES or 0 in lens:
+        return False
+    shapes, along = (described(x).lens, described(node.outputs[0]).lens), slides(lens[2:], *options)
+    return transposed or not (has_few_filters(lens, groups) and planar.suits(*shapes, along))
 
 
 def _suits_winograd(node: Node) -> bool:

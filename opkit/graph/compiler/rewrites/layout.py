@@ -17,15 +17,14 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import results_of
+from opkit.graph.compiler.fuse import is_described, results_of
 from opkit.graph.compiler.rewrites.matching import (
     Matcher,
     arguments,
     described,
     is_call,
-    is_described,
 )
-from opkit.graph.compiler.specialize import Fallback
+from opkit.graph.compiler.specialize import NEEDS_NUMBERS, Fallback
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph
@@ -68,7 +67,7 @@ def _results(node: Node, tensors: Mapping[Value, Tensor]) -> list[Tensor] | None
     if node.dialect != ATEN or not isinstance(node.op, Operator):
         return None
     if all(value in tensors for value in node.inputs):
-        with suppress(Fallback, OpkitError):
+        with suppress(Fallback, OpkitError, *NEEDS_NUMBERS):
             given = substituted((node.arguments, node.attributes), Value, tensors.get)
             results = results_of(node.op, *given)
             return results if len(results) == len(node.outputs) else None

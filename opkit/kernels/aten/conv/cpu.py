@@ -22,6 +22,7 @@ from opkit.core.dims import maximum, product
 from opkit.core.dtypes import DType
 from opkit.core.layouts import dense_strides, is_dense
 from opkit.kernels import elementwise
+from opkit.kernels.aten.conv import planar
 from opkit.kernels.aten.conv.windows import Slide
 from opkit.kernels.cpu.launch import KERNELS, kernel, launch
 
@@ -74,6 +75,12 @@ def packed_shape(weight: Ints, dtype: DType, transposed: bool, groups: int) -> I
     return (groups, -(-filters // width), *weight[2:], depth, width)
 
 
+def has_few_filters(weight: Ints, groups: int) -> bool:
+    """Whether most of a panel would be zeros. A depthwise convolution fills it with its groups."""
+    is_depthwise = weight[0] == groups and weight[1] == 1
+    return (groups if is_depthwise else weight[0] // groups) < planar.FEW_FILTERS
+
+
 def pack(schedule: Schedule, weight: Buffer, transposed: bool, groups: int, out: Buffer) -> None:
     """Copy the weight into panels of filters. Zeros fill the last panel of each group."""
     filters, depth = (2, 1) if transposed else (1, 2)
@@ -113,7 +120,16 @@ def specialize(
     groups: int,
 ) -> None:
     """An eager call. 16-bit floats are widened by the copies that it makes anyway."""
+    _require_supported(out, along, transposed)
     wide = dtypes.widened(out.dtype)
+    # A depthwise convolution has too little work to pay for putting the channels last and back.
+    is_light = images.lens[1] == groups == out.lens[1] and not known(images.strides[1] == 1)
+    is_narrow = is_light or has_few_filters(weight.lens, groups)
+    if is_narrow and not transposed and planar.suits(images.lens, out.lens, along):
+        weight = _dense(schedule, weight, wide, tuple(range(weight.ndim)))
+        bias = bias and _dense(schedule, bias, wide, (0,))
+        planar.convolve(schedule, images, weight, bias, out, along, groups)
+        return
     filters = schedule.scratch(wide, packed_shape(weight.lens, wide, transposed, groups))
     pack(schedule, weight, transposed, groups, filters)
     convolve(schedule, images, filters, out, along, transposed, groups, Epilogue(bias))

@@ -1,11 +1,12 @@
 """The launches of the optimized CPU pooling kernels, which are in pooling.cpp."""
 
-import math
 from collections.abc import Sequence
 from pathlib import Path
 
 from opkit.backends.cpu.kernel import BuiltinKernel
 from opkit.backends.launch import Buffer, Declined, Schedule
+from opkit.core.conditions import known
+from opkit.core.dims import Dim, minimum, select, typical
 from opkit.kernels.aten.conv.windows import Slide
 from opkit.kernels.aten.reduce import cpu as reduce
 from opkit.kernels.cpu.launch import kernel, launch
@@ -16,13 +17,13 @@ _LANES = 8
 _MOST_PADDING = 1 << 16  # the kernel steps over it one tap at a time
 
 
-def _unpadded_windows(slide: Slide[int], length: int, count: int, least: int) -> tuple[int, int]:
-    """The range of windows that touch no padding, or (-1, -1) if there are fewer than `least`."""
+def _unpadded_windows(slide: Slide[int], length: int, count: int, least: int) -> tuple[Dim, Dim]:
+    """The range of windows that touch no padding. It starts at -1 if it has under `least`."""
     if not slide.size:
         return -1, -1
-    first = math.ceil(slide.padding / slide.stride)
-    end = min((length + slide.padding - slide.span) // slide.stride + 1, count)
-    return (first, end) if end - first >= least else (-1, -1)
+    first = -(-slide.padding // slide.stride)
+    end = minimum((length + slide.padding - slide.span) // slide.stride + 1, count)
+    return select(end - first >= least, first, -1), end
 
 
 def _pool(
@@ -41,7 +42,8 @@ def _pool(
     for slide, axis in zip(along, (-2, -1), strict=True):
         margin = slide.padding if counts_padding else 0
         image += [x.lens[axis], out.lens[axis], *slide, margin, x.strides[axis]]
-    if x.strides[-3] == 1 and channels >= _LANES:
+    whole: tuple[Dim, Dim]
+    if known(x.strides[-3] == 1) and channels >= _LANES:
         blocks, block, whole = 1, channels, (-1, -1)
     else:
         blocks, block = max(channels // _LANES, 1), _LANES
@@ -53,7 +55,7 @@ def _pool(
         function,
         batch * blocks * out.lens[-2],
         *(x, tuple(image), (*(0, *out.strides)[-4:], blocks, block, *whole), out, last_argument),
-        cost=2 + min(out.numel * along[0].size * along[1].size / x.numel, 1000),
+        cost=2 + min(typical(out.numel * along[0].size * along[1].size) / typical(x.numel), 1000),
     )
 
 
