@@ -101,11 +101,11 @@ class Llama:
 
 def generate(model, step, prompt, most):
     """Yields the likeliest token, again and again. The first step takes the whole prompt."""
-    cache, past, tokens = ok.empty(model.cache_shape(len(prompt) + most)), 0, prompt
+    cache, past, tokens = np.empty(model.cache_shape(len(prompt) + most), np.float32), 0, prompt
     for _ in range(most):
-        logits, added = step(ok.tensor(tokens), cache.narrow(4, 0, past))
-        cache.narrow(4, past, len(tokens)).copy_(added)
-        past, tokens = past + len(tokens), [logits.argmax().item()]
+        logits, added = step(ok.from_numpy(np.array(tokens)), ok.from_numpy(cache[..., :past, :]))
+        cache[..., past : past + len(tokens), :] = added.numpy()
+        past, tokens = past + len(tokens), [int(logits.numpy().argmax())]
         if tokens[0] == model.config["eos_token_id"]:
             return
         yield tokens[0]
