@@ -144,7 +144,7 @@ def run(
     arguments = [_tensor(*pair, shadows.get(pair[1].storage)) for pair in operands]
     words = array.array("q", [each.pointer for each in arguments]).tobytes()
     job = threads.Job(threads.address(library.opkit_checked_task), 1, 0, fields)
-    record = array.array("q", job.record)
+    record = job.packed()
     first_field = record.buffer_info()[0] + 8 * (len(record) - len(fields))
     for parameter, place in tuples.items():
         start, size = first_field + 8 * place.start, 8 * (place.stop - place.start)

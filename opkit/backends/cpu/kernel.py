@@ -189,7 +189,7 @@ class FittedLaunch:
                 self._schedule.run([*tensors])
             else:
                 program = launch.kernel._compiled()
-                checked.run(program, launch.count, *launch.packed(program), operands)
+                checked.run(program, int(launch.count), *launch.packed(program), operands)
         except KernelFault as fault:
             if checked.local.timeout is None:
                 fault.args = (f"{fault}\n{_AFTER_A_CRASH}",)

@@ -100,9 +100,12 @@ class Job(NamedTuple):
     def record(self) -> list[Dim]:
         return [self.task, self.count, self.work, *self.fields]
 
+    def packed(self) -> "array.array[int]":
+        return array.array("q", map(int, self.record))
+
     def runner(self) -> Runner:
         """What runs it on the slots' words, without the GIL."""
-        return functools.partial(runtime().run, array.array("q", self.record).tobytes())
+        return functools.partial(runtime().run, self.packed().tobytes())
 
 
 @dataclass(frozen=True, repr=False)

@@ -54,7 +54,7 @@ class Formulas:
         distinct = set(terms)
         registers = sorted(each for each in distinct if isinstance(each, Register))
         largest = max((each for each in distinct if isinstance(each, int)), default=0)
-        operands = [*registers, largest] if largest or not registers else [*registers]
+        operands: list[Term] = [*registers, largest] if largest or not registers else [*registers]
         return operands[0] if len(operands) == 1 else self._call(("max", *operands), max, operands)
 
     def _call(self, key: Hashable, function: Callable[..., int], operands: list[Term]) -> Register:

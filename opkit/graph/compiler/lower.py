@@ -1,51 +1,34 @@
-"""Lowering: each node is run on fake tensors, and the aten calls that it makes take its place.
+"""Lowering: each node is traced, and the aten calls that it makes take its place.
 
-So there is no table of translations. PyTorch's `make_fx` traces in the same way. Lengths may be
-symbolic, and a shape that the graph computes as a tensor is followed by data propagation. A node
-that cannot be traced, such as one that reads an input's elements, is copied as it is: it is a
-fallback node.
+So there is no table of translations. A node that cannot be traced, such as one that reads an
+input's elements, is copied as it is: it is a fallback node. Where not even its shapes are known,
+lowering stops at a cut, and goes on from there once a run has given them.
 """
 
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeGuard
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
-from opkit.core.conditions import TOO_LONG, known
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU
-from opkit.core.dims import Condition, Dim, SymDim, identity, is_too_long, simplified, symbol
-from opkit.core.dtypes import bool_, float32, float64
-from opkit.core.errors import OpkitError, UndecidedError
-from opkit.core.keys import KeySet
+from opkit.core.dims import Condition, Dim, SymDim, identity, simplified, symbol
+from opkit.core.errors import OpkitError
 from opkit.core.progress import slow
 from opkit.core.shape_env import ShapeEnv, current, local, recording
-from opkit.core.tensor import Tensor
-from opkit.dispatch.binding import tensors_in
-from opkit.dispatch.definition import Tag
-from opkit.dispatch.local import exclude_keys
-from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import Fused, results_of, without_device
 from opkit.graph.compiler.specialize import NEEDS_NUMBERS, Fallback
-from opkit.graph.dialects.aten import has_known_kernels, is_pure_op, without_defaults
+from opkit.graph.compiler.tracer import Tracer, reads_storage, tell_apart_from_0_and_1
+from opkit.graph.dialects.aten import has_known_kernels
 from opkit.graph.execution import default_dispatch_state
-from opkit.graph.inference.data_propagation import result_elements
 from opkit.graph.inference.meta_rule import on_shapes
 from opkit.graph.inference.rules import shape_get
-from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import (
     DataDependent,
     FakeTensor,
     constant_shape,
-    contents_of,
-    has_memory,
-    is_small,
     shape_of,
-    tensor_of,
 )
-from opkit.graph.ir.graph import Graph, numbered_names, running_order
-from opkit.graph.ir.interpreter import NODE_ERRORS, Interpreter, evaluate
+from opkit.graph.ir.graph import Graph, running_order
+from opkit.graph.ir.interpreter import NODE_ERRORS
 from opkit.graph.ir.nodes import (
     ATEN,
     CANONICAL,
@@ -58,21 +41,10 @@ from opkit.graph.ir.nodes import (
     blame,
     constant_of,
     is_a,
-    post_order,
-    short_name,
-    substituted,
 )
 from opkit.graph.ir.rewriter import Rewriter, with_lengths
 from opkit.graph.ir.shapes import NUMBER, TensorShape, dense_descriptor
 from opkit.graph.onnx.dialect import is_registered, onnx_operators
-from opkit.kernels.patterns.composite import Composite
-from opkit.kernels.patterns.definition import definition_of
-from opkit.kernels.patterns.ordering import is_laid_out_as
-from opkit.kernels.typed import aten
-from opkit.transforms.modes import DispatchMode
-
-_MOST_CALLS = 2000  # for one node: a longer loop is not unrolled
-_ON_CPU = KeySet.of("CPU")
 
 
 class Cut(NamedTuple):
@@ -92,7 +64,7 @@ class Source:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes = [node for node in running_order(graph) if not is_a(node, PULL, PUSH)]
-        self.strides_matter = any(_reads_storage(node.op) for node in self.nodes)
+        self.strides_matter = any(reads_storage(node.op) for node in self.nodes)
         readers = enumerate((*self.nodes, *graph._all_pushes))
         self.last_use = {value: place for place, node in readers for value in node.inputs}
         declared = {pull.outputs[0]: pull.attributes["shape"].dims for pull in graph._all_pulls}
@@ -118,7 +90,7 @@ class Lowering:
         self._is_start = cut is source.start
         self._rewriter = Rewriter(source.graph)
         self._rewriter.graph._signature = source.graph._signature.without_defaults()
-        self._tracer = _Tracer(self._rewriter, may_decompose=not source.strides_matter)
+        self._tracer = Tracer(self._rewriter, may_decompose=not source.strides_matter)
         self._fakes: dict[Value, FakeTensor] = {}  # for each value whose shape is known
         self._unknown: dict[Value, Sequence[Dim | None] | None] = {}  # and what is of the others'
         self.inputs: dict[Value, TensorDescriptor] = {}
@@ -235,7 +207,7 @@ class Lowering:
         for old, value, shape in itertools.zip_longest(node.outputs, copy.outputs, shapes):
             value.shape, shape = None, shape and _of_inputs(shape)
             if (descriptor := dense_descriptor(shape)) is None:
-                self._unknown[old] = shape and shape.dims
+                self._unknown[old] = None if shape is None else shape.dims
             else:
                 self._fakes[old] = self._tracer.track(value, FakeTensor.on_cpu(descriptor))
 
@@ -294,7 +266,7 @@ class Lowering:
                 known[value] = _as_known(value, fake)
         unmeasured = {v: self._unknown.get(v) for v in self.outputs if v not in planned}
         held = (v for v, each in self._before.items() if isinstance(each, TensorDescriptor))
-        return Cut(self._end, unmeasured, known | planned, [v for v in held if v not in known])
+        return Cut(self._end, unmeasured, {**known, **planned}, [v for v in held if v not in known])
 
 
 def _needs_a_run(fake: FakeTensor) -> bool:
@@ -330,176 +302,8 @@ def _of_inputs(shape: TensorShape) -> TensorShape:
     if shape.dims is None:
         return shape
     dims = [None if isinstance(n, SymDim) and not _has_hint(n) else n for n in shape.dims]
-    _tell_apart_from_0_and_1(dims)
+    tell_apart_from_0_and_1(dims)
     return TensorShape(dims, shape.dtype)
-
-
-def _tell_apart_from_0_and_1(lens: Iterable[Dim | None]) -> None:
-    """Add guards, so that each length is known to be 0, or 1, or more. symbols.py says why."""
-    for length in lens:
-        if isinstance(length, SymDim):
-            if is_too_long(length):
-                raise UndecidedError(TOO_LONG)
-            _ = length > 1 or length == 1 or bool(length == 0)
-
-
-class _Tracer(DispatchMode):
-    """Adds each call to the new graph as a node, and returns fake tensors for its results."""
-
-    def __init__(self, rewriter: Rewriter, may_decompose: bool) -> None:
-        self.operators: set[Operator] = set()
-        self._rewriter, self._graph = rewriter, rewriter.graph
-        self._may_decompose = may_decompose
-        self._constants = _Constants()
-        self._name, self._start = "", 0  # of the node being traced, and of its first call
-        self._is_users_composite = False
-
-    def trace(self, node: Node, fake_of: Callable[[Value], Tensor]) -> list[FakeTensor]:
-        self._name, self._start = node.name, len(self._graph.nodes)
-        self._is_users_composite = node.dialect == ATEN and not is_pure(node)
-        if isinstance(node.op, Fused):
-            self.operators.update(call.op for call in node.op.calls)
-            return self._record(node.op, [self.tracked(fake_of(v)) for v in node.inputs], {})
-        # Without the Autograd keys, a catch-all kernel comes here before its body runs.
-        with exclude_keys("Autograd"), self:
-            results = evaluate(node, fake_of, CPU.name)
-        return [each if _is_of_lengths(each) else self.tracked(each) for each in results]
-
-    def track(self, value: Value, like: Tensor, is_constant: bool = False) -> FakeTensor:
-        """The fake tensor that stands for a value of the new graph."""
-        fake = FakeTensor.like(like)
-        fake.value, value.shape = value, TensorShape(like.shape, like.dtype)
-        if is_constant:
-            fake.constant = functools.partial(self._constants.compute, value)
-        return fake
-
-    def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.operators.add(op)
-        if len(self._graph.nodes) - self._start > _MOST_CALLS:
-            raise Fallback(f"it makes over {_MOST_CALLS:,} calls")
-        if has_known_kernels(op) and not op.schema.is_mutable:
-            if isinstance(definition_of(op), Composite | None):  # its body's calls are traced
-                with self:
-                    return op.redispatch(_ON_CPU, [*args, *kwargs.values()])
-            if (propagated := _propagated(op, args, kwargs)) is not None:
-                return _as_returned(op, propagated)
-            args, kwargs = substituted((args, kwargs), Tensor, self.tracked)
-            if self._may_decompose and (decomposition := _DECOMPOSITIONS.get(op.name)):
-                with self:
-                    if (result := decomposition(*args)) is not None:
-                        return result
-        return _as_returned(op, self._record(op, args, without_defaults(op, kwargs)))
-
-    def _record(
-        self, op: Operator, args: Sequence[Any], kwargs: dict[str, Any]
-    ) -> list[FakeTensor]:
-        inputs = tensors_in([*args, *kwargs.values()])
-        lengths: list[SymDim] = []
-        substituted((args, kwargs), SymDim, lengths.append)
-        is_constant = all(map(_is_constant, inputs)) and is_pure_op(op) and not lengths
-        try:
-            results = results_of(op, args, kwargs)
-        except Fallback:
-            if not is_constant or _reads_storage(op):
-                raise
-            # Such as `nonzero` of a constant: its results are computed now, and become constants.
-            args, kwargs = substituted((args, kwargs), FakeTensor, lambda fake: fake.constant())
-            return list(map(self.tracked, tensors_in(op(*args, **kwargs))))
-        if not results:
-            return []
-        _tell_apart_from_0_and_1(length for result in results for length in result.shape)
-        arguments, attributes = substituted((args, without_device(op, kwargs)), FakeTensor, _value)
-        outputs = list(map(self._rewriter.unused, numbered_names(short_name(op), len(results))))
-        node = self._graph.add(
-            ATEN, op, arguments, attributes=attributes, outputs=outputs, name=self._name
-        )
-        return [self.track(*pair, is_constant) for pair in zip(node.outputs, results, strict=True)]
-
-    def tracked(self, tensor: Tensor) -> FakeTensor:
-        """A tensor that no call made, such as a shape, becomes a constant of the new graph."""
-        if isinstance(tensor, FakeTensor) and tensor.value is not None:
-            return tensor
-        if _is_of_lengths(tensor):
-            return self._computed(tensor)
-        if self._is_users_composite:  # a weight may change between calls, or want a gradient
-            raise Fallback("it reads a tensor that is not among its inputs")
-        if tensor.storage.device is not CPU:
-            raise Fallback("it infers shapes as it runs")
-        if not has_memory(tensor):
-            raise Fallback("it reads a storage as another dtype")
-        node = self._graph.constant(constant_of(tensor), self._rewriter.unused("constant"))
-        return self.track(node.outputs[0], tensor, True)
-
-    def _computed(self, tensor: FakeTensor) -> FakeTensor:
-        """The nodes that make a tensor of expressions, for a kernel that reads it."""
-        record, options = self._record, {"dtype": tensor.dtype}
-        numbers = [
-            record(ops.aten.scalar_tensor.default, [n], options)[0] for n in contents_of(tensor)
-        ]
-        if not tensor.ndim:
-            return numbers[0]
-        (row,) = record(ops.aten.stack.default, [numbers], {})
-        return record(ops.aten.view.default, [row, list(tensor.shape)], {})[0]
-
-
-def _is_of_lengths(tensor: Tensor) -> TypeGuard[FakeTensor]:
-    """Whether it is a small tensor whose elements are expressions, such as a shape."""
-    return isinstance(tensor, FakeTensor) and tensor.is_cpu and tensor.contents is not None
-
-
-def _propagated(op: Operator, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
-    """The results of arithmetic on shapes, by data propagation. They need no nodes."""
-    inputs = tensors_in([*args, *kwargs.values()])
-    if not any(map(_is_of_lengths, inputs)) or not is_pure_op(op):
-        return None
-    are_known = (_is_of_lengths(x) or _is_constant(x) or _is_plain(x) for x in inputs)
-    if not (all(are_known) and all(x.is_cpu and is_small(x.shape) for x in inputs)):
-        return None
-    results = results_of(op, args, kwargs)
-    if not all(is_small(each.shape) and not each.is_floating_point() for each in results):
-        return None
-    given = dict(zip((each.name for each in op.schema.arguments), args, strict=False)) | kwargs
-    found = result_elements(op, given, results)
-    if found is None or not all(isinstance(n, int | SymDim) for each in found for n in each):
-        return None
-    pairs = zip(found, results, strict=True)
-    return [tensor_of(each, like.shape, like.dtype, CPU.name) for each, like in pairs]
-
-
-def _as_returned(op: Operator, results: Sequence[Tensor]) -> object:
-    if op.schema.returns[0].type.kind == "List":
-        return results
-    return results[0] if len(results) == 1 else tuple(results)
-
-
-class _Constants(Interpreter):
-    """Computes a value that depends on constants alone, when a node first reads its elements."""
-
-    frees_values = False
-
-    def compute(self, value: Value) -> Tensor:
-        if value not in self.env:
-            with default_dispatch_state():
-                self.run(list(post_order([value.node], self.env.__contains__)))
-        return self.env[value]
-
-
-def _value(fake: FakeTensor) -> Value:
-    assert fake.value is not None
-    return fake.value
-
-
-def _is_constant(tensor: Tensor) -> bool:
-    return isinstance(tensor, FakeTensor) and tensor.constant is not None
-
-
-def _is_plain(tensor: Tensor) -> bool:
-    """Whether it is a real tensor that no call made, such as a number of an operator's own."""
-    return not isinstance(tensor, FakeTensor) and has_memory(tensor)
-
-
-def _reads_storage(op: object) -> bool:
-    return isinstance(op, Operator) and Tag.reads_storage in op.tags
 
 
 def _shape(value: Value) -> TensorShape:
@@ -510,76 +314,3 @@ def _shape(value: Value) -> TensorShape:
 
 def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0].rstrip(".")
-
-
-# Decompositions: calls that are written as other calls, because those can be folded or fused.
-# Each returns None where the call is to stay as it is.
-
-
-def _batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    mean: Tensor,
-    variance: Tensor,
-    momentum: float,
-    eps: float,
-) -> tuple[Tensor, ...] | None:
-    """The kernel's own steps. The scale and shift fold, and the rest fuses with the activation."""
-    given = [each for each in (x, weight, bias, mean, variance) if each is not None]
-    if x.dtype not in (float32, float64) or any(each.dtype != x.dtype for each in given):
-        return None
-    if x.ndim < 2 or any(each.shape != (x.shape[1],) for each in given[1:]):
-        return None
-
-    def channels(vector: Tensor) -> Tensor:
-        return aten.view(vector, [x.shape[1], *[1] * (x.ndim - 2)])
-
-    scale = aten.reciprocal(aten.sqrt(variance + eps))
-    scale = scale if weight is None else scale * weight
-    shift = (0 if bias is None else bias) - mean * scale
-    nothing = [aten.zeros([0], dtype=x.dtype) for _ in range(2)]
-    return x * channels(scale) + channels(shift), *nothing
-
-
-def _power(base: Tensor | float, exponent: Tensor | float) -> Tensor | None:
-    """ONNX has no Square, so every exported layer norm raises to the constant power 2."""
-    if not (isinstance(base, Tensor) and isinstance(exponent, Tensor)) or exponent.ndim:
-        return None
-    is_known = base.dtype == exponent.dtype == float32 and _is_constant(exponent)
-    return base * base if is_known and exponent.item() == 2 else None
-
-
-def _cat(tensors: list[Tensor], dim: int = 0) -> Tensor | None:
-    """Without its empty parts. A KV cache starts as one, and may be joined to it in every call."""
-    parts = [each for each in tensors if not known(each.numel() == 0)]
-    if not parts or len(parts) == len(tensors):
-        return None
-    joined = aten.alias(parts[0]) if len(parts) == 1 else aten.cat(parts, dim)
-    return _if_like(joined, ops.aten.cat.default, tensors, dim)
-
-
-def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor | None:
-    """One slice, as a static KV cache gets. All layers then share a mask, and its index's check."""
-    if x.dtype == bool_ or not x.ndim or not known(index.numel() == 1):
-        return None
-    results_of(ops.aten.index_copy.default, (x, dim, index, source), {})  # for its checks
-    along = [length if axis == dim % x.ndim else 1 for axis, length in enumerate(x.shape)]
-    nowhere, here = aten.zeros(along, dtype=bool_), aten.ones([1] * x.ndim, dtype=bool_)
-    updated = aten.where.self(aten.index_copy(nowhere, dim, index, here), source, x)
-    return _if_like(updated, ops.aten.index_copy.default, x, dim, index, source)
-
-
-def _if_like(result: Tensor, op: Operator, *args: object) -> Tensor | None:
-    """The result, if it has the dtype, lengths and strides that the call would give."""
-    (wanted,) = results_of(op, args, {})
-    is_alike = (result.dtype, result.ndim) == (wanted.dtype, wanted.ndim)
-    return result if is_alike and is_laid_out_as(result.descriptor, wanted.descriptor) else None
-
-
-_DECOMPOSITIONS: dict[str, Callable[..., Tensor | tuple[Tensor, ...] | None]] = {
-    "aten::_native_batch_norm_legit_no_training": _batch_norm,
-    "aten::cat": _cat,
-    "aten::index_copy": _index_copy,
-    "aten::pow.Tensor_Tensor": _power,
-}

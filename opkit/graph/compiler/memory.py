@@ -116,7 +116,9 @@ def plan_arena(scheduled: GraphSchedule, formulas: Formulas) -> Layout:
         lifetime.offset = int(hinted[place])
         if not is_static:
             is_below = (hinted < hinted[place]) & (first <= last[place]) & (last >= first[place])
-            lifetime.offset = formulas.maximum(map(ends.__getitem__, np.flatnonzero(is_below)))
+            lifetime.offset = formulas.maximum(
+                map(ends.__getitem__, np.flatnonzero(is_below).tolist())
+            )
         ends[place] = formulas.add(lifetime.offset, formulas.term(lifetime.nbytes))
     offsets = {slot: lifetime.offset for lifetime in lifetimes for slot in lifetime.slots}
     steps = tuple(node.op_name for node in scheduled.steps)

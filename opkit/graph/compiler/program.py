@@ -211,7 +211,7 @@ class Program:
     @property
     def source(self) -> str:
         """The generated C++ of each distinct loop."""
-        sources = {}
+        sources: dict[str, Node] = {}
         for segment, _ in self._segments():
             with recording(segment.shape_env):
                 sources |= {loop.source: node for node, loop in _loops(segment).items()}
@@ -227,7 +227,7 @@ class Program:
         found: tuple[Segment, Binding] | None = self._first, self._binding
         while found is not None:
             yield found
-            found = found[0].next and found[0].next.latest
+            found = found[0].next.latest if found[0].next else None
 
     def __repr__(self) -> str:
         first, pulls = self._first, self._shared.source.graph.pulls

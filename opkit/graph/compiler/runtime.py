@@ -216,8 +216,8 @@ class Frame:
         """The call with this run's number in place of each symbolic length."""
         if not has_symbols(node):
             return node
-        given = substituted((node.arguments, node.attributes), SymDim, self._binding.number)
-        return Node(node.name, node.dialect, node.op, *given, [v.name for v in node.outputs])
+        args, kwargs = substituted((node.arguments, node.attributes), SymDim, self._binding.number)
+        return Node(node.name, node.dialect, node.op, args, kwargs, [v.name for v in node.outputs])
 
     def _run_deferred(self, node: Node) -> None:
         outs = [self._get(value) for value in node.outputs]

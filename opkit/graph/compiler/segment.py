@@ -91,7 +91,7 @@ class Entry:
 
     def __init__(self, shared: Shared, cut: Cut, before: "Segment | None" = None) -> None:
         self.shared, self.cut = shared, cut
-        self.parent = before and before.shape_env
+        self.parent = before.shape_env if before else None
         self.library = before.scheduled.library if before else libraries.current_library()
         self.segments: list[Segment] = []  # the newest first
         self.latest: tuple[Segment, Binding] | None = None
@@ -121,6 +121,9 @@ class Entry:
 
 class Segment:
     """`next` is where the rest of the graph starts, or None if this segment gives the outputs."""
+
+    shape_env: ShapeEnv
+    scheduled: GraphSchedule
 
     def __init__(
         self, entry: Entry, tensors: Mapping[Value, Tensor], sizes: Mapping[str, int]

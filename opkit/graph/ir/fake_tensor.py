@@ -106,6 +106,11 @@ def has_memory(tensor: Tensor) -> bool:
     return not isinstance(tensor.storage, FakeStorage)
 
 
+def is_from_constants(tensor: Tensor) -> bool:
+    """Whether it is a fake CPU tensor whose elements can be computed while compiling."""
+    return isinstance(tensor, FakeTensor) and tensor.constant is not None
+
+
 def ends_of(tensor: object) -> Ends:
     """The least and the greatest element of a non-empty tensor that stems from a range."""
     if isinstance(tensor, FakeTensor) and tensor._version == tensor.storage.version:

@@ -9,6 +9,7 @@ from opkit.backends import sources
 from opkit.backends.cpu.kernel import BuiltinKernel, CpuLaunch
 from opkit.backends.launch import Schedule
 from opkit.backends.loop_ir import c_type
+from opkit.core.dims import Dim
 
 KERNELS = Path(__file__).parents[1]  # an `#include` is relative to this folder
 
@@ -29,7 +30,7 @@ def _argument(value: object) -> str:
 
 
 def launch(
-    schedule: Schedule, function: BuiltinKernel, count: int, *arguments: object, cost: float = 1.0
+    schedule: Schedule, function: BuiltinKernel, count: Dim, *arguments: object, cost: float = 1.0
 ) -> None:
     """Add a launch on `count` items. `cost` is its work for each byte, where a copy's is 1."""
     schedule.add(CpuLaunch(function.name, arguments, function, count, cost))

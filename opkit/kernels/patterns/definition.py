@@ -164,7 +164,7 @@ def key_of(value: object) -> Hashable:
     if isinstance(value, Tensor):
         return value.descriptor.key
     if isinstance(value, SymDim):
-        return identity(value)
+        return cast(Hashable, identity(value))
     if isinstance(value, dict):
         return key_of([[*pair] for pair in value.items()])
     return type(value), value  # with the type, since 1, 1.0 and True are equal

@@ -5,7 +5,7 @@ import pytest
 
 import opkit as ok
 from opkit import graph, kernels
-from opkit.graph.compiler import lower
+from opkit.graph.compiler import tracer
 
 aten = ok.ops.aten
 FEED = {"x": np.array([1, 2], np.float32)}
@@ -18,7 +18,7 @@ def negated(op):
 
 
 def test_a_fault_in_the_compiler_is_not_hidden(monkeypatch):
-    monkeypatch.setattr(lower, "results_of", lambda *_: {}["a bug"])
+    monkeypatch.setattr(tracer, "results_of", lambda *_: {}["a bug"])
     with pytest.raises(KeyError, match="a bug"):
         graph.compile(negated(aten.abs))(FEED)
 
