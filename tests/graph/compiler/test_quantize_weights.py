@@ -1,6 +1,5 @@
 """`passes.quantize_weights`, on graphs as users have them."""
 
-import gc
 import pickle
 import weakref
 
@@ -189,7 +188,6 @@ def test_each_weight_is_read_once_and_let_go():
     loaded, g = [], graph.Graph()
 
     def load():
-        gc.collect()
         assert all(earlier() is None for earlier in loaded)
         tensor = ok.tensor(normal(32, 32))
         loaded.append(weakref.ref(tensor.storage))

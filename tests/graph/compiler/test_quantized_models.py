@@ -135,6 +135,29 @@ def test_a_dynamically_quantized_layer_is_one_product(onnxruntime, rng):
         assert program.plan.steps[-1] == "fused::linear_integers"
 
 
+@pytest.mark.parametrize(
+    "body",
+    [
+        "a, s, z = DynamicQuantizeLinear(x) y = MatMulInteger(a, w, z)",
+        "a, s, z = DynamicQuantizeLinear(x) t = Transpose <perm = [0, 2, 1]> (a) "
+        "y = MatMulInteger(a, t, z, z)",
+        "a, s, z = DynamicQuantizeLinear(x) t = Transpose <perm = [0, 2, 1]> (a) "
+        "y = ConvInteger <pads = [1, 1]> (t, filters, z)",
+        "b = DequantizeLinear(w, scale) y = MatMul(x, b)",
+    ],
+)
+def test_one_program_serves_all_lengths(onnxruntime, rng, body):
+    weights = {"w": drawn(rng, "uint8", 37, 19), "filters": drawn(rng, "uint8", 5, 37, 3)}
+    model = model_of(f"g (float[2, S, 37] x) => (y) {{ {body} }}", **weights, scale=scales(rng))
+    compiled = graph.compile(graph.from_onnx(model))
+    for length in (17, 24, 101):
+        feed = {"x": floats(rng, 2, length, 37)}
+        wanted = run_in_runtime(onnxruntime, model, feed)[0]
+        with ok.kernel_library("optimized"):
+            np.testing.assert_allclose(compiled(feed)[0].numpy(), wanted, atol=1e-4, rtol=0)
+    assert "one program" in repr(compiled)
+
+
 def test_saturation_in_a_loop():
     x = np.array([0.5, 1.5, -2.5, 1e30, -1e30, np.inf, -np.inf, np.nan] * 9, "float32")
     for found in both_runs(*one_node("QuantizeLinear", [x], 13, [np.float32(1), np.int8(3)])):

@@ -96,6 +96,7 @@ def test_scalar_code_is_told_from_vector_code():
 IMAGE, ROWS, BATCH = ok.empty((1, 8, 64, 64)), ok.empty((64, 1000)), ok.empty((64, 32, 32))
 LAST, DEEP = (ok.empty((1, 64, 64, channels)).permute(0, 3, 1, 2) for channels in (8, 16))
 FILTERS, FACTORS = (ok.empty((1, 1, size, size, 16, 16)) for size in (3, 4))
+BYTES = ok.empty((64, 1000), "uint8")
 WINDOW = (None, [1, 1], [0, 0], [1, 1], False, [0, 0])
 # A call, and the instructions that some vector loop of its kernel must have, with their numbers.
 KERNELS = {
@@ -139,6 +140,14 @@ KERNELS = {
             FACTORS,
         ),
         [{"fmla": 20}],
+    ),
+    "8-bit weights": (
+        (ok.ops.fused.linear_nbits, ROWS, ok.empty((1, 16, 17, 16), "int32"), 8, 64, 16),
+        [{"fmla": 16, "[su]cvtf": 16}, {"fmul": 16, "[su]cvtf": 16}, {"fmla": 20}],
+    ),
+    "bytes": (
+        (ok.ops.fused.linear_integers, BYTES, None, ok.empty((1, 252, 16), "int32"), 16),
+        [{"sdot|sadalp": 20}],
     ),
     "bmm": ((aten.bmm, BATCH, BATCH), [{"fmla": 16}, {"zip": 16}]),
 }

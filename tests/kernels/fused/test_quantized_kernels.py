@@ -8,6 +8,9 @@ import pytest
 from guard_pages import before_a_guard_page
 
 import opkit as ok
+from opkit.backends import sources
+from opkit.backends.cpu.kernel import BuiltinKernel
+from opkit.kernels.cpu.launch import KERNELS
 from opkit.kernels.fused.quantized.blocks import quantize_blocks
 
 fused = ok.ops.fused
@@ -65,6 +68,35 @@ def test_extreme_bytes_do_not_saturate(library):
     with ok.kernel_library(library):
         found = integer_product(a, None, b, ok.tensor([127, 0], "int8"))
     assert found.tolist() == [[-33000 * 255 * 255, 33000 * 255 * 127]] * 3
+
+
+# Each build hides some instructions, and so takes another branch of integer.h.
+@pytest.mark.parametrize(
+    "hidden",
+    [
+        "AVX512VNNI AVX512F AVX512BW",
+        "AVX512VNNI AVXVNNI",
+        "AVX512VNNI AVXVNNI AVX512F AVX512BW",
+        "AVX512VNNI AVXVNNI AVX512F AVX512BW AVX2 AVX",
+    ],
+)
+def test_the_step_of_a_lesser_processor(rng, hidden):
+    source = (
+        "".join(f"#undef __{name}__\n" for name in hidden.split())
+        + """
+#undef __ARM_FEATURE_DOTPROD
+#include "fused/quantized/integer.h"
+void step(ok::Range, const int* a, const int* b, int* sums) {
+  constexpr int N = register_lanes<int>;
+  for (int i = 0; i < 1024; i += N)
+    store(sums + i, add_four_products(load<N>(a + i), load<N>(b + i), load<N>(sums + i)));
+}"""
+    )
+    a, b = drawn(rng, "uint8", 1024, 4), drawn(rng, "int8", 1024, 4)
+    a[:2], b[0], b[1], sums = 255, -128, 127, ok.ones(1024, dtype="int32")
+    kernel = BuiltinKernel(sources.with_includes(source, KERNELS), "step")
+    kernel.launch(1, ok.tensor(a.view("int32")), ok.tensor(b.view("int32")), sums)
+    np.testing.assert_array_equal(sums.numpy(), 1 + (a.astype("int32") * b).sum(1))
 
 
 def floats(rng, *shape):

@@ -11,7 +11,8 @@ using Ints = Register<int>;
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 constexpr int integer_tile_rows = tile_rows;
 #else
-constexpr int integer_tile_rows = least(tile_rows, 4);  // widened bytes take twice the registers
+// Widened bytes take twice the registers.
+constexpr int integer_tile_rows = tile_rows * 2 / 3;
 #endif
 
 #if defined(__ARM_FEATURE_DOTPROD)

@@ -50,7 +50,7 @@ OK_INLINE void fetch_after(const unsigned* words) { __builtin_prefetch(words + 1
 template <int Bits>
 OK_INLINE void multiply_row(const float* x, Weights<Bits> w, int64 inner, int64 column, float* out) {
   constexpr int per_word = w.per_word;
-  constexpr int chains = vectors > 2 ? 2 : 4;  // sums that do not wait for one another
+  constexpr int chains = 4 / vectors;  // four sums in all, so that none waits for its last term
   Floats totals[vectors] = {};
   for (int64 index = 0, k = 0; k < inner; ++index) {
     const unsigned *block = w.block(column, index), *words = block + w.header * line;
