@@ -57,9 +57,10 @@ class Call(NamedTuple):
     name: str
     args: tuple
     kwargs: dict
+    is_borrowed: bool = False  # from another overload
 
     def __str__(self):
-        shown = each_tensor(lambda x: f"{x.dtype}{list(x.shape)}/{list(x.strides)}", self[1:])
+        shown = each_tensor(lambda x: f"{x.dtype}{list(x.shape)}/{list(x.strides)}", self[1:3])
         return f"{self.name}{shown}"
 
 
@@ -356,7 +357,8 @@ def with_borrowed(calls):
 
     def borrow(op, offered):
         if _name(op) not in calls and (fitting := [c for c in offered if _can_take(op, c)]):
-            calls[_name(op)] = [c._replace(name=_name(op)) for c in _some(fitting, MOST_BORROWED)]
+            chosen = _some(fitting, MOST_BORROWED)
+            calls[_name(op)] = [c._replace(name=_name(op), is_borrowed=True) for c in chosen]
 
     for name in NEIGHBOURS:
         borrow(ok.find_op(f"aten::{name}"), _of_a_neighbour(name, calls))

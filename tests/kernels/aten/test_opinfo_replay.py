@@ -6,6 +6,8 @@ import opinfo
 from oracle import Oracle
 
 import opkit as ok
+from opkit.dispatch.binding import tensors_in
+from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.view import View
 
 
@@ -25,15 +27,22 @@ def test_every_overload_is_replayed_but_these(recorded_calls):
     }
 
 
-def may_run_an_optimized_kernel(call):
-    definition = ok.find_op(f"aten::{call.name}").definition
-    return not isinstance(definition, View) and getattr(definition, "has_optimized", True)
+def tries_an_optimized_kernel(call):
+    """Each mix of dtypes is a kernel to compile, so composites and borrowers run in float32."""
+    op = ok.find_op(f"aten::{call.name}")
+    if isinstance(op.definition, View) or not getattr(op.definition, "has_optimized", True):
+        return False
+    has_its_own = isinstance(op.definition, Computation) and not call.is_borrowed
+    only_copies = op.tags & {ok.Tag.data_movement, ok.Tag.reads_storage}
+    return (
+        has_its_own or only_copies or all(x.dtype == "float32" for x in tensors_in(call.args)[:1])
+    )
 
 
 def test_replay(torch, recorded_calls, library):
     """What is the same on both libraries, as Meta forms and views are, is replayed on one."""
     oracle, is_portable = Oracle(torch), library == "portable"
-    calls = [call for call in recorded_calls if is_portable or may_run_an_optimized_kernel(call)]
+    calls = [call for call in recorded_calls if is_portable or tries_an_optimized_kernel(call)]
     replayed = ((call, opinfo.disagreement(oracle, call, on_meta=is_portable)) for call in calls)
     found = [(call, why) for call, why in replayed if why]
     kinds = dict(Counter(call.name for call, _ in found))
