@@ -122,9 +122,10 @@ class Importer:
                 raise UnsupportedError(f"the program changes the shape of {name!r} in place.")
             if buffer.writes and buffer not in state.values():
                 state[name] = buffer
+        memory = {name: _memory(self._stored[name]) for name in self._weights if state}
         for name, buffer in state.items():
             for other, weight in self._weights.items():
-                if weight is not buffer and _overlap(self._stored[name], self._stored[other]):
+                if weight is not buffer and _overlap(memory[name], memory[other]):
                     raise UnsupportedError(
                         f"the program changes {name!r}, which shares memory with {other!r}.\n"
                         "Give each its own memory, with clone()."
@@ -176,6 +177,5 @@ def _memory(weight: torch.Tensor) -> range:
     return range(weight.data_ptr(), weight.data_ptr() + (last + 1) * weight.element_size())
 
 
-def _overlap(a: torch.Tensor, b: torch.Tensor) -> bool:
-    first, second = _memory(a), _memory(b)
+def _overlap(first: range, second: range) -> bool:
     return max(first.start, second.start) < min(first.stop, second.stop)
