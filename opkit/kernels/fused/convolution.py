@@ -61,7 +61,7 @@ def _transformed_shape(filters: ConcreteDescriptor) -> Shape:
 @general(
     library,
     "winograd_filters(Tensor filters) -> Tensor",
-    same([float32]),
+    same((float32,)),
     _transformed_shape,
     optimized=cpu.transform,
 )

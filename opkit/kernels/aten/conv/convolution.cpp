@@ -14,15 +14,15 @@ template <class T> struct Slice {
   const Tap *begin, *end;
   Panels<T> weights;
   int64 depth, next;
+  bool is_first, is_last;
 };
 
 // Adds a slice's terms to a tile of `sums`, which the first slice sets.
 template <bool is_depthwise, int Rows, int Vectors, class T>
 OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slice<T>& slice,
-                        bool is_first, T* sums, int64 turn) {
+                        T* sums, int64 turn) {
   constexpr int N = register_lanes<T>;
   Tile<T, Rows, Vectors> tile;
-  if (!is_first) tile.add(sums, tile_columns<T>);
   for (const Tap* tap = slice.begin; tap < slice.end; ++tap) {
     const T* runs[Rows];
     image.template find<Rows>(windows, *tap, runs);
@@ -37,6 +37,7 @@ OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slic
       accumulate_and_fetch(tile, slice.depth, left, weights, slice.next, turn);
     }
   }
+  if (!slice.is_first) tile.add(sums, tile_columns<T>);
   tile.write(sums, tile_columns<T>);
 }
 
@@ -50,44 +51,55 @@ OK_INLINE void finish_tile(const Epilogue<T>& e, T* sums, const Window* windows,
     Epilogue<T> own = e;
     own.out = {e.out.at(windows[i].to, 0), pitch};
     if (e.residual.data) own.residual = {e.residual.at(windows[i].to, 0), pitch};
-    finish(own, {sums + i * tile_columns<T>, tile_columns<T>}, {0, block.column, rows, block.columns});
+    const DenseRows<T> own_sums{sums + i * tile_columns<T>, tile_columns<T>};
+    finish(own, own_sums, {0, block.column, rows, block.columns});
+  }
+}
+
+// One slice, for all the tiles of a part. Between slices, `sums` keeps the sums of every tile.
+template <bool is_depthwise, class T>
+OK_INLINE void convolve_slice(const Image<T>& image, const Part& part, const Slice<T>& slice,
+                              T* sums, const Epilogue<T>& e, int64 channel, int64 columns) {
+  for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i), ++turn) {
+    const Window* windows = part.windows + i;
+    const int64 left = part.count - i, used = least(left, rows_for(left));
+    T* own = slice.is_first && slice.is_last ? sums : sums + i * tile_columns<T>;
+    for (int row = 0; slice.is_last && row < used; ++row)
+      fetch(e, windows[row].to, channel, columns);
+    with_tile<T>(left, columns, [&](auto rows, auto vectors) OK_METHOD {
+      add_slice<is_depthwise, rows, vectors>(image, windows, slice, own, turn);
+    });
+    if (slice.is_last)
+      finish_tile(e, own, windows, image.axes[0].out_step, {0, channel, used, columns});
   }
 }
 
 // `weights` has the axes (group, panel, tap, depth, column). `out` and `residual` are dense.
 // The depthwise kernel loads whole vectors, so `x` must have room for that after its last channel.
 template <class T, bool is_depthwise>
-void convolve(ok::Range items, const T* x, const T* weights, const T* bias, const T* residual, T* out,
-              const T* zeros, const int64* sizes, const int64* axis_fields, const int64* tap_fields,
-              int activation, T alpha, T beta) {
+void convolve(ok::Range items, const T* x, const T* weights, const T* bias, const T* residual,
+              T* out, const T* zeros, const int64* sizes, const int64* axis_fields,
+              const int64* tap_fields, int activation, T alpha, T beta) {
   const Sizes n = *reinterpret_cast<const Sizes*>(sizes);
   const auto* axes = reinterpret_cast<const Axis*>(axis_fields);
   const auto* taps = reinterpret_cast<const Tap*>(tap_fields);
   const int64 channels = n.groups * n.filters;
-  const Epilogue<T> e{{out, channels}, bias, {residual, channels}, Activation(activation), alpha, beta};
+  const Epilogue<T> epilogue{{out, channels}, bias, {residual, channels},
+                             Activation(activation), alpha, beta};
   const int64 per_tap = n.depth * panel_width<T>, per_panel = n.area * per_tap;
   const int64 slice_taps = greatest<int64>(slice_rows / n.depth, 1);
   alignas(64) T sums[(most_windows + tile_rows) * tile_columns<T>];
 
   for_each_item<T>(items, n, axes, [&](const Part& part, Columns columns) OK_METHOD {
     const Image<T> image{x + (is_depthwise ? columns.first : columns.group * n.depth), zeros, axes};
+    const Panels<T> panels{weights + columns.panel * per_panel, panel_width<T>, per_panel};
     const int64 channel = columns.group * n.filters + columns.first;
     for (int64 tap = 0; tap == 0 || tap < n.taps; tap += slice_taps) {  // no taps leave the bias
-      const bool is_last = tap + slice_taps >= n.taps;
-      const int64 to_next_columns = (columns.next_panel - columns.panel) * per_panel - tap * per_tap;
-      const Slice<T> slice{taps + tap, taps + least(tap + slice_taps, n.taps),
-                           {weights + columns.panel * per_panel, panel_width<T>, per_panel},
-                           n.depth, is_last ? to_next_columns : slice_taps * per_tap};
-      for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i), ++turn) {
-        const Window* windows = part.windows + i;
-        const int64 left = part.count - i, used = least(left, rows_for(left));
-        T* own_sums = sums + (slice_taps < n.taps ? i * tile_columns<T> : 0);
-        for (int row = 0; is_last && row < used; ++row) fetch(e, windows[row].to, channel, columns.count);
-        with_tile<T>(left, columns.count, [&](auto rows, auto vectors) OK_METHOD {
-          add_slice<is_depthwise, rows, vectors>(image, windows, slice, tap == 0, own_sums, turn);
-        });
-        if (is_last) finish_tile(e, own_sums, windows, axes[0].out_step, {0, channel, used, columns.count});
-      }
+      const int64 end = least(tap + slice_taps, n.taps);
+      const int64 next = end < n.taps ? end : (columns.next_panel - columns.panel) * n.area;
+      const Slice<T> slice{taps + tap, taps + end, panels, n.depth, (next - tap) * per_tap,
+                           tap == 0, end == n.taps};
+      convolve_slice<is_depthwise>(image, part, slice, sums, epilogue, channel, columns.count);
     }
   });
 }

@@ -1,14 +1,14 @@
 """The optimized CPU convolution: pack the filters, put the channels last, and run convolution.cpp.
 
 An eager call does all three. In a compiled graph the filters are packed once, and the images stay
-channels-last from one convolution to the next.
+channels-last from one convolution to the next. A call with few filters goes to planar.py instead.
 """
 
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -207,11 +207,12 @@ def _as_runs(
     """The operands, copied if need be so that the kernel can read each tap as one run."""
     dtype, order, (depth, width) = filters.dtype, channels_last(images.ndim), filters.lens[-2:]
     is_plain = groups == along[-1].dilation == 1 and not transposed
-    if is_plain and depth < _SHORT_RUN and along[-1].size > 1:
+    has_thin_border = all(slide.padding < slide.span for slide in along)
+    if is_plain and has_thin_border and depth < _SHORT_RUN and along[-1].size > 1:
         return _with_joined_taps(schedule, images, filters, along)
     if filters.lens[0] < groups and groups % width:  # depthwise, and its last vector is not full
         roomy = schedule.scratch(dtype, (images.numel + width,))
-        roomy = roomy.view(images.lens, dense_strides(images.lens, order))
+        roomy = roomy.view(images.lens, cast(Ints, dense_strides(images.lens, order)))
         elementwise.copy(schedule, images, roomy)
         return roomy, filters, along
     is_ready = images.dtype == dtype and (known(images.strides[1] == 1) or depth * groups == 1)
@@ -235,7 +236,7 @@ def _with_joined_taps(
     *outer, size, depth, width = filters.lens
     lens = (*outer, 1, size * depth, width)
     along = [slide._replace(padding=0) for slide in (*along[:-1], along[-1]._replace(size=1))]
-    return padded, filters.view(lens, dense_strides(lens)), along
+    return padded, filters.view(lens, cast(Ints, dense_strides(lens))), along
 
 
 def _phases(slide: Slide[int], transposed: bool) -> Iterator[_Phase]:
@@ -297,7 +298,7 @@ def _launch(
     launch(
         schedule,
         function,
-        parts * strips,
+        cast(int, parts * strips),
         *(images, filters, epilogue.bias, residual, out.view(out.lens, out.strides, start), zeros),
         (groups, out.lens[1] // groups, depth, math.prod(window), len(taps), windows, parts),
         *(tuple(itertools.chain(*axes)), tuple(itertools.chain(*taps))),

@@ -20,8 +20,9 @@ OK_INLINE void convolve_span(const Sizes& n, const T* x, const T* weights, const
     OK_SCALAR_LOOP for (int64 channel = 0; channel < n.depth; ++channel) {
       const Matrix<const T> filters{weights + channel * n.taps, n.depth * n.taps, 1};
       const T* pixels = x + channel * n.plane + first;
-      tile.accumulate(n.taps, filters,
-                      [&](int64 tap, int j) OK_METHOD { return load<N>(pixels + offsets[tap] + j * N); });
+      tile.accumulate(n.taps, filters, [&](int64 tap, int j) OK_METHOD {
+        return load<N>(pixels + offsets[tap] + j * N);
+      });
     }
     if (bias) tile.for_each([&](int i, int, Register<T>& sum) OK_METHOD { sum += bias[i]; });
     tile.write(out + first, n.spans * span);

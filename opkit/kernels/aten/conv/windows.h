@@ -1,4 +1,4 @@
-// What the two convolution kernels share: their items, and finding a window in a channels-last image.
+// What convolution.cpp and winograd.cpp share: their items, and windows in channels-last images.
 //
 // A window is a few runs of channels, one for each tap. Where a tap falls on the padding, a run of
 // zeros stands in for it, so the image is never copied.
@@ -59,7 +59,8 @@ struct Columns { int64 group, first, count, panel, next_panel; };
 template <class T, class Body>
 OK_INLINE void for_each_item(ok::Range items, const Sizes& n, const Axis* axes, Body body) {
   constexpr int width = panel_width<T>;
-  const int64 panels = ceiling_divide(n.filters, width), strips = ceiling_divide(panels, strip_panels);
+  const int64 panels = ceiling_divide(n.filters, width);
+  const int64 strips = ceiling_divide(panels, strip_panels);
   Part part;
   for (int64 item = items.begin; item < items.end; ++item) {
     const int64 number = item / strips / n.groups, group = item / strips % n.groups;
@@ -67,7 +68,8 @@ OK_INLINE void for_each_item(ok::Range items, const Sizes& n, const Axis* axes, 
     const int64 start = item % strips * strip_panels * width;
     const int64 end = least(start + strip_panels * width, n.filters);
     for (int64 first = start; first < end; first += tile_columns<T>) {
-      const int64 count = least(end - first, tile_columns<T>), panel = group * panels + first / width;
+      const int64 count = least(end - first, tile_columns<T>);
+      const int64 panel = group * panels + first / width;
       const int64 next = (panel + ceiling_divide(count, width)) % (n.groups * panels);
       body(part, Columns{group, first, count, panel, next});
     }
@@ -91,7 +93,8 @@ template <class T> struct Image {
   const Axis* axes;
 
   // The run that each of so many windows has under the tap.
-  template <int N> OK_METHOD void find(const Window* windows, const Tap& tap, const T** runs) const {
+  template <int N>
+  OK_METHOD void find(const Window* windows, const Tap& tap, const T** runs) const {
     int64 offset = 0;
     for (int a = 0; a < 3; ++a) offset += tap.shift[a] * axes[a].step;
     OK_UNROLLED for (int i = 0; i < N; ++i) {
@@ -105,8 +108,8 @@ template <class T> struct Image {
   }
 };
 
-// `Tile::accumulate`, which also fetches the weights that lie `next` elements further on. At batch 1
-// they come from memory, and would be waited for. Eight tiles take turns, at half a panel each.
+// `Tile::accumulate`, which also fetches the weights that lie `next` elements further on, since at
+// batch 1 they come from memory. Eight tiles take turns, at half a panel each.
 template <class Sums, class Left, class T>
 OK_INLINE void accumulate_and_fetch(Sums& tile, int64 depth, Left left, Panels<T> weights,
                                     int64 next, int64 turn) {
@@ -119,9 +122,13 @@ OK_INLINE void accumulate_and_fetch(Sums& tile, int64 depth, Left left, Panels<T
 }
 
 // Fetches what `finish` will read and write of a pixel, while the sums are still being made.
-template <class T> OK_INLINE void fetch(const Epilogue<T>& e, int64 pixel, int64 first, int64 count) {
-  OK_SCALAR_LOOP for (int64 j = first; j < first + count; j += panel_width<T>) {
-    __builtin_prefetch(e.out.at(pixel, j), 1);
-    if (e.residual.data) __builtin_prefetch(e.residual.at(pixel, j));
+template <class T>
+OK_INLINE void fetch(const Epilogue<T>& e, int64 pixel, int64 first, int64 count) {
+  const T* out = e.out.at(pixel, first);
+  const T* residual = e.residual.data ? e.residual.at(pixel, first) : nullptr;
+  OK_UNROLLED for (int j = 0; j < tile_columns<T>; j += panel_width<T>) {
+    if (j >= count) return;
+    __builtin_prefetch(out + j, 1);
+    if (residual) __builtin_prefetch(residual + j);
   }
 }
