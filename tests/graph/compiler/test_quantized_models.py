@@ -86,6 +86,7 @@ def test_matmul_integer(rng, left, right, shapes):
         ((1, 6, 9, 8), (10, 3, 3, 3), {"group": 2, "dilations": [2, 1], "pads": [2, 1, 2, 1]}),
         ((1, 6, 9, 8), (6, 1, 3, 3), {"group": 6, "pads": [1, 1, 1, 1]}),
         ((2, 300, 7), (2, 300, 1), {}),
+        ((1, 16, 40, 40), (2, 16, 3, 3), {}),  # as floats, it would take Winograd's rounding
         ((1, 2, 4, 5, 6), (7, 2, 2, 1, 2), {"strides": [3, 3, 3], "auto_pad": "SAME_LOWER"}),
     ],
 )

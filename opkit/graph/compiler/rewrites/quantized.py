@@ -36,7 +36,7 @@ def fuse_quantized_linear(graph: Graph) -> Graph:
 
     A float product by a dequantized constant first becomes a quantized one: an integer product if
     its input is dequantized too, and otherwise one that reads the weight as bytes. The graph must
-    be lowered.
+    be lowered, and its constants folded.
     """
     graph = _other_weights_as_floats(_without_dequantizing(graph))
     matcher, found = Matcher(graph), dict[Node, Replacement]()

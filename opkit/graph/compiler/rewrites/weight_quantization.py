@@ -222,11 +222,11 @@ def _name(node: Node) -> str:
 def _product(node: Node) -> _Product | None:
     name, options = _name(node), node.attributes
     if name in ("MatMul", "Gemm") and len(node.arguments) > 1:
-        x, weight, bias = (*node.arguments, None)[:3]
+        x, weight, *rest = node.arguments
         factors = options.get("alpha", 1), options.get("beta", 1)
         matrix = _matrix(weight, not options.get("transB"))
         is_x_transposed = bool(options.get("transA"))
-        return _Product(x, matrix, bias, *factors, is_x_transposed)
+        return _Product(x, matrix, rest[0] if rest else None, *factors, is_x_transposed)
     if name not in ("aten::linear", "aten::mm", "aten::matmul", "aten::addmm", "aten::bmm"):
         return None
     given = list(arguments(node).values())

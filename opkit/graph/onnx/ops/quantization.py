@@ -14,8 +14,6 @@ from opkit.graph.onnx.schemas import dtype_of
 from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten, fused
 
-_FEW_FILTERS = 4  # in a group
-
 
 def _is_single(parameter: Tensor) -> bool:
     return parameter.ndim == 0 or (parameter.ndim == 1 and known(parameter.shape[0] == 1))
@@ -201,7 +199,7 @@ def conv_integer(
     window = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
     taps = product(w.shape[1:])
     # A depthwise filter would fill one lane of the integer product. float32 holds its short sum.
-    is_short = known(taps * 255 * 255 <= 2**24) and known(w.shape[0] < group * _FEW_FILTERS)
+    is_short = group > 1 and known(taps * 255 * 255 <= 2**24) and w.shape[1:2] == (1,)
     if is_short or x.storage.device is not CPU or 0 in (*x.shape, *w.shape):
         exact = float32 if is_short else float64
         x, w = _centred(x, of_x, exact), _centred(w, of_w, exact)

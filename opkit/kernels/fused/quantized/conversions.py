@@ -17,7 +17,8 @@ def _saturated_dtype(zero_point: TensorDescriptor) -> DtypeRule:
 
 def _saturate(scaled: Array, zero_point: Array, *, result: TensorDescriptor) -> Array:
     limits = np.iinfo(result.dtype)
-    return np.minimum(np.fmax(np.rint(scaled) + zero_point, limits.min), limits.max)
+    raised: Array = np.fmax(np.rint(scaled) + zero_point, limits.min)  # fmax passes over NaN
+    return raised.clip(None, limits.max)
 
 
 def _saturate_in_c(result: TensorDescriptor) -> str:

@@ -56,8 +56,10 @@ void multiply_integers(ok::Range items, const int* left, const int* right, void*
   for (int64 item = items.begin; item < items.end; ++item) {
     const int64 product = item / count_blocks<int>(rows, columns);
     const Block band = block_at<int>(item, rows, columns);
-    const Panels<int> b = Panels<int>{right + product * matrix, panel_width<int>, panel}.from(0, band.column);
-    for (int64 j = 0; scale && j < band.columns; ++j) scales[j] = scale[(band.column + j) * scale_step];
+    const Panels<int> whole{right + product * matrix, panel_width<int>, panel};
+    const Panels<int> b = whole.from(0, band.column);
+    for (int64 j = 0; scale && j < band.columns; ++j)
+      scales[j] = scale[(band.column + j) * scale_step];
 
     for (int64 i = 0, turn = 0; i < band.rows; i += integer_tile_rows) {
       const Block block{product * rows + band.row + i, band.column,
@@ -73,10 +75,10 @@ void multiply_integers(ok::Range items, const int* left, const int* right, void*
         });
         finish(epilogue, {scaled, width}, block);
       } else {
-        const DenseRows<int> to{static_cast<int*>(out) + block.row * columns + block.column, columns};
         for_corrected(a, b, sums, block, [&](int64 i, int64 j, Ints x) OK_METHOD {
-          if (j + N <= block.columns) return store(to.at(i, j), x);
-          OK_SCALAR_LOOP for (int lane = 0; j + lane < block.columns; ++lane) *to.at(i, j + lane) = x[lane];
+          int* to = static_cast<int*>(out) + (block.row + i) * columns + block.column + j;
+          if (j + N <= block.columns) return store(to, x);
+          OK_SCALAR_LOOP for (int lane = 0; j + lane < block.columns; ++lane) to[lane] = x[lane];
         });
       }
     }

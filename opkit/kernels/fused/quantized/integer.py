@@ -179,7 +179,7 @@ def linear_integers(
     # float64 holds every such sum exactly, and BLAS has no integers.
     left = input.astype(float64) - (0 if zero_point is None else zero_point)
     right = (signed.astype(float64) - by_column[..., :1]).swapaxes(-1, -2)
-    sums = interruptible.matmul(left[None], right)[0].astype(int64).astype(int32)
+    sums: Array = interruptible.matmul(left[None], right)[0].astype(int64).astype(int32)
     if scale is None:
         return sums
     return linear.finish(

@@ -18,7 +18,8 @@ void pack_rows(ok::Range items, const void* x, int64 pitch, bool is_signed, cons
     int *row = out + i * (header_words + words), sum = 0;
     row[header_words + words - 1] = 0;
     LeftByte* to = reinterpret_cast<LeftByte*>(row + header_words);
-    OK_VECTOR_LOOP for (int64 k = 0; k < inner; ++k) sum += to[k] = as<LeftByte>(from[k], is_signed);
+    OK_VECTOR_LOOP for (int64 k = 0; k < inner; ++k)
+      sum += to[k] = as<LeftByte>(from[k], is_signed);
     const ok::uint8* zero = static_cast<const ok::uint8*>(zero_points);
     row[0] = as<LeftByte>(zero ? zero[i * zero_point_step] : 0, is_signed);
     row[1] = sum;

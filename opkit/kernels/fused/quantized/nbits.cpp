@@ -48,7 +48,8 @@ OK_INLINE void fetch_after(const unsigned* words) { __builtin_prefetch(words + 1
 
 // The sums of one row with one panel. The scale is applied once for each block.
 template <int Bits>
-OK_INLINE void multiply_row(const float* x, Weights<Bits> w, int64 inner, int64 column, float* out) {
+OK_INLINE void multiply_one_row(const float* x, Weights<Bits> w, int64 inner, int64 column,
+                                float* out) {
   constexpr int per_word = w.per_word;
   constexpr int chains = 4 / vectors;  // four sums in all, so that none waits for its last term
   Floats totals[vectors] = {};
@@ -114,7 +115,7 @@ void multiply_nbits(ok::Range items, const float* x, int64 x_pitch, const int* p
     if (rows == 1) {
       alignas(64) float sums[width];
       OK_SCALAR_LOOP for (int64 j = 0; j < block.columns; j += line)
-        multiply_row(x, w, inner, block.column + j, sums + j);
+        multiply_one_row(x, w, inner, block.column + j, sums + j);
       finish(epilogue, {sums, width}, block);
       continue;
     }

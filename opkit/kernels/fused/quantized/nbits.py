@@ -126,7 +126,7 @@ def _unpacked(packed: Array, bits: int, block_size: int) -> Array:
     """Panels as a matrix of floats."""
     panels, blocks, lines, _ = packed.shape
     header = lines - block_size * bits // 32
-    shifts = np.arange(0, 32, bits, int32)[:, None]
+    shifts = np.arange(0, 32, bits, dtype=int32)[:, None]
     codes = packed[:, :, header:, None] >> shifts & (1 << bits) - 1
     codes = codes.reshape(panels, blocks, block_size, PANEL).astype(float32)
     zero_points = packed[:, :, 1:2].view(float32) if header > 1 else 1 << bits - 1
