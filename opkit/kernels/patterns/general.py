@@ -154,9 +154,9 @@ class General(Computation[GeneralPlan]):
         arrays = [] if device is META else self._arrays(plan, args)
         found = [arrays[0].shape[axis] if arrays else fresh_dim() for axis in plan.open_axes]
         descriptors = []
-        for result, axes in zip(plan.results, plan.open_in_all, strict=True):
-            lens = dict(enumerate(result.lens)) | dict(zip(axes, found, strict=False))
-            descriptors.append(_dense(result.dtype, tuple(lens.values()), plan.order))
+        for planned, axes in zip(plan.results, plan.open_in_all, strict=True):
+            lens = dict(enumerate(planned.lens)) | dict(zip(axes, found, strict=False))
+            descriptors.append(_dense(planned.dtype, tuple(lens.values()), plan.order))
         shapes, wanted = [array.shape for array in arrays], [each.lens for each in descriptors]
         if arrays and shapes != wanted:
             raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")

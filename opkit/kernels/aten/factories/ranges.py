@@ -96,7 +96,8 @@ def linspace(start: Array | Scalar, end: Array | Scalar, result: ConcreteDescrip
     places, intervals = np.arange(result.numel), max(result.numel - 1, 1)
     step = (last - first) / intervals
     is_early = places < max(result.numel // 2, 1)
-    return np.where(is_early, first + step * places, last - step * (intervals - places))
+    found: Array = np.where(is_early, first + step * places, last - step * (intervals - places))
+    return found
 
 
 def logspace(

@@ -64,7 +64,8 @@ pointwise(
 def _lerp(start: Array, end: Array, weight: Array) -> Array:
     """It starts from the nearer end, so that weights of 0 and 1 are both exact."""
     gap = end - start
-    return np.where(np.abs(weight) < 0.5, start + weight * gap, end + (weight - 1) * gap)
+    found: Array = np.where(np.abs(weight) < 0.5, start + weight * gap, end + (weight - 1) * gap)
+    return found
 
 
 def _lerp_rule(weight: TensorDescriptor | Scalar) -> DtypeRule:

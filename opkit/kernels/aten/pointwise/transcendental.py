@@ -113,7 +113,8 @@ def erfinv(self: Array) -> Array:
         miss = np.where(size < 0.5, erf(x) - size, 1 - size - erfc(np.asarray(x)))
         step = miss * math.sqrt(math.pi) / 2 * np.exp(x * x)
         x = x - step / (1 + x * step)
-    return np.copysign(np.where(size == 1, np.inf, x), self.astype(float64))
+    found: Array = np.copysign(np.where(size == 1, np.inf, x), self.astype(float64))
+    return found
 
 
 # The prelude has neither, so they have only NumPy kernels.
