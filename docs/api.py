@@ -32,8 +32,8 @@ INTRODUCTION = """\
 
 What this page lists is public, and later versions keep it working: the names in `__all__` of nine
 modules, the members shown for their classes, and the flags of the `opkit` command. So are the
-schemas of the [operators](operators.md), [PyTorch's spellings](pytorch.md) of functions, methods and
-dtypes, and the [environment variables](cpu.md).
+schemas of the [operators](operators.md), [PyTorch's spellings](pytorch.md) of functions, methods
+and dtypes, and the [environment variables](cpu.md).
 
 Everything else is internal and may change, with or without an underscore: other modules and
 members, constructors that are not shown, and the wording of messages, reprs and pictures. A class

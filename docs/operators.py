@@ -6,7 +6,6 @@ from pathlib import Path
 import opkit as ok
 from opkit.core.dtypes import REAL
 from opkit.kernels.patterns.alias import Alias
-from opkit.kernels.patterns.alias import Alias
 from opkit.kernels.patterns.composite import Composite
 from opkit.kernels.patterns.view import View
 
@@ -22,7 +21,9 @@ scripts are written in. Names and schemas are PyTorch's, and each has a Meta ker
 | CPU | portable | a NumPy kernel |
 | | optimized | that, and [one in C++](cpu.md) |
 | CUDA | kernel, fallback | [a CUDA kernel, or a trip through the CPU](cuda-library.md) |
-| all three | view, composite, alias | it moves no data, is written over other operators, or is another name for one |
+| all three | view | it moves no data |
+| | composite | it is written over other operators |
+| | alias | it is another name for an operator |
 | Gradient | yes | it has a formula |
 | | zero | no gradient flows through it |
 | | no | backward through it raises, if its result is a float |

@@ -161,8 +161,8 @@ class General(Computation[GeneralPlan]):
         if arrays and shapes != wanted:
             raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
         results = [new_tensor(descriptor, device) for descriptor in descriptors]
-        for result, array in zip(results, arrays, strict=False):
-            transfers.write(result, dtypes.cast(array, result.dtype))
+        for tensor, array in zip(results, arrays, strict=False):
+            transfers.write(tensor, dtypes.cast(array, tensor.dtype))
         return results
 
     def _arrays(self, plan: Plan, args: Stack) -> list[Array]:
