@@ -232,6 +232,7 @@ def pointwise(
     rounded: Sequence[str] = (),
     keeps_order: bool = True,
     divisor: str | None = None,
+    checks_numbers: bool = False,
 ) -> Operator:
     """Define a pointwise operator, with broadcasting, promotion and any strides.
 
@@ -245,13 +246,16 @@ def pointwise(
     With `wide_numbers`, a number, or a last operand that is 0-dim, is not rounded to a 16-bit
     float first, where 1e5 would be infinite. Options such as `alpha` are not either, unless
     `rounded` names them. Without `keeps_order`, the result is contiguous. `divisor` names an
-    argument in which an integer 0 is refused.
+    argument in which an integer 0 is refused. With `checks_numbers`, `check` runs for each value
+    of a number that is given for a tensor, and not once for all numbers of its type.
     """
     definition = Pointwise(schema, dtype, numpy, c, check, grad)
     definition.out_dtype = out_dtype
     definition.wide_numbers = wide_numbers
     definition.keeps_order = keeps_order
     definition.rounded = rounded
+    if checks_numbers:
+        definition.any_value = set()
     if unknown := {divisor, *rounded} - {None, *definition.names}:
         raise SchemaError(f"{definition.schema.full_name} has no argument {unknown.pop()!r}.")
     definition.divisor = None if divisor is None else definition.names.index(divisor)

@@ -276,6 +276,7 @@ def test_draws_have_their_distribution_and_are_never_folded(name):
         (lambda x: aten.multinomial(x * 0, 1), "no row may be all 0"),
         (lambda x: aten.take_along_dim(x, ok.tensor([2])), "outside axis 0"),
         (lambda x: aten.index_copy(x, 0, ok.tensor([-1]), x[:1]), "outside axis 0"),
+        (lambda x: ok.where(x > 0, x.char(), 300), "'other' is 300, which int8 cannot hold"),
         (lambda x: aten.multiply(x, ok.ones(3)), "aten::multiply.Tensor: .* do not broadcast"),
     ],
 )

@@ -51,12 +51,23 @@ for _name, _shift in (("left_shift", np.left_shift), ("right_shift", np.right_sh
             out=f"{_overload}_out",
         )
 
+
+def _check_choices(
+    self: TensorDescriptor | Scalar, other: TensorDescriptor | Scalar, result: TensorDescriptor
+) -> None:
+    for name, choice in (("self", self), ("other", other)):
+        if result.dtype in INTEGERS and not isinstance(choice, TensorDescriptor):
+            require_fits(choice, result.dtype, name)
+
+
 pointwise(
     library,
     "where.self(Tensor condition, Tensor self, Tensor other) -> Tensor",
     DtypeRule(fixed={"condition": (bool_, uint8)}),
     numpy=np.where,
     c="condition ? self : other",
+    check=_check_choices,
+    checks_numbers=True,
     out="self_out",
     out_dtype="exact",
     in_place=False,
