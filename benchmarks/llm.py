@@ -87,7 +87,7 @@ def with_growing_cache(g, config):
 
 
 def export_static(model):
-    model.generation_config.cache_implementation = "static"
+    model.generation_config.update(use_cache=True, cache_implementation="static")
     cached = TorchExportableModuleWithStaticCache(model, batch_size=1, max_cache_len=STATIC_LENGTH)
     tokens = torch.export.Dim("tokens", max=STATIC_LENGTH - 1)
     examples = {"input_ids": torch.tensor([[1, 2, 3]]), "cache_position": torch.arange(3)}
@@ -155,9 +155,9 @@ def compared(label, bits, generate, peer, prompt, options):
     ]
 
 
-def peak_memory(tokens):
+def peak_memory(source, tokens):
     """The most bytes that the example's own process holds, as the system counts them."""
-    command = [sys.executable, str(EXAMPLE), QUESTION, "--tokens", str(tokens)]
+    command = [sys.executable, str(EXAMPLE), QUESTION, "--model", source, "--tokens", str(tokens)]
     with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
         peak = 0
         while process.poll() is None:
@@ -206,11 +206,15 @@ def main():
     print(f"With {options.threads} threads, after a prompt of {len(prompt)} tokens:\n")
     print(markdown_table(["Model", *times, "Speed", "Target", "Tokens alike"], rows))
     if "memory" in names:
-        peak, weights = peak_memory(options.tokens), 4 * model.num_parameters()
-        print(
-            f"\nThe example's peak memory is {peak / 1e6:.0f} MB, or {peak / weights:.2f} times "
-            f"its {weights / 1e6:.0f} MB of float32 weights. The target is 1.3."
-        )
+        weights = 4 * model.num_parameters()
+        folder = str(Path(smollm2.fetch(smollm2.REPOSITORY, "config.json")).parent)
+        print(f"\nPeak memory beside {weights / 1e6:.0f} MB of float32 weights; the target is 1.3:")
+        for label, source in (
+            ("through huggingface_hub", smollm2.REPOSITORY),
+            ("from a folder", folder),
+        ):
+            peak = peak_memory(source, options.tokens)
+            print(f"- the example, {label}: {peak / 1e6:.0f} MB, or {peak / weights:.2f} times")
 
 
 if __name__ == "__main__":

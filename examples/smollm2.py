@@ -12,7 +12,6 @@ from pathlib import Path
 
 import ml_dtypes
 import numpy as np
-from huggingface_hub import hf_hub_download
 from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 
@@ -44,6 +43,9 @@ class Llama:
     """The architecture of SmolLM2, for one sequence."""
 
     def __init__(self, config, weights):
+        is_tied = config.get("model_type") == "llama" and config.get("tie_word_embeddings")
+        if not is_tied or config.get("rope_scaling") or any(".bias" in name for name in weights):
+            raise ValueError("it takes a Llama like SmolLM2: tied, with no bias or rope_scaling.")
         self.config, self.weights = config, weights
         self.width = config["hidden_size"] // config["num_attention_heads"]  # of a head
 
@@ -111,9 +113,17 @@ def generate(model, step, prompt, most):
         yield tokens[0]
 
 
-def load():
+def fetch(source, name):
+    if Path(source).is_dir():
+        return str(Path(source, name))
+    from huggingface_hub import hf_hub_download  # a folder needs neither it nor a network
+
+    return hf_hub_download(source, name)
+
+
+def load(source=REPOSITORY):
     files = ["config.json", "model.safetensors", "tokenizer.json"]
-    config, weights, tokenizer = (hf_hub_download(REPOSITORY, name) for name in files)
+    config, weights, tokenizer = (fetch(source, name) for name in files)
     model = Llama(json.loads(Path(config).read_bytes()), load_weights(weights))
     return model, Tokenizer.from_file(tokenizer)
 
@@ -121,10 +131,11 @@ def load():
 def main():
     parser = argparse.ArgumentParser(description="Ask SmolLM2 a question.")
     parser.add_argument("prompt", nargs="?", default="Why is the sky blue?")
+    parser.add_argument("--model", default=REPOSITORY, help="a name on Hugging Face, or a folder")
     parser.add_argument("--bits", type=int, choices=[8, 4], help="quantize the weights")
     parser.add_argument("--tokens", type=int, default=200, help="the longest answer")
     options = parser.parse_args()
-    model, tokenizer = load()
+    model, tokenizer = load(options.model)
     prompt, text = tokenizer.encode(CHAT.format(options.prompt)).ids, DecodeStream()
     room = model.config["max_position_embeddings"] - len(prompt)
     if not 0 < options.tokens <= room:

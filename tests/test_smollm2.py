@@ -18,6 +18,7 @@ from opkit import graph
 EXAMPLE = Path(__file__).parent.parent / "examples/smollm2.py"
 PROMPT = [5, 9, 33, 2, 17]
 CONFIG = {
+    "model_type": "llama",
     "vocab_size": 64,
     "hidden_size": 96,
     "intermediate_size": 80,

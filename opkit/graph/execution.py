@@ -85,7 +85,8 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor
     names = [pull.name for pull in wanted]
     if not isinstance(inputs, Mapping):
         raise ArgumentError(f"'inputs' must be a dict for {names}, found {type(inputs).__name__}.")
-    for name in (name for name in inputs if name not in names):
+    are_all_pulls = inputs.keys() <= set(names)
+    for name in () if are_all_pulls else (name for name in inputs if name not in names):
         if name in signature.defaults:
             wanted[graph[name].node] = signature.defaults[name]
         elif name in signature.fixed:

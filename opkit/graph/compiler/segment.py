@@ -28,7 +28,14 @@ from opkit.graph.compiler.memory import plan_arena
 from opkit.graph.compiler.rewrites import REWRITES
 from opkit.graph.compiler.runtime import Arena, Binding, Executable, Frame
 from opkit.graph.compiler.schedule import GraphSchedule
-from opkit.graph.compiler.simplify import FoldCache, fold, load_constants, merge, remove_dead
+from opkit.graph.compiler.simplify import (
+    FoldCache,
+    fold,
+    load_constants,
+    merge,
+    remove_dead,
+    separate_outputs,
+)
 from opkit.graph.compiler.symbols import InputSymbols
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
@@ -264,7 +271,7 @@ def optimized(
             graph = after(name, result)
     if graph is not merged:
         graph = after("fold_constants", _without_dead_nodes(fold(graph, shared.folds, advance)))
-    return after("fuse_pointwise", fuse(graph)), counts, None
+    return separate_outputs(after("fuse_pointwise", fuse(graph))), counts, None
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:

@@ -16,14 +16,16 @@ from opkit.core.errors import OpkitError
 from opkit.core.shape_env import recording
 from opkit.core.storage import release_pages
 from opkit.core.tensor import Tensor
+from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import Fused
+from opkit.graph.compiler.fuse import Fused, is_described
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import is_small
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import NODE_ERRORS, Interpreter, evaluate
 from opkit.graph.ir.nodes import (
+    ATEN,
     CONSTANT,
     PULL,
     PUSH,
@@ -239,6 +241,29 @@ def merge(graph: Graph) -> Graph:
         twin = rewriter.copy(node)
         if key is not None:
             seen[key] = twin
+    return rewriter.graph
+
+
+def separate_outputs(graph: Graph) -> Graph:
+    """A copy for each further output with the same value, such as each layer's count of tokens.
+
+    Outputs may share no memory, and a launch makes that copy much sooner than Python would.
+    """
+    pushed = [push.inputs[0] for push in graph._all_pushes]
+    if len(set(pushed)) == len(pushed):
+        return graph
+    rewriter, seen = Rewriter(graph), set[Value]()
+    for node in graph.nodes:
+        value = node.inputs[0] if is_a(node, PUSH) else None
+        if value is None or value not in seen or not is_described(value):
+            seen.update(node.inputs if value else ())
+            rewriter.copy(node)
+            continue
+        shared, name = rewriter.new[value], rewriter.unused("clone")
+        (own,) = rewriter.graph.add(ATEN, ops.aten.clone.default, [shared], outputs=[name]).outputs
+        own.shape, rewriter.new[value] = shared.shape, own
+        rewriter.copy(node)
+        rewriter.new[value] = shared
     return rewriter.graph
 
 

@@ -147,6 +147,15 @@ def test_a_cache_is_joined_and_updated_without_needless_steps():
         compiled(inputs | {"at": ok.tensor([90])})
 
 
+def test_outputs_with_one_value_are_copied_by_launches():
+    inputs = {"count": ok.tensor([3, 4])}
+    compiled = graph.compile(graph.capture(lambda count: [count + 1 for _ in range(3)], inputs))
+    assert compiled.program(inputs).plan.steps.count("aten::clone") == 2
+    first, *others = compiled(inputs)
+    first.zero_()
+    assert [each.tolist() for each in others] == [[4, 5], [4, 5]]
+
+
 def with_weights(q, k):
     weights = scores(q, k).softmax(-1)
     return weights @ k, weights
