@@ -105,7 +105,7 @@ OK_APART void apply_guards(const Head& head, int64 query, float total) {
 
 // Each lane has a query of its own, so every array here is transposed, with a column for each.
 // The softmax then needs no sum across lanes. Keys and values are the left operands of the two
-// products, which a tile reads one number at a time, so they are never copied, whatever their strides.
+// products. A tile reads those one number at a time, so no strides make it copy them.
 OK_APART void many_queries(const Head& head, int64 begin, int64 count) {
   constexpr int block = 48;  // keys
   alignas(64) float queries[most_width][strip], sums[most_width][strip];
@@ -121,7 +121,9 @@ OK_APART void many_queries(const Head& head, int64 begin, int64 count) {
   };
   const float scale = head.scale;
   transpose(head.query.from(begin, 0), count, head.width, {queries[0], strip, 1});
-  each_lane(head.width, [&](int64 c, int i) { queries[c][i] = i < count ? queries[c][i] * scale : 0; });
+  each_lane(head.width, [&](int64 c, int i) {
+    queries[c][i] = i < count ? queries[c][i] * scale : 0;
+  });
   each_lane(1, [&](int64, int64 i) { tops[i] = hidden, totals[i] = 0; });
 
   // Keys that all these queries must not see are skipped, but a NaN in their values still counts.
@@ -141,7 +143,9 @@ OK_APART void many_queries(const Head& head, int64 begin, int64 count) {
     }
     for (int64 i = 0; head.visible.data && i < count; ++i) {
       const auto visible = head.visible.from(begin + i, first);
-      OK_SCALAR_LOOP for (int64 j = 0; j < n; ++j) scores[j][i] = visible(0, j) ? scores[j][i] : hidden;
+      OK_SCALAR_LOOP for (int64 j = 0; j < n; ++j) {
+        scores[j][i] = visible(0, j) ? scores[j][i] : hidden;
+      }
     }
     if (head.is_causal && first + n - 1 > begin) {
       const int ahead = first - begin;
@@ -199,7 +203,7 @@ OK_APART void one_query(const Head& head, int64 at) {
     const float before = top;
     top = larger(reduce_chunk(scores, padded, hidden, itself, larger), top);
     const float shift = shift_for(top), factor = weight_of(before - shift);
-    OK_VECTOR_LOOP_BY(N) for (int64 j = 0; j < padded; ++j) scores[j] = weight_of(scores[j] - shift);
+    OK_VECTOR_LOOP_BY(N) for (int j = 0; j < padded; ++j) scores[j] = weight_of(scores[j] - shift);
     total = total * factor + reduce_chunk(scores, padded, 0.0f, itself, plus);
     OK_VECTOR_LOOP for (int64 c = 0; c < value_width; ++c) sums[c] *= factor;
     for (int64 c = 0; c < value_width; c += strip) {

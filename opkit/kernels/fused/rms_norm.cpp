@@ -9,7 +9,8 @@ void rms_norm(ok::Range rows, const float* input, const float* weight, float* ou
     const float* x = input + row * n;
     const float mean = sum_chunk(x, n, [](auto v) { return v * v; }).rounded() / n;
     const float factor = 1 / ok::sqrt(mean + eps);
-    if (weight) map_chunk(out + row * n, n, [=](auto v, auto w) { return v * factor * w; }, x, weight);
-    else map_chunk(out + row * n, n, [=](auto v) { return v * factor; }, x);
+    float* y = out + row * n;
+    if (weight) map_chunk(y, n, [=](auto v, auto w) { return v * factor * w; }, x, weight);
+    else map_chunk(y, n, [=](auto v) { return v * factor; }, x);
   }
 }

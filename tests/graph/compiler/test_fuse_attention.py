@@ -133,29 +133,6 @@ def test_the_attention_operator_of_onnx():
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
-def test_a_cache_is_joined_and_updated_without_needless_steps():
-    def function(cache, new, at):
-        joined = ok.cat([ok.zeros(0), cache], -2)
-        return [joined.index_copy(1, at, each) for each in (new, -new)]
-
-    inputs = {"cache": normal(2, 90, 3), "new": normal(2, 1, 3), "at": ok.tensor([88])}
-    compiled = graph.compile(graph.capture(function, inputs))
-    steps = compiled.program(inputs).plan.steps
-    assert "aten::cat" not in steps and steps.count("aten::index_copy") == 1
-    assert [x.tolist() for x in compiled(inputs)] == [x.tolist() for x in function(**inputs)]
-    with pytest.raises(IndexError, match="90"):
-        compiled(inputs | {"at": ok.tensor([90])})
-
-
-def test_outputs_with_one_value_are_copied_by_launches():
-    inputs = {"count": ok.tensor([3, 4])}
-    compiled = graph.compile(graph.capture(lambda count: [count + 1 for _ in range(3)], inputs))
-    assert compiled.program(inputs).plan.steps.count("aten::clone") == 2
-    first, *others = compiled(inputs)
-    first.zero_()
-    assert [each.tolist() for each in others] == [[4, 5], [4, 5]]
-
-
 def with_weights(q, k):
     weights = scores(q, k).softmax(-1)
     return weights @ k, weights

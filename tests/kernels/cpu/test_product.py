@@ -1,11 +1,10 @@
 """The CPU's own matrix product: its edges, its epilogue, its accuracy and its bits."""
 
-import ctypes
-import mmap
 import sys
 
 import numpy as np
 import pytest
+from guard_pages import before_a_guard_page
 from strided import assert_as_portable, on_library, strided
 
 import opkit as ok
@@ -64,17 +63,6 @@ def test_a_batch_that_is_packed_beforehand(rng):
         launches = ok.explain(aten.bmm, left, right).schedule.launches
         assert any(each.name.startswith("pack_panels") for each in launches)
         assert_as_portable(aten.bmm, left, right)
-
-
-def before_a_guard_page(array):
-    """A copy whose last byte is followed by memory that may be neither read nor written."""
-    size = -(-array.nbytes // mmap.PAGESIZE) * mmap.PAGESIZE
-    memory = np.frombuffer(mmap.mmap(-1, size + mmap.PAGESIZE), np.uint8)
-    guard = ctypes.c_void_p(memory.ctypes.data + size)
-    assert ctypes.CDLL(None).mprotect(guard, ctypes.c_size_t(mmap.PAGESIZE), 0) == 0
-    copy = memory[size - array.nbytes : size].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return ok.from_numpy(copy)
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

@@ -91,6 +91,27 @@ def test_a_query_that_sees_nothing(library, queries):
         np.testing.assert_array_equal(found, np.nan_to_num(plain))
 
 
+@pytest.mark.parametrize("rank", [2, 3, 4])
+def test_eager_scaled_dot_product_attention_uses_it(torch, library, rank):
+    rng = np.random.default_rng(rank)
+    tensors = [normal(rng, *(2, heads, n, 16)[-rank:]) for heads, n in ((4, 5), (2, 9), (2, 9))]
+    sees = normal(rng, 5, 9) > 0
+    sees[1] = False
+    for mask, is_causal in (
+        (None, False),
+        (None, True),
+        (sees, False),
+        (sees.float().log(), False),
+    ):
+        options = {"is_causal": is_causal, "enable_gqa": rank > 2}
+        with ok.trace() as calls:
+            found = ok.scaled_dot_product_attention(*tensors, mask, **options)
+        assert "fused::attention" in str(calls)
+        theirs = (x if x is None else torch.tensor(x.numpy()) for x in (*tensors, mask))
+        wanted = torch.nn.functional.scaled_dot_product_attention(*theirs, **options)
+        np.testing.assert_allclose(found.numpy(), wanted.numpy(), atol=1e-5, strict=True)
+
+
 def test_no_keys_or_no_queries(library):
     some, none = ok.ones(1, 2, 3, 16), ok.ones(1, 2, 0, 16)
     assert fused.attention(some, none, none).tolist() == ok.zeros(1, 2, 3, 16).tolist()

@@ -149,7 +149,7 @@ class _Attention:
             return False
         if self.matcher.is_constant(self.mask):
             visible = self.mask.node.attributes["value"].tensor.numpy() != self.is_inverted
-            return bool((visible == np.tri(*visible.shape[-2:], dtype=bool)).all())
+            return bool((visible == np.tri(*visible.shape[-2:], dtype=np.bool_)).all())
         future = made_by(self.mask, "lt.Tensor")  # arange(queries)[:, None] < arange(keys)
         column = future and made_by(future.arguments[0], "unsqueeze")
         if not (future and column and self.is_inverted and column.arguments[1] in (1, -1)):
