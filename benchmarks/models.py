@@ -8,6 +8,7 @@ docs/performance.md.
 """
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -172,14 +173,15 @@ def one_network(name, rounds):
 
 
 def first_result(name, path, feed, rounds):
-    """From the model's file, in a new process. A first round fills the cache of kernels."""
+    """From the model's file, in a new process. A first round caches the kernels and bytecode."""
 
     def run(code):
+        env = os.environ | {"PYTHONPYCACHEPREFIX": folder, "PYTHONDONTWRITEBYTECODE": ""}
+        command = [sys.executable, "-c", _NEW_PROCESS.format(*code)]
         given = path, f"{folder}/feed.npz", str(ok.cpu.get_num_threads())
-        printed = subprocess.check_output(
-            [sys.executable, "-c", _NEW_PROCESS.format(*code), *given]
-        )
-        return [float(word) for word in printed.split()]
+        return [
+            float(word) for word in subprocess.check_output([*command, *given], env=env).split()
+        ]
 
     with tempfile.TemporaryDirectory() as folder:
         np.savez(f"{folder}/feed.npz", **feed)
