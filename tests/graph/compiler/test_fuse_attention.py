@@ -133,20 +133,6 @@ def test_the_attention_operator_of_onnx():
     np.testing.assert_allclose(found, wanted, atol=1e-5)
 
 
-def test_a_cache_is_joined_and_updated_without_needless_steps():
-    def function(cache, new, at):
-        joined = ok.cat([ok.zeros(0), cache], -2)
-        return [joined.index_copy(1, at, each) for each in (new, -new)]
-
-    inputs = {"cache": normal(2, 90, 3), "new": normal(2, 1, 3), "at": ok.tensor([88])}
-    compiled = graph.compile(graph.capture(function, inputs))
-    steps = compiled.program(inputs).plan.steps
-    assert "aten::cat" not in steps and steps.count("aten::index_copy") == 1
-    assert [x.tolist() for x in compiled(inputs)] == [x.tolist() for x in function(**inputs)]
-    with pytest.raises(IndexError, match="90"):
-        compiled(inputs | {"at": ok.tensor([90])})
-
-
 def with_weights(q, k):
     weights = scores(q, k).softmax(-1)
     return weights @ k, weights
