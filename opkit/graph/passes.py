@@ -11,9 +11,15 @@ from opkit.graph.compiler.formulas import Evaluation, Formulas
 from opkit.graph.compiler.fuse import fuse
 from opkit.graph.compiler.lower import Lowering, Source
 from opkit.graph.compiler.memory import MemoryPlan, plan_arena
-from opkit.graph.compiler.rewrites import attention, batch_norm, convolution, layout, norms
-from opkit.graph.compiler.rewrites.linear import fuse_linear
-from opkit.graph.compiler.rewrites.quantized import fuse_quantized_linear
+from opkit.graph.compiler.rewrites import (
+    attention,
+    batch_norm,
+    convolution,
+    layout,
+    linear,
+    norms,
+    quantized,
+)
 from opkit.graph.compiler.rewrites.weight_quantization import quantize_weights
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.compiler.simplify import FoldCache, fold, merge, remove_dead
@@ -85,6 +91,14 @@ def fuse_attention(graph: Graph) -> Graph:
     return attention.fuse_attention(_inferred(graph))
 
 
+def fuse_quantized_linear(graph: Graph) -> Graph:
+    """Each quantized product takes in its cast and scale, and then what `fuse_linear` takes in.
+
+    The graph must be lowered, and its constants folded.
+    """
+    return quantized.fuse_quantized_linear(_inferred(graph))
+
+
 def fold_batch_norm(graph: Graph) -> Graph:
     """A scale and a shift of each channel move into the weights of the convolution before them.
 
@@ -104,6 +118,15 @@ def fuse_convolution(graph: Graph) -> Graph:
 def choose_layout(graph: Graph) -> Graph:
     """Images stay channels-last: a `reorder` is kept only where a node counts on the strides."""
     return layout.choose_layout(_inferred(graph))
+
+
+def fuse_linear(graph: Graph) -> Graph:
+    """Each product by a constant matrix becomes one call on a packed weight.
+
+    The call takes in a bias, a residual, an activation and a gate, where they follow in that order.
+    The graph must be lowered.
+    """
+    return linear.fuse_linear(_inferred(graph))
 
 
 def fuse_pointwise(graph: Graph) -> Graph:
