@@ -27,7 +27,7 @@ def make_it_run_twice_offline(file):
 def test_every_saved_output_holds(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-m", "opkit", "lab", tmp_path, "--copy-only"], check=True)
     files = sorted(tmp_path.glob("*.ipynb"), reverse=True)
-    assert len(files) == 18
+    assert len(files) == 19
     cells = sum(map(make_it_run_twice_offline, files))
     env = os.environ | {"OPKIT_NUM_THREADS": str(os.cpu_count() + 3), "OPENBLAS_NUM_THREADS": "1"}
     options = ["-c", pytestconfig.inipath, "-p", "no:cacheprovider", "--nbval-current-env"]
