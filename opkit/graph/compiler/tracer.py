@@ -80,7 +80,8 @@ class Tracer(DispatchMode):
     def track(self, value: Value, like: Tensor, is_constant: bool = False) -> FakeTensor:
         """The fake tensor that stands for a value of the new graph."""
         fake = FakeTensor.like(like)
-        fake.value, value.shape = value, TensorShape(like.shape, like.dtype)
+        fake.value = value
+        value.shape, value.strides = TensorShape(like.shape, like.dtype), like.strides
         if is_constant:
             fake.constant = functools.partial(self._constants.compute, value)
         return fake

@@ -56,7 +56,7 @@ class FakeTensor(Tensor):
     for. If that depends on constants alone, `constant` is a function that computes the real tensor.
     """
 
-    __slots__ = ("_contents", "_ends", "_value", "_version", "constant")
+    __slots__ = ("_contents", "_ends", "_version", "constant", "value")
 
     def __init__(
         self, dims: Shape, dtype: object, contents: Contents | None = None, ends: Ends = None
@@ -80,17 +80,8 @@ class FakeTensor(Tensor):
 
     def _know(self, contents: Contents | None, ends: Ends) -> None:
         self._contents, self._ends, self._version = contents, ends, self.storage.version
-        self._value: Value | None = None
+        self.value: Value | None = None
         self.constant: Callable[[], Tensor] | None = None
-
-    @property
-    def value(self) -> Value | None:
-        """The value that it stands for, which is told its strides."""
-        return self._value
-
-    @value.setter
-    def value(self, value: Value) -> None:
-        self._value, value.strides = value, self.strides
 
     @property
     def contents(self) -> Contents | None:
