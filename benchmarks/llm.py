@@ -38,7 +38,7 @@ smollm2 = argparse.Namespace(**runpy.run_path(str(EXAMPLE)))
 def eager(model, prompt):
     cache, tokens = DynamicCache(config=model.config), prompt
     while True:
-        logits = model(torch.tensor([tokens]), past_key_values=cache, logits_to_keep=1).logits
+        logits = model(torch.tensor([tokens]), cache=cache, logits_to_keep=1).logits
         tokens = [logits[0, -1].argmax().item()]
         yield tokens[0]
 
@@ -57,7 +57,7 @@ class WithGrowingCache(torch.nn.Module):
 
     def forward(self, ids, past):
         cache = DynamicCache(zip(past[::2], past[1::2], strict=True), config=self.model.config)
-        logits = self.model(ids, past_key_values=cache, logits_to_keep=1).logits
+        logits = self.model(ids, cache=cache, logits_to_keep=1).logits
         return logits, *(x for layer in cache.layers for x in (layer.keys, layer.values))
 
 
