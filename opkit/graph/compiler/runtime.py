@@ -6,6 +6,7 @@ only change some numbers in the records, and neighbouring launches are issued by
 """
 
 import ctypes
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
@@ -14,13 +15,14 @@ import numpy as np
 from opkit.backends.cpu import threads
 from opkit.backends.launch import Operand, Schedule, word
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.devices import CPU, Device
+from opkit.core.devices import CPU, Device, address_of
 from opkit.core.dims import Dim, SymDim
+from opkit.core.dtypes import Array
 from opkit.core.errors import OpkitError
 from opkit.core.storage import Storage, allocate
 from opkit.core.tensor import Tensor, new_tensor
 from opkit.graph.compiler.formulas import Evaluation, Formulas, Term
-from opkit.graph.compiler.memory import Layout
+from opkit.graph.compiler.memory import ALIGNMENT, Layout
 from opkit.graph.compiler.schedule import GraphSchedule
 from opkit.graph.execution import default_dispatch_state, needs_dispatcher
 from opkit.graph.ir.interpreter import evaluate
@@ -29,6 +31,7 @@ from opkit.kernels.libraries import kernel_library
 from opkit.kernels.patterns.ordering import is_laid_out_as
 
 _LEAST_ARENA = 1 << 14  # bytes. From this size on, the CPU's memory starts on a cache line
+_RECYCLED = range(1 << 14, 1 << 23)  # bytes. A frame holds on to no output that is larger
 Held: TypeAlias = int | Value  # a slot, or a value that has none since its shape was not known
 
 
@@ -48,6 +51,42 @@ class Arena:
             nbytes = max(nbytes, int(self.storage.nbytes) * 5 // 4, _LEAST_ARENA)
             self.storage = allocate(self.storage.device, nbytes)
         return self.storage
+
+
+class Recycler:
+    """Memory for one output, from the last two calls if nothing refers to that any more.
+
+    A KV cache comes out as dozens of tensors, which all die a call later. The system's allocator
+    would then give their pages back, and fetching them again costs more than filling them.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: list[tuple[Array, int]] = []  # each with its first byte on a cache line
+
+    def tensor(self, descriptor: TensorDescriptor) -> Tensor:
+        nbytes = int(descriptor.nbytes)
+        if nbytes not in _RECYCLED:
+            return new_tensor(descriptor, CPU)
+        memory, start = self._free_block(nbytes)
+        storage = Storage(CPU, memory[start : start + nbytes], nbytes)
+        return Tensor(descriptor, storage, -descriptor.lowest_offset, "unbound")
+
+    def _free_block(self, nbytes: int) -> tuple[Array, int]:
+        for block in self._blocks:
+            if len(block[0]) - block[1] >= nbytes and _references(block) == _UNUSED:
+                return block
+        is_growing = any(len(memory) - start < nbytes for memory, start in self._blocks)
+        memory = np.empty(nbytes + nbytes // 4 * is_growing + ALIGNMENT, np.uint8)
+        self._blocks = [(memory, -address_of(memory) % ALIGNMENT), *self._blocks[:1]]
+        return self._blocks[0]
+
+
+def _references(block: tuple[Array, int]) -> int:
+    """Every view of an array refers to it, so this counts tensors, arrays and DLPack's exports."""
+    return sys.getrefcount(block[0])
+
+
+_UNUSED = _references((np.empty(0), 0))
 
 
 class Step(NamedTuple):
@@ -148,6 +187,9 @@ class Frame:
         self._words = np.zeros(len(self._scheduled.schedule.slots), np.int64)
         self._addresses = self._jobs.ctypes.data, ctypes.c_void_p(self._words.ctypes.data)
         self._bases: dict[Held, Tensor] = {}  # the tensor of each slot outside the arena
+        buffers, pushes = self._scheduled.buffers, self._scheduled.graph._all_pushes
+        outputs = (buffers[push.inputs[0]] for push in pushes if push.inputs[0] in buffers)
+        self._recyclers = {each.slot: Recycler() for each in outputs if self._device is CPU}
         self._in_arena: dict[Value, Tensor] = {}
         self._arena: Storage | None = None
         for slot, tensor in executable.constants.items():
@@ -192,9 +234,13 @@ class Frame:
     def _fill(self, slot: int, tensor: Tensor) -> None:
         self._bases[slot], self._words[slot] = tensor, word(tensor)
 
+    def _allocate(self, slot: int, descriptor: TensorDescriptor) -> Tensor:
+        recycler = self._recyclers.get(slot)
+        return recycler.tensor(descriptor) if recycler else new_tensor(descriptor, self._device)
+
     def _run_step(self, step: Step) -> None:
         for slot, descriptor in step.allocates:
-            self._fill(slot, new_tensor(self._binding.descriptor(descriptor), self._device))
+            self._fill(slot, self._allocate(slot, self._binding.descriptor(descriptor)))
         if step.first_job is not None:
             for function, operands in self._scheduled.checks.get(step.node, ()):
                 function(*self._operands(operands))

@@ -1,5 +1,6 @@
 """The steps around a KV cache, which a compiled graph must take without Python or spare copies."""
 
+import numpy as np
 import pytest
 
 import opkit as ok
@@ -45,3 +46,18 @@ def test_positions_and_many_small_parts_need_no_python():
     for x in (ok.arange(3), ok.arange(7)):
         assert compiled({"x": x})[0].tolist() == [[*range(len(x) + k, k, -1)] for k in range(20)]
     assert "Python" not in repr(compiled)
+
+
+@pytest.mark.parametrize("hold", [lambda x: x, lambda x: x[5:].numpy(), np.from_dlpack])
+def test_an_outputs_memory_is_used_again_only_when_nothing_holds_it(hold):
+    compiled = graph.compile(
+        graph.capture(lambda x: x + 1, {"x": ok.empty(("n",), "int64", "meta")})
+    )
+
+    def call(number):
+        return compiled({"x": ok.full((9000 + number,), number)})[0]
+
+    held = [hold(call(number)) for number in range(4)]
+    addresses = {call(number).storage.address for number in range(4, 12)}
+    assert [set(each.tolist()) for each in held] == [{1}, {2}, {3}, {4}]
+    assert len(addresses) <= 2
