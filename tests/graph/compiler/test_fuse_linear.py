@@ -91,6 +91,8 @@ def test_an_activation(name, body):
             "p = MatMul(x, w); g = Sigmoid(p); h = Mul(p, g); q = MatMul(x, v); y = Mul(h, q)",
             ["linear", "linear gate silu"],
         ),
+        ("p = MatMul(x, w); y = MatMul(p, wt)", ["linear", "linear"]),
+        ("p = MatMul(x, w); h = Add(p, b); y = MatMul(h, wt)", ["linear bias", "linear"]),
         # What is left alone:
         ("y = MatMul(r, t)", ["expand", "expand", "bmm"]),
         ("y = Gemm<alpha=2.0>(m, w, b)", ["addmm"]),
@@ -114,6 +116,12 @@ def test_an_activation(name, body):
 )
 def test_a_pattern(body, calls):
     assert sorted(fused_calls(body)) == sorted(calls)
+
+
+def test_a_product_with_no_columns_may_be_viewed_with_any_number_of_rows():
+    x, weight = ok.ones(3, 8), ok.ones(8, 0)
+    g = graph.capture(lambda x: (x @ weight).view(5, 0).relu(), {"x": x})
+    assert graph.run(passes.fuse_linear(passes.lower(g)), {"x": x})[0].shape == (5, 0)
 
 
 def test_dtypes():

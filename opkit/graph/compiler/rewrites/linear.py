@@ -25,6 +25,8 @@ from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node, Value
 from opkit.kernels.fused.linear import DTYPES
 
+_VIEWS = "view", "_unsafe_view"
+
 
 def fuse_linear(graph: Graph) -> Graph:
     """Each product by a constant matrix becomes one call on a packed weight.
@@ -112,6 +114,9 @@ def extend(linear: Linear, matcher: Matcher, taken: set[Node]) -> None:
         linear.residual = operand("add.Tensor")
     linear.activation, linear.result = activation_after(matcher, linear.result)
     linear.gate = operand("mul.Tensor")
+    # Views at the end stay. A product after them reads what they view, which must still exist.
+    while view := made_by(linear.result, *_VIEWS):
+        linear.result = view.arguments[0]
 
 
 def _is_weight(matcher: Matcher, value: Value) -> bool:
@@ -122,10 +127,10 @@ def _is_weight(matcher: Matcher, value: Value) -> bool:
 
 def through_views(matcher: Matcher, value: Value) -> Value:
     """The last of the views that only regroup the rows."""
-    while view := matcher.only_user(value, "view", "_unsafe_view"):
-        lens = described(view.outputs[0]).lens
-        if not lens or not known(lens[-1] == described(value).lens[-1]):
-            break
+    while view := matcher.only_user(value, *_VIEWS):
+        lens, columns = described(view.outputs[0]).lens, described(value).lens[-1]
+        if not lens or not known(lens[-1] == columns) or not known(columns > 0):
+            break  # with no columns, a view may have any number of rows
         value = view.outputs[0]
     return value
 
