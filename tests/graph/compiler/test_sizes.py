@@ -217,3 +217,18 @@ def test_on_a_gpu_it_fuses_and_plans_an_arena(cuda_device):
 def test_meta_has_nothing_to_compile():
     with pytest.raises(ok.DeviceError, match=r"use graph\.infer"):
         graph.compile(graph.Graph(), device="meta")
+
+
+@pytest.mark.parametrize(
+    ("coordinates", "kept"), [("asymmetric", []), ("half_pixel_symmetric", ["y"])]
+)
+def test_resize_by_scales_is_lowered_unless_it_needs_a_length_as_a_number(coordinates, kept):
+    text = f"""g (float[1, 2, h, w] x) => (y) <float[4] scales = {{1, 1, 2, 1.5}}> {{
+        y = Resize<coordinate_transformation_mode = "{coordinates}">(x, , scales) }}"""
+    g = graph.from_onnx(parse(text, 19))
+    compiled = graph.compile(g)
+    for lens in [(4, 4), (3, 7), (9, 2)]:
+        feed = {"x": floats(1, 2, *lens)}
+        assert_like_run(compiled, g, feed)
+    assert list(compiled.program(feed).kept) == kept
+    assert repr(compiled).startswith("compiled graph, with one program")

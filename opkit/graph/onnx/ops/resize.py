@@ -27,18 +27,21 @@ _TIE = 1e-6  # a coordinate this near the middle of two pixels counts as a tie
 
 
 class ResizeAxis(NamedTuple):
-    """One axis, resized from `length` to `size`. A crop keeps the part from `start` to `end`."""
+    """One axis, resized from `length` to `size`. A crop keeps the part from `start` to `end`.
+
+    The lengths may be symbolic. A mode that needs one as a number makes its node a fallback node.
+    """
 
     axis: int
-    length: int
-    size: int
+    length: Dim
+    size: Dim
     given_scale: float | None
     start: float
     end: float
 
     @property
     def scale(self) -> float:
-        return self.given_scale or float(np.float32(self.size / self.length))
+        return self.given_scale or float(np.float32(int(self.size) / int(self.length)))
 
 
 def _half_pixel(coordinate: Tensor, s: ResizeAxis) -> Tensor:
@@ -46,12 +49,13 @@ def _half_pixel(coordinate: Tensor, s: ResizeAxis) -> Tensor:
 
 
 def _symmetric(coordinate: Tensor, s: ResizeAxis) -> Tensor:
-    kept = np.float32(s.size) / (np.float32(s.scale) * np.float32(s.length))
-    return (_half_pixel(coordinate.to(float64), s) + float(s.length / 2 * (1 - kept))).to(float32)
+    length = int(s.length)
+    kept = np.float32(int(s.size)) / (np.float32(s.scale) * np.float32(length))
+    return (_half_pixel(coordinate.to(float64), s) + float(length / 2 * (1 - kept))).to(float32)
 
 
 def _cropped(coordinate: Tensor, s: ResizeAxis) -> Tensor:
-    last = s.length - 1
+    last = int(s.length) - 1
     if s.size == 1:
         return coordinate + (s.start + s.end) * last / 2
     return coordinate * (s.end - s.start) * last / (s.size - 1) + s.start * last
@@ -240,7 +244,7 @@ def _resized(
     elif tuple(shape) == x.shape:  # ONNX Runtime then ignores the scales
         return x
     resized_axes = [
-        ResizeAxis(axis, int(x.shape[axis]), int(shape[axis]), scale, *ends[i :: len(axes)])
+        ResizeAxis(axis, x.shape[axis], shape[axis], scale, *ends[i :: len(axes)])
         for i, (axis, (_, scale)) in enumerate(zip(axes, targets, strict=True))
     ]
     return _interpolated(x, resized_axes, method)
