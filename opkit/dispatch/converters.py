@@ -147,7 +147,7 @@ _NAMED: dict[str, Converter] = {
     "SymFloat": _float,
     "SymBool": lambda value: value if isinstance(value, Condition) else _bool(value),
     "ScalarType": _through(dtypes.tensor_dtype),
-    "Device": _through(lambda name: as_device(name).name),
+    "Device": _through(lambda name: str(as_device(name).name)),
     "DeviceIndex": _int,
     "Layout": _one_of("strided"),
     "MemoryFormat": _one_of(*MEMORY_FORMATS),

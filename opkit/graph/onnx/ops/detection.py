@@ -185,7 +185,7 @@ def non_max_suppression(
             ratios = _overlaps(lows[image], highs[image], best)
             waiting = aten.masked_fill(waiting, ratios > overlap, -math.inf)
             waiting[best] = -math.inf
-    return tensor_of(kept, (len(kept), 3), int64, boxes.device)
+    return tensor_of([index for row in kept for index in row], (len(kept), 3), int64, boxes.device)
 
 
 def _setting(tensor: Tensor | None, name: str, default: float) -> float:
