@@ -1,6 +1,6 @@
 """SmolLM2 in opkit: it loads the weights, compiles the model, and streams an answer.
 
-    pip install "opkit[llm]"
+    pip install ".[llm]"
     python examples/smollm2.py "Why is the sky blue?" --bits 8
 
 docs/language-models.md explains it.

@@ -49,7 +49,8 @@ def vector_loops(text):
 def launch_of(op, *args, **kwargs):
     with ok.kernel_library("optimized"):
         launches = ok.explain(op, *args, **kwargs).schedule.launches
-    return [launch for launch in launches if not launch.name.startswith("copy<")][-1]
+    others = [launch for launch in launches if not launch.name.startswith("copy<")]
+    return (others or launches)[-1]
 
 
 def scalar_rows(launches, target, *flags):
