@@ -121,9 +121,7 @@ OK_APART void many_queries(const Head& head, int64 begin, int64 count) {
   };
   const float scale = head.scale;
   transpose(head.query.from(begin, 0), count, head.width, {queries[0], strip, 1});
-  each_lane(head.width, [&](int64 c, int i) {
-    queries[c][i] = i < count ? queries[c][i] * scale : 0;
-  });
+  each_lane(head.width, [&](int64 c, int i) { queries[c][i] = i < count ? queries[c][i] : 0; });
   each_lane(1, [&](int64, int64 i) { tops[i] = hidden, totals[i] = 0; });
 
   // Keys that all these queries must not see are skipped, but a NaN in their values still counts.
@@ -134,6 +132,8 @@ OK_APART void many_queries(const Head& head, int64 begin, int64 count) {
 
   head.blocks(0, end, block, [&](int64 first, int64 n, auto key, auto value) OK_METHOD {
     multiply(key, n, head.width, queries[0], strip, columns, scores[0], false);
+    // Scaling the queries would be less work, but would round each term of these sums.
+    each_lane(n, [&](int64 j, int64 i) { scores[j][i] *= scale; });
     if (head.bias.data && head.bias.row == 0) {
       const auto shared = head.bias.from(0, first);
       each_lane(n, [&](int64 j, int64 i) { scores[j][i] += shared(0, j); });
@@ -181,7 +181,7 @@ OK_APART void one_query(const Head& head, int64 at) {
   constexpr int block = 128, L = panel_width<float>;
   alignas(64) float query[most_width], sums[most_width], scores[block];
   const int64 width = head.width, value_width = head.value_width;
-  OK_SCALAR_LOOP for (int64 c = 0; c < width; ++c) query[c] = head.query(at, c) * head.scale;
+  OK_SCALAR_LOOP for (int64 c = 0; c < width; ++c) query[c] = head.query(at, c);
   OK_VECTOR_LOOP for (int64 c = 0; c < value_width; ++c) sums[c] = 0;
   float top = hidden, total = 0;
 
@@ -192,7 +192,7 @@ OK_APART void one_query(const Head& head, int64 at) {
         terms = multiply_add(load<L>(query + c), load<L>(&key(j, 0) + c), terms);
         __builtin_prefetch(&value(j, 0) + least(c, value_width - L));
       }
-      float score = reduce_lanes<float, L>(terms, plus);
+      float score = reduce_lanes<float, L>(terms, plus) * head.scale;
       if (head.bias.data) score += head.bias(at, first + j);
       if (head.visible.data && !head.visible(at, first + j)) score = hidden;
       scores[j] = head.is_causal && first + j > at ? hidden : score;

@@ -133,7 +133,7 @@ def attention(
         return np.concatenate([x.repeat(heads // x.shape[1], 1) for x in parts if x is not None], 2)
 
     key, value = for_each_head(past_key, key), for_each_head(past_value, value)
-    scores = interruptible.matmul(query * np.float32(scale), key.swapaxes(2, 3))
+    scores = interruptible.matmul(query, key.swapaxes(2, 3)) * np.float32(scale)
     if mask is not None:
         scores = np.where(mask, scores, -np.inf) if mask.dtype == bool_ else scores + mask
     if is_causal:

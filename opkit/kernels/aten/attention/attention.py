@@ -103,6 +103,7 @@ def _fused(
 ) -> Tensor:
     cleared = None
     if mask is not None:
+        mask = mask if mask.dtype == dtypes.bool_ else wide(mask)
         mask, cleared = _bias(mask, q, (*q.shape[:-1], k.shape[-2]), is_causal)
     missing = 4 - q.ndim
     operands = [x[(None,) * missing] if missing else x for x in (q, k, v)]
