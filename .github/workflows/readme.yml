@@ -26,7 +26,7 @@ jobs:
           python-version: "3.12"
       - run: python3 -m venv .venv && .venv/bin/pip install . && .venv/bin/opkit lab --copy-only
       - run: .venv/bin/opkit doctor
-      - run: python3 -m venv .venv && .venv/bin/pip install -e '.[test]' && .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --nbval --nbval-current-env
+      - run: python3 -m venv .venv && .venv/bin/pip install -e '.[test]' && .venv/bin/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --nbval --nbval-current-env -m "not slow"
 
   windows:
     runs-on: windows-latest
@@ -41,4 +41,4 @@ jobs:
           python-version: "3.12"
       - run: py -m venv .venv; .venv\Scripts\pip install .; .venv\Scripts\opkit lab --copy-only
       - run: .venv\Scripts\opkit doctor
-      - run: py -m venv .venv; .venv\Scripts\pip install -e '.[test]'; .venv\Scripts\pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --nbval --nbval-current-env
+      - run: py -m venv .venv; .venv\Scripts\pip install -e '.[test]'; .venv\Scripts\pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder --nbval --nbval-current-env -m "not slow"

@@ -12,6 +12,8 @@ import pytest
 from opkit import __version__
 from opkit.cli.lab import TOUR
 
+pytestmark = pytest.mark.slow
+
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
 # The tour has the explorer of strides. These are typed into new cells at its end.
 CELLS = {

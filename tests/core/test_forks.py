@@ -10,7 +10,7 @@ import pytest
 
 import opkit
 
-pytestmark = pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")]
 
 # `fork_during(work, place)` stops a thread as it calls the function that `place` names, and forks.
 # The thread goes on once the child has ended, or as soon as the fork starts to wait for it.

@@ -5,6 +5,9 @@ import subprocess
 import sys
 
 import nbformat
+import pytest
+
+pytestmark = pytest.mark.slow
 
 OFFLINE = """
 def _refuse(event, _):

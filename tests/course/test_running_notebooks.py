@@ -10,6 +10,8 @@ from nbval.plugin import get_sanitize_patterns
 
 from opkit.course import notebooks
 
+pytestmark = pytest.mark.slow
+
 
 def write(file, *sources):
     cells = [nbformat.v4.new_code_cell(source) for source in sources]

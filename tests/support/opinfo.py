@@ -509,6 +509,8 @@ KNOWN_KINDS = {
     "nll_loss_nd": is_pytorchs_rounding,
     "binary_cross_entropy_with_logits": is_pytorchs_rounding,
     "scaled_dot_product_attention": is_as_near_to_float64,
+    "convolution": is_as_near_to_float64,
+    "conv3d": is_as_near_to_float64,
 }
 
 

@@ -11,6 +11,8 @@ import pytest
 
 from opkit.backends.cpu import cache, codegen, toolchain
 
+pytestmark = pytest.mark.slow
+
 SOURCE = f"{codegen.headers()}OK_EXPORT int answer() {{ return 42; }}"
 RUN = """
 import opkit as ok

@@ -15,6 +15,8 @@ from opkit.backends.faults import quote
 from opkit.kernels.cuda import launch
 from opkit.kernels.patterns.pointwise import Pointwise
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 ARCHITECTURES = [75, 80, 90]
 

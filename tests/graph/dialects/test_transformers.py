@@ -9,6 +9,8 @@ from optional_packages import oracle
 
 from opkit import graph
 
+pytestmark = pytest.mark.slow
+
 ENCODER = {
     "hidden_size": 16,
     "intermediate_size": 32,

@@ -9,6 +9,8 @@ import opkit as ok
 from opkit import graph
 from opkit.course.networks import network, network_files
 
+pytestmark = pytest.mark.slow
+
 NAMES = [
     "bvlc_alexnet",
     "densenet121",

@@ -27,6 +27,8 @@ import opkit as ok
 from opkit import graph
 from opkit.graph.onnx.table import FUNCTIONS
 
+pytestmark = pytest.mark.slow
+
 # These graphs take the logarithm of a sum that has been rounded to 1 already, yet expect the value
 # of the exact sum. Run node by node in their own dtype, they give 0.
 UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")

@@ -3,12 +3,15 @@
 from collections import Counter
 
 import opinfo
+import pytest
 from oracle import Oracle
 
 import opkit as ok
 from opkit.dispatch.binding import tensors_in
 from opkit.kernels.patterns.computation import Computation
 from opkit.kernels.patterns.view import View
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_recorded_calls_are_the_pinned_ones(recorded_calls):

@@ -9,6 +9,8 @@ from opkit.backends.cpu import codegen, program, toolchain
 from opkit.backends.cpu.targets import Target
 from opkit.core import dtypes
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 TARGETS = {"armv8": ("linux", "-mcpu=generic"), "apple-m1": ("darwin", "-mcpu=apple-m1")}
 # A whole register of 16 bytes, as in `ldr q0` and `fadd v0.4s`. Apple writes that `fadd.4s v0`.

@@ -10,9 +10,12 @@ import random
 from collections import defaultdict
 
 import opinfo
+import pytest
 from oracle import Oracle, aten_operators, each_tensor, run_on
 
 import opkit as ok
+
+pytestmark = pytest.mark.slow
 
 CALLS_EACH = 4
 

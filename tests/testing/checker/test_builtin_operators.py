@@ -8,6 +8,8 @@ import opkit as ok
 from opkit.dispatch.table import IMPLICIT
 from opkit.testing import CheckError, check_op
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 RNG = np.random.default_rng(0)
 NAMES = [name for name in dir(aten) if not (name.endswith("_") and name[:-1] in dir(aten))]

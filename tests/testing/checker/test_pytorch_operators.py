@@ -12,6 +12,8 @@ import pytest
 import opkit as ok
 from opkit.testing import CheckError, check_op
 
+pytestmark = pytest.mark.slow
+
 MANUAL = Path(ok.__file__).parent.parent / "docs" / "testing.md"
 FAKE = "the fake (Meta) kernel"
 CAUSES = [

@@ -110,7 +110,7 @@ class _Derivative:
         is_confirmed = abs(found - slope) <= self.scale.rtol * (abs(slope) + 0.1)
         if self.scale is _SCALES[dtypes.float64] and not is_confirmed:
             close, _ = self._slope(at, self.scale._replace(step=1e-9))
-            if abs(found - close) < abs(found) / 100:
+            if abs(found - close) < min(abs(found) / 100, abs(found - slope) / 10):
                 return  # the usual step reached a cusp beside the input
             # A kernel may sum in float whatever its dtype, and then so small a step is lost.
             rough, room = self._slope(at, _SCALES[dtypes.float32])
