@@ -14,6 +14,8 @@ from jupyter_servers import OFFLINE, free_port, own_folders, wait_until_listenin
 from opkit.cli import lab, main
 from opkit.course import notebooks
 
+pytestmark = pytest.mark.slow
+
 # Runs a command, and presses Ctrl-C for all of its processes when its own input ends.
 TERMINAL = """
 import ctypes, os, signal, subprocess, sys

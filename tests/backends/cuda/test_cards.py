@@ -7,6 +7,8 @@ import opkit as ok
 from opkit.backends.cuda import nvrtc
 from opkit.backends.cuda.cards import CARDS
 
+pytestmark = pytest.mark.slow
+
 HEADERS = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n"
 PARAMETERS = "int* n, nv_bfloat16* b, nv_bfloat162* p, half* h, float2* v"
 

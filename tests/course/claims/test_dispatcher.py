@@ -12,6 +12,8 @@ import pytest
 import opkit as ok
 from opkit.course import notebooks
 
+pytestmark = pytest.mark.slow
+
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
 NO_AUTOGRAD_KERNEL = "an autograd kernel was not registered"
 

@@ -9,6 +9,8 @@ from oracle import Oracle
 import opkit as ok
 from opkit.core.dtypes import FLOATS, REAL, bool_
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 SHAPES = [
     (),

@@ -12,6 +12,8 @@ from oracle import Oracle, each_tensor
 import opkit as ok
 from opkit.core import conditions, dtypes
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 
 

@@ -8,6 +8,8 @@ import pytest
 import opkit as ok
 from opkit.core.dtypes import FLOATS, NUMBERS, REAL
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 nan, inf = float("nan"), float("inf")
 EPS = {"float16": 2**-10, "bfloat16": 2**-7, "float32": 2**-23, "float64": 2**-52}

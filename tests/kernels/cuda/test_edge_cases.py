@@ -9,6 +9,8 @@ import pytest
 import opkit as ok
 from opkit.testing import assert_equal, expect_failure
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 
 

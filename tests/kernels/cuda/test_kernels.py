@@ -11,6 +11,8 @@ from opkit.core.dtypes import int32
 from opkit.kernels.cuda.launch import as_struct
 from opkit.testing.gpu import library
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 
 

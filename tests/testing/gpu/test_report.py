@@ -13,6 +13,8 @@ from opkit.cli import main
 from opkit.testing.gpu import benchmark, library, user_kernels
 from opkit.testing.gpu.isolation import Failure, Isolated
 
+pytestmark = pytest.mark.slow
+
 STUB = Path(__file__).parents[2] / "support" / "stub_gpu"
 
 

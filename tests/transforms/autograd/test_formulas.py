@@ -11,6 +11,8 @@ import opkit as ok
 from opkit.dispatch import registry
 from opkit.kernels.patterns.definition import definition_of
 
+pytestmark = pytest.mark.slow
+
 CASES = all_cases()
 
 

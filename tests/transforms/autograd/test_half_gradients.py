@@ -7,6 +7,8 @@ from gradient_cases import all_cases, built, call, case
 
 import opkit as ok
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 LONG = 70_000  # more than float16 can count
 

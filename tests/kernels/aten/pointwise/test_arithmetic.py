@@ -14,6 +14,8 @@ from opkit.core.dtypes import FLOATS, REAL
 from opkit.core.promotion import promote_types
 from opkit.testing import assert_equal
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 INEXACT = ["exp", "log", "sqrt", "sigmoid", "tanh"]
 UNARY = [*INEXACT, "neg", "abs", "relu", "bitwise_not", "isinf", "isnan"]

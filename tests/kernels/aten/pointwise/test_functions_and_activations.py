@@ -16,6 +16,8 @@ from opkit.kernels.aten.pointwise.transcendental import erf
 from opkit.kernels.patterns.pointwise import Pointwise
 from opkit.testing import assert_close, assert_equal, expect_failure
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 PAIRS = list(itertools.product(REAL, REAL))
 FUNCTIONS = ["sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "asinh", "acosh", "atanh"]

@@ -11,6 +11,8 @@ import opkit as ok
 from opkit.core.dtypes import FLOATS, NUMBERS, REAL
 from opkit.testing import assert_close, assert_equal, expect_failure
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 nan, inf = float("nan"), float("inf")
 ONE_AXIS = ("max.dim", "min.dim", "argmax", "argmin", "any.dim", "prod.dim_int")
