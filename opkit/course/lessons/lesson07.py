@@ -1,228 +1,193 @@
-"""Write a kernel: `out=`, resizing, failure."""
+"""Autograd, autocast, modes, and a backend of one's own."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 import opkit as ok
-from opkit import kernels
-from opkit.course.checking import Attempt, show
+from opkit.core.dtypes import Array
+from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 
 
-def _check_safe_order(attempt: Attempt) -> None:
-    cases = [(3, 0, 5), (3, 2, 2), (4, 0, 1), (4, 1, 0), (0, 1, 2)]
-    for count, source, target in [*cases, *attempt.rng.integers(0, 8, (24, 3)).tolist()]:
-        found = attempt.call(count, source, target)
-        attempt.require(isinstance(found, Iterable), f"it gives {show(found)}, not indices.")
-        order, written = list(found), set()
-        attempt.require(sorted(order) == list(range(count)), f"{order} is not each index once.")
-        for i in order:
-            problem = f"step {i} reads slot {source + i}, which an earlier step has overwritten."
-            attempt.require(source + i not in written, problem)
-            written.add(target + i)
+def _library() -> ok.Library:
+    return ok.Library("exercise", "lesson 07")
+
+
+def _check_sum_to(attempt: Attempt) -> None:
+    for full, shape, note in [
+        ((2, 3), (2, 1), "An axis that was stretched from length 1 is summed, and kept."),
+        ((3, 3), (3,), "Broadcasting adds axes at the front."),
+        ((2, 3), (2, 3), "Nothing was broadcast here."),
+        ((2, 3, 4), (3, 1), "An input can gain axes and be stretched, both at once."),
+        ((3, 3, 3, 3), (1, 3, 1), "Shapes line up at their last axis."),
+        ((2, 3), (), ""),
+        ((0, 2), (1, 2), "A length of 1 also broadcasts to 0."),
+    ]:
+        attempt.compare(attempt.rng.normal(size=full), shape, note=note)
 
 
 @exercise(
-    "Overlap without a temporary",
-    _check_safe_order,
+    "Undo a broadcast",
+    _check_sum_to,
     hints=[
-        "Draw both rows of slots for target = source + 1. Which slot does step 0 destroy?",
-        "If out starts after the input, begin at the far end. Otherwise begin at 0.",
+        "Broadcasting does two things: it adds axes at the front, and stretches those of length 1.",
+        "Sum the added axes away. Then sum, with keepdims=True, each axis where `shape` has a 1.",
     ],
 )
-def safe_order(count: int, source: int, target: int) -> list[int]:
-    return list(reversed(range(count))) if target > source else list(range(count))
+def sum_to(grad: Array, shape: tuple[int, ...]) -> Any:
+    grad = grad.sum(axis=tuple(range(grad.ndim - len(shape))))
+    stretched = tuple(axis for axis, length in enumerate(shape) if length == 1)
+    return grad.sum(axis=stretched, keepdims=True)
 
 
-def _filled(shape: tuple[int, ...], dynamism: str, dtype: str = "float32") -> ok.Tensor:
-    return ok.empty(shape, dtype, dynamism=dynamism).fill_(7)
-
-
-def _expect_differences(attempt: Attempt, x: ok.Tensor, out: ok.Tensor, note: str) -> None:
-    wanted = ok.tensor(np.diff(x.numpy()))
-    # The note goes with the call, as these mistakes often end in an IndexError.
-    attempt.case = f"diff_out({show(x)}, out={show(out)})" + (f",\nwhere {note}" if note else "")
-    attempt.require(attempt.answer(x, out=out) is out, "it should return out itself.")
-    attempt.expect(out, wanted, "out")
-
-
-def _expect_refusal(attempt: Attempt, x: ok.Tensor, out: ok.Tensor, why: str) -> None:
-    shape, memory = out.shape, out.storage.numpy().tobytes()
-    try:
-        attempt.expect_error(ok.OpkitError, lambda: attempt.call(x, out=out), why)
-    except (ValueError, TypeError, AssertionError) as error:
-        attempt.fail(
-            f"it raised {error!r}, but should refuse with one of opkit's errors, "
-            f"such as ok.ShapeError: {why}"
-        )
-    attempt.require(out.shape == shape, f"it refused, but had resized out to {out.shape}.")
-    attempt.require(out.storage.numpy().tobytes() == memory, "it refused, but had written to out.")
-
-
-def _check_diff_out(attempt: Attempt) -> None:
-    def data(length: int, dtype: str = "float32") -> ok.Tensor:
-        return ok.tensor(attempt.rng.permutation(90)[:length], dtype)
-
-    shared, both = data(8), data(5)
-    for x, out, note in [
-        (data(4), _filled((3,), "static"), ""),
-        (data(5, "int32"), _filled((4,), "static", "int32"), ""),
-        (data(4), _filled((8,), "bound"), "out must be resized"),
-        (data(9), _filled((2, 2), "unbound"), "resizing moves out's memory"),
-        (data(9)[1::2], data(9)[2:8:2], "both are views with an offset and gaps"),
-        (data(1), _filled((3,), "bound"), "the result is empty"),
-        (data(0), _filled((3,), "bound"), "x and the result are empty"),
-        (shared[:5], shared[2:6], "out overlaps x, so that a write destroys an input"),
-        (both, both, "out is x, so that resizing out resizes x"),
-    ]:
-        _expect_differences(attempt, x, out, note)
-    for x, out, why in [
-        (data(4), data(6)[1:3], "out is static, and too short."),
-        (data(4), _filled((2,), "bound"), "out is bound to 2 elements."),
-        (data(4), _filled((8,), "bound", "int32"), "out has another dtype than x."),
-        (data(4).view(2, 2), _filled((8,), "unbound"), "x has two axes."),
-        (data(4), data(1).expand(3), "out overlaps itself."),
-    ]:
-        _expect_refusal(attempt, x, out, why)
-
-
-@exercise(
-    "A whole kernel by hand",
-    _check_diff_out,
-    hints=[
-        "Follow leaky_out: every check, then the input's values, then kernels.resize_out, then "
-        "the loop. The result has max(len(x) - 1, 0) elements.",
-        "Take x.numpy().copy() before you resize, as out may be x itself. Take out.numpy() "
-        "after, as its memory may move.",
-    ],
-)
-def diff_out(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
-    if x.ndim != 1:
-        raise ok.ShapeError(f"'x' must have one axis, found shape {x.shape}.")
-    if out.dtype != x.dtype:
-        raise ok.DTypeError(f"'out' must be {x.dtype}, as 'x' is; found {out.dtype}.")
-    if out.descriptor.overlaps_itself:
-        raise ok.InvalidValueError("'out' overlaps itself.")
-    source = x.numpy().copy()
-    kernels.resize_out(out, (max(len(source) - 1, 0),))
-    target = out.numpy()
-    for i in range(len(target)):
-        target[i] = source[i + 1] - source[i]
-    return out
-
-
-class _Context:
-    def __init__(self, state: ok.ErrorCode) -> None:
-        self.failure_state = state
-
-    def fail(self, code: ok.ErrorCode) -> None:
-        self.failure_state = code
-
-    def __repr__(self) -> str:
-        return "context"
-
-
-def _check_call_with_context(attempt: Attempt) -> None:
-    def exp_out(x: ok.Tensor, *, out: ok.Tensor) -> object:
-        return ok.exp(x, out=out)
-
-    def out_of_memory(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
-        raise ok.AllocationError("there is no room for a temporary.")
-
-    def buggy(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
-        raise KeyError("a typo")
-
-    for function in (exp_out, out_of_memory, buggy):
-        function.__qualname__ = function.__name__  # as a message shows it
-
-    code, x = ok.ErrorCode, ok.tensor(attempt.rng.normal(size=3), "float32")
-    for kernel, length, before, after, note in [
-        (exp_out, 3, code.Ok, code.Ok, ""),
-        (exp_out, 2, code.Ok, code.InvalidArgument, "The kernel refused this out."),
-        (out_of_memory, 3, code.Ok, code.MemoryAllocationFailed, "Each error has its own .code."),
-        (exp_out, 3, code.NotFound, code.NotFound, "A success does not clear an earlier failure."),
-    ]:
-        context, out = _Context(before), _filled((length,), "static")
-        try:
-            result = attempt.call(context, kernel, x, out)
-        except ok.OpkitError as error:
-            attempt.fail(f"it let {type(error).__name__} out. Every ok.OpkitError is a refusal.")
-        attempt.require(result is out, "it should return out itself, even after a failure.")
-        attempt.expect(context.failure_state, after, "context.failure_state", note=note)
-        if (kernel, length) == (exp_out, 3):
-            attempt.expect(out, x.exp(), "out")
-    attempt.expect_error(
-        KeyError,
-        lambda: attempt.call(_Context(code.Ok), buggy, x, out),
-        "a bug in the kernel is not a refusal, and must not be hidden.",
-    )
-
-
-@exercise(
-    "From exceptions to a context",
-    _check_call_with_context,
-    hints=[
-        "Every refusal is an ok.OpkitError, and has a .code.",
-        "Catch that class only, pass the code to context.fail, and return out on both paths.",
-    ],
-)
-def call_with_context(
-    context: Any, kernel: Callable[..., object], x: ok.Tensor, out: ok.Tensor
-) -> ok.Tensor:
-    try:
-        kernel(x, out=out)
-    except ok.OpkitError as error:
-        context.fail(error.code)
-    return out
-
-
-def _check_define_shrink(attempt: Attempt) -> None:
-    rng = attempt.rng
-    cases: list[tuple[object, str, float, str]] = [
-        ([-2, -0.25, 0.5, 3], "float32", 0.5, ""),
-        (rng.normal(size=(3, 4)) * 3, "float64", 1.25, ""),
-        (rng.normal(size=5), "float16", 0, ""),
-        ([np.nan, np.inf, -np.inf], "float32", 0.5, "Every comparison with NaN is false."),
-        ([-3, 0, 2], "int64", 0.5, "Integers become float32."),
-    ]
-    with ok.Library("exercise", "lesson 07") as lib:
+def _check_hypot_gradient(attempt: Attempt) -> None:
+    with _library() as lib:
+        op = lib.define("hypot(Tensor x, Tensor y) -> Tensor")
+        lib.impl("hypot", lambda x, y: ok.tensor(np.hypot(x.numpy(), y.numpy())), "CPU")
         attempt.call(lib)
-        shrink, shrink_out = (ok.find_op(f"exercise::shrink{end}") for end in ("", ".out"))
-        if shrink is None or shrink_out is None:
-            attempt.fail("it should define shrink and shrink.out in the library that it is given.")
-        for values, dtype, by, note in cases:
-            x = ok.tensor(values, dtype)
-            exact = x.numpy().astype(np.float64)
-            wanted = ok.tensor(exact - exact.clip(-by, by), dtype.replace("int64", "float32"))
-            for library in ("portable", "optimized"):
-                attempt.case = f"shrink({show(x)}, {by}) on the {library} library"
-                with ok.kernel_library(library):
-                    attempt.expect(shrink(x, by), wanted, note=note)
-        attempt.case = f"shrink({show(x)}, -1.0)"
-        attempt.expect_error(ok.OpkitError, lambda: shrink(x, -1.0), "'by' is negative.")
+        for shapes in [((3,), (3,)), ((2, 1), (3,))]:
+            attempt.case = f"hypot of shapes {shapes[0]} and {shapes[1]}"
+            inputs = [ok.tensor(attempt.rng.normal(size=s), requires_grad=True) for s in shapes]
+            weights = ok.tensor(attempt.rng.normal(size=np.broadcast_shapes(*shapes)))
+            x, y = inputs
+            with ok.enable_grad():
+                found = ok.grad(op(x, y), inputs, weights)
+                wanted = ok.grad(ok.sqrt(x * x + y * y), inputs, weights)
+            note = "It is `grad` times the slope, and `grad` is not always 1."
+            for name, have, want in zip("xy", found, wanted, strict=True):
+                attempt.expect(have, want, f"the gradient for {name}", note=note)
 
 
 @exercise(
-    "The same contract from a pattern",
-    _check_define_shrink,
+    "A gradient of your own",
+    _check_hypot_gradient,
     hints=[
-        "Use kernels.pointwise with kernels.INT_TO_FLOAT. Its option check= takes a function "
-        "that names the arguments it wants, and raises to refuse.",
-        "Arrange the comparison so that NaN, for which it is false, takes the branch that does "
-        "arithmetic on x.",
+        "ok.register_gradient(lib, 'hypot', {...}) needs a formula for 'x' and one for 'y'.",
+        "The slope along x is x / result. A formula can ask for grad, x, y and result by name.",
     ],
 )
-def define_shrink(lib: ok.Library) -> None:
-    def check(by: float) -> None:
-        if by < 0:
-            raise ok.InvalidValueError(f"'by' must be 0 or more, found {by}.")
+def hypot_gradient(lib: ok.Library) -> None:
+    formulas = {
+        "x": lambda grad, x, result: grad * x / result,
+        "y": lambda grad, y, result: grad * y / result,
+    }
+    ok.register_gradient(lib, "hypot", formulas)
 
-    kernels.pointwise(
-        lib,
-        "shrink(Tensor self, Scalar by=0.5) -> Tensor",
-        kernels.INT_TO_FLOAT,
-        numpy=lambda x, by: np.where(np.abs(x) <= by, 0, x - np.copysign(by, x)),
-        check=check,
-    )
+
+def _check_in_float32(attempt: Attempt) -> None:
+    seen: list[str] = []
+    inside: list[bool] = []
+
+    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
+        attempt.require(not inside, "it called itself again. Redispatch to the keys below its own.")
+        inside.append(True)
+        result = attempt.answer(op, keys, stack)
+        inside.clear()
+        return result
+
+    def kernel(k: float, x: ok.Tensor, other: ok.Tensor) -> ok.Tensor:
+        seen[:] = str(x.dtype), str(other.dtype)
+        return x * k
+
+    with _library() as lib, ok.enable_grad():
+        op = lib.define("fragile(float k, Tensor x, Tensor other) -> Tensor")
+        lib.impl("fragile", kernel, "CPU")
+        lib.impl("fragile", guarded, "AutocastCPU", boxed=True)
+        ok.register_gradient(lib, "fragile", {"x": lambda grad, k: grad * k, "other": lambda: None})
+        for given, wanted in [
+            (["bfloat16", "float16"], ["float32", "float32"]),
+            (["float64", "bfloat16"], ["float64", "float32"]),
+            (["float16", "int64"], ["float32", "int64"]),
+        ]:
+            attempt.case = f"a call under autocast with {given[0]} and {given[1]}"
+            x, other = (ok.tensor(attempt.rng.integers(1, 9, 2)).to(dtype) for dtype in given)
+            with ok.autocast():
+                result = op(3.0, x.requires_grad_(), other)
+            note = "Cast each 16-bit float, and nothing else."
+            attempt.expect(seen, wanted, "what the CPU kernel got", note=note)
+            attempt.require(
+                result.grad_fn and result.grad_fn.name() == "FragileBackward",
+                "the call was not recorded. Cast with an operator, and do not skip Autograd.",
+            )
+            result.sum().backward()
+            attempt.expect(x.grad, ok.tensor([3.0, 3.0], given[0]), "x.grad")
+
+
+@exercise(
+    "An autocast policy",
+    _check_in_float32,
+    hints=[
+        "Make a new stack, in which each tensor of dtype float16 or bfloat16 is x.to('float32').",
+        "Then return op.redispatch(keys.below('AutocastCPU'), new_stack).",
+    ],
+)
+def in_float32(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
+    def widened(value: Any) -> object:
+        is_narrow = isinstance(value, ok.Tensor) and str(value.dtype) in ("float16", "bfloat16")
+        return value.to("float32") if is_narrow else value
+
+    return op.redispatch(keys.below("AutocastCPU"), [widened(value) for value in stack])
+
+
+def _check_first_nan(attempt: Attempt) -> None:
+    finished = []
+
+    def logarithm(x: ok.Tensor) -> None:
+        ok.log(-x).exp().sum()
+
+    def healthy(x: ok.Tensor) -> None:
+        ok.log(x - x).exp().sum()  # infinities, but no NaN
+
+    def ratio(x: ok.Tensor) -> None:
+        ok.log(x[1:] - x[1:]) * ok.tensor([1.0, 0.0])
+
+    def length_of_zero(x: ok.Tensor) -> None:
+        leaf = (x - x).requires_grad_()
+        ok.sqrt(leaf * leaf).sum().backward()
+
+    def run(function: Callable[..., None], x: ok.Tensor) -> Callable[[], None]:
+        def call() -> None:
+            with ok.enable_grad():
+                function(x)
+            finished.append(function)
+
+        call.__qualname__ = function.__name__
+        return call
+
+    for function, note in [
+        (logarithm, "Later operators only pass the NaN along. Keep the first."),
+        (healthy, "An infinity is not a NaN."),
+        (ratio, "One NaN among other numbers is enough, and the name includes the overload."),
+        (length_of_zero, "A mode sees the backward pass too."),
+    ]:
+        x = ok.tensor(attempt.rng.uniform(1, 2, 3), "float32")
+        wanted = first_nan(run(function, x))
+        finished.clear()
+        attempt.expect(attempt.call(run(function, x)), wanted, note=note)
+        attempt.require(finished == [function], "it should run the function once, to its end.")
+
+
+@exercise(
+    "Find the first NaN",
+    _check_first_nan,
+    hints=[
+        "Subclass ok.DispatchMode inside your function, and call function() in a `with` block.",
+        "In dispatch, run op(*args, **kwargs), note op.name if np.isnan finds anything in the "
+        "result's .numpy(), and return the result.",
+    ],
+)
+def first_nan(function: Callable[[], object]) -> str | None:
+    culprits = []
+
+    class Watch(ok.DispatchMode):
+        def dispatch(self, op: ok.Operator, args: Any, kwargs: Any) -> Any:
+            result = op(*args, **kwargs)
+            if isinstance(result, ok.Tensor) and np.isnan(result.numpy()).any():
+                culprits.append(op.name)
+            return result
+
+    with Watch():
+        function()
+    return culprits[0] if culprits else None

@@ -1,174 +1,228 @@
-"""GPU: shared memory, races, coalescing."""
+"""Write a kernel: `out=`, resizing, failure."""
+
+from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 
 import opkit as ok
-from opkit.course.checking import Attempt
+from opkit import kernels
+from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
-from opkit.course.launches import Launches, whole_numbers
-
-_NEIGHBOURS = "Threads that are neighbours in threadIdx.x should touch neighbours in memory."
 
 
-def _check_differences(attempt: Attempt) -> None:
-    note = "A block's first thread needs the last element of the block before, if there is one."
-    for n in (64, 5, 1, 256, 257, 0, int(attempt.rng.integers(1100, 1500)) | 1, 4096):
-        x, out = whole_numbers(attempt, n), ok.empty((n,), device="sim")
-        wanted = np.diff(x.numpy(), prepend=np.float32(0))
-        launches = Launches(attempt, out, x, out)
-        launches.expect(wanted, note=note)
-    remedy = "Read each element once, into shared memory, and take its neighbour from there."
-    launches.require_few_sectors("read", 4 * n, remedy)
-    launches.require_few_sectors("write", 4 * n, _NEIGHBOURS)
-    launches.require_shared_work(64)
+def _check_safe_order(attempt: Attempt) -> None:
+    cases = [(3, 0, 5), (3, 2, 2), (4, 0, 1), (4, 1, 0), (0, 1, 2)]
+    for count, source, target in [*cases, *attempt.rng.integers(0, 8, (24, 3)).tolist()]:
+        found = attempt.call(count, source, target)
+        attempt.require(isinstance(found, Iterable), f"it gives {show(found)}, not indices.")
+        order, written = list(found), set()
+        attempt.require(sorted(order) == list(range(count)), f"{order} is not each index once.")
+        for i in order:
+            problem = f"step {i} reads slot {source + i}, which an earlier step has overwritten."
+            attempt.require(source + i not in written, problem)
+            written.add(target + i)
 
 
 @exercise(
-    "Borrow from a neighbour",
-    _check_differences,
+    "Overlap without a temporary",
+    _check_safe_order,
     hints=[
-        "A block of 256 threads needs 257 values: its own, and the one before. Let thread 0 fetch "
-        "the extra one.",
-        "Thread t stores its element in tile[t + 1], and thread 0 also fills tile[0]. Then comes "
-        "the barrier, outside any `if`. Then out[i] = tile[t + 1] - tile[t].",
+        "Draw both rows of slots for target = source + 1. Which slot does step 0 destroy?",
+        "If out starts after the input, begin at the far end. Otherwise begin at 0.",
     ],
 )
-def differences(x: ok.Tensor, out: ok.Tensor) -> None:
-    source = """__global__ void differences(const float* x, float* out, int n) {
-        __shared__ float tile[257];
-        int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
-        if (i < n) tile[t + 1] = x[i];
-        if (t == 0) tile[0] = i > 0 ? x[i - 1] : 0;
-        __syncthreads();
-        if (i < n) out[i] = tile[t + 1] - tile[t];
-    }"""
-    n = len(x)
-    ok.cuda.Kernel(source, "differences").launch((n + 255) // 256, 256, x, out, n)
+def safe_order(count: int, source: int, target: int) -> list[int]:
+    return list(reversed(range(count))) if target > source else list(range(count))
 
 
-def _check_row_sums(attempt: Attempt) -> None:
-    note = "Start each thread's sum at 0, and add every column once, however long the row is."
-    odd = int(attempt.rng.integers(1100, 1500)) | 1
-    for rows, columns in [(1, 256), (3, 5), (2, 1), (5, 257), (0, 4), (3, 0), (2, odd), (8, 1024)]:
-        x, out = whole_numbers(attempt, rows, columns), ok.empty((rows,), device="sim")
-        wanted = x.numpy().sum(axis=1)
-        launches = Launches(attempt, out, x, out)
-        launches.expect(wanted, note=note)
-    launches.require_few_sectors("read", 4 * rows * columns, _NEIGHBOURS)
-    for space in ("global", "shared"):
-        for _, line in launches.usages(space, "atomic"):
-            attempt.fail(
-                f"the values are right, but atomics add in no fixed order.\n{line}\n"
-                "Add in a tree, so that every run rounds alike."
-            )
-    launches.require_no_bank_conflicts()
+def _filled(shape: tuple[int, ...], dynamism: str, dtype: str = "float32") -> ok.Tensor:
+    return ok.empty(shape, dtype, dynamism=dynamism).fill_(7)
+
+
+def _expect_differences(attempt: Attempt, x: ok.Tensor, out: ok.Tensor, note: str) -> None:
+    wanted = ok.tensor(np.diff(x.numpy()))
+    # The note goes with the call, as these mistakes often end in an IndexError.
+    attempt.case = f"diff_out({show(x)}, out={show(out)})" + (f",\nwhere {note}" if note else "")
+    attempt.require(attempt.answer(x, out=out) is out, "it should return out itself.")
+    attempt.expect(out, wanted, "out")
+
+
+def _expect_refusal(attempt: Attempt, x: ok.Tensor, out: ok.Tensor, why: str) -> None:
+    shape, memory = out.shape, out.storage.numpy().tobytes()
+    try:
+        attempt.expect_error(ok.OpkitError, lambda: attempt.call(x, out=out), why)
+    except (ValueError, TypeError, AssertionError) as error:
+        attempt.fail(
+            f"it raised {error!r}, but should refuse with one of opkit's errors, "
+            f"such as ok.ShapeError: {why}"
+        )
+    attempt.require(out.shape == shape, f"it refused, but had resized out to {out.shape}.")
+    attempt.require(out.storage.numpy().tobytes() == memory, "it refused, but had written to out.")
+
+
+def _check_diff_out(attempt: Attempt) -> None:
+    def data(length: int, dtype: str = "float32") -> ok.Tensor:
+        return ok.tensor(attempt.rng.permutation(90)[:length], dtype)
+
+    shared, both = data(8), data(5)
+    for x, out, note in [
+        (data(4), _filled((3,), "static"), ""),
+        (data(5, "int32"), _filled((4,), "static", "int32"), ""),
+        (data(4), _filled((8,), "bound"), "out must be resized"),
+        (data(9), _filled((2, 2), "unbound"), "resizing moves out's memory"),
+        (data(9)[1::2], data(9)[2:8:2], "both are views with an offset and gaps"),
+        (data(1), _filled((3,), "bound"), "the result is empty"),
+        (data(0), _filled((3,), "bound"), "x and the result are empty"),
+        (shared[:5], shared[2:6], "out overlaps x, so that a write destroys an input"),
+        (both, both, "out is x, so that resizing out resizes x"),
+    ]:
+        _expect_differences(attempt, x, out, note)
+    for x, out, why in [
+        (data(4), data(6)[1:3], "out is static, and too short."),
+        (data(4), _filled((2,), "bound"), "out is bound to 2 elements."),
+        (data(4), _filled((8,), "bound", "int32"), "out has another dtype than x."),
+        (data(4).view(2, 2), _filled((8,), "unbound"), "x has two axes."),
+        (data(4), data(1).expand(3), "out overlaps itself."),
+    ]:
+        _expect_refusal(attempt, x, out, why)
 
 
 @exercise(
-    "Sum each row",
-    _check_row_sums,
+    "A whole kernel by hand",
+    _check_diff_out,
     hints=[
-        "Give each row a block. First each thread adds up its share of the row in a local "
-        "variable; then the block adds those up as block_sum does.",
-        "Thread t takes columns t, t + blockDim.x, and so on. A thread with no column brings a 0, "
-        "and still goes to every barrier.",
+        "Follow leaky_out: every check, then the input's values, then kernels.resize_out, then "
+        "the loop. The result has max(len(x) - 1, 0) elements.",
+        "Take x.numpy().copy() before you resize, as out may be x itself. Take out.numpy() "
+        "after, as its memory may move.",
     ],
 )
-def row_sums(x: ok.Tensor, out: ok.Tensor) -> None:
-    source = """__global__ void row_sums(const float* x, float* out, int columns) {
-        __shared__ float slots[128];
-        int t = threadIdx.x, row = blockIdx.x;
-        float mine = 0;
-        for (int c = t; c < columns; c += 128) mine += x[row * columns + c];
-        slots[t] = mine;
-        __syncthreads();
-        for (int step = 64; step > 0; step /= 2) {
-            if (t < step) slots[t] += slots[t + step];
-            __syncthreads();
-        }
-        if (t == 0) out[row] = slots[0];
-    }"""
-    rows, columns = x.shape
-    ok.cuda.Kernel(source, "row_sums").launch(rows, 128, x, out, columns)
+def diff_out(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
+    if x.ndim != 1:
+        raise ok.ShapeError(f"'x' must have one axis, found shape {x.shape}.")
+    if out.dtype != x.dtype:
+        raise ok.DTypeError(f"'out' must be {x.dtype}, as 'x' is; found {out.dtype}.")
+    if out.descriptor.overlaps_itself:
+        raise ok.InvalidValueError("'out' overlaps itself.")
+    source = x.numpy().copy()
+    kernels.resize_out(out, (max(len(source) - 1, 0),))
+    target = out.numpy()
+    for i in range(len(target)):
+        target[i] = source[i + 1] - source[i]
+    return out
 
 
-def _check_rotate(attempt: Attempt) -> None:
-    odd = (attempt.rng.integers(33, 90, 2) | 1).tolist()
-    for rows, columns in [(32, 32), (2, 3), (1, 1), (70, 33), (5, 40), odd, (0, 4), (64, 96)]:
-        x, out = whole_numbers(attempt, rows, columns), ok.empty((columns, rows), device="sim")
-        wanted = np.rot90(x.numpy())
-        launches = Launches(attempt, out, x, out)
-        launches.expect(wanted, note="The last column of x becomes the first row of out.")
-    for access in ("read", "write"):
-        launches.require_few_sectors(access, 4 * rows * columns, _NEIGHBOURS)
-    launches.require_no_bank_conflicts()
+class _Context:
+    def __init__(self, state: ok.ErrorCode) -> None:
+        self.failure_state = state
+
+    def fail(self, code: ok.ErrorCode) -> None:
+        self.failure_state = code
+
+    def __repr__(self) -> str:
+        return "context"
 
 
-@exercise(
-    "Rotate an image",
-    _check_rotate,
-    hints=[
-        "It is the tiled transpose, with the rows of the result in reverse order: x[r][c] goes to "
-        "out[columns - 1 - c][r].",
-        "The load and the store need different guards, since a thread stores another element than "
-        "it loaded. Keep the barrier outside both, and pad the tile.",
-    ],
-)
-def rotate(x: ok.Tensor, out: ok.Tensor) -> None:
-    source = """__global__ void rotate(const float* x, float* out, int rows, int columns) {
-        __shared__ float tile[32][33];
-        int top = blockIdx.y * 32, left = blockIdx.x * 32;
-        int r = top + threadIdx.y, c = left + threadIdx.x;
-        if (r < rows && c < columns) tile[threadIdx.y][threadIdx.x] = x[r * columns + c];
-        __syncthreads();
-        r = top + threadIdx.x;
-        c = left + threadIdx.y;
-        if (r < rows && c < columns) {
-            out[(columns - 1 - c) * rows + r] = tile[threadIdx.x][threadIdx.y];
-        }
-    }"""
-    rows, columns = x.shape
-    grid = ((columns + 31) // 32, (rows + 31) // 32)
-    ok.cuda.Kernel(source, "rotate").launch(grid, (32, 32), x, out, rows, columns)
+def _check_call_with_context(attempt: Attempt) -> None:
+    def exp_out(x: ok.Tensor, *, out: ok.Tensor) -> object:
+        return ok.exp(x, out=out)
 
+    def out_of_memory(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
+        raise ok.AllocationError("there is no room for a temporary.")
 
-def _check_histogram(attempt: Attempt) -> None:
-    rng = attempt.rng
-    cases = [rng.integers(10, size=n) for n in (256, 5, 1, 257, 0)]
-    for digits in [*cases, np.full(300, 9), rng.integers(10, size=4001)]:
-        x = ok.tensor(digits, "int32", device="sim")
-        counts = ok.tensor([0] * 10, "int32", device="sim")
-        launches = Launches(attempt, counts, x, counts)
-        launches.expect(np.bincount(digits, minlength=10).astype("int32"), "counts")
-    launches.require_few_sectors("read", 4 * len(digits), _NEIGHBOURS)
-    launches.require_shared_work(64)
-    atomics = launches.count_global_atomics()
-    attempt.require(
-        atomics <= len(digits) // 2,
-        f"the values are right, but {atomics} atomics queue at the same ten counters in global "
-        "memory.\nCount in shared memory, and add to `counts` once for each block.",
+    def buggy(x: ok.Tensor, *, out: ok.Tensor) -> ok.Tensor:
+        raise KeyError("a typo")
+
+    for function in (exp_out, out_of_memory, buggy):
+        function.__qualname__ = function.__name__  # as a message shows it
+
+    code, x = ok.ErrorCode, ok.tensor(attempt.rng.normal(size=3), "float32")
+    for kernel, length, before, after, note in [
+        (exp_out, 3, code.Ok, code.Ok, ""),
+        (exp_out, 2, code.Ok, code.InvalidArgument, "The kernel refused this out."),
+        (out_of_memory, 3, code.Ok, code.MemoryAllocationFailed, "Each error has its own .code."),
+        (exp_out, 3, code.NotFound, code.NotFound, "A success does not clear an earlier failure."),
+    ]:
+        context, out = _Context(before), _filled((length,), "static")
+        try:
+            result = attempt.call(context, kernel, x, out)
+        except ok.OpkitError as error:
+            attempt.fail(f"it let {type(error).__name__} out. Every ok.OpkitError is a refusal.")
+        attempt.require(result is out, "it should return out itself, even after a failure.")
+        attempt.expect(context.failure_state, after, "context.failure_state", note=note)
+        if (kernel, length) == (exp_out, 3):
+            attempt.expect(out, x.exp(), "out")
+    attempt.expect_error(
+        KeyError,
+        lambda: attempt.call(_Context(code.Ok), buggy, x, out),
+        "a bug in the kernel is not a refusal, and must not be hidden.",
     )
 
 
 @exercise(
-    "Count digits",
-    _check_histogram,
+    "From exceptions to a context",
+    _check_call_with_context,
     hints=[
-        "Three phases: clear ten shared counters, count into them, and add them to `counts`. What "
-        "must come between two phases?",
-        "Threads 0 to 9 do the first and the last phase. Both additions need atomicAdd: the first "
-        "races with other threads, and the second with other blocks.",
+        "Every refusal is an ok.OpkitError, and has a .code.",
+        "Catch that class only, pass the code to context.fail, and return out on both paths.",
     ],
 )
-def histogram(x: ok.Tensor, counts: ok.Tensor) -> None:
-    source = """__global__ void histogram(const int* x, int* counts, int n) {
-        __shared__ int ours[10];
-        int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
-        if (t < 10) ours[t] = 0;
-        __syncthreads();
-        if (i < n) atomicAdd(&ours[x[i]], 1);
-        __syncthreads();
-        if (t < 10) atomicAdd(&counts[t], ours[t]);
-    }"""
-    n = len(x)
-    ok.cuda.Kernel(source, "histogram").launch((n + 255) // 256, 256, x, counts, n)
+def call_with_context(
+    context: Any, kernel: Callable[..., object], x: ok.Tensor, out: ok.Tensor
+) -> ok.Tensor:
+    try:
+        kernel(x, out=out)
+    except ok.OpkitError as error:
+        context.fail(error.code)
+    return out
+
+
+def _check_define_shrink(attempt: Attempt) -> None:
+    rng = attempt.rng
+    cases: list[tuple[object, str, float, str]] = [
+        ([-2, -0.25, 0.5, 3], "float32", 0.5, ""),
+        (rng.normal(size=(3, 4)) * 3, "float64", 1.25, ""),
+        (rng.normal(size=5), "float16", 0, ""),
+        ([np.nan, np.inf, -np.inf], "float32", 0.5, "Every comparison with NaN is false."),
+        ([-3, 0, 2], "int64", 0.5, "Integers become float32."),
+    ]
+    with ok.Library("exercise", "lesson 11") as lib:
+        attempt.call(lib)
+        shrink, shrink_out = (ok.find_op(f"exercise::shrink{end}") for end in ("", ".out"))
+        if shrink is None or shrink_out is None:
+            attempt.fail("it should define shrink and shrink.out in the library that it is given.")
+        for values, dtype, by, note in cases:
+            x = ok.tensor(values, dtype)
+            exact = x.numpy().astype(np.float64)
+            wanted = ok.tensor(exact - exact.clip(-by, by), dtype.replace("int64", "float32"))
+            for library in ("portable", "optimized"):
+                attempt.case = f"shrink({show(x)}, {by}) on the {library} library"
+                with ok.kernel_library(library):
+                    attempt.expect(shrink(x, by), wanted, note=note)
+        attempt.case = f"shrink({show(x)}, -1.0)"
+        attempt.expect_error(ok.OpkitError, lambda: shrink(x, -1.0), "'by' is negative.")
+
+
+@exercise(
+    "The same contract from a pattern",
+    _check_define_shrink,
+    hints=[
+        "Use kernels.pointwise with kernels.INT_TO_FLOAT. Its option check= takes a function "
+        "that names the arguments it wants, and raises to refuse.",
+        "Arrange the comparison so that NaN, for which it is false, takes the branch that does "
+        "arithmetic on x.",
+    ],
+)
+def define_shrink(lib: ok.Library) -> None:
+    def check(by: float) -> None:
+        if by < 0:
+            raise ok.InvalidValueError(f"'by' must be 0 or more, found {by}.")
+
+    kernels.pointwise(
+        lib,
+        "shrink(Tensor self, Scalar by=0.5) -> Tensor",
+        kernels.INT_TO_FLOAT,
+        numpy=lambda x, by: np.where(np.abs(x) <= by, 0, x - np.copysign(by, x)),
+        check=check,
+    )

@@ -1,171 +1,200 @@
-"""Symbolic shapes in real models."""
+"""Fast on a CPU: roofline, vectors, threads, fusion."""
 
-import math
-from functools import partial
-from typing import Any
+import itertools
+
+import numpy as np
 
 import opkit as ok
-from opkit import graph
+from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
-from opkit.course.networks import encoder
-from opkit.kernels import require
-
-Ints = tuple[int, ...]
 
 
-def _check_reshaped(attempt: Attempt) -> None:
-    rng = attempt.rng
-    cases: list[tuple[Ints, Ints, str]] = [
-        ((2, 3, 4), (6, 4), ""),
-        ((2, 3, 4), (4, -1), "The -1 takes whatever is left."),
-        ((2, 3, 4), (0, -1), "A 0 copies the input's length, which then counts towards the -1."),
-        ((2, 3, 4), (-1, 0, 2), "A 0 copies the length on its own axis."),
-        ((0, 6), (-1, 3), "With no elements, the -1 is 0."),
-    ]
-    for rank in (2, 3, 4) * 4:
-        shape = tuple(rng.integers(1, 6, rank).tolist())
-        target = [*(n * int(rng.integers(2)) for n in shape[:-2]), shape[-1], shape[-2]]
-        target[rng.integers(rank)] = -1
-        cases.append((shape, tuple(target), ""))
-    for lens, wanted, note in cases:
-        attempt.compare(lens, wanted, note=note)
-    for lens, wanted, why in [
-        ((2, 3), (4, 2), "6 elements do not fill 8 places."),
-        ((2, 3), (4, -1), "6 elements do not divide into 4 rows."),
-        ((0, 6), (0, 2, -1), "beside a length of 0, the -1 could be anything."),
-        ((2, 3), (-1, -1), "with -1 twice, there is more than one answer."),
-        ((2, 3), (6, 1, 0), "the input has no axis 2 for the 0 to copy."),
-    ]:
-        try:
-            attempt.expect_error(ok.ShapeError, partial(attempt.call, lens, wanted), why)
-        except (IndexError, ZeroDivisionError) as error:
-            attempt.fail(f"it raised {type(error).__name__}, but should use require: {why}")
+def _check_least_time(attempt: Attempt) -> None:
+    # Slow machines, so that the times are easy to work out by hand.
+    compute = "Here arithmetic is the limit: each of m * k * n terms is a multiply and an add."
+    memory = "Here memory is the limit: both inputs and the result, at 4 bytes an element."
+    overlap = "Memory and arithmetic work at the same time, so only the slower of them counts."
+    for _ in range(8):
+        m, k, n = attempt.rng.integers(40, 90, 3).tolist()
+        bandwidth = float(attempt.rng.choice([100, 200, 400]))
+        attempt.compare(m, k, n, bandwidth, 500.0, note=f"{compute}\n{overlap}")
+        attempt.compare(1, k, n, bandwidth, 500.0, note=f"{memory}\n{overlap}")
+        attempt.compare(m, 1, n, bandwidth, 500.0, note=f"{memory}\n{overlap}")
 
 
 @exercise(
-    "Reshape, with 0 and -1",
-    _check_reshaped,
+    "The roofline of a matrix product",
+    _check_least_time,
     hints=[
-        "Replace the zeros first. Then the -1 is the count of elements // the product of the rest.",
-        "Require that product not to be 0 before you divide, and the counts to agree at the end.",
+        "Work out two times: flops / arithmetic, and bytes / bandwidth.",
+        "There are 2 * m * k * n flops, and m * k + k * n + m * n elements of 4 bytes.",
     ],
 )
-def reshaped(shape: Ints, target: Ints) -> Ints:
-    require(target.count(-1) <= 1, "only one length may be -1.")
-    require(0 not in target[len(shape) :], f"a 0 in {target} is beyond the axes of {shape}.")
-    lens = [shape[axis] if n == 0 else n for axis, n in enumerate(target)]
-    if -1 in lens:
-        rest = math.prod(n for n in lens if n != -1)
-        require(rest != 0, "beside a length of 0, the -1 could be anything.")
-        lens[lens.index(-1)] = math.prod(shape) // rest
-    require(math.prod(lens) == math.prod(shape), f"{target} cannot hold the elements of {shape}.")
-    return tuple(lens)
+def least_time(m: int, k: int, n: int, bandwidth: float, arithmetic: float) -> float:
+    flops, nbytes = 2 * m * k * n, 4 * (m * k + k * n + m * n)
+    return max(flops / arithmetic, nbytes / bandwidth)
 
 
-class _ChunkRule:
-    """Puts the answer in a graph, where its conditions are recorded."""
-
-    def __init__(self, attempt: Attempt, size: int) -> None:
-        self.attempt, self.size = attempt, size
-
-    def recognize(self, dialect: str) -> bool:
-        return dialect == "mine"
-
-    def infer(self, node: graph.Node) -> graph.TensorShape:
-        dims: Any = graph.shape_get(node.inputs[0]).dims
-        return graph.TensorShape(self.attempt.call(dims[0], self.size))
+_LANES, _ROWS, _UNTOUCHED = 8, 6, -77.0
+# The pool chooses its own ranges, so this calls the learner's function on one that the check picks.
+_SOME_ROWS = """
+void some_rows(ok::Range, const float* x, float* sums, ok::int64 n, ok::int64 from, ok::int64 to) {
+  %s(ok::Range{from, to}, x, sums, n);
+}"""
 
 
-def _check_chunks(attempt: Attempt) -> None:
-    attempt.compare(10, 4)
-    attempt.compare(8, 4, note="When the size divides the length, the last chunk is a full one.")
-    attempt.expect_error(ok.ShapeError, partial(attempt.call, 0, 4), "there is no last chunk.")
-    for size in (4, 1, *attempt.rng.integers(2, 12, 3).tolist()):
-        g = graph.Graph()
-        g.push("y", g.add("mine", "Chunks", [g.pull("x", "float32", ("n",))]))
-        report = graph.infer(g, graph.builtin_rule().bind("mine", _ChunkRule(attempt, size)))
-        found = graph.shape_get(g["Chunks"]).dims or ()
-        for n in range(3 * size + 2):
-            holds = all(graph.at(condition.holds, n=n) for condition in report.conditions)
-            attempt.require(holds or n == 0, f"its conditions rule out n = {n}, which works.")
-            attempt.require(n or not holds, "it should record that n is at least 1: use require.")
-            if n:
-                lengths = [graph.at(length, n=n) for length in found]
-                attempt.expect(lengths, chunks(n, size), f"the result {found} at n = {n}")
+def _in_lanes(x: Array, lanes: int) -> Array:
+    partial = np.zeros((len(x), lanes), np.float32)
+    for i in range(x.shape[1]):
+        partial[:, i % lanes] += x[:, i]
+    return partial.cumsum(1)[:, -1]  # cumsum adds in order, as sum need not
+
+
+def _sums(driver: ok.cpu.Kernel, x: Array, begin: int, end: int) -> Array:
+    sums = ok.tensor(np.full(len(x), _UNTOUCHED), "float32")
+    driver.launch(1, ok.tensor(x), sums, x.shape[1], begin, end)
+    return sums.numpy()
+
+
+def _check_row_sums(attempt: Attempt) -> None:
+    kernel = attempt.call()
+    attempt.require(isinstance(kernel, ok.cpu.Kernel), "it should return an ok.cpu.Kernel.")
+    kernel.launch(0, ok.empty(1), ok.empty(1), 1)  # so that errors are about the learner's source
+    driver = ok.cpu.Kernel(kernel.source + _SOME_ROWS % kernel.name, "some_rows")
+    for n, (begin, end) in itertools.product((64, 67, 5, 0, 203), [(0, _ROWS), (2, 5)]):
+        attempt.case = f"your kernel on rows {begin} to {end - 1} of {_ROWS}, with n = {n}"
+        whole = attempt.rng.integers(1, 100, (_ROWS, n)).astype(np.float32)  # any order is exact
+        found = _sums(driver, whole, begin, end)
+        attempt.require(
+            (np.delete(found, np.s_[begin:end]) == _UNTOUCHED).all(),
+            "it writes outside its range of rows. Those sums belong to other threads.",
+        )
+        note = "Start each row from 0, and add each element once, whether or not 8 divides n."
+        attempt.expect(found[begin:end], whole.sum(1)[begin:end], "sums", note=note, rtol=0)
+
+        x = attempt.rng.normal(size=(_ROWS, n)).astype(np.float32)
+        found = _sums(driver, x, begin, end)[begin:end]
+        note = "The order decides the last bits. Element i goes to float partial sum i % 8."
+        if np.array_equal(found, _in_lanes(x, 1)[begin:end]):
+            note = "These are the bits of one running total, which cannot be vectorised."
+        attempt.expect(found, _in_lanes(x, _LANES)[begin:end], "sums", note=note, rtol=0)
 
 
 @exercise(
-    "A rule for numbers and names alike",
-    _check_chunks,
+    "A sum that vectorises",
+    _check_row_sums,
     hints=[
-        "An `if` on the length cannot work for a name. Round up with arithmetic: "
-        "(length + size - 1) // size.",
-        "The last chunk is what the others leave. Call require(length >= 1, ...) with no `if`.",
+        "For each row, start from `float partial[8] = {};`, which is eight zeros.",
+        "Step i by 8 while i + 8 <= n, with an inner loop over the lanes. Then do what is left.",
     ],
 )
-def chunks(length: Any, size: int) -> tuple[Any, Any]:
-    require(length >= 1, "an empty sequence has no last chunk.")
-    count = (length + size - 1) // size
-    return count, length - (count - 1) * size
+def row_sums() -> ok.cpu.Kernel:
+    source = """void row_sums(ok::Range rows, const float* x, float* sums, ok::int64 n) {
+        for (ok::int64 row = rows.begin; row < rows.end; ++row) {
+            const float* values = x + row * n;
+            float partial[8] = {}, total = 0;
+            ok::int64 i = 0;
+            for (; i + 8 <= n; i += 8) {
+                for (int lane = 0; lane < 8; ++lane) partial[lane] += values[i + lane];
+            }
+            for (; i < n; ++i) partial[i % 8] += values[i];
+            for (int lane = 0; lane < 8; ++lane) total += partial[lane];
+            sums[row] = total;
+        }
+    }"""
+    return ok.cpu.Kernel(source, "row_sums")
 
 
-def _check_objections(attempt: Attempt) -> None:
-    g = graph.Graph()
-    x, y = g.pull("x", "float32", ("a", "b")), g.pull("y", "float32", ("c",))
-    g.push("sum", g.call(ok.ops.aten.add, x, y))
-    g.push("row", g.call(ok.ops.aten.select, x, 0, 2))
-    small, model = graph.infer(g), graph.infer(graph.from_onnx(encoder()))
-    cases = [(model, {"batch": b, "seq": n}) for b, n in [(1, 512), (2, 513), (0, 9), (0, 600)]]
-    for a, b, c in attempt.rng.integers(1, 5, (16, 3)).tolist():
-        cases.append((small, {"a": a, "b": b, "c": c}))
-    for report, sizes in cases:
-        attempt.case = f"objections(report, {sizes})"
-        note = f"The report says:\n{report}"
-        attempt.expect(attempt.answer(report, dict(sizes)), objections(report, sizes), note=note)
+def _check_fused_bytes(attempt: Attempt) -> None:
+    chain = {"p": ["a"], "q": ["p"], "r": ["q"]}
+    twice = {"p": ["a", "b"], "q": ["p", "a"], "r": ["q", "q"]}
+    attempt.compare({"p": ["a", "b"]}, ["p"], note="Count reads and writes, at 4 bytes each.")
+    attempt.compare(chain, ["r"], note="A value that only the loop needs stays in a register.")
+    attempt.compare(twice, ["r"], note="An input is read once, however many steps use it.")
+    attempt.compare(chain, ["p", "r"], note="A wanted value is written, but is not read back.")
+    for _ in range(20):
+        steps: dict[str, list[str]] = {}
+        for name in "pqrst"[: attempt.rng.integers(2, 6)]:
+            steps[name] = attempt.rng.choice([*"abcd", *steps], 2).tolist()
+        read = {name for operands in steps.values() for name in operands}
+        attempt.compare(steps, [s for s in steps if s not in read or attempt.rng.random() < 0.3])
 
 
 @exercise(
-    "Who objects to this input?",
-    _check_objections,
+    "What a fused loop moves",
+    _check_fused_bytes,
     hints=[
-        "Each of report.conditions has .holds, an expression as text, and .node, a name.",
-        "graph.at(condition.holds, **sizes) is False for a condition that the sizes break.",
+        "The loop's inputs are the names that some step reads and no step makes.",
+        "Collect the operands in a set, take away the steps' own names, and add the wanted ones.",
     ],
 )
-def objections(report: graph.Report, sizes: dict[str, int]) -> list[str]:
-    return [each.node for each in report.conditions if not graph.at(each.holds, **sizes)]
+def fused_bytes(steps: dict[str, list[str]], wanted: list[str]) -> int:
+    inputs = {name for operands in steps.values() for name in operands} - set(steps)
+    return 4 * (len(inputs) + len(wanted))
 
 
-def _check_longest(attempt: Attempt) -> None:
-    report = graph.infer(graph.from_onnx(encoder()))
+def _lives(attempt: Attempt, count: int) -> list[tuple[int, int, int]]:
+    sizes = attempt.rng.choice(np.arange(1, 40), count, replace=False).tolist()
+    return [(n, step, step + int(attempt.rng.integers(1, 4))) for step, n in enumerate(sizes)]
+
+
+def _arena(values: list[tuple[int, int, int]], offsets: list[int]) -> int:
+    return max((at + value[0] for value, at in zip(values, offsets, strict=True)), default=0)
+
+
+def _check_place(attempt: Attempt) -> None:
     cases = [
-        (1, 100_000, "The attention scores, float32[batch, 2, seq, seq], soon outgrow the rest."),
-        (2, 160_000, "A value of exactly the budget fits."),
-        (1, 5_000_000, "Memory is not the only limit: the conditions must hold too."),
-        (1, 10_000, "The table of places is a value too, and is too large by itself."),
-        (int(attempt.rng.integers(3, 9)), int(attempt.rng.integers(10**5, 10**6)), ""),
+        [(8, 0, 1), (4, 1, 2)],  # one step reads the first and writes the second
+        [(8, 0, 1), (4, 1, 2), (6, 2, 3)],
+        [(2, 0, 1), (3, 1, 2), (9, 2, 3)],  # in order of time, 9 does not fit where 2 was
+        [(9, 0, 1), (8, 1, 4), (5, 2, 3), (4, 3, 4)],  # the last two fill the first one's place
+        [(9, 1, 2), (4, 0, 3)],  # one life within another
+        [(4, 0, 1), (4, 1, 2), (4, 2, 3), (4, 3, 4)],
+        [],
+        *(_lives(attempt, count) for count in (4, 5, 5, 6, 6, 7, 7, 8, 8, 8)),
     ]
-    for batch, budget, note in cases:
-        attempt.case = f"longest(report, {batch}, {budget}), with the encoder's report"
-        found = attempt.answer(report, batch, budget)
-        attempt.expect(found, longest(report, batch, budget), note=note)
+    for values in cases:
+        offsets = attempt.call(list(values))
+        attempt.require(
+            isinstance(offsets, list | tuple)
+            and len(offsets) == len(values)
+            and all(isinstance(at, int | np.integer) and at >= 0 for at in offsets),
+            "it should return a list with an offset, an int from 0 up, for each value.",
+        )
+        offsets = [int(at) for at in offsets]
+        for (one, here), (other, there) in itertools.combinations(
+            zip(values, offsets, strict=True), 2
+        ):
+            step = max(one[1], other[1])
+            attempt.require(
+                step > min(one[2], other[2]) or here + one[0] <= there or there + other[0] <= here,
+                f"{one} at {here} and {other} at {there} share bytes, "
+                f"and both are live in step {step}.",
+            )
+        found, enough = _arena(values, offsets), _arena(values, attempt.solution(values))
+        attempt.require(
+            found <= enough, f"the offsets {offsets} need {found} bytes, but {enough} are enough."
+        )
 
 
 @exercise(
-    "The longest input that fits",
-    _check_longest,
+    "Plan an arena",
+    _check_place,
     hints=[
-        "A value takes math.prod(shape.dims) * shape.dtype.itemsize bytes. That works on names "
-        "too, so make the expressions once, before any loop.",
-        "Count seq up from 1, and stop when a condition breaks or a value exceeds the budget.",
+        "Two values clash if each one's first step is no later than the other's last.",
+        "Start at offset 0. Go through the clashing values that are placed already, lowest first, "
+        "and move to the end of each that is in the way.",
     ],
 )
-def longest(report: graph.Report, batch: int, budget: int) -> int:
-    shapes: Any = report.values.values()
-    needs = [math.prod(shape.dims) * shape.dtype.itemsize <= budget for shape in shapes]
-    needs += report.conditions
-    seq = 0
-    while all(graph.at(need, batch=batch, seq=seq + 1) for need in needs):
-        seq += 1
-    return seq
+def place(values: list[tuple[int, int, int]]) -> list[int]:
+    offsets: dict[int, int] = {}
+    for index in sorted(range(len(values)), key=lambda index: -values[index][0]):
+        nbytes, first, last = values[index]
+        offset = 0
+        for other in sorted(offsets, key=lambda other: offsets[other]):
+            size, begins, ends = values[other]
+            if begins <= last and first <= ends and offsets[other] < offset + nbytes:
+                offset = max(offset, offsets[other] + size)
+        offsets[index] = offset
+    return [offsets[index] for index in range(len(values))]

@@ -1,118 +1,174 @@
-"""CPU: a matrix product, from three loops to the roof."""
+"""GPU: shared memory, races, coalescing."""
 
 import numpy as np
 
 import opkit as ok
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
+from opkit.course.launches import Launches, whole_numbers
 
-_WIDTH, _UNTOUCHED = 16, -77.0
+_NEIGHBOURS = "Threads that are neighbours in threadIdx.x should touch neighbours in memory."
 
 
-def _check_best_tile(attempt: Attempt) -> None:
-    for registers in (16, 32, 3, 8, 11, 24, 64):
-        tile = attempt.call(registers)
-        is_pair = isinstance(tile, tuple | list) and len(tile) == 2
-        attempt.require(
-            is_pair and all(isinstance(n, int | np.integer) and n > 0 for n in tile),
-            f"it should return (rows, vectors), two ints above 0, but returns {tile!r}.",
-        )
-        rows, vectors = tile
-        needed = rows * vectors + vectors + 1
-        attempt.require(
-            needed <= registers,
-            f"a tile of {rows} by {vectors} needs {needed} registers.\n"
-            "Besides the sums, count the vectors of b and the one number of a.",
-        )
-        best = best_tile(registers)
-        found, most = (r * v / (r + v) for r, v in (tile, best))
-        attempt.require(
-            found >= most,
-            f"a tile of {rows} by {vectors} does {found:.2f} multiply-adds for each load, and "
-            f"another that fits does {most:.2f}.",
-        )
+def _check_differences(attempt: Attempt) -> None:
+    note = "A block's first thread needs the last element of the block before, if there is one."
+    for n in (64, 5, 1, 256, 257, 0, int(attempt.rng.integers(1100, 1500)) | 1, 4096):
+        x, out = whole_numbers(attempt, n), ok.empty((n,), device="sim")
+        wanted = np.diff(x.numpy(), prepend=np.float32(0))
+        launches = Launches(attempt, out, x, out)
+        launches.expect(wanted, note=note)
+    remedy = "Read each element once, into shared memory, and take its neighbour from there."
+    launches.require_few_sectors("read", 4 * n, remedy)
+    launches.require_few_sectors("write", 4 * n, _NEIGHBOURS)
+    launches.require_shared_work(64)
 
 
 @exercise(
-    "The best tile for a processor",
-    _check_best_tile,
+    "Borrow from a neighbour",
+    _check_differences,
     hints=[
-        "There are few tiles, so list all that fit and take the `max` with a `key`.",
-        "A tile fits if rows * vectors + vectors + 1 <= registers. A step loads rows + vectors "
-        "times, for rows * vectors multiply-adds.",
+        "A block of 256 threads needs 257 values: its own, and the one before. Let thread 0 fetch "
+        "the extra one.",
+        "Thread t stores its element in tile[t + 1], and thread 0 also fills tile[0]. Then comes "
+        "the barrier, outside any `if`. Then out[i] = tile[t + 1] - tile[t].",
     ],
 )
-def best_tile(registers: int) -> tuple[int, int]:
-    sizes = range(1, registers)
-    tiles = [(r, v) for r in sizes for v in sizes if r * v + v + 1 <= registers]
-    return max(tiles, key=lambda tile: tile[0] * tile[1] / (tile[0] + tile[1]))
-
-
-def _check_pack(attempt: Attempt) -> None:
-    note = "Element [p, i, j] is b[i, p * width + j], or 0 if b has no such column."
-    for k, n, width in [(3, 4, 2), (2, 5, 4), (5, 3, 16), (7, 48, 16), (4, 33, 16)]:
-        b = ok.tensor(attempt.rng.integers(1, 100, (k, n)), "float32")
-        for each in (b, b.t().contiguous().t()):
-            attempt.require(
-                attempt.compare(each, width, note=note).is_contiguous(),
-                "the values are right, but it is a view whose elements lie where they did.\n"
-                "Packing must move them: end with .contiguous().",
-            )
-
-
-@exercise(
-    "Pack a matrix of any width",
-    _check_pack,
-    hints=[
-        "There are -(-n // width) panels. First give b that many whole panels of columns.",
-        "ok.cat([b, ok.zeros((k, missing))], 1) adds the zeros. Then view, permute and copy.",
-    ],
-)
-def pack(b: ok.Tensor, width: int) -> ok.Tensor:
-    k, n = b.shape
-    padded = ok.cat([b, ok.zeros((k, -n % width))], 1)
-    return padded.reshape(k, -1, width).permute(1, 0, 2).contiguous()
-
-
-def _check_layer(attempt: Attempt) -> None:
-    kernel = attempt.call()
-    attempt.require(isinstance(kernel, ok.cpu.Kernel), "it should return an ok.cpu.Kernel.")
-    note = "Each result is max(sum + bias[column], 0), where the sum is over the whole of k."
-    for m, k, n in [(4, 3, 16), (8, 5, 48), (4, 7, 21), (7, 2, 32), (1, 9, 3), (10, 1, 35)]:
-        attempt.case = f"your kernel with m = {m}, k = {k} and n = {n}"
-        a, b, bias = (
-            ok.tensor(attempt.rng.integers(-9, 10, shape), "float32")
-            for shape in ((m, k), (k, n), (n,))
-        )
-        panels, out = pack(b, _WIDTH), ok.tensor(np.full((m, n), _UNTOUCHED), "float32")
-        kernel.launch(len(panels), a, panels, bias, out, m, k, n)
-        wanted = np.maximum(a.numpy() @ b.numpy() + bias.numpy(), 0)
-        attempt.expect(out.numpy(), wanted, "out", note=note, rtol=0)
-
-
-@exercise(
-    "A whole layer, with ragged edges",
-    _check_layer,
-    hints=[
-        "The panels are padded, so their 16 columns can always be read. a, bias and out are not.",
-        "Let a row past the end read row m - 1 again: ok::minimum(top + r, m - 1). Then store "
-        "only where top + r < m and panel * 16 + j < n.",
-    ],
-)
-def layer() -> ok.cpu.Kernel:
-    source = """void layer(ok::Range panels, const float* a, const float* b, const float* bias,
-                           float* out, int m, int k, int n) {
-        for (int panel = panels.begin; panel < panels.end; ++panel)
-            for (int top = 0; top < m; top += 4) {
-                float sums[4][16] = {};
-                for (int i = 0; i < k; ++i)
-                    for (int r = 0; r < 4; ++r) {
-                        float x = a[ok::minimum(top + r, m - 1) * k + i];
-                        for (int j = 0; j < 16; ++j) sums[r][j] += x * b[(panel * k + i) * 16 + j];
-                    }
-                for (int r = 0; r < 4 && top + r < m; ++r)
-                    for (int j = 0, column = panel * 16; j < 16 && column < n; ++j, ++column)
-                        out[(top + r) * n + column] = ok::maximum(sums[r][j] + bias[column], 0.0f);
-            }
+def differences(x: ok.Tensor, out: ok.Tensor) -> None:
+    source = """__global__ void differences(const float* x, float* out, int n) {
+        __shared__ float tile[257];
+        int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+        if (i < n) tile[t + 1] = x[i];
+        if (t == 0) tile[0] = i > 0 ? x[i - 1] : 0;
+        __syncthreads();
+        if (i < n) out[i] = tile[t + 1] - tile[t];
     }"""
-    return ok.cpu.Kernel(source, "layer")
+    n = len(x)
+    ok.cuda.Kernel(source, "differences").launch((n + 255) // 256, 256, x, out, n)
+
+
+def _check_row_sums(attempt: Attempt) -> None:
+    note = "Start each thread's sum at 0, and add every column once, however long the row is."
+    odd = int(attempt.rng.integers(1100, 1500)) | 1
+    for rows, columns in [(1, 256), (3, 5), (2, 1), (5, 257), (0, 4), (3, 0), (2, odd), (8, 1024)]:
+        x, out = whole_numbers(attempt, rows, columns), ok.empty((rows,), device="sim")
+        wanted = x.numpy().sum(axis=1)
+        launches = Launches(attempt, out, x, out)
+        launches.expect(wanted, note=note)
+    launches.require_few_sectors("read", 4 * rows * columns, _NEIGHBOURS)
+    for space in ("global", "shared"):
+        for _, line in launches.usages(space, "atomic"):
+            attempt.fail(
+                f"the values are right, but atomics add in no fixed order.\n{line}\n"
+                "Add in a tree, so that every run rounds alike."
+            )
+    launches.require_no_bank_conflicts()
+
+
+@exercise(
+    "Sum each row",
+    _check_row_sums,
+    hints=[
+        "Give each row a block. First each thread adds up its share of the row in a local "
+        "variable; then the block adds those up as block_sum does.",
+        "Thread t takes columns t, t + blockDim.x, and so on. A thread with no column brings a 0, "
+        "and still goes to every barrier.",
+    ],
+)
+def row_sums(x: ok.Tensor, out: ok.Tensor) -> None:
+    source = """__global__ void row_sums(const float* x, float* out, int columns) {
+        __shared__ float slots[128];
+        int t = threadIdx.x, row = blockIdx.x;
+        float mine = 0;
+        for (int c = t; c < columns; c += 128) mine += x[row * columns + c];
+        slots[t] = mine;
+        __syncthreads();
+        for (int step = 64; step > 0; step /= 2) {
+            if (t < step) slots[t] += slots[t + step];
+            __syncthreads();
+        }
+        if (t == 0) out[row] = slots[0];
+    }"""
+    rows, columns = x.shape
+    ok.cuda.Kernel(source, "row_sums").launch(rows, 128, x, out, columns)
+
+
+def _check_rotate(attempt: Attempt) -> None:
+    odd = (attempt.rng.integers(33, 90, 2) | 1).tolist()
+    for rows, columns in [(32, 32), (2, 3), (1, 1), (70, 33), (5, 40), odd, (0, 4), (64, 96)]:
+        x, out = whole_numbers(attempt, rows, columns), ok.empty((columns, rows), device="sim")
+        wanted = np.rot90(x.numpy())
+        launches = Launches(attempt, out, x, out)
+        launches.expect(wanted, note="The last column of x becomes the first row of out.")
+    for access in ("read", "write"):
+        launches.require_few_sectors(access, 4 * rows * columns, _NEIGHBOURS)
+    launches.require_no_bank_conflicts()
+
+
+@exercise(
+    "Rotate an image",
+    _check_rotate,
+    hints=[
+        "It is the tiled transpose, with the rows of the result in reverse order: x[r][c] goes to "
+        "out[columns - 1 - c][r].",
+        "The load and the store need different guards, since a thread stores another element than "
+        "it loaded. Keep the barrier outside both, and pad the tile.",
+    ],
+)
+def rotate(x: ok.Tensor, out: ok.Tensor) -> None:
+    source = """__global__ void rotate(const float* x, float* out, int rows, int columns) {
+        __shared__ float tile[32][33];
+        int top = blockIdx.y * 32, left = blockIdx.x * 32;
+        int r = top + threadIdx.y, c = left + threadIdx.x;
+        if (r < rows && c < columns) tile[threadIdx.y][threadIdx.x] = x[r * columns + c];
+        __syncthreads();
+        r = top + threadIdx.x;
+        c = left + threadIdx.y;
+        if (r < rows && c < columns) {
+            out[(columns - 1 - c) * rows + r] = tile[threadIdx.x][threadIdx.y];
+        }
+    }"""
+    rows, columns = x.shape
+    grid = ((columns + 31) // 32, (rows + 31) // 32)
+    ok.cuda.Kernel(source, "rotate").launch(grid, (32, 32), x, out, rows, columns)
+
+
+def _check_histogram(attempt: Attempt) -> None:
+    rng = attempt.rng
+    cases = [rng.integers(10, size=n) for n in (256, 5, 1, 257, 0)]
+    for digits in [*cases, np.full(300, 9), rng.integers(10, size=4001)]:
+        x = ok.tensor(digits, "int32", device="sim")
+        counts = ok.tensor([0] * 10, "int32", device="sim")
+        launches = Launches(attempt, counts, x, counts)
+        launches.expect(np.bincount(digits, minlength=10).astype("int32"), "counts")
+    launches.require_few_sectors("read", 4 * len(digits), _NEIGHBOURS)
+    launches.require_shared_work(64)
+    atomics = launches.count_global_atomics()
+    attempt.require(
+        atomics <= len(digits) // 2,
+        f"the values are right, but {atomics} atomics queue at the same ten counters in global "
+        "memory.\nCount in shared memory, and add to `counts` once for each block.",
+    )
+
+
+@exercise(
+    "Count digits",
+    _check_histogram,
+    hints=[
+        "Three phases: clear ten shared counters, count into them, and add them to `counts`. What "
+        "must come between two phases?",
+        "Threads 0 to 9 do the first and the last phase. Both additions need atomicAdd: the first "
+        "races with other threads, and the second with other blocks.",
+    ],
+)
+def histogram(x: ok.Tensor, counts: ok.Tensor) -> None:
+    source = """__global__ void histogram(const int* x, int* counts, int n) {
+        __shared__ int ours[10];
+        int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;
+        if (t < 10) ours[t] = 0;
+        __syncthreads();
+        if (i < n) atomicAdd(&ours[x[i]], 1);
+        __syncthreads();
+        if (t < 10) atomicAdd(&counts[t], ours[t]);
+    }"""
+    n = len(x)
+    ok.cuda.Kernel(source, "histogram").launch((n + 255) // 256, 256, x, counts, n)

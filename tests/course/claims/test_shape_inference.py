@@ -8,7 +8,7 @@ import pytest
 
 from opkit import graph
 from opkit.course import network
-from opkit.course.lessons.lesson13 import reshaped
+from opkit.course.lessons.lesson20 import reshaped
 from opkit.graph import at
 
 

@@ -1,141 +1,121 @@
-"""Lesson 11's checks find races and wasted traffic, also where the numbers are right."""
+"""Lesson 11's checks accept other right answers, and say what is wrong with plausible ones."""
+
+import contextlib
 
 import numpy as np
 import pytest
 
 import opkit as ok
-from opkit import course
+from opkit import course, kernels
 
 
-def edited(name, *edits):
-    """The solution, as a learner would paste it, with each (old, new) replaced."""
-    code = course.Lesson(11).solution(name).code
-    for old, new in edits:
-        assert old in code
-        code = code.replace(old, new)
-    names = {"ok": ok, "np": np}
-    exec(code, names)
-    return names[name]
+def diff(bug=None):
+    def kernel(x, *, out):
+        if bug == "resizes first":
+            source = x.numpy().copy()
+            kernels.resize_out(out, (max(len(source) - 1, 0),))
+        if x.ndim != 1 and bug == "plain error":
+            raise ValueError("refused")
+        if x.ndim != 1 or (out.dtype != x.dtype and bug != "any dtype"):
+            raise ok.InvalidValueError("refused")
+        if out.descriptor.overlaps_itself and bug != "any out":
+            raise ok.InvalidValueError("refused")
+        if bug != "resizes first":
+            source = x.numpy() if bug == "no copy" else x.numpy().copy()
+        length = len(source) - 1 if bug == "never empty" else max(len(source) - 1, 0)
+        early = out.numpy()
+        if bug != "no resize":
+            kernels.resize_out(out, (length,))
+        if bug == "reads late":
+            source = x.numpy().copy()
+        target = early if bug == "stale memory" else out.numpy()
+        for i in range(length):
+            target[i] = source[i + 1] - source[i]
+        return out.clone() if bug == "returns a copy" else out
+
+    return kernel
 
 
-BARRIER = "__syncthreads();"
-SHARE = "int c = t; c < columns; c += 128"
-RUN = "int each = (columns + 127) / 128, c = t * each; c < min(columns, t * each + each); ++c"
-ROUND = "if (t < step) slots[t] += slots[t + step];"
-INTERLEAVED = "int a = 64 / step, i = 2 * a * t; if (i < 128) slots[i] += slots[i + a];"
-SHUFFLES = "for (int d = 16; d; d /= 2) mine += __shfl_xor_sync(~0u, mine, d);"
-ONE_WARP = [
-    ("c += 128", "c += 32"),
-    ("rows, 128", "rows, 32"),
-    ("slots[t] = mine;", f"{SHUFFLES} if (t == 0) out[row] = mine; return;"),
-]
-SWIZZLED = [
-    ("[32][33]", "[32][32]"),
-    ("[threadIdx.y][threadIdx.x]", "[threadIdx.y][threadIdx.x ^ threadIdx.y]"),
-    ("[threadIdx.x][threadIdx.y]", "[threadIdx.x][threadIdx.x ^ threadIdx.y]"),
-]
-COUNT = "atomicAdd(&ours[x[i]], 1);"
-FLUSH = "atomicAdd(&counts[t], ours[t]);"
+def with_context(catches=ok.OpkitError, code=None, clears=False, returns=True):
+    def call(context, kernel, x, out):
+        if clears:
+            context.fail(ok.ErrorCode.Ok)
+        try:
+            return kernel(x, out=out)
+        except catches as error:
+            context.fail(code or getattr(error, "code", ok.ErrorCode.Internal))
+        return out if returns else None
+
+    return call
+
+
+def swallowing(context, kernel, x, out):
+    with contextlib.suppress(ok.OpkitError):
+        kernel(x, out=out)
+    return out
+
+
+def not_negative(by):
+    kernels.require(by >= 0, "'by' is negative.")
+
+
+def shrink(rule=kernels.INT_TO_FLOAT, numpy=lambda x, by: x - np.clip(x, -by, by), **options):
+    schema = "shrink(Tensor self, Scalar by=0.5) -> Tensor"
+    options = {"check": not_negative} | options
+    return lambda lib: kernels.pointwise(lib, schema, rule, numpy, **options)
+
+
+def dropping_nan(x, by):
+    return np.where(x > by, x - by, np.where(x < -by, x + by, 0))
+
 
 RIGHT = [
-    ("differences", [("(n + 255) // 256, 256", "(n + 31) // 32, 32")]),
-    ("row_sums", ONE_WARP),
-    ("rotate", SWIZZLED),
-    ("histogram", [("(n + 255) // 256, 256", "(n + 31) // 32, 32")]),
-    ("histogram", [(f"if (t < 10) {FLUSH}", f"if (t == 0) for (; t < 10; ++t) {FLUSH}")]),
+    ("safe_order", lambda n, s, t: reversed(range(n)) if s < t < s + n else range(n)),
+    ("diff_out", diff()),
+    ("call_with_context", with_context()),
+    ("define_shrink", shrink()),
+    ("define_shrink", shrink(c="ok::abs(self) <= by ? T(0) : self - ok::copysign(by, self)")),
 ]
 
 WRONG = [
-    ("differences", [("i > 0 ? x[i - 1] : 0", "0")], "differs"),
-    ("differences", [("- tile[t]", "- (i ? x[i - 1] : 0)")], "Read each element once"),
-    ("row_sums", [(SHARE, RUN)], "reads of global memory cost 8192 sectors"),
-    ("row_sums", [(ROUND, INTERLEAVED)], "bank conflict"),
-    ("row_sums", [(ROUND, "if (t < step) atomicAdd(&slots[t], slots[t + step]);")], "atomics"),
-    ("row_sums", [(ROUND, "if (t >= step) continue; slots[t] += slots[t + step];")], "divergence"),
-    ("rotate", [("[32][33]", "[32][32]")], "32-way bank conflict"),
-    ("rotate", [("columns - 1 - c", "c")], "differs"),
-    (
-        "rotate",
-        [
-            ("r = top + threadIdx.x;", ""),
-            ("c = left + threadIdx.y;", ""),
-            ("tile[threadIdx.x][threadIdx.y]", "tile[threadIdx.y][threadIdx.x]"),
-        ],
-        "writes of global memory cost 6144 sectors, where about 768",
-    ),
-    ("histogram", [("if (t < 10) ours[t] = 0;", "")], "uninitialised"),
-    ("histogram", [(FLUSH, "counts[t] += ours[t];")], "No barrier orders blocks"),
-    ("histogram", [(COUNT, "atomicAdd(&counts[x[i]], 1);")], "same ten counters"),
+    ("safe_order", lambda n, s, t: range(n), "step 1 reads slot 1"),
+    ("safe_order", lambda n, s, t: range(n)[::-1], "safe_order(4, 1, 0)"),
+    ("safe_order", lambda n, s, t: range(n, 0, -1), "each index once"),
+    ("diff_out", diff("no resize"), "must be resized"),
+    ("diff_out", diff("resizes first"), "had resized out"),
+    ("diff_out", diff("any dtype"), "another dtype"),
+    ("diff_out", diff("plain error"), "one of opkit's errors"),
+    ("diff_out", diff("any out"), "overlaps itself"),
+    ("diff_out", diff("no copy"), "destroys an input"),
+    ("diff_out", diff("never empty"), "shape (0,)"),
+    ("diff_out", diff("reads late"), "out is x"),
+    ("diff_out", diff("stale memory"), "moves out's memory"),
+    ("diff_out", diff("returns a copy"), "out itself"),
+    ("call_with_context", swallowing, "The kernel refused"),
+    ("call_with_context", with_context(returns=False), "even after a failure"),
+    ("call_with_context", with_context(code=ok.ErrorCode.InvalidArgument), "its own .code"),
+    ("call_with_context", with_context(catches=ok.ShapeError), "let AllocationError out"),
+    ("call_with_context", with_context(clears=True), "does not clear"),
+    ("call_with_context", with_context(catches=Exception), "must not be hidden"),
+    ("call_with_context", lambda context, kernel, x, out: out, "out differs"),
+    ("define_shrink", shrink(numpy=dropping_nan), "NaN"),
+    ("define_shrink", shrink(c="self > by ? self - by : self < -by ? self + by : T(0)"), "NaN"),
+    ("define_shrink", shrink(kernels.PROMOTE), "Integers become float32"),
+    ("define_shrink", shrink(check=None), "negative"),
+    ("define_shrink", shrink(out=None), "shrink.out"),
 ]
 
 
-@pytest.mark.parametrize(("name", "edits"), RIGHT)
-def test_another_right_answer_is_accepted(name, edits):
-    verdict = course.Lesson(11).check(edited(name, *edits))
+@pytest.mark.parametrize(("name", "answer"), RIGHT)
+def test_another_right_answer_is_accepted(name, answer):
+    verdict = course.Lesson(11).check(answer, name)
     assert verdict, verdict
+    assert ok.find_op("exercise::shrink") is None
 
 
-@pytest.mark.parametrize(("name", "edits", "complaint"), WRONG)
-def test_a_plausible_wrong_answer_is_rejected(name, edits, complaint):
-    verdict = course.Lesson(11).check(edited(name, *edits))
+@pytest.mark.parametrize(("name", "answer", "complaint"), WRONG)
+def test_a_plausible_wrong_answer_is_rejected(name, answer, complaint):
+    verdict = course.Lesson(11).check(answer, name)
     assert verdict.status == "not right yet"
     assert complaint in verdict.message
-
-
-@pytest.mark.parametrize("name", ["differences", "row_sums", "rotate", "histogram"])
-def test_no_barrier_of_a_solution_can_be_left_out(name):
-    code = course.Lesson(11).solution(name).code
-    parts = code.split(BARRIER)
-    assert len(parts) > 1
-    for gone in range(1, len(parts)):
-        without = BARRIER.join(parts[:gone]) + BARRIER.join(parts[gone:])
-        message = course.Lesson(11).check(edited(name, (code, without))).message
-        assert "race at line" in message
-        assert BARRIER[:-1] in message
-
-
-def test_a_missing_barrier_is_caught_though_the_numbers_are_right():
-    # The racy reads are multiplied by 0, so this kernel's sums are right in every order.
-    spied = "mine += 0 * slots[(t + 1) % 128];"
-    start = f"slots[t] = 1; {BARRIER} {spied} LATER slots[t] = mine;"
-    edit = "slots[t] = mine;"
-    assert course.Lesson(11).check(edited("row_sums", (edit, start.replace("LATER", BARRIER))))
-    verdict = course.Lesson(11).check(edited("row_sums", (edit, start.replace("LATER", ""))))
-    assert verdict.status == "not right yet"
-    assert "race at line 6" in verdict.message
-
-
-@pytest.mark.parametrize(("start", "step"), [(0, 1), (1, 1), (0, 2), (3, 5), (0, 32), (0, 33)])
-def test_the_pictures_count_as_the_simulator_does(start, step):
-    source = """__global__ void pick(const float* x, float* y, int start, int step) {
-        __shared__ float tile[1100];
-        int i = start + threadIdx.x * step;
-        tile[i] = x[i];
-    }"""
-    x = ok.tensor(np.ones(1100), "float32", device="sim")
-    profile = ok.cuda.Kernel(source, "pick").profile(1, 32, x, None, start, step)
-    costs = {row.space: row.cost for row in profile.rows}
-    request = {"it": [touch.element for touch in profile.touches("x")]}
-    assert course.draw_sectors(request).text.startswith(f"it: {costs['global']} sectors")
-    assert course.draw_banks(request).text.startswith(f"it: {costs['shared']} turn")
-
-
-@pytest.mark.parametrize("draw", [course.draw_banks, course.draw_sectors])
-@pytest.mark.parametrize("requests", [[0, 1], {"it": 3}, {"it": [0.5]}, {"it": [-1]}])
-def test_the_pictures_refuse_what_is_no_request(draw, requests):
-    with pytest.raises(ok.ArgumentError, match="lists of word numbers"):
-        draw(requests)
-
-
-def test_rounds_are_drawn_only_for_a_line_that_writes():
-    source = """__global__ void pair(float* y) {
-        __shared__ float slots[2];
-        slots[0] = slots[1] = 1;
-        slots[0] += slots[1];
-    }"""
-    profile = ok.cuda.Kernel(source, "pair").profile(1, 1, ok.empty(1, device="sim"))
-    assert course.draw_rounds(profile, "slots", 4).text == "round 1: 0+1"
-    with pytest.raises(ok.InvalidValueError, match="line 2 of pair writes nothing to slots"):
-        course.draw_rounds(profile, "slots", 2)
-    with pytest.raises(ok.ArgumentError, match="found str"):
-        course.draw_rounds(source, "slots", 4)
+    assert ok.find_op("exercise::shrink") is None

@@ -1,118 +1,80 @@
 """Lesson 12's checks accept other right answers, and say what is wrong with plausible ones."""
 
+import math
+
+import numpy as np
 import pytest
 
 import opkit as ok
-from opkit import course, graph
-from opkit.graph.ir.nodes import post_order
+from opkit import course
 
 
-def visits_by_watching(g):
-    asked = []
+def guard_zone(*guards, before=2, after=2):
+    def stays_inside(kernel, length):
+        for guard in guards:
+            whole = ok.tensor([guard] * (before + length + after))
+            kernel(whole[before : before + length])
+            if (np.delete(whole.numpy(), np.s_[before : before + length]) != guard).any():
+                return False
+        return True
 
-    class Watching:
-        def recognize(self, dialect):
-            return True
-
-        def infer(self, node):
-            asked.append(node.name)
-            return graph.TensorShape(())
-
-    graph.apply(Watching()).to(g)
-    return asked
+    return stays_inside
 
 
-def walk(node, step=1):
-    before = [name for value in node.inputs[::step] for name in walk(value.node, step)]
-    return [*before, node.name]
+def one_pass(fails, values):
+    place = 0
+    while place < len(values):
+        shorter = values[:place] + values[place + 1 :]
+        values, place = (shorter, place) if fails(shorter) else (values, place + 1)
+    return values
 
 
-def walked(pushes, step=1):
-    return [name for push in pushes for name in walk(push, step)]
+def until_stable(fails, values):
+    while (shorter := one_pass(fails, values)) != values:
+        values = shorter
+    return values
 
 
-def once(names):
-    return list(dict.fromkeys(names))
+def centred(x, values, total=np.sum, dtype=None):
+    return ok.tensor(np.asarray(values - total(values) / max(values.size, 1)), dtype or x.dtype)
 
 
-def erase(nodes):
-    for node in nodes:
-        graph.shape_erase(node)
+def raw(x):
+    return x.storage.numpy(x.dtype)[: x.descriptor.numel].reshape(x.shape)
 
 
-def users(g, edited):
-    return [node for node in g.nodes if edited.outputs[0] in node.inputs]
-
-
-def joining(shape, dialects=("mine",)):
-    class Rule:
-        def recognize(self, dialect):
-            return dialect in dialects
-
-        def infer(self, node):
-            return shape([graph.shape_get(v) for v in node.inputs], node.attributes["axis"])
-
-    return Rule
-
-
-def by_meta_kernel(shapes, axis):
-    joined = ok.ops.aten.cat([ok.empty(s.dims, s.dtype, "meta") for s in shapes], axis)
-    return graph.TensorShape(joined.shape, joined.dtype)
-
-
-def unchecked(shapes, axis):
-    dims = list(shapes[0].dims)
-    dims[axis] = sum(shape.dims[axis] for shape in shapes)
-    return graph.TensorShape(dims, shapes[0].dtype)
-
-
-def checking_two(shapes, axis):
-    by_meta_kernel(shapes[:2], axis)
-    return unchecked(shapes, axis)
-
-
-def add(g, op, *inputs, **attributes):
-    return g.add("canonical", op, inputs, attributes=attributes)
-
-
-def feature(g, x, bias, layout):
-    encoded = add(g, "FeatureEncode", x, layout=layout)
-    return add(g, "FeatureBiasAdd", encoded, add(g, "BiasEncode", bias))
-
-
-def brighten_by_axes(g, x, bias, source, target):
-    total = add(g, "TensorBiasAdd", x, add(g, "BiasEncode", bias), axis=source.index("C"))
-    return add(g, "TensorTranspose", total, perm=[source.index(axis) for axis in target])
+def contiguous_only(x):
+    if not x.descriptor.is_contiguous:
+        raise ok.ShapeError("x must be contiguous.")
+    return centred(x, x.numpy())
 
 
 RIGHT = [
-    ("visits", visits_by_watching),
-    ("forget", lambda g, e: erase([node for node in g.nodes if e in post_order([node])])),
-    ("JoinRule", joining(by_meta_kernel)),
-    ("brighten", brighten_by_axes),
+    ("close", lambda a, e, rtol, atol: np.isclose(a, e, rtol, atol, equal_nan=True)),
+    ("stays_inside", guard_zone(0.0, 1.0)),
+    ("stays_inside", guard_zone(-12345.0)),
+    ("shrink", until_stable),
+    ("centre", lambda x: x - x.mean()),
 ]
 
 WRONG = [
-    ("visits", lambda g: [node.name for node in g.nodes], "feeds no output"),
-    ("visits", lambda g: walked(g.pushes)[::-1], "after its inputs"),
-    ("visits", lambda g: walked(g.pushes[::-1]), "visited once"),
-    ("visits", lambda g: once(walked(g.pushes[::-1], -1)), "left to right"),
-    ("visits", lambda g: once(walked(g.pushes)), "last output goes first"),
-    ("forget", lambda g, e: erase([e]), "'b' keeps a stale shape"),
-    ("forget", lambda g, e: erase([e, *users(g, e)]), "'c' keeps a stale shape"),
-    ("forget", lambda g, e: erase(g.nodes), "'x' lost its shape"),
-    ("forget", lambda g, e: erase(g.nodes[g.nodes.index(e) :]), "'b' lost its shape"),
-    ("JoinRule", joining(by_meta_kernel, ("mine", "aten")), "no other dialect"),
-    ("JoinRule", joining(lambda shapes, axis: shapes[0]), "the shape is"),
-    ("JoinRule", joining(lambda shapes, axis: None), "gave no shape"),
-    ("JoinRule", joining(lambda s, axis: by_meta_kernel(s[:2], axis)), "the shape is"),
-    ("JoinRule", joining(lambda *args: graph.TensorShape(unchecked(*args).dims)), "the dtype"),
-    ("JoinRule", joining(unchecked), "axis 1 differ"),
-    ("JoinRule", joining(checking_two), "the last input"),
-    ("brighten", lambda g, x, b, s, t: feature(g, x, b, s), "decode it"),
-    ("brighten", lambda g, x, b, s, t: brighten_by_axes(g, x, b, s, s), "has shape"),
-    ("brighten", lambda g, x, b, s, t: add(g, "FeatureBiasAdd", x, b), "is a feature"),
-    ("brighten", lambda g, x, b, s, t: x, "differs in"),
+    ("close", lambda a, e, rtol, atol: abs(a - e) <= atol + rtol * abs(e), "NaN matches NaN"),
+    ("close", lambda a, e, rtol, atol: not abs(a - e) > atol + rtol * abs(e), "nothing else"),
+    ("close", lambda a, e, rtol, atol: abs(a - e) <= atol + rtol * e, "size of `expected`"),
+    ("close", lambda a, e, rtol, atol: np.isclose(e, a, rtol, atol, True), "Only `expected`"),
+    ("close", lambda a, e, r, t: math.isclose(a, e, rel_tol=r, abs_tol=t), "atol plus rtol"),
+    ("stays_inside", guard_zone(0.0), "writes is 0.0"),
+    ("stays_inside", lambda kernel, length: True, "In stays_inside(kernel, "),
+    ("stays_inside", guard_zone(5.0, 6.0, before=0), "starts one early"),
+    ("stays_inside", guard_zone(5.0, 6.0, after=0), "one past the end"),
+    ("shrink", one_pass, "fails too"),
+    ("shrink", lambda fails, values: values[:1], "no longer fails"),
+    ("shrink", lambda fails, values: [7, 7], "not part of the list"),
+    ("centre", lambda x: centred(x, raw(x)), "strides ignored"),
+    ("centre", lambda x: centred(x, x.numpy(), np.nansum), "One NaN makes the mean NaN"),
+    ("centre", lambda x: centred(x, x.numpy(), dtype="float32"), "wrong promotion"),
+    ("centre", lambda x: x.sub_(x.mean()).clone(), "input mutated"),
+    ("centre", contiguous_only, "but refuses"),
 ]
 
 
@@ -127,3 +89,11 @@ def test_a_plausible_wrong_answer_is_rejected(name, answer, complaint):
     verdict = course.Lesson(12).check(answer, name)
     assert verdict.status == "not right yet"
     assert complaint in verdict.message
+
+
+def test_the_default_tolerances_are_as_the_lesson_says():
+    sizes = 2.0 ** np.arange(-10, 11)
+    assert ((1e-8 + 1e-5 * sizes) / np.spacing(sizes.astype("float32"))).min() > 48
+    halves = np.spacing(sizes.astype("float16")).astype(float)
+    assert (halves / sizes).max() < 1e-3
+    assert list(sizes[halves > 1e-3 + 1e-5 * sizes]) == list(sizes[sizes >= 2])

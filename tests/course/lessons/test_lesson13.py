@@ -1,100 +1,101 @@
 """Lesson 13's checks accept other right answers, and say what is wrong with plausible ones."""
 
-import bisect
-import math
+import itertools
 
-import numpy as np
 import pytest
 
 import opkit as ok
 from opkit import course
-from opkit.graph import at
-from opkit.kernels import require
 
 
-def copied(shape, target):
-    return [n or shape[axis] for axis, n in enumerate(target)]
+def bound(terms=2, itemsize=4, result=1, join=max):
+    def least_time(m, k, n, bandwidth, arithmetic):
+        nbytes = itemsize * (m * k + k * n + result * m * n)
+        return join((terms * m * k * n / arithmetic, nbytes / bandwidth))
+
+    return least_time
 
 
-def padded(shape):
-    """With a length that NumPy refuses, for a 0 beyond the last axis to copy."""
-    return (*shape, 2**62)
+def summing(first="rows.begin", kind="float", lanes=8, end="n", step="++i", clear=True):
+    source = f"""void mine(ok::Range rows, const float* x, float* sums, ok::int64 n) {{
+        {kind} kept[{lanes}] = {{}};
+        for (ok::int64 r = {first}; r < rows.end; ++r) {{
+            {f"{kind} p[{lanes}] = {{}};" if clear else "auto* p = kept;"}
+            for (ok::int64 i = 0; i < {end}; {step}) p[i % {lanes}] += x[r * n + i];
+            {kind} total = 0;
+            for (int lane = 0; lane < {lanes}; ++lane) total += p[lane];
+            sums[r] = total;
+        }}
+    }}"""
+    return lambda: ok.cpu.Kernel(source, "mine")
 
 
-def by_numpy(shape, target):
-    try:
-        return np.empty(shape).reshape(target).shape
-    except ValueError as error:
-        raise ok.ShapeError(str(error)) from None
+def operands(steps):
+    return [name for names in steps.values() for name in names]
 
 
-def filled(shape, lens):
-    return [math.prod(shape) // -math.prod(lens) if n == -1 else n for n in lens]
+def inputs(steps):
+    return [name for name in operands(steps) if name not in steps]
 
 
-def guarded(function, least=1):
-    def chunks(length, size):
-        require(length >= least, "it is too short.")
-        return function(length, size)
-
-    return chunks
-
-
-def from_the_end(length, size):
-    return (length - 1) // size + 1, (length - 1) % size + 1
-
-
-def requiring_of_numbers(length, size):
-    require(not isinstance(length, int) or length >= 1, "it is empty.")
-    return from_the_end(length, size)
-
-
-def broken(report, sizes):
-    return [node for holds, node in report.conditions if not at(holds, **sizes)]
-
-
-def searching(fits, obeys=True, combine=max):
-    def longest(report, batch, budget):
-        def fails(seq):
-            sizes = {"batch": batch, "seq": seq}
+def planner(order=lambda value: -value[0], inclusive=True, gaps=True):
+    def place(values):
+        offsets = {}
+        for index in sorted(range(len(values)), key=lambda index: order(values[index])):
+            nbytes, first, last = values[index]
             taken = [
-                math.prod(at(dim, **sizes) for dim in shape.dims) * shape.dtype.itemsize
-                for shape in report.values.values()
+                (at, at + values[other][0])
+                for other, at in offsets.items()
+                if max(first, values[other][1]) < min(last, values[other][2]) + inclusive
             ]
-            return not fits(combine(taken), budget) or bool(obeys and broken(report, sizes))
+            starts = [0, *(end for _, end in taken)]
+            free = [at for at in starts if all(at + nbytes <= a or b <= at for a, b in taken)]
+            offsets[index] = min(free) if gaps else max(starts)
+        return [offsets[index] for index in range(len(values))]
 
-        return bisect.bisect(range(1, 2000), False, key=fails)
+    return place
 
-    return longest
+
+def end_to_end(values):
+    return [0, *itertools.accumulate(nbytes for nbytes, _, _ in values)][:-1]
 
 
 RIGHT = [
-    ("reshaped", lambda shape, target: by_numpy(shape, copied(padded(shape), target))),
-    ("chunks", guarded(from_the_end)),
-    ("objections", broken),
-    ("longest", searching(int.__le__)),
+    ("least_time", bound()),
+    ("row_sums", summing()),
+    ("fused_bytes", lambda steps, wanted: 4 * len({*inputs(steps), *wanted})),
+    ("place", planner()),
+    ("place", planner(order=lambda value: (-value[0], -value[1]))),
 ]
 
 WRONG = [
-    ("reshaped", lambda shape, target: target, "whatever is left"),
-    ("reshaped", by_numpy, "(0, -1)"),
-    ("reshaped", lambda s, t: by_numpy(s, [n or s[0] for n in t]), "its own axis"),
-    ("reshaped", lambda s, t: filled(s, copied(s, t)), "should raise ShapeError"),
-    ("reshaped", lambda s, t: by_numpy(s, copied(s, t)), "IndexError, but should use require"),
-    ("reshaped", lambda s, t: (1, 6) if t == (-1, -1) else by_numpy(s, copied(s, t)), "-1 twice"),
-    ("chunks", guarded(lambda n, k: (n // k + 1, n % k)), "a full one"),
-    ("chunks", from_the_end, "no last chunk"),
-    ("chunks", guarded(lambda n, k: (-(-n // k), n % k if n % k != 0 else k)), "cannot branch"),
-    ("chunks", guarded(from_the_end, least=2), "rule out n = 1"),
-    ("chunks", requiring_of_numbers, "should record"),
-    ("objections", lambda report, sizes: [node for _, node in report.conditions], "should be []"),
-    ("objections", lambda report, sizes: broken(report, sizes)[:1], "['x', 'heads']"),
-    ("objections", lambda report, sizes: [], "needs seq <= 512"),
-    ("longest", lambda report, batch, budget: 512, "attention scores"),
-    ("longest", searching(int.__lt__), "exactly the budget"),
-    ("longest", searching(int.__le__, obeys=False), "conditions must hold"),
-    ("longest", searching(int.__le__, combine=sum), "should be"),
-    ("longest", lambda r, b, most: min(math.isqrt(most // (8 * b)), 512), "table of places"),
+    ("least_time", bound(join=sum), "only the slower"),
+    ("least_time", bound(join=min), "only the slower"),
+    ("least_time", bound(terms=1), "a multiply and an add"),
+    ("least_time", bound(itemsize=1), "4 bytes an element"),
+    ("least_time", bound(result=0), "both inputs and the result"),
+    ("row_sums", summing(lanes=1), "one running total"),
+    ("row_sums", summing(kind="double"), "float partial sum i % 8"),
+    ("row_sums", summing(first="0"), "belong to other threads"),
+    ("row_sums", summing(end="n / 8 * 8"), "whether or not 8 divides n"),
+    ("row_sums", summing(end="(n + 7) / 8 * 8"), "out-of-bounds at line 5"),
+    ("row_sums", summing(step="++r"), "out-of-bounds at line 5"),
+    ("row_sums", summing(step="i *= 2"), "timeout at line 5"),
+    ("row_sums", summing(clear=False), "Start each row from 0"),
+    ("row_sums", summing(end="length"), "length"),
+    ("row_sums", lambda: "void row_sums() {}", "return an ok.cpu.Kernel"),
+    ("fused_bytes", lambda s, wanted: 4 * len(set(inputs(s))), "reads and writes"),
+    ("fused_bytes", lambda s, wanted: len({*inputs(s), *wanted}), "4 bytes each"),
+    ("fused_bytes", lambda s, wanted: 4 * (len(operands(s)) + len(s)), "stays in a register"),
+    ("fused_bytes", lambda s, wanted: 4 * (len(inputs(s)) + len(wanted)), "read once"),
+    ("fused_bytes", lambda s, wanted: 4 * (len(set(inputs(s))) + 1), "wanted value is written"),
+    ("place", end_to_end, "are enough"),
+    ("place", planner(inclusive=False), "both are live in step 1"),
+    ("place", planner(order=lambda value: value[1]), "are enough"),
+    ("place", planner(order=lambda value: value[0]), "are enough"),
+    ("place", planner(gaps=False), "are enough"),
+    ("place", lambda values: planner()(sorted(values, reverse=True)), "share bytes"),
+    ("place", lambda values: [-value[0] for value in values], "from 0 up"),
 ]
 
 
@@ -104,6 +105,7 @@ def test_another_right_answer_is_accepted(name, answer):
     assert verdict, verdict
 
 
+@pytest.mark.filterwarnings("ignore:the compiler warns")
 @pytest.mark.parametrize(("name", "answer", "complaint"), WRONG)
 def test_a_plausible_wrong_answer_is_rejected(name, answer, complaint):
     verdict = course.Lesson(13).check(answer, name)

@@ -1,5 +1,6 @@
-"""Lesson 16's checks take any right answer, and name what is wrong with the likely wrong ones."""
+"""Lesson 16's checks find races and wasted traffic, also where the numbers are right."""
 
+import numpy as np
 import pytest
 
 import opkit as ok
@@ -12,38 +13,129 @@ def edited(name, *edits):
     for old, new in edits:
         assert old in code
         code = code.replace(old, new)
-    names = {"ok": ok}
+    names = {"ok": ok, "np": np}
     exec(code, names)
     return names[name]
 
 
+BARRIER = "__syncthreads();"
+SHARE = "int c = t; c < columns; c += 128"
+RUN = "int each = (columns + 127) / 128, c = t * each; c < min(columns, t * each + each); ++c"
+ROUND = "if (t < step) slots[t] += slots[t + step];"
+INTERLEAVED = "int a = 64 / step, i = 2 * a * t; if (i < 128) slots[i] += slots[i + a];"
+SHUFFLES = "for (int d = 16; d; d /= 2) mine += __shfl_xor_sync(~0u, mine, d);"
+ONE_WARP = [
+    ("c += 128", "c += 32"),
+    ("rows, 128", "rows, 32"),
+    ("slots[t] = mine;", f"{SHUFFLES} if (t == 0) out[row] = mine; return;"),
+]
+SWIZZLED = [
+    ("[32][33]", "[32][32]"),
+    ("[threadIdx.y][threadIdx.x]", "[threadIdx.y][threadIdx.x ^ threadIdx.y]"),
+    ("[threadIdx.x][threadIdx.y]", "[threadIdx.x][threadIdx.x ^ threadIdx.y]"),
+]
+COUNT = "atomicAdd(&ours[x[i]], 1);"
+FLUSH = "atomicAdd(&counts[t], ours[t]);"
+
 RIGHT = [
-    ("best_tile", [("max(tiles,", "max(reversed(tiles),")]),
-    (
-        "pack",
-        [("padded.reshape(k, -1, width).permute(1, 0, 2)", "ok.stack(padded.split(width, 1))")],
-    ),
+    ("differences", [("(n + 255) // 256, 256", "(n + 31) // 32, 32")]),
+    ("row_sums", ONE_WARP),
+    ("rotate", SWIZZLED),
+    ("histogram", [("(n + 255) // 256, 256", "(n + 31) // 32, 32")]),
+    ("histogram", [(f"if (t < 10) {FLUSH}", f"if (t == 0) for (; t < 10; ++t) {FLUSH}")]),
 ]
 
 WRONG = [
-    ("best_tile", [("r * v + v + 1", "r * v")], "Besides the sums"),
-    ("best_tile", [(" / (tile[0] + tile[1])", "")], "another that fits"),
-    ("best_tile", [("return max", "return 1 or max")], "should return (rows, vectors)"),
-    ("pack", [(".contiguous()", "")], "Packing must move them"),
-    ("pack", [("ok.zeros", "ok.ones")], "or 0 if b has no such column"),
-    ("pack", [("(k, -1, width).permute(1, 0, 2)", "(-1, k, width)")], "Element [p, i, j]"),
-    ("layer", [("ok::minimum(top + r, m - 1)", "(top + r)")], "out-of-bounds"),
-    ("layer", [("bias[column]", "bias[j]")], "max(sum + bias[column], 0)"),
+    ("differences", [("i > 0 ? x[i - 1] : 0", "0")], "differs"),
+    ("differences", [("- tile[t]", "- (i ? x[i - 1] : 0)")], "Read each element once"),
+    ("row_sums", [(SHARE, RUN)], "reads of global memory cost 8192 sectors"),
+    ("row_sums", [(ROUND, INTERLEAVED)], "bank conflict"),
+    ("row_sums", [(ROUND, "if (t < step) atomicAdd(&slots[t], slots[t + step]);")], "atomics"),
+    ("row_sums", [(ROUND, "if (t >= step) continue; slots[t] += slots[t + step];")], "divergence"),
+    ("rotate", [("[32][33]", "[32][32]")], "32-way bank conflict"),
+    ("rotate", [("columns - 1 - c", "c")], "differs"),
+    (
+        "rotate",
+        [
+            ("r = top + threadIdx.x;", ""),
+            ("c = left + threadIdx.y;", ""),
+            ("tile[threadIdx.x][threadIdx.y]", "tile[threadIdx.y][threadIdx.x]"),
+        ],
+        "writes of global memory cost 6144 sectors, where about 768",
+    ),
+    ("histogram", [("if (t < 10) ours[t] = 0;", "")], "uninitialised"),
+    ("histogram", [(FLUSH, "counts[t] += ours[t];")], "No barrier orders blocks"),
+    ("histogram", [(COUNT, "atomicAdd(&counts[x[i]], 1);")], "same ten counters"),
 ]
 
 
 @pytest.mark.parametrize(("name", "edits"), RIGHT)
 def test_another_right_answer_is_accepted(name, edits):
     verdict = course.Lesson(16).check(edited(name, *edits))
-    assert verdict, verdict.message
+    assert verdict, verdict
 
 
 @pytest.mark.parametrize(("name", "edits", "complaint"), WRONG)
-def test_a_wrong_answer_gets_its_complaint(name, edits, complaint):
+def test_a_plausible_wrong_answer_is_rejected(name, edits, complaint):
     verdict = course.Lesson(16).check(edited(name, *edits))
-    assert not verdict and complaint in verdict.message
+    assert verdict.status == "not right yet"
+    assert complaint in verdict.message
+
+
+@pytest.mark.parametrize("name", ["differences", "row_sums", "rotate", "histogram"])
+def test_no_barrier_of_a_solution_can_be_left_out(name):
+    code = course.Lesson(16).solution(name).code
+    parts = code.split(BARRIER)
+    assert len(parts) > 1
+    for gone in range(1, len(parts)):
+        without = BARRIER.join(parts[:gone]) + BARRIER.join(parts[gone:])
+        message = course.Lesson(16).check(edited(name, (code, without))).message
+        assert "race at line" in message
+        assert BARRIER[:-1] in message
+
+
+def test_a_missing_barrier_is_caught_though_the_numbers_are_right():
+    # The racy reads are multiplied by 0, so this kernel's sums are right in every order.
+    spied = "mine += 0 * slots[(t + 1) % 128];"
+    start = f"slots[t] = 1; {BARRIER} {spied} LATER slots[t] = mine;"
+    edit = "slots[t] = mine;"
+    assert course.Lesson(16).check(edited("row_sums", (edit, start.replace("LATER", BARRIER))))
+    verdict = course.Lesson(16).check(edited("row_sums", (edit, start.replace("LATER", ""))))
+    assert verdict.status == "not right yet"
+    assert "race at line 6" in verdict.message
+
+
+@pytest.mark.parametrize(("start", "step"), [(0, 1), (1, 1), (0, 2), (3, 5), (0, 32), (0, 33)])
+def test_the_pictures_count_as_the_simulator_does(start, step):
+    source = """__global__ void pick(const float* x, float* y, int start, int step) {
+        __shared__ float tile[1100];
+        int i = start + threadIdx.x * step;
+        tile[i] = x[i];
+    }"""
+    x = ok.tensor(np.ones(1100), "float32", device="sim")
+    profile = ok.cuda.Kernel(source, "pick").profile(1, 32, x, None, start, step)
+    costs = {row.space: row.cost for row in profile.rows}
+    request = {"it": [touch.element for touch in profile.touches("x")]}
+    assert course.draw_sectors(request).text.startswith(f"it: {costs['global']} sectors")
+    assert course.draw_banks(request).text.startswith(f"it: {costs['shared']} turn")
+
+
+@pytest.mark.parametrize("draw", [course.draw_banks, course.draw_sectors])
+@pytest.mark.parametrize("requests", [[0, 1], {"it": 3}, {"it": [0.5]}, {"it": [-1]}])
+def test_the_pictures_refuse_what_is_no_request(draw, requests):
+    with pytest.raises(ok.ArgumentError, match="lists of word numbers"):
+        draw(requests)
+
+
+def test_rounds_are_drawn_only_for_a_line_that_writes():
+    source = """__global__ void pair(float* y) {
+        __shared__ float slots[2];
+        slots[0] = slots[1] = 1;
+        slots[0] += slots[1];
+    }"""
+    profile = ok.cuda.Kernel(source, "pair").profile(1, 1, ok.empty(1, device="sim"))
+    assert course.draw_rounds(profile, "slots", 4).text == "round 1: 0+1"
+    with pytest.raises(ok.InvalidValueError, match="line 2 of pair writes nothing to slots"):
+        course.draw_rounds(profile, "slots", 2)
+    with pytest.raises(ok.ArgumentError, match="found str"):
+        course.draw_rounds(source, "slots", 4)

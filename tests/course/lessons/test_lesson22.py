@@ -1,4 +1,4 @@
-"""Lesson 17's checks take any right answer, and name what is wrong with the likely wrong ones."""
+"""Lesson 22's checks take any right answer, and name what is wrong with the likely wrong ones."""
 
 import math
 
@@ -10,7 +10,7 @@ from opkit import course
 
 def edited(name, old, new):
     """The solution, as a learner would paste it, with one change."""
-    code = course.Lesson(17).solution(name).code
+    code = course.Lesson(22).solution(name).code
     assert old in code
     names = {"ok": ok, "math": math}
     exec(code.replace(old, new), names)
@@ -53,12 +53,12 @@ WRONG = [
 
 @pytest.mark.parametrize(("name", "old", "new"), RIGHT)
 def test_another_right_answer_is_accepted(name, old, new):
-    verdict = course.Lesson(17).check(edited(name, old, new))
+    verdict = course.Lesson(22).check(edited(name, old, new))
     assert verdict, verdict.message
 
 
 @pytest.mark.parametrize(("name", "old", "new", "complaint"), WRONG)
 def test_a_plausible_wrong_answer_is_rejected(name, old, new, complaint):
-    verdict = course.Lesson(17).check(edited(name, old, new))
+    verdict = course.Lesson(22).check(edited(name, old, new))
     assert verdict.status == "not right yet"
     assert complaint in verdict.message
