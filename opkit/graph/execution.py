@@ -101,7 +101,7 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor
     sizes: dict[str, tuple[Dim, str]] = {}
     for node, declared in wanted.items():
         try:
-            given[node] = _as_tensor(inputs[node.name], declared)
+            given[node] = as_tensor(inputs[node.name], declared)
             _check_shape(given[node], declared, node.name, sizes)
             if node.name in signature.strides:
                 _check_strides(given[node], signature.strides[node.name])
@@ -121,7 +121,7 @@ def _checked_state(graph: Graph) -> dict[Node, Tensor]:
     found = {}
     for pull, name in graph._state_pulls.items():
         try:
-            found[pull] = _as_tensor(graph.state[name], pull.attributes["shape"])
+            found[pull] = as_tensor(graph.state[name], pull.attributes["shape"])
             _check_shape(found[pull], pull.attributes["shape"], name, {})
         except OpkitError as error:
             raise error.within(f"state {name!r}") from None
@@ -145,7 +145,7 @@ def _check_fixed(name: str, given: Any, fixed: Fixed) -> None:
         raise ArgumentError(f"input {name!r} cannot be changed: {fixed.why}")
 
 
-def _as_tensor(data: Any, declared: TensorShape) -> Tensor:
+def as_tensor(data: Any, declared: TensorShape) -> Tensor:
     if isinstance(data, np.ndarray | np.generic):
         try:
             data = from_numpy(np.asarray(data))

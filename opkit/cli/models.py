@@ -1,0 +1,90 @@
+"""What the commands that take a model share: its argument, `--input`, and loading both."""
+
+import argparse
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from opkit.core.errors import ArgumentError
+
+if TYPE_CHECKING:
+    from opkit.core.tensor import Tensor
+    from opkit.graph import Graph
+
+
+def add_model(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model",
+        type=Path,
+        metavar="MODEL",
+        help="an ONNX file, binary or text, or a .pt2 file that you trust",
+    )
+
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--input",
+        type=_input,
+        action="append",
+        default=[],
+        metavar="NAME=1,3,H,W",
+        help="an input's lengths, as numbers or names, in place of the model's, or its elements "
+        "as NAME=FILE.npy; may be repeated",
+    )
+
+
+def _input(text: str) -> tuple[str, list[int | str] | NDArray[np.generic]]:
+    if text.lower().endswith(".npy") and "=" in text:
+        name, _, path = text.partition("=")
+        return name, _array(path)
+    name, _, listed = text.rpartition("=")
+    words = [word.strip() for word in listed.split(",")] if listed.strip() else []
+    lengths = [int(word) if word.isdecimal() and len(word) < 19 else word for word in words]
+    if not name or not all(isinstance(n, int) or n.isidentifier() for n in lengths):
+        raise argparse.ArgumentTypeError(
+            f"expected NAME=1,3,H,W (numbers or names) or NAME=FILE.npy, not {text!r}"
+        )
+    return name, lengths
+
+
+def _array(path: str) -> NDArray[np.generic]:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return np.lib.format.read_array(file, allow_pickle=False)
+    except OSError as error:
+        raise argparse.ArgumentTypeError(f"cannot read {path}: {error.strerror}") from None
+    except (ValueError, EOFError, MemoryError) as error:
+        raise argparse.ArgumentTypeError(f"{path} is no array from numpy.save: {error}") from None
+
+
+def input_shapes(options: argparse.Namespace) -> dict[str, list[int | str]]:
+    """The lengths of each input that `--input` names."""
+    if len(dict(options.input)) < len(options.input):
+        options.usage_error("--input names one input twice")
+    return {name: x if isinstance(x, list) else list(x.shape) for name, x in options.input}
+
+
+def input_arrays(options: argparse.Namespace) -> dict[str, NDArray[np.generic]]:
+    return {name: given for name, given in options.input if isinstance(given, np.ndarray)}
+
+
+def load(path: Path, options: argparse.Namespace) -> "Graph":
+    """The model's graph, with the lengths that `--input` gives."""
+    from opkit import graph
+    from opkit.graph.dialects.torch_export.files import from_pt2
+
+    read = from_pt2 if path.suffix.lower() == ".pt2" else graph.from_onnx
+    try:
+        return read(path, input_shapes(options))
+    except ArgumentError as error:
+        options.usage_error(str(error))
+        raise
+
+
+def inputs(model: "Graph", options: argparse.Namespace) -> dict[str, "Tensor"]:
+    """The arrays that `--input` gives, and generated ones for the model's other inputs."""
+    from opkit.graph.inputs import complete_inputs
+
+    return complete_inputs(model, input_arrays(options))
