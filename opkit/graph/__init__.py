@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 # The package comes before any of its modules. Two threads that each began with a different one
 # would wait for each other's import.
@@ -14,6 +14,7 @@ from opkit.graph.compiler.program import compile
 from opkit.graph.dialects.capture import capture
 from opkit.graph.dialects.torch_export import from_torch
 from opkit.graph.execution import run
+from opkit.graph.extraction import extract
 from opkit.graph.inference.driver import infer
 from opkit.graph.inference.meta_rule import builtin_rule
 from opkit.graph.inference.report import Report
@@ -26,11 +27,14 @@ from opkit.graph.inference.rules import (
     shape_known,
 )
 from opkit.graph.inference.sizes import at
-from opkit.graph.ir.graph import Graph, verify
+from opkit.graph.ir.graph import Graph, check_graph, verify
 from opkit.graph.ir.nodes import Node, Value
 from opkit.graph.ir.shapes import NoShape, TensorShape
 from opkit.graph.onnx import dialect as _onnx_dialect  # noqa: F401  (it registers itself)
 from opkit.graph.onnx.table import register_onnx
+
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 __all__ = [
     "Graph",
@@ -46,6 +50,7 @@ __all__ = [
     "builtin_rule",
     "capture",
     "compile",
+    "extract",
     "from_onnx",
     "from_torch",
     "infer",
@@ -55,6 +60,7 @@ __all__ = [
     "shape_erase",
     "shape_get",
     "shape_known",
+    "to_onnx",
     "verify",
 ]
 
@@ -80,3 +86,26 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
         copy.CopyFrom(model)
         importer = Importer(copy, None)
     return importer.graph(input_shapes or {})
+
+
+def to_onnx(
+    graph: Graph, path: str | os.PathLike[str] | None = None, *, external_above: int = 64 << 20
+) -> "ModelProto":
+    """The graph as an ONNX model, with its values' names, named lengths and inferred shapes.
+
+    With a `path` it is also written there, whole or not at all. Weights of more than
+    `external_above` bytes in all then go into a file beside it, to which the model refers.
+    """
+    from opkit.graph.export import model, saving  # they load onnx
+
+    check_graph(graph)
+    if not isinstance(path, str | os.PathLike | None):
+        raise ArgumentError(f"'path' must be a path, found {type(path).__name__}.")
+    if not isinstance(external_above, int) or external_above < 0:
+        raise ArgumentError(f"'external_above' is a number of bytes, found {external_above!r}.")
+    proto, weights = model.build(graph)
+    if path is None:
+        saving.embed(proto, weights)
+    else:
+        saving.save(proto, weights, Path(path), external_above)
+    return proto
