@@ -66,9 +66,9 @@ class Entry(NamedTuple):
         """The rule that filled this row, as a phrase."""
         return {
             "kernel": f"registered on {self.key} itself",
-            "default backend kernel": f"{self.source} serves every backend without its own kernel",
-            "math kernel": f"{IMPLICIT} serves backends, and their Autograd keys, that have none",
-            "autograd kernel": "Autograd serves every Autograd key without its own kernel",
+            "default backend kernel": f"{self.source} serves it, as it has no kernel of its own",
+            "math kernel": f"{IMPLICIT} serves it, and hides no backend's kernel here",
+            "autograd kernel": "nothing else serves it, so the kernel registered on Autograd does",
             "backend fallback": f"the operator has nothing for {self.key}, so its fallback serves",
             AMBIGUOUS: f"{IMPLICIT} would hide the FPGA kernel, and skipping it would fail others",
             "missing": f"nothing is registered that serves {self.key}",

@@ -173,7 +173,7 @@ def _table(table: Table, /) -> Picture:
     canvas.text(0, 0, shorten(table.name, 100), bold=True)
     _note(canvas, 0, 22, "registered kernels" if served else "no kernel of its own")
     _note(canvas, left, 22, "keys, highest first")
-    _note(canvas, left + width + 8, 22, "the rule that fills the row")
+    _note(canvas, left + width + 8, 22, "what fills the row")
     for key, entry in table.items():
         look, rule = row_look(entry), _rule(entry)
         chip(canvas, left, heights[key], width, key, look)
@@ -205,7 +205,7 @@ def _rule(entry: Entry) -> str:
         return "fallthrough: the key is skipped"
     if entry.source == "fallback":
         return f"fallback: {entry.kernel.name}"
-    return entry.rule + f", from {entry.source}" * (entry.source != entry.key)
+    return "its own kernel" if entry.source == entry.key else f"the alias {entry.source}"
 
 
 def _mean(values: list[float]) -> float:

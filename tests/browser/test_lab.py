@@ -234,7 +234,7 @@ def test_strides_follow_the_keyboard(tour):
 
 def test_dispatch_follows_a_click(tour):
     cell = go_to(tour, "dispatch = ")
-    changes(cell, lambda: cell.get_by_label("CPU", exact=True).click())
+    changes(cell, lambda: cell.get_by_label("on CPU", exact=True).click())
     assert python(tour, "'the call fails here' in repr(dispatch)") == "True"
     assert python(tour, "ok.tensor([0.0]).exp().item()") == "1.0"
 

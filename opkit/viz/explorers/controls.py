@@ -75,6 +75,7 @@ class Switches(Control):
     """Those of `options` that are on. `{"CPU": True}` changes one, and leaves the others."""
 
     options: Sequence[str]
+    prefix: str = ""  # of each box's label, so that two rows with one option can be told apart
 
     def checked(self, value: object) -> tuple[str, ...]:
         if isinstance(value, list | tuple | set | frozenset):

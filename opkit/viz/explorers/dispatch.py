@@ -83,11 +83,11 @@ class DispatchScene(Scene):
         offered = {*_USUAL_KERNELS, *self.registered, *backends}
         options = [key for key in (*KEY_BITS, *reversed(ALIAS_KEYS)) if key in offered]
         on = tuple(key for key in options if key in self.registered)
-        self.controls = {"kernels": Switches("kernels", on, options=options)}
+        self.controls = {"kernels": Switches("kernels", on, options=options, prefix="on ")}
         self.thread = local.state.included, local.state.allowed
         if self.call is not None:
             self.layers = tuple(name for name in _LAYERS if _is_on(name))
-            self.controls["keys"] = Switches("keys", self.layers, options=list(_LAYERS))
+            self.controls["keys"] = Switches("keys", self.layers, options=[*_LAYERS], prefix="use ")
             devices = [name for name in DEVICES if name != "cuda"]  # "sim" has the same key
             self.controls["device"] = Choice("device", _AS_GIVEN, options=[_AS_GIVEN, *devices])
 

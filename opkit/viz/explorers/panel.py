@@ -110,9 +110,10 @@ def _part(control: Control) -> _Part:
             for axis in control.axes
         ]
     elif isinstance(control, Switches):
+        texts = [control.prefix + option for option in control.options]
         inputs = [
-            widgets.Checkbox(description=key, indent=False, layout=_wide(len(key) * _LETTER + 42))
-            for key in control.options
+            widgets.Checkbox(description=text, indent=False, layout=_wide(len(text) * _LETTER + 42))
+            for text in texts
         ]
     elif isinstance(control, Choice):
         letters = min(max(map(len, control.options)), 32)

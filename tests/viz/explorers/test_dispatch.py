@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from ipywidgets import Checkbox
 
 import opkit as ok
 from opkit import viz
@@ -56,6 +57,24 @@ def test_only_the_rows_that_change_are_starred(lib):
     assert re.findall(r"^\* ([A-Z]\w+)", repr(explorer), re.MULTILINE) == ["AutogradCPU", "CPU"]
     lib.close()
     assert "*" not in repr(explorer.set(kernels={"CPU": False}))
+
+
+def test_no_two_boxes_have_one_label():
+    def labels(widget):
+        own = [widget.description] if isinstance(widget, Checkbox) else []
+        return own + [text for child in getattr(widget, "children", ()) for text in labels(child)]
+
+    found = labels(viz.explore(aten.t, ok.empty((2, 2))).widget)
+    assert {"on Autograd", "use Autograd", "on ADInplaceOrView"} <= set(found)
+    assert len(set(found)) == len(found)
+
+
+def test_a_caption_speaks_only_of_its_own_row(lib):
+    """Beside a catch-all, the Autograd alias gets just the rows of backends that have a kernel."""
+    op = lib.op("f(Tensor x) -> Tensor", lambda x: x)
+    explorer = viz.explore(op, ok.empty(1)).set(kernels={"CPU": True, "Autograd": True})
+    assert "1. AutogradCPU: nothing else serves it, so the kernel registered on" in repr(explorer)
+    assert "1. AutogradCUDA: CompositeImplicitAutograd serves" in repr(explorer.set(device="sim"))
 
 
 def test_the_registry_the_thread_and_the_arguments_are_left_alone():
