@@ -8,10 +8,10 @@ import sys
 from collections.abc import Sequence
 
 from opkit import __version__
-from opkit.cli import cuda, doctor, lab, shapes
+from opkit.cli import cuda, doctor, grade, lab, shapes
 from opkit.core.errors import OpkitError
 
-_COMMANDS = {"lab": lab, "shapes": shapes, "cuda": cuda, "doctor": doctor}
+_COMMANDS = {"lab": lab, "grade": grade, "shapes": shapes, "cuda": cuda, "doctor": doctor}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -26,14 +26,14 @@ def describe_options(parser: argparse.ArgumentParser) -> None:
     )
     add(
         "--timeout",
-        type=_seconds,
+        type=seconds,
         default=10.0,
         metavar="SECONDS",
         help="the processor time that one block may take; 10 by default",
     )
 
 
-def _seconds(text: str) -> float:
+def seconds(text: str) -> float:
     if not text.replace(".", "", 1).isdecimal() or not float(text):
         raise argparse.ArgumentTypeError(f"expected seconds above 0, not {text!r}")
     return float(text)

@@ -52,40 +52,44 @@ def _port(text: str) -> int:
 
 
 def run(options: argparse.Namespace) -> int:
-    from opkit.course import copies  # it loads the course, which the other commands do without
-
     for name in ("port", "ip"):
         if getattr(options, name) is not None and _is_passed_on(name, options):
             options.usage_error(f"--{name} is given both before and after `--`")
     folder = options.folder.expanduser()
     try:
-        copied, kept = copies.copy_lessons(folder)
+        print(_prepare(folder, options.update), flush=True)
     except OSError as error:
-        cause = "it is a file" if folder.is_file() else error.strerror
-        raise InvalidValueError(f"cannot copy the course into {folder}: {cause}.") from None
-    note = f"; kept the {kept} that were there" if kept else ""
-    print(f"Copied {copied} lessons into {folder}{note}.", flush=True)
-    outdated = copies.outdated(folder)
-    if options.update:
-        for file in outdated:
-            try:
-                copies.update(file)
-            except OSError as error:
-                cause = why_not_written(error)
-                raise InvalidValueError(f"cannot update {file}: {cause}.") from None
-            print(f"Updated {file.name}; the old one is in {copies.BACKUPS}.", flush=True)
-    elif outdated:
-        print(
-            f"Lessons from an earlier opkit: {len(outdated)}. "
-            "Add --update to renew them; your answers and notes are kept.",
-            flush=True,
-        )
+        cause = "it is a file" if folder.is_file() else why_not_written(error)
+        what = "update the course in" if options.update else "copy the course into"
+        raise InvalidValueError(f"cannot {what} {folder}: {cause}.") from None
     if options.copy_only:
         return 0
     has_address = options.ip or _is_passed_on("ip", options)
     if not has_address and any(mark.exists() for mark in _CONTAINER_MARKS):
         print(_IN_A_CONTAINER.format(port=options.port or 8888), flush=True)
     return _open_lab(folder.absolute(), _jupyter_options(options))
+
+
+def _prepare(folder: Path, may_update: bool) -> str:
+    """Copy or update the lessons, and say what was done."""
+    from opkit.course import copies, records  # they load the course, which is slow
+
+    outdated, is_unfinished = copies.outdated(folder), copies.is_unfinished(folder)
+    if may_update and (outdated or is_unfinished):
+        moved, answers = copies.update(folder)
+        return (
+            f"Updated the lessons in {folder}, and carried over {len(answers)} of your answers.\n"
+            f"Your {moved} old notebooks are in {folder / records.BACKUPS}, unchanged."
+        )
+    if outdated:  # lessons with other numbers would lie among them, so none is copied
+        return (
+            f"{len(outdated)} of the lessons in {folder} are out of date. Add --update to get "
+            "the new ones.\nYour answers and notes are carried over, and the old notebooks kept."
+        )
+    copied, kept = copies.copy_lessons(folder)
+    note = f"; kept the {kept} that were there" if kept else ""
+    warning = "\nAn update was interrupted. Add --update to get your answers back into the lessons."
+    return f"Copied {copied} lessons into {folder}{note}.{warning if is_unfinished else ''}"
 
 
 def _is_passed_on(name: str, options: argparse.Namespace) -> bool:

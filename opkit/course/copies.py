@@ -1,109 +1,112 @@
 """A learner's copy of the course: making it, and bringing it up to date after an upgrade.
 
-A lesson's cell has an id that is a hash of its text, and Jupyter keeps the id when the text is
-edited. So a cell whose id still matches its text is the course's own and may be replaced. Every
-other cell is the learner's, and is never changed or dropped.
+An update first moves the old notebooks into a waiting folder, then writes the new lessons, and
+last moves the old ones on to where they stay. No old notebook is ever written to, and each step is
+a rename. So an update that was interrupted is finished by running it again.
 """
 
-import difflib
+import contextlib
 import itertools
 import json
+import re
+from collections.abc import Iterator
 from pathlib import Path
-from typing import NotRequired, TypedDict
+from typing import NamedTuple
 
+from opkit.core.errors import InvalidValueError
 from opkit.course import notebooks
+from opkit.course.cells import Notebook, text_of
+from opkit.course.exercises import Key
+from opkit.course.records import BACKUPS
 
-BACKUPS = "before-update"  # the subfolder that keeps each notebook as it was
+_WAITING = Path(BACKUPS, "not-yet-carried-over")
 
 
-class Cell(TypedDict):
-    """The part of a notebook's cell that is read here."""
-
-    id: NotRequired[str]
-    source: str | list[str]
+class Update(NamedTuple):
+    moved: int  # old notebooks
+    answers: set[Key]
 
 
 def copy_lessons(folder: Path) -> tuple[int, int]:
     """How many lessons were copied, and how many were kept because they were there already."""
     folder.mkdir(parents=True, exist_ok=True)
     lessons = notebooks.lessons()
-    copied = sum(_copy_if_new(lesson, folder / lesson.name) for lesson in lessons)
-    return copied, len(lessons) - copied
+    missing = [lesson for lesson in lessons if not (folder / lesson.name).exists()]
+    for lesson in missing:
+        notebooks.save(folder / lesson.name, lesson.read_bytes())
+    return len(missing), len(lessons) - len(missing)
 
 
 def outdated(folder: Path) -> list[Path]:
-    """The copies that have an unedited cell which the lesson no longer has."""
-    found = []
-    for lesson in notebooks.lessons():
-        try:
-            cells = _cells(folder / lesson.name)
-            unedited = {_text(cell) for cell in cells if _is_unedited(cell, cells)}
-        except (OSError, ValueError, KeyError, TypeError):
-            continue  # it is no notebook now, so it is not ours to change
-        if unedited - set(map(_text, _cells(lesson))):
-            found.append(folder / lesson.name)
-    return found
+    """The lessons from another version of opkit, under whatever names they have been saved."""
+    lessons = _current()
+    return [each.file for each in _notebooks(folder) if _is_outdated(each, lessons)]
 
 
-def update(copy: Path) -> None:
-    """Give a copy the lesson's current cells. The file is backed up, then replaced in one step."""
-    notebook = json.loads(copy.read_bytes())
-    notebook["cells"] = _merged(notebook["cells"], _cells(notebooks.folder() / copy.name))
-    _back_up(copy)
-    notebooks.save(copy, f"{json.dumps(notebook, indent=1)}\n".encode())
+def is_unfinished(folder: Path) -> bool:
+    """Whether an update was interrupted."""
+    return any((folder / _WAITING).glob("*.ipynb"))
 
 
-def _merged(old: list[Cell], new: list[Cell]) -> list[Cell]:
-    """Where both have cells at one place, the learner's come last: an answer overrides a stub."""
-    texts = set(map(_text, new))
-    is_kept = [_text(cell) in texts or not _is_unedited(cell, old) for cell in old]
-    kept_ids = {cell.get("id") for cell in itertools.compress(old, is_kept)}
-    old_ids, new_ids = ([cell.get("id") for cell in cells] for cells in (old, new))
-    matcher = difflib.SequenceMatcher(None, old_ids, new_ids, autojunk=False)
-    merged: list[Cell] = []
-    for tag, start, stop, new_start, new_stop in matcher.get_opcodes():
-        if tag == "equal":
-            shift = new_start - start
-            merged += [old[n] if is_kept[n] else new[n + shift] for n in range(start, stop)]
-        else:
-            merged += [cell for cell in new[new_start:new_stop] if cell["id"] not in kept_ids]
-            merged += itertools.compress(old[start:stop], is_kept[start:stop])
-    return merged
+def update(folder: Path) -> Update:
+    """Replace the outdated lessons by today's, with the learner's answers and notes in them."""
+    from opkit.course import answers  # it loads IPython
+
+    for file in outdated(folder):
+        _move(file, folder / _WAITING)
+    old = sorted(_notebooks(folder / _WAITING), key=lambda each: -each.file.stat().st_mtime)
+    answered: set[Key] = set()
+    if old:
+        lessons = {number: _copy_of(lesson, folder) for number, lesson in _current().items()}
+        answered = answers.carry(old, lessons)
+        for lesson in lessons.values():
+            if lesson.cells != lesson.json["cells"]:
+                text = json.dumps(lesson.json | {"cells": lesson.cells}, indent=1)
+                notebooks.save(folder / lesson.file.name, f"{text}\n".encode())
+    copy_lessons(folder)
+    for each in old:
+        _move(each.file, folder / BACKUPS)
+    with contextlib.suppress(OSError):
+        (folder / _WAITING).rmdir()
+    return Update(len(old), answered)
 
 
-def _is_unedited(cell: Cell, cells: list[Cell]) -> bool:
-    text = _text(cell)
-    repeats = sum(_text(other) == text for other in cells)
-    return cell.get("id") in [notebooks.cell_id(text, n + 1) for n in range(repeats)]
+def _current() -> dict[int, Notebook]:
+    return {int(file.name[:2]): Notebook(file) for file in notebooks.lessons()}
 
 
-def _text(cell: Cell) -> str:
-    return "".join(cell["source"])
+def _notebooks(folder: Path) -> Iterator[Notebook]:
+    for file in sorted(folder.glob("*.ipynb")):
+        with contextlib.suppress(InvalidValueError):  # it is no notebook, so not ours to change
+            yield Notebook(file)
 
 
-def _cells(file: Path) -> list[Cell]:
-    return list(json.loads(file.read_bytes())["cells"])
+def _is_outdated(copy: Notebook, lessons: dict[int, Notebook]) -> bool:
+    """Whether it has a cell of the course that its lesson no longer has."""
+    lesson = lessons.get(-1 if copy.number is None else copy.number)
+    wanted = lesson.cells if lesson else []
+    if unedited := {text_of(cell) for cell in copy.cells if copy.is_unedited(cell)}:
+        return not unedited <= set(map(text_of, wanted))
+    # Some editors replace the cells' ids. Learners seldom edit much of the prose, so go by that.
+    texts = set(map(text_of, copy.cells))
+    prose = [text_of(cell) in texts for cell in wanted if cell["cell_type"] == "markdown"]
+    return any(re.match(r"# \d\d · ", text) for text in texts) and sum(prose) < 0.8 * len(prose)
 
 
-def _back_up(file: Path) -> None:
-    """An earlier backup is never overwritten."""
-    folder = file.parent / BACKUPS
-    folder.mkdir(exist_ok=True)
-    for number in itertools.count(1):
-        name = file.name if number == 1 else f"{file.stem}.{number}{file.suffix}"
-        if _copy_if_new(file, folder / name):
-            return
+def _copy_of(lesson: Notebook, folder: Path) -> Notebook:
+    """The learner's copy of a current lesson if there is one, and otherwise the lesson itself."""
+    file = folder / lesson.file.name
+    with contextlib.suppress(InvalidValueError):
+        if (copy := Notebook(file)).number == lesson.number and copy.code:
+            return copy
+    if file.exists():  # something else has the lesson's name
+        _move(file, folder / BACKUPS)
+    return lesson
 
 
-def _copy_if_new(source: Path, target: Path) -> bool:
-    try:
-        file = target.open("xb")
-    except FileExistsError:
-        return False
-    try:
-        with file:
-            file.write(source.read_bytes())
-    except OSError:
-        target.unlink(missing_ok=True)  # or the next run would keep half a lesson
-        raise
-    return True
+def _move(file: Path, folder: Path) -> None:
+    """Nothing is overwritten: a second file of one name gets a number."""
+    folder.mkdir(parents=True, exist_ok=True)
+    numbered = (folder / f"{file.stem}.{number}{file.suffix}" for number in itertools.count(2))
+    targets = itertools.chain([folder / file.name], numbered)
+    file.rename(next(target for target in targets if not target.exists()))

@@ -37,7 +37,7 @@ def lessons() -> list[Path]:
 def cell_id(text: str, occurrence: int) -> str:
     """The id of a lesson's cell. `occurrence` counts the cells with this text, from 1.
 
-    Learners' copies hold these ids, and copies.py depends on them, so the formula must not change.
+    Learners' copies hold these ids, and cells.py depends on them, so the formula must not change.
     """
     return hashlib.sha256(f"{occurrence} {text}".encode(errors="surrogatepass")).hexdigest()[:8]
 
@@ -74,12 +74,12 @@ def refresh(file: Path) -> bool:
 
 
 def save(file: Path, data: bytes) -> None:
-    """Replace a notebook in one step. If that fails, as on Windows while it is open, it stays."""
+    """Write a file in one step. If that fails, as on Windows while it is open, it stays."""
     file = file.resolve()
     draft = file.with_name(f".{file.name}.new")
     try:
         draft.write_bytes(data)
-        if os.name == "posix":  # Windows has only a read-only flag, which would pin the draft
+        if os.name == "posix" and file.exists():  # on Windows, read-only would pin the draft
             shutil.copymode(file, draft)
         draft.replace(file)
     finally:

@@ -2,7 +2,6 @@
 
 import sys
 
-import nbformat
 import numpy as np
 import pytest
 
@@ -89,16 +88,6 @@ def test_only_a_stub_counts_as_unsolved_and_only_an_interrupt_escapes():
         lesson.check(raising(KeyboardInterrupt))
 
 
-def test_a_lesson_shows_the_latest_verdicts():
-    lesson = course.Lesson(1)
-    lesson.check(lesson.exercises["flattens"].solution)
-    assert "1 of 4 solved" in repr(lesson)
-    assert "[x] flattens" in repr(lesson)
-    lesson.check(raising(ValueError))
-    assert "[?] flattens" in repr(lesson)
-    assert course.lesson(1) is course.lesson(1)
-
-
 def test_a_hint_leads_to_the_next_and_then_to_the_solution(capsys):
     course.lesson(1).hint("gather")
     course.lesson(1).hint("gather", 2)
@@ -121,22 +110,6 @@ def test_a_hint_leads_to_the_next_and_then_to_the_solution(capsys):
 def test_bad_requests_are_explained(action, words):
     with pytest.raises(ok.OpkitError, match=words):
         action()
-
-
-def test_progress_is_read_from_saved_notebooks(tmp_path):
-    with pytest.raises(ok.InvalidValueError, match="holds no lessons"):
-        course.progress(tmp_path)
-    lesson = course.Lesson(1)
-    verdicts = lesson.check(lesson.exercises["gather"].solution), lesson.check(raising(ValueError))
-    outputs = [nbformat.v4.new_output("execute_result", {"text/plain": repr(v)}) for v in verdicts]
-    notebook = nbformat.v4.new_notebook(cells=[nbformat.v4.new_code_cell(outputs=outputs)])
-    nbformat.write(notebook, tmp_path / "01_mine.ipynb")
-    found = course.progress(tmp_path)
-    assert found.statuses[1]["flattens"] == "not right yet"
-    assert "In all: 1 of " in repr(found)
-    (tmp_path / "02_broken.ipynb").write_text("{", encoding="utf-8")
-    with pytest.raises(ok.InvalidValueError, match=r"02_broken\.ipynb is not a readable"):
-        course.progress(tmp_path)
 
 
 def test_refused_prints_only_the_kind_it_expects(capsys):

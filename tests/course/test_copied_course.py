@@ -7,6 +7,8 @@ import sys
 import nbformat
 import pytest
 
+from opkit.course.exercises import numbers
+
 pytestmark = pytest.mark.slow
 
 OFFLINE = """
@@ -30,7 +32,7 @@ def make_it_run_twice_offline(file):
 def test_every_saved_output_holds(tmp_path, pytestconfig):
     subprocess.run([sys.executable, "-m", "opkit", "lab", tmp_path, "--copy-only"], check=True)
     files = sorted(tmp_path.glob("*.ipynb"), reverse=True)
-    assert len(files) == 19
+    assert len(files) == len(numbers())
     cells = sum(map(make_it_run_twice_offline, files))
     env = os.environ | {"OPKIT_NUM_THREADS": str(os.cpu_count() + 3), "OPENBLAS_NUM_THREADS": "1"}
     options = ["-c", pytestconfig.inipath, "-p", "no:cacheprovider", "--nbval-current-env"]

@@ -12,9 +12,9 @@ every_exercise = pytest.mark.parametrize(("number", "name"), EXERCISES)
 
 
 @pytest.mark.parametrize("number", numbers())
-def test_a_lesson_has_two_to_four_exercises_and_tests_each(number):
+def test_a_lesson_has_a_few_exercises_and_tests_each(number):
     names = course.Lesson(number).exercises
-    assert 2 <= len(names) <= 4
+    assert 2 <= len(names) <= 5
     tests = (Path(__file__).parent / f"lessons/test_lesson{number:02}.py").read_text(
         encoding="utf-8"
     )
