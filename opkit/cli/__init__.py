@@ -8,10 +8,17 @@ import sys
 from collections.abc import Sequence
 
 from opkit import __version__
-from opkit.cli import cuda, doctor, grade, lab, shapes
+from opkit.cli import cuda, doctor, grade, lab, profile, shapes
 from opkit.core.errors import OpkitError
 
-_COMMANDS = {"lab": lab, "grade": grade, "shapes": shapes, "cuda": cuda, "doctor": doctor}
+_COMMANDS = {
+    "lab": lab,
+    "grade": grade,
+    "shapes": shapes,
+    "profile": profile,
+    "cuda": cuda,
+    "doctor": doctor,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:

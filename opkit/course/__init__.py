@@ -3,10 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from opkit.backends.cpu.speed import best_time, measure_roofs
 from opkit.course.excerpts import source
 from opkit.course.exercises import refused
 from opkit.course.networks import network
-from opkit.course.speed import best_time, measure_roofs
 from opkit.course.verdicts import Lesson, Verdict, lesson, progress
 
 __all__ = [

@@ -32,6 +32,7 @@ from opkit.graph.ir.nodes import Node, Value
 from opkit.graph.ir.shapes import NoShape, TensorShape
 from opkit.graph.onnx import dialect as _onnx_dialect  # noqa: F401  (it registers itself)
 from opkit.graph.onnx.table import register_onnx
+from opkit.graph.profiling import profile
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -55,6 +56,7 @@ __all__ = [
     "from_torch",
     "infer",
     "passes",
+    "profile",
     "register_onnx",
     "run",
     "shape_erase",

@@ -5,18 +5,18 @@ backward pass and factories, and it sees a catch-all operator as the calls that 
 """
 
 import threading
-from collections.abc import Callable
 from typing import Any, Self
 
-from opkit.core.dims import Dim, product
+from opkit.core.dims import Dim
 from opkit.core.errors import ArgumentError
 from opkit.core.keys import AUTOCAST_KEYS, KeySet
 from opkit.core.tensor import Tensor
-from opkit.dispatch.binding import Stack, unbox
+from opkit.dispatch.binding import Stack, tensors_in, unbox
 from opkit.dispatch.library import builtin
 from opkit.dispatch.local import exclude_keys, local
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.tracing import summary
+from opkit.transforms import costs
 
 _PYTHON = KeySet.of("Python")
 _ABOVE_PYTHON = ("ADInplaceOrView", "Autograd", *AUTOCAST_KEYS)
@@ -123,34 +123,6 @@ class LoggingMode(DispatchMode):
         return "\n".join(self.lines) or "no calls"
 
 
-def _product(left: Tensor, right: Tensor) -> Dim:
-    return 2 * left.descriptor.numel * right.shape[-1]
-
-
-def _convolution(input: Tensor, weight: Tensor, output: Tensor, transposed: bool) -> Dim:
-    """Every weight is used once at each position: the output's, or the input's if transposed."""
-    batch, _, *positions = (input if transposed else output).shape
-    return 2 * batch * product(positions) * weight.descriptor.numel
-
-
-def _convolution_backward(args: tuple[Any, ...], result: object) -> Dim:
-    output, input, weight, *_, transposed, _, groups, wanted = args
-    # PyTorch counts the weight's gradient as if there were one group.
-    count: int = wanted[0] + wanted[1] * groups
-    return count * _convolution(input, weight, output, transposed)
-
-
-_FORMULAS: dict[str, Callable[[tuple[Any, ...], Any], Dim]] = {
-    "aten::mm": lambda args, result: _product(args[0], args[1]),
-    "aten::bmm": lambda args, result: _product(args[0], args[1]),
-    "aten::addmm": lambda args, result: _product(args[1], args[2]),
-    "aten::addmm_": lambda args, result: _product(args[1], args[2]),
-    "aten::baddbmm": lambda args, result: _product(args[1], args[2]),
-    "aten::convolution": lambda args, result: _convolution(args[0], args[1], result, args[6]),
-    "aten::convolution_backward": _convolution_backward,
-}
-
-
 class FlopCounterMode(DispatchMode):
     """Adds up the operations of each operator in `counts`, and of all in `total`.
 
@@ -164,8 +136,9 @@ class FlopCounterMode(DispatchMode):
     def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = op(*args, **kwargs)
         name = op.schema.name
-        if name in _FORMULAS:
-            self.counts[name] = self.counts.get(name, 0) + _FORMULAS[name](args, result)
+        if name in costs.PRODUCTS:
+            count = costs.flops(op, costs.arguments_of(op, args, kwargs), tensors_in(result))
+            self.counts[name] = self.counts.get(name, 0) + count
         return result
 
     @property

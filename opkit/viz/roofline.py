@@ -6,17 +6,20 @@ from itertools import cycle
 from numbers import Real
 from typing import TYPE_CHECKING
 
-from opkit.core.errors import ArgumentError, InvalidValueError
+from opkit.backends.cpu.speed import measure_roofs
+from opkit.core.errors import ArgumentError, CompileError, InvalidValueError
+from opkit.graph.profiling.results import Profile, Row, Total
 from opkit.viz import style
 from opkit.viz.canvas import shorten
-from opkit.viz.picture import Picture
+from opkit.viz.picture import Picture, draw
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
 _Rows = dict[str, tuple[float, ...]]
-_MOST_ROOFS, _MOST_KERNELS = 4, 12
+_Spot = tuple[float, float]  # flops a byte, and GFLOP/s
+_MOST_ROOFS, _MOST_KERNELS, _MOST_OPERATORS = 4, 12, 8
 _DASHES = ("-", "--", ":", "-.")
 _MARKERS = "os^DvP*X<>ph"
 _LONGEST_NAME = 32
@@ -42,6 +45,57 @@ def draw_roofline(
     return Picture("\n".join(lines), lambda figure: _paint(figure, limits, points))
 
 
+@draw.register(Profile)
+def _profile(profile: Profile, /, *, roofs: Mapping[str, Sequence[float]] | None = None) -> Picture:
+    """The costliest kinds of operator that do arithmetic, and a dot for each of their nodes.
+
+    Unless `roofs` are given, this machine's are measured, which takes a second and a C++ compiler.
+    """
+    if profile.kind == "counts":
+        raise InvalidValueError("a roofline needs times.\nGive graph.profile some inputs.")
+    fields = ("bytes a second", "flops a second")
+    limits = None if roofs is None else _checked("roofs", roofs, fields, _MOST_ROOFS)
+    placed = [each for each in profile.operators if each.flops and each.nbytes]
+    shown, whole = placed[:_MOST_OPERATORS], profile.seconds or 1
+    # In running order and without the shares, so that the text is the same in every run.
+    first = {row.op: None for row in profile}
+    intensities = {each.op: _spot(each)[0] for each in placed}
+    lines = ["roofline of a profile; the speeds are in the image"]
+    lines += [f"{op}: {intensities[op]:.3g} flops a byte" for op in first if op in intensities]
+
+    def paint(figure: "Figure") -> None:
+        labels = [f"{(t.seconds or 0) / whole:.0%} {t.op}" for t in shown]
+        points = {label: _counted(each) for label, each in zip(labels, shown, strict=True)}
+        dots = [[_spot(r) for r in profile if r.op == t.op and r.flops and r.nbytes] for t in shown]
+        _paint(figure, _measured() if limits is None else limits, points, dots)
+        rest = 1 - sum(each.seconds or 0 for each in shown) / whole
+        figure.axes[0].set_title(
+            f"{rest:.0%} of the time is in operators that are not shown", fontsize=9
+        )
+
+    return Picture("\n".join(lines), paint)
+
+
+def _counted(item: Row | Total) -> tuple[float, ...]:
+    return int(item.flops or 0), int(item.nbytes or 0), item.seconds or 0
+
+
+def _spot(item: Row | Total) -> _Spot:
+    return _placed(*_counted(item))
+
+
+def _placed(flops: float, size: float, seconds: float) -> _Spot:
+    return flops / size, flops / seconds / 1e9
+
+
+def _measured() -> _Rows:
+    """With no C++ compiler there is no roof, and the points stand alone."""
+    try:
+        return {"this machine": measure_roofs()}
+    except CompileError:
+        return {}
+
+
 def _checked(what: str, rows: object, fields: tuple[str, ...], most: int) -> _Rows:
     form = f"({', '.join(fields)})"
     if not isinstance(rows, Mapping):
@@ -63,13 +117,19 @@ def _checked(what: str, rows: object, fields: tuple[str, ...], most: int) -> _Ro
     return {str(name): tuple(map(float, row)) for name, row in rows.items()}
 
 
-def _paint(figure: "Figure", roofs: _Rows, kernels: _Rows) -> None:
+def _paint(
+    figure: "Figure", roofs: _Rows, kernels: _Rows, dots: Sequence[Sequence[_Spot]] = ()
+) -> None:
+    """`dots` has, for each kernel, the parts that it is the sum of."""
     figure.set_size_inches(7.6, 4.0)
     axes = figure.add_subplot(xscale="log", yscale="log")
-    spots = [(flops / size, flops / seconds / 1e9) for flops, size, seconds in kernels.values()]
-    across = [x for x, _ in spots] + [peak / bandwidth for bandwidth, peak in roofs.values()]
-    left, right = min(0.1, min(across) / 1.5), max(100, max(across) * 2)
-    heights = [y for _, y in spots]
+    spots = [_placed(*counts) for counts in kernels.values()]
+    everything = [*spots, *(dot for group in dots for dot in group)]
+    across = [x for x, _ in everything] + [peak / bandwidth for bandwidth, peak in roofs.values()]
+    left, right = min(0.1, min(across, default=1) / 1.5), max(100, max(across, default=1) * 2)
+    heights = [y for _, y in everything]
+    for group, fill in zip(dots, cycle(style.COLOURS)):
+        axes.scatter(*zip(*group, strict=True), s=9, color=fill, alpha=0.6, lw=0)
     for (name, (bandwidth, peak)), dashes in zip(roofs.items(), _DASHES, strict=False):
         line = [left * bandwidth / 1e9, peak / 1e9, peak / 1e9]
         label = f"{shorten(name, _LONGEST_NAME)}\n{bandwidth / 1e9:.0f} GB/s, {line[1]:.0f} GFLOP/s"
@@ -78,11 +138,12 @@ def _paint(figure: "Figure", roofs: _Rows, kernels: _Rows) -> None:
     for name, spot, marker, fill in zip(kernels, spots, _MARKERS, cycle(style.COLOURS)):
         label = shorten(name, _LONGEST_NAME)
         axes.plot(*spot, marker, ms=7, mfc=fill, mec=style.INK, mew=0.6, label=label)
-    axes.set(xlim=(left, right), ylim=(min(heights) / 1.5, max(heights) * 2))
+    axes.set(xlim=(left, right), ylim=(min(heights, default=1) / 1.5, max(heights, default=1) * 2))
     axes.set(xlabel="intensity, flops a byte", ylabel="speed, GFLOP/s")
     axes.grid(lw=0.4)
-    bandwidth, peak = map(max, zip(*roofs.values(), strict=True))
-    _name_the_limits(axes, bandwidth, peak, left)
+    if roofs:
+        bandwidth, peak = map(max, zip(*roofs.values(), strict=True))
+        _name_the_limits(axes, bandwidth, peak, left)
     labels = [str(line.get_label()) for line in axes.lines]  # by itself it skips "_name"
     figure.legend(axes.lines, labels, loc="outside right upper", fontsize=8, labelspacing=0.8)
 

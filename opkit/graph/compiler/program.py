@@ -12,7 +12,7 @@ runtime.py runs the launches.
 """
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from opkit.backends.cpu.loops import LoopLaunch
@@ -92,7 +92,9 @@ class Compiled:
             entry, segment, binding = self._find(tensors)
             if segment not in self._why_node_by_node:
                 try:
-                    return keep_state(self._graph, _run(entry.shared, segment, binding, tensors))
+                    return keep_state(
+                        self._graph, run_segments(entry.shared, segment, binding, tensors)
+                    )
                 except UnexpectedResult as error:
                     self._why_node_by_node[segment] = str(error)
         return keep_state(self._graph, Executor(given, self._device.name).outputs(self._graph))
@@ -147,8 +149,12 @@ def _on(device: Device, given: Mapping[Node, Tensor]) -> dict[Value, Tensor]:
     return tensors
 
 
-def _run(
-    shared: Shared, segment: Segment, binding: Binding, tensors: dict[Value, Tensor]
+def run_segments(
+    shared: Shared,
+    segment: Segment,
+    binding: Binding,
+    tensors: dict[Value, Tensor],
+    run: Callable[..., tuple[list[Tensor], set[Storage]]] = Segment.run,
 ) -> list[Tensor]:
     """Run one segment after another. `tensors` holds the values that pass between them."""
     borrowed = {tensor.storage for tensor in tensors.values()}
@@ -158,7 +164,7 @@ def _run(
         arena = Arena(shared.device)
     try:
         while True:
-            results, constants = segment.run(binding, arena, tensors)
+            results, constants = run(segment, binding, arena, tensors)
             borrowed |= _among(constants, results)
             if segment.next is None:
                 return unshared(results, borrowed)

@@ -1,6 +1,7 @@
 """Subgraphs, such as the branches of If and cond. Calling one runs it, or on "meta" infers it."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from opkit.core.conditions import fresh_dim, known, require, supposing
@@ -18,7 +19,15 @@ from opkit.core.errors import (
 )
 from opkit.core.tensor import Tensor
 from opkit.graph.inference.driver import infer_body
-from opkit.graph.ir.fake_tensor import FakeTensor, fake_of, is_small, shape_of, truth
+from opkit.graph.ir.fake_tensor import (
+    FakeTensor,
+    Uncountable,
+    fake_of,
+    is_small,
+    shape_of,
+    truth,
+    wants_only_shapes,
+)
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import Executor
 from opkit.graph.ir.nodes import Node
@@ -51,6 +60,8 @@ class Body:
         given = dict(zip(self.pulls, inputs, strict=True)) | self.captured
         if self.device != META.name:
             return Executor(given, self.device).outputs(self.graph)
+        if not wants_only_shapes(self.device):
+            return self._counted(given, when)
         with supposing(when):
             shapes = {pull: shape_of(tensor) for pull, tensor in given.items()}
             unknowns = infer_body(self.graph, shapes)
@@ -59,6 +70,23 @@ class Body:
             node, why = unknowns[0]
             raise UndecidedError(f"in its subgraph, node {node!r} is unknown: {why}")
         return [FakeTensor(shape.dims, shape.dtype, shape.contents) for shape in found]
+
+    def _counted(self, given: Mapping[Node, Tensor], when: Truth | None) -> list[Tensor]:
+        """Inference would skip the nodes that repeat others, and take both branches of an If."""
+        if when is True:
+            with suppress(UndecidedError):
+                return _OnTheSameTensors(given, self.device).outputs(self.graph)
+        raise Uncountable
+
+
+class _OnTheSameTensors(Executor):
+    """It makes no new fakes of its inputs, so that whoever counts can see them being read."""
+
+    def _source(self, node: Node) -> Tensor:
+        if node not in self._given:
+            return super()._source(node)
+        self._borrowed.add(self._given[node].storage)
+        return self._given[node]
 
 
 def _is_captured(pull: Node) -> bool:

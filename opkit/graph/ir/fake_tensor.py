@@ -9,8 +9,9 @@ results are views of which. A small one that is computed from lengths alone hold
 """
 
 import math
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import ContextVar
 from typing import Any, NoReturn, Self, TypeAlias
 
 import numpy as np
@@ -36,6 +37,28 @@ _MOST_AXES = 64  # as in NumPy. A Gather can double their number
 
 class DataDependent(Exception):
     """Code asked for a fake CPU tensor's memory. Operators catch OpkitErrors, so it is not one."""
+
+
+class Uncountable(Exception):
+    """The work of a node depends on data, so its calls on "meta" are not those of a run."""
+
+
+_is_counting = ContextVar("is_counting", default=False)
+
+
+@contextmanager
+def counting_work() -> Iterator[None]:
+    """In this block, an operator on "meta" makes all its calls, so that they can be counted."""
+    token = _is_counting.set(True)
+    try:
+        yield
+    finally:
+        _is_counting.reset(token)
+
+
+def wants_only_shapes(device: str) -> bool:
+    """Whether an operator may skip the calls that compute its elements."""
+    return device == META.name and not _is_counting.get()
 
 
 class FakeStorage(Storage):

@@ -7,12 +7,17 @@ from typing import Concatenate, ParamSpec
 import numpy as np
 
 from opkit.core.conditions import known, require, require_same_shape, wrap_axis
-from opkit.core.devices import META
 from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import DType, int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.fake_tensor import FakeTensor, lengths, numbers, unknown_length
+from opkit.graph.ir.fake_tensor import (
+    FakeTensor,
+    lengths,
+    numbers,
+    unknown_length,
+    wants_only_shapes,
+)
 from opkit.kernels.typed import aten
 
 Ints = Sequence[int] | None
@@ -86,7 +91,9 @@ def is_meta_or_empty(shape: Sequence[Dim], like: Tensor) -> bool:
 
     Operators return early in that case, since aten refuses some empty inputs that ONNX accepts.
     """
-    return like.storage.device is META or 0 in shape
+    return wants_only_shapes(like.device) or any(
+        known(n == 0) if like.is_meta else n == 0 for n in shape
+    )
 
 
 def zeros(shape: Sequence[Dim], like: Tensor, dtype: DType | None = None) -> Tensor:

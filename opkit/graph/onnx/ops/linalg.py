@@ -9,7 +9,7 @@ from opkit.core.dims import Dim, product
 from opkit.core.dtypes import FLOATS, float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.fake_tensor import FakeTensor
+from opkit.graph.ir.fake_tensor import FakeTensor, wants_only_shapes
 from opkit.graph.onnx.ops.common import arange_along, aten_op, scalar
 from opkit.graph.onnx.schemas import dtype_of
 from opkit.graph.onnx.table import operator
@@ -136,7 +136,7 @@ def einsum(*inputs: Tensor, equation: str, device: str) -> Tensor:
         for label, length in zip(labels, tensor.shape, strict=True):
             require_equal(tensor.shape[labels.index(label)], length, f"the lengths of {label!r}")
             (lengths[label],) = broadcast((lengths.get(label, 1),), (length,))
-    if device == "meta":
+    if wants_only_shapes(device):
         return FakeTensor(tuple(lengths[label] for label in result), inputs[0].dtype)
     first, *rest = (_prepared(*pair, lengths) for pair in zip(inputs, labelled, strict=True))
     while rest:

@@ -10,8 +10,7 @@ from opkit.core.dims import Dim, product
 from opkit.core.dtypes import float64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.fake_tensor import FakeTensor
-from opkit.graph.onnx.ops.common import as_float32, rounded_once, upcast
+from opkit.graph.onnx.ops.common import as_float32, is_meta_or_empty, rounded_once, upcast, zeros
 from opkit.graph.onnx.ops.reductions import scaled_norm
 from opkit.graph.onnx.schemas import dtype_of
 from opkit.graph.onnx.table import operator
@@ -191,8 +190,8 @@ def local_response_normalization(
 ) -> Tensor:
     require(x.ndim >= 2, f"'X' needs the axes N and C, found shape {x.shape}.")
     require(size > 0, f"'size' must be positive, found {size}.")
-    if x.device == "meta" or not x.descriptor.numel:  # pooling refuses an empty input
-        return FakeTensor(x.shape, x.dtype) if x.device == "meta" else x
+    if is_meta_or_empty(x.shape, x):
+        return zeros(x.shape, x)
     exact = x.to(float64)  # so that the squares cannot overflow
     # A sum of shifted slices suits any layout, and in a compiled graph it fuses with what follows.
     channels = x.shape[1]

@@ -1,4 +1,4 @@
-"""Measuring the learner's own machine: how long a call takes, and the two roofs."""
+"""Measuring this machine: how long a call takes, and the two roofs."""
 
 import time
 from collections.abc import Callable
@@ -7,7 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-import opkit as ok
+from opkit.backends.cpu.kernel import Kernel
+from opkit.core.creation import from_numpy
+from opkit.core.errors import ArgumentError
 
 _LEAST_CALLS, _SECONDS = 3, 0.15
 _ELEMENTS = 1 << 25  # two arrays of 128 MiB, which few caches can hold
@@ -20,7 +22,7 @@ def best_time(function: Callable[..., object], /, *args: object, **kwargs: objec
     Other programs can only slow a call down, so the shortest says most about the code itself.
     """
     if not callable(function):
-        raise ok.ArgumentError(
+        raise ArgumentError(
             f"best_time needs a function, found {type(function).__name__}.\n"
             "Write best_time(f, x), not best_time(f(x))."
         )
@@ -48,10 +50,10 @@ class Roofs(NamedTuple):
 def measure_roofs() -> Roofs:
     """What this machine reaches now, on `ok.cpu.get_num_threads()` threads. It takes a second."""
     source = (resources.files(__package__) / "roofs.cpp").read_text(encoding="utf-8")
-    move, compute = ok.cpu.Kernel(source, "move"), ok.cpu.Kernel(source, "compute")
+    move, compute = Kernel(source, "move"), Kernel(source, "compute")
     # Not zeros, which the operating system would map to one shared page.
-    x, y = (ok.from_numpy(np.ones(_ELEMENTS, np.float32)) for _ in range(2))
-    totals = ok.empty(_ITEMS, "float32")
+    x, y = (from_numpy(np.ones(_ELEMENTS, np.float32)) for _ in range(2))
+    totals = from_numpy(np.empty(_ITEMS, np.float32))
     moving = computing = float("inf")
     for _ in range(2):  # in turns, so that one busy spell cannot spoil a roof
         moving = min(moving, best_time(move.launch, _ELEMENTS, x, y))

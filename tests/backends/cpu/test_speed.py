@@ -9,7 +9,7 @@ import pytest
 
 import opkit as ok
 from opkit import course
-from opkit.course import speed
+from opkit.backends.cpu import speed
 
 
 @pytest.fixture
@@ -49,7 +49,7 @@ def test_the_roofs_are_the_counted_work_over_the_time(monkeypatch):
 
 
 def test_the_arithmetic_loop_does_every_multiply_add_that_is_counted():
-    source = (resources.files("opkit.course") / "roofs.cpp").read_text(encoding="utf-8")
+    source = (resources.files("opkit.backends.cpu") / "roofs.cpp").read_text(encoding="utf-8")
     compute, totals = ok.cpu.Kernel(source, "compute"), ok.empty(1)
     compute.launch(1, totals, 0, 1.0)
     start = totals.item()  # 1 + 2 + ... + width, and the width depends on the processor
