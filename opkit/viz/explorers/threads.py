@@ -17,7 +17,7 @@ from opkit.backends.cuda.kernel import Kernel, Size
 from opkit.backends.cuda.profile import Profile, Record, cost_text
 from opkit.backends.cuda.simulator.regions import Region
 from opkit.backends.cuda.simulator.reports import ACCESSES
-from opkit.backends.faults import Dim3, index_text
+from opkit.backends.faults import Dim3, KernelFault, index_text
 from opkit.core.dtypes import Array
 from opkit.core.errors import OpkitError
 from opkit.viz import style
@@ -52,7 +52,7 @@ class Step(NamedTuple):
     """One load, store or atomic, by all the threads that reach it together."""
 
     barriers: int  # how many the block has passed
-    places: Array  # of its accesses in the record, in the order of their threads
+    places: Array  # of its accesses in the record, by thread; none if a fault stopped it
 
 
 def steps_of(record: Record, block: int) -> tuple[list[Step], bool]:
@@ -122,15 +122,24 @@ class ProfileScene(Scene):
         recorded = record.blocks if profile.is_complete else record.touches["block"][-1] + 1
         self.slider("block_number").set_high(int(recorded) - 1)
         self.slider("thread").set_high(math.prod(profile.block) - 1)
+        block, thread = _culprit(profile)
         if record.fault:
-            last = self.slider("block_number").high
-            self.controls["block_number"].value = min(_faulty_block(profile), last)
+            self.controls["block_number"].value = min(block, self.slider("block_number").high)
+        if thread is not None:
+            self.controls["thread"].value = thread
         self._enter_block()
         if record.fault:
-            self.controls["step"].value = self.slider("step").high
+            self.controls["step"].value = self.fault_step or self.slider("step").high
 
     def _enter_block(self) -> None:
-        self.steps, self.has_all_steps = steps_of(self.profile._record, self["block_number"])
+        record, (block, thread) = self.profile._record, _culprit(self.profile)
+        self.steps, self.has_all_steps = steps_of(record, self["block_number"])
+        self.fault_step: int | None = None
+        if thread is not None and block == self["block_number"] and self.has_all_steps:
+            self.fault_step = _step_of_fault(record, self.steps, thread)
+            if self.fault_step is None:  # it was stopped before it was recorded, so add a step
+                self.steps.append(Step(self.steps[-1].barriers if self.steps else 0, _NONE))
+                self.fault_step = len(self.steps)
         self.slider("step").set_high(len(self.steps))
 
 
@@ -173,13 +182,36 @@ class KernelScene(ProfileScene):
         return super().draw()
 
 
-def _faulty_block(profile: Profile) -> int:
-    """A read of unwritten memory is reported late, so it need not be the last one that ran."""
-    threads = getattr(profile._record.fault, "threads", ())
-    if not threads:
-        return profile._record.blocks
-    (x, y, z), (width, height, _) = threads[0].block, profile.grid
-    return int(x + width * (y + height * z))
+def _culprit(profile: Profile) -> tuple[int, int | None]:
+    """The numbers of the block and the thread that the fault names first.
+
+    A read of unwritten memory is reported late, so that block need not be the last one that ran.
+    """
+    fault = profile._record.fault
+    if not isinstance(fault, KernelFault) or not fault.threads:
+        return profile._record.blocks, None
+    block, thread = fault.threads[0]
+    return _number(block, profile.grid), _number(thread, profile.block)
+
+
+def _number(index: Dim3, size: Dim3) -> int:
+    return int(index[0] + size[0] * (index[1] + size[1] * index[2]))
+
+
+def _step_of_fault(record: Record, steps: list[Step], thread: int) -> int | None:
+    """The step, from 1, in which the thread read memory that nothing had written."""
+    fault = record.fault
+    if not isinstance(fault, KernelFault) or fault.kind != "uninitialised":
+        return None
+    for number, step in enumerate(steps, 1):
+        for place in step.places[record.touches["thread"][step.places] == thread]:
+            touch = record.touches[place]
+            region = record.regions[touch["region"]]
+            element = (touch["at"] - region.first) // region.array.itemsize
+            found = region.array.name, element, record.lines[place]
+            if found == (fault.array, fault.element, fault.line):
+                return number
+    return None
 
 
 def _dim3_text(size: tuple[int, ...]) -> str:
@@ -214,13 +246,14 @@ class _ArrayView:
         cells = self._cells([element for row in rows for element in row])
         self.kinds = {kind for kind, _ in cells.values()}
         self.kinds |= {"several" for _, label in cells.values() if "+" in label}
-        self.kinds |= {"fault"} if self.fault in cells else set()
+        self.kinds |= {"fault"} if self.fault in cells or self._stray() else set()
         title = f"{shorten(self.region.array.name, 40)} ({' x '.join(map(str, self.shape))})"
         title += f", {self.region.space}"
         if len(cells) < self.end - self.first:
             title += f"; {len(cells):,} of {self.end - self.first:,} elements are shown"
         canvas.paragraph(title, gap=8)
-        indent = max((len(f"[{row[0]}]") for row in rows), default=0)
+        heads = [row[0] for row in rows] + [self.fault] * bool(self._stray())
+        indent = max((len(f"[{head}]") for head in heads), default=0)
         left, top, text = indent * _TINY * style.CHARACTER + 5, canvas.bottom + 3, [title]
         width = max((self.digits + ("several" in self.kinds)) * 4.3 + 3, _HEIGHT + 1)
         for place, row in enumerate(rows):
@@ -232,7 +265,19 @@ class _ArrayView:
                 _cell(canvas, (left + column * width, y, width), *cells[element], access, outline)
             marks = (_mark(*cells[element]) + "!" * (element == self.fault) for element in row)
             text.append(f"  {head:>{indent}} {' '.join(marks)}")
+        if where := self._stray():  # it has no cell of the array, so it gets a row of its own
+            y, head = top + len(rows) * _HEIGHT + 3, f"[{self.fault}]"
+            canvas.text(left - 4, y + 7.5, head, align="right", size=_TINY, colour=style.ORANGE)
+            _cell(canvas, (left, y, width), "stray", "!", access, style.ORANGE)
+            canvas.text(left + width + 5, y + 7.5, where, size=_SMALL, colour=style.ORANGE)
+            text.append(f"  {head:>{indent}} ! {where}")
         return text
+
+    def _stray(self) -> str:
+        """Where the fault's element lies, if that is outside the array."""
+        if self.fault is None or self.first <= self.fault < self.end:
+            return ""
+        return "before the start" if self.fault < self.first else "past the end"
 
     def _cells(self, shown: list[int]) -> dict[int, tuple[str, str]]:
         """The kind and the label of each cell. The access nearest to this step decides them."""
@@ -262,8 +307,8 @@ class _ArrayView:
             return []
         first_row, last_row = self.first // self.width, (self.end - 1) // self.width
         wanted = [followed, self._starts(self.now), self._starts(self.own), np.array([self.first])]
-        if self.fault is not None and self.first <= self.fault < self.end:
-            wanted.insert(1, np.array([self.fault]))
+        if self.fault is not None:
+            wanted.insert(1, np.array([min(max(self.fault, self.first), self.end - 1)]))
         rows = [int(r) for each in wanted for r in np.unique(each // self.width)[:_MOST_ROWS]]
         if last_row - first_row < _MOST_ROWS:
             rows = list(range(first_row, last_row + 1))
@@ -332,8 +377,13 @@ class _StepView:
     def __post_init__(self) -> None:
         self.record = self.profile._record
         self.now: Array = self.steps[self.number - 1].places if self.steps else _NONE
-        self.line = int(self.record.lines[self.now[0]]) if self.steps else None
-        self.access = ACCESSES[self.record.accesses[self.now[0]]] if self.steps else "read"
+        self.line: int | None = None
+        self.access = "read"
+        if len(self.now):
+            self.line = int(self.record.lines[self.now[0]])
+            self.access = ACCESSES[self.record.accesses[self.now[0]]]
+        elif self.steps:
+            self.line = getattr(self.record.fault, "line", None)
 
     def picture(self) -> Picture:
         profile, canvas = self.profile, Canvas()
@@ -386,6 +436,10 @@ class _StepView:
         if not self.steps:
             yield f"{block} touches no memory"
             return
+        if not len(touches):
+            culprit = _numbered(_culprit(profile)[1] or 0, profile.block)
+            yield f"{block}, step {self.number} of {len(self.steps)}: a fault in thread {culprit}"
+            return
         regions = [self.record.regions[number] for number in np.unique(touches["region"])]
         names, verb = " and ".join(region.array.name for region in regions), _VERBS[self.access]
         passed = self.steps[self.number - 1].barriers
@@ -425,9 +479,11 @@ class _StepView:
         """The arrays in order of first use. If there are too many, those of this step are first."""
         regions = self.record.touches["region"]
         used = [int(number) for step in self.steps for number in np.unique(regions[step.places])]
-        found = list(dict.fromkeys(used + np.unique(regions).tolist()))
-        is_crowded = len(found) > _MOST_ARRAYS
-        return sorted(found, key=lambda number: is_crowded and number not in regions[self.now])
+        name = getattr(self.record.fault, "array", None)
+        blamed = [n for n, region in enumerate(self.record.regions) if region.array.name == name]
+        found = list(dict.fromkeys(used + np.unique(regions).tolist() + blamed[:1]))
+        is_crowded, first = len(found) > _MOST_ARRAYS, regions[self.now].tolist() or blamed
+        return sorted(found, key=lambda number: is_crowded and number not in first)
 
     def _array_view(self, number: int) -> _ArrayView:
         touches, fault = self.record.touches, self.record.fault

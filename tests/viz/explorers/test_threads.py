@@ -38,6 +38,12 @@ KERNEL = ok.cuda.Kernel(
         if (which == 5 && i < n) x[i] = atomicAdd(&launches, 1);
         if (which == 6) ((float4*)x)[t] = {1, 2, 3, 4};
         if (which == 7) x[-t] = 0;
+        if (which == 8) x[0] = t;
+        if (which == 9) {
+            if (t != 2) slots[t] = 0;
+            float mine = slots[t];
+            x[t] = mine;
+        }
     }""",
     "cases",
     strided=True,
@@ -97,6 +103,29 @@ def test_another_grid_shows_a_gap_and_then_a_fault_and_changes_nothing():
     assert "nothing runs" in repr(explorer.set(block=0))
     assert "fault" not in repr(explorer.set(grid="2", block="(5)"))
     assert x.tolist() == [1] * 10
+
+
+@pytest.mark.parametrize(
+    ("which", "grid", "length", "thread", "line", "mark"),
+    [
+        (0, 3, 10, 2, 5, "[10] ! past the end"),
+        (0, 3, 8, 0, 5, "[8] ! past the end"),  # the block's very first access
+        (0, 1, 0, 0, 5, "[0] ! past the end"),
+        (7, 1, 4, 1, 27, "[-1] ! before the start"),
+        (8, 1, 4, 1, 28, "!"),  # a race
+        (9, 1, 4, 2, 31, "2!"),  # a read of what nothing wrote, with steps after it
+    ],
+)
+def test_it_opens_on_the_thread_and_line_that_a_fault_names(
+    which, grid, length, thread, line, mark
+):
+    explorer = viz.explore(KERNEL, grid, 4, which, ones(length), 0)
+    text = repr(explorer)
+    assert f"at line {line}: thread {thread} of block {grid - 1}" in text
+    assert explorer.settings["thread"] == thread
+    assert f"\n> {line}  " in text
+    assert mark in text
+    assert explorer.picture.png.startswith(b"\x89PNG")
 
 
 def test_a_device_variable_is_neither_changed_nor_reset():
