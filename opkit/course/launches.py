@@ -91,11 +91,27 @@ class Launches:
             count += sum(t.access == "atomic" and t.line not in shared for t in touches)
         return count
 
+    def global_readers(self) -> list[tuple[int, int]]:
+        """The block and the thread of every read of global memory."""
+        return [
+            (touch.block, touch.thread)
+            for profile in self.profiles
+            for array in {r.array.name for r in profile._record.regions if r.space == "global"}
+            if array in profile.arrays
+            for touch in profile.touches(array)
+            if touch.access == "read"
+        ]
+
+    def moves_little(self, access: str, nbytes: int) -> bool:
+        """Whether the "read"s or "write"s of global memory move little more than `nbytes`."""
+        cost = sum(row.cost for row, _ in self.usages("global", access))
+        return cost <= -(-nbytes // _SECTOR_BYTES) * _SPARE_SECTORS
+
     def require_few_sectors(self, access: str, nbytes: int, remedy: str) -> None:
         """The "read"s or "write"s of global memory must move little more than `nbytes`."""
-        rows = self.usages("global", access)
-        cost, least = sum(row.cost for row, _ in rows), -(-nbytes // _SECTOR_BYTES)
-        if cost > least * _SPARE_SECTORS:
+        if not self.moves_little(access, nbytes):
+            rows = self.usages("global", access)
+            cost, least = sum(row.cost for row, _ in rows), -(-nbytes // _SECTOR_BYTES)
             _, line = max(rows, key=lambda pair: pair[0].cost)
             self._attempt.fail(
                 f"the values are right, but its {access}s of global memory cost {cost} sectors, "

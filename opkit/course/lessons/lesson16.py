@@ -1,4 +1,4 @@
-"""GPU: shared memory, races, coalescing."""
+"""GPU: shared memory and races."""
 
 import numpy as np
 
@@ -6,8 +6,6 @@ import opkit as ok
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 from opkit.course.launches import Launches, whole_numbers
-
-_NEIGHBOURS = "Threads that are neighbours in threadIdx.x should touch neighbours in memory."
 
 
 def _check_differences(attempt: Attempt) -> None:
@@ -17,9 +15,13 @@ def _check_differences(attempt: Attempt) -> None:
         wanted = np.diff(x.numpy(), prepend=np.float32(0))
         launches = Launches(attempt, out, x, out)
         launches.expect(wanted, note=note)
-    remedy = "Read each element once, into shared memory, and take its neighbour from there."
-    launches.require_few_sectors("read", 4 * n, remedy)
-    launches.require_few_sectors("write", 4 * n, _NEIGHBOURS)
+    reads = len(launches.global_readers())
+    attempt.require(
+        # Neighbouring threads that all read one element share a single trip to memory.
+        reads <= 1.25 * n or launches.moves_little("read", 4 * n),
+        f"the values are right, but it reads global memory {reads} times for {n} elements.\n"
+        "Read each element once, into shared memory, and take its neighbour from there.",
+    )
     launches.require_shared_work(64)
 
 
@@ -46,92 +48,6 @@ def differences(x: ok.Tensor, out: ok.Tensor) -> None:
     ok.cuda.Kernel(source, "differences").launch((n + 255) // 256, 256, x, out, n)
 
 
-def _check_row_sums(attempt: Attempt) -> None:
-    note = "Start each thread's sum at 0, and add every column once, however long the row is."
-    odd = int(attempt.rng.integers(1100, 1500)) | 1
-    for rows, columns in [(1, 256), (3, 5), (2, 1), (5, 257), (0, 4), (3, 0), (2, odd), (8, 1024)]:
-        x, out = whole_numbers(attempt, rows, columns), ok.empty((rows,), device="sim")
-        wanted = x.numpy().sum(axis=1)
-        launches = Launches(attempt, out, x, out)
-        launches.expect(wanted, note=note)
-    launches.require_few_sectors("read", 4 * rows * columns, _NEIGHBOURS)
-    for space in ("global", "shared"):
-        for _, line in launches.usages(space, "atomic"):
-            attempt.fail(
-                f"the values are right, but atomics add in no fixed order.\n{line}\n"
-                "Add in a tree, so that every run rounds alike."
-            )
-    launches.require_no_bank_conflicts()
-
-
-@exercise(
-    "Sum each row",
-    _check_row_sums,
-    hints=[
-        "Give each row a block. First each thread adds up its share of the row in a local "
-        "variable; then the block adds those up as block_sum does.",
-        "Thread t takes columns t, t + blockDim.x, and so on. A thread with no column brings a 0, "
-        "and still goes to every barrier.",
-    ],
-)
-def row_sums(x: ok.Tensor, out: ok.Tensor) -> None:
-    source = """__global__ void row_sums(const float* x, float* out, int columns) {
-        __shared__ float slots[128];
-        int t = threadIdx.x, row = blockIdx.x;
-        float mine = 0;
-        for (int c = t; c < columns; c += 128) mine += x[row * columns + c];
-        slots[t] = mine;
-        __syncthreads();
-        for (int step = 64; step > 0; step /= 2) {
-            if (t < step) slots[t] += slots[t + step];
-            __syncthreads();
-        }
-        if (t == 0) out[row] = slots[0];
-    }"""
-    rows, columns = x.shape
-    ok.cuda.Kernel(source, "row_sums").launch(rows, 128, x, out, columns)
-
-
-def _check_rotate(attempt: Attempt) -> None:
-    odd = (attempt.rng.integers(33, 90, 2) | 1).tolist()
-    for rows, columns in [(32, 32), (2, 3), (1, 1), (70, 33), (5, 40), odd, (0, 4), (64, 96)]:
-        x, out = whole_numbers(attempt, rows, columns), ok.empty((columns, rows), device="sim")
-        wanted = np.rot90(x.numpy())
-        launches = Launches(attempt, out, x, out)
-        launches.expect(wanted, note="The last column of x becomes the first row of out.")
-    for access in ("read", "write"):
-        launches.require_few_sectors(access, 4 * rows * columns, _NEIGHBOURS)
-    launches.require_no_bank_conflicts()
-
-
-@exercise(
-    "Rotate an image",
-    _check_rotate,
-    hints=[
-        "It is the tiled transpose, with the rows of the result in reverse order: x[r][c] goes to "
-        "out[columns - 1 - c][r].",
-        "The load and the store need different guards, since a thread stores another element than "
-        "it loaded. Keep the barrier outside both, and pad the tile.",
-    ],
-)
-def rotate(x: ok.Tensor, out: ok.Tensor) -> None:
-    source = """__global__ void rotate(const float* x, float* out, int rows, int columns) {
-        __shared__ float tile[32][33];
-        int top = blockIdx.y * 32, left = blockIdx.x * 32;
-        int r = top + threadIdx.y, c = left + threadIdx.x;
-        if (r < rows && c < columns) tile[threadIdx.y][threadIdx.x] = x[r * columns + c];
-        __syncthreads();
-        r = top + threadIdx.x;
-        c = left + threadIdx.y;
-        if (r < rows && c < columns) {
-            out[(columns - 1 - c) * rows + r] = tile[threadIdx.x][threadIdx.y];
-        }
-    }"""
-    rows, columns = x.shape
-    grid = ((columns + 31) // 32, (rows + 31) // 32)
-    ok.cuda.Kernel(source, "rotate").launch(grid, (32, 32), x, out, rows, columns)
-
-
 def _check_histogram(attempt: Attempt) -> None:
     rng = attempt.rng
     cases = [rng.integers(10, size=n) for n in (256, 5, 1, 257, 0)]
@@ -140,7 +56,6 @@ def _check_histogram(attempt: Attempt) -> None:
         counts = ok.tensor([0] * 10, "int32", device="sim")
         launches = Launches(attempt, counts, x, counts)
         launches.expect(np.bincount(digits, minlength=10).astype("int32"), "counts")
-    launches.require_few_sectors("read", 4 * len(digits), _NEIGHBOURS)
     launches.require_shared_work(64)
     atomics = launches.count_global_atomics()
     attempt.require(
@@ -172,3 +87,52 @@ def histogram(x: ok.Tensor, counts: ok.Tensor) -> None:
     }"""
     n = len(x)
     ok.cuda.Kernel(source, "histogram").launch((n + 255) // 256, 256, x, counts, n)
+
+
+def _check_row_sums(attempt: Attempt) -> None:
+    note = "Start each thread's sum at 0, and add every column once, however long the row is."
+    odd = int(attempt.rng.integers(1100, 1500)) | 1
+    for rows, columns in [(1, 256), (3, 5), (2, 1), (5, 257), (0, 4), (3, 0), (8, 1024), (2, odd)]:
+        x, out = whole_numbers(attempt, rows, columns), ok.empty((rows,), device="sim")
+        wanted = x.numpy().sum(axis=1)
+        launches = Launches(attempt, out, x, out)
+        launches.expect(wanted, note=note)
+    attempt.require(
+        len(set(launches.global_readers())) > rows,
+        "the values are right, but one thread adds up a whole row.\n"
+        "Let the threads of a block share the row.",
+    )
+    for space in ("global", "shared"):
+        for _, line in launches.usages(space, "atomic"):
+            attempt.fail(
+                f"the values are right, but atomics add in no fixed order.\n{line}\n"
+                "Add in a tree, so that every run rounds alike."
+            )
+
+
+@exercise(
+    "Sum each row",
+    _check_row_sums,
+    hints=[
+        "Give each row a block. First each thread adds up its share of the row in a local "
+        "variable; then the block adds those up as block_sum does.",
+        "Thread t takes columns t, t + blockDim.x, and so on. A thread with no column brings a 0, "
+        "and still goes to every barrier.",
+    ],
+)
+def row_sums(x: ok.Tensor, out: ok.Tensor) -> None:
+    source = """__global__ void row_sums(const float* x, float* out, int columns) {
+        __shared__ float slots[128];
+        int t = threadIdx.x, row = blockIdx.x;
+        float mine = 0;
+        for (int c = t; c < columns; c += 128) mine += x[row * columns + c];
+        slots[t] = mine;
+        __syncthreads();
+        for (int step = 64; step > 0; step /= 2) {
+            if (t < step) slots[t] += slots[t + step];
+            __syncthreads();
+        }
+        if (t == 0) out[row] = slots[0];
+    }"""
+    rows, columns = x.shape
+    ok.cuda.Kernel(source, "row_sums").launch(rows, 128, x, out, columns)

@@ -1,4 +1,4 @@
-"""Lesson 16's checks find races and wasted traffic, also where the numbers are right."""
+"""Lesson 16's checks find races and unshared work, also where the numbers are right."""
 
 import numpy as np
 import pytest
@@ -29,18 +29,15 @@ ONE_WARP = [
     ("rows, 128", "rows, 32"),
     ("slots[t] = mine;", f"{SHUFFLES} if (t == 0) out[row] = mine; return;"),
 ]
-SWIZZLED = [
-    ("[32][33]", "[32][32]"),
-    ("[threadIdx.y][threadIdx.x]", "[threadIdx.y][threadIdx.x ^ threadIdx.y]"),
-    ("[threadIdx.x][threadIdx.y]", "[threadIdx.x][threadIdx.x ^ threadIdx.y]"),
-]
+ALL_READ_THE_EDGE = "float edge = i > t ? x[i - t - 1] : 0; if (t == 0) tile[0] = edge;"
 COUNT = "atomicAdd(&ours[x[i]], 1);"
 FLUSH = "atomicAdd(&counts[t], ours[t]);"
 
 RIGHT = [
     ("differences", [("(n + 255) // 256, 256", "(n + 31) // 32, 32")]),
+    ("differences", [("if (t == 0) tile[0] = i > 0 ? x[i - 1] : 0;", ALL_READ_THE_EDGE)]),
     ("row_sums", ONE_WARP),
-    ("rotate", SWIZZLED),
+    ("row_sums", [(SHARE, RUN), (ROUND, INTERLEAVED)]),  # slow, for reasons that lesson 17 gives
     ("histogram", [("(n + 255) // 256, 256", "(n + 31) // 32, 32")]),
     ("histogram", [(f"if (t < 10) {FLUSH}", f"if (t == 0) for (; t < 10; ++t) {FLUSH}")]),
 ]
@@ -48,21 +45,9 @@ RIGHT = [
 WRONG = [
     ("differences", [("i > 0 ? x[i - 1] : 0", "0")], "differs"),
     ("differences", [("- tile[t]", "- (i ? x[i - 1] : 0)")], "Read each element once"),
-    ("row_sums", [(SHARE, RUN)], "reads of global memory cost 8192 sectors"),
-    ("row_sums", [(ROUND, INTERLEAVED)], "bank conflict"),
+    ("row_sums", [(SHARE, "int c = 0; t == 0 && c < columns; ++c")], "adds up a whole row"),
     ("row_sums", [(ROUND, "if (t < step) atomicAdd(&slots[t], slots[t + step]);")], "atomics"),
     ("row_sums", [(ROUND, "if (t >= step) continue; slots[t] += slots[t + step];")], "divergence"),
-    ("rotate", [("[32][33]", "[32][32]")], "32-way bank conflict"),
-    ("rotate", [("columns - 1 - c", "c")], "differs"),
-    (
-        "rotate",
-        [
-            ("r = top + threadIdx.x;", ""),
-            ("c = left + threadIdx.y;", ""),
-            ("tile[threadIdx.x][threadIdx.y]", "tile[threadIdx.y][threadIdx.x]"),
-        ],
-        "writes of global memory cost 6144 sectors, where about 768",
-    ),
     ("histogram", [("if (t < 10) ours[t] = 0;", "")], "uninitialised"),
     ("histogram", [(FLUSH, "counts[t] += ours[t];")], "No barrier orders blocks"),
     ("histogram", [(COUNT, "atomicAdd(&counts[x[i]], 1);")], "same ten counters"),
@@ -82,7 +67,7 @@ def test_a_plausible_wrong_answer_is_rejected(name, edits, complaint):
     assert complaint in verdict.message
 
 
-@pytest.mark.parametrize("name", ["differences", "row_sums", "rotate", "histogram"])
+@pytest.mark.parametrize("name", ["differences", "row_sums", "histogram"])
 def test_no_barrier_of_a_solution_can_be_left_out(name):
     code = course.Lesson(16).solution(name).code
     parts = code.split(BARRIER)
@@ -103,28 +88,6 @@ def test_a_missing_barrier_is_caught_though_the_numbers_are_right():
     verdict = course.Lesson(16).check(edited("row_sums", (edit, start.replace("LATER", ""))))
     assert verdict.status == "not right yet"
     assert "race at line 6" in verdict.message
-
-
-@pytest.mark.parametrize(("start", "step"), [(0, 1), (1, 1), (0, 2), (3, 5), (0, 32), (0, 33)])
-def test_the_pictures_count_as_the_simulator_does(start, step):
-    source = """__global__ void pick(const float* x, float* y, int start, int step) {
-        __shared__ float tile[1100];
-        int i = start + threadIdx.x * step;
-        tile[i] = x[i];
-    }"""
-    x = ok.tensor(np.ones(1100), "float32", device="sim")
-    profile = ok.cuda.Kernel(source, "pick").profile(1, 32, x, None, start, step)
-    costs = {row.space: row.cost for row in profile.rows}
-    request = {"it": [touch.element for touch in profile.touches("x")]}
-    assert course.draw_sectors(request).text.startswith(f"it: {costs['global']} sectors")
-    assert course.draw_banks(request).text.startswith(f"it: {costs['shared']} turn")
-
-
-@pytest.mark.parametrize("draw", [course.draw_banks, course.draw_sectors])
-@pytest.mark.parametrize("requests", [[0, 1], {"it": 3}, {"it": [0.5]}, {"it": [-1]}])
-def test_the_pictures_refuse_what_is_no_request(draw, requests):
-    with pytest.raises(ok.ArgumentError, match="lists of word numbers"):
-        draw(requests)
 
 
 def test_rounds_are_drawn_only_for_a_line_that_writes():
