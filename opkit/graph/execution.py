@@ -110,10 +110,10 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor
     by_name = {node.name: found for node, found in given.items()}
     for guard in signature.guards:
         _check_guard(guard, by_name)
-    return given | _checked_state(graph)
+    return given | checked_state(graph)
 
 
-def _checked_state(graph: Graph) -> dict[Node, Tensor]:
+def checked_state(graph: Graph) -> dict[Node, Tensor]:
     """The user may have replaced it since the last run."""
     names = [*graph._state_pulls.values()]
     if graph.state.keys() != set(names):
@@ -172,7 +172,7 @@ def _check_shape(
         raise ShapeError(f"{problem()}.")
     for dim, length in zip(declared.dims, found.shape, strict=True):
         if isinstance(dim, SymDim):
-            root, factor, offset = _linear(dim)
+            root, factor, offset = linear_parts(dim)
             if known(length < offset) or known((length - offset) % factor != 0):
                 raise ShapeError(f"{problem()}: {dim} cannot be {length}.")
             size, where = sizes.setdefault(root, ((length - offset) // factor, name))
@@ -182,7 +182,7 @@ def _check_shape(
             raise ShapeError(f"{problem()}.")
 
 
-def _linear(dim: SymDim) -> tuple[str, int, int]:
+def linear_parts(dim: SymDim) -> tuple[str, int, int]:
     """The parts of a length `factor*name + offset`. Any other expression is taken as one name."""
     if dim.name is None and len(dim.symbols) == 1:
         (name,) = dim.symbols

@@ -1,5 +1,6 @@
 """`graph.to_onnx`: from a graph of any dialect to an ONNX model.
 
-`model` walks the graph, and `builder` collects the ONNX nodes. An ONNX node is written back by
-`onnx_nodes`. `saving` writes the files.
+`model` and `nodes` walk the graph, and `builder` collects what they write. `onnx_nodes` writes an
+ONNX node back. Any other is traced by `translator`, down to the aten calls that have a translation in
+`aten/`. Those are written over `terms`. `numbers` has sizes and checks, and `saving` the files.
 """

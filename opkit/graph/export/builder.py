@@ -1,37 +1,79 @@
 """Collecting the nodes and the weights of an ONNX model, under names that are unique in it."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 import onnx
 from onnx import helper
 
-from opkit.graph.ir.nodes import Constant
+from opkit.core.creation import tensor
+from opkit.core.dtypes import Array, DType
+from opkit.graph.ir.nodes import Constant, constant_of
+
+_active: ContextVar["Builder"] = ContextVar("builder")
+
+
+def builder() -> "Builder":
+    """The one of the model that is being written."""
+    return _active.get()
 
 
 class Builder:
-    """`nodes` are those of the graph or subgraph that is being written.
+    """Weights all go into the main graph, where subgraphs see them too.
 
-    Weights all go into the main graph, where subgraphs see them too. Their elements are not read
-    until the model is saved.
+    Their elements are not read until the model is saved.
     """
 
     def __init__(self, opsets: dict[str, int], reserved: Iterable[str]) -> None:
         self.opsets = opsets  # by domain
-        self.nodes: list[onnx.NodeProto] = []
         self.weights: dict[str, Constant] = {}
+        self.source = ""  # the name of the graph's node that is being written
+        # These belong to the graph or subgraph that is being written. Lengths go by their text.
+        self.nodes: list[onnx.NodeProto] = []
+        self.axes: dict[str, tuple[str, int]] = {}  # a value and an axis that have the length
+        self.lengths: dict[str, str] = {}  # a vector that holds just the length
+        self.checks: list[str] = []  # values that are 0, or else fail to be computed
+        self._small: dict[tuple[object, ...], str] = {}
         self._values, self._nodes = Names(reserved), Names(())
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        token = _active.set(self)
+        try:
+            yield
+        finally:
+            _active.reset(token)
+
+    @contextmanager
+    def subgraph(self) -> Iterator[list[onnx.NodeProto]]:
+        """The nodes that are added in the block go into this list. They see the values around."""
+        around = self.nodes, self.axes, self.lengths, self.checks, self.source
+        self.nodes, self.axes, self.lengths, self.checks = [], {**self.axes}, {**self.lengths}, []
+        yield self.nodes
+        self.nodes, self.axes, self.lengths, self.checks, self.source = around
 
     def unused(self, wanted: str) -> str:
         """A new name for a value."""
         return self._values.new(wanted)
 
-    def add(self, node: onnx.NodeProto, name: str) -> None:
-        node.name = self._nodes.new(name)  # ONNX Runtime refuses two nodes of one name
+    def add(self, node: onnx.NodeProto, name: str | None = None) -> None:
+        node.name = self._nodes.new(name or self.source)  # ONNX Runtime refuses two of one name
         self.nodes.append(node)
 
     def identity(self, source: str, name: str) -> None:
         self.add(helper.make_node("Identity", [source], [name]), name)
+
+    def weight(self, constant: Constant, wanted: str) -> str:
+        self.weights[name := self.unused(wanted)] = constant
+        return name
+
+    def literal(self, array: Array) -> str:
+        """A few numbers, such as axes. Equal ones are stored once."""
+        if (key := (array.dtype, array.shape, array.tobytes())) not in self._small:
+            self._small[key] = self.weight(constant_of(tensor(array)), "literal")
+        return self._small[key]
 
 
 class Names:
@@ -49,9 +91,28 @@ class Names:
         return name
 
 
-def value_info(name: str, dtype: object, dims: Sequence[object] | None) -> onnx.ValueInfoProto:
+def value_info(
+    name: str, dtype: DType | None = None, dims: Sequence[object] | None = None
+) -> onnx.ValueInfoProto:
     """A symbolic length is stored as its expression."""
     if dtype is None:
         return onnx.ValueInfoProto(name=name)
-    lengths = dims and [dim if isinstance(dim, int | None) else str(dim) for dim in dims]
+    lengths = None if dims is None else [n if isinstance(n, int | None) else str(n) for n in dims]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), lengths)
+
+
+def pruned(nodes: Sequence[onnx.NodeProto], needed: set[str]) -> list[onnx.NodeProto]:
+    """The nodes that make the `needed` values. What they read is added to that set."""
+    kept = []
+    for node in reversed(nodes):
+        if not needed.isdisjoint(filter(None, node.output)):
+            kept.append(node)
+            needed.update(_read_by(node))
+    return kept[::-1]
+
+
+def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+    yield from node.input
+    for attribute in node.attribute:
+        for inner in attribute.g.node:
+            yield from _read_by(inner)

@@ -3,13 +3,23 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import onnx
-from onnx import defs, helper, numpy_helper
+from onnx import defs, helper, numpy_helper, version_converter
 
+from opkit.core.creation import tensor
 from opkit.core.errors import UnsupportedError
+from opkit.graph.export.builder import builder
 from opkit.graph.ir.graph import subgraphs_of
-from opkit.graph.ir.nodes import ONNX, Constant, Node
+from opkit.graph.ir.nodes import ONNX, Constant, Node, constant_of
 from opkit.graph.onnx.schemas import schema_of, standard_form
 from opkit.graph.onnx.table import CustomOp, LocalFunction, OnnxOp
+
+_ONLY_GAIN_TYPES = ("If", "Loop", "Scan")
+# What the exceptions of ONNX's C++ converter become in Python.
+_CONVERTER_ERRORS = (
+    RuntimeError,
+    version_converter.ConvertError,
+    onnx.shape_inference.InferenceError,
+)
 
 
 def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -37,7 +47,7 @@ def domain_of(op: OnnxOp | CustomOp) -> str:
 
 def is_current(op: OnnxOp | CustomOp, opsets: Mapping[str, int]) -> bool:
     """Whether the operator is the same at the model's opset as at its own."""
-    if not isinstance(op, OnnxOp):
+    if not isinstance(op, OnnxOp) or op.name in _ONLY_GAIN_TYPES or op.opset == opsets[""]:
         return True
     return schema_of(op).since_version == defs.get_schema(op.name, opsets[""]).since_version
 
@@ -66,3 +76,28 @@ def _attribute(op: OnnxOp | CustomOp, name: str, value: object) -> onnx.Attribut
     formal = schema_of(op).attributes.get(name) if isinstance(op, OnnxOp) else None
     kind = onnx.AttributeProto.INTS if formal is None else formal.type.value
     return helper.make_attribute(name, value, attr_type=kind)
+
+
+def add_upgraded(proto: onnx.NodeProto, opset: int, inputs: Sequence[onnx.ValueInfoProto]) -> None:
+    """Add the nodes into which ONNX's converter turns a node of an older opset."""
+    model = builder()
+    outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
+    alone = helper.make_graph([proto], "node", inputs, outputs)
+    old = helper.make_model(alone, opset_imports=[helper.make_opsetid("", opset)])
+    try:
+        new = version_converter.convert_version(old, model.opsets[""]).graph
+    except _CONVERTER_ERRORS as error:
+        raise UnsupportedError(
+            f"other nodes need opset {model.opsets['']}, and ONNX cannot convert this one from "
+            f"opset {opset}: {str(error).splitlines()[0]}"
+        ) from None
+    names = {name: name for name in ("", *proto.input, *proto.output)}
+    for each in new.initializer:
+        weight = constant_of(tensor(numpy_helper.to_array(each)))
+        names[each.name] = model.weight(weight, f"{model.source}/weight")
+    names |= {old.name: name for old, name in zip(new.output, proto.output, strict=True)}
+    for each in new.node:
+        made = (name for name in each.output if name not in names)
+        names |= {name: model.unused(f"{model.source}/{each.op_type}") for name in made}
+        each.input[:], each.output[:] = ([names[n] for n in ns] for ns in (each.input, each.output))
+        model.add(each)

@@ -73,7 +73,7 @@ def winograd_filters(filters: Array) -> Array:
     return filters
 
 
-def _unpacked(filters: Array, channels: int, transposed: bool, groups: int) -> Array:
+def unpack_filters(filters: Array, channels: int, transposed: bool, groups: int) -> Array:
     groups_left, _, *window, depth, _ = filters.shape
     weight = np.moveaxis(filters, -1, 2).reshape(groups_left, -1, *window, depth)
     weight = weight[:, : channels // groups_left].reshape(groups, -1, *window, depth)
@@ -167,7 +167,7 @@ def convolution(
 
     `winograd` changes only how the optimized kernel gets there, and so the last bits.
     """
-    weight = _unpacked(filters, channels, transposed, groups)
+    weight = unpack_filters(filters, channels, transposed, groups)
     along = slides(weight.shape[2:], stride, padding, dilation)
     out = convolve(input, weight, along, transposed, groups, result.lens)
     if bias is not None:

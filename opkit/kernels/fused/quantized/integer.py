@@ -77,6 +77,14 @@ def pack_integers(matrix: Array, zero_point: Array | None) -> Array:
     return packed.reshape(*batch, lines, panels, PANEL).swapaxes(-2, -3)
 
 
+def unpack_integers(packed: Array, inner: int, columns: int) -> tuple[Array, Array]:
+    """The matrix in int8, and a row of its zero points."""
+    *batch, panels, lines, _ = packed.shape
+    by_column = packed.swapaxes(-1, -2).reshape(*batch, panels * PANEL, lines)[..., :columns, :]
+    signed = np.ascontiguousarray(by_column[..., _HEADER:]).view(int8)[..., :inner]
+    return signed.swapaxes(-1, -2), by_column[..., :1].swapaxes(-1, -2)
+
+
 def _dtype(scale: TensorDescriptor | None) -> DtypeRule:
     floats = dict.fromkeys(("scale", "bias", "residual", "gate"), (float32,))
     result = int32 if scale is None else float32
@@ -173,12 +181,10 @@ def linear_integers(
 
     With a `scale`, the sums become floats, and go on as in `fused::linear`.
     """
-    *batch, panels, lines, _ = packed.shape
-    by_column = packed.swapaxes(-1, -2).reshape(*batch, panels * PANEL, lines)[..., :columns, :]
-    signed = np.ascontiguousarray(by_column[..., _HEADER:]).view(int8)[..., : input.shape[-1]]
+    matrix, zeros = unpack_integers(packed, input.shape[-1], columns)
     # float64 holds every such sum exactly, and BLAS has no integers.
     left = input.astype(float64) - (0 if zero_point is None else zero_point)
-    right = (signed.astype(float64) - by_column[..., :1]).swapaxes(-1, -2)
+    right = matrix.astype(float64) - zeros
     sums: Array = interruptible.matmul(left[None], right)[0].astype(int64).astype(int32)
     if scale is None:
         return sums
