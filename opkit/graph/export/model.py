@@ -75,7 +75,12 @@ def _main_graph(graph: Graph, builder: Builder) -> tuple[onnx.GraphProto, set[st
             scope.write(node)
             advance()
     scope.finish(dict(outputs))
-    used = {*(name for name, _ in outputs), *(info.name for info in inputs), *scope.read, *builder.checks}
+    used = {
+        *(name for name, _ in outputs),
+        *(info.name for info in inputs),
+        *scope.read,
+        *builder.checks,
+    }
     nodes = pruned(builder.nodes, used)
     made = {name for node in nodes for name in node.output} - dict(outputs).keys()
     inner = (_info(graph, name, value) for value, name in scope.names.items() if name in made)

@@ -39,11 +39,7 @@ def range_(result: Tensor, start: Dim | float = 0, step: Dim | float = 1) -> Ter
 def linspace(
     start: Number, end: Number, steps: int, result: Tensor, base: float | None = None
 ) -> Term:
-    ends = (
-        term(x, result.dtype if base is None and result.dtype not in FLOATS else float64)
-        for x in (start, end)
-    )
-    first, last = (each.to(float64) for each in ends)
+    first, last = (term(each, result.dtype).to(float64) for each in (start, end))
     places, step = term(arange(steps), float64), (last - first) / max(steps - 1, 1)
     found = where(
         places < max(steps // 2, 1), first + step * places, last - step * (steps - 1 - places)
