@@ -80,7 +80,7 @@ def worst(name, blocks):
     largest, arguments = -1.0, []
     for inputs in blocks:
         truth = size = true_values(name, inputs)
-        if name.startswith("gelu"):  # see docs/maths.md
+        if name.startswith("gelu"):  # see docs/cpu.md
             size = np.maximum(np.abs(truth), np.abs(inputs[0]) / 2)
         found = found_values(name, inputs)
         errors = ok.ops.accuracy.error(*map(ok.from_numpy, (found, truth, size))).numpy()

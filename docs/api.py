@@ -30,19 +30,12 @@ LISTED = tomllib.loads(Path(__file__).with_suffix(".toml").read_text(encoding="u
 INTRODUCTION = """\
 # API
 
-What this page lists is public, and later versions keep it working: the names in `__all__` of nine
-modules, the members shown for their classes, and the flags of the `opkit` command. So are the
-schemas of the [operators](operators.md), [PyTorch's spellings](pytorch.md) of functions, methods
-and dtypes, and the [environment variables](cpu.md).
+What this page lists is public, and later versions keep it working. So are the schemas of the
+[operators](operators.md), [PyTorch's spellings](pytorch.md) of functions, methods and dtypes, and
+the [environment variables](cpu.md). Everything else may change, including the wording of messages.
 
-Everything else is internal and may change, with or without an underscore: other modules and
-members, constructors that are not shown, and the wording of messages, reprs and pictures. A class
-marked *not exported* is handed to you by a public function; its members are public, but its name
-and module are not. Plain attributes are for reading.
-
-The package is typed, so `mypy --strict` and editors see these signatures with their annotations.
-`python docs/api.py` writes this page from the source and the members named in `docs/api.toml`.
-`tests/test_api.py` compares the names and signatures with `tests/api.txt`.
+A class marked *not exported* is handed to you by a public function; its members are public, but its
+name is not. Plain attributes are for reading. `python docs/api.py` writes this page.
 """
 
 
@@ -181,25 +174,22 @@ def flags(parser=None):
             yield Item(f"{parser.prog} {words}", "", (action.help or "") % vars(action))
 
 
-def table(head, items):
-    def row(name, form, about):
-        return f"| `{name}{form}` | {about.replace('|', '&#124;')} |"
-
-    return "\n".join([f"| {head} | |", "|---|---|", *(row(*item) for item in items)]) + "\n"
+def listing(items):
+    return "".join(f"- `{name}{form}`: {about}\n" for name, form, about in items)
 
 
 def class_section(module, cls, parents):
     name, form, about = cls.item
     title = f"`{module.__name__}.{name}`" if cls.is_exported else f"{name} (not exported)"
-    facts = [f"`{name}{form}`"] * bool(form) + [about]
+    facts = [f"`{name}{form}`."] * bool(form) + [about]
     facts += [f"Derives from {', '.join(f'`{each}`' for each in parents)}."] * bool(parents)
     facts += [f"Has {', '.join(f'`{each}`' for each in cls.protocols)}."] * bool(cls.protocols)
-    parts = [f"### {title}", *facts]
-    if cls.members and not any(each.about for each in cls.members):
-        parts.append(", ".join(f"`{name}{form}`" for name, form, _ in cls.members))
-    elif cls.members:
-        parts.append(table("Member", cls.members).rstrip())
-    return "\n\n".join(parts) + "\n"
+    # An operator's method is one of PyTorch's spellings, which the introduction covers.
+    members = [each for each in cls.members if not each.about.startswith("`ok.ops.aten.")]
+    if members and not any(each.about for each in members):
+        facts.append(", ".join(f"`{name}{form}`" for name, form, _ in members))
+        members = []
+    return "\n\n".join([f"### {title}", " ".join(facts), listing(members)]).rstrip() + "\n"
 
 
 def page():
@@ -207,7 +197,7 @@ def page():
     for module in modules():
         items, classes = contents(module)
         parts += [f"## `{module.__name__}`\n\n{summary(module)}\n"]
-        parts += [table("Name", items)] * bool(items)
+        parts += [listing(items)] * bool(items)
         errors = []
         for cls, parents in classes:
             if parents and not cls.members:
@@ -215,10 +205,8 @@ def page():
             else:
                 parts.append(class_section(module, cls, parents))
         if errors:
-            parts.append(
-                f"### Errors\n\nEach is made as `OpkitError` is.\n\n{table('Name', errors)}"
-            )
-    parts.append(f"## The command\n\n{table('Usage', flags())}")
+            parts.append(f"### Errors\n\nEach is made as `OpkitError` is.\n\n{listing(errors)}")
+    parts.append(f"## The command\n\n{listing(flags())}")
     parts.append("`opkit lab` passes whatever follows `--` to Jupyter.\n")
     return "\n".join(parts)
 

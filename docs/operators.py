@@ -16,17 +16,12 @@ These are the 204 aten operators of ExecuTorch's portable library, and those tha
 scripts are written in. Names and schemas are PyTorch's, and each has a Meta kernel. Each is
 [a function of `ok`](pytorch.md). `python docs/operators.py` writes this page from the registry.
 
-| Column | Entry | Meaning |
-|---|---|---|
-| CPU | portable | a NumPy kernel |
-| | optimized | that, and [one in C++](cpu.md) |
-| CUDA | kernel, fallback | [a CUDA kernel, or a trip through the CPU](cuda-library.md) |
-| all three | view | it moves no data |
-| | composite | it is written over other operators |
-| | alias | it is another name for an operator |
-| Gradient | yes | it has a formula |
-| | zero | no gradient flows through it |
-| | no | backward through it raises, if its result is a float |
+Most also have an `out=` overload, and the pointwise ones an in-place form. Print `ok.ops.aten.NAME`
+for an operator's schemas. A name has its overload here only where its overloads differ.
+
+A kernel is *portable* if it is only NumPy, and *optimized* if it has [C++](cpu.md) too. One without
+a *CUDA* kernel [falls back to the CPU](gpu.md). Backward through one with *no gradient* raises, if
+its result is a float. A *composite* gets all of these from the operators that it calls.
 """
 
 
@@ -56,35 +51,40 @@ def always_refuses(op):
 
 
 def support(op):
-    """The columns CPU, CUDA and Gradient."""
     definition = op.definition
     if always_refuses(op):
-        return ["always refuses: it needs a complex dtype", "", ""]
+        return "always refused, for lack of complex dtypes"
     if isinstance(definition, Alias):
-        return ["alias"] * 3
-    if definition is None or isinstance(definition, Alias | Composite):
-        return ["composite"] * 3
-    gradient = {None: "no", False: "zero", True: "yes"}[
-        None if definition.gradients is None else bool(definition.gradients)
-    ]
+        return "other names for an operator"
+    if definition is None or isinstance(definition, Composite):
+        return "composites"
     if isinstance(definition, View):
-        return ["view", "view", "zero" if gradient == "zero" else "yes"]
-    is_fast = definition.has_optimized
-    cpu = "optimized" if is_fast else "portable"
-    return [cpu, "fallback" if op.table()["CUDA"].source == "fallback" else "kernel", gradient]
+        return "views"
+    facts = ["optimized" if definition.has_optimized else "portable"]
+    facts += ["CUDA"] * (op.table()["CUDA"].source != "fallback")
+    return ", ".join(facts + ["no gradient"] * (definition.gradients is None))
 
 
 def page():
-    rows = defaultdict(list)
-    for first, *others in forms_by_definition():
-        names = [f"`{op.name.removeprefix('aten::')}`" for op in (first, *others)]
-        family = "/".join(Path(first.table()["CPU"].kernel.site.file).parts[-2:])
-        rows[family].append(" | ".join(["", names[0], ", ".join(names[1:]), *support(first), ""]))
+    kinds = defaultdict(dict)  # by family and name, then by overload
+    for op, *_ in forms_by_definition():
+        file = Path(op.table()["CPU"].kernel.site.file)
+        family = file.name if file.parent.name == "aten" else f"{file.parent.name}/"
+        name = op.name.removeprefix("aten::")
+        kinds[family, name.partition(".")[0]][name] = support(op)
+    listed = defaultdict(lambda: defaultdict(list))
+    for (family, stem), overloads in kinds.items():
+        is_uniform = len(set(overloads.values())) == 1
+        for name, kind in (
+            {stem: min(overloads.values())}.items() if is_uniform else overloads.items()
+        ):
+            listed[family][kind].append(f"`{name}`")
     parts = [INTRODUCTION]
-    for family in sorted(rows):
-        head = "| Operator | Other forms | CPU | CUDA | Gradient |\n|---|---|---|---|---|"
-        lines = "\n".join(row.strip() for row in rows[family])
-        parts.append(f"## `opkit/kernels/aten/{family}`\n\n{head}\n{lines}\n")
+    for family, groups in sorted(listed.items()):
+        lines = [
+            f"- {kind[0].upper()}{kind[1:]}: {', '.join(groups[kind])}" for kind in sorted(groups)
+        ]
+        parts.append("\n".join([f"## `opkit/kernels/aten/{family}`", "", *lines, ""]))
     return "\n".join(parts)
 
 

@@ -3,7 +3,7 @@
     pip install ".[llm]"
     python examples/smollm2.py "Why is the sky blue?" --bits 8
 
-docs/language-models.md explains it.
+docs/compile.md explains it.
 """
 
 import argparse

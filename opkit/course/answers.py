@@ -170,7 +170,9 @@ def _names(text: str) -> _Names:
 def _place_notes(old: _Old, lessons: Mapping[int, Notebook]) -> None:
     notebook = old.notebook
     numbers = [key.lesson for cell in notebook.code for key in notebook.exercises_in(cell)]
-    heirs = [lessons[n] for n in dict.fromkeys(numbers or [notebook.number or 0, 0]) if n in lessons]
+    heirs = [
+        lessons[n] for n in dict.fromkeys(numbers or [notebook.number or 0, 0]) if n in lessons
+    ]
     kept = {text_of(cell): (lesson, cell) for lesson in heirs[::-1] for cell in lesson.cells}
     lesson, previous = heirs[0], None
     for cell in notebook.cells:

@@ -53,7 +53,11 @@ def network_files() -> dict[str, Path]:
 
 
 def network(name: str) -> "onnx.ModelProto":
-    """An untrained ONNX model, such as "resnet50" or "encoder". Its random weights never change."""
+    """An untrained ONNX model, such as "resnet50" or "encoder". Its random weights never change.
+
+    "encoder" is a transformer's embedding and attention. The others are the image classifiers of
+    the `onnx` package, and the error for an unknown name lists them.
+    """
     files = network_files()
     names = sorted([*files, "encoder"])
     if name not in names:

@@ -82,12 +82,20 @@ def merge_repeated_nodes(graph: Graph) -> Graph:
 
 
 def fuse_norms(graph: Graph) -> Graph:
-    """In a lowered graph, each spelled-out layer norm or RMS norm of float32 becomes one node."""
+    """In a lowered graph, each spelled-out layer norm or RMS norm of float32 becomes one node.
+
+    It takes norms over the last axis whose result is contiguous, with their weight and bias.
+    """
     return norms.fuse_norms(_inferred(graph))
 
 
 def fuse_attention(graph: Graph) -> Graph:
-    """In a lowered graph, `softmax(query @ key.T * scale + mask) @ value` becomes one node."""
+    """In a lowered graph, `softmax(query @ key.T * scale + mask) @ value` becomes one node.
+
+    It takes in one mask, copies of keys and values for grouped heads, a `cat` with a KV cache,
+    and the copy that joins the heads. It leaves alone attention that is not in float32, has heads
+    wider than 512, a second mask or a cap on the scores, or whose scores have another reader.
+    """
     return attention.fuse_attention(_inferred(graph))
 
 
@@ -102,7 +110,8 @@ def fuse_quantized_linear(graph: Graph) -> Graph:
 def fold_batch_norm(graph: Graph) -> Graph:
     """A scale and a shift of each channel move into the weights of the convolution before them.
 
-    The graph must be lowered, and its constants folded.
+    The graph must be lowered, and its constants folded. It leaves alone weights that are inputs,
+    a value with a second reader, and a scale or shift that is not finite.
     """
     return batch_norm.fold_batch_norm(_inferred(graph))
 
@@ -110,13 +119,17 @@ def fold_batch_norm(graph: Graph) -> Graph:
 def fuse_convolution(graph: Graph) -> Graph:
     """In a lowered graph, a convolution, its residual and its activation become one node.
 
-    Its result is channels-last, so a `reorder` after it restores the strides.
+    Its result is channels-last, so a `reorder` after it restores the strides. It leaves alone
+    16-bit floats, integers, and groups of under 8 filters that are not depthwise.
     """
     return convolution.fuse_convolution(_inferred(graph))
 
 
 def choose_layout(graph: Graph) -> Graph:
-    """Images stay channels-last: a `reorder` is kept only where a node counts on the strides."""
+    """Images stay channels-last: a `reorder` is kept only where a node counts on the strides.
+
+    It leaves alone a graph that reads a storage, as `as_strided` does.
+    """
     return layout.choose_layout(_inferred(graph))
 
 
@@ -124,7 +137,9 @@ def fuse_linear(graph: Graph) -> Graph:
     """Each product by a constant matrix becomes one call on a packed weight.
 
     The call takes in a bias, a residual, an activation and a gate, where they follow in that order.
-    The graph must be lowered.
+    The graph must be lowered. It leaves alone a value with a second reader, an operand other than
+    a bias that broadcasts, `alpha` or `beta` other than 1, 16-bit floats, and a long weight of up
+    to 4 columns.
     """
     return linear.fuse_linear(_inferred(graph))
 
@@ -132,7 +147,8 @@ def fuse_linear(graph: Graph) -> Graph:
 def fuse_pointwise(graph: Graph) -> Graph:
     """Connected pointwise aten nodes of one shape become one node, which runs as one loop.
 
-    Lengths may be names. Nodes of other dialects must be lowered first.
+    Lengths may be names. Nodes of other dialects must be lowered first. A loop has at most 16
+    input tensors. Integer division stays apart, since it must check for 0.
     """
     return fuse(_inferred(graph))
 

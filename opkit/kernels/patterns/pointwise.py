@@ -241,7 +241,8 @@ def pointwise(
     `c` is a pure C expression over the same, by name; `T` is that dtype, and `ok::exp` and its kin
     in the prelude are the only functions. It gives both the optimized and the CUDA kernel. `check`
     may refuse a call by its descriptors and options. `dtype` and `c` may be functions that pick
-    the rule and the expression by the same.
+    the rule and the expression by the same. `out` and `in_place` give those overloads' names or
+    whole schemas, and None or False leaves one out.
 
     With `wide_numbers`, a number, or a last operand that is 0-dim, is not rounded to a 16-bit
     float first, where 1e5 would be infinite. Options such as `alpha` are not either, unless

@@ -14,7 +14,7 @@ from opkit.testing import CheckError, check_op
 
 pytestmark = pytest.mark.slow
 
-MANUAL = Path(ok.__file__).parent.parent / "docs" / "testing.md"
+MANUAL = Path(ok.__file__).parent.parent / "docs" / "check-a-kernel.md"
 FAKE = "the fake (Meta) kernel"
 CAUSES = [
     *("strides ignored", "storage offset ignored", "wrong promotion", "NaN dropped"),
