@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from opkit.core.conditions import known
 from opkit.core.creation import from_dlpack, from_numpy, tensor
 from opkit.core.devices import META, as_device
 from opkit.core.dims import Dim, SymDim, evaluated, symbol
+from opkit.core.dtypes import Array, DType
 from opkit.core.errors import (
     ArgumentError,
     DTypeError,
@@ -28,6 +29,7 @@ from opkit.graph.ir.dialect import dialect_of, function_of
 from opkit.graph.ir.graph import Fixed, Graph, Guard, check_graph, running_order
 from opkit.graph.ir.interpreter import Executor
 from opkit.graph.ir.nodes import CANONICAL, CONSTANT, PULL, Node, blame, is_a
+from opkit.graph.ir.sequences import SequenceShape, TensorSequence
 from opkit.graph.ir.shapes import TensorShape
 from opkit.transforms.autograd.grad_mode import recording
 
@@ -37,7 +39,8 @@ _PLAIN = ThreadState()
 def run(graph: Graph, inputs: Mapping[str, Any], device: str = "cpu") -> list[Tensor]:
     """The outputs, in order, for arrays or tensors given by the inputs' names.
 
-    No output shares memory with an input, a constant or another output.
+    No output shares memory with an input, a constant or another output. An ONNX sequence is a list,
+    as an input and as an output.
     """
     check_graph(graph)
     as_device(device)
@@ -53,7 +56,7 @@ def keep_state(graph: Graph, results: list[Tensor]) -> list[Tensor]:
     for name, result in zip(graph._state_pushes.values(), results[count:], strict=True):
         if result.storage.device is not META:
             graph.state[name] = untracked(result)
-    return results[:count]
+    return [each.copies() if isinstance(each, TensorSequence) else each for each in results[:count]]
 
 
 def check_runnable(graph: Graph) -> None:
@@ -101,7 +104,13 @@ def checked_inputs(graph: Graph, inputs: Mapping[str, Any]) -> dict[Node, Tensor
     sizes: dict[str, tuple[Dim, str]] = {}
     for node, declared in wanted.items():
         try:
-            given[node] = as_tensor(inputs[node.name], declared)
+            if isinstance(declared, SequenceShape):
+                given[node] = _as_sequence(inputs[node.name], declared)
+                continue
+            data = inputs[node.name]
+            if node.name in signature.narrow:
+                data = _in_bytes(data, signature.narrow[node.name], declared)
+            given[node] = as_tensor(data, declared)
             _check_shape(given[node], declared, node.name, sizes)
             if node.name in signature.strides:
                 _check_strides(given[node], signature.strides[node.name])
@@ -156,6 +165,28 @@ def as_tensor(data: Any, declared: TensorShape) -> Tensor:
     if declared.dtype is not None and data.dtype != declared.dtype:
         raise DTypeError(f"it must be {declared.dtype}, found {data.dtype}.\nConvert it first.")
     return data  # type: ignore[no-any-return]
+
+
+def _as_sequence(data: object, declared: SequenceShape) -> Tensor:
+    if not isinstance(data, list | tuple):
+        raise ArgumentError(f"a sequence must be a list of tensors, found {type(data).__name__}.")
+    wanted, items = TensorShape(declared.common, declared.dtype), list[Tensor]()
+    for place, each in enumerate(data):
+        try:
+            item = as_tensor(each, wanted)
+            _check_shape(item, wanted, "", {})
+        except OpkitError as error:
+            raise error.within(f"tensor {place}") from None
+        items.append(item.to(device=items[0].device) if items else item)
+    return cast(Tensor, TensorSequence.of(items, cast(DType, declared.dtype)))
+
+
+def _in_bytes(data: object, narrow: DType, declared: TensorShape) -> Array | Tensor:
+    if isinstance(data, Tensor) and data.is_meta:
+        return data
+    if not isinstance(data, np.ndarray | np.generic) or data.dtype != narrow:
+        raise DTypeError(f"it must be a NumPy array of ml_dtypes.{narrow}.")
+    return np.asarray(data).astype(declared.dtype)
 
 
 def _check_shape(
@@ -222,7 +253,14 @@ def needs_dispatcher(tensors: Sequence[Tensor]) -> bool:
     state = local.state
     if state.included & ~TRACED != _PLAIN.included or state.allowed & ~_PLAIN.allowed:
         return True
-    return recording.enabled and any(t.autograd is not None and t.requires_grad for t in tensors)
+    if not recording.enabled:
+        return False
+    return any(
+        needs_dispatcher(t.items or ())
+        if isinstance(t, TensorSequence)
+        else t.autograd is not None and t.requires_grad
+        for t in tensors
+    )
 
 
 @contextmanager

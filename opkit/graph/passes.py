@@ -7,6 +7,7 @@ from opkit.core.creation import empty
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import ArgumentError, UndecidedError
 from opkit.core.progress import slow
+from opkit.core.tensor import Tensor
 from opkit.graph.compiler.formulas import Evaluation, Formulas
 from opkit.graph.compiler.fuse import fuse
 from opkit.graph.compiler.lower import Lowering, Source
@@ -28,6 +29,7 @@ from opkit.graph.inference.driver import infer
 from opkit.graph.ir.graph import Graph, check_graph
 from opkit.graph.ir.nodes import Node
 from opkit.graph.ir.rewriter import copied, with_defaults_as_inputs
+from opkit.graph.ir.sequences import SequenceShape
 
 __all__ = [
     "MemoryPlan",
@@ -59,7 +61,8 @@ def lower(graph: Graph, input_shapes: Mapping[str, Sequence[int]] | None = None)
     ):
         graph = with_defaults_as_inputs(graph, fed)
     source = Source(graph)
-    inputs = {pull.outputs[0]: each for pull, each in _descriptors(graph, input_shapes).items()}
+    found = _descriptors(graph, input_shapes)
+    inputs = {p.outputs[0]: found.get(p) or p.attributes["shape"] for p in graph._all_pulls}
     return Lowering(source, source.start, inputs, splits=False).graph
 
 
@@ -177,6 +180,9 @@ def _descriptors(graph: Graph, shapes: Mapping[str, Any] | None) -> dict[Node, T
     inputs = dict(shapes or {})
     for pull in graph.pulls:
         declared = pull.attributes["shape"]
+        if isinstance(declared, SequenceShape):
+            inputs[pull.name] = []
+            continue
         dims = inputs.get(pull.name, declared.dims)
         tensor = (
             None if dims is None or declared.dtype is None else empty(dims, declared.dtype, "meta")
@@ -187,4 +193,5 @@ def _descriptors(graph: Graph, shapes: Mapping[str, Any] | None) -> dict[Node, T
                 f"are numbers.\nPass input_shapes={{{pull.name!r}: (...)}}."
             )
         inputs[pull.name] = tensor
-    return {pull: tensor.descriptor for pull, tensor in checked_inputs(graph, inputs).items()}
+    given = checked_inputs(graph, inputs).items()
+    return {pull: tensor.descriptor for pull, tensor in given if isinstance(tensor, Tensor)}

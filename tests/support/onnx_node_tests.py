@@ -57,6 +57,13 @@ def _difference(found, wanted, case, random):
     return "" if random or agrees.all() else f"it has {found[~agrees]} for {wanted[~agrees]}"
 
 
+def _pairs(results, outputs):
+    """Each tensor with the expected one. A sequence must have as many as expected."""
+    for found, wanted in zip(results, outputs, strict=True):
+        assert isinstance(found, list) == isinstance(wanted, list)
+        yield from zip(found, wanted, strict=True) if isinstance(found, list) else [(found, wanted)]
+
+
 def outcome(case):
     """One of the four, and why it was refused or wrong. Any other error is raised."""
     names, random = [info.name for info in case.model.graph.input], _draws(case)
@@ -66,7 +73,7 @@ def outcome(case):
             results = graph.run(graph.from_onnx(case.model), feed)
         except ok.UnsupportedError as error:
             return REFUSED, str(error)
-        for found, wanted in zip(results, outputs, strict=True):
+        for found, wanted in _pairs(results, outputs):
             if why := _difference(found.numpy(), np.asarray(_array(wanted)), case, random):
                 return WRONG, why
     return RANDOM if random else PASSED, ""
@@ -107,10 +114,19 @@ def check_inference(case):
     graph.infer(g)
     for push, wanted in zip(g.pushes, map(_array, case.data_sets[0][1]), strict=True):
         shape = push.outputs[0].shape
-        if shape is not None and shape.dims is not None:
-            assert (len(shape.dims), shape.dtype) == (wanted.ndim, wanted.dtype)
-            for dim, length in zip(shape.dims, wanted.shape, strict=True):
-                assert not isinstance(dim, int) or dim == length, (shape, wanted.shape)
+        if shape is not None and isinstance(wanted, list):
+            _check_dims(shape.dims, (len(wanted),))
+            for item in wanted:
+                assert shape.dtype == item.dtype
+                _check_dims(shape.common, item.shape)
+        elif shape is not None and shape.dims is not None:
+            assert shape.dtype == wanted.dtype
+            _check_dims(shape.dims, wanted.shape)
+
+
+def _check_dims(dims, lengths):
+    for dim, length in zip(lengths if dims is None else dims, lengths, strict=True):
+        assert not isinstance(dim, int) or dim == length, (dims, lengths)
 
 
 def _with_named_lengths(case):
@@ -119,7 +135,9 @@ def _with_named_lengths(case):
     model.CopyFrom(case.model)
     for info, value in list(zip(model.graph.input, case.data_sets[0][0], strict=True)):
         array = _array(value)
-        if np.ndim(array) and (not feed or np.ndim(array) > 1):
+        if isinstance(array, list) or array.dtype.name[-4:] in ("int4", "int2"):
+            feed[info.name] = array
+        elif np.ndim(array) and (not feed or np.ndim(array) > 1):
             feed[info.name] = array
             for dim in info.type.tensor_type.shape.dim:
                 dim.dim_param = f"n{dim.dim_value}"
@@ -135,14 +153,16 @@ def check_compiled(case):
     compiled = graph.compile(g)
     for grow in (0, 2, 1):
         grown = {
-            name: np.pad(x, [(0, grow * (n > 1)) for n in x.shape], "wrap")
+            name: x
+            if isinstance(x, list)
+            else np.pad(x, [(0, grow * (n > 1)) for n in x.shape], "wrap")
             for name, x in feed.items()
         }
         outcomes = []
         for call in (compiled, lambda feed: graph.run(g, feed)):
             ok.manual_seed(0)
             try:
-                outcomes.append([each.numpy() for each in call(grown)])
+                outcomes.append([each.numpy() for each, _ in _pairs(*[call(grown)] * 2)])
             except ok.OpkitError as error:
                 outcomes.append(type(error))
         found, wanted = outcomes

@@ -3,14 +3,19 @@
 So there is no table of translations. A node that cannot be traced, such as one that reads an
 input's elements, is copied as it is: it is a fallback node. Where not even its shapes are known,
 lowering stops at a cut, and goes on from there once a run has given them.
+
+A sequence whose tensors are known one by one vanishes. Any other is opaque: it passes between
+fallback nodes, and is never measured.
 """
 
 import itertools
+from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Condition, Dim, SymDim, identity, simplified, symbol
+from opkit.core.dtypes import DType
 from opkit.core.errors import OpkitError
 from opkit.core.progress import slow
 from opkit.core.shape_env import ShapeEnv, current, local, recording
@@ -27,12 +32,13 @@ from opkit.graph.ir.fake_tensor import (
     constant_shape,
     shape_of,
 )
-from opkit.graph.ir.graph import Graph, running_order
+from opkit.graph.ir.graph import Graph, identifier, running_order
 from opkit.graph.ir.interpreter import NODE_ERRORS
 from opkit.graph.ir.nodes import (
     ATEN,
     CANONICAL,
     CONSTANT,
+    ONNX,
     PULL,
     PUSH,
     Constant,
@@ -43,8 +49,10 @@ from opkit.graph.ir.nodes import (
     is_a,
 )
 from opkit.graph.ir.rewriter import Rewriter, with_lengths
+from opkit.graph.ir.sequences import SequenceShape, TensorSequence
 from opkit.graph.ir.shapes import NUMBER, TensorShape, dense_descriptor
 from opkit.graph.onnx.dialect import is_registered, onnx_operators
+from opkit.graph.onnx.ops.sequences import construction
 
 
 class Cut(NamedTuple):
@@ -54,7 +62,7 @@ class Cut(NamedTuple):
     # A run gives these their shapes. With each is what the graph says of its lengths.
     unmeasured: Mapping[Value, Sequence[Dim | None] | None]
     # For the others: a descriptor, or the value itself if constants or lengths alone decide it.
-    known: Mapping[Value, TensorDescriptor | Constant | FakeTensor]
+    known: Mapping[Value, TensorDescriptor | Constant | FakeTensor | SequenceShape]
     dead: Sequence[Value] = ()  # those that crossed the cut before, and do not cross this one
 
 
@@ -83,7 +91,7 @@ class Lowering:
         self,
         source: Source,
         cut: Cut,
-        measured: Mapping[Value, TensorDescriptor],
+        measured: Mapping[Value, TensorDescriptor | SequenceShape],
         splits: bool = True,
     ) -> None:
         self._source, self._before = source, {**cut.known, **measured}
@@ -93,7 +101,8 @@ class Lowering:
         self._tracer = Tracer(self._rewriter, may_decompose=not source.strides_matter)
         self._fakes: dict[Value, FakeTensor] = {}  # for each value whose shape is known
         self._unknown: dict[Value, Sequence[Dim | None] | None] = {}  # and what is of the others'
-        self.inputs: dict[Value, TensorDescriptor] = {}
+        self._sequences: dict[Value, TensorSequence] = {}  # of fake tensors
+        self.inputs: dict[Value, TensorDescriptor | None] = {}  # None for a sequence
         self.fallbacks: dict[str, str] = {}
         self.onnx_operators: set[tuple[str, int]] = set()  # the name and opset of each traced one
         with default_dispatch_state():
@@ -129,7 +138,10 @@ class Lowering:
         for value in node.inputs:
             self._bring_in(value)
         start = len(self._rewriter.graph.nodes)
-        is_symbolic = any(_is_symbolic(self._fakes.get(value)) for value in node.inputs)
+        listed = [
+            x for v in node.inputs if v in self._sequences for x in self._sequences[v].items or ()
+        ]
+        is_symbolic = any(map(_is_symbolic, [*map(self._fakes.get, node.inputs), *listed]))
         errors = (*NODE_ERRORS, *NEEDS_NUMBERS) if is_symbolic else NODE_ERRORS
         try:
             results = self._trace(node)
@@ -143,8 +155,10 @@ class Lowering:
             verb = "fails on symbolic lengths" if is_symbolic else "fails"
             self._fall_back(node, start, f"it {verb}: {_first_line(error)}", not is_symbolic)
         else:
-            self._fakes.update(zip(node.outputs, results, strict=True))
-            self._rewriter.take_names(node, start, [each.value for each in results])
+            for value, result in zip(node.outputs, results, strict=True):
+                (self._fakes if isinstance(result, FakeTensor) else self._sequences)[value] = result
+            made = [each.value if isinstance(each, FakeTensor) else None for each in results]
+            self._rewriter.take_names(node, start, made)
 
     def _add_constant(self, value: Value, constant: Constant) -> None:
         self._rewriter.replace_by_constant(value, constant)
@@ -154,7 +168,11 @@ class Lowering:
         """Give the new graph a value from before the cut, when it is first read."""
         if value in self._fakes or (before := self._before.get(value)) is None:
             return
-        if isinstance(before, Constant):
+        if isinstance(before, SequenceShape):
+            if value not in self.inputs:
+                self.inputs[value] = None
+                self._add_pull(value).attributes["shape"] = before
+        elif isinstance(before, Constant):
             self._add_constant(value, before)
         elif isinstance(before, FakeTensor):
             self._fakes[value] = before
@@ -175,7 +193,14 @@ class Lowering:
     def _materialize(self, value: Value) -> None:
         """Give a value that is known as expressions the nodes that compute it."""
         self._bring_in(value)
-        if value not in self._rewriter.new:
+        if value in self._sequences and value not in self._rewriter.new:
+            sequence = self._sequences[value]
+            items = [self._tracer.tracked(item).value for item in sequence.items or ()]
+            op, attributes = construction(sequence)
+            self._rewriter.replace([value], ONNX, op, items, attributes, value.node.name)
+            self._rewriter.new[value].shape = None
+            self.fallbacks[value.name] = "it gathers tensors into a sequence"
+        elif value not in self._rewriter.new:
             start = len(self._rewriter.graph.nodes)
             made = self._tracer.tracked(self._fakes[value]).value
             results = [made if each is value else None for each in value.node.outputs]
@@ -184,10 +209,12 @@ class Lowering:
     def _trace(self, node: Node) -> list[FakeTensor]:
         if any(value in self._unknown for value in node.inputs):
             raise Fallback("the shape of an input is not known until the graph runs")
+        if any(isinstance(self._before.get(value), SequenceShape) for value in node.inputs):
+            raise Fallback("it reads a sequence that is not known until the graph runs")
         if is_registered(operators := onnx_operators(node)):
             raise Fallback("it calls a function from register_onnx")
         self.onnx_operators |= operators
-        return self._tracer.trace(node, self._fakes.__getitem__)
+        return self._tracer.trace(node, ChainMap(self._fakes, self._sequences).__getitem__)
 
     def _fall_back(self, node: Node, start: int, why: str, fails: bool = False) -> None:
         """Drop the calls traced since `start`, and copy the node instead.
@@ -205,7 +232,8 @@ class Lowering:
                 value.domain = None
         shapes = [] if fails or self._source.strides_matter else self._infer(node, copy)
         for old, value, shape in itertools.zip_longest(node.outputs, copy.outputs, shapes):
-            value.shape, shape = None, shape and _of_inputs(shape)
+            value.shape = None
+            shape = None if shape is None or isinstance(shape, SequenceShape) else _of_inputs(shape)
             if (descriptor := dense_descriptor(shape)) is None:
                 self._unknown[old] = None if shape is None else shape.dims
             else:
@@ -213,7 +241,7 @@ class Lowering:
 
     def _infer(self, node: Node, copy: Node) -> list[TensorShape]:
         """The shapes of a fallback node's outputs, or none if inference cannot tell them."""
-        if any(value.shape is None for value in copy.inputs):
+        if any(v.shape is None or isinstance(v.shape, SequenceShape) for v in copy.inputs):
             return []
         has_users_kernel = isinstance(node.op, Operator) and not has_known_kernels(node.op)
         if has_users_kernel and node.op.table()["Meta"].source != "Meta":
@@ -252,8 +280,9 @@ class Lowering:
         made = [
             v for v, fake in self._fakes.items() if v not in self._before and _needs_a_run(fake)
         ]
-        crossing = list(filter(self._crosses, [*made, *self._unknown]))
+        crossing = list(filter(self._crosses, [*made, *self._unknown, *self._sequences]))
         for value in crossing:
+            self._materialize(value)
             new = self._rewriter.new[value]
             self._rewriter.graph.push(value.name, new).outputs[0].shape = new.shape
         return crossing
@@ -265,8 +294,18 @@ class Lowering:
             if value not in known and self._crosses(value) and not _needs_a_run(fake):
                 known[value] = _as_known(value, fake)
         unmeasured = {v: self._unknown.get(v) for v in self.outputs if v not in planned}
-        held = (v for v, each in self._before.items() if isinstance(each, TensorDescriptor))
+        held = (
+            v
+            for v, each in self._before.items()
+            if isinstance(each, TensorDescriptor | SequenceShape)
+        )
         return Cut(self._end, unmeasured, {**known, **planned}, [v for v in held if v not in known])
+
+
+def opaque(value: Value, dtype: DType) -> SequenceShape:
+    """The shape of a sequence that a run brings."""
+    declared = value.node.attributes["shape"] if is_a(value.node, PULL) else None
+    return declared or SequenceShape(identifier(value.name), dtype, None)
 
 
 def _needs_a_run(fake: FakeTensor) -> bool:

@@ -142,7 +142,7 @@ class Compiled:
 def _on(device: Device, given: Mapping[Node, Tensor]) -> dict[Value, Tensor]:
     tensors = {}
     for pull, tensor in given.items():
-        if tensor.storage.device is not device:
+        if not isinstance(tensor, Tensor) or tensor.storage.device is not device:
             with blame(pull), default_dispatch_state():
                 tensor = tensor.to(device=device.name)
         tensors[pull.outputs[0]] = tensor
@@ -157,7 +157,7 @@ def run_segments(
     run: Callable[..., tuple[list[Tensor], set[Storage]]] = Segment.run,
 ) -> list[Tensor]:
     """Run one segment after another. `tensors` holds the values that pass between them."""
-    borrowed = {tensor.storage for tensor in tensors.values()}
+    borrowed = {tensor.storage for tensor in tensors.values() if isinstance(tensor, Tensor)}
     try:
         arena = shared.arenas.pop()
     except IndexError:
@@ -177,7 +177,7 @@ def run_segments(
 
 
 def _among(storages: set[Storage], results: list[Tensor]) -> set[Storage]:
-    return storages.intersection([result.storage for result in results])
+    return storages.intersection([each.storage for each in results if isinstance(each, Tensor)])
 
 
 class Program:
@@ -201,7 +201,7 @@ class Program:
         source = self._shared.source
         inputs = {value: self._binding.descriptor(each) for value, each in first.measured.items()}
         with default_dispatch_state():
-            lowered = Lowering(source, source.start, inputs, splits=False).graph
+            lowered = Lowering(source, source.start, first.given | inputs, splits=False).graph
             return optimized(lowered, self._shared, lambda: None)[0]
 
     @cached_property
@@ -237,9 +237,9 @@ class Program:
 
     def __repr__(self) -> str:
         first, pulls = self._first, self._shared.source.graph.pulls
-        given = (self._binding.descriptor(first.measured[pull.outputs[0]]) for pull in pulls)
-        pairs = zip(pulls, given, strict=True)
-        shapes = (f"{pull.name}: {TensorShape(d.lens, d.dtype)}" for pull, d in pairs)
+        bound = {value: self._binding.descriptor(each) for value, each in first.measured.items()}
+        given = first.given | {value: TensorShape(d.lens, d.dtype) for value, d in bound.items()}
+        shapes = (f"{pull.name}: {given[pull.outputs[0]]}" for pull in pulls)
         lines = [f"program for {', '.join(shapes) or 'no inputs'}"]
         if first in self._node_by_node:
             return f"{lines[0]}\n  runs node by node, since {self._node_by_node[first]}"

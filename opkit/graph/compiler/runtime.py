@@ -208,7 +208,10 @@ class Frame:
         self._bind(binding, arena.reserve(binding.number(self._executable.layout.nbytes)))
         try:
             for pull, tensor in zip(graph._all_pulls, inputs, strict=True):
-                self._fill(self._scheduled.buffers[pull.outputs[0]].slot, tensor)
+                if isinstance(tensor, Tensor):
+                    self._fill(self._scheduled.buffers[pull.outputs[0]].slot, tensor)
+                else:  # a sequence
+                    self._bases[pull.outputs[0]] = tensor
             for step in self._executable.steps:
                 node = step.node
                 self._run_step(step)
@@ -288,6 +291,9 @@ class Frame:
 
     def _put(self, value: Value, tensor: Tensor) -> None:
         """Take a fallback node's result."""
+        if not isinstance(tensor, Tensor):  # a sequence
+            self._bases[value] = tensor
+            return
         is_plain = tensor.autograd is None or not needs_dispatcher([tensor])
         if tensor.storage.device is not self._device or not is_plain:
             raise UnexpectedResult(

@@ -70,7 +70,8 @@ class GraphSchedule:
         self.fallbacks: dict[Node, str] = {}
         for node in graph.nodes:
             if is_a(node, PULL):
-                self.tensors[node.outputs[0]] = FakeTensor.on_cpu(inputs[node.name])
+                if node.name in inputs:  # a sequence has no descriptor
+                    self.tensors[node.outputs[0]] = FakeTensor.on_cpu(inputs[node.name])
             elif is_a(node, CONSTANT):
                 self.tensors[node.outputs[0]] = node.attributes["value"].tensor
             elif not is_a(node, PUSH):

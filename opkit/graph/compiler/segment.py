@@ -23,7 +23,7 @@ from opkit.dispatch.operator import Declaration, Operator
 from opkit.dispatch.table import Kernel
 from opkit.graph.compiler.formulas import Formulas
 from opkit.graph.compiler.fuse import WORTH_COMPILING, fuse
-from opkit.graph.compiler.lower import Cut, Lowering, Source
+from opkit.graph.compiler.lower import Cut, Lowering, Source, opaque
 from opkit.graph.compiler.memory import plan_arena
 from opkit.graph.compiler.rewrites import REWRITES
 from opkit.graph.compiler.runtime import Arena, Binding, Executable, Frame
@@ -108,7 +108,7 @@ class Entry:
         self, tensors: Mapping[Value, Tensor], sizes: Mapping[str, int]
     ) -> "tuple[Segment, Binding]":
         """The segment for a call, compiled now if there is none. `sizes` are the earlier ones'."""
-        key = *sizes.values(), *[tensors[value].descriptor.key for value in self.cut.unmeasured]
+        key = *sizes.values(), *[_measure(tensors[value]) for value in self.cut.unmeasured]
         found = self.latest = self._seen.get(key) or self._choose(key, tensors, sizes)
         return found
 
@@ -146,11 +146,18 @@ class Segment:
             self.measured = {
                 value: self._describe(value, tensors[value].descriptor, declared)
                 for value, declared in entry.cut.unmeasured.items()
+                if isinstance(tensors[value], Tensor)
             }
-            lowering = Lowering(shared.source, entry.cut, self.measured)
+            self.given = {
+                value: self.measured.get(value) or opaque(value, tensors[value].dtype)
+                for value in entry.cut.unmeasured
+            }
+            lowering = Lowering(shared.source, entry.cut, self.given)
             graph, self.counts, self.why_unfused = optimized(lowering.graph, shared, advance)
             load_constants(graph)
-            inputs = {value.name: _simplified(each) for value, each in lowering.inputs.items()}
+            inputs = {
+                v.name: _simplified(each) for v, each in lowering.inputs.items() if each is not None
+            }
             with libraries.kernel_library(entry.library):
                 self.scheduled = GraphSchedule(graph, inputs, shared.device)
             self.layout = plan_arena(self.scheduled, self.formulas)
@@ -272,6 +279,11 @@ def optimized(
     if graph is not merged:
         graph = after("fold_constants", _without_dead_nodes(fold(graph, shared.folds, advance)))
     return separate_outputs(after("fuse_pointwise", fuse(graph))), counts, None
+
+
+def _measure(value: Tensor) -> Hashable:
+    """What a segment depends on. One serves all sequences."""
+    return value.descriptor.key if isinstance(value, Tensor) else None
 
 
 def _without_dead_nodes(graph: Graph) -> Graph:

@@ -46,6 +46,7 @@ from opkit.graph.ir.nodes import (
     substituted,
 )
 from opkit.graph.ir.rewriter import Rewriter
+from opkit.graph.ir.sequences import TensorSequence
 from opkit.graph.ir.shapes import TensorShape
 from opkit.kernels.patterns.composite import Composite
 from opkit.kernels.patterns.definition import definition_of
@@ -75,7 +76,13 @@ class Tracer(DispatchMode):
         # Without the Autograd keys, a catch-all kernel comes here before its body runs.
         with exclude_keys("Autograd"), self:
             results = evaluate(node, fake_of, CPU.name)
-        return [each if _is_of_lengths(each) else self.tracked(each) for each in results]
+        return list(map(self._result, results))
+
+    def _result(self, result: Any) -> Any:
+        """A sequence needs no nodes: its readers get its tensors one by one."""
+        if isinstance(result, TensorSequence):
+            return TensorSequence.of(map(self._result, result.items or ()), result.dtype)
+        return result if _is_of_lengths(result) else self.tracked(result)
 
     def track(self, value: Value, like: Tensor, is_constant: bool = False) -> FakeTensor:
         """The fake tensor that stands for a value of the new graph."""

@@ -44,6 +44,7 @@ from opkit.graph.ir.nodes import (
     post_order,
     substituted,
 )
+from opkit.graph.ir.sequences import SequenceShape, TensorSequence, as_fake, described
 from opkit.graph.ir.shapes import NoShape, Ratio, TensorShape, collect_assumptions, in_domain
 
 _MOST_VISITS = 200  # to one node
@@ -187,6 +188,8 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
 
     def fake(value: Value) -> Tensor:
         shape = inputs[value]
+        if isinstance(shape, SequenceShape):
+            return as_fake(shape)
         if (tensor := made.get(shape.key)) is None:
             contents = shape.contents and tuple(map(simplified, shape.contents))
             dims = tuple(map(simplified, shape.dims))
@@ -195,12 +198,16 @@ def on_shapes(node: Node, inputs: Mapping[Value, Any]) -> list[TensorShape]:
 
     with count_visit(node), collect_assumptions() as assumed, data_propagation():
         results = evaluate(node, fake, "meta")
-    shapes = [
-        _simplified_shape(shape_of(each)) if isinstance(each, Tensor) else each for each in results
-    ]
+    shapes = list(map(_result_shape, results))
     for shape in shapes if assumed else ():
         shape._assumes = tuple(assumed)
     return shapes
+
+
+def _result_shape(result: Tensor | TensorSequence | TensorShape) -> TensorShape:
+    if isinstance(result, Tensor):
+        return _simplified_shape(shape_of(result))
+    return described(result) if isinstance(result, TensorSequence) else result
 
 
 def _simplified_shape(shape: TensorShape) -> TensorShape:

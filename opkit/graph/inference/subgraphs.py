@@ -1,15 +1,14 @@
 """Subgraphs, such as the branches of If and cond. Calling one runs it, or on "meta" infers it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from opkit.core.conditions import fresh_dim, known, require, supposing
 from opkit.core.devices import META
 from opkit.core.dims import Dim, SymDim, Truth, negated, select
-from opkit.core.dtypes import FLOATS
+from opkit.core.dtypes import FLOATS, DType
 from opkit.core.errors import (
-    DTypeError,
     GraphError,
     IndexingError,
     OpkitError,
@@ -31,6 +30,14 @@ from opkit.graph.ir.fake_tensor import (
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.interpreter import Executor
 from opkit.graph.ir.nodes import Node
+from opkit.graph.ir.sequences import (
+    SequenceShape,
+    TensorSequence,
+    as_fake,
+    described,
+    either,
+    require_same_type,
+)
 from opkit.graph.ir.shapes import Contents, Element, TensorShape
 
 
@@ -45,7 +52,7 @@ class Body:
 
     def inferring(self) -> "Body":
         """The same subgraph on "meta", for the shapes of a body that never runs."""
-        captured = {pull.name: fake_of(tensor) for pull, tensor in self.captured.items()}
+        captured = {pull.name: as_fake(described(tensor)) for pull, tensor in self.captured.items()}
         return Body(self.graph, captured, META.name)
 
     def __call__(self, *inputs: Tensor, when: Truth | None = True) -> list[Tensor]:
@@ -63,13 +70,21 @@ class Body:
         if not wants_only_shapes(self.device):
             return self._counted(given, when)
         with supposing(when):
-            shapes = {pull: shape_of(tensor) for pull, tensor in given.items()}
+            shapes = {pull: described(tensor) for pull, tensor in given.items()}
             unknowns = infer_body(self.graph, shapes)
         found: list[Any] = [push.outputs[0].shape for push in self.graph.pushes]
         if any(shape is None or shape.dims is None or shape.dtype is None for shape in found):
             node, why = unknowns[0]
             raise UndecidedError(f"in its subgraph, node {node!r} is unknown: {why}")
-        return [FakeTensor(shape.dims, shape.dtype, shape.contents) for shape in found]
+        return list(map(as_fake, found))
+
+    def output_dtypes(self) -> list[DType]:
+        """As its model declares them, for a subgraph that has nothing to run on."""
+        declared = self.graph._signature.declared
+        found = [declared[p.name].dtype for p in self.graph.pushes if p.name in declared]
+        if len(dtypes := [each for each in found if each is not None]) < len(self.graph.pushes):
+            raise UndecidedError("its subgraph does not run, and declares no dtype for an output.")
+        return dtypes
 
     def _counted(self, given: Mapping[Node, Tensor], when: Truth | None) -> list[Tensor]:
         """Inference would skip the nodes that repeat others, and take both branches of an If."""
@@ -143,6 +158,19 @@ def try_body(body: Body, *inputs: Tensor, when: Truth | None) -> list[Tensor] | 
         return error
 
 
+def names_of(item: Element) -> frozenset[str]:
+    return item.symbols if isinstance(item, SymDim) else frozenset()
+
+
+def symbols_in(values: Iterable[Tensor | TensorSequence]) -> set[str]:
+    """The names in these values' lengths and known elements."""
+    items: list[Element] = []
+    for shape in map(described, values):
+        items += [*(shape.dims or ()), *(shape.contents or ())]
+        items += shape.common or () if isinstance(shape, SequenceShape) else ()
+    return {name for item in items for name in names_of(item)}
+
+
 def only_element(tensor: Tensor, name: str) -> Tensor:
     require(tensor.descriptor.numel == 1, f"{name!r} must hold one element, found {tensor.shape}.")
     return tensor
@@ -160,18 +188,23 @@ def _are_same(a: Element, b: Element) -> bool:
 
 def _merged(when: Truth | None, a: Tensor, b: Tensor, why: str) -> Tensor | TensorShape:
     """`a` if `when` holds, else `b`. If data decides, only what they have in common is known."""
-    if a.dtype != b.dtype:
-        raise DTypeError(f"an output must have one dtype, found {a.dtype} and {b.dtype}.")
+    require_same_type(a, b, "an output must have one dtype, found {} and {}.")
     if isinstance(when, bool):
         return a if when else b
-    if a.ndim != b.ndim:
-        return TensorShape(None, a.dtype)
 
     def length(first: Dim, second: Dim) -> Dim:
         if known(first == second):
             return first
         return fresh_dim(why) if when is None else select(when, first, second)
 
+    if isinstance(a, TensorSequence) and isinstance(b, TensorSequence):
+        if a.items is not None and b.items is not None and a.length == b.length:
+            items = [_merged(when, *pair, why) for pair in zip(a.items, b.items, strict=True)]
+            if all(isinstance(item, Tensor) for item in items):
+                return TensorSequence.of(items, a.dtype)
+        return either(a, b, length(a.length, b.length))
+    if a.ndim != b.ndim:
+        return TensorShape(None, a.dtype)
     return FakeTensor(tuple(map(length, a.shape, b.shape)), a.dtype, shared_contents(a, b, when))
 
 

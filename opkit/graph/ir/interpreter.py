@@ -17,6 +17,7 @@ from opkit.graph.ir.dialect import function_of
 from opkit.graph.ir.fake_tensor import fake_of
 from opkit.graph.ir.graph import Graph, running_order
 from opkit.graph.ir.nodes import CONSTANT, PULL, Node, Value, blame, is_a, substituted
+from opkit.graph.ir.sequences import TensorSequence
 from opkit.graph.ir.shapes import TensorShape
 
 # What a node raises for inputs that it refuses. Arithmetic on lengths raises Python's own errors.
@@ -89,6 +90,8 @@ class Executor(Interpreter):
         tensor: Tensor = (
             self._given[node] if node in self._given else node.attributes["value"].tensor
         )
+        if isinstance(tensor, TensorSequence):
+            return tensor.to(device=self.device)
         self._borrowed.add(tensor.storage)
         return fake_of(tensor) if self.device == META.name else tensor.to(device=self.device)
 
@@ -97,6 +100,9 @@ def unshared(results: list[Tensor], borrowed: set[Storage]) -> list[Tensor]:
     """Copy each result whose storage is borrowed, or is that of an earlier result."""
     outputs = []
     for result in results:
+        if isinstance(result, TensorSequence):  # copied only when it leaves the outermost graph
+            outputs.append(result)
+            continue
         outputs.append(result.clone() if result.storage in borrowed else result)
         borrowed.add(result.storage)
     return outputs

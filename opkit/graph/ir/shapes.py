@@ -181,6 +181,7 @@ def _as_dims(dims: Any) -> tuple[Dim | None, ...]:
 TENSOR, FEATURE, FILTER, DEPTHWISE_FILTER = "tensor", "feature", "filter", "depthwise_filter"
 BIAS, MATRIX = "bias", "matrix"
 NUMBER = "number"  # not loco's: a length or another Python number, which aten calls take as such
+SEQUENCE = "sequence"  # nor this: a list of tensors, as ONNX has
 
 # The order in which `dims` lists them, and in which a running graph holds them.
 AXES = {
@@ -226,7 +227,7 @@ def in_domain(shape: TensorShape, domain: str | None) -> TensorShape:
 
 def dense_descriptor(shape: TensorShape | None) -> TensorDescriptor | None:
     """A contiguous descriptor for the shape, if its dtype and all its lengths are known."""
-    if shape is None or shape.dtype is None or shape.dims is None:
+    if shape is None or shape.dtype is None or shape.dims is None or shape.domain == SEQUENCE:
         return None
     lens = [dim for dim in shape.dims if dim is not None]
     return TensorDescriptor(shape.dtype, lens) if len(lens) == len(shape.dims) else None

@@ -10,10 +10,11 @@ from onnx import helper
 
 from opkit.core.dims import SymDim
 from opkit.core.errors import GraphError
-from opkit.graph.ir.shapes import TensorShape, symbols
+from opkit.graph.ir.shapes import SEQUENCE, TensorShape, symbols
 from opkit.graph.onnx import external_data, files
 from opkit.graph.onnx.files import descendants
-from opkit.graph.onnx.importer import is_length_name
+from opkit.graph.onnx.importer import Importer, is_length_name
+from opkit.graph.onnx.narrow_types import NARROW
 
 Shapes: TypeAlias = Mapping[str, TensorShape | None]
 Info: TypeAlias = onnx.ValueInfoProto
@@ -25,6 +26,10 @@ def write_shapes(source: Path, shapes: Shapes, target: Path, resized: Collection
     file = files.load(source)
     _check_weights(file.model, source, target)
     graph = file.model.graph
+    narrow = Importer(file.model, source).graph({})._signature.narrow if _has_narrow(graph) else {}
+    shapes = {
+        name: each for name, each in shapes.items() if _is_stored(each) and name not in narrow
+    }
     if resized:
         _forget_lengths(file.model, shapes, resized)
     declared = {info.name for info in (*graph.input, *graph.output, *graph.value_info)}
@@ -40,6 +45,18 @@ def write_shapes(source: Path, shapes: Shapes, target: Path, resized: Collection
         if (shape := shapes.get(info.name)) is not None:
             _store(shape, info, labels)
     files.write(file, target)
+
+
+def _is_stored(shape: TensorShape | None) -> bool:
+    """What the file says of a sequence stays as it is, and so does that of an int4 value."""
+    return shape is not None and shape.domain != SEQUENCE
+
+
+def _has_narrow(graph: onnx.GraphProto) -> bool:
+    codes = {each.data_type for each in descendants(graph, onnx.TensorProto)}
+    codes.update(info.type.tensor_type.elem_type for info in graph.input)
+    codes.update(a.i for node in graph.node for a in node.attribute if a.name == "output_dtype")
+    return not codes.isdisjoint(NARROW)
 
 
 def _check_weights(model: onnx.ModelProto, source: Path, target: Path) -> None:

@@ -11,19 +11,17 @@ A body is a separate graph, and is not inlined, so reports name only the model's
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import cast
 
 import opkit.graph.onnx.ops  # noqa: F401  (it fills FUNCTIONS)
 from opkit.core.devices import META
-from opkit.core.dims import Shape
 from opkit.core.dtypes import float32
 from opkit.core.errors import UndecidedError, UnsupportedError
 from opkit.core.locks import new_lock
 from opkit.core.tensor import Tensor
 from opkit.graph.inference.subgraphs import Body
-from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node
+from opkit.graph.ir.sequences import as_fake
 from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.ops.common import upcast
 from opkit.graph.onnx.schemas import check_dtypes, has_body, output_dtypes, schema_of, standard_form
@@ -134,4 +132,4 @@ def _call_body(graph: Graph, *inputs: Tensor | None, device: str) -> Sequence[Ou
 def _as_output(shape: TensorShape | None, why: str) -> Output:
     if shape is None or shape.dims is None or shape.dtype is None:
         return UnknownRank(why)
-    return FakeTensor(cast(Shape, shape.dims), shape.dtype, shape.contents)
+    return as_fake(shape)

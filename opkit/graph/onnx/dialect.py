@@ -18,6 +18,7 @@ from opkit.graph.ir.dialect import (
 )
 from opkit.graph.ir.graph import subgraphs_of
 from opkit.graph.ir.nodes import ONNX, PULL, PUSH, Node, Value, is_a
+from opkit.graph.ir.sequences import SequenceShape
 from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.calls import function_of
 from opkit.graph.onnx.schemas import dtype_of, schema_of, types_of
@@ -32,6 +33,7 @@ from opkit.graph.onnx.table import (
 )
 
 _FIXED = {"tensor(int64)": dtypes.int64, "tensor(bool)": dtypes.bool_}
+_FROM_SEQUENCES = ("SequenceAt", "ConcatFromSequence")
 _SHAPED_BY_FLOATS = ("Resize", "Upsample", "Range", "OneHot", "If", "Loop")
 
 
@@ -138,6 +140,8 @@ def _dtype(node: Node, place: int) -> dtypes.DType | None:
             return None
     inputs, outputs = schema_of(node.op).inputs, schema_of(node.op).outputs
     result = outputs[min(place, len(outputs) - 1)]
+    if any(isinstance(value.shape, SequenceShape) for value in node.inputs):
+        return node.inputs[0].shape.dtype if node.op_name in _FROM_SEQUENCES else None
     if len(allowed := types_of(result, schema_of(node.op))) == 1:
         return _FIXED.get(min(allowed))
     for index, value in enumerate(node.arguments if result.is_homogeneous else ()):

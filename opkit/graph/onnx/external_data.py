@@ -10,9 +10,10 @@ import numpy as np
 import onnx
 
 from opkit.core.creation import from_numpy
-from opkit.core.dtypes import DType
+from opkit.core.dtypes import DType, uint8
 from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
+from opkit.graph.onnx.narrow_types import NARROW, packed_bytes, unpacked
 
 _MAX_MAPPED = 128  # files of one model. Each map uses one of the process's file descriptors
 # Windows lets no program overwrite or delete a mapped file, so a model could not be exported again
@@ -78,15 +79,18 @@ class DataFile:
     def tensor(self, proto: onnx.TensorProto, dtype: DType) -> Tensor:
         """The tensor's data. It is read-only if it is mapped."""
         try:
-            return from_numpy(self._array(proto, dtype).reshape(proto.dims))
+            if (narrow := NARROW.get(proto.data_type)) is not None:
+                data = self._array(proto, uint8, packed_bytes(narrow, proto.dims))
+                return from_numpy(unpacked(data, narrow, proto.dims))
+            return from_numpy(self._array(proto, dtype, math.prod(proto.dims)).reshape(proto.dims))
         except GraphError:
             raise
         except (OSError, ValueError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise GraphError(f"its data in {self._location!r} cannot be read: {cause}.") from None
 
-    def _array(self, proto: onnx.TensorProto, dtype: DType) -> np.ndarray:
-        count, given = math.prod(proto.dims), entries(proto)
+    def _array(self, proto: onnx.TensorProto, dtype: DType, count: int) -> np.ndarray:
+        given = entries(proto)
         offset, nbytes = int(given.get("offset", 0)), count * dtype.itemsize
         if int(given.get("length", 0)) not in (0, nbytes):
             raise ValueError(

@@ -8,6 +8,7 @@ import copy
 import functools
 import math
 from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -17,7 +18,7 @@ from onnx import checker, defs, helper, numpy_helper
 
 from opkit.core import dtypes
 from opkit.core.creation import from_numpy, tensor
-from opkit.core.dtypes import Array
+from opkit.core.dtypes import Array, DType
 from opkit.core.errors import (
     ArgumentError,
     GraphError,
@@ -28,7 +29,8 @@ from opkit.core.errors import (
 )
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.graph import Declared, Fixed, Graph, Signature, identifier, unused_name
-from opkit.graph.ir.nodes import ONNX, Constant
+from opkit.graph.ir.nodes import ONNX, Constant, Node, Value
+from opkit.graph.ir.sequences import SequenceShape
 from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.external_data import DataFiles
 from opkit.graph.onnx.functions import (
@@ -42,6 +44,7 @@ from opkit.graph.onnx.functions import (
     standard_call,
     standard_function,
 )
+from opkit.graph.onnx.narrow_types import NARROW, can_take, held_in, result_code
 from opkit.graph.onnx.schemas import has_body, has_varying_body, schema_of, standard_form
 from opkit.graph.onnx.table import FUNCTIONS, NEWEST_OPSET, CustomOp, LocalFunction, OnnxOp
 from opkit.graph.onnx.topological_sort import (
@@ -55,6 +58,7 @@ Dims: TypeAlias = Sequence[int | str | None]  # None for a length that has no na
 InputShapes: TypeAlias = Mapping[str, Sequence[int | str]]
 
 _DTYPES = {int(helper.np_dtype_to_tensor_dtype(dtype)): dtype for dtype in dtypes.REAL}
+_HELD = _DTYPES | {code: held_in(dtype) for code, dtype in NARROW.items()}
 _NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
 _NEWEST_OPSETS[""] = min(_NEWEST_OPSETS[""], NEWEST_OPSET)
 _DEFAULTS_SINCE = 4  # the IR version. Before it, every weight had to be listed as an input
@@ -86,6 +90,7 @@ class Importer:
         self.constants: dict[tuple[object, ...], Constant] = {}
         self.bodies: dict[bytes, Graph] = {}  # calls with the same attributes share one
         self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
+        self.narrow: dict[str, DType] = {}  # of the graph being read: its values of 4 or 2 bits
 
     def _use_opsets(self, entries: Iterable[onnx.OperatorSetIdProto]) -> None:
         self.opsets = self.opsets | {_domain(entry.domain): entry.version for entry in entries}
@@ -103,7 +108,9 @@ class Importer:
                 hint = did_you_mean(name, inputs)
                 raise ArgumentError(f"the model has no input {name!r}; it has {inputs}.{hint}")
         graph = self._graph(proto, input_shapes, None)
-        graph._signature = self._signature(graph, input_shapes)
+        graph._signature = replace(
+            self._signature(graph, input_shapes), narrow=graph._signature.narrow
+        )
         return graph
 
     def _signature(self, graph: Graph, shapes: InputShapes) -> Signature:
@@ -129,7 +136,7 @@ class Importer:
         """The stored types of the outputs and inner values, where they hold at `shapes`."""
         proto, are_stale = self.model.graph, False
         meanings: dict[int | str | None, int | str | None] = {}
-        for info in (info for info in proto.input if info.name in shapes):
+        for info in (i for i in proto.input if i.name in shapes and i.type.HasField("tensor_type")):
             before, now = _declared_dims(info), graph[info.name].node.attributes["shape"].dims
             are_stale |= before is None or now is None or len(before) != len(now)
             for old, new in zip(before or (), now or (), strict=False):
@@ -156,7 +163,8 @@ class Importer:
         self, proto: onnx.GraphProto, shapes: InputShapes, captured: Sequence[str] | None
     ) -> Graph:
         _check_names(proto)
-        graph = Graph()
+        graph, outer = Graph(), self.narrow
+        self.narrow = {name: outer[name] for name in captured or () if name in outer}
         self._add_inputs(graph, _true_inputs(proto, shapes), shapes, captured is not None)
         for name in captured or ():
             graph.pull(name, None, None).attributes["captured"] = True
@@ -175,8 +183,17 @@ class Importer:
         for output in proto.output:
             if output.name not in graph.values:
                 raise GraphError(f"nothing makes the output {output.name!r}.")
-            graph.push(output.name, graph[output.name])
+            graph.push(output.name, self._output(graph, output.name, taken))
+        declared = {info.name: Declared(_dtype_in(info.type), None) for info in proto.output}
+        graph._signature, self.narrow = Signature(declared=declared, narrow=self.narrow), outer
         return graph
+
+    def _output(self, graph: Graph, name: str, taken: set[str]) -> Node | Value:
+        """The caller would take a narrow value's bytes for what they are not."""
+        if name not in self.narrow:
+            return graph[name]
+        kind = f"an output of type {self.narrow[name]}"
+        return graph.add(ONNX, kind, [graph[name]], outputs=[_new_name(taken)], name=name)
 
     def _add_inputs(
         self, graph: Graph, infos: list[onnx.ValueInfoProto], shapes: InputShapes, is_inner: bool
@@ -189,12 +206,27 @@ class Importer:
                 self.symbols[label] = unused_name(identifier(label), self.symbols.values())
         for info in infos:
             dtype, dims = _DTYPES.get(info.type.tensor_type.elem_type), declared[info.name]
-            if dtype is None and is_inner:  # a subgraph takes its dtypes from its caller
+            code, element = info.type.tensor_type.elem_type, info.type.sequence_type.elem_type
+            if code in NARROW and not is_inner:
+                dtype, self.narrow[info.name] = _HELD[code], NARROW[code]
+            if _dtype_in(element) is not None and not is_inner:
+                self._add_sequence_input(graph, info.name, element, shapes.get(info.name))
+            elif dtype is None and is_inner:  # a subgraph takes its dtypes from its caller
                 graph.pull(info.name, None, dims and self._named(info.name, dims))
             elif dtype is None:
                 graph.add(ONNX, f"an input of type {_type_name(info.type)}", outputs=[info.name])
             else:
                 graph.pull(info.name, dtype, dims and self._named(info.name, dims))
+
+    def _add_sequence_input(
+        self, graph: Graph, name: str, element: onnx.TypeProto, dims: Dims | None
+    ) -> None:
+        """`dims` are those of each tensor. One that is no number may differ between them."""
+        dims = _declared_dims(onnx.ValueInfoProto(type=element)) if dims is None else dims
+        common = None if dims is None else tuple(n if isinstance(n, int) else None for n in dims)
+        (length,) = self._named(name, [None])
+        shape = SequenceShape(length, _dtype_in(element), common)
+        graph.pull(name, None, None).attributes["shape"] = shape
 
     def _named(self, input_name: str, dims: Dims) -> list[int | str]:
         """An input's lengths, with a new name for each that has none."""
@@ -223,7 +255,9 @@ class Importer:
             self._add_constant(graph, proto, proto.name)
 
     def _add_constant(self, graph: Graph, proto: onnx.TensorProto, name: str) -> None:
-        if proto.data_type in _DTYPES:
+        if proto.data_type in NARROW:
+            self.narrow[name] = NARROW[proto.data_type]
+        if proto.data_type in _HELD:
             graph.constant(self._constant(proto), name)
         else:
             graph.add(ONNX, f"a constant of type {_dtype_name(proto.data_type)}", outputs=[name])
@@ -237,7 +271,7 @@ class Importer:
         return self.constants[key]
 
     def _new_constant(self, proto: onnx.TensorProto) -> Constant:
-        dtype, is_external = _DTYPES[proto.data_type], proto.data_location == proto.EXTERNAL
+        dtype, is_external = _HELD[proto.data_type], proto.data_location == proto.EXTERNAL
         shape = TensorShape(list(proto.dims), dtype)
         if is_external and self.files is not None:
             file = self.files.of(proto)
@@ -247,7 +281,7 @@ class Importer:
             if is_external:
                 raise GraphError("its data is in a file; give from_onnx the model's path.")
             try:
-                return tensor(numpy_helper.to_array(proto))
+                return tensor(numpy_helper.to_array(proto).astype(dtype, copy=False))
             except ValueError as error:
                 raise GraphError(f"its data cannot be read: {error}") from None
 
@@ -257,8 +291,12 @@ class Importer:
         domain = _domain(node.domain)
         name, opset = ".".join(filter(None, (domain, node.op_type))), self.opsets.get(domain, 0)
         op: OnnxOp | CustomOp = OnnxOp(name, opset)
+        narrow = [self.narrow.get(each) for each in node.input]
         if not defs.has(name, opset):
-            op = CustomOp(name, opset, tuple(i for i, each in enumerate(node.output) if not each))
+            omitted = tuple(i for i, each in enumerate(node.output) if not each)
+            op = CustomOp(
+                name, opset, omitted, tuple(i for i, t in enumerate(narrow) if t is not None)
+            )
         is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or has_body(op))
         if (standard := standard_form(op)) is not None:
             self._check(node, standard)
@@ -273,11 +311,19 @@ class Importer:
         outputs = [name or _new_name(taken) for name in outputs or [""]]
         arguments = [graph[name] if name else None for name in node.input]
         arguments += [graph[name] for name in captured_names(node)]
-        if not is_known and (key := (domain, node.op_type, node.overload)) in self.functions:
+        key = domain, node.op_type, node.overload
+        if (is_known or key in self.functions) and not can_take(name, narrow):
+            what = f"{name} on {next(each for each in narrow if each is not None)}"
+            graph.add(ONNX, what, arguments, outputs=outputs, name=node.name)
+            return
+        if not is_known and key in self.functions:
             called = self._local_function(key, op.name, node)
             graph.add(ONNX, called, arguments, outputs=outputs, name=node.name)
             return
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
+        if (code := result_code(name, narrow, attributes)) and is_known:
+            self.narrow[outputs[0]] = NARROW[code]
+            attributes |= {"output_dtype": code} if name == "QuantizeLinear" else {}
         lacking = [a.t.data_type for a in node.attribute if a.t.data_type not in (0, *_DTYPES)]
         kind = f"an attribute of type {_dtype_name(lacking[0])}" if lacking else op
         graph.add(ONNX, kind, arguments, attributes=attributes, outputs=outputs, name=node.name)
@@ -299,7 +345,7 @@ class Importer:
         alike.output.extend(name and "y" for name in call.output)
         if (signature := alike.SerializeToString()) not in self.bodies:
             inner, function = copy.copy(self), self.functions[key]
-            inner.callers = (*self.callers, key)
+            inner.callers, inner.narrow = (*self.callers, key), {}
             self.bodies[signature] = inner.body(function, call, function.attribute_proto)
         return LocalFunction(name, self.bodies[signature])
 
@@ -443,6 +489,10 @@ def _declared_dims(info: onnx.ValueInfoProto) -> list[int | str | None] | None:
         else (dim.dim_param if is_length_name(dim.dim_param) else None)
         for dim in info.type.tensor_type.shape.dim
     ]
+
+
+def _dtype_in(kind: onnx.TypeProto) -> DType | None:
+    return _DTYPES.get(kind.tensor_type.elem_type)
 
 
 def _dtype_name(code: int) -> str:

@@ -72,6 +72,12 @@ def dtype_of(code: int, attribute: str = "") -> DType:
     raise UnsupportedError(f"opkit has no dtype {TensorProto.DataType.Name(code).lower()}{asked}.")
 
 
+def code_of(dtype: DType) -> int:
+    from onnx import helper
+
+    return int(helper.np_dtype_to_tensor_dtype(dtype))
+
+
 def types_of(formal: "OpSchema.FormalParameter", schema: "OpSchema") -> set[str]:
     """The types that an input or output may have. Its own `types` is broken in onnx 1.20."""
     allowed = {each.type_param_str: each.allowed_type_strs for each in schema.type_constraints}
@@ -99,8 +105,11 @@ def check_dtypes(op: OnnxOp | CustomOp, inputs: Sequence[Tensor | None]) -> None
             if place >= len(formals) - 1 and len(inputs) > len(formals):
                 raise GraphError(f"input {place} is left out, but {name!r} is not optional.")
             continue
-        if f"tensor({_TYPE_NAMES.get(tensor.dtype.name, tensor.dtype)})" not in allowed:
-            raise DTypeError(f"in opset {op.opset}, {name!r} cannot be {tensor.dtype}.")
+        kind = f"tensor({_TYPE_NAMES.get(tensor.dtype.name, tensor.dtype)})"
+        if (kind if isinstance(tensor, Tensor) else f"seq({kind})") not in allowed:
+            found = tensor.dtype if isinstance(tensor, Tensor) else f"a sequence of {tensor.dtype}"
+            remedy = " It must be a sequence." if f"seq({kind})" in allowed else ""
+            raise DTypeError(f"in opset {op.opset}, {name!r} cannot be {found}.{remedy}")
         if variable and chosen.setdefault(variable, tensor.dtype) != tensor.dtype:
             raise DTypeError(
                 f"its inputs must have one dtype, found {chosen[variable]} and {tensor.dtype}.\n"

@@ -17,10 +17,12 @@ from opkit.dispatch.definition import Tag
 from opkit.dispatch.library import Library, Registration, attach
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Constant, Node, substituted
+from opkit.graph.ir.sequences import TensorSequence
 from opkit.graph.ir.shapes import TensorShape
 from opkit.kernels.typed import aten
 
-Output: TypeAlias = Tensor | TensorShape  # a shape stands for a result of unknown rank, on "meta"
+# A shape stands for a result of unknown rank, on "meta".
+Output: TypeAlias = Tensor | TensorSequence | TensorShape
 OpFunction: TypeAlias = Callable[..., Tensor | Sequence[Output]]
 Function = TypeVar("Function", bound=OpFunction)
 
@@ -42,6 +44,7 @@ class CustomOp(NamedTuple):
     name: str
     opset: int
     omitted: tuple[int, ...] = ()  # the positions of the outputs that the node leaves out
+    narrow: tuple[int, ...] = ()  # those of the inputs that are int4 or the like, held in bytes
 
 
 class LocalFunction:

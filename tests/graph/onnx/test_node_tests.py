@@ -34,6 +34,8 @@ pytestmark = pytest.mark.slow
 UNREACHABLE = re.compile(r"test_logsoftmax_small_log_probability_.*_expanded(_ver18)?$")
 # This one expects a float16 Softmax that rounds each of its steps. opkit's rounds once.
 ROUNDED = "test_attention_4d_causal_fp16_expanded"
+# These expect the rounding error of a float32 transform, 2e-7, where the exact value is 0.
+NOISY = ["test_dft_inverse", "test_dft_inverse_opset19"]
 # ONNX Runtime follows neither ONNX's text nor its tests here, and shapes follow the runtime.
 OTHER_SHAPE = re.compile(r"test_averagepool_1d_dilations_same_")
 
@@ -89,7 +91,17 @@ def test_what_the_pin_catches(old, new, opset, fails_elsewhere):
 
 
 def test_only_the_explained_are_pinned_as_wrong(pinned):
-    assert [name for name in pinned["cases"][WRONG] if not UNREACHABLE.match(name)] == [ROUNDED]
+    others = [name for name in pinned["cases"][WRONG] if not UNREACHABLE.match(name)]
+    assert others == [ROUNDED, *NOISY]
+
+
+def test_the_noisy_transforms_are_exact_in_opkit(cases):
+    for case in (case for case in cases if case.name in NOISY):
+        inputs, _ = case.data_sets[0]
+        feed = dict(zip((info.name for info in case.model.graph.input), inputs, strict=True))
+        (found,) = graph.run(graph.from_onnx(case.model), feed)
+        exact = np.fft.ifft(inputs[0].astype(float) @ [1, 1j], axis=1)
+        np.testing.assert_allclose(found.numpy() @ [1, 1j], exact, 1e-7, 1e-12)
 
 
 def test_the_case_with_a_rounded_softmax_is_further_from_the_truth_than_opkit(cases):
@@ -131,8 +143,9 @@ def test_every_operator_passes_one(cases, outcomes):
     covered = {node.op_type for case in passing for node in case.model.graph.node}
     assert len(covered) >= 130
     drawing = {name for name in FUNCTIONS if name.startswith(("Random", "Bernoulli", "Multinom"))}
-    # ONNX has no test for these two.
-    assert set(FUNCTIONS) - covered - drawing <= {"MaxRoiPool", "com.microsoft.MatMulNBits"}
+    own = {name for name in FUNCTIONS if "." not in name}
+    # ONNX has no node test for these.
+    assert own - covered - drawing <= {"MaxRoiPool", "SequenceErase", "ConcatFromSequence"}
 
 
 def test_each_operator_compiles_on_named_lengths(cases, outcomes):

@@ -16,6 +16,7 @@ ones. To write one, follow these rules (the readers are in `opkit.graph.ir.fake_
   unknown, return `TensorShape(None, dtype)`.
 - Data propagation carries the elements of small tensors through the aten calls. `tensor_of` makes a
   tensor of given elements.
+- A sequence is a `TensorSequence`. Return it inside a list of the outputs.
 - A subgraph arrives as a `Body`. `body(*inputs, when=...)` runs it, or infers it on "meta".
 """
 
@@ -39,6 +40,8 @@ from opkit.graph.onnx.ops import (  # noqa: F401
     reductions,
     resize,
     rnn,
+    sequences,
     shape,
+    signal,
     slices,
 )

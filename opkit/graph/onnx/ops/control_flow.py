@@ -16,7 +16,7 @@ from opkit.core.conditions import (
     wrap_axis,
 )
 from opkit.core.devices import META
-from opkit.core.dims import Dim, SymDim, Truth, maximum, select, symbol
+from opkit.core.dims import Dim, Truth, maximum, select, symbol
 from opkit.core.dtypes import bool_, int64
 from opkit.core.errors import (
     DTypeError,
@@ -30,8 +30,10 @@ from opkit.graph.inference.subgraphs import (
     Body,
     branch,
     condition_of,
+    names_of,
     only_element,
     shared_contents,
+    symbols_in,
     try_body,
 )
 from opkit.graph.ir.fake_tensor import (
@@ -42,8 +44,17 @@ from opkit.graph.ir.fake_tensor import (
     tensor_of,
 )
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.shapes import Element, TensorShape
+from opkit.graph.ir.sequences import (
+    SequenceShape,
+    TensorSequence,
+    as_fake,
+    described,
+    either,
+    require_same_type,
+)
+from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.ops.common import Ints
+from opkit.graph.onnx.ops.sequences import only_steady
 from opkit.graph.onnx.table import Output, operator
 from opkit.kernels.typed import aten
 
@@ -80,8 +91,7 @@ class LoopCall(NamedTuple):
         """Whether to go on, the carried values and the scanned ones."""
         end = 1 + len(self.initial)
         for before, after in zip(self.initial, results[1:end], strict=True):
-            if before.dtype != after.dtype:
-                raise DTypeError(f"a carried value changes from {before.dtype} to {after.dtype}.")
+            require_same_type(before, after, "a carried value changes from {} to {}.")
         return condition_of(results[0], "cond"), results[1:end], results[end:]
 
 
@@ -160,6 +170,9 @@ def _as_declared(call: LoopCall) -> list[Tensor]:
     """
     body, carried = call.body.inferring(), []
     for pull, value in zip(body.pulls[2:], call.initial, strict=True):
+        if isinstance(value, TensorSequence):
+            carried.append(as_fake(described(value)))
+            continue
         declared = pull.attributes["shape"].dims
         dims = value.shape if declared is None else declared
         lens = (
@@ -184,15 +197,19 @@ def _inferred(call: LoopCall) -> list[Tensor]:
     state, goes_on, carried, scanned = _fixed_point(call)
     count = _count(call, goes_on, runs)
     runs = count > 0 if runs is None else runs
-    steady = _symbols([*call.initial, *call.body.captured.values()])
+    steady = symbols_in([*call.initial, *call.body.captured.values()])
 
     def final(first: Dim, entering: Dim, leaving: Dim) -> Dim:
-        if _names(leaving - entering) <= steady:  # it grows by the same step each time
+        if names_of(leaving - entering) <= steady:  # it grows by the same step each time
             return first + (leaving - entering) * count
-        return select(runs, leaving, first) if _names(leaving) <= steady else fresh_dim(_VARIES)
+        return select(runs, leaving, first) if names_of(leaving) <= steady else fresh_dim(_VARIES)
 
     results: list[Tensor] = []
     for first, entering, leaving in zip(call.initial, state, carried, strict=True):
+        if isinstance(first, TensorSequence):
+            length = final(first.length, entering.length, leaving.length)
+            results.append(either(entering, entering, length))
+            continue
         dims = tuple(map(final, first.shape, entering.shape, leaving.shape))
         results.append(FakeTensor(dims, first.dtype, shape_of(entering).contents))
     declared = _as_declared(call) if scanned and runs is not True else scanned
@@ -210,15 +227,6 @@ def _row_lengths(row: Tensor, seen: Tensor, runs: Truth) -> list[Dim]:
             declared = fresh_dim(_TRIPS) if isinstance(length, int) else 0
         lens.append(select(runs, length, declared))
     return lens
-
-
-def _names(item: Element) -> frozenset[str]:
-    return item.symbols if isinstance(item, SymDim) else frozenset()
-
-
-def _symbols(tensors: Sequence[Tensor]) -> set[str]:
-    items = [item for each in tensors for item in (*each.shape, *(shape_of(each).contents or ()))]
-    return {name for item in items for name in _names(item)}
 
 
 def _runs_once(call: LoopCall) -> Truth | None:
@@ -239,6 +247,14 @@ def _fixed_point(call: LoopCall) -> tuple[list[Tensor], Truth | None, list[Tenso
         goes_on, carried, scanned = call.split(call.body(*call.inputs(None, state), when=None))
         widened = []
         for place, (before, after) in enumerate(zip(state, carried, strict=True)):
+            if isinstance(before, TensorSequence):
+                if (place, 0) not in varying and not known(before.length == after.length):
+                    varying.add((place, 0))
+                    length = fresh_dim(_VARIES)
+                else:
+                    length = before.length
+                widened.append(_widened_sequence(call, before, after, length))
+                continue
             if before.ndim != after.ndim:
                 raise UndecidedError("the rank of a carried value changes between iterations.")
             dims = list(before.shape)
@@ -253,9 +269,19 @@ def _fixed_point(call: LoopCall) -> tuple[list[Tensor], Truth | None, list[Tenso
         state = list(widened)
 
 
-def _knowledge(tensor: Tensor) -> tuple[TensorShape, int]:
-    shape = shape_of(tensor)
-    return shape, sum(element is not None for element in shape.contents or ())
+def _widened_sequence(
+    call: LoopCall, before: TensorSequence, after: TensorSequence, length: Dim
+) -> TensorSequence:
+    if (both := either(before, after, length)).items == ():
+        return both
+    steady = symbols_in([*call.initial, *call.body.captured.values()])
+    return TensorSequence(both.dtype, length, None, only_steady(both.common, steady))
+
+
+def _knowledge(tensor: Tensor) -> tuple[TensorShape, int, bool]:
+    shape = described(tensor)
+    is_listed = isinstance(shape, SequenceShape) and shape.items is not None
+    return shape, sum(element is not None for element in shape.contents or ()), is_listed
 
 
 def _count(call: LoopCall, goes_on: Truth | None, runs: Truth | None) -> Dim:

@@ -1,5 +1,7 @@
 """Quantization, in which an integer stands for `(integer - zero_point) * scale`, and Pack."""
 
+from ml_dtypes import iinfo
+
 from opkit.core.conditions import broadcast, known, require, require_equal, wrap_axis
 from opkit.core.devices import CPU, META
 from opkit.core.dims import Dim, product
@@ -7,6 +9,7 @@ from opkit.core.dtypes import FLOATS, DType, float32, float64, int32, int64, uin
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import tensor_of
+from opkit.graph.onnx.narrow_types import NARROW, held_in
 from opkit.graph.onnx.ops.common import Ints, is_meta_or_empty, padded, scalar, zeros
 from opkit.graph.onnx.ops.conv import conv, conv_axes, with_bias
 from opkit.graph.onnx.ops.sliding_window import WindowAxis, unfolded
@@ -55,7 +58,10 @@ def quantize(
     saturate: int = 1,
 ) -> Tensor:
     given = uint8 if zero_point is None else zero_point.dtype
-    dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else given
+    if (narrow := NARROW.get(output_dtype)) is not None:
+        dtype = held_in(narrow)
+    else:
+        dtype = dtype_of(output_dtype, "output_dtype") if output_dtype else given
     if dtype.kind not in "iu" or (zero_point is not None and dtype != given):
         raise DTypeError(f"'output_dtype' must be the zero point's {given}, found {dtype}.")
     working = dtype_of(precision, "precision") if precision else scale.dtype
@@ -64,7 +70,8 @@ def quantize(
     shift = _zero_point(zero_point, x, axis, block_size, "y_zero_point", dtype)
     if is_meta_or_empty(x.shape, x):
         return zeros(x.shape, x, dtype)
-    return fused.saturate(x.to(working) / divisor.to(working), shift)
+    y = fused.saturate(x.to(working) / divisor.to(working), shift)
+    return y if narrow is None else aten.clamp(y, iinfo(narrow).min, iinfo(narrow).max)
 
 
 @operator("DequantizeLinear", since=10)

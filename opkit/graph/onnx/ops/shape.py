@@ -33,8 +33,8 @@ def size(data: Tensor, *, device: str) -> Tensor:
 
 
 @operator("Identity")
-def identity(x: Tensor) -> Tensor:
-    return x
+def identity(x: Tensor) -> list[Tensor]:
+    return [x]  # which may be a sequence
 
 
 @operator("Reshape", since=5)
