@@ -21,7 +21,6 @@ from opkit.graph.inference.driver import infer_body
 from opkit.graph.ir.fake_tensor import (
     FakeTensor,
     Uncountable,
-    fake_of,
     is_small,
     shape_of,
     truth,
