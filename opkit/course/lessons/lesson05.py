@@ -1,15 +1,12 @@
-"""Keys, tables and fallbacks."""
+"""Keys and tables."""
 
 import itertools
-from typing import Any
-
-import numpy as np
+from collections.abc import Callable
 
 import opkit as ok
-from opkit.core.keys import tensor_keys
+from opkit.core.keys import BACKENDS
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
-from opkit.dispatch.operator import winner
 from opkit.dispatch.table import EXPLICIT, IMPLICIT
 
 
@@ -17,61 +14,15 @@ def _library() -> ok.Library:
     return ok.Library("exercise", "lesson 05")
 
 
-def _check_first_key(attempt: Attempt) -> None:
-    """The dispatcher's own choice is the measure."""
-    cases: list[tuple[list[str], list[str], list[str], str]] = [
-        (["CPU"], [], [], "Every tensor brings its Autograd key, and that ranks highest."),
-        (["CPU", "CUDA"], [], [], "Of several backends, the highest names the key."),
-        (["Meta", "CPU"], [], [], "Of several backends, the highest names the key."),
-        (["CPU"], ["Autograd"], [], "The thread brings ADInplaceOrView and BackendSelect."),
-        ([], [], [], "With no tensor, there are still the thread's keys."),
-        ([], [], ["ADInplaceOrView", "BackendSelect"], "With no key left, it is 'Undefined'."),
-    ]
-    layers = ["Autograd", "ADInplaceOrView", "BackendSelect"]
-    for _ in range(40):
-        backends = attempt.rng.choice(["CPU", "CUDA", "Meta"], attempt.rng.integers(4)).tolist()
-        masks = [[key for key in layers if attempt.rng.random() < 0.5] for _ in range(2)]
-        cases.append((backends, masks[0], masks[1], "A key is out if it is in either list."))
-    for backends, excluded, skipped, note in cases:
-        with _library() as lib:
-            op = lib.define("probe(Tensor[] xs) -> ()")
-            for key in layers:
-                lib.impl("probe", ok.fallthrough if key in skipped else print, key)
-            bits = int(ok.KeySet.of("ADInplaceOrView", "BackendSelect"))
-            for backend in backends:
-                bits |= tensor_keys(backend)
-            bits &= ~ok.KeySet.of(*excluded, "AutocastCPU", "AutocastCUDA", "AutocastPrivateUse1")
-            wanted = winner(op.table(), ok.KeySet(bits)).key
-        attempt.expect(attempt.call(backends, excluded, skipped), wanted, note=note)
-
-
-@exercise(
-    "Predict the key",
-    _check_first_key,
-    hints=[
-        "List the call's keys from the highest down, and return the first that is in neither list.",
-        "Only a tensor brings Autograd and a backend. The backends rank CPU, CUDA, Meta, upwards.",
-    ],
-)
-def first_key(backends: list[str], excluded: list[str], fallthroughs: list[str]) -> str:
-    backend = max(backends, key=["CPU", "CUDA", "Meta"].index, default=None)
-    masked = {*excluded, *fallthroughs}
-    if backend and "Autograd" not in masked:
-        return "Autograd" + backend
-    for key in ("ADInplaceOrView", "BackendSelect"):
-        if key not in masked:
-            return key
-    return backend or "Undefined"
-
-
-_RULES = {  # as the lesson numbers them
-    "kernel": "Rule 1: a kernel on that very key comes first.",
-    "default backend kernel": "Rule 2: on a backend, the explicit composite comes next.",
-    "math kernel": "Rule 3: here the implicit composite hides nothing, and it is before Autograd.",
-    "autograd kernel": "Rule 4: the Autograd alias fills it, as rules 1 and 3 do not apply.",
-    "backend fallback": "Rule 5: the fallback is left. A composite stays off an Autograd key if it "
-    "is explicit, or would hide an explicit one or that backend's kernel.",
-    "missing": "Rule 6: nothing may fill this row, and a backend has no fallback.",
+_Kernel = Callable[[ok.Tensor], ok.Tensor]
+_REASONS = {  # by the rule that fills the row
+    "kernel": "A kernel on that very key beats every alias.",
+    "default backend kernel": "On a backend, the explicit alias beats the catch-all.",
+    "math kernel": "The catch-all hides no backend's kernel here, and it beats the Autograd alias.",
+    "autograd kernel": "No catch-all may have this row, so the Autograd alias fills it.",
+    "backend fallback": "Only the fallback is left. The explicit alias never fills an Autograd "
+    "row, and a catch-all leaves one where it would hide that backend's kernel or an explicit one.",
+    "missing": "Nothing may fill this row, and a backend has no fallback.",
 }
 
 
@@ -86,14 +37,14 @@ def _check_serves(attempt: Attempt) -> None:
                 table = op.table()
             for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
                 found = attempt.call(key, attempt.rng.permutation(registered).tolist())
-                attempt.expect(found, table[key].source, note=_RULES[table[key].rule])
+                attempt.expect(found, table[key].source, note=_REASONS[table[key].rule])
 
 
 @exercise(
     "Predict the table",
     _check_serves,
     hints=[
-        "Try the rules in order. Backend keys and Autograd keys go separate ways after the first.",
+        "Try rows(implicit, explicit), rows(implicit, 'Autograd'), and the latter with 'CPU' too.",
         "On AutogradCPU the implicit kernel steps aside for a CPU kernel or an explicit one, but "
         "not for a CUDA kernel, and not for Autograd.",
     ],
@@ -107,114 +58,94 @@ def serves(key: str, registered: list[str]) -> str | None:
     return next((each for each in candidates if each in registered), "fallback")
 
 
-def _check_zero_nans(attempt: Attempt) -> None:
-    ran: list[str] = []
-    inside: list[bool] = []
+def _check_place_kernels(attempt: Attempt) -> None:
+    def record(x: ok.Tensor) -> ok.Tensor:
+        return x
 
-    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
-        attempt.require(not inside, "it called itself again. Redispatch to the keys below its own.")
-        inside.append(True)
-        result = attempt.answer(op, keys, stack)
-        inside.clear()
-        return result
+    def fast(x: ok.Tensor) -> ok.Tensor:
+        return x
 
-    def combine(*stack: Any) -> Any:
-        ran.append("CPU")
-        parts = [value.numpy() if isinstance(value, ok.Tensor) else value for value in stack]
-        return ok.tensor(np.asarray(sum(parts)))
+    def general(x: ok.Tensor) -> ok.Tensor:
+        return x
 
-    def select(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
-        ran.append("BackendSelect")
-        return op.redispatch(keys.below("BackendSelect"), stack)
-
-    for kinds in (["Tensor"], ["Tensor", "Tensor"], ["float", "Tensor"]):
-        data = attempt.rng.normal(size=(len(kinds), 4))
-        data[:, 1], data[-1, 2] = np.nan, np.inf
-        args: list[Any] = [
-            ok.tensor(data[i]) if kind == "Tensor" else 0.5 for i, kind in enumerate(kinds)
-        ]
-        clean = np.where(np.isnan(data), 0, data)
-        wanted = sum(clean[i] if kind == "Tensor" else 0.5 for i, kind in enumerate(kinds))
-        ran.clear()
-        with _library() as lib:
-            arguments = ", ".join(f"{kind} x{i}" for i, kind in enumerate(kinds))
-            op = lib.define(f"total({arguments}) -> Tensor")
-            lib.impl("total", combine, "CPU")
-            lib.impl("total", select, "BackendSelect", boxed=True)
-            lib.impl("total", guarded, "Python", boxed=True)
-            attempt.case = f"a call of {op.schema}"
-            with ok.include_keys("Python"):
-                found = op(*args)
-        note = "Each NaN of each input counts as 0. Every other value stays, an infinity too."
-        attempt.expect(found, ok.tensor(wanted), note=note)
-        attempt.expect(ran, ["BackendSelect", "CPU"], "what ran below it", note="Skip no key.")
-        attempt.require(np.isnan(args[-1].numpy()[1]), "it changed the caller's tensor.")
-
-
-@exercise(
-    "A layer of your own",
-    _check_zero_nans,
-    hints=[
-        "Build a new stack: a cleaned copy of each tensor, and every other value as it is.",
-        "Return op.redispatch(keys.below('Python'), new_stack). np.where and np.isnan can clean.",
-    ],
-)
-def zero_nans(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
-    def cleaned(x: ok.Tensor) -> ok.Tensor:
-        return ok.tensor(np.where(np.isnan(x.numpy()), 0, x.numpy()))
-
-    stack = [cleaned(value) if isinstance(value, ok.Tensor) else value for value in stack]
-    return op.redispatch(keys.below("Python"), stack)
-
-
-def _check_mend_join(attempt: Attempt) -> None:
-    ran: list[str] = []
-
-    def on_cpu(parts: list[ok.Tensor]) -> ok.Tensor:
-        attempt.require(
-            all(part.device == "cpu" for part in parts),
-            "it reached the CPU kernel. A list of tensors must go on to the keys they bring.",
-        )
-        ran.append("CPU")
-        return ok.tensor([item for part in parts for item in part.tolist()], "float32")
-
-    def on_meta(parts: list[ok.Tensor]) -> ok.Tensor:
-        ran.append("Meta")
-        return ok.empty((sum(part.shape[0] for part in parts),), "float32", "meta")
-
-    x = ok.tensor(attempt.rng.normal(size=3), "float32")
     with _library() as lib:
-        op = lib.define("join(Tensor[] parts) -> Tensor")
-        lib.impl("join", on_cpu, "CPU")
-        lib.impl("join", on_meta, "Meta")
-        attempt.call(lib)
-        for case, parts, key in [
-            ("join([])", [], "CPU"),
-            ("join([x, x])", [x, x], "CPU"),
-            ("join([x on meta])", [x.to("meta")], "Meta"),
-        ]:
-            attempt.case = case
-            wanted = (on_cpu if key == "CPU" else on_meta)(parts)
-            ran.clear()
-            found = op(parts)
-            note = "Pass the call on to the kernel that is there, and do not do its work."
-            attempt.expect(ran, [key], "the list of existing kernels that ran", note=note)
-            attempt.expect(found, wanted)
+        op = lib.define("blur(Tensor x) -> Tensor")
+        attempt.call(lib, record, fast, general)
+        table = op.table()
+    attempt.case = "the table of blur"
+    wanted = {key: fast if key == "CPU" else general for key in (*BACKENDS, "FPGA")}
+    wanted |= {f"Autograd{key}": record for key in (*BACKENDS, "Other")}
+    for key, kernel in wanted.items():
+        entry = table[key]
+        if entry.kernel is None or entry.source == "fallback":
+            attempt.fail(f"{key} should run {kernel.__name__}. An alias fills many rows at once.")
+        attempt.require(
+            entry.kernel.function is kernel,
+            f"{key} should run {kernel.__name__}, but runs the kernel on {entry.source}.\n"
+            + _REASONS[entry.rule],
+        )
 
 
 @exercise(
-    "The empty list",
-    _check_mend_join,
+    "Place three kernels",
+    _check_place_kernels,
     hints=[
-        "An empty list brings no key, but every call has BackendSelect. Put a boxed kernel there.",
-        "That kernel now gets every call. Choose the CPU only if the list is empty, and otherwise "
-        "redispatch to keys.below('BackendSelect').",
+        "Only an alias can cover a backend that does not exist yet. You need two of the three.",
+        "As a catch-all, `general` would take the Autograd rows away from `record`.",
     ],
 )
-def mend_join(lib: ok.Library) -> None:
-    def select(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
-        return op.redispatch(
-            keys.below("BackendSelect") if stack[0] else ok.KeySet.of("CPU"), stack
-        )
+def place_kernels(lib: ok.Library, record: _Kernel, fast: _Kernel, general: _Kernel) -> None:
+    lib.impl("blur", record, "Autograd")
+    lib.impl("blur", fast, "CPU")
+    lib.impl("blur", general, "CompositeExplicitAutograd")
 
-    lib.impl("join", select, "BackendSelect", boxed=True)
+
+def _check_keep_gradient(attempt: Attempt) -> None:
+    ran: list[str] = []
+    k = float(attempt.rng.uniform(2, 3))
+
+    def general(x: ok.Tensor) -> ok.Tensor:
+        ran.append("general")
+        return x * x * k
+
+    def fast(x: ok.Tensor) -> ok.Tensor:
+        ran.append("fast")
+        return ok.tensor(x.detach().numpy() ** 2 * k)
+
+    with _library() as lib, ok.enable_grad():
+        op = lib.define("curve(Tensor x) -> Tensor")
+        lib.impl("curve", general)
+        lib.impl("curve", fast, "CPU")
+        attempt.call(lib, general, fast)
+        x = ok.tensor(attempt.rng.normal(size=3))
+        for case, given, kernel in [
+            ("a CPU tensor that needs no gradient", x, "fast"),
+            ("a tensor on meta", x.to("meta"), "general"),
+        ]:
+            attempt.case, wanted = f"curve of {case}", general(given)
+            ran.clear()
+            attempt.expect(op(given), wanted)
+            attempt.expect(ran, [kernel], "the list of kernels that ran")
+        attempt.case, leaf = "curve of a CPU tensor that requires a gradient", x.clone()
+        result = op(leaf.requires_grad_())
+        attempt.expect(result, general(x))
+        try:
+            (found,) = ok.grad(result.sum(), leaf)
+        except ok.AutogradError:
+            attempt.fail("there is no gradient. `general` lends one only from an Autograd key.")
+        attempt.expect(found, x * 2 * k, "the gradient")
+
+
+@exercise(
+    "Keep the gradient without a formula",
+    _check_keep_gradient,
+    hints=[
+        "A catch-all has a gradient because of the row that it runs on. Which row has it lost?",
+        "Put a kernel on AutogradCPU that looks at x.requires_grad, and calls one of the two.",
+    ],
+)
+def keep_gradient(lib: ok.Library, general: _Kernel, fast: _Kernel) -> None:
+    def choose(x: ok.Tensor) -> ok.Tensor:
+        return general(x) if x.requires_grad else fast(x)
+
+    lib.impl("curve", choose, "AutogradCPU")

@@ -1,6 +1,6 @@
-"""Autograd, autocast, modes, and a backend of one's own."""
+"""Autograd."""
 
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -9,6 +9,8 @@ import opkit as ok
 from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
+
+_Record = list[tuple[str, list[tuple[str, float]]]]
 
 
 def _library() -> ok.Library:
@@ -40,6 +42,56 @@ def sum_to(grad: Array, shape: tuple[int, ...]) -> Any:
     grad = grad.sum(axis=tuple(range(grad.ndim - len(shape))))
     stretched = tuple(axis for axis, length in enumerate(shape) if length == 1)
     return grad.sum(axis=stretched, keepdims=True)
+
+
+def _check_play_back(attempt: Attempt) -> None:
+    a, b, c = (float(n) for n in attempt.rng.choice(range(2, 10), 3, replace=False))
+    chain: _Record = [("y", [("x", a)]), ("z", [("y", b)])]
+    cases: list[tuple[_Record, str]] = [
+        (chain, "Along a chain, the slopes multiply."),
+        ([("y", [("x", a), ("w", c), ("x", b)])], "Gradients that reach one name are added."),
+        (
+            [*chain, ("loss", [("y", c), ("z", a)])],
+            "y has two users, and must wait for both before it passes its gradient on.",
+        ),
+        (
+            [("unused", [("x", c)]), *chain],
+            "A result that does not lead to the last one has a gradient of 0.",
+        ),
+        ([("y", [("w", a)])], "The gradient is 0 if the result does not depend on the leaf."),
+    ]
+    for record, note in cases:
+        attempt.compare(record, "x", note=note)
+    attempt.compare(cases[1][0], "w")
+
+    reads = 0
+
+    class Edges(list[tuple[str, float]]):
+        def __iter__(self) -> Iterator[tuple[str, float]]:
+            nonlocal reads
+            reads += 1
+            attempt.require(reads < 5000, "it follows every path. Visit each node only once.")
+            return super().__iter__()
+
+    halves: _Record = [(f"v{n + 1}", Edges([(f"v{n}", 0.5)] * 2)) for n in range(16)]
+    attempt.case = "a record of 16 nodes, each of which uses the one before it twice"
+    attempt.expect(attempt.answer(halves, "v0"), 1.0)
+
+
+@exercise(
+    "Play a record backwards",
+    _check_play_back,
+    hints=[
+        "Keep a dict from each name to the gradient that it has received. The last result has 1.",
+        "Go through reversed(record). To each input, add the node's gradient times the slope.",
+    ],
+)
+def play_back(record: _Record, leaf: str) -> float:
+    grads = {record[-1][0]: 1.0}
+    for name, edges in reversed(record):
+        for source, slope in edges:
+            grads[source] = grads.get(source, 0.0) + grads.get(name, 0.0) * slope
+    return grads.get(leaf, 0.0)
 
 
 def _check_hypot_gradient(attempt: Attempt) -> None:
@@ -74,120 +126,3 @@ def hypot_gradient(lib: ok.Library) -> None:
         "y": lambda grad, y, result: grad * y / result,
     }
     ok.register_gradient(lib, "hypot", formulas)
-
-
-def _check_in_float32(attempt: Attempt) -> None:
-    seen: list[str] = []
-    inside: list[bool] = []
-
-    def guarded(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
-        attempt.require(not inside, "it called itself again. Redispatch to the keys below its own.")
-        inside.append(True)
-        result = attempt.answer(op, keys, stack)
-        inside.clear()
-        return result
-
-    def kernel(k: float, x: ok.Tensor, other: ok.Tensor) -> ok.Tensor:
-        seen[:] = str(x.dtype), str(other.dtype)
-        return x * k
-
-    with _library() as lib, ok.enable_grad():
-        op = lib.define("fragile(float k, Tensor x, Tensor other) -> Tensor")
-        lib.impl("fragile", kernel, "CPU")
-        lib.impl("fragile", guarded, "AutocastCPU", boxed=True)
-        ok.register_gradient(lib, "fragile", {"x": lambda grad, k: grad * k, "other": lambda: None})
-        for given, wanted in [
-            (["bfloat16", "float16"], ["float32", "float32"]),
-            (["float64", "bfloat16"], ["float64", "float32"]),
-            (["float16", "int64"], ["float32", "int64"]),
-        ]:
-            attempt.case = f"a call under autocast with {given[0]} and {given[1]}"
-            x, other = (ok.tensor(attempt.rng.integers(1, 9, 2)).to(dtype) for dtype in given)
-            with ok.autocast():
-                result = op(3.0, x.requires_grad_(), other)
-            note = "Cast each 16-bit float, and nothing else."
-            attempt.expect(seen, wanted, "what the CPU kernel got", note=note)
-            attempt.require(
-                result.grad_fn and result.grad_fn.name() == "FragileBackward",
-                "the call was not recorded. Cast with an operator, and do not skip Autograd.",
-            )
-            result.sum().backward()
-            attempt.expect(x.grad, ok.tensor([3.0, 3.0], given[0]), "x.grad")
-
-
-@exercise(
-    "An autocast policy",
-    _check_in_float32,
-    hints=[
-        "Make a new stack, in which each tensor of dtype float16 or bfloat16 is x.to('float32').",
-        "Then return op.redispatch(keys.below('AutocastCPU'), new_stack).",
-    ],
-)
-def in_float32(op: ok.Operator, keys: ok.KeySet, stack: list[object]) -> object:
-    def widened(value: Any) -> object:
-        is_narrow = isinstance(value, ok.Tensor) and str(value.dtype) in ("float16", "bfloat16")
-        return value.to("float32") if is_narrow else value
-
-    return op.redispatch(keys.below("AutocastCPU"), [widened(value) for value in stack])
-
-
-def _check_first_nan(attempt: Attempt) -> None:
-    finished = []
-
-    def logarithm(x: ok.Tensor) -> None:
-        ok.log(-x).exp().sum()
-
-    def healthy(x: ok.Tensor) -> None:
-        ok.log(x - x).exp().sum()  # infinities, but no NaN
-
-    def ratio(x: ok.Tensor) -> None:
-        ok.log(x[1:] - x[1:]) * ok.tensor([1.0, 0.0])
-
-    def length_of_zero(x: ok.Tensor) -> None:
-        leaf = (x - x).requires_grad_()
-        ok.sqrt(leaf * leaf).sum().backward()
-
-    def run(function: Callable[..., None], x: ok.Tensor) -> Callable[[], None]:
-        def call() -> None:
-            with ok.enable_grad():
-                function(x)
-            finished.append(function)
-
-        call.__qualname__ = function.__name__
-        return call
-
-    for function, note in [
-        (logarithm, "Later operators only pass the NaN along. Keep the first."),
-        (healthy, "An infinity is not a NaN."),
-        (ratio, "One NaN among other numbers is enough, and the name includes the overload."),
-        (length_of_zero, "A mode sees the backward pass too."),
-    ]:
-        x = ok.tensor(attempt.rng.uniform(1, 2, 3), "float32")
-        wanted = first_nan(run(function, x))
-        finished.clear()
-        attempt.expect(attempt.call(run(function, x)), wanted, note=note)
-        attempt.require(finished == [function], "it should run the function once, to its end.")
-
-
-@exercise(
-    "Find the first NaN",
-    _check_first_nan,
-    hints=[
-        "Subclass ok.DispatchMode inside your function, and call function() in a `with` block.",
-        "In dispatch, run op(*args, **kwargs), note op.name if np.isnan finds anything in the "
-        "result's .numpy(), and return the result.",
-    ],
-)
-def first_nan(function: Callable[[], object]) -> str | None:
-    culprits = []
-
-    class Watch(ok.DispatchMode):
-        def dispatch(self, op: ok.Operator, args: Any, kwargs: Any) -> Any:
-            result = op(*args, **kwargs)
-            if isinstance(result, ok.Tensor) and np.isnan(result.numpy()).any():
-                culprits.append(op.name)
-            return result
-
-    with Watch():
-        function()
-    return culprits[0] if culprits else None

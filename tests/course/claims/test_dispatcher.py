@@ -1,5 +1,6 @@
-"""What lessons 04, 05 and 06 say of PyTorch, asked of PyTorch."""
+"""What lessons 04 to 10 say of PyTorch, asked of PyTorch."""
 
+import itertools
 import re
 import subprocess
 import sys
@@ -11,10 +12,12 @@ import pytest
 
 import opkit as ok
 from opkit.course import notebooks
+from opkit.course.lessons.lesson05 import serves
 
 pytestmark = pytest.mark.slow
 
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
+LESSONS = range(4, 11)
 NO_AUTOGRAD_KERNEL = "an autograd kernel was not registered"
 
 
@@ -56,19 +59,20 @@ def logged(torch, function):
     return names
 
 
-@pytest.mark.parametrize("number", [4, 5, 6])
-def test_the_pytorch_example_runs(torch, number, tmp_path):
-    """In a process of its own, since its registrations are for good."""
-    (example,) = re.findall(r"```python\n(.*?)```", prose(number), re.DOTALL)
-    (tmp_path / "example.py").write_text(example, encoding="utf-8")
-    done = subprocess.run([sys.executable, "example.py"], cwd=tmp_path, capture_output=True)
+def test_the_pytorch_examples_run(torch, tmp_path):
+    """In a process of their own, since their registrations are for good."""
+    for number in LESSONS:
+        (example,) = re.findall(r"```python\n(.*?)```", prose(number), re.DOTALL)
+        (tmp_path / f"example{number}.py").write_text(example, encoding="utf-8")
+    code = "; ".join(f"import example{number}" for number in LESSONS)
+    done = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, capture_output=True)
     assert done.returncode == 0, done.stderr.decode()
 
 
-@pytest.mark.parametrize("number", [4, 5, 6])
+@pytest.mark.parametrize("number", LESSONS)
 def test_each_cpp_name_is_in_its_header(torch, number):
     rows = re.findall(r"\| `(\w+)` \| `(\S+\.h)` \|", prose(number))
-    assert len(rows) >= 4
+    assert len(rows) >= 2
     for name, header in rows:
         text = (Path(torch.__file__).parent / "include" / header).read_text(encoding="utf-8")
         assert re.search(rf"\b{name}\b", text), (name, header)
@@ -116,16 +120,11 @@ def test_an_unmarked_write_is_dead_code_and_opcheck_finds_it(torch, theirs):
         torch.library.opcheck(torch.ops.claims.unmarked.default, args, test_utils="test_schema")
 
 
-def test_the_schemas_shown_are_pytorchs(torch, theirs):
+def test_the_schemas_shown_are_pytorchs(torch):
     for line in printed(4, '"functional"').splitlines():
         schema = line[12:]
         name, _, overload = schema[len("aten::") : schema.index("(")].partition(".")
         assert str(getattr(getattr(torch.ops.aten, name), overload or "default")._schema) == schema
-    theirs.define('tile(Tensor x, int[2] size=[2, 2], *, str sep="a, b") -> ()')
-    defaults = [a.default_value for a in torch.ops.claims.tile.default._schema.arguments]
-    assert defaults == [None, [2, 2], "a, b"]
-    with pytest.raises(RuntimeError, match="`float` instead of `double`"):
-        theirs.define("scale(Tensor x, double s) -> Tensor")
 
 
 def test_binding_converts_and_leaves_out_trailing_defaults(torch, theirs):
@@ -140,23 +139,6 @@ def test_binding_converts_and_leaves_out_trailing_defaults(torch, theirs):
     for args in [([2, 1.5],), (2, None, 0.5)]:
         with pytest.raises(RuntimeError):
             pool(x, *args)
-
-
-def test_the_bare_name_chooses_the_same_overloads(torch):
-    x = torch.ones(2)
-    chosen = [torch._C._jit_resolve_packet("aten::pow", *args) for args in [(x, x), (x, 2), (2, x)]]
-    assert chosen == re.findall(r"aten::pow\.(\w+)", printed(4, "ok.explain(aten.pow"))
-
-
-def test_python_kernels_are_not_compared_and_mutates_args_is_required(torch, theirs):
-    def scale(x: torch.Tensor, k: float) -> torch.Tensor:
-        return x * k
-
-    theirs.define("repeat(Tensor x, int k) -> Tensor")
-    theirs.impl("repeat", scale, "CPU")
-    assert torch.ops.claims.repeat(torch.ones(1), 3).item() == 3
-    with pytest.raises(TypeError, match="mutates_args"):
-        torch.library.custom_op("claims::scale", scale)
 
 
 @pytest.mark.filterwarnings("ignore:(?s).*Overriding a previously registered kernel")
@@ -213,23 +195,22 @@ def excluded_keys(torch):
     return re.findall(r"\w+", str(torch._C._dispatch_tls_local_exclude_set()))[1:]
 
 
-def test_the_printed_rows_are_pytorchs(torch):
-    header, *rows = printed(5, 'show("registered"').splitlines()
-    labels = {"math kernel": "implicit", "default backend kernel": "explicit"}
+def test_the_rules_of_a_row_are_pytorchs(torch):
+    labels = {"math kernel": IMPLICIT, "default backend kernel": EXPLICIT, None: None}
     labels |= {"autograd kernel": "Autograd", "backend fallback": "fallback"}
-    assert len(rows) == 6
-    for row in rows:
+    keys = ["CPU", "Autograd", IMPLICIT, EXPLICIT]
+    for registered in (each for n in range(1, 5) for each in itertools.combinations(keys, n)):
         with torch.library._scoped_library("claims", "FRAGMENT") as library:
             library.define("f(Tensor x) -> Tensor")
-            for key in row[:28].strip().split(" + "):
-                library.impl("f", abs, {"implicit": IMPLICIT, "explicit": EXPLICIT}.get(key, key))
+            for key in registered:
+                library.impl("f", abs, key)
             entries = table(torch, "claims::f")
-        for key, shown in zip(header.split()[1:], row[28:].split(), strict=True):
+        for key in ("CPU", "CUDA", "AutogradCPU", "AutogradCUDA"):
             rule = entries[key].rpartition("[")[2][:-1] if key in entries else None
-            assert shown == (labels | {"kernel": key, None: "None"})[rule], (row, key)
+            assert serves(key, registered) == (labels | {"kernel": key})[rule], (registered, key)
 
 
-def test_mixed_devices_missing_kernels_fallthroughs_and_ambiguity(torch, theirs):
+def test_mixed_devices_missing_kernels_and_fallthroughs(torch, theirs):
     x = torch.ones(1)
     theirs.define("where(Tensor a, Tensor b) -> str")
     theirs.impl("where", lambda a, b: f"{a.device} {b.device}", "Meta")
@@ -238,11 +219,6 @@ def test_mixed_devices_missing_kernels_fallthroughs_and_ambiguity(torch, theirs)
         torch.ops.claims.where(x, x)
     for key in ("BackendSelect", "ADInplaceOrView", "AutocastCPU"):
         assert table(torch, "claims::where")[key].startswith("fallthrough")
-    theirs.impl("where", max, IMPLICIT)
-    theirs.impl("where", max, "FPGA")
-    assert "ambiguous" in table(torch, "claims::where")["AutogradOther"]
-    theirs.impl("where", max, "AutogradOther")
-    assert table(torch, "claims::where")["AutogradOther"].endswith("[kernel]")
 
 
 def test_a_layer_gets_no_fallthrough_keys_and_exclusion_wins(torch, theirs):
@@ -296,19 +272,23 @@ def loss_of(x, y, w1, b1, w2):
 
 
 @pytest.mark.parametrize(
-    ("source", "shape"),
-    [("train(inputs, targets)", (32,)), ("train(inputs, column)", (32, 1)), ("NpuMemory", (32, 1))],
+    ("number", "source", "shape", "steps"),
+    [
+        (7, "train(inputs, targets)", (32,), 400),
+        (7, "train(inputs, column)", (32, 1), 400),
+        (10, "with npu(counted)", (32, 1), 100),
+    ],
 )
-def test_the_saved_losses_are_pytorchs(torch, source, shape):
+def test_the_saved_losses_are_pytorchs(torch, number, source, shape, steps):
     (x, y, weights), losses = network(torch), []
     optimizer = torch.optim.SGD(weights, lr=0.05)
-    for _ in range(401):
+    for _ in range(steps + 1):
         loss = loss_of(x, y.view(shape), *weights)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(f"{loss.item():.3f}")
-    assert " -> ".join(losses[::100]) in printed(6, source)
+    assert " -> ".join(losses[:: steps // 4]) in printed(number, source)
     assert (losses[-1] == f"{(y * y).mean():.3f}") == (shape == (32,))
 
 
@@ -316,7 +296,7 @@ def test_broadcast_gradients_and_saved_tensors(torch):
     a, b = torch.ones(2, 1, requires_grad=True), torch.ones(3, requires_grad=True)
     assert (a * b).grad_fn.name() == "MulBackward0"
     (a * b).sum().backward()
-    assert f"{a.grad.tolist()} {b.grad.tolist()}\n" == printed(6, "(a * b).sum().backward()")
+    assert f"{a.grad.tolist()} {b.grad.tolist()}\n" == printed(7, "(a * b).sum().backward()")
     (b + 1).mul_(2).sum().backward()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         b.exp().mul_(2).sum().backward()
@@ -342,8 +322,8 @@ def test_autocast_and_what_a_mode_sees(torch):
         product = x @ w1
         shifted, squashed = product + b1, product.tanh()
     shifted.sum().backward(retain_graph=True)
-    dtypes = " ".join(str(each.dtype) for each in (product, shifted, squashed, w1.grad))
-    assert dtypes.replace("torch.", "") + "\n" == printed(6, "squashed =")
+    dtypes = [each.dtype for each in (product, squashed, shifted, w1.grad)]
+    assert dtypes == [torch.bfloat16, torch.bfloat16, torch.float32, torch.float32]
     assert {"tanh_backward", "mm"} <= set(logged(torch, squashed.sum().backward))
 
 
@@ -353,37 +333,32 @@ def test_autocast_casts_prod_up(torch):
         assert ok.ops.aten.prod(ok.tensor([1, 1], "bfloat16")).dtype == "float32"
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
-def test_a_branch_on_a_value_is_frozen_by_jit_trace_and_refused_by_newer_tools(torch):
-    from torch.fx.experimental.proxy_tensor import make_fx
+def test_the_variance_under_autocast_is_pytorchs(torch):
+    x = torch.tensor([[1000.0], [1001.0], [1002.0], [1003.0]])
+    with torch.autocast("cpu"):
+        variance = (x.t() @ x).sum() / 4 - x.mean() * x.mean()
+    assert f"with autocast: {variance.item()}\n" in printed(8, "def variance")
 
-    class Magnitude(torch.nn.Module):
-        def forward(self, x):
-            return x * 1 if x.item() > 0 else -x
 
-    example = torch.tensor(2.0)
-    with pytest.warns(torch.jit.TracerWarning):
-        frozen = torch.jit.trace(Magnitude(), example)
-    assert frozen(torch.tensor(-5.0)).item() == -5
-    with pytest.raises(RuntimeError, match="data-dependent"):
-        make_fx(Magnitude())(example)
-    with pytest.raises(RuntimeError, match="data-dependent"):
-        torch.export.export(Magnitude(), (example,))
+def test_float16_is_a_gpus_default_and_the_scaler_halves_after_an_overflow(torch):
+    assert torch.get_autocast_dtype("cuda") == torch.float16
+    assert torch.amp.GradScaler("cpu").get_backoff_factor() == 0.5
+
+
+def test_a_distance_of_zero_has_a_nan_gradient(torch):
+    gap = torch.zeros(2, requires_grad=True)
+    (gap * gap).sum().sqrt().backward()
+    assert f"gradient: {gap.grad.tolist()}" in printed(9, "def distance")
 
 
 def test_the_flops_are_pytorchs(torch):
     from torch.utils.flop_counter import FlopCounterMode
 
-    x, y, weights = network(torch)
+    batch = torch.empty(1000, 100_000, device="meta")
+    w1, w2 = (torch.empty(100_000, 100_000, device="meta", requires_grad=True) for _ in range(2))
     with FlopCounterMode(display=False) as forward:
-        loss = loss_of(x, y.view(32, 1), *weights)
+        loss = ((batch @ w1).tanh() @ w2).sum()
     with FlopCounterMode(display=False) as backward:
         loss.backward()
-    counts = f"forward {forward.get_total_flops()}, backward {backward.get_total_flops()}\n"
-    assert counts == printed(6, "as forward")
-
-
-def test_privateuse1_can_be_named(torch):
-    """In a process of its own, since a name is given for good."""
-    code = "import torch; torch.utils.rename_privateuse1_backend('npu'); torch.device('npu')"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    counts = forward.get_total_flops(), backward.get_total_flops()
+    assert "forward {:.0e}, backward {:.0e}\n".format(*counts) == printed(9, "as forward")

@@ -1,21 +1,12 @@
 """Lesson 05's checks accept other right answers, and say what is wrong with plausible ones."""
 
-import numpy as np
 import pytest
 
 import opkit as ok
 from opkit import course
-from opkit.course.lessons.lesson05 import first_key, serves
+from opkit.course.lessons.lesson05 import serves
 
 IMPLICIT, EXPLICIT = "CompositeImplicitAutograd", "CompositeExplicitAutograd"
-CPU = ok.KeySet.of("CPU")
-
-
-def by_listing(backends, excluded, fallthroughs):
-    top = [key for key in ("Meta", "CUDA", "CPU") if key in backends][:1]
-    keys = [*["Autograd"] * len(top), "ADInplaceOrView", "BackendSelect", *top, "Undefined"]
-    key = next(key for key in keys if key not in excluded + fallthroughs)
-    return key + top[0] if key == "Autograd" else key
 
 
 def by_rules(key, registered):
@@ -35,55 +26,58 @@ def never_steps_aside(key, registered):
     return serves(key, [k for k in registered if k != key.removeprefix("Autograd") or k == key])
 
 
-def layer(clean, onward=lambda keys: keys.below("Python")):
+def placing(record, fast, general):
+    def answer(lib, *kernels):
+        for kernel, keys in zip(kernels, (record, fast, general), strict=True):
+            for key in keys.split():
+                lib.impl("blur", kernel, key)
+
+    return answer
+
+
+def choosing(key, is_general=lambda x: x.requires_grad):
+    def answer(lib, general, fast):
+        lib.impl("curve", lambda x: general(x) if is_general(x) else fast(x), key)
+
+    return answer
+
+
+def passing_on(lib, general, fast):
     def kernel(op, keys, stack):
-        return op.redispatch(onward(keys), [clean(x) if type(x) is ok.Tensor else x for x in stack])
+        if stack[0].requires_grad:
+            return general(*stack)
+        return op.redispatch(keys.below("Autograd"), stack)
 
-    return kernel
-
-
-def copied(x):
-    return ok.tensor([0.0 if item != item else item for item in x.tolist()], x.dtype)
+    lib.impl("curve", kernel, "AutogradCPU", boxed=True)
 
 
-def in_place(x):
-    x.numpy()[np.isnan(x.numpy())] = 0
-    return x
+def guessing(lib, general, fast):
+    ok.register_gradient(lib, "curve", {"x": lambda grad, x: grad * 2 * x})
 
 
-def selecting(choose, key="BackendSelect"):
-    def kernel(op, keys, stack):
-        return op.redispatch(choose(keys, stack[0]), stack)
-
-    return lambda lib: lib.impl("join", kernel, key, boxed=True)
+EACH_AUTOGRAD = "AutogradCPU AutogradCUDA AutogradMeta AutogradPrivateUse1 AutogradOther"
 
 
 RIGHT = [
-    ("first_key", by_listing),
     ("serves", by_rules),
-    ("zero_nans", layer(copied)),
-    ("zero_nans", layer(lambda x: in_place(x.clone()))),
-    ("mend_join", selecting(lambda keys, parts: ok.KeySet(keys.below("BackendSelect") | CPU))),
-    ("mend_join", selecting(lambda keys, parts: CPU, EXPLICIT)),
+    ("place_kernels", placing(EACH_AUTOGRAD, "CPU", IMPLICIT)),
+    ("keep_gradient", choosing("Autograd")),
+    ("keep_gradient", passing_on),
 ]
 
 WRONG = [
-    ("first_key", lambda backends, *masks: backends[0], "Autograd key"),
-    ("first_key", lambda backends, *masks: first_key(backends[:1], *masks), "highest names"),
-    ("first_key", lambda backends, *masks: first_key(backends or ["CPU"], *masks), "no tensor"),
-    ("first_key", lambda backends, out, skipped: first_key(backends, out, []), "'Undefined'"),
     ("serves", lambda key, registered: key if key in registered else None, "fallback"),
-    ("serves", autograd_first, f"should be '{IMPLICIT}'.\nRule 3"),
-    ("serves", never_steps_aside, "should be 'fallback'.\nRule 5"),
-    ("zero_nans", layer(copied, lambda keys: keys), "called itself again"),
-    ("zero_nans", lambda op, keys, stack: op(*stack), "called itself again"),
-    ("zero_nans", layer(copied, lambda keys: CPU), "Skip no key"),
-    ("zero_nans", layer(in_place), "caller's tensor"),
-    ("zero_nans", layer(lambda x: ok.tensor(np.nan_to_num(x.numpy()))), "an infinity too"),
-    ("zero_nans", layer(lambda x: x), "counts as 0"),
-    ("mend_join", lambda lib: None, "no tensor brings a backend"),
-    ("mend_join", selecting(lambda keys, parts: CPU), "on meta]),\nit reached the CPU kernel"),
-    ("mend_join", lambda lib: lib.impl("join", lambda parts: ok.tensor([])), "existing kernels"),
+    ("serves", autograd_first, f"should be '{IMPLICIT}'.\nThe catch-all hides no"),
+    ("serves", never_steps_aside, "should be 'fallback'.\nOnly the fallback"),
+    ("place_kernels", placing("Autograd", "CPU", IMPLICIT), "AutogradCUDA should run record"),
+    ("place_kernels", placing("AutogradCPU", "CPU", EXPLICIT), "fills many rows"),
+    ("place_kernels", placing("Autograd", "CPU", "CUDA Meta"), "PrivateUse1 should run general"),
+    ("place_kernels", placing("Autograd", "", EXPLICIT), "CPU should run fast"),
+    ("keep_gradient", choosing("CPU"), "only from an Autograd key"),
+    ("keep_gradient", choosing(IMPLICIT), "on meta"),
+    ("keep_gradient", choosing("AutogradCPU", lambda x: True), "should be ['fast']"),
+    ("keep_gradient", choosing("AutogradCPU", lambda x: False), "no gradient"),
+    ("keep_gradient", guessing, "the gradient differs"),
 ]
 
 

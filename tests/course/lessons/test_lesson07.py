@@ -25,44 +25,36 @@ def along_x(grad, x, y):
     return grad * x / (x * x + y * y).sqrt()
 
 
-def policy(cast, onward=lambda keys: keys.below("AutocastCPU"), kinds=("float16", "bfloat16")):
-    def kernel(op, keys, stack):
-        stack = [cast(x) if str(getattr(x, "dtype", "")) in kinds else x for x in stack]
-        return op.redispatch(onward(keys), stack)
-
-    return kernel
-
-
-def widen(x):
-    return ok.ops.aten._to_copy(x, dtype="float32")
+def forwards(record, leaf):
+    slopes = {leaf: 1}
+    for name, edges in record:
+        slopes[name] = sum(slopes.get(source, 0) * slope for source, slope in edges)
+    return slopes[name]
 
 
-def watching(is_bad, pick=0, name=lambda op: op.name):
-    def answer(function):
-        names = []
+def every_path(record, leaf):
+    def slope_of(name):
+        edges = dict(record).get(name, ())
+        return 1.0 if name == leaf else sum(slope_of(source) * slope for source, slope in edges)
 
-        class Mode(ok.DispatchMode):
-            def dispatch(self, op, args, kwargs):
-                result = super().dispatch(op, args, kwargs)
-                names.extend([name(op)] * bool(is_bad(result)))
-                return result
+    return slope_of(record[-1][0])
 
-        with Mode():
-            function()
-        return names[pick] if names else None
+
+def playing(order=reversed, kept=1, unreached=0.0):
+    def answer(record, leaf):
+        grads = {record[-1][0]: 1.0}
+        for name, edges in order(record):
+            for source, slope in edges:
+                grads[source] = kept * grads.get(source, 0.0) + grads.get(name, unreached) * slope
+        return grads.get(leaf, 0.0)
 
     return answer
-
-
-def has_nan(x):
-    return x.isnan().sum().item()
 
 
 RIGHT = [
     ("sum_to", in_one_sum),
     ("hypot_gradient", formulas(x=along_x, y=lambda grad, x, y: along_x(grad, y, x))),
-    ("in_float32", policy(widen)),
-    ("first_nan", watching(has_nan)),
+    ("play_back", forwards),
 ]
 
 WRONG = [
@@ -72,16 +64,10 @@ WRONG = [
     ("hypot_gradient", formulas(x=along_x), "no gradient formula for 'y'"),
     ("hypot_gradient", formulas(x=along_x, y=along_x), "gradient for y"),
     ("hypot_gradient", formulas(x=lambda x, result: x / result, y=along_x), "not always 1"),
-    ("in_float32", policy(widen, kinds=("bfloat16",)), "each 16-bit float"),
-    ("in_float32", policy(widen, kinds=("bfloat16", "float16", "float64")), "nothing else"),
-    ("in_float32", policy(widen, lambda keys: keys), "called itself again"),
-    ("in_float32", policy(widen, lambda keys: ok.KeySet.of("CPU")), "not recorded"),
-    ("in_float32", policy(lambda x: widen(x.detach())), "not recorded"),
-    ("in_float32", policy(lambda x: widen(x.detach()).requires_grad_()), "x.grad"),
-    ("first_nan", watching(has_nan, pick=-1), "should be 'aten::log'"),
-    ("first_nan", watching(lambda x: not np.isfinite(x.numpy()).all()), "not a NaN"),
-    ("first_nan", watching(lambda x: np.isnan(x.numpy()).all()), "One NaN"),
-    ("first_nan", watching(has_nan, name=lambda op: op.schema.name), "'aten::mul.Tensor'"),
+    ("play_back", playing(order=list), "slopes multiply"),
+    ("play_back", playing(kept=0), "are added"),
+    ("play_back", playing(unreached=1.0), "does not lead to the last"),
+    ("play_back", every_path, "only once"),
 ]
 
 
