@@ -24,7 +24,15 @@ from opkit.graph.ir.nodes import Node
 from opkit.graph.ir.sequences import as_fake
 from opkit.graph.ir.shapes import TensorShape
 from opkit.graph.onnx.ops.common import upcast
-from opkit.graph.onnx.schemas import check_dtypes, has_body, output_dtypes, schema_of, standard_form
+from opkit.graph.onnx.schemas import (
+    EXTRAS,
+    check_dtypes,
+    checked_call,
+    has_body,
+    output_dtypes,
+    schema_of,
+    standard_form,
+)
 from opkit.graph.onnx.table import (
     FUNCTIONS,
     CustomOp,
@@ -57,13 +65,18 @@ def function_of(node: Node) -> Callable[..., Sequence[Output]]:
         return lambda *inputs, device, **options: theirs.call(node, inputs, options, device)
     op = standard_form(node.op) or node.op
     function, keywords = _lookup(op)
-    if unknown := node.attributes.keys() - (keywords - {"outputs", "device"}):
+    if unknown := node.attributes.keys() - (keywords - EXTRAS):
         raise UnsupportedError(f"opkit's {node.op_name} has no attribute {min(unknown)!r}.")
+    narrow = op.narrow if isinstance(op, CustomOp) else ()
+    if narrow and "narrow" not in keywords:
+        raise UnsupportedError(f"opkit's {node.op_name} takes no input of 4 or 2 bits.")
 
     def checked(*inputs: Tensor | None, device: str, **options: object) -> list[Output]:
-        if not is_vendors(op):
+        if is_vendors(op):
+            inputs = checked_call(function, inputs, options)
+        else:
             check_dtypes(op, inputs)
-        extras = {"outputs": len(node.outputs), "device": device}
+        extras = {"outputs": len(node.outputs), "device": device, "narrow": narrow}
         found = function(*inputs, **options, **{k: extras[k] for k in keywords & extras.keys()})
         results: list[Output] = [found] if isinstance(found, Tensor) else list(found)
         if len(results) < len(node.outputs):

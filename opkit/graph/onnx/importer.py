@@ -294,9 +294,8 @@ class Importer:
         narrow = [self.narrow.get(each) for each in node.input]
         if not defs.has(name, opset):
             omitted = tuple(i for i, each in enumerate(node.output) if not each)
-            op = CustomOp(
-                name, opset, omitted, tuple(i for i, t in enumerate(narrow) if t is not None)
-            )
+            is_narrow = any(each is not None for each in narrow)
+            op = CustomOp(name, opset, omitted, tuple(narrow) if is_narrow else ())
         is_known = isinstance(op, OnnxOp) and (name in FUNCTIONS or has_body(op))
         if (standard := standard_form(op)) is not None:
             self._check(node, standard)
@@ -321,7 +320,7 @@ class Importer:
             graph.add(ONNX, called, arguments, outputs=outputs, name=node.name)
             return
         attributes = {attribute.name: self._attribute(attribute) for attribute in node.attribute}
-        if (code := result_code(name, narrow, attributes)) and is_known:
+        if code := result_code(name, narrow, attributes):
             self.narrow[outputs[0]] = NARROW[code]
             attributes |= {"output_dtype": code} if name == "QuantizeLinear" else {}
         lacking = [a.t.data_type for a in node.attribute if a.t.data_type not in (0, *_DTYPES)]

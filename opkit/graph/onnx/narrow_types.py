@@ -22,12 +22,18 @@ NARROW: dict[int, DType] = {
 }
 _CODES = {dtype: code for code, dtype in NARROW.items()}
 
+_QUANTIZERS = "QuantizeLinear", "com.microsoft.QuantizeLinear"
 MOVERS = frozenset({"Flatten", "Identity", "Pad", "Reshape", "Squeeze", "Transpose", "Unsqueeze"})
 READERS = frozenset({"Cast", "DequantizeLinear", "QuantizeLinear", "Shape", "Size"})
 
 
 def held_in(dtype: DType) -> DType:
     return int8 if ml_dtypes.iinfo(dtype).min else uint8
+
+
+def code_of_narrow(dtype: DType | None) -> int:
+    """0, which ONNX reads as no type, for None."""
+    return 0 if dtype is None else _CODES[dtype]
 
 
 def packed_bytes(dtype: DType, dims: Sequence[int]) -> int:
@@ -43,14 +49,12 @@ def unpacked(data: Array, dtype: DType, dims: Sequence[int]) -> Array:
     return found.ravel()[: math.prod(dims)].reshape(dims)
 
 
-def result_code(
-    name: str, inputs: Sequence[DType | None], attributes: Mapping[str, object]
-) -> int | None:
-    """The narrow type of an operator's result, if it has one. `inputs` has those of its inputs."""
+def result_code(name: str, inputs: Sequence[DType | None], attributes: Mapping[str, object]) -> int:
+    """The narrow type of an operator's result, or 0. `inputs` has those of its inputs."""
     if name == "QuantizeLinear" and (asked := attributes.get("output_dtype")) in NARROW:
         return int(str(asked))
-    source = inputs[2:] if name == "QuantizeLinear" else inputs if name in MOVERS else ()
-    return _CODES[source[0]] if source and source[0] is not None else None
+    source = inputs[2:] if name in _QUANTIZERS else inputs if name in MOVERS else ()
+    return code_of_narrow(source[0]) if source else 0
 
 
 def can_take(name: str, inputs: Sequence[DType | None]) -> bool:

@@ -5,14 +5,15 @@ stubs lack a schema's attributes about bodies, which is the reason for the casts
 """
 
 import functools
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, cast
+import inspect
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, cast, get_args, get_origin
 
 from opkit.core import dtypes
 from opkit.core.dtypes import DType
 from opkit.core.errors import DTypeError, GraphError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
-from opkit.graph.onnx.table import CustomOp, OnnxOp
+from opkit.graph.onnx.table import CustomOp, OnnxOp, OpFunction
 
 if TYPE_CHECKING:
     from onnx.defs import OpSchema
@@ -23,6 +24,7 @@ _RUNTIME_OPERATORS = {
     "SimplifiedLayerNormalization": OnnxOp("RMSNormalization", 23),
     "ThresholdedRelu": OnnxOp("ThresholdedRelu", 10),
 }
+EXTRAS = frozenset({"outputs", "device", "narrow"})  # keywords that are no attributes
 _TYPE_NAMES = {"float32": "float", "float64": "double"}  # where ONNX's differ from NumPy's
 
 
@@ -115,6 +117,43 @@ def check_dtypes(op: OnnxOp | CustomOp, inputs: Sequence[Tensor | None]) -> None
                 f"its inputs must have one dtype, found {chosen[variable]} and {tensor.dtype}.\n"
                 "ONNX does not promote: the model needs a Cast."
             )
+
+
+@functools.cache
+def _parameters(function: OpFunction) -> list[inspect.Parameter]:
+    return list(inspect.signature(function).parameters.values())
+
+
+def checked_call(
+    function: OpFunction, inputs: Sequence[Tensor | None], attributes: Mapping[str, object]
+) -> tuple[Tensor | None, ...]:
+    """Hold a vendor's node to its function's signature. Returns an input for each parameter."""
+    parameters = _parameters(function)
+    formals = [each for each in parameters if each.kind is each.POSITIONAL_OR_KEYWORD]
+    rest = next((each for each in parameters if each.kind is each.VAR_POSITIONAL), None)
+    given = [*inputs, *[None] * (len(formals) - len(inputs))]
+    for place, tensor in enumerate(given):
+        formal = formals[place] if place < len(formals) else rest
+        if formal is None and tensor is not None:
+            raise UnsupportedError(
+                f"opkit implements its first {len(formals)} inputs, not {place}."
+            )
+        if formal is not None and not isinstance(tensor, formal.annotation):
+            raise GraphError(f"input {place}, {formal.name!r}, must be given, as a tensor.")
+    for formal in (each for each in parameters if each.kind is each.KEYWORD_ONLY):
+        if formal.name in attributes and not _fits(attributes[formal.name], formal.annotation):
+            raise GraphError(f"attribute {formal.name!r} cannot be {attributes[formal.name]!r}.")
+        if formal.default is formal.empty and formal.name not in (*attributes, *EXTRAS):
+            raise GraphError(f"it needs the attribute {formal.name!r}.")
+    return tuple(given if rest else given[: len(formals)])
+
+
+def _fits(value: object, annotation: object) -> bool:
+    if get_origin(annotation) is Sequence:
+        return isinstance(value, list) and all(_fits(x, get_args(annotation)[0]) for x in value)
+    if options := get_args(annotation):  # a union
+        return any(_fits(value, option) for option in options)
+    return type(value) is annotation or (annotation is float and type(value) is int)
 
 
 def output_dtypes(op: OnnxOp | CustomOp, inputs: Sequence[Tensor | None]) -> list[DType]:

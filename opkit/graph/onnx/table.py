@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from opkit.core.creation import empty
+from opkit.core.dtypes import DType
 from opkit.core.errors import ArgumentError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.annotations import signature_of
@@ -44,7 +45,7 @@ class CustomOp(NamedTuple):
     name: str
     opset: int
     omitted: tuple[int, ...] = ()  # the positions of the outputs that the node leaves out
-    narrow: tuple[int, ...] = ()  # those of the inputs that are int4 or the like, held in bytes
+    narrow: tuple[DType | None, ...] = ()  # each input's type, if any is int4 or the like
 
 
 class LocalFunction:

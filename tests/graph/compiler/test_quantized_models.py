@@ -256,10 +256,10 @@ def test_matmul_nbits_with_float_zero_points_and_a_bias(onnxruntime, rng, dtype,
 @pytest.mark.parametrize(
     ("changed", "error", "words"),
     [
-        ({"g_idx": np.zeros(40, "int32")}, ok.UnsupportedError, "g_idx"),
+        ({"g_idx": np.zeros(39, "int32")}, ok.ShapeError, "g_idx"),
         ({"bits": 3}, ok.UnsupportedError, "'bits', found 3"),
         ({"block_size": 24}, ok.InvalidValueError, "power of 2"),
-        ({"K": None}, ok.GraphError, "needs the integer attributes"),
+        ({"K": None}, ok.GraphError, "needs the attribute 'K'"),
         ({"K": 41}, ok.ShapeError, "last length"),
         ({"N": 18}, ok.ShapeError, "elements of 'B'"),
     ],

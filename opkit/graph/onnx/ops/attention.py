@@ -25,7 +25,7 @@ from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 
 
-def _split_heads(x: Tensor, heads: int, name: str) -> Tensor:
+def split_heads(x: Tensor, heads: int, name: str) -> Tensor:
     """An input of three axes has its heads side by side on the last."""
     require(x.ndim in (3, 4), f"{name!r} needs 3 or 4 axes, found shape {x.shape}.")
     if x.ndim == 4:
@@ -37,16 +37,16 @@ def _split_heads(x: Tensor, heads: int, name: str) -> Tensor:
     return aten.transpose(aten.reshape(x, [batch, length, heads, width // heads]), 1, 2)
 
 
-def _joined_heads(x: Tensor) -> Tensor:
+def joined_heads(x: Tensor) -> Tensor:
     batch, heads, length, size = x.shape
     return aten.reshape(aten.transpose(x, 1, 2), [batch, length, heads * size])
 
 
-def _with_past(past: Tensor | None, new: Tensor) -> Tensor:
+def with_past(past: Tensor | None, new: Tensor) -> Tensor:
     return new if past is None else aten.cat([past, new], 2)
 
 
-def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
+def grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     """`x @ shared`, where a group of heads of `x` uses one head of `shared`, without copying it."""
     (batch, heads, rows, inner), groups = x.shape, shared.shape[1]
     if known(heads == groups):
@@ -55,7 +55,7 @@ def _grouped_matmul(x: Tensor, shared: Tensor) -> Tensor:
     return aten.reshape(aten.matmul(stacked, shared), [batch, heads, rows, shared.shape[3]])
 
 
-def _bias_for(is_masked: Tensor, scores: Tensor) -> Tensor:
+def bias_for(is_masked: Tensor, scores: Tensor) -> Tensor:
     """The bias that takes these keys out of the softmax."""
     return aten.where(
         is_masked, -math.inf, aten.zeros([], dtype=scores.dtype, device=scores.device)
@@ -63,7 +63,7 @@ def _bias_for(is_masked: Tensor, scores: Tensor) -> Tensor:
 
 
 def _mask_bias(mask: Tensor, scores: Tensor, may_be_short: bool) -> Tensor:
-    bias = _bias_for(~mask, scores) if mask.dtype == bool_ else mask.to(scores.dtype)
+    bias = bias_for(~mask, scores) if mask.dtype == bool_ else mask.to(scores.dtype)
     if may_be_short and mask.ndim:
         missing = scores.shape[3] - mask.shape[-1]
         require(missing >= 0, f"'attn_mask' {mask.shape} has more than {scores.shape[3]} keys.")
@@ -95,16 +95,16 @@ def _step_by_step(
     q: Tensor, k: Tensor, v: Tensor, bias: Tensor | None, softcap: float, dtype: DType
 ) -> list[Tensor]:
     """The result, and then the scores as they are, capped, biased, and after the softmax."""
-    raw = _grouped_matmul(q, aten.transpose(k, 2, 3))
+    raw = grouped_matmul(q, aten.transpose(k, 2, 3))
     capped = (softcap * aten.tanh(raw / softcap) if softcap > 0 else raw).to(dtype)
     biased = capped if bias is None else capped + bias
     weights = aten._softmax(biased, 3, False)
     if bias is not None:  # a query that may see no key gets zeros, not NaN
         weights = aten.where(aten.any(bias != -math.inf, -1, True), weights, 0)
-    return [_grouped_matmul(weights.to(q.dtype), v), raw, capped, biased, weights]
+    return [grouped_matmul(weights.to(q.dtype), v), raw, capped, biased, weights]
 
 
-def _check_heads(queries: Shape, keys: Shape, values: Shape) -> None:
+def check_heads(queries: Shape, keys: Shape, values: Shape) -> None:
     require_equal(queries[0], keys[0], "the batch lengths of 'Q' and 'K'")
     require_equal(queries[3], keys[3], "the head sizes of 'Q' and 'K'")
     for axis, what in enumerate(("batch lengths", "numbers of heads", "sequence lengths")):
@@ -141,17 +141,17 @@ def _attention(since: int) -> None:
             raise InvalidValueError("a window's size must be 0 or more, or -1 for no limit.")
         if past_key is not None and lengths is not None:
             raise InvalidValueError("'nonpad_kv_seqlen' cannot be given together with 'past_key'.")
-        q = upcast(_split_heads(query, q_num_heads, "Q"))
-        k = _with_past(past_key, _split_heads(key, kv_num_heads, "K"))
-        v = _with_past(past_value, _split_heads(value, kv_num_heads, "V"))
-        _check_heads(q.shape, k.shape, v.shape)
+        q = upcast(split_heads(query, q_num_heads, "Q"))
+        k = with_past(past_key, split_heads(key, kv_num_heads, "K"))
+        v = with_past(past_value, split_heads(value, kv_num_heads, "V"))
+        check_heads(q.shape, k.shape, v.shape)
         if scale is None:  # on "meta" it is not used, and the size may be symbolic
             scale = 1.0 if q.is_meta else max(int(q.shape[3]), 1) ** -0.5
         earlier = 0 if past_key is None else past_key.shape[2]
         reach = left_window_size, 0 if is_causal else right_window_size
         dtype = float64 if dtype_of(softmax_precision) == float64 else q.dtype
         like = aten.expand(aten.zeros([], dtype=dtype, device=q.device), [*q.shape[:3], k.shape[2]])
-        biases = [_bias_for(each, like) for each in _masked_keys(like, earlier, lengths, *reach)]
+        biases = [bias_for(each, like) for each in _masked_keys(like, earlier, lengths, *reach)]
         if mask is not None:
             biases.append(_mask_bias(mask, like, may_be_short=since >= 24))
         bias = functools.reduce(aten.add, biases) if biases else None
@@ -162,7 +162,7 @@ def _attention(since: int) -> None:
             y, *steps = _step_by_step(*operands, softcap, dtype)
             shown = [steps[qk_matmul_output_mode].to(query.dtype)] if outputs > 3 else []
         y = y.to(query.dtype)
-        return [y if query.ndim == 4 else _joined_heads(y), k, v, *shown]
+        return [y if query.ndim == 4 else joined_heads(y), k, v, *shown]
 
 
 _attention(since=23)
@@ -192,7 +192,7 @@ def rotary_embedding(
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
     """Each pair of a head's elements is a point in the plane, rotated by its token's angle."""
-    heads = _split_heads(x, num_heads, "X")
+    heads = split_heads(x, num_heads, "X")
     batch, count, length, size = heads.shape
     rotary_dim = rotary_embedding_dim or size
     problem = f"{rotary_dim} elements of a head of {size} cannot turn in pairs."
@@ -207,4 +207,4 @@ def rotary_embedding(
     y = aten.reshape(rotated, [batch, count, length, rotary_dim])
     if not known(rotary_dim == size):
         y = aten.cat([y, aten.narrow(heads, 3, rotary_dim, size - rotary_dim)], 3)
-    return y if x.ndim == 4 else _joined_heads(y)
+    return y if x.ndim == 4 else joined_heads(y)

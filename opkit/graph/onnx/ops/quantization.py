@@ -106,7 +106,7 @@ def quantize_dynamically(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return fused.saturate(x / scale, zero_point), scale, zero_point
 
 
-def _matrix_parameter(parameter: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
+def matrix_parameter(parameter: Tensor, x: Tensor, axis: int, name: str) -> Tensor:
     """One value, or one for each row (`axis` -2) or column (-1), perhaps for each matrix."""
     if parameter.ndim < 2:
         return _broadcastable(parameter, x, axis, 0, name)
@@ -123,8 +123,8 @@ def matmul_integer(
     a: Tensor, b: Tensor, a_zero_point: Tensor | None = None, b_zero_point: Tensor | None = None
 ) -> Tensor:
     require(a.ndim > 0 and b.ndim > 0, f"'A' {a.shape} and 'B' {b.shape} both need an axis.")
-    of_a = None if a_zero_point is None else _matrix_parameter(a_zero_point, a, -2, "a_zero_point")
-    of_b = None if b_zero_point is None else _matrix_parameter(b_zero_point, b, -1, "b_zero_point")
+    of_a = None if a_zero_point is None else matrix_parameter(a_zero_point, a, -2, "a_zero_point")
+    of_b = None if b_zero_point is None else matrix_parameter(b_zero_point, b, -1, "b_zero_point")
     if b.ndim == 1:
         require(of_b is None or of_b.ndim == 0, f"a vector 'B' {b.shape} has one zero point.")
         return aten.squeeze(_product(a, of_a, aten.unsqueeze(b, 1), of_b), -1)
@@ -176,14 +176,14 @@ def quantized_matmul(
 ) -> Tensor:
     sums = matmul_integer(a, b, a_zero_point, b_zero_point)
     rows, columns = (
-        _matrix_parameter(a_scale, a, -2, "a_scale"),
-        _matrix_parameter(b_scale, b, -1, "b_scale"),
+        matrix_parameter(a_scale, a, -2, "a_scale"),
+        matrix_parameter(b_scale, b, -1, "b_scale"),
     )
     if min(a.ndim, b.ndim) == 1 and max(rows.ndim, columns.ndim) > (b.ndim > 1):
         raise UnsupportedError("with a vector, opkit needs one scale, or one for each column.")
     factor = rows.to(float32) * columns.to(float32)
-    factor = factor / _matrix_parameter(y_scale, sums, -2, "y_scale").to(float32)
-    shift = _matrix_parameter(y_zero_point, sums, -2, "y_zero_point")
+    factor = factor / matrix_parameter(y_scale, sums, -2, "y_scale").to(float32)
+    shift = matrix_parameter(y_zero_point, sums, -2, "y_zero_point")
     return fused.saturate(sums.to(float32) * factor, shift)
 
 

@@ -22,7 +22,7 @@ Floats = Sequence[float] | None
 Operands = tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]
 
 # Each activation, with the defaults for its alpha and beta if it takes them.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = {
     "relu": (lambda x: aten.relu(x), ()),
     "tanh": (lambda x: aten.tanh(x), ()),
     "sigmoid": (lambda x: aten.sigmoid(x), ()),
@@ -43,6 +43,7 @@ class Cell(NamedTuple):
     step: Callable[..., list[Tensor]]
     gates: int
     activations: list[str]
+    rounded: Callable[[Tensor], Tensor] = lambda x: x  # what a quantized LSTM multiplies
 
 
 class Weights(NamedTuple):
@@ -53,6 +54,7 @@ class Weights(NamedTuple):
     peepholes: Tensor
     activations: list[Callable[[Tensor], Tensor]]
     clipped: Callable[[Tensor], Tensor]
+    rounded: Callable[[Tensor], Tensor]
 
 
 def rnn_cell(x: Tensor, states: list[Tensor], w: Weights) -> list[Tensor]:
@@ -70,12 +72,18 @@ def gru_cell(x: Tensor, states: list[Tensor], w: Weights, linear_before_reset: i
 
 def lstm_cell(x: Tensor, states: list[Tensor], w: Weights, input_forget: int) -> list[Tensor]:
     (h, c), (f, g, squash), size = states, w.activations, states[0].shape[1]
-    to_input, to_output, to_forget, to_cell = aten.split(x + h @ w.recurrence.t() + w.bias, size, 1)
+    gates = x + w.rounded(h) @ w.recurrence.t() + w.bias
+    to_input, to_output, to_forget, to_cell = aten.split(gates, size, 1)
     peep_input, peep_output, peep_forget = aten.split(w.peepholes, size)
     taken = f(w.clipped(to_input + peep_input * c))
     kept = 1 - taken if input_forget else f(w.clipped(to_forget + peep_forget * c))
     c = kept * c + taken * g(w.clipped(to_cell))
     return [f(w.clipped(to_output + peep_output * c)) * squash(c), c]
+
+
+def lstm_of(input_forget: int) -> Cell:
+    step = functools.partial(lstm_cell, input_forget=input_forget)
+    return Cell(step, 4, ["Sigmoid", "Tanh", "Tanh"])
 
 
 def activations_of(
@@ -84,8 +92,8 @@ def activations_of(
     """Each function takes the next alpha and beta, if it has a use for them."""
     found, supplies = [], (iter(alphas or ()), iter(betas or ()))
     for name in names:
-        require_one_of(name.lower(), _ACTIVATIONS, "activations")
-        function, defaults = _ACTIVATIONS[name.lower()]
+        require_one_of(name.lower(), ACTIVATIONS, "activations")
+        function, defaults = ACTIVATIONS[name.lower()]
         values = list(map(next, supplies, defaults))
         found.append(functools.partial(lambda f, values, x: f(x, *values), function, values))
     return list(found)
@@ -114,7 +122,7 @@ def _over_time(
     return [aten.stack(outputs[::-1] if backwards else outputs), *states]
 
 
-def _layer(
+def layer(
     cell: Cell,
     operands: Operands,
     initial: dict[str, Tensor | None],
@@ -126,7 +134,10 @@ def _layer(
     hidden_size: int | None,
     layout: int,
 ) -> list[Tensor]:
-    (x, weight, recurrence, bias, lens, peepholes), (step, gates, defaults) = operands, cell
+    (x, weight, recurrence, bias, lens, peepholes), (step, gates, defaults, rounded) = (
+        operands,
+        cell,
+    )
     require_one_of(direction, ("forward", "reverse", "bidirectional"), "direction")
     require(
         x.ndim == recurrence.ndim == 3, f"'X' {x.shape} and 'R' {recurrence.shape} need 3 axes."
@@ -158,10 +169,10 @@ def _layer(
         before, after = aten.split(part(bias, 2 * gates * size), gates * size)
         own = functions[index * len(defaults) :][: len(defaults)]
         clipped = (lambda t: t) if clip is None else (lambda t: aten.clamp(t, -clip, clip))
-        w = Weights(part(recurrence), after, part(peepholes, 3 * size), own, clipped)
+        w = Weights(part(recurrence), after, part(peepholes, 3 * size), own, clipped, rounded)
         given = [s.transpose(0, 1) if layout and s is not None else s for s in initial.values()]
         states = [part(state, batch, size) for state in given]
-        inputs = x.to(widened(x.dtype)) @ part(weight).t() + before
+        inputs = rounded(x.to(widened(x.dtype))) @ part(weight).t() + before
         backwards = index == 1 or direction == "reverse"
         ends = None if lens is None else _sequence_lengths(lens, steps)
         return _over_time(functools.partial(step, w=w), inputs, states, ends, backwards)
@@ -203,7 +214,7 @@ def rnn(
     cell = Cell(rnn_cell, 1, ["Tanh"])
     operands = x, weight, recurrence, bias, lens, None
     options = activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout
-    return _layer(cell, operands, {"initial_h": initial_h}, *options)
+    return layer(cell, operands, {"initial_h": initial_h}, *options)
 
 
 @operator("GRU", since=7)
@@ -229,7 +240,7 @@ def gru(
     )
     operands = x, weight, recurrence, bias, lens, None
     options = activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout
-    return _layer(cell, operands, {"initial_h": initial_h}, *options)
+    return layer(cell, operands, {"initial_h": initial_h}, *options)
 
 
 @operator("LSTM", since=7)
@@ -252,12 +263,10 @@ def lstm(
     layout: int = 0,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    cell = Cell(
-        functools.partial(lstm_cell, input_forget=input_forget), 4, ["Sigmoid", "Tanh", "Tanh"]
-    )
+    cell = lstm_of(input_forget)
     operands = x, weight, recurrence, bias, lens, peepholes
     options = activation_alpha, activation_beta, activations, clip, direction, hidden_size, layout
-    return _layer(cell, operands, {"initial_h": initial_h, "initial_c": initial_c}, *options)
+    return layer(cell, operands, {"initial_h": initial_h, "initial_c": initial_c}, *options)
 
 
 @operator("ReverseSequence", since=10)
