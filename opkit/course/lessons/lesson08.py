@@ -128,9 +128,10 @@ def _check_scaled_gradient(attempt: Attempt) -> None:
         "(scaled,) = ok.grad(loss_of(w) * scale, w). Return scaled / scale if all of it is finite.",
     ],
 )
-def scaled_gradient(loss_of: Callable[[ok.Tensor], ok.Tensor], w: ok.Tensor) -> Any:
+def scaled_gradient(loss_of: Callable[[ok.Tensor], ok.Tensor], w: ok.Tensor) -> ok.Tensor:
     for power in range(40, -1, -1):
         (scaled,) = ok.grad(loss_of(w) * 2.0**power, w)
+        assert scaled is not None  # the loss depends on w
         if np.isfinite(scaled.numpy()).all():
-            break
-    return scaled / 2.0**power
+            return scaled / 2.0**power
+    raise ValueError("the gradient is not finite at any scale")

@@ -116,7 +116,7 @@ def npu_mm(a: ok.Tensor, b: ok.Tensor, chip_mm: Callable[..., None]) -> ok.Tenso
     def new(*shape: int) -> ok.Tensor:
         return ok.tensor(np.zeros(shape, np.float32), device="npu")
 
-    (m, k), (rows, n) = a.shape, b.shape
+    m, k, rows, n = map(int, a.shape + b.shape)
     if k != rows:
         raise ValueError(f"cannot multiply {a.shape} by {b.shape}")
     a, b, result = new(m, k).copy_(a), new(k, n).copy_(b), new(m, n)
