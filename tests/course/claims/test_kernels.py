@@ -1,4 +1,4 @@
-"""What lessons 08 to 11 say of PyTorch, asked of PyTorch, and of opkit where no output shows it."""
+"""What lessons 11 to 21 say of PyTorch, asked of PyTorch, and of opkit where no output shows it."""
 
 import warnings
 from pathlib import Path
@@ -59,7 +59,7 @@ def test_the_files_that_the_lessons_name_hold_what_they_say(torch, file, words):
 
 
 @pytest.mark.parametrize(("does_tail", "shape"), [(False, (263,)), (True, (2, 3, 5))])
-def test_the_checker_first_meets_each_bug_where_lesson_08_says(does_tail, shape):
+def test_the_checker_first_meets_each_bug_where_lesson_12_says(does_tail, shape):
     failing = []
 
     def relu(x):
