@@ -1,6 +1,9 @@
 """An explorer: controls, and a picture that follows them."""
 
+import base64
 import copy
+import functools
+import io
 import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, cast
@@ -10,12 +13,14 @@ from opkit.core.locks import new_lock
 from opkit.viz import style
 from opkit.viz.canvas import Canvas, shorten
 from opkit.viz.explorers.controls import Control, Slider
-from opkit.viz.picture import MimeBundle, Picture
+from opkit.viz.picture import MimeBundle, Picture, screen_width
 
 if TYPE_CHECKING:
     from opkit.viz.explorers.panel import Panel
 
 _WIDGET = "application/vnd.jupyter.widget-view+json"
+_RUN_THE_CELL = "A still picture. Run the cell for its controls."
+_UPGRADE = "A still picture. Its controls need ipywidgets 8."
 
 
 class Scene:
@@ -112,8 +117,14 @@ class Explorer:
 
     def _repr_mimebundle_(self, include: object = None, exclude: object = None) -> MimeBundle:
         # A front end takes the first that it can show: the widget, the image, or the text.
-        data, metadata = self.picture._repr_mimebundle_()
-        if not _can_show_widgets():
+        picture, is_live = self.picture, _can_show_widgets()
+        still = _stacked(_banner(_RUN_THE_CELL if is_live else _UPGRADE), picture.png)
+        data: dict[str, object] = {
+            "image/png": base64.b64encode(still).decode(),
+            "text/plain": picture.text,
+        }
+        metadata: dict[str, object] = {"image/png": {"width": screen_width(still)}}
+        if not is_live:
             return data, metadata
         # Written out, since a widget of ipywidgets 7, which Colab has, gives no bundle of its own.
         live = {"version_major": 2, "version_minor": 0, "model_id": self.widget.model_id}
@@ -129,6 +140,27 @@ def _can_show_widgets() -> bool:
     import ipywidgets  # it is slow to import
 
     return "google.colab" in sys.modules or not ipywidgets.__version__.startswith("7.")
+
+
+@functools.cache
+def _banner(text: str) -> bytes:
+    canvas = Canvas()
+    canvas.text(0, 0, text, colour=style.ORANGE)
+    return canvas.picture(text).png
+
+
+def _stacked(upper: bytes, lower: bytes) -> bytes:
+    """One PNG above another. The widget shows the lower alone, and painting it twice is slow."""
+    from PIL import Image  # a script that prints an explorer never needs it
+
+    file = io.BytesIO()
+    with Image.open(io.BytesIO(upper)) as top, Image.open(io.BytesIO(lower)) as bottom:
+        size = max(top.width, bottom.width), top.height + bottom.height
+        both = Image.new("RGB", size, style.PAPER)
+        both.paste(top, (0, 0))
+        both.paste(bottom, (0, top.height))
+    both.quantize(256, Image.Quantize.MAXCOVERAGE).save(file, "png")
+    return file.getvalue()
 
 
 def _moved(scene: Scene, settings: Mapping[str, object]) -> Scene:

@@ -76,6 +76,7 @@ class PromotionScene(Scene):
 
     def __init__(self, a: object, b: object, /) -> None:
         self.controls = {}
+        self._dtypes_before: dict[str, DType] = {}  # of each operand, when it became a number
         for name, operand in (("a", _operand(a)), ("b", _operand(b))):
             self.controls[f"{name}_kind"] = Choice(name, operand.kind, options=_KINDS)
             options = list(_NUMBERS) if operand.kind == _NUMBER else _DTYPES
@@ -83,14 +84,19 @@ class PromotionScene(Scene):
         self.controls["op"] = Choice("operator", "+", options=list(_OPERATORS))
 
     def changed(self, name: str) -> None:
-        """A number that becomes a tensor keeps its category, and so does the reverse."""
-        control = self.controls[name.removesuffix("_kind")]
-        if not (name.endswith("_kind") and isinstance(control, Choice)):
+        """An operand keeps its category. After a turn as a number, it gets its dtype back too."""
+        operand = name.removesuffix("_kind")
+        control = self.controls[operand]
+        if name == operand or not isinstance(control, Choice):
             return
-        dtype = _Operand(_TENSOR if control.options == _DTYPES else _NUMBER, control.value).dtype
         if self[name] == _NUMBER:
+            dtype = dtypes.as_dtype(control.value)
+            self._dtypes_before = self._dtypes_before | {operand: dtype}
             control.options, control.value = list(_NUMBERS), list(_NUMBERS)[category(dtype)]
-        else:
+        elif control.options != _DTYPES:
+            usual = number_dtype(_NUMBERS[control.value])
+            before = self._dtypes_before.get(operand, usual)
+            dtype = before if category(before) == category(usual) else usual
             control.options, control.value = _DTYPES, dtype.name
 
     def draw(self) -> Picture:

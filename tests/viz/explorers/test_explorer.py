@@ -1,11 +1,14 @@
 """What all explorers share: the entry point, the controls, the widget and the output."""
 
+import base64
+import io
 import subprocess
 import sys
 
 import ipywidgets as widgets
 import numpy as np
 import pytest
+from PIL import Image
 
 import opkit as ok
 from opkit import graph, viz
@@ -48,6 +51,18 @@ def test_the_output_is_a_widget_a_still_and_the_text(monkeypatch):
     assert metadata["image/png"]["width"] == int(explorer.widget.children[-1].width)
 
 
+def test_only_the_still_has_a_banner_above_the_picture():
+    explorer = viz.explore(matrix())
+    saved = base64.b64decode(explorer._repr_mimebundle_()[0]["image/png"])
+    still, live = (
+        np.asarray(Image.open(io.BytesIO(png)).convert("RGB"), int)
+        for png in (saved, image(explorer))
+    )
+    banner, rest = still[: -len(live)], still[-len(live) :, : live.shape[1]]
+    assert (banner[..., 0] - banner[..., 2]).max() > 100  # orange text
+    assert abs(rest - live).mean() < 2
+
+
 def test_a_script_loads_no_widgets_and_paints_nothing():
     script = (
         "import sys, opkit as ok; repr(ok.viz.explore(ok.tensor([1, 2])).set(strides=[0]));"
@@ -76,7 +91,7 @@ def test_a_list_of_options_follows_the_control_before_it():
     kind.value = "Python number"
     assert (dtype.options, dtype.value) == (("bool", "int", "float"), "float")
     kind.value = "tensor"
-    assert dtype.value == explorer.settings["b"] == "float32"
+    assert dtype.value == explorer.settings["b"] == "float16"
 
 
 def test_text_from_the_learner_is_in_no_label_and_a_bad_value_is_a_message():

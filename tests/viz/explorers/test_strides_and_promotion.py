@@ -127,3 +127,11 @@ def test_every_promotion_is_pytorchs_and_every_contrast_is_numpys(sign, torch):
 )
 def test_the_reason_why_numpy_differs(a, b, sign, said):
     assert said in repr(viz.explore(a, b).set(op=sign))
+
+
+def test_an_operand_gets_its_dtype_back_after_a_turn_as_a_number():
+    explorer = viz.explore("int8", "float64").set(b_kind="Python number")
+    assert explorer.set(b_kind="0-dim tensor").settings["b"] == "float64"
+    assert explorer.set(a_kind="Python number").set(a_kind="tensor").settings["a"] == "int8"
+    explorer.set(b_kind="Python number").set(b="int")
+    assert explorer.set(b_kind="tensor").settings["b"] == "int64"
