@@ -11,6 +11,7 @@ from opkit.core.dtypes import Array
 from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
 from opkit.course.launches import Launches
+from opkit.course.own_operator import check_own_operator
 
 _HALVES = "a is the first half of each row, and b the second."
 
@@ -202,3 +203,47 @@ def register_skip_norm(lib: ok.Library, rms_norm: Any) -> None:
         return rms_norm(total, weight, epsilon), None, None, total
 
     graph.register_onnx(lib, "com.microsoft.SkipSimplifiedLayerNormalization", skip_norm)
+
+
+def _check_my_operator(attempt: Attempt) -> None:
+    def rms_norm(x: ok.Tensor, weight: ok.Tensor, eps: float = 1e-6) -> ok.Tensor:
+        return _rms_norm(x.to("float64"), weight, eps).to(x.dtype)
+
+    def swiglu(x: ok.Tensor) -> ok.Tensor:
+        kernels.require(x.ndim >= 1 and x.shape[-1] % 2 == 0, "it takes rows of even length.")
+        return ok.tensor(_swiglu(x.numpy()))
+
+    check_own_operator(attempt, {"the lesson's rms_norm": rms_norm, "the lesson's swiglu": swiglu})
+
+
+@exercise(
+    "An operator of your own",
+    _check_my_operator,
+    hints=[
+        "Start with the schema, the shape rule, the kernel and one example, and leave out grad=. "
+        "The check then lists what is missing.",
+        "A gradient formula is written over operators, and returns its argument's shape. If the "
+        "result has lost an axis, grad.unsqueeze(-1) puts it back.",
+    ],
+)
+def my_operator(lib: ok.Library) -> Any:
+    schema = "squared_distance(Tensor a, Tensor b) -> Tensor"
+
+    def shape_rule(a: Any, b: Any) -> Any:
+        kernels.require(len(a.lens) == len(b.lens) >= 1, "'a' and 'b' need one rank, above 0.")
+        for left, right in zip(a.lens, b.lens, strict=True):
+            kernels.require_equal(left, right, "the lengths of 'a' and 'b'")
+        return a.lens[:-1]
+
+    def kernel(a: Any, b: Any) -> Any:
+        return np.sum((a - b) ** 2, axis=-1)
+
+    def reference(a: Any, b: Any) -> Any:
+        return np.linalg.norm(a.astype("float64") - b, axis=-1) ** 2
+
+    gradients = {
+        "a": lambda grad, a, b: 2 * grad.unsqueeze(-1) * (a - b),
+        "b": lambda grad, a, b: 2 * grad.unsqueeze(-1) * (b - a),
+    }
+    kernels.general(lib, schema, kernels.same(kernels.FLOATS), shape_rule, grad=gradients)(kernel)
+    return ok.ops.own.squared_distance, [(ok.randn(3, 5), ok.randn(3, 5))], reference

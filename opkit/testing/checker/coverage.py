@@ -68,6 +68,12 @@ def may_launch_cuda(function: Callable[..., object]) -> bool:
     return any(each is cuda.Kernel or isinstance(each, cuda.Kernel) for each in found)
 
 
+def uses_a_kernel_of(function: Callable[..., object], op: Operator) -> bool:
+    """Whether it is one of the Python functions that the operator is made of, or refers to one."""
+    parts = {id(each) for each in _functions(op) if inspect.isfunction(each)}
+    return any(id(each) in parts for each in _reachable([function], containers=False))
+
+
 def libraries_named(function: Callable[..., object]) -> set[str]:
     """The packages that a function's code and annotations refer to, such as "torch"."""
     annotations = getattr(function, "__annotations__", {}).values()

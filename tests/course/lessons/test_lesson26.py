@@ -12,7 +12,7 @@ from opkit import course, graph, kernels
 from opkit.course import notebooks
 from opkit.course.lessons.lesson26 import register_skip_norm, swiglu_gradient
 
-CELLS = nbformat.read(next(notebooks.folder().glob("14_*.ipynb")), as_version=4).cells
+CELLS = nbformat.read(next(notebooks.folder().glob("26_*.ipynb")), as_version=4).cells
 
 
 def edited(name, *edits):
@@ -28,6 +28,7 @@ def edited(name, *edits):
 
 EVEN, SPLIT = "kernels.require(n % 2 == 0,", "np.split(x, 2, axis=-1)"
 SILU, SLOPE, SUM = "a / (1 + np.exp(-a))", "(s + a * s * (1 - s))", "x + skip + bias"
+RETURN, B_GRADIENT = "return ok.ops.own.squared_distance", '"b": lambda grad, a, b: 2 *'
 RIGHT = [
     ("define_swiglu", [(SILU, "a * (1 + np.tanh(a / 2)) / 2"), ("n % 2 == 0", "n // 2 * 2 == n")]),
     ("swiglu_gradient", [(SLOPE, "s * (1 + a * (-a).sigmoid())")]),
@@ -63,6 +64,19 @@ WRONG = [
     ("register_skip_norm", [(SUM, "x + skip")], "part of the sum"),
     ("register_skip_norm", [("None, total", "None, x + skip")], "output 3"),
     ("register_skip_norm", [("x + skip", "x.add_(skip)")], "avoid +="),
+    ("my_operator", [("], reference", "]")], "its examples and a reference"),
+    ("my_operator", [(RETURN, "return kernel")], "not an operator"),
+    ("my_operator", [(RETURN, "return aten.mul")], "aten::mul is borrowed"),
+    ("my_operator", [("[(ok.randn(3, 5), ok.randn(3, 5))]", "[]")], "needs an example"),
+    ("my_operator", [("ok.randn", "ok.zeros")], "nothing but zeros"),
+    ("my_operator", [("], reference", "], kernel")], "a second way"),
+    ("my_operator", [("], reference", "], lambda a, b: kernel(a, b)")], "a second way"),
+    ("my_operator", [("], reference", "], ok.ops.own.squared_distance")], "a second way"),
+    ("my_operator", [("], reference", "], lambda a: a")], "reference raises"),
+    ("my_operator", [("return np.linalg", "np.linalg")], "returns None"),
+    ("my_operator", [("(a - b) ** 2", "abs(a - b)")], "reference"),
+    ("my_operator", [("(b - a)", "(a - b)")], "wrong gradient"),
+    ("my_operator", [(B_GRADIENT, "#")], "missing:\n- the gradient for b"),
 ]
 
 
@@ -77,6 +91,74 @@ def test_a_plausible_wrong_answer_is_rejected(name, edits, complaint):
     verdict = course.Lesson(26).check(edited(name, *edits))
     assert verdict.status == "not right yet"
     assert complaint in verdict.message
+
+
+def by_hand(lib, kernel):
+    lib.define("count(Tensor x) -> Tensor")
+    lib.impl("count", kernel, "CPU")
+    return ok.ops.own.count, [(ok.tensor([1.0, -2.0, 3.0]),)], None
+
+
+def test_every_missing_part_of_an_own_operator_is_listed():
+    def cubed(x):
+        return ok.tensor(x.numpy() ** 3, x.dtype)
+
+    verdict = course.Lesson(26).check(lambda lib: by_hand(lib, cubed), "my_operator")
+    for part in ("a reference", "a Meta kernel", "the gradient for x"):
+        assert f"\n- {part}" in verdict.message
+    assert ok.find_op("own::count") is None
+
+
+def test_an_operator_under_a_new_name_is_borrowed():
+    def norm(lib):
+        op = lib.op(
+            "norm(Tensor x, Tensor w) -> Tensor",
+            lambda x, w: x / (x * x).mean(-1, keepdim=True).sqrt() * w,
+        )
+        return op, [(ok.arange(6.0).view(2, 3), ok.ones(3))], None
+
+    def soft(lib):
+        return lib.op("soft(Tensor x) -> Tensor", lambda x: x.softmax(-1)), [(ok.ones(3),)], None
+
+    for answer, complaint in [
+        (lambda lib: by_hand(lib, ok.exp), "what aten::exp gives"),
+        (norm, "rms_norm gives"),
+        (soft, "is call aten::softmax"),
+    ]:
+        assert complaint in course.Lesson(26).check(answer, "my_operator").message
+
+
+def test_the_template_can_be_filled_in_step_by_step():
+    (code,) = [cell.source for cell in CELLS if "def my_operator(" in cell.source]
+    formula = "lambda x: np.sinh(x / 30.0) / np.cosh(x / 30.0) * 30"
+    gradient = '{"x": lambda grad, x: grad * (1 - (x / 30).tanh() ** 2)}'
+    for old, new, said in [
+        ("raise NotImplementedError", "return x.lens", "not solved yet"),
+        ("raise NotImplementedError", "return 30 * np.tanh(x / 30)", "- a reference"),
+        ("reference = None", f"reference = {formula}", "missing:\n  - the gradient for x"),
+        ("gradients = None", f"gradients = {gradient}", "my_operator: solved"),
+    ]:
+        code = code.replace(old, new, 1)
+        names = {"ok": ok, "np": np, "kernels": kernels, "lesson": course.Lesson(26)}
+        exec(code.replace("lesson.check", "verdict = lesson.check"), names)
+        assert said in repr(names["verdict"])
+
+
+def test_an_own_operator_with_two_results_and_no_floats_needs_no_gradient():
+    def my_operator(lib):
+        schema = "digits(Tensor x, *, int base=10) -> (Tensor, Tensor)"
+
+        def shape_rule(x, base):
+            kernels.require(1 < base < 100, "'base' must be from 2 to 99.")
+            return x.lens, x.lens
+
+        define = kernels.general(lib, schema, kernels.same([ok.int64]), shape_rule, out=None)
+        define(lambda x, base: np.divmod(x, base))
+        examples = [(ok.tensor([17, 250, -3]), {"base": 7})]
+        return ok.ops.own.digits, examples, lambda x, base=10: (x // base, x - x // base * base)
+
+    verdict = course.Lesson(26).check(my_operator)
+    assert verdict, verdict
 
 
 def test_the_lesson_imports_only_public_modules():
