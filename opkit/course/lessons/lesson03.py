@@ -80,37 +80,6 @@ def rms(x: ok.Tensor) -> ok.Tensor:
     return (wide * wide).mean().sqrt().to(x.dtype)
 
 
-def _check_floored(attempt: Attempt) -> None:
-    cases = [
-        (9, 4, ""),
-        (-9, 4, "-9 / 4 is -2.25, and rounding down gives -3."),
-        (9, -4, "A floored remainder has the sign of the divisor."),
-        (-9, -4, "The quotient is positive here, so the two ways agree."),
-        (-8, 4, "An exact division needs no correction."),
-        (-1, 4, "A quotient of 0 can stand for a negative fraction."),
-    ]
-    for a, b in attempt.rng.integers(-40, 41, (30, 2)).tolist():
-        cases.append((a, b or 1, ""))
-    for a, b, note in cases:
-        quotient = int(a / b)
-        attempt.expect(attempt.call(quotient, a - quotient * b, b), divmod(a, b), note=note)
-
-
-@exercise(
-    "Floor division from C's",
-    _check_floored,
-    hints=[
-        "The two differ only when something is left over and the true quotient is negative.",
-        "That is when the remainder is not 0 and its sign is not the divisor's. Then take 1 from "
-        "the quotient, and keep quotient * divisor + remainder the same.",
-    ],
-)
-def floored(quotient: int, remainder: int, divisor: int) -> tuple[int, int]:
-    if remainder != 0 and (remainder < 0) != (divisor < 0):
-        return quotient - 1, remainder + divisor
-    return quotient, remainder
-
-
 def _check_add_like_torch(attempt: Attempt) -> None:
     array, rng = np.array, attempt.rng
     cases: list[tuple[Any, Any, str]] = [
@@ -159,3 +128,34 @@ def add_like_torch(a: Any, b: Any) -> Any:
     else:
         dtype = max(a, b, key=standing).dtype
     return a.astype(dtype) + b.astype(dtype)
+
+
+def _check_floored(attempt: Attempt) -> None:
+    cases = [
+        (9, 4, ""),
+        (-9, 4, "-9 / 4 is -2.25, and rounding down gives -3."),
+        (9, -4, "A floored remainder has the sign of the divisor."),
+        (-9, -4, "The quotient is positive here, so the two ways agree."),
+        (-8, 4, "An exact division needs no correction."),
+        (-1, 4, "A quotient of 0 can stand for a negative fraction."),
+    ]
+    for a, b in attempt.rng.integers(-40, 41, (30, 2)).tolist():
+        cases.append((a, b or 1, ""))
+    for a, b, note in cases:
+        quotient = int(a / b)
+        attempt.expect(attempt.call(quotient, a - quotient * b, b), divmod(a, b), note=note)
+
+
+@exercise(
+    "Floor division from C's",
+    _check_floored,
+    hints=[
+        "The two differ only when something is left over and the true quotient is negative.",
+        "That is when the remainder is not 0 and its sign is not the divisor's. Then take 1 from "
+        "the quotient, and keep quotient * divisor + remainder the same.",
+    ],
+)
+def floored(quotient: int, remainder: int, divisor: int) -> tuple[int, int]:
+    if remainder != 0 and (remainder < 0) != (divisor < 0):
+        return quotient - 1, remainder + divisor
+    return quotient, remainder

@@ -14,6 +14,53 @@ from opkit.kernels import require
 Ints = tuple[int, ...]
 
 
+class _ChunkRule:
+    """Puts the answer in a graph, where its conditions are recorded."""
+
+    def __init__(self, attempt: Attempt, size: int) -> None:
+        self.attempt, self.size = attempt, size
+
+    def recognize(self, dialect: str) -> bool:
+        return dialect == "mine"
+
+    def infer(self, node: graph.Node) -> graph.TensorShape:
+        dims: Any = graph.shape_get(node.inputs[0]).dims
+        return graph.TensorShape(self.attempt.call(dims[0], self.size))
+
+
+def _check_chunks(attempt: Attempt) -> None:
+    attempt.compare(10, 4)
+    attempt.compare(8, 4, note="When the size divides the length, the last chunk is a full one.")
+    attempt.expect_error(ok.ShapeError, partial(attempt.call, 0, 4), "there is no last chunk.")
+    for size in (4, 1, *attempt.rng.integers(2, 12, 3).tolist()):
+        g = graph.Graph()
+        g.push("y", g.add("mine", "Chunks", [g.pull("x", "float32", ("n",))]))
+        report = graph.infer(g, graph.builtin_rule().bind("mine", _ChunkRule(attempt, size)))
+        found = graph.shape_get(g["Chunks"]).dims or ()
+        for n in range(3 * size + 2):
+            holds = all(graph.at(condition.holds, n=n) for condition in report.conditions)
+            attempt.require(holds or n == 0, f"its conditions rule out n = {n}, which works.")
+            attempt.require(n or not holds, "it should record that n is at least 1: use require.")
+            if n:
+                lengths = [graph.at(length, n=n) for length in found]
+                attempt.expect(lengths, chunks(n, size), f"the result {found} at n = {n}")
+
+
+@exercise(
+    "A rule for numbers and names alike",
+    _check_chunks,
+    hints=[
+        "An `if` on the length cannot work for a name. Round up with arithmetic: "
+        "(length + size - 1) // size.",
+        "The last chunk is what the others leave. Call require(length >= 1, ...) with no `if`.",
+    ],
+)
+def chunks(length: Any, size: int) -> tuple[Any, Any]:
+    require(length >= 1, "an empty sequence has no last chunk.")
+    count = (length + size - 1) // size
+    return count, length - (count - 1) * size
+
+
 def _check_reshaped(attempt: Attempt) -> None:
     rng = attempt.rng
     cases: list[tuple[Ints, Ints, str]] = [
@@ -63,53 +110,6 @@ def reshaped(shape: Ints, target: Ints) -> Ints:
     return tuple(lens)
 
 
-class _ChunkRule:
-    """Puts the answer in a graph, where its conditions are recorded."""
-
-    def __init__(self, attempt: Attempt, size: int) -> None:
-        self.attempt, self.size = attempt, size
-
-    def recognize(self, dialect: str) -> bool:
-        return dialect == "mine"
-
-    def infer(self, node: graph.Node) -> graph.TensorShape:
-        dims: Any = graph.shape_get(node.inputs[0]).dims
-        return graph.TensorShape(self.attempt.call(dims[0], self.size))
-
-
-def _check_chunks(attempt: Attempt) -> None:
-    attempt.compare(10, 4)
-    attempt.compare(8, 4, note="When the size divides the length, the last chunk is a full one.")
-    attempt.expect_error(ok.ShapeError, partial(attempt.call, 0, 4), "there is no last chunk.")
-    for size in (4, 1, *attempt.rng.integers(2, 12, 3).tolist()):
-        g = graph.Graph()
-        g.push("y", g.add("mine", "Chunks", [g.pull("x", "float32", ("n",))]))
-        report = graph.infer(g, graph.builtin_rule().bind("mine", _ChunkRule(attempt, size)))
-        found = graph.shape_get(g["Chunks"]).dims or ()
-        for n in range(3 * size + 2):
-            holds = all(graph.at(condition.holds, n=n) for condition in report.conditions)
-            attempt.require(holds or n == 0, f"its conditions rule out n = {n}, which works.")
-            attempt.require(n or not holds, "it should record that n is at least 1: use require.")
-            if n:
-                lengths = [graph.at(length, n=n) for length in found]
-                attempt.expect(lengths, chunks(n, size), f"the result {found} at n = {n}")
-
-
-@exercise(
-    "A rule for numbers and names alike",
-    _check_chunks,
-    hints=[
-        "An `if` on the length cannot work for a name. Round up with arithmetic: "
-        "(length + size - 1) // size.",
-        "The last chunk is what the others leave. Call require(length >= 1, ...) with no `if`.",
-    ],
-)
-def chunks(length: Any, size: int) -> tuple[Any, Any]:
-    require(length >= 1, "an empty sequence has no last chunk.")
-    count = (length + size - 1) // size
-    return count, length - (count - 1) * size
-
-
 def _check_objections(attempt: Attempt) -> None:
     g = graph.Graph()
     x, y = g.pull("x", "float32", ("a", "b")), g.pull("y", "float32", ("c",))
@@ -137,6 +137,16 @@ def objections(report: graph.Report, sizes: dict[str, int]) -> list[str]:
     return [each.node for each in report.conditions if not graph.at(each.holds, **sizes)]
 
 
+def largest_value(report: graph.Report, batch: int, seq: int) -> int:
+    """As in the notebook, where an answer finds it."""
+    shapes: Any = report.values.values()
+    return int(
+        max(
+            math.prod(graph.at(each, batch=batch, seq=seq)) * each.dtype.itemsize for each in shapes
+        )
+    )
+
+
 def _check_longest(attempt: Attempt) -> None:
     report = graph.infer(graph.from_onnx(encoder()))
     cases = [
@@ -156,16 +166,17 @@ def _check_longest(attempt: Attempt) -> None:
     "The longest input that fits",
     _check_longest,
     hints=[
-        "A value takes math.prod(shape.dims) * shape.dtype.itemsize bytes. That works on names "
-        "too, so make the expressions once, before any loop.",
-        "Count seq up from 1, and stop when a condition breaks or a value exceeds the budget.",
+        "A seq works if no condition is broken, as in the last exercise, and if largest_value "
+        "is at most the budget. Write that as a function of seq.",
+        "Start from seq = 0, and add 1 for as long as seq + 1 works.",
     ],
 )
 def longest(report: graph.Report, batch: int, budget: int) -> int:
-    shapes: Any = report.values.values()
-    needs = [math.prod(shape.dims) * shape.dtype.itemsize <= budget for shape in shapes]
-    needs += report.conditions
+    def works(seq: int) -> bool:
+        holds = all(graph.at(each.holds, batch=batch, seq=seq) for each in report.conditions)
+        return holds and largest_value(report, batch, seq) <= budget
+
     seq = 0
-    while all(graph.at(need, batch=batch, seq=seq + 1) for need in needs):
+    while works(seq + 1):
         seq += 1
     return seq

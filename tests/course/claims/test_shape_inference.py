@@ -1,4 +1,4 @@
-"""What lessons 12 and 13 say of ONNX, ONNX Runtime and PyTorch, asked of each."""
+"""What lessons 19 and 20 say of ONNX, ONNX Runtime and PyTorch, asked of each."""
 
 from pathlib import Path
 
@@ -50,19 +50,6 @@ def test_the_runtime_takes_squeezenet_from_23_on(runner):
         run(data_0=np.zeros((1, 3, 22, 224), np.float32))
 
 
-def test_the_runtime_pools_two_rows_into_one_where_the_formula_gives_none(runner):
-    model = parsed("""pool (float[1, 1, 2] x) => (float[1, 1, ?] y)
-        { y = MaxPool<kernel_shape = [3], strides = [2]>(x) }""")
-    assert runner(model)(x=np.zeros((1, 1, 2), np.float32)).shape == (1, 1, 1)
-
-    def by_formula(height):
-        for _ in range(4):
-            height = (height - 3) // 2 + 1
-        return height
-
-    assert (by_formula(30), by_formula(31)) == (0, 1)
-
-
 def test_the_runtime_reshapes_as_the_exercise_does(runner):
     run = runner(parsed("f (float[] x, int64[n] to) => (float[] y) { y = Reshape(x, to) }"))
     for shape, target in [((2, 3, 4), (0, -1)), ((2, 3, 4), (-1, 0, 2)), ((0, 6), (-1, 3))]:
@@ -92,22 +79,6 @@ def test_export_runs_on_fake_tensors_and_names_lengths_from_data_u0(torch):
 
     torch.export.export(Finder(), (torch.ones(4),), strict=False)
     assert seen == [("FakeTensor", "cpu", "u0")]
-
-
-def test_pytorch_guards_on_an_example_and_refuses_without_one(torch):
-    from torch._subclasses.fake_tensor import FakeTensorMode
-    from torch.fx.experimental import symbolic_shapes
-
-    env = symbolic_shapes.ShapeEnv()
-    n = FakeTensorMode(shape_env=env).from_tensor(torch.ones(5), static_shapes=False).shape[0]
-    assert isinstance(n, torch.SymInt)
-    assert n >= 3
-    assert [str(guard.expr) for guard in env.guards] == [f"{n} >= 3"]
-    unbacked = env.create_unbacked_symint()
-    with pytest.raises(symbolic_shapes.GuardOnDataDependentSymNode):
-        bool(unbacked >= 3)
-    torch._check(unbacked >= 3)
-    assert unbacked >= 3
 
 
 def test_the_files_that_the_lessons_name_exist(torch, onnxruntime):

@@ -42,17 +42,6 @@ def test_results_follow_the_first_input(torch):
         last.view(1, -1)
 
 
-def test_an_unused_stride_steers_a_convolution(torch):
-    grey, weight = torch.zeros(4, 2, 3, 1).permute(0, 3, 1, 2), torch.ones(5, 1, 1, 1)
-    assert grey.stride() == (6, 1, 3, 1)
-    assert grey.contiguous() is grey
-    assert grey.is_contiguous(memory_format=torch.channels_last)
-    assert torch.conv2d(grey, weight).stride() == (30, 1, 15, 5)
-    fresh = grey.clone(memory_format=torch.contiguous_format)
-    assert fresh.stride() == (6, 6, 3, 1)
-    assert torch.conv2d(fresh, weight).stride() == (30, 6, 3, 1)
-
-
 def test_strides_count_elements_and_as_strided_keeps_the_offset(torch):
     x = torch.arange(12).view(3, 4)
     assert (x.stride(), x.numpy().strides) == ((4, 1), (32, 8))
@@ -75,7 +64,6 @@ def test_reshape_shares_memory_only_if_there_is_a_view(torch):
         ("ATen/TensorUtils.h", "computeStride"),
         ("ATen/native/CanUse32BitIndexMath.h", "canUse32BitIndexMath"),
         ("ATen/core/TensorBase.h", "suggest_memory_format"),
-        ("c10/core/MemoryFormat.h", "is_channels_last_strides_2d_s4"),
     ],
 )
 def test_the_headers_named_hold_what_the_lessons_say(torch, header, name):
