@@ -1,7 +1,7 @@
 """Collecting the nodes and the weights of an ONNX model, under names that are unique in it."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -35,6 +35,7 @@ class Builder:
         self.axes: dict[str, tuple[str, int]] = {}  # a value and an axis that have the length
         self.lengths: dict[str, str] = {}  # a vector that holds just the length
         self.checks: list[str] = []  # values that are 0, or else fail to be computed
+        self.own: set[str] = set()  # the outputs of the nodes that translations have added
         self._small: dict[tuple[object, ...], str] = {}
         self._values, self._nodes = Names(reserved), Names(())
 
@@ -116,3 +117,31 @@ def _read_by(node: onnx.NodeProto) -> Iterator[str]:
     for attribute in node.attribute:
         for inner in attribute.g.node:
             yield from _read_by(inner)
+
+
+def merged(nodes: Sequence[onnx.NodeProto], mergeable: Container[str]) -> list[onnx.NodeProto]:
+    """Without each node that repeats an earlier one, if its outputs are `mergeable`."""
+    first: dict[tuple[str | bytes, ...], onnx.NodeProto] = {}
+    same: dict[str, str] = {}
+    kept = []
+    for node in nodes:
+        rename([node], same)
+        if node.op_type.startswith("Random") or any(n not in mergeable for n in node.output):
+            kept.append(node)
+            continue
+        attributes = (attribute.SerializeToString() for attribute in node.attribute)
+        twin = first.setdefault((node.op_type, *node.input, *attributes), node)
+        if twin is node or len(twin.output) != len(node.output):
+            kept.append(node)
+        else:
+            same |= zip(node.output, twin.output, strict=True)
+    return kept
+
+
+def rename(nodes: Iterable[onnx.NodeProto], new: Mapping[str, str]) -> None:
+    for node in nodes:
+        for names in (node.input, node.output):
+            if any(name in new for name in names):
+                names[:] = [new.get(name, name) for name in names]
+        for attribute in node.attribute:
+            rename(attribute.g.node, new)

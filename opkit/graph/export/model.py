@@ -11,7 +11,7 @@ from opkit.core.progress import slow
 from opkit.core.shape_env import ShapeEnv, recording
 from opkit.graph.execution import checked_state, default_dispatch_state
 from opkit.graph.export import numbers
-from opkit.graph.export.builder import Builder, pruned, value_info
+from opkit.graph.export.builder import Builder, merged, pruned, value_info
 from opkit.graph.export.nodes import Scope, live_nodes
 from opkit.graph.export.onnx_nodes import all_nodes, domain_of, operator_of
 from opkit.graph.export.terms import Term, note_lengths
@@ -81,7 +81,7 @@ def _main_graph(graph: Graph, builder: Builder) -> tuple[onnx.GraphProto, set[st
         *scope.read,
         *builder.checks,
     }
-    nodes = pruned(builder.nodes, used)
+    nodes = pruned(merged(builder.nodes, builder.own), used)
     made = {name for node in nodes for name in node.output} - dict(outputs).keys()
     inner = (_info(graph, name, value) for value, name in scope.names.items() if name in made)
     ends = [_whole(_info(graph, name, value), value.node) for name, value in outputs]

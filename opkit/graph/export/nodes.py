@@ -14,7 +14,7 @@ from opkit.core.tensor import Tensor
 from opkit.graph.compiler.tracer import reads_storage
 from opkit.graph.dialects.aten import COND
 from opkit.graph.export import numbers
-from opkit.graph.export.builder import builder, pruned, value_info
+from opkit.graph.export.builder import builder, pruned, rename, value_info
 from opkit.graph.export.onnx_nodes import add_upgraded, is_current, node_proto, operator_of
 from opkit.graph.export.terms import Term, Traced, note_lengths, term, traced
 from opkit.graph.export.translator import Translator
@@ -197,12 +197,7 @@ def _is_packed(result: object) -> bool:
 
 def _renamed(nodes: Sequence[onnx.NodeProto], old: str, new: str) -> str:
     """Rename a value in these nodes, and wherever the builder remembers it."""
-    for node in nodes:
-        for names in (node.input, node.output):
-            if old in names:
-                names[:] = [new if name == old else name for name in names]
-        for attribute in (each for each in node.attribute if each.HasField("g")):
-            _renamed(attribute.g.node, old, new)
+    rename(nodes, {old: new})
     model = builder()
     model.axes |= {text: (new, axis) for text, (name, axis) in model.axes.items() if name == old}
     model.lengths |= {text: new for text, name in model.lengths.items() if name == old}

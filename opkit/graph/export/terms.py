@@ -76,11 +76,11 @@ class Term:
 
     def __floordiv__(self, other: Number) -> "Term":
         divisor = term(other, self.dtype)
-        rest = node("Mod", self, divisor, fmod=1) if self.dtype in FLOATS else self % divisor
+        rest = node("Mod", self, divisor, fmod=int(self.dtype in FLOATS))
+        excess = (~rest.equals(0) & ((self < 0) ^ (divisor < 0))).to(self.dtype)
         if self.dtype not in FLOATS:
-            return self / divisor - (~rest.equals(0) & ((self < 0) ^ (divisor < 0))).to(self.dtype)
-        is_over = ~rest.equals(0) & ((rest < 0) ^ (divisor < 0))
-        whole = node("Round", (self - rest) / divisor - is_over.to(self.dtype))
+            return self / divisor - excess
+        whole = node("Round", (self - rest) / divisor - excess)
         return where(divisor.equals(0), self / divisor, whole)
 
 
@@ -125,6 +125,7 @@ def emit(
     outputs = [model.unused(f"{model.source}/{op_type}") for _ in results]
     names = ["" if each is None else each.name for each in inputs]
     model.add(helper.make_node(op_type, names, outputs, **attributes))
+    model.own.update(outputs)
     return list(map(Term, outputs, results))
 
 
@@ -277,7 +278,7 @@ _PYTHON: dict[str, Callable[..., Term]] = {
     "not": lambda a: ~a.to(bool_),
     "pos": lambda a: a,
     "float": lambda a: a.to(float64),
-    "floordiv": lambda a, b: a // _nonzero(b),
+    "floordiv": lambda a, b: (a - a % b) / b if b.number and b.dtype == int64 else a // _nonzero(b),
     "mod": lambda a, b: a % _nonzero(b),
     "truediv": lambda a, b: a.to(float64) / b,
     "pow": lambda a, b: node("Pow", a, b),

@@ -6,7 +6,7 @@ gathered and then reduced.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import TypeAlias
 
 import numpy as np
@@ -24,6 +24,10 @@ from opkit.kernels.typed import aten
 
 Slides: TypeAlias = Sequence[Slide[Dim]]
 Lens: TypeAlias = Sequence[Dim]
+
+# Resize's mode and coordinates, for the kinds of interpolation that it has.
+_RESIZES = dict.fromkeys(("plain", "image"), ("nearest", "asymmetric"))
+_RESIZES["linear"] = "linear", "half_pixel"
 
 
 def _attributes(axes: Slides) -> dict[str, list[Dim]]:
@@ -277,8 +281,13 @@ def _smooth(
     return _weighted(x, axis, left.to(int64) + steps, weights, None)
 
 
+def _grows_evenly(old: Dim, new: Dim, scale: float | None) -> bool:
+    """By a power of 2, at which ONNX's coordinates and aten's are both exact."""
+    return any(scale in (None, factor) and known(new == old * factor) for factor in (1, 2, 4, 8))
+
+
 def _upsample(
-    one_axis: Callable[[Tensor, int, Dim, float | None, bool], Tensor],
+    kind: str,
     x: Tensor,
     result: Tensor,
     align_corners: bool = False,
@@ -286,21 +295,28 @@ def _upsample(
     scales_d: float | None = None,
     scales_h: float | None = None,
     scales_w: float | None = None,
-) -> Tensor:
-    factors = [scales_d, scales_h, scales if x.ndim == 3 else scales_w]
+) -> Tensor | Term:
+    factors = [scales_d, scales_h, scales if x.ndim == 3 else scales_w][2 - x.ndim :]
+    lens = zip(x.shape[2:], result.shape[2:], factors, strict=True)
+    if x.dtype == float32 and kind in _RESIZES and all(_grows_evenly(*each) for each in lens):
+        mode, coordinates = _RESIZES[kind]
+        coordinates = "align_corners" if align_corners else coordinates
+        options = {"coordinate_transformation_mode": coordinates, "nearest_mode": "floor"}
+        sizes, axes = result.shape[2:], [*range(2, x.ndim)]
+        return node("Resize", x, None, None, sizes, mode=mode, axes=axes, **options)
+    one_axis = _nearest if kind in ("plain", "image", "exact") else _smooth
     for axis in range(-1, 1 - x.ndim, -1):
-        x = one_axis(x, axis, result.shape[axis], factors[axis], align_corners)
+        x = one_axis(kind, x, axis, result.shape[axis], factors[axis], align_corners)
     return x
 
 
-for _names, _function, _kind in (
-    ("upsample_nearest1d upsample_nearest3d", _nearest, "plain"),
-    ("upsample_nearest2d", _nearest, "image"),
-    (" ".join(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)), _nearest, "exact"),
-    ("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", _smooth, "linear"),
-    ("upsample_bicubic2d", _smooth, "cubic"),
-    ("_upsample_bilinear2d_aa", _smooth, "linear_aa"),
-    ("_upsample_bicubic2d_aa", _smooth, "cubic_aa"),
+for _names, _kind in (
+    ("upsample_nearest1d upsample_nearest3d", "plain"),
+    ("upsample_nearest2d", "image"),
+    (" ".join(f"_upsample_nearest_exact{rank}d" for rank in (1, 2, 3)), "exact"),
+    ("upsample_linear1d upsample_bilinear2d upsample_trilinear3d", "linear"),
+    ("upsample_bicubic2d", "cubic"),
+    ("_upsample_bilinear2d_aa", "linear_aa"),
+    ("_upsample_bicubic2d_aa", "cubic_aa"),
 ):
-    _one_axis = functools.partial(_function, _kind)
-    translates(_names, widens=True)(functools.partial(_upsample, _one_axis))
+    translates(_names, widens=True)(functools.partial(_upsample, _kind))
