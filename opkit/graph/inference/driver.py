@@ -17,6 +17,7 @@ from opkit.graph.inference.meta_rule import builtin_rule, with_fresh_symbols
 from opkit.graph.inference.report import Report, Requirement, Unknown, disagreements, requirements
 from opkit.graph.inference.rules import Rule, annotate, check_rule, is_ready, shape_erase
 from opkit.graph.inference.sizes import holds_at, names_in
+from opkit.graph.inference.trust import Bridges
 from opkit.graph.ir.dialect import dialect_of
 from opkit.graph.ir.graph import Graph, Source, check_graph
 from opkit.graph.ir.nodes import Node, Value, is_check
@@ -45,20 +46,23 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
             error.args = ("\n".join([str(error), *clash(state.node, imposed)]),)
             raise
         _simplify_again(graph)
+        bridges, on_trust = state.bridge()
         assumptions = _attach_assumptions(graph)
         values = {name: value.shape for name, value in graph.values.items()}
         differing = list(disagreements(graph._signature.declared, values, shape_env))
     return Report(
         values,
         requirements(shape_env, state.condition_nodes) + state.unsolved,
-        state.unknowns(),
+        state.unknowns() + bridges.misfits,
         state.by_symbol,
-        state.by_value,
+        state.by_value | bridges.causes,
         assumptions,
         _open_checks(graph),
         _defaults_that_decide_shapes(graph),
         differing,
         state.unsupported,
+        _taken_on_trust=bridges.taken,
+        _conditions_on_trust=on_trust,
     )
 
 
@@ -106,6 +110,13 @@ class _Inference:
                 scratch_env.lasting = shape_env.lasting
             with recording(scratch_env):
                 self._visit(node, scratch_env)
+
+    def bridge(self) -> tuple[Bridges, list[Requirement]]:
+        """Go on past unknown operators, with stored shapes. Also returns what those call for."""
+        bridges = Bridges(self.graph, self.by_value)
+        with recording(ShapeEnv(parent=current())) as shape_env:
+            bridges.cross(lambda node: self._visit(node, shape_env))
+        return bridges, requirements(shape_env, bridges.condition_nodes)
 
     def _visit(self, node: Node, shape_env: ShapeEnv) -> None:
         self.node = node

@@ -53,6 +53,8 @@ class Report:
     _defaults: list[str] = field(default_factory=list)  # whose overriding could change a shape
     _disagreements: list[Disagreement] = field(default_factory=list)
     _unsupported: set[str] = field(default_factory=set)  # the reasons that say what opkit lacks
+    _taken_on_trust: dict[str, str] = field(default_factory=dict)  # stored shapes, and their nodes
+    _conditions_on_trust: list[Requirement] = field(default_factory=list)
 
     def why(self, name: str) -> list[Unknown]:
         """Where what is unknown about a value was first lost. Empty if all of it is known."""
@@ -69,6 +71,8 @@ class Report:
             "checks": [{"node": node, "needs": needs} for node, needs in self._checks],
             "defaults": list(self._defaults),
             "disagreements": [each._asdict() for each in self._disagreements],
+            "taken_on_trust": [{"value": v, "node": n} for v, n in self._taken_on_trust.items()],
+            "conditions_on_trust": [each._asdict() for each in self._conditions_on_trust],
         }
         return {
             "values": {name: (shape or nothing).to_dict() for name, shape in self.values.items()},
@@ -81,9 +85,16 @@ class Report:
         """How many shapes were found, then the conditions and the unknowns."""
         found = sum(shape is not None and shape.dims is not None for shape in self.values.values())
         lines = [f"{found:,} of {len(self.values):,} values have a shape"]
+        if trusting := sum(
+            bool(shape and shape.on_trust and shape.dims is not None)
+            for shape in self.values.values()
+        ):
+            lines[0] += f", {trusting:,} of them on trust"
         lines += _cut([f"node {node!r} needs {holds}" for holds, node in self.conditions], most)
         lines += self._unknown_lines(most)
         for rows in (
+            [f"the stored shape of {name!r} is taken on trust" for name in self._taken_on_trust],
+            [f"on trust, node {node!r} needs {holds}" for holds, node in self._conditions_on_trust],
             [f"node {n!r} assumes {holds}, {why}" for (holds, why), n in self._assumptions.items()],
             [f"node {node!r} checks each run: {needs}" for node, needs in self._checks],
             [f"the shapes assume that input {name!r} keeps its default" for name in self._defaults],

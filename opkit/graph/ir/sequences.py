@@ -119,7 +119,8 @@ class SequenceShape(TensorShape):
         return self.domain, super()._key(), self.common and tuple(map(identity, self.common))
 
     def __repr__(self) -> str:
-        return f"sequence[{(self.dims or '?')[0]}] of {TensorShape(self.common, self.dtype)}"
+        text = f"sequence[{(self.dims or '?')[0]}] of {TensorShape(self.common, self.dtype)}"
+        return text + " (on trust)" * self.on_trust
 
 
 def described(value: Tensor | TensorSequence) -> TensorShape:

@@ -101,6 +101,7 @@ class TensorShape:
 
     domain: ClassVar[str] = "tensor"
     ends: tuple[Dim, Dim] | None = None  # of a range: its least and greatest element, if it has any
+    on_trust = False  # whether it rests on a shape that a file stores, and that nothing checked
     _assumes: tuple[Assumption, ...] = ()  # at sizes that break one, the lengths are others
 
     def __init__(
@@ -120,6 +121,7 @@ class TensorShape:
         return {
             "dtype": None if self.dtype is None else self.dtype.name,
             "shape": None if dims is None else list(dims),
+            **({"on_trust": True} if self.on_trust else {}),
         }
 
     def with_dims(self, dims: Sequence[Dim | None]) -> Self:
@@ -145,7 +147,8 @@ class TensorShape:
 
     def __repr__(self) -> str:
         dims = ["..."] if self.dims is None else ["?" if d is None else str(d) for d in self.dims]
-        return f"{'tensor' if self.dtype is None else self.dtype}[{', '.join(dims)}]"
+        text = f"{'tensor' if self.dtype is None else self.dtype}[{', '.join(dims)}]"
+        return text + " (on trust)" * self.on_trust
 
 
 class NoShape(NamedTuple):

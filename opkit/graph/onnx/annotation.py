@@ -48,8 +48,8 @@ def write_shapes(source: Path, shapes: Shapes, target: Path, resized: Collection
 
 
 def _is_stored(shape: TensorShape | None) -> bool:
-    """What the file says of a sequence stays as it is, and so does that of an int4 value."""
-    return shape is not None and shape.domain != SEQUENCE
+    """What the file says of a sequence stays as it is. A shape on trust must not look computed."""
+    return shape is not None and shape.domain != SEQUENCE and not shape.on_trust
 
 
 def _has_narrow(graph: onnx.GraphProto) -> bool:

@@ -1,7 +1,7 @@
 """From an ONNX model to a graph.
 
 Inference starts from the shapes of the inputs alone. The shapes that a file stores for other values
-are kept only to be compared with the inferred ones.
+are kept to be compared with the inferred ones, and to bridge unknown operators.
 """
 
 import copy

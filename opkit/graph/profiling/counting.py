@@ -134,6 +134,8 @@ def count_graph(graph: Graph) -> Profile:
             for node, each in zip(nodes, found, strict=True)
         ]
     notes = notes_on(found)
+    for name in report._taken_on_trust:
+        notes.append(f"the counts after {name!r} rest on its stored shape, which is taken on trust")
     for name in _fresh_symbols(rows, graph):
         notes.append(f"{name} is a length that is not known until the graph runs")
     if lacking := [row for row in rows if row.flops is None or row.nbytes is None]:
