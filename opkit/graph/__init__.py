@@ -109,5 +109,5 @@ def to_onnx(
     if path is None:
         saving.embed(proto, weights)
     else:
-        saving.save(proto, weights, Path(path), external_above)
+        saving.save(proto, weights, Path(path), external_above, graph)
     return proto

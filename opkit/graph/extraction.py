@@ -18,7 +18,7 @@ from opkit.graph.ir.nodes import (
     post_order,
 )
 from opkit.graph.ir.rewriter import Rewriter, copied
-from opkit.graph.ir.shapes import AXES, NUMBER, TensorShape
+from opkit.graph.ir.shapes import AXES, NUMBER, SEQUENCE, TensorShape
 
 _MOST_NAMED = 5
 
@@ -160,6 +160,8 @@ def _input_shape(graph: Graph, value: Value) -> TensorShape:
         declared: TensorShape = value.node.attributes["shape"]
         return declared
     shape = graph._signature.defaults.get(value.name) or value.shape or TensorShape(None)
+    if shape.domain == SEQUENCE:
+        return shape
     dtype, stored = graph._signature.declared.get(value.name, (None, None))
     dims = stored if shape.dims is None else shape.dims
     plain = dims and [SymDim(dim.expr) if isinstance(dim, SymDim) else dim for dim in dims]

@@ -9,8 +9,11 @@ import onnx
 from onnx import helper
 
 from opkit.core.creation import tensor
+from opkit.core.dims import simplified
 from opkit.core.dtypes import Array, DType
 from opkit.graph.ir.nodes import Constant, constant_of
+from opkit.graph.ir.sequences import SequenceShape
+from opkit.graph.ir.shapes import TensorShape
 
 _active: ContextVar["Builder"] = ContextVar("builder")
 
@@ -29,6 +32,7 @@ class Builder:
     def __init__(self, opsets: dict[str, int], reserved: Iterable[str]) -> None:
         self.opsets = opsets  # by domain
         self.weights: dict[str, Constant] = {}
+        self.narrow: dict[str, DType] = {}  # the weights of 4 or 2 bits, which opkit holds in bytes
         self.source = ""  # the name of the graph's node that is being written
         # These belong to the graph or subgraph that is being written. Lengths go by their text.
         self.nodes: list[onnx.NodeProto] = []
@@ -100,6 +104,13 @@ def value_info(
         return onnx.ValueInfoProto(name=name)
     lengths = None if dims is None else [n if isinstance(n, int | None) else str(n) for n in dims]
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), lengths)
+
+
+def info_of(name: str, shape: TensorShape) -> onnx.ValueInfoProto:
+    if not isinstance(shape, SequenceShape):
+        return value_info(name, shape.dtype, shape.dims and list(map(simplified, shape.dims)))
+    item = info_of(name, TensorShape(shape.common, shape.dtype)).type
+    return helper.make_value_info(name, helper.make_sequence_type_proto(item))
 
 
 def pruned(nodes: Sequence[onnx.NodeProto], needed: set[str]) -> list[onnx.NodeProto]:

@@ -5,15 +5,15 @@ from collections.abc import Sequence
 import onnx
 from onnx import helper
 
-from opkit.core.dims import simplified
 from opkit.core.errors import GraphError, UnsupportedError
 from opkit.core.progress import slow
 from opkit.core.shape_env import ShapeEnv, recording
 from opkit.graph.execution import checked_state, default_dispatch_state
 from opkit.graph.export import numbers
-from opkit.graph.export.builder import Builder, merged, pruned, value_info
+from opkit.graph.export.builder import Builder, info_of, merged, pruned, value_info
 from opkit.graph.export.nodes import Scope, live_nodes
 from opkit.graph.export.onnx_nodes import all_nodes, domain_of, operator_of
+from opkit.graph.export.saving import Weight
 from opkit.graph.export.terms import Term, note_lengths
 from opkit.graph.inference.driver import infer_body
 from opkit.graph.ir.graph import Graph
@@ -22,7 +22,6 @@ from opkit.graph.ir.nodes import (
     FORWARD,
     PULL,
     PUSH,
-    Constant,
     Node,
     Value,
     blame,
@@ -30,28 +29,31 @@ from opkit.graph.ir.nodes import (
     is_a,
 )
 from opkit.graph.ir.rewriter import copied
-from opkit.graph.ir.shapes import TensorShape
+from opkit.graph.ir.shapes import SEQUENCE, TensorShape
 from opkit.graph.onnx.table import LocalFunction
 
 OPSET = 21  # that the translations are written for. They hold in the later ones too
+_COPIES_SEQUENCES = 14  # the opset from which Identity does
 _OLDEST_IR = 4  # before it, every weight had to be listed as an input
 
 
-def build(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Constant]]:
+def build(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Weight]]:
     """The model without initializers, and the constants that are to become them."""
     if not graph._all_pushes:
         raise GraphError("the graph has no output.\nAdd one with g.push.")
     graph = copied(graph, live_nodes(graph))
-    builder = Builder(_opsets(graph), [*graph.values, *(push.name for push in graph.pushes)])
     shape_env = ShapeEnv(dict.fromkeys(sorted(graph.symbols())))
-    with default_dispatch_state(), recording(shape_env), builder.active():
+    with default_dispatch_state(), recording(shape_env):
         infer_body(graph, {})
-        proto, used = _main_graph(graph, builder)
+        builder = Builder(_opsets(graph), [*graph.values, *(push.name for push in graph.pushes)])
+        with builder.active():
+            proto, used = _main_graph(graph, builder)
     imports = [helper.make_opsetid(*item) for item in builder.opsets.items()]
     version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), _OLDEST_IR)
     model = helper.make_model(proto, opset_imports=imports, ir_version=version)
     model.producer_name = "opkit"
-    return model, {name: weight for name, weight in builder.weights.items() if name in used}
+    weights = ((name, each) for name, each in builder.weights.items() if name in used)
+    return model, {name: Weight(each, builder.narrow.get(name)) for name, each in weights}
 
 
 def _opsets(graph: Graph) -> dict[str, int]:
@@ -62,6 +64,9 @@ def _opsets(graph: Graph) -> dict[str, int]:
             opsets[domain_of(op)] = max(opsets.get(domain_of(op), 1), op.opset)
         elif not (is_a(node, PULL, PUSH, CONSTANT, FORWARD) or isinstance(node.op, LocalFunction)):
             opsets[""] = max(opsets.get("", 1), OPSET)
+    copies = (n for n in graph.nodes if is_a(n, PUSH, FORWARD) and n.name != n.inputs[0].name)
+    if any(n.inputs[0].shape and n.inputs[0].shape.domain == SEQUENCE for n in copies):
+        opsets[""] = max(opsets.get("", OPSET), _COPIES_SEQUENCES)
     return {"": OPSET} | opsets
 
 
@@ -83,7 +88,8 @@ def _main_graph(graph: Graph, builder: Builder) -> tuple[onnx.GraphProto, set[st
     }
     nodes = pruned(merged(builder.nodes, builder.own), used)
     made = {name for node in nodes for name in node.output} - dict(outputs).keys()
-    inner = (_info(graph, name, value) for value, name in scope.names.items() if name in made)
+    named = ((value, name) for value, name in scope.names.items() if name in made)
+    inner = (_narrowed(graph, value, _info(graph, name, value)) for value, name in named)
     ends = [_whole(_info(graph, name, value), value.node) for name, value in outputs]
     typed = [info for info in inner if info.HasField("type")]
     return helper.make_graph(nodes, "main", inputs, ends, value_info=typed), used
@@ -106,10 +112,14 @@ def _outputs(graph: Graph, builder: Builder) -> list[tuple[str, Value]]:
 def _names(
     graph: Graph, builder: Builder, outputs: Sequence[tuple[str, Value]]
 ) -> dict[Value, str]:
-    """A value gives its name up only to an output, which is another value or waits for checks."""
     pushed = dict(outputs)
+
+    def yields(name: str, value: Value) -> bool:
+        """Whether an output of that name is another value, or this one's bytes."""
+        return name in pushed and (pushed[name] is not value or name in graph._signature.narrow)
+
     names = {
-        value: name if pushed.get(name, value) is value else builder.unused(name)
+        value: builder.unused(name) if yields(name, value) else name
         for name, value in graph.values.items()
     }
     state = {pull.outputs[0]: key for pull, key in graph._state_pulls.items()}
@@ -125,15 +135,16 @@ def _add_inputs(graph: Graph, builder: Builder, scope: Scope) -> list[onnx.Value
         graph[k]: shape for k, shape in graph._signature.defaults.items() if k in graph.values
     }
     infos = [
-        _whole(value_info(scope.names[value], shape.dtype, shape.dims), value.node)
+        _whole(_narrowed(graph, value, info_of(scope.names[value], shape)), value.node)
         for value, shape in shapes.items()
     ]
     for pull, tensor in checked_state(graph).items():
         builder.weights[scope.names[pull.outputs[0]]] = constant_of(tensor.to(device="cpu"))
-    for pull in graph.pulls:
+    pulls = [pull for pull in graph.pulls if pull.attributes["shape"].domain != SEQUENCE]
+    for pull in pulls:
         note_lengths(pull.name, pull.attributes["shape"].dims)
     terms = {pull.name: Term(pull.name, pull.attributes["shape"].dtype) for pull in graph.pulls}
-    for pull in graph.pulls:
+    for pull in pulls:
         builder.source = pull.name
         with blame(pull):
             numbers.note_roots(pull.attributes["shape"])
@@ -146,12 +157,19 @@ def _info(graph: Graph, name: str, value: Value) -> onnx.ValueInfoProto:
     """What inference found, or else what the imported file said."""
     dtype, dims = graph._signature.declared.get(value.name, (None, None))
     shape = value.shape or TensorShape(None)
-    found = dims if shape.dims is None else [simplified(dim) for dim in shape.dims]
-    return value_info(name, dtype if shape.dtype is None else shape.dtype, found)
+    if shape.dims is not None and shape.dtype is not None:
+        return info_of(name, shape)
+    return value_info(name, dtype if shape.dtype is None else shape.dtype, shape.dims or dims)
+
+
+def _narrowed(graph: Graph, value: Value, info: onnx.ValueInfoProto) -> onnx.ValueInfoProto:
+    if (dtype := graph._signature.narrow.get(value.name)) is not None:
+        info.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(dtype)
+    return info
 
 
 def _whole(info: onnx.ValueInfoProto, node: Node) -> onnx.ValueInfoProto:
-    if not info.type.tensor_type.HasField("shape"):
+    if not (info.type.tensor_type.HasField("shape") or info.type.HasField("sequence_type")):
         raise UnsupportedError(
             f"{node.label}: ONNX needs the dtype and the rank of each input and output, and those "
             f"of {info.name!r} are not known.\ngraph.infer(g) says why."

@@ -8,14 +8,20 @@ from onnx import helper
 
 from opkit.core.conditions import supposing
 from opkit.core.dims import Shape, negated, simplified
-from opkit.core.dtypes import bool_
+from opkit.core.dtypes import DType, bool_, int8
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.compiler.tracer import reads_storage
 from opkit.graph.dialects.aten import COND
 from opkit.graph.export import numbers
-from opkit.graph.export.builder import builder, pruned, rename, value_info
-from opkit.graph.export.onnx_nodes import add_upgraded, is_current, node_proto, operator_of
+from opkit.graph.export.builder import builder, info_of, pruned, rename, value_info
+from opkit.graph.export.onnx_nodes import (
+    add_upgraded,
+    is_current,
+    narrow_inputs,
+    node_proto,
+    operator_of,
+)
 from opkit.graph.export.terms import Term, Traced, note_lengths, term, traced
 from opkit.graph.export.translator import Translator
 from opkit.graph.inference.driver import infer_body
@@ -36,7 +42,8 @@ from opkit.graph.ir.nodes import (
     is_check,
 )
 from opkit.graph.ir.rewriter import copied, has_default
-from opkit.graph.ir.shapes import NUMBER, TensorShape
+from opkit.graph.ir.shapes import NUMBER, SEQUENCE, TensorShape
+from opkit.graph.onnx.narrow_types import held_in
 from opkit.graph.onnx.table import CustomOp, LocalFunction, OnnxOp
 
 
@@ -55,6 +62,7 @@ class Scope:
     def __init__(self, graph: Graph, names: dict[Value, str], has_shapes: bool = True) -> None:
         self.graph, self.names = graph, names
         self._has_shapes = has_shapes  # an ONNX subgraph is inferred many times over, or never
+        self._narrow = graph._signature.narrow
         self.read: set[str] = set()
         self._tensors: dict[Value, Tensor] = {}
         self._translator = Translator()
@@ -71,8 +79,12 @@ class Scope:
         with blame(node):
             if is_a(node, CONSTANT):
                 model.weights[outputs[0]] = node.attributes["value"]
+                if node.outputs[0].name in self._narrow:
+                    model.narrow[outputs[0]] = self._narrow[node.outputs[0].name]
             elif is_a(node, FORWARD):
-                model.identity(self._name(node.inputs[0]), outputs[0])
+                model.identity(
+                    self._name(node.inputs[0], self._own_type(node.outputs[0])), outputs[0]
+                )
             elif isinstance(node.op, LocalFunction):
                 # Its body is bound to this call's attributes, so no other call could share it.
                 _inline(node.op.body, [self._name(value) for value in node.inputs], outputs)
@@ -85,8 +97,9 @@ class Scope:
         for value, name in zip(node.outputs, outputs, strict=True):
             if value.domain == NUMBER:
                 numbers.note_number(name, value.shape)
-            elif value.shape and self._has_shapes and not _is_packed(self._tensors.get(value)):
-                note_lengths(name, value.shape.dims or ())
+            elif self._has_shapes and not _is_packed(self._tensors.get(value)):
+                is_tensor = value.shape is not None and value.shape.domain != SEQUENCE
+                note_lengths(name, (is_tensor and value.shape.dims) or ())
 
     def finish(self, outputs: Mapping[str, Value]) -> None:
         """Give the outputs their names. The first that a node computes waits for the checks."""
@@ -99,8 +112,19 @@ class Scope:
             if source != name:
                 model.identity(numbers.after_checks(source), name)
 
-    def _name(self, value: Value) -> str:
-        return term(self._tensors[value]).name if value in self._tensors else self.names[value]
+    def _own_type(self, value: Value) -> DType | None:
+        return self._narrow.get(value.name)
+
+    def _name(self, value: Value, narrow: DType | None = None) -> str:
+        """The name of the value in that type of 4 or 2 bits, or else in opkit's dtype for it."""
+        if _is_packed(self._tensors.get(value)):
+            raise UnsupportedError(f"{value.name!r} is a packed weight, which ONNX has no form of.")
+        if (own := self._own_type(value)) is None:
+            found = Term(self.names[value], int8)  # or uint8, which makes no difference to a Cast
+        else:
+            found = Term(self.names[value], own)
+        wanted = narrow if narrow is not None else found.dtype if own is None else held_in(own)
+        return found.to(wanted).name
 
     def _tensor(self, value: Value) -> Tensor:
         """The meta tensor that stands for a value, with its inferred shape."""
@@ -113,7 +137,7 @@ class Scope:
             dims = cast(Shape, tuple(map(simplified, shape.dims)))
             contents = shape.contents and tuple(map(simplified, shape.contents))
             like = FakeTensor(dims, shape.dtype, contents)
-            tensor = self._tensors[value] = traced(Term(self.names[value], shape.dtype), like)
+            tensor = self._tensors[value] = traced(Term(self._name(value), shape.dtype), like)
             if is_a(value.node, CONSTANT) and not has_default(value.node, self.graph):
                 tensor.weight = value.node.attributes["value"]
             if self._strides_matter and self._is_dense(value, tensor):
@@ -145,13 +169,13 @@ class Scope:
             if _is_packed(result):
                 self._tensors[value] = cast(Tensor, result)
                 continue
-            found = term(result)
+            found = term(result, self._own_type(value))
             if found.name in own and found.name not in model.checks:
                 own.remove(found.name)
                 found.name = _renamed(model.nodes[start:], found.name, name)
             else:
                 model.identity(found.name, name)
-            if self._strides_matter and isinstance(result, Tensor):
+            if self._strides_matter and isinstance(result, Tensor) and found.dtype == result.dtype:
                 self._tensors[value] = traced(Term(name, result.dtype), result)
 
     def _write_onnx(self, node: Node, op: OnnxOp | CustomOp, outputs: Sequence[str]) -> None:
@@ -159,17 +183,19 @@ class Scope:
         bodies = {key: each for key, each in node.attributes.items() if isinstance(each, Graph)}
         captured = {p.name for g in bodies.values() for p in g.pulls if "captured" in p.attributes}
         own = len(node.arguments) - len(captured)
-        outer = {value.name: self._name(value) for value in node.arguments[own:]}
+        outer = {v.name: self._name(v, self._own_type(v)) for v in node.arguments[own:]}
         attributes = node.attributes | {k: _subgraph(k, g, outer) for k, g in bodies.items()}
-        inputs = ["" if value is None else self._name(value) for value in node.arguments[:own]]
+        types, given = narrow_inputs(node, self._narrow), enumerate(node.arguments[:own])
+        inputs = ["" if value is None else self._name(value, types.get(i)) for i, value in given]
         proto = node_proto(op, inputs, outputs, attributes)
         if is_current(op, builder().opsets):
             builder().add(proto)
             return
-        shapes = {
-            self._name(v): (self._has_shapes and v.shape) or TensorShape(None) for v in node.inputs
-        }
-        add_upgraded(proto, op.opset, [value_info(k, s.dtype, s.dims) for k, s in shapes.items()])
+        pairs = zip(inputs, node.arguments, strict=False)
+        shapes = {name: self._has_shapes and value.shape for name, value in pairs if name}
+        add_upgraded(
+            proto, op.opset, [info_of(k, s or TensorShape(None)) for k, s in shapes.items()]
+        )
 
     def _write_cond(self, node: Node, outputs: Sequence[str]) -> None:
         function_of(node)
@@ -207,10 +233,13 @@ def _renamed(nodes: Sequence[onnx.NodeProto], old: str, new: str) -> str:
 def _write_all(scope: Scope, outputs: Sequence[str]) -> None:
     model = builder()
     source = model.source
+    ends = {name: push.inputs[0] for name, push in zip(outputs, scope.graph.pushes, strict=True)}
+    for name, value in ends.items():
+        if not is_a(value.node, CONSTANT):  # which lies in the main graph
+            scope.names.setdefault(value, name)
     for node in live_nodes(scope.graph):
         scope.write(node)
-    pairs = zip(outputs, scope.graph.pushes, strict=True)
-    scope.finish({name: push.inputs[0] for name, push in pairs})
+    scope.finish(ends)
     model.source = source
 
 
@@ -237,7 +266,10 @@ def _subgraph(label: str, body: Graph, outer: Mapping[str, str]) -> onnx.GraphPr
         # A length may change from one trip to the next, so it gets no name.
         dims = shape.dims and [dim if isinstance(dim, int) else None for dim in shape.dims]
         inputs.append(value_info(sources[-1], shape.dtype, dims))
-    outputs = [model.unused(push.name) for push in body.pushes]
+    # An input that is passed on needs no Identity, which takes no sequence before opset 14.
+    known = {info.name: info for info in inputs}
+    passed = {p: name for p, name in zip(body.pulls, sources, strict=True) if name in known}
+    outputs = [passed.pop(p.inputs[0].node, "") or model.unused(p.name) for p in body.pushes]
     with model.subgraph() as nodes:
         _inline(body, sources, outputs)
-    return helper.make_graph(nodes, label, inputs, list(map(value_info, outputs)))
+    return helper.make_graph(nodes, label, inputs, [known.get(n) or value_info(n) for n in outputs])

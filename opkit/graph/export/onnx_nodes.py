@@ -6,10 +6,13 @@ import onnx
 from onnx import defs, helper, numpy_helper, version_converter
 
 from opkit.core.creation import tensor
+from opkit.core.dtypes import DType, float32
 from opkit.core.errors import UnsupportedError
 from opkit.graph.export.builder import builder
+from opkit.graph.export.terms import Term, emit, term
 from opkit.graph.ir.graph import subgraphs_of
 from opkit.graph.ir.nodes import ONNX, Constant, Node, constant_of
+from opkit.graph.onnx.narrow_types import MOVERS, READERS
 from opkit.graph.onnx.schemas import schema_of, standard_form
 from opkit.graph.onnx.table import CustomOp, LocalFunction, OnnxOp
 
@@ -52,6 +55,21 @@ def is_current(op: OnnxOp | CustomOp, opsets: Mapping[str, int]) -> bool:
     return schema_of(op).since_version == defs.get_schema(op.name, opsets[""]).since_version
 
 
+def narrow_inputs(node: Node, narrow: Mapping[str, DType]) -> dict[int, DType | None]:
+    """The type of 4 or 2 bits that each input must have, by its place. Others must have none.
+
+    A pass may have put a byte in the place of such a value, or the other way round.
+    """
+    if isinstance(node.op, CustomOp):
+        return dict(enumerate(node.op.narrow))
+    given, made = (narrow.get(vs[0].name) if vs else None for vs in (node.inputs, node.outputs))
+    if node.op_name == "QuantizeLinear":
+        return {2: made}
+    if node.op_name in MOVERS:
+        return {0: made, 2: made}
+    return {0: given, 2: given} if node.op_name in (*READERS, "CastLike") else {}
+
+
 def node_proto(
     op: OnnxOp | CustomOp,
     inputs: Sequence[str],
@@ -81,6 +99,10 @@ def _attribute(op: OnnxOp | CustomOp, name: str, value: object) -> onnx.Attribut
 def add_upgraded(proto: onnx.NodeProto, opset: int, inputs: Sequence[onnx.ValueInfoProto]) -> None:
     """Add the nodes into which ONNX's converter turns a node of an older opset."""
     model = builder()
+    is_nearest = all(each.s == b"nearest" for each in proto.attribute)
+    if (proto.op_type, opset) == ("Resize", 10) and is_nearest:
+        _add_nearest_resize(proto)
+        return
     outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
     alone = helper.make_graph([proto], "node", inputs, outputs)
     old = helper.make_model(alone, opset_imports=[helper.make_opsetid("", opset)])
@@ -101,3 +123,13 @@ def add_upgraded(proto: onnx.NodeProto, opset: int, inputs: Sequence[onnx.ValueI
         names |= {name: model.unused(f"{model.source}/{each.op_type}") for name in made}
         each.input[:], each.output[:] = ([names[n] for n in ns] for ns in (each.input, each.output))
         model.add(each)
+
+
+def _add_nearest_resize(proto: onnx.NodeProto) -> None:
+    """Opset 10 rounds up on an axis that shrinks and down on others, which the converter misses."""
+    x, scales = (Term(name, float32) for name in proto.input)
+    for limit, rounding in (("Min", "ceil"), ("Max", "floor")):
+        (factors,) = emit(limit, [scales, term(1, float32)], [float32])
+        options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
+        (x,) = emit("Resize", [x, None, factors], [float32], **options)
+    builder().identity(x.name, proto.output[0])

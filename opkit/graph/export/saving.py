@@ -13,37 +13,56 @@ import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import NamedTuple, cast
 
 import numpy as np
 import onnx
-from onnx import checker, helper, serialization
+from onnx import checker, helper, numpy_helper, serialization
 
-from opkit.core.dtypes import Array
+from opkit.core.dtypes import Array, DType
 from opkit.core.errors import GraphError, OpkitError, why_not_written
+from opkit.graph.export.onnx_nodes import all_nodes
+from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Constant
 from opkit.graph.onnx import external_data, files
+from opkit.graph.onnx.narrow_types import packed_bytes
 
 _SMALL = 1024  # bytes. Such tensors stay in the model, where shape inference can read them
 _ALIGNMENT = 4096  # a page, so that a runtime can map each tensor
 _PER_TENSOR = 64  # bytes of a tensor's other fields, at most, apart from its name
 
 
-def embed(model: onnx.ModelProto, weights: Mapping[str, Constant]) -> None:
+class Weight(NamedTuple):
+    constant: Constant
+    narrow: DType | None  # the type of 4 or 2 bits that its bytes stand for
+
+    @property
+    def nbytes(self) -> int:
+        dims, dtype = cast(tuple[int, ...], self.constant.shape.dims), self.constant.shape.dtype
+        if self.narrow is not None:
+            return packed_bytes(self.narrow, dims)
+        return math.prod(dims) * cast(DType, dtype).itemsize
+
+
+def embed(model: onnx.ModelProto, weights: Mapping[str, Weight]) -> None:
     if not _fits(model, weights):
         raise GraphError(
             "with its weights the model has more than the 2 GB that a ModelProto can hold.\n"
             "Give to_onnx a path, and it writes them to a file beside the model."
         )
-    for name, constant in weights.items():
-        _initializer(model, name, constant).raw_data = _bytes(name, constant).tobytes()
+    for name, weight in weights.items():
+        _initializer(model, name, weight).raw_data = _bytes(name, weight).tobytes()
 
 
-def save(model: onnx.ModelProto, weights: Mapping[str, Constant], path: Path, most: int) -> None:
+def save(
+    model: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, most: int, source: Graph
+) -> None:
     """Weights of more than `most` bytes in all go into a file of their own."""
     try:
         target = Path(os.path.realpath(path))
-        old = _own_data_files(target)
-        if _fits(model, weights) and sum(map(_nbytes, weights.values())) <= most:
+        if old := _own_data_files(target):
+            _load_constants(source)
+        if _fits(model, weights) and sum(each.nbytes for each in weights.values()) <= most:
             embed(model, weights)
             _write(model, path)
             _remove_unshared(old, target)
@@ -53,8 +72,16 @@ def save(model: onnx.ModelProto, weights: Mapping[str, Constant], path: Path, mo
         raise GraphError(f"cannot write {path}: {why_not_written(error)}.") from None
 
 
+def _load_constants(graph: Graph) -> None:
+    """They may lie in a file that is about to go. Once mapped or read, they outlive it."""
+    for node in all_nodes(graph.nodes):
+        for constant in (each for each in node.attributes.values() if isinstance(each, Constant)):
+            with suppress(OpkitError):  # it is raised again if the model needs this one
+                _ = constant.tensor
+
+
 def _save_apart(
-    model: onnx.ModelProto, weights: Mapping[str, Constant], path: Path, old: list[Path]
+    model: onnx.ModelProto, weights: Mapping[str, Weight], path: Path, old: list[Path]
 ) -> None:
     target = Path(os.path.realpath(path))
     if not files.is_same_file(target.parent, path.parent):
@@ -65,13 +92,13 @@ def _save_apart(
     usual = target.with_name(f"{target.name}.data")
     numbered = (target.with_name(f"{target.name}.{n}.data") for n in itertools.count(1))
     data = next(each for each in itertools.chain([usual], numbered) if not os.path.lexists(each))
-    file, is_in_use = data.open("xb"), False
+    file = data.open("xb")
     try:
         with file:
             if target.is_file():  # first, so that a private model's weights are never open
                 shutil.copymode(target, data)
-            for name, constant in weights.items():
-                tensor, content = _initializer(model, name, constant), _bytes(name, constant)
+            for name, weight in weights.items():
+                tensor, content = _initializer(model, name, weight), _bytes(name, weight)
                 if len(content) < _SMALL:
                     tensor.raw_data = content.tobytes()
                     continue
@@ -83,11 +110,9 @@ def _save_apart(
                 file.write(content.data)
             file.flush()
             os.fsync(file.fileno())
-            is_needed = file.tell() > 0
         _write(model, path)
-        is_in_use = is_needed
     finally:
-        if not is_in_use:
+        if not (is_in_use := data in _own_data_files(target)):
             data.unlink(missing_ok=True)
     _remove_unshared(old, target)
     if is_in_use and not os.path.lexists(usual):
@@ -146,31 +171,29 @@ def _mentions(path: Path, name: str) -> bool:
     if not path.is_file() or not 0 < path.stat().st_size <= checker.MAXIMUM_PROTOBUF:
         return False
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
-        is_text_model = serialization.registry.get_format_from_file_extension(path.suffix)
-        is_model = content[0] == 8 or is_text_model  # a binary one starts with its IR version
-        return (
-            bool(is_model)
-            and not path.samefile(path.with_name(name))
-            and content.find(name.encode()) >= 0
-        )
+        has_suffix = serialization.registry.get_format_from_file_extension(path.suffix)
+        is_model = has_suffix or content[0] == 8  # a binary one starts with its IR version
+        return bool(is_model) and content.find(name.encode()) >= 0
 
 
-def _fits(model: onnx.ModelProto, weights: Mapping[str, Constant]) -> bool:
-    sizes = (_nbytes(each) + len(name.encode()) + _PER_TENSOR for name, each in weights.items())
+def _fits(model: onnx.ModelProto, weights: Mapping[str, Weight]) -> bool:
+    sizes = (each.nbytes + len(name.encode()) + _PER_TENSOR for name, each in weights.items())
     return bool(model.ByteSize() + sum(sizes) <= checker.MAXIMUM_PROTOBUF)
 
 
-def _nbytes(constant: Constant) -> int:
-    return math.prod(constant.shape.dims) * constant.shape.dtype.itemsize
+def _initializer(model: onnx.ModelProto, name: str, weight: Weight) -> onnx.TensorProto:
+    shape = weight.constant.shape
+    kind = helper.np_dtype_to_tensor_dtype(shape.dtype if weight.narrow is None else weight.narrow)
+    return model.graph.initializer.add(name=name, data_type=kind, dims=shape.dims)
 
 
-def _initializer(model: onnx.ModelProto, name: str, constant: Constant) -> onnx.TensorProto:
-    kind = helper.np_dtype_to_tensor_dtype(constant.shape.dtype)
-    return model.graph.initializer.add(name=name, data_type=kind, dims=constant.shape.dims)
-
-
-def _bytes(name: str, constant: Constant) -> Array:
+def _bytes(name: str, weight: Weight) -> Array:
     try:
-        return np.ascontiguousarray(constant.read().numpy()).reshape(-1).view(np.uint8)
+        array = weight.constant.read().numpy()
     except OpkitError as error:
         raise error.within(f"constant {name!r}") from None
+    if weight.narrow is not None:
+        return np.frombuffer(
+            numpy_helper.from_array(array.astype(weight.narrow)).raw_data, np.uint8
+        )
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
