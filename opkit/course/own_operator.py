@@ -161,8 +161,9 @@ def _missing(
         lacking = ["a gradient"]
     for topic in lacking:
         yield f"{topic}: give grad= a formula for each floating tensor argument."
-    if why := report.unchecked.get("transposed tensors") or report.unchecked.get("stepped tensors"):
-        yield f"support for views, which .contiguous() in the kernel would give: {why}"
+    refusal = report.unchecked.get("transposed tensors") or report.unchecked.get("stepped tensors")
+    if refusal:
+        yield f"support for views, which .contiguous() in the kernel would give: {refusal}"
     for kernel in report.not_run:
         yield f"a call that reaches {kernel}: {report.unchecked[kernel]}."
 
