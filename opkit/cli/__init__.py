@@ -8,13 +8,14 @@ import sys
 from collections.abc import Sequence
 
 from opkit import __version__
-from opkit.cli import cuda, doctor, grade, lab, profile, shapes
+from opkit.cli import compare, cuda, doctor, grade, lab, profile, shapes
 from opkit.core.errors import OpkitError
 
 _COMMANDS = {
     "lab": lab,
     "grade": grade,
     "shapes": shapes,
+    "compare": compare,
     "profile": profile,
     "cuda": cuda,
     "doctor": doctor,

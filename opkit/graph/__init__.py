@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import opkit.kernels.aten  # noqa: F401
 from opkit.core.errors import ArgumentError, GraphError
 from opkit.graph import passes
+from opkit.graph.comparison.driver import compare
+from opkit.graph.comparison.report import Comparison
 from opkit.graph.compiler.program import compile
 from opkit.graph.dialects.capture import capture
 from opkit.graph.dialects.torch_export import from_torch
@@ -38,6 +40,7 @@ if TYPE_CHECKING:
     from onnx import ModelProto
 
 __all__ = [
+    "Comparison",
     "Graph",
     "MultiDialectRule",
     "NoShape",
@@ -50,6 +53,7 @@ __all__ = [
     "at",
     "builtin_rule",
     "capture",
+    "compare",
     "compile",
     "extract",
     "from_onnx",

@@ -4,7 +4,7 @@
 """
 
 import opkit.graph  # noqa: F401 - before its modules, or two threads' imports could deadlock
-from opkit.viz import arena, dispatch, gradients, graphs, threads  # noqa: F401 - they extend `draw`
+from opkit.viz import arena, comparisons, dispatch, gradients, graphs, threads  # noqa: F401 - they extend `draw`
 from opkit.viz.dtypes import draw_floats, draw_promotion
 from opkit.viz.explorers import Explorer, explore
 from opkit.viz.picture import Picture, draw

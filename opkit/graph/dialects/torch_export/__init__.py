@@ -10,6 +10,7 @@
 | rules.py | the functions that are traced for that |
 | aliasing.py | turns writes to tensors and their views into new values |
 | files.py | reads `.pt2` files |
+| eager.py | runs the program in PyTorch, for `graph.compare` |
 
 They import PyTorch, so they are loaded only once there is a program.
 """

@@ -4,6 +4,7 @@ import importlib.util
 import zipfile
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from opkit.core.dims import Dim, SymDim
 from opkit.core.errors import ArgumentError, GraphError, UnsupportedError, did_you_mean
@@ -11,9 +12,18 @@ from opkit.graph.dialects.torch_export import from_torch
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.shapes import TensorShape
 
+if TYPE_CHECKING:
+    from torch.export import ExportedProgram
+
 
 def from_pt2(path: Path, input_shapes: Mapping[str, Sequence[int | str]]) -> Graph:
-    """The graph of a saved program. PyTorch unpickles parts of the file, which can run any code."""
+    graph = from_torch(read_program(path))
+    _set_input_shapes(graph, input_shapes)
+    return graph
+
+
+def read_program(path: Path) -> "ExportedProgram":
+    """PyTorch unpickles parts of the file, which can run any code."""
     _check_archive(path)
     if importlib.util.find_spec("torch") is None:
         raise UnsupportedError(f"only PyTorch can read {path}.\nInstall it: pip install torch")
@@ -28,9 +38,7 @@ def from_pt2(path: Path, input_shapes: Mapping[str, Sequence[int | str]]) -> Gra
         raise GraphError(f"PyTorch cannot load {path}: {_first_cause(error)}") from None
     if len(programs) != 1:
         raise GraphError(f"{path} must hold one exported program, but holds {len(programs)}.")
-    graph = from_torch(programs[0])
-    _set_input_shapes(graph, input_shapes)
-    return graph
+    return programs[0]
 
 
 def _check_archive(path: Path) -> None:
