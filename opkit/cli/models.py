@@ -1,6 +1,7 @@
 """What the commands that take a model share: its argument, `--input`, and loading both."""
 
 import argparse
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -19,7 +20,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         "model",
         type=Path,
         metavar="MODEL",
-        help="an ONNX file, binary or text, or a .pt2 file that you trust",
+        help="an ONNX file, binary or text, a .pte file, or a .pt2 file that you trust",
     )
 
 
@@ -75,7 +76,9 @@ def load(path: Path, options: argparse.Namespace) -> "Graph":
     from opkit import graph
     from opkit.graph.dialects.torch_export.files import from_pt2
 
-    read = from_pt2 if path.suffix.lower() == ".pt2" else graph.from_onnx
+    readers: dict[str, Callable[[Path, dict[str, list[int | str]]], Graph]]
+    readers = {".pt2": from_pt2, ".pte": graph.from_pte}
+    read = readers.get(path.suffix.lower(), graph.from_onnx)
     try:
         return read(path, input_shapes(options))
     except ArgumentError as error:

@@ -35,6 +35,7 @@ from opkit.graph.ir.shapes import NoShape, TensorShape
 from opkit.graph.onnx import dialect as _onnx_dialect  # noqa: F401  (it registers itself)
 from opkit.graph.onnx.table import register_onnx
 from opkit.graph.profiling import profile
+from opkit.graph.pte.importer import from_pte
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -57,6 +58,7 @@ __all__ = [
     "compile",
     "extract",
     "from_onnx",
+    "from_pte",
     "from_torch",
     "infer",
     "passes",

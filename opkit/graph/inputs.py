@@ -15,7 +15,7 @@ from numpy.typing import ArrayLike, NDArray
 from opkit.core.creation import tensor
 from opkit.core.dims import Dim, SymDim, evaluated
 from opkit.core.dtypes import FLOATS, bool_, uint8
-from opkit.core.errors import ArgumentError, OpkitError
+from opkit.core.errors import ArgumentError, OpkitError, did_you_mean
 from opkit.core.tensor import Tensor
 from opkit.graph.execution import as_tensor
 from opkit.graph.inference.driver import infer
@@ -52,6 +52,29 @@ def complete_inputs(graph: Graph, given: Inputs | None = None, seed: int = 0) ->
         return known  # type: ignore[return-value]
     generator = _Generator(graph, {n: x for n, x in known.items() if isinstance(x, Tensor)}, seed)
     return {n: generator.make(n) for n in declared if n not in known} | known  # type: ignore[return-value]
+
+
+def set_input_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | str]]) -> None:
+    """Give dynamic lengths new names or numbers, in every input that has them."""
+    declared = {pull.name: pull.attributes["shape"] for pull in graph.pulls}
+    new: dict[str, Dim | None] = {}
+    for name, lengths in shapes.items():
+        if name not in declared:
+            hint = did_you_mean(name, declared)
+            raise ArgumentError(f"the model has no input {name!r}; it takes {[*declared]}.{hint}")
+        old, given = declared[name].dims, TensorShape(lengths).dims or ()
+        wanted = [
+            new.setdefault(str(dim), length) if isinstance(dim, SymDim) else dim
+            for dim, length in zip(old, given, strict=False)
+        ]
+        if len(old) != len(given) or TensorShape(wanted) != TensorShape(given):
+            raise ArgumentError(
+                f"input {name!r} was exported as {declared[name]}, which {list(given)} does not "
+                "fit. Only dynamic lengths can change, and those of one name must stay equal."
+            )
+    for pull in graph.pulls:
+        shape = declared[pull.name]
+        pull.attributes["shape"] = shape.with_dims([new.get(str(dim), dim) for dim in shape.dims])
 
 
 def _converted(name: str, data: Tensor | ArrayLike, declared: TensorShape) -> Tensor:

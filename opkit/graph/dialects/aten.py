@@ -28,6 +28,7 @@ from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Argument
 from opkit.dispatch.table import ALIAS_KEYS
+from opkit.graph.dialects.out_call import OUT_CALL, out_call
 from opkit.graph.inference.element_rules import applied, converted
 from opkit.graph.inference.meta_rule import list_length
 from opkit.graph.inference.subgraphs import Body, branch
@@ -121,7 +122,7 @@ _ROUNDED = "it is rounded from a float, which no integer formula gives at every 
 
 
 class Aten(TensorDialect):
-    """A node's `op` is an Operator, or a name: of a number operator, a check, COND or SQUEEZE.
+    """A node's `op` is an Operator, or a name: of a number operator, a check, or a constant here.
 
     Any other name is that of something which opkit lacks. The attribute `why` may say more.
     """
@@ -140,6 +141,8 @@ class Aten(TensorDialect):
                 args, kwargs = _read((node.arguments, node.attributes), (args, kwargs))
             if isinstance(node.op, Operator):
                 return tensors_in(_call(node.op, args, kwargs, device, has_numbers))
+            if node.op == OUT_CALL:
+                return out_call(*args, **kwargs, device=device)
             return [_arithmetic(node.op, args, device, **kwargs)]
 
         return call
@@ -180,7 +183,7 @@ def _inner_nodes(node: Node) -> list[Node]:
 
 
 def _why_missing(node: Node) -> str | None:
-    if isinstance(node.op, Operator):
+    if isinstance(node.op, Operator) or node.op == OUT_CALL:
         return None
     if not _is_builtin(node):
         return str(node.attributes.get("why", f"opkit has no operator {node.op}."))

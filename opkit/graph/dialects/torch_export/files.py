@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from opkit.core.dims import Dim, SymDim
-from opkit.core.errors import ArgumentError, GraphError, UnsupportedError, did_you_mean
+from opkit.core.errors import GraphError, UnsupportedError
 from opkit.graph.dialects.torch_export import from_torch
+from opkit.graph.inputs import set_input_shapes
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.shapes import TensorShape
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 def from_pt2(path: Path, input_shapes: Mapping[str, Sequence[int | str]]) -> Graph:
     graph = from_torch(read_program(path))
-    _set_input_shapes(graph, input_shapes)
+    set_input_shapes(graph, input_shapes)
     return graph
 
 
@@ -54,26 +53,3 @@ def _first_cause(error: BaseException) -> str:
     while error.__cause__ is not None:
         error = error.__cause__
     return str(error).partition("\n")[0] or type(error).__name__
-
-
-def _set_input_shapes(graph: Graph, shapes: Mapping[str, Sequence[int | str]]) -> None:
-    """Give dynamic lengths new names or numbers, in every input that has them."""
-    declared = {pull.name: pull.attributes["shape"] for pull in graph.pulls}
-    new: dict[str, Dim | None] = {}
-    for name, lengths in shapes.items():
-        if name not in declared:
-            hint = did_you_mean(name, declared)
-            raise ArgumentError(f"the model has no input {name!r}; it takes {[*declared]}.{hint}")
-        old, given = declared[name].dims, TensorShape(lengths).dims or ()
-        wanted = [
-            new.setdefault(str(dim), length) if isinstance(dim, SymDim) else dim
-            for dim, length in zip(old, given, strict=False)
-        ]
-        if len(old) != len(given) or TensorShape(wanted) != TensorShape(given):
-            raise ArgumentError(
-                f"input {name!r} was exported as {declared[name]}, which {list(given)} does not "
-                "fit. Only dynamic lengths can change, and those of one name must stay equal."
-            )
-    for pull in graph.pulls:
-        shape = declared[pull.name]
-        pull.attributes["shape"] = shape.with_dims([new.get(str(dim), dim) for dim in shape.dims])

@@ -1,0 +1,123 @@
+"""The lengths of a method's inputs, and whether its tensors fit what the file has planned.
+
+A file marks a whole tensor as dynamic, and keeps only its upper bounds. So each of its axes begins
+as a symbol. Inference then shows which axes can only have their bound, and which must be equal.
+"""
+
+import math
+import re
+from collections.abc import Iterator, Mapping
+
+from opkit.core.dims import Dim, SymDim, evaluated
+from opkit.core.errors import OpkitError
+from opkit.graph.inference.driver import infer
+from opkit.graph.inference.rules import shape_erase
+from opkit.graph.ir.graph import Graph, Guard, Source, subgraphs_of
+from opkit.graph.ir.nodes import Value
+from opkit.graph.ir.shapes import TensorShape
+from opkit.graph.pte.flatbuffer import Damaged
+from opkit.graph.pte.method import TensorSpec
+
+_IS_0_OR_1 = re.compile(r"\w+ == [01]")
+
+
+def settle_lengths(
+    graph: Graph, inputs: Mapping[str, TensorSpec], planned: Mapping[Value, TensorSpec]
+) -> tuple[Guard, ...]:
+    """Narrow the pulls' shapes, and return a guard for the bound of each length that is left."""
+    while True:
+        sources = dict(reversed([*_sources(graph)]))
+        bounds = {name: inputs[each.input].sizes[each.axis or 0] for name, each in sources.items()}
+        conditions = [each.holds for each in infer(graph).conditions]
+        if not (settled := _settled(conditions, bounds) if bounds else {}):
+            break
+        for pull in graph.pulls:
+            shape: TensorShape = pull.attributes["shape"]
+            dims = [settled.get(str(dim), dim) for dim in shape.dims or ()]
+            pull.attributes["shape"] = TensorShape(dims, shape.dtype)
+    _check_plan(graph, planned, bounds)
+    for node in graph.nodes:
+        shape_erase(node)
+    return tuple(
+        Guard(f"{name} <= {bounds[name]}", {name: source}, source.input)
+        for name, source in sorted(sources.items(), key=lambda item: item[1])
+    )
+
+
+def _sources(graph: Graph) -> Iterator[tuple[str, Source]]:
+    for pull in graph.pulls:
+        for axis, dim in enumerate(pull.attributes["shape"].dims):
+            if isinstance(dim, SymDim):
+                yield str(dim), Source(pull.name, axis)
+
+
+def _settled(conditions: list[str], bounds: Mapping[str, int]) -> dict[str, int | str]:
+    """The number, or the other symbol, that some symbols must equal."""
+    found: dict[str, int | str] = {}
+    for condition in conditions:
+        for name, value in _solved(condition, bounds).items():
+            if isinstance(value, int) or (name not in found and value not in found):
+                found[name] = value
+    # One step at a time: a symbol that is replaced itself cannot stand for another yet.
+    return {name: value for name, value in found.items() if value not in found}
+
+
+def _solved(condition: str, bounds: Mapping[str, int]) -> Mapping[str, int | str]:
+    """`h*w == 40` settles both lengths if their bounds are 5 and 8, since neither can be more."""
+    import sympy  # slow to load, and a static program does not need it
+
+    # Export traces a dynamic length as 2 or more, so it never counted on one that is 0 or 1.
+    cases = [each for each in condition.split(" or ") if not _IS_0_OR_1.fullmatch(each)]
+    sides = cases[0].split(" == ") if len(cases) == 1 else []
+    if len(sides) != 2 or not all(_is_polynomial(side, bounds) for side in sides):
+        return {}
+    if all(side in bounds for side in sides):
+        first, second = sorted(sides)
+        return {second: first} if bounds[first] == bounds[second] else {}
+    difference = sympy.sympify(sides[0]) - sympy.sympify(sides[1])
+    if not difference.free_symbols:
+        return {}
+    _, rest = sympy.Poly(difference).terms_gcd()  # a common factor, such as the batch, says nothing
+    signs = {factor > 0 for powers, factor in rest.terms() if any(powers)}
+    limits = {symbol: bounds[str(symbol)] for symbol in rest.free_symbols}
+    is_settled = len(signs) == 1 and rest.as_expr().subs(limits) == 0
+    return {str(symbol): limit for symbol, limit in limits.items()} if is_settled else {}
+
+
+def _is_polynomial(text: str, names: Mapping[str, int]) -> bool:
+    words = text.translate(str.maketrans("+-*()", "     ")).split()
+    return all(word in names or word.isdecimal() for word in words)
+
+
+def _check_plan(graph: Graph, planned: Mapping[Value, TensorSpec], bounds: dict[str, int]) -> None:
+    """A damaged length could ask for any amount of memory, so each must fit the plan."""
+    used = {value for node in graph.nodes for value in node.inputs}
+    for node in graph.nodes:
+        for inner in subgraphs_of(node):
+            _check_plan(inner, planned, bounds)
+        for value in node.outputs:
+            spec, shape = planned.get(value), value.shape
+            if spec is None or shape is None or not (value in used or len(node.outputs) == 1):
+                continue
+            if not _fits(shape, spec, bounds):
+                raise Damaged(f"{node.label} gives {shape}, where the file has planned {spec}")
+
+
+def _fits(shape: TensorShape, spec: TensorSpec, bounds: dict[str, int]) -> bool:
+    if shape.dims is None or shape.dtype is None:
+        return True
+    lengths = [_at_bounds(dim, bounds) for dim in shape.dims]
+    if shape.dtype != spec.dtype or len(lengths) != len(spec.sizes):
+        return False
+    if spec.is_dynamic:
+        return math.prod(n or 0 for n in lengths) <= math.prod(spec.sizes)
+    return all(n in (None, size) for n, size in zip(lengths, spec.sizes, strict=True))
+
+
+def _at_bounds(dim: Dim | None, bounds: dict[str, int]) -> int | None:
+    if not isinstance(dim, SymDim):
+        return dim
+    try:
+        return int(evaluated(dim, bounds)) if dim.symbols <= bounds.keys() else None
+    except (OpkitError, ZeroDivisionError):
+        return None
