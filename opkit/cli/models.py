@@ -2,6 +2,7 @@
 
 import argparse
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -22,6 +23,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         metavar="MODEL",
         help="an ONNX file, binary or text, a .pte file, or a .pt2 file that you trust",
     )
+    parser.add_argument("--method", help='the method of a .pte file, if not "forward"')
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:
@@ -76,8 +78,10 @@ def load(path: Path, options: argparse.Namespace) -> "Graph":
     from opkit import graph
     from opkit.graph.dialects.torch_export.files import from_pt2
 
+    if options.method and options.model.suffix.lower() != ".pte":
+        options.usage_error("--method takes only a .pte file")
     readers: dict[str, Callable[[Path, dict[str, list[int | str]]], Graph]]
-    readers = {".pt2": from_pt2, ".pte": graph.from_pte}
+    readers = {".pt2": from_pt2, ".pte": partial(graph.from_pte, method=options.method)}
     read = readers.get(path.suffix.lower(), graph.from_onnx)
     try:
         return read(path, input_shapes(options))

@@ -26,15 +26,19 @@ def describe(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     from opkit import graph
     from opkit.graph.onnx import annotation
+    from opkit.graph.pte.importer import PteGraph
 
-    if options.write and options.model.suffix.lower() == ".pt2":
+    if options.write and options.model.suffix.lower() in (".pt2", ".pte"):
         options.usage_error("--write takes only an ONNX model")
     model = models.load(options.model, options)
     report = graph.infer(model)
     if options.write:
         resized = models.input_shapes(options)
         annotation.write_shapes(options.model, report.values, options.write, resized)
-    print(json.dumps(report.to_dict()) if options.json else _table(model, report))
+    listed = {"operators": model.operators} if isinstance(model, PteGraph) else {}
+    print(json.dumps(report.to_dict() | listed) if options.json else _table(model, report))
+    if isinstance(model, PteGraph) and not options.json:
+        print("", *map(printable, model.describe()), sep="\n")
     return 0
 
 

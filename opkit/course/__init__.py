@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from opkit.backends.cpu.speed import best_time, measure_roofs
 from opkit.course.excerpts import source
 from opkit.course.exercises import refused
-from opkit.course.networks import network
+from opkit.course.networks import network, pte_file
 from opkit.course.verdicts import Lesson, Verdict, lesson, progress
 
 __all__ = [
@@ -21,6 +21,7 @@ __all__ = [
     "measure_roofs",
     "network",
     "progress",
+    "pte_file",
     "refused",
     "source",
 ]

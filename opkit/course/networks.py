@@ -1,4 +1,4 @@
-"""ONNX models that work offline: nine that the onnx package carries, and a small encoder."""
+"""Models that work offline: nine that the onnx package carries, an encoder, and a .pte file."""
 
 import math
 from collections.abc import Callable, MutableSequence
@@ -50,6 +50,14 @@ def network_files() -> dict[str, Path]:
 
     folder = Path(onnx.__file__).parent / "backend" / "test" / "data" / "light"
     return {file.stem.removeprefix("light_"): file for file in sorted(folder.glob("*.onnx"))}
+
+
+def pte_file() -> Path:
+    """A small ExecuTorch program, which tells whether points lie inside the unit circle.
+
+    Its method "smooth" calls the custom operator `circle::squareplus` in place of `relu`.
+    """
+    return Path(__file__).with_name("circle.pte")
 
 
 def network(name: str) -> "onnx.ModelProto":

@@ -163,7 +163,8 @@ class ProgramFile:
         if table.number(1, "i"):
             raise Damaged("a tensor has a storage offset, which ExecuTorch does not allow")
         if place and place.offset + spec.nbytes > _item(arenas, place.arena, "arena"):
-            raise Damaged(f"a tensor of {spec} at offset {place.offset:,} lies outside its arena")
+            hint = ", as it may if a length was exported with no max" if spec.is_dynamic else ""
+            raise Damaged(f"a tensor of {spec} lies outside its arena{hint}")
         if spec.is_external or not (index := table.number(5, "I")):
             return spec
         buffers = self._constants

@@ -8,10 +8,10 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from opkit.core.dims import Dim, SymDim, evaluated
-from opkit.core.errors import OpkitError
+from opkit.core.dims import SymDim, product
 from opkit.graph.inference.driver import infer
 from opkit.graph.inference.rules import shape_erase
+from opkit.graph.inference.sizes import holds_at, names_in
 from opkit.graph.ir.graph import Graph, Guard, Source, subgraphs_of
 from opkit.graph.ir.nodes import Value
 from opkit.graph.ir.shapes import TensorShape
@@ -35,13 +35,16 @@ def settle_lengths(
             shape: TensorShape = pull.attributes["shape"]
             dims = [settled.get(str(dim), dim) for dim in shape.dims or ()]
             pull.attributes["shape"] = TensorShape(dims, shape.dtype)
-    _check_plan(graph, planned, bounds)
+    limits = [f"{name} <= {bounds[name]}" for name in sorted(sources, key=sources.__getitem__)]
+    limits += _capacities(graph, planned, bounds)
     for node in graph.nodes:
         shape_erase(node)
-    return tuple(
-        Guard(f"{name} <= {bounds[name]}", {name: source}, source.input)
-        for name, source in sorted(sources.items(), key=lambda item: item[1])
-    )
+    return tuple(_guard(holds, sources) for holds in dict.fromkeys(limits))
+
+
+def _guard(holds: str, sources: Mapping[str, Source]) -> Guard:
+    read = {name: sources[name] for name in sorted(names_in(holds))}
+    return Guard(holds, read, max(source.input for source in read.values()))
 
 
 def _sources(graph: Graph) -> Iterator[tuple[str, Source]]:
@@ -89,35 +92,34 @@ def _is_polynomial(text: str, names: Mapping[str, int]) -> bool:
     return all(word in names or word.isdecimal() for word in words)
 
 
-def _check_plan(graph: Graph, planned: Mapping[Value, TensorSpec], bounds: dict[str, int]) -> None:
-    """A damaged length could ask for any amount of memory, so each must fit the plan."""
+def _capacities(
+    graph: Graph, planned: Mapping[Value, TensorSpec], bounds: dict[str, int]
+) -> Iterator[str]:
+    """A condition for each tensor that would outgrow its memory before the inputs reach theirs.
+
+    Export plans so for a length with no `max`. And a damaged length could ask for any amount.
+    """
     used = {value for node in graph.nodes for value in node.inputs}
     for node in graph.nodes:
         for inner in subgraphs_of(node):
-            _check_plan(inner, planned, bounds)
+            yield from _capacities(inner, planned, bounds)
         for value in node.outputs:
             spec, shape = planned.get(value), value.shape
-            if spec is None or shape is None or not (value in used or len(node.outputs) == 1):
+            if spec is None or shape is None or shape.dims is None or shape.dtype is None:
                 continue
-            if not _fits(shape, spec, bounds):
+            if len(node.outputs) > 1 and value not in used:  # such as a norm's statistics
+                continue
+            count, most = product([n for n in shape.dims if n is not None]), math.prod(spec.sizes)
+            if not _is_like(shape, spec) or (isinstance(count, int) and count > most):
                 raise Damaged(f"{node.label} gives {shape}, where the file has planned {spec}")
+            is_sized = isinstance(count, SymDim) and count.symbols <= bounds.keys()
+            if is_sized and holds_at(f"{count} <= {most}", bounds) is False:
+                yield f"{count} <= {most}"
 
 
-def _fits(shape: TensorShape, spec: TensorSpec, bounds: dict[str, int]) -> bool:
-    if shape.dims is None or shape.dtype is None:
-        return True
-    lengths = [_at_bounds(dim, bounds) for dim in shape.dims]
-    if shape.dtype != spec.dtype or len(lengths) != len(spec.sizes):
+def _is_like(shape: TensorShape, spec: TensorSpec) -> bool:
+    dims = shape.dims or ()
+    if shape.dtype != spec.dtype or len(dims) != len(spec.sizes):
         return False
-    if spec.is_dynamic:
-        return math.prod(n or 0 for n in lengths) <= math.prod(spec.sizes)
-    return all(n in (None, size) for n, size in zip(lengths, spec.sizes, strict=True))
-
-
-def _at_bounds(dim: Dim | None, bounds: dict[str, int]) -> int | None:
-    if not isinstance(dim, SymDim):
-        return dim
-    try:
-        return int(evaluated(dim, bounds)) if dim.symbols <= bounds.keys() else None
-    except (OpkitError, ZeroDivisionError):
-        return None
+    pairs = zip(dims, spec.sizes, strict=True)
+    return spec.is_dynamic or all(n == size for n, size in pairs if isinstance(n, int))

@@ -51,6 +51,7 @@ class Translator:
         self.made: dict[int, list[int]] = {}  # by step
         self._same: dict[int, int] = {}  # an in-place call's result is its first argument
         self._rows: dict[int, tuple[int, list[Value]]] = {}  # that loops collect, with the step
+        self._stacked: dict[Value, int] = {}  # their number. The file calls the result dynamic
         self._first_input = min(method.inputs, default=len(method.values))
         self._steps_left = len(method.instructions) + _MOST_UNROLLED
 
@@ -147,7 +148,8 @@ class Translator:
         for target, (step, rows) in list(self._rows.items()):
             if step >= start:
                 del self._rows[target]
-                self._add(memory, step, Call(ops.aten.stack.default, [rows], {}), [target])
+                stack = Call(ops.aten.stack.default, [rows], {})
+                self._stacked[self._add(memory, step, stack, [target])[0]] = len(rows)
 
     # Calls.
 
@@ -176,6 +178,8 @@ class Translator:
             if not isinstance(operand, int | float) and getattr(operand, "domain", "") != NUMBER:
                 raise Damaged(f"{op} is given something that is no number")
         match operands:
+            case [Value() as rows, 0] if spec is not None and rows in self._stacked:
+                return self._stacked[rows]
             case [_, axis] if spec is not None:
                 if not isinstance(axis, int) or not -len(spec.sizes) <= axis < len(spec.sizes):
                     raise Damaged(f"it asks for axis {axis} of {spec}")
