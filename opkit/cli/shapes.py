@@ -38,7 +38,7 @@ def run(options: argparse.Namespace) -> int:
     listed = {"operators": model.operators} if isinstance(model, PteGraph) else {}
     print(json.dumps(report.to_dict() | listed) if options.json else _table(model, report))
     if isinstance(model, PteGraph) and not options.json:
-        print("", *map(printable, model.describe()), sep="\n")
+        print("", *map(printable, model._listing()), sep="\n")
     return 0
 
 

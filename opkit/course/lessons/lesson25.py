@@ -1,6 +1,6 @@
 """An ExecuTorch program."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -11,10 +11,10 @@ from opkit.graph.compiler.memory import Block
 
 
 def _check_clash(attempt: Attempt) -> None:
-    def block(name: str, numbers: Any) -> Block:
+    def block(name: str, numbers: Sequence[int]) -> Block:
         return Block((name,), *map(int, numbers))
 
-    cases: list[tuple[Any, Any, str]] = [
+    cases: list[tuple[Sequence[int], Sequence[int], str]] = [
         ((0, 64, 0, 2), (0, 64, 1, 3), "They have the same bytes at the same time."),
         ((0, 64, 0, 1), (0, 64, 2, 3), "Blocks may share bytes if they take turns."),
         ((0, 64, 0, 2), (64, 64, 1, 3), "One ends just where the other begins."),

@@ -29,7 +29,7 @@ class PteGraph(Graph):
     bounds: dict[str, tuple[int, ...]]
     plan: MemoryPlan
 
-    def describe(self) -> list[str]:
+    def _listing(self) -> list[str]:
         """The lines that `opkit shapes` adds for a program."""
         lines = [
             f"methods: {', '.join(self.methods)}",

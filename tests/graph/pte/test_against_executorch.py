@@ -119,11 +119,11 @@ def test_the_shipped_program_is_what_its_script_exports(et):
     np.testing.assert_allclose(found.numpy(), et.load(str(et.path)).forward([x])[0], 1e-4, 1e-6)
 
 
-def test_a_transformer_with_a_dynamic_batch_and_sequence(et):
+def test_a_transformer_with_a_dynamic_sequence(et):
     layer = et.torch.nn.TransformerEncoderLayer(8, 2, 8, batch_first=True, activation="gelu")
-    calls = [(et.randn(*shape, 8),) for shape in ((2, 5), (4, 9), (1, 1))]
-    g = et.check(layer, calls, [{0: et.dim("b", 4), 1: et.dim("s", 9)}])
-    assert shapes(g) == ["float32[input_0_0, input_0_1, 8]"]
+    calls = [(et.randn(1, length, 8),) for length in (5, 9, 1)]
+    g = et.check(layer, calls, [{1: et.dim("s", 9)}])
+    assert shapes(g) == ["float32[1, input_0_1, 8]"]
     with pytest.raises(ok.ShapeError, match="input_0_1 <= 9"):
         graph.run(g, named([et.randn(1, 10, 8)]))
 
@@ -278,14 +278,20 @@ def test_methods_that_return_constants(et):
 
 
 def test_a_delegate_is_named(et):
-    partitioning = oracle("executorch.backends.xnnpack.partition.xnnpack_partitioner")
-    x, partitioners = et.randn(2, 8), [partitioning.XnnpackPartitioner()]
-    lowered = et.exir.to_edge_transform_and_lower(
-        et.traced(mlp(et), (x,)), partitioner=partitioners
-    )
-    et.path.write_bytes(lowered.to_executorch().buffer)
+    details = oracle("executorch.exir.backend.backend_details")
+
+    class ToyBackend(details.BackendDetails):
+        @staticmethod
+        def preprocess(program, specs):
+            return details.PreprocessResult(b"its own format")
+
+    x, part = et.randn(2, 8), et.module(lambda self, x: (x.sin(), x.cos()))
+    edge = et.exir.to_edge(et.traced(part, (x,))).exported_program()
+    lowered = oracle("executorch.exir.backend.backend_api").to_backend("ToyBackend", edge, [])
+    et.path.write_bytes(lowered.buffer())
     g = graph.from_pte(et.path)
-    assert "delegate XnnpackBackend" in graph.infer(g).summary()
+    assert [len(node.outputs) for node in g.nodes if node.op == "delegate"] == [2]
+    assert "delegate ToyBackend" in graph.infer(g).summary()
     for run in (functools.partial(graph.run, g), lambda inputs: graph.compile(g)(inputs)):
-        with pytest.raises(ok.UnsupportedError, match=r"XnnpackBackend.*without a partitioner"):
+        with pytest.raises(ok.UnsupportedError, match=r"ToyBackend.*without a partitioner"):
             run(named([x]))

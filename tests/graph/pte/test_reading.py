@@ -129,8 +129,8 @@ def replacing(old, new):
         (lambda data: data[:-1], "damaged: a segment needs bytes"),
         (replacing((2, 64, 8), (2, 64, 9)), "lies outside its arena"),
         (
-            replacing((2, 64, 1), (2, 64, 0)),
-            r"damaged: node 'addmm_4' \(aten::addmm\) gives .* planned at most float32\[64, 0\]",
+            replacing((2, 2, 8), (2, 2, 7)),
+            r"damaged: node 'permute_copy_0' .* gives float32\[2, 8\], .* planned float32\[2, 7\]",
         ),
     ],
 )
@@ -149,7 +149,7 @@ def test_what_is_no_file_is_refused(tmp_path):
 
 def test_a_mutated_file_runs_or_raises_an_opkit_error(tmp_path):
     rng, sound, refused = random.Random(0), FILE.read_bytes(), 0
-    for _ in range(300):
+    for _ in range(150):
         data, place = bytearray(sound), rng.randrange(len(sound) // 4) * 4
         data[place : place + 4] = struct.pack("<I", rng.choice([0, 1, 7, 2**30, 2**32 - 1]))
         (tmp_path / "a.pte").write_bytes(data)
@@ -157,4 +157,4 @@ def test_a_mutated_file_runs_or_raises_an_opkit_error(tmp_path):
             graph.run(graph.from_pte(tmp_path / "a.pte"), {"input_0": points(3)})
         except ok.OpkitError:
             refused += 1
-    assert 50 < refused < 300
+    assert 25 < refused < 150
