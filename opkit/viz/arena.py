@@ -48,25 +48,28 @@ def _text(plan: MemoryPlan) -> str:
 
 def _paint(figure: "Figure", plan: MemoryPlan) -> None:
     figure.set_size_inches(7.2, 4.2)
-    _paint_plan(figure.add_subplot(), plan, max(plan.nbytes, 1), _COLUMNS)
+    _paint_plan(figure.add_subplot(), plan, max(plan.nbytes, 1), _COLUMNS, {})
     figure.legend(loc="outside upper center", ncols=3, fontsize=8)
 
 
 def _paint_pair(figure: "Figure", titled: list[tuple[str, MemoryPlan]]) -> None:
     figure.set_size_inches(9.6, 4.8)
+    colours: dict[str, str] = {}
     top = max(1, *(plan.nbytes for _, plan in titled))
     for axes, (title, plan) in zip(figure.subplots(1, 2), titled, strict=True):
-        _paint_plan(axes, plan, top, _COLUMNS * 2 // 3)
+        _paint_plan(axes, plan, top, _COLUMNS * 2 // 3, colours)
         axes.legend(title=title, loc="lower center", bbox_to_anchor=(0.5, 1), ncols=3, fontsize=7.5)
 
 
-def _paint_plan(axes: "Axes", plan: MemoryPlan, top: int, columns: int) -> None:
-    """The axes reach up to `top` bytes, and hold `columns` of text."""
+def _paint_plan(
+    axes: "Axes", plan: MemoryPlan, top: int, columns: int, colours: dict[str, str]
+) -> None:
+    """The axes reach up to `top` bytes, and hold `columns` of text. `colours` go by name."""
     from matplotlib.ticker import MaxNLocator
 
     count = max(len(plan.steps), 1)
     unit, unit_name = next(pair for pair in _UNITS if top >= 2 * pair[0] or pair[0] == 1)
-    _paint_blocks(axes, plan, unit, top, columns)
+    _paint_blocks(axes, plan, unit, top, columns, colours)
     edges = [step - 0.5 for step in range(len(plan.steps) + 1)]
     live = [nbytes / unit for nbytes in plan.live]
     if live:
@@ -83,12 +86,16 @@ def _paint_plan(axes: "Axes", plan: MemoryPlan, top: int, columns: int) -> None:
     axes.set_xlabel("step")
 
 
-def _paint_blocks(axes: "Axes", plan: MemoryPlan, unit: int, top: int, columns: int) -> None:
+def _paint_blocks(
+    axes: "Axes", plan: MemoryPlan, unit: int, top: int, columns: int, colours: dict[str, str]
+) -> None:
     from matplotlib.collections import PatchCollection
     from matplotlib.patches import Rectangle
 
     boxes = []
-    fills = [style.FILLS[place % len(style.FILLS)] for place in range(len(plan.blocks))]
+    for block in plan.blocks:
+        colours.setdefault(block.values[0], style.FILLS[len(colours) % len(style.FILLS)])
+    fills = [colours[block.values[0]] for block in plan.blocks]
     for block, fill in zip(plan.blocks, fills, strict=True):
         steps = block.last - block.first + 1
         boxes.append(

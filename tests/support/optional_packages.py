@@ -7,8 +7,8 @@ import os
 import pytest
 
 
-def oracle(name):
+def oracle(name, remedy="install the 'oracle' extra"):
     if importlib.util.find_spec(name) is None:
         report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
-        report(f"needs {name}: install the 'oracle' extra")
+        report(f"needs {name}: {remedy}")
     return importlib.import_module(name)

@@ -24,8 +24,8 @@ def _check_clash(attempt: Attempt) -> None:
     cases += [(b, a, note) for a, b, note in cases]
     for _ in range(30):
         offsets, sizes, firsts, lives = attempt.rng.integers(1, 5, (4, 2))
-        a, b = zip(16 * offsets, 16 * sizes, firsts, firsts + lives // 2, strict=True)
-        cases.append((a, b, ""))
+        one, other = zip(16 * offsets, 16 * sizes, firsts, firsts + lives // 2, strict=True)
+        cases.append((one, other, ""))
     for a, b, note in cases:
         attempt.compare(block("a", a), block("b", b), note=note)
 

@@ -38,7 +38,7 @@ class PteGraph(Graph):
         lines.append("operators, with the kernel keys that a selective build would keep:")
         for name, keys in self.operators.items():
             lines += [f"  {name}", *(f"    {key}" for key in keys)]
-        return lines
+        return lines if self.operators else [*lines, "  none"]
 
 
 def from_pte(

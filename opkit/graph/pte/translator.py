@@ -14,7 +14,7 @@ from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.dialects.aten import COND, add_check
 from opkit.graph.dialects.out_call import OUT_CALL
-from opkit.graph.ir.graph import Fixed, Graph, numbered_names
+from opkit.graph.ir.graph import Fixed, Graph, numbered_names, running_order
 from opkit.graph.ir.nodes import ASSERT, ASSERT_SHAPE, ATEN, Value, as_value, short_name
 from opkit.graph.ir.shapes import NUMBER
 from opkit.graph.pte.calls import Call, functional_call, is_in_place, why_missing
@@ -34,8 +34,8 @@ _MOST_UNROLLED = 20_000  # instructions, over all the loops of a method
 _MOST_NESTED = 32  # branches
 _PRIM = "executorch_prim::"
 _UNARY = ("neg", "ceil", "round", "trunc", "sym_float", "sym_int", "sym_not")
-_BINARY = ("add", "sub", "mul", "floordiv", "truediv", "mod", "sym_min", "sym_max")
-_BINARY += ("eq", "lt", "le", "gt", "ge")
+_COMPARISONS = ("eq", "lt", "le", "gt", "ge")
+_BINARY = ("add", "sub", "mul", "floordiv", "truediv", "mod", "sym_min", "sym_max", *_COMPARISONS)
 _COUNTING = {"sym_add": operator.add, "sym_sub": operator.sub, "sym_eq": operator.eq}
 
 
@@ -52,6 +52,7 @@ class Translator:
         self._same: dict[int, int] = {}  # an in-place call's result is its first argument
         self._rows: dict[int, tuple[int, list[Value]]] = {}  # that loops collect, with the step
         self._stacked: dict[Value, int] = {}  # their number. The file calls the result dynamic
+        self._effects: dict[Graph, list[Value]] = {}  # of unknown nodes, which may write anywhere
         self._first_input = min(method.inputs, default=len(method.values))
         self._steps_left = len(method.instructions) + _MOST_UNROLLED
 
@@ -66,6 +67,8 @@ class Translator:
         for index, pull in memory.state.items():
             self.names[index] = pull.name
             graph._push_state(pull.name, memory.tensor(index))
+        for each, values in self._effects.items():
+            _keep_alive(each, values)
 
     def _input(self, memory: Memory, name: str, index: int) -> None:
         spec = self.method.values[index]
@@ -256,11 +259,11 @@ class Translator:
     def _unknown(
         self, memory: Memory, step: int, op: str, operands: list[Operand], outs: list[int], why: str
     ) -> None:
-        """A node that cannot run. It may write to a buffer, so it counts even if unused."""
+        """A node that cannot run."""
         op = op if "::" in op or op == "delegate" else f"unknown::{op}"  # never a built-in name
         values = self._new_node(memory, step, op, operands, {"why": why}, len(outs))
         self._store(memory, step, outs, values)
-        add_check(memory.graph, ASSERT, values[:1], f"{values[0].name!r} must run: it may write.")
+        self._effects.setdefault(memory.graph, []).append(values[0])
 
     def _add(self, memory: Memory, step: int, call: Call, outs: list[int]) -> Sequence[Value]:
         values = self._new_node(memory, step, *call, len(outs))
@@ -328,6 +331,13 @@ def _check_static(graph: Graph, values: Sequence[Value], specs: Sequence[TensorS
         if not spec.is_dynamic and spec.sizes and spec.nbytes:
             message = f"the program has planned {value.name!r} as {spec}."
             add_check(graph, ASSERT_SHAPE, [value], message, shape=spec.sizes)
+
+
+def _keep_alive(graph: Graph, values: Sequence[Value]) -> None:
+    """A run must not pass over an unknown operator, such as one that only updates a cache."""
+    live = set(running_order(graph))
+    for value in (value for value in values if value.node not in live):
+        add_check(graph, ASSERT, [value], f"{value.name!r} must run: it may write.")
 
 
 def _add_cond(memory: Memory, name: str, test: Value, first: Memory, second: Memory) -> None:

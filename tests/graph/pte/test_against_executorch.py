@@ -19,7 +19,7 @@ EXAMPLE = Path(__file__).parents[3] / "examples/export_circle.py"
 
 @pytest.fixture
 def et(tmp_path):
-    oracle("executorch")
+    oracle("executorch", "install it as .ci/run does")
     return ExecuTorch(oracle("torch"), tmp_path / "model.pte")
 
 
