@@ -78,7 +78,7 @@ def load(path: Path, options: argparse.Namespace) -> "Graph":
     from opkit import graph
     from opkit.graph.dialects.torch_export.files import from_pt2
 
-    if options.method and options.model.suffix.lower() != ".pte":
+    if options.method and path == options.model and path.suffix.lower() != ".pte":
         options.usage_error("--method takes only a .pte file")
     readers: dict[str, Callable[[Path, dict[str, list[int | str]]], Graph]]
     readers = {".pt2": from_pt2, ".pte": partial(graph.from_pte, method=options.method)}

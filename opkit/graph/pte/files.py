@@ -79,7 +79,7 @@ class ProgramFile:
         self.path = path
         data = _read(path, b"ET12", "an ExecuTorch program")
         size, base = len(data), 0
-        if data[8:12] == b"eh00":
+        if bytes(data[8:12]) == b"eh00":
             size, base = struct.unpack("<QQ", part(data, 16, 16, "its header"))
         self._buffer = Flatbuffer(part(data, 0, size, "the program"))
         root = self._buffer.root

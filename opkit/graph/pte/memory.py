@@ -28,7 +28,7 @@ Operand: TypeAlias = "Value | bool | int | float | str | Sequence[Operand] | Non
 
 class _Held(NamedTuple):
     operand: Operand
-    index: int  # of the value that it was written as
+    written_as: int  # the index of a value
 
 
 class Memory:
@@ -96,7 +96,9 @@ class Memory:
     def is_written(self, index: int) -> bool:
         """Whether the value has elements by now, if perhaps as a view of another."""
         if held := self._held.get(index) or self._held.get(self._key(index)):
-            return held.index == index or _could_view(self.spec(held.index), self.spec(index))
+            return held.written_as == index or _could_view(
+                self.spec(held.written_as), self.spec(index)
+            )
         return self.outer is not None and self.outer.is_written(index)
 
     def _find(self, index: int) -> _Held:
