@@ -49,7 +49,7 @@ def run(options: argparse.Namespace) -> int:
     _show("Devices", map(_device, ("cpu", "meta", "cuda", "sim")))
     _show("Compiler, for the optimized kernels", [_compiler()])
     _show("The course", [_package(name, _REINSTALL) for name in course])
-    _show("Oracles, for tests alone", [_package(n, _ORACLE) for n in ("torch", "onnxruntime")])
+    _show("For tests and compare", [_package(n, _ORACLE) for n in ("torch", "onnxruntime")])
     return 0
 
 

@@ -144,9 +144,10 @@ def test_a_nan_that_only_drift_causes_is_a_fault():
 
 
 def test_errors_that_are_too_small_alone_may_not_add_up():
-    steps = "\n".join(f"v{n + 1} = Mul(v{n}, k)" for n in range(100))
+    steps = "\n".join(f"v{n + 1} = Mul(v{n}, k{n})" for n in range(100))
     text = f"g (float[64] v0) => (v100) {{ {steps} }}"
-    found = graph.compare(model(text, k=1 + 2.0**-22), against=model(text, k=1))
+    off, exact = (model(text, **{f"k{n}": k for n in range(100)}) for k in (1 + 2.0**-22, 1))
+    found = graph.compare(off, against=exact)
     assert "add up" in found.faults[0].why
 
 
@@ -186,6 +187,25 @@ def test_a_node_that_raises_is_the_fault():
     assert (found.first, found.rows[-1].verdict) == ("x", "not checked")
     with pytest.raises(ValueError, match="index 50"):
         graph.run(found.reproducer, {})
+
+
+def test_a_kernel_of_the_user_that_raises_is_the_fault():
+    oracle("onnxruntime")
+    with ok.Library("aten") as library:
+        library.impl("_softmax", lambda x, dim, half_to_float: [][0], "CPU")
+        assert graph.compare(block()).first == "share"
+
+
+def test_scalars_empty_tensors_and_sequences_are_compared():
+    text = """g (float[3, 4] x, float[0] none) => (s, e) <int64 one = {1}> { e = Exp(none)
+        rows = SplitToSequence(x) \n row = SequenceAt(rows, one)
+        s = ReduceSum <keepdims=0> (row) }"""
+    assert graph.compare(model(text, "float16"), against=model(text)).first is None
+    assert graph.compare(model(text.replace("{1}", "{2}")), against=model(text)).first == "row"
+    assert (
+        graph.compare(model(text.replace("Sum", "Max"), "float16"), against=model(text)).first
+        == "s"
+    )
 
 
 def test_random_nodes_are_passed_over_unless_only_one_side_is_random():

@@ -296,7 +296,9 @@ class _Checker:
                 continue
             difference = Difference(own, other)
             allowed = difference.allowed(Tolerance(0.01, 1e-6))
-            is_sparse = np.count_nonzero(difference.gaps > allowed) * 16 < own.size
+            is_sparse = (
+                np.count_nonzero((difference.gaps > allowed) | difference.special) * 16 < own.size
+            )
             if (why or is_sparse) and (detail := difference.why_beyond(allowed)):
                 return f"In its constant {node.name!r}, {detail}"
         return ""
@@ -353,7 +355,7 @@ class _Checker:
 
     def _row(self, node: Node, findings: list[_Finding]) -> Check:
         if not findings:
-            has_run = node.outputs[0].name in self.run.values
+            has_run = node in self.run.finished
             return Check(node.name, node.op_name, "unmatched" if has_run else "not checked")
         worst = max(findings, key=lambda each: (each.verdict == "fault", each.error or 0))
         drift = self.drifts.get(worst.value)
@@ -385,8 +387,7 @@ def _are_twins(ours: Region, theirs: Region) -> bool:
 
     def call(region: Region) -> object:
         (node,), run = region.computing, region.run
-        entries = (run.values.entries.get(v.name) or run.array(v) for v in node.inputs)
-        return node.op_name, [(each.shape, each.dtype) for each in entries]
+        return node.op_name, [run.entry(value) for value in node.inputs]
 
     are_single = len(ours.computing) == len(theirs.computing) == 1
     return are_single and not bodies_of(ours.computing[0]) and call(ours) == call(theirs)

@@ -9,13 +9,13 @@ import numpy as np
 
 from opkit.core.creation import from_numpy
 from opkit.core.dtypes import FLOATS, Array, DType
-from opkit.core.errors import AllocationError, why_not_written
+from opkit.core.errors import AllocationError, UnsupportedError, why_not_written
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
 from opkit.graph.execution import checked_inputs
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.graph import Declared, Graph, Signature, running_order
-from opkit.graph.ir.interpreter import NODE_ERRORS, Interpreter
+from opkit.graph.ir.interpreter import Interpreter
 from opkit.graph.ir.nodes import CONSTANT, PULL, PUSH, Node, Value, constant_of, is_a, post_order
 from opkit.graph.ir.rewriter import Rewriter
 from opkit.graph.ir.shapes import NUMBER
@@ -98,6 +98,7 @@ class Recording(Interpreter):
         super().__init__()
         self.graph, self.values, self._draws = graph, Store(stack), draws or {}
         self.given = checked_inputs(graph, inputs)
+        self._pushed = {push.inputs[0] for push in graph._all_pushes}
         live = {*running_order(graph), *self.given}
         self.nodes = [node for node in graph.nodes if node in live and not is_a(node, PUSH)]
         self.places = {node: place for place, node in enumerate(self.nodes)}
@@ -109,6 +110,7 @@ class Recording(Interpreter):
             if node not in self.given and self.static.issuperset(node.inputs):
                 self.static.update(node.outputs)
         self.errors: dict[Node, Exception] = {}
+        self.finished: set[Node] = set()
         self.random: set[Node] = set()
         self.first_nan: Node | None = None
         with slow("running the graph", len(self.nodes)) as advance:
@@ -120,15 +122,21 @@ class Recording(Interpreter):
             return [None] * len(node.outputs)
         try:
             results = [self.given[node]] if node in self.given else self._computed(node)
-        except NODE_ERRORS as error:
+        except Exception as error:  # the kernel may be the user's
             self.errors[node] = error.with_traceback(None)
             return [None] * len(node.outputs)
+        self.finished.add(node)
         if node in self.given or not is_a(node, CONSTANT):
             for value, result in zip(node.outputs, results, strict=True):
-                if result is not None:
+                if isinstance(result, Tensor):  # a sequence is checked through what reads it
                     self.values.add(value.name, array := array_of(result))
                     if self.first_nan is None and has_nan(array):
                         self.first_nan = node
+                elif node in self.given or value in self._pushed:
+                    raise UnsupportedError(
+                        f"an input or output that is a sequence, as {value.name!r} is, cannot be "
+                        "compared.\nUse graph.extract to cut the graph at tensors."
+                    )
         return results
 
     def _computed(self, node: Node) -> Sequence[Tensor | None]:
@@ -157,8 +165,14 @@ class Recording(Interpreter):
         return array_of(value.node.attributes["value"].tensor)
 
     def reached(self, value: Value) -> bool:
-        is_constant = is_a(value.node, CONSTANT) and value.node not in self.errors
-        return is_constant or value.name in self.values
+        return value.node in self.finished
+
+    def entry(self, value: Value) -> Entry:
+        """A sequence has none of its own, and counts as an empty tensor."""
+        if value.name in self.values:
+            return self.values.entries[value.name]
+        array = self.array(value) if is_a(value.node, CONSTANT) else np.empty(0, bool)
+        return Entry(array.shape, array.dtype, array.nbytes)
 
 
 class NodeFailure(Exception):
@@ -213,7 +227,10 @@ class Region:
             if entry := entries.get(value.name):  # for a rank that inference cannot find
                 declared[value.name] = Declared(entry.dtype, (None,) * len(entry.shape))
         defaults = {v.name: part[v.name].node.attributes["value"].shape for v in self.inputs}
-        part._signature, part.state = Signature(defaults=defaults, declared=declared), {}
+        weights = {node.name for node in self.nodes if is_a(node, CONSTANT)}
+        narrow = {k: x for k, x in self.run.graph._signature.narrow.items() if k in weights}
+        part._signature = Signature(defaults=defaults, declared=declared, narrow=narrow)
+        part.state = {}
         return part
 
 
@@ -223,7 +240,7 @@ class _RegionRunner(Interpreter):
         self._change = change
 
     def changed(self, value: Value, tensor: Tensor) -> Tensor:
-        if self._change is None or value.domain == NUMBER:
+        if self._change is None or value.domain == NUMBER or not isinstance(tensor, Tensor):
             return tensor
         after = self._change(value, before := array_of(tensor))
         return tensor if after is before else from_numpy(after)
@@ -231,7 +248,7 @@ class _RegionRunner(Interpreter):
     def run_node(self, node: Node) -> Sequence[Tensor | None]:
         try:
             results = super().run_node(node)
-        except NODE_ERRORS as error:
+        except Exception as error:  # the kernel may be the user's
             raise NodeFailure(node, error) from None
         pairs = zip(node.outputs, results, strict=True)
         return [None if each is None else self.changed(value, each) for value, each in pairs]

@@ -69,7 +69,7 @@ class Comparison:
 
         if self.reproducer is None:
             raise GraphError("no node is faulty, so there is nothing to save.")
-        saving.save(*model.build(self.reproducer), Path(path), 1 << 30)
+        saving.save(*model.build(self.reproducer), Path(path), 1 << 30, self.reproducer)
 
     def to_dict(self) -> dict[str, object]:
         """As plain data. JSON has no infinity, so that is the string "inf"."""

@@ -107,11 +107,9 @@ class Rounding:
         is_sum, is_interpolation = _SUMS.search(kind), _INTERPOLATIONS.search(kind)
         if not (is_sum or is_interpolation):
             return 4 if bodies_of(node) else 1
-        made = run.values.entries.get(node.outputs[0].name)
-        results, length = max(1, math.prod(made.shape) if made else 1), 1
+        results, length = max(1, math.prod(run.entry(node.outputs[0]).shape)), 1
         for value in node.inputs:
-            entry = run.values.entries.get(value.name)
-            shape = entry.shape if entry else run.array(value).shape
+            shape = run.entry(value).shape
             filters = math.prod(shape[1:]) if value in run.static else 1
             length = max(length, *shape, filters, math.prod(shape) // results)
         return max(1, length / 8 if is_interpolation else math.sqrt(length) / 16)
@@ -177,7 +175,7 @@ class Rounding:
         if value in self.inputs:
             return False
         if not is_a(node, CONSTANT):
-            is_from_floats = any(self._dtype(each) in FLOATS for each in node.inputs)
+            is_from_floats = any(run.entry(each).dtype in FLOATS for each in node.inputs)
             is_shared = self._others.get(value.name) == run.values.entries[value.name]
             is_exact = is_shared and value in self.region.ends
             return is_from_floats and value is node.outputs[0] and not is_exact
@@ -188,11 +186,6 @@ class Rounding:
         )
         is_mask = array.size < 2 or (array.min() >= 0 and array.max() <= 1)
         return is_operand and not is_mask and weight_key(node) not in self._shared
-
-    def _dtype(self, value: Value) -> DType:
-        run = self.region.run
-        entry = run.values.entries.get(value.name)
-        return entry.dtype if entry else run.array(value).dtype
 
     def _moved_codes(self, value: Value, array: Array) -> Array:
         bits = min(_bits(user) for user in self.region.run.users[value])
