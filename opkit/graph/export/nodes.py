@@ -98,8 +98,8 @@ class Scope:
             if value.domain == NUMBER:
                 numbers.note_number(name, value.shape)
             elif self._has_shapes and not _is_packed(self._tensors.get(value)):
-                is_tensor = value.shape is not None and value.shape.domain != SEQUENCE
-                note_lengths(name, (is_tensor and value.shape.dims) or ())
+                shape = value.shape or TensorShape(None)
+                note_lengths(name, () if shape.domain == SEQUENCE else shape.dims or ())
 
     def finish(self, outputs: Mapping[str, Value]) -> None:
         """Give the outputs their names. The first that a node computes waits for the checks."""
@@ -156,14 +156,14 @@ class Scope:
         function_of(node)  # which refuses what opkit cannot run
         model = builder()
         start = len(model.nodes)
-        results: Sequence[Term | Tensor]
+        results: list[Term | Tensor]
         if is_check(node):
             results = [numbers.check(node, self._tensor)]
         elif node.outputs[0].domain == NUMBER:
-            dtype = node.outputs[0].shape and node.outputs[0].shape.dtype
+            dtype = (node.outputs[0].shape or TensorShape(None)).dtype
             results = [term(numbers.arithmetic(node, self._tensor), dtype)]
         else:
-            results = self._translator.trace(node, self._tensor)
+            results = [*self._translator.trace(node, self._tensor)]
         own = {name for each in model.nodes[start:] for name in each.output}
         for value, result, name in zip(node.outputs, results, outputs, strict=True):
             if _is_packed(result):

@@ -184,7 +184,10 @@ def _fits(model: onnx.ModelProto, weights: Mapping[str, Weight]) -> bool:
 def _initializer(model: onnx.ModelProto, name: str, weight: Weight) -> onnx.TensorProto:
     shape = weight.constant.shape
     kind = helper.np_dtype_to_tensor_dtype(shape.dtype if weight.narrow is None else weight.narrow)
-    return model.graph.initializer.add(name=name, data_type=kind, dims=shape.dims)
+    tensor: onnx.TensorProto = model.graph.initializer.add(
+        name=name, data_type=kind, dims=shape.dims
+    )
+    return tensor
 
 
 def _bytes(name: str, weight: Weight) -> Array:

@@ -129,13 +129,13 @@ def emit(
     return list(map(Term, outputs, results))
 
 
-def node(op_type: str, x: Number, *others: Input, gives: DType | None = None, **kw: Any) -> Term:
-    """A node with one output, which has the dtype of `x` unless `gives` names another."""
+def node(op_type: str, x: Number, *others: Input, **kw: Any) -> Term:
+    """A node with one output, which has the dtype of `x` unless `gives=` names another."""
     first = term(x)
     inputs = [first, *(_input(each, first.dtype) for each in others)]
     wide = _computed_in(op_type, first.dtype)
     widened = [each.to(wide) if each and each.dtype == first.dtype else each for each in inputs]
-    gives = bool_ if op_type in _TO_BOOL else gives
+    gives = bool_ if op_type in _TO_BOOL else kw.pop("gives", None)
     (result,) = emit(op_type, widened, [wide if gives is None else gives], **kw)
     return result.to(first.dtype) if gives is None else result
 

@@ -65,7 +65,7 @@ class Translator(DispatchMode):
         is_known = has_known_kernels(op)
         if is_known and isinstance(definition, Pointwise) and name in FORMULAS:
             result = op(*args, **kwargs)
-            found: object = _by_formula(FORMULAS[name], definition, [*args, *kwargs.values()])
+            found: Any = _by_formula(FORMULAS[name], definition, [*args, *kwargs.values()])
         elif is_known and (translation := TRANSLATIONS.get(op.name) or _by_base_name(op)):
             result = op(*args, **kwargs)
             names = (each.name for each in op.schema.arguments)
@@ -82,7 +82,7 @@ class Translator(DispatchMode):
         parts = iter(found if isinstance(found, list | tuple) else [found])
         return substituted(result, Tensor, lambda like: self._bound(next(parts), like))
 
-    def _translated(self, translation: Translation, given: dict[str, Any], result: Any) -> object:
+    def _translated(self, translation: Translation, given: dict[str, Any], result: Any) -> Any:
         if translation.widens:
             given = substituted(given, Tensor, lambda x: x.to(widened(x.dtype)))
         x = given.get("self", given.get("input"))

@@ -60,7 +60,7 @@ def test_subgraphs_functions_and_defaults_come_back():
     model = parse(
         """g (float[n] x, int64 trips, float w) => (y) <float w = {2}> {
             t = my.Scaled <by=3.0> (x)
-            y = Loop (trips, "", t) <body = b (int64 i, bool c, float[n] s) => (bool c, float[n] o) {
+            y = Loop (trips, "", t) <body = b (int64 i, bool c, float[n] s) => (bool c, o) {
                 y = Mul(s, w)
                 o = Add(y, t) }> }
         <domain: "my", opset_import: ["": 13]>

@@ -69,7 +69,8 @@ def _erf(x: Term) -> Term:
     """A series of positive terms, so nothing cancels. From 6 on, erf rounds to 1."""
     x = node("Clip", x, -6, 6)
     coefficients = [1 / math.prod(range(1, 2 * n + 2, 2)) for n in range(120)]
-    return 2 / math.sqrt(math.pi) * x * exp(-x * x) * _series(2 * x * x, coefficients)
+    found = 2 / math.sqrt(math.pi) * x * exp(-x * x) * _series(2 * x * x, coefficients)
+    return where(abs(x).equals(6), x / 6, node("Clip", found, -1, 1))
 
 
 def _log_of_sum(x: Term, near: Term) -> Term:

@@ -5,12 +5,12 @@ Packing suits opkit's kernels alone, so a packed weight is written as the weight
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from opkit.core.creation import from_numpy
-from opkit.core.dims import Dim
 from opkit.core.dtypes import Array, bool_, float32, int8, int16, int32, uint8
 from opkit.core.errors import UnsupportedError
 from opkit.core.tensor import Tensor
@@ -21,6 +21,8 @@ from opkit.graph.export.terms import Term, Traced, emit, node, stored, term, tra
 from opkit.kernels.fused.convolution import unpack_filters
 from opkit.kernels.fused.quantized.integer import unpack_integers
 from opkit.kernels.typed import aten, fused
+
+Arguments: TypeAlias = Mapping[str, Any]
 
 _RUNTIME_BLOCKS = (16, 32, 64, 128, 256)  # the sizes that ONNX Runtime's MatMulNBits takes
 _MICROSOFT = "com.microsoft"
@@ -55,16 +57,10 @@ def _unpacked(
     return packed.packed_from
 
 
-def _finished(
-    sums: Tensor,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    gate: Tensor | None,
-    activation: str,
-    alpha: float,
-    beta: float,
-) -> Tensor:
-    for addend in (bias, residual):
+def _finished(sums: Tensor, arguments: Arguments) -> Tensor:
+    """The epilogue, which the linear operators and the convolution share."""
+    activation, alpha, beta = (arguments[name] for name in ("activation", "alpha", "beta"))
+    for addend in (arguments["bias"], arguments["residual"]):
         sums = sums if addend is None else sums + addend
     if activation == "clamp":
         sums = aten.relu(sums) if (alpha, beta) == (0, math.inf) else aten.clamp(sums, alpha, beta)
@@ -74,47 +70,37 @@ def _finished(
         sums = aten.gelu(sums, approximate="tanh")
     elif activation != "none":
         sums = getattr(aten, activation)(sums)
+    gate: Tensor | None = arguments.get("gate")
     return sums if gate is None else sums * gate
 
 
-def _with_epilogue(name: str) -> Callable[[Callable[..., Tensor]], None]:
-    """Decorate the function that gives the sums of one of the linear operators."""
-
-    def register(sums: Callable[..., Tensor]) -> None:
-        def whole(arguments: dict[str, object]) -> Tensor:
-            names = ("bias", "residual", "gate", "activation", "alpha", "beta")
-            return _finished(sums(*[*arguments.values()][:count]), *map(arguments.get, names))
-
-        count = sums.__code__.co_argcount
-        translates(name)(whole)
-
-    return register
-
-
-@_with_epilogue("fused::linear")
-def linear(x: Tensor, panels: Traced, columns: int) -> Tensor:
+@translates("fused::linear")
+def linear(x: Tensor, panels: Traced, columns: int, arguments: Arguments) -> Tensor:
     def unpack(packed: Array) -> list[Array]:
         count, inner, width = packed.shape
         return [packed.swapaxes(0, 1).reshape(inner, count * width)[:, :columns]]
 
-    return x @ _unpacked(panels, unpack)[0]
+    return _finished(x @ _unpacked(panels, unpack)[0], arguments)
 
 
-@_with_epilogue("fused::linear_integers")
+@translates("fused::linear_integers")
 def linear_integers(
-    x: Tensor, zero_point: Tensor | None, packed: Traced, columns: int, scale: Tensor | None
+    x: Tensor, zero_point: Tensor | None, packed: Traced, columns: int, arguments: Arguments
 ) -> Tensor:
-    unpack = functools.partial(unpack_integers, inner=x.shape[-1], columns=columns)
+    unpack = functools.partial(unpack_integers, inner=int(x.shape[-1]), columns=columns)
     matrix, zeros = _unpacked(packed, unpack)
     left, right = (
         each.to(int32) if zero is None else each.to(int32) - zero
         for each, zero in ((x, zero_point), (matrix, zeros))
     )
-    return left @ right if scale is None else (left @ right).to(float32) * scale
+    sums, scale = left @ right, arguments["scale"]
+    return sums if scale is None else _finished(sums.to(float32) * scale, arguments)
 
 
-@_with_epilogue("fused::linear_nbits")
-def linear_nbits(x: Tensor, packed: Traced, bits: int, block_size: int, columns: int) -> Tensor:
+@translates("fused::linear_nbits")
+def linear_nbits(
+    x: Tensor, packed: Traced, bits: int, block_size: int, columns: int, arguments: Arguments
+) -> Tensor:
     blocks, size = packed.shape[1], block_size * bits // 8
 
     def unpack(array: Array) -> list[Array | None]:
@@ -130,7 +116,7 @@ def linear_nbits(x: Tensor, packed: Traced, bits: int, block_size: int, columns:
     if codes.ndim == 2:
         codes = aten.constant_pad_nd(codes, [0, blocks * size - codes.shape[1]])
         codes = aten.reshape(codes, [columns, blocks, size])
-    return fused.matmul_nbits(x, codes, scales, zeros, x.shape[-1], bits)
+    return _finished(fused.matmul_nbits(x, codes, scales, zeros, x.shape[-1], bits), arguments)
 
 
 @translates("fused::matmul_nbits", widens=True)
@@ -168,25 +154,12 @@ def saturate(scaled: Tensor, zero_point: Tensor) -> Term:
 
 @translates("fused::convolution")
 def convolution(
-    x: Tensor,
-    filters: Traced,
-    bias: Tensor | None,
-    residual: Tensor | None,
-    channels: int,
-    transposed: bool,
-    groups: int,
-    activation: str,
-    alpha: float,
-    beta: float,
-    stride: Sequence[Dim],
-    padding: Sequence[Dim],
-    dilation: Sequence[Dim],
-    output_padding: Sequence[Dim],
+    x: Tensor, filters: Traced, channels: int, transposed: bool, groups: int, arguments: Arguments
 ) -> Tensor:
     (weight,) = _unpacked(filters, lambda a: [unpack_filters(a, channels, transposed, groups)])
-    options = stride, padding, dilation, transposed, output_padding, groups
-    sums = aten.convolution(x, weight, bias, *options)
-    return _finished(sums, None, residual, None, activation, alpha, beta)
+    names = "bias", "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+    sums = aten.convolution(x, weight, *(arguments[name] for name in names))
+    return _finished(sums, {**arguments, "bias": None})
 
 
 translates("fused::rms_norm")(lambda x, weight, eps: aten.rms_norm(x, x.shape[-1:], weight, eps))

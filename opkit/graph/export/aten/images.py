@@ -39,7 +39,7 @@ def _are_fixed(axes: Slides) -> bool:
     return all(isinstance(number, int) for axis in axes for number in axis)
 
 
-def _windows(x: Tensor, axes: Slides, counts: Lens, fill: float = 0) -> Tensor:
+def _windows(x: Tensor, axes: Slides, counts: Lens, fill: Dim | float = 0) -> Tensor:
     """The last axes become those of the windows, and then those within a window."""
     pairs = zip(axes, counts, strict=True)
     for axis, ((size, stride, padding, dilation), count) in enumerate(pairs, x.ndim - len(axes)):
@@ -84,7 +84,7 @@ def convolution(
     return found if bias is None else found + aten.reshape(bias, [channels, *[1] * len(axes)])
 
 
-def _columns(x: Tensor, axes: Slides, counts: Lens, fill: float = 0) -> Tensor:
+def _columns(x: Tensor, axes: Slides, counts: Lens, fill: Dim | float = 0) -> Tensor:
     """The last axes become two: the place within a window, and the window."""
     lens = [*x.shape[: -len(axes)], product(list(counts)), product([axis.size for axis in axes])]
     return aten.mT(aten.reshape(_windows(x, axes, counts, fill), lens))

@@ -216,15 +216,22 @@ def isin(elements: Tensor, test_elements: Tensor, invert: bool) -> Tensor:
 def searchsorted(sorted_sequence: Tensor, x: Tensor, right: bool, side: str | None) -> Tensor:
     """The number of elements that come before each value, whatever their order."""
     dtype = result_type(sorted_sequence, x)
-    row, values = (traced(sort_key(each.to(dtype)), each.shape) for each in (sorted_sequence, x))
-    row, values = aten.unsqueeze(row, -2) if row.ndim > 1 else row, aten.unsqueeze(values, -1)
+    keys, wanted = (traced(sort_key(each.to(dtype)), each.shape) for each in (sorted_sequence, x))
+    row, values = aten.unsqueeze(keys, -2) if keys.ndim > 1 else keys, aten.unsqueeze(wanted, -1)
     return aten.sum(row <= values if right or side == "right" else row < values, -1)
 
 
-@translates("_unique2 unique_dim")
-def unique(x: Tensor, result: Sequence[Tensor], dim: int | None = None) -> list[Term]:
-    key = term(x, float64 if x.dtype in FLOATS else int64)
-    key, axis = (node("Reshape", key, [-1]), 0) if dim is None else (key, wrap_axis(dim, x.ndim))
+@translates("_unique2")
+def unique(x: Tensor, result: Sequence[Tensor]) -> list[Tensor | Term]:
+    """By sorting, since ONNX Runtime's Unique loses its way at a NaN."""
+    ordered, order = aten.sort(aten.flatten(x))
+    values, runs, counts = _runs(ordered, 0)
+    return [values, *_optional(term(_scattered(runs, 0, order, runs)), term(counts), result)]
+
+
+@translates("unique_dim")
+def unique_slices(x: Tensor, dim: int, result: Sequence[Tensor]) -> list[Term]:
+    key, axis = term(x, float64 if x.dtype in FLOATS else int64), wrap_axis(dim, x.ndim)
     values, _, inverse, counts = emit("Unique", [key], [key.dtype, *[int64] * 3], axis=axis)
     return [values, *_optional(inverse, counts, result)]
 
@@ -232,11 +239,16 @@ def unique(x: Tensor, result: Sequence[Tensor], dim: int | None = None) -> list[
 @translates("unique_consecutive")
 def unique_consecutive(x: Tensor, dim: int | None, result: Sequence[Tensor]) -> list[Tensor | Term]:
     x, axis = (aten.flatten(x), 0) if dim is None or not x.ndim else (x, wrap_axis(dim, x.ndim))
+    values, runs, counts = _runs(x, axis)
+    return [values, *_optional(term(runs), term(counts), result)]
+
+
+def _runs(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Of the runs of equal slices: the first of each, the run of each slice, and their lengths."""
     others = [each for each in range(x.ndim) if each != axis]
     starts = aten.any.dims(x != aten.roll(x, [1], [axis]), others) | (arange(x.shape[axis]) == 0)
-    inverse = aten.cumsum(starts, 0) - 1
-    counts = term(aten.bincount(inverse))
-    return [along(x, axis, starts), *_optional(term(inverse), counts, result)]
+    runs = aten.cumsum(starts, 0) - 1
+    return along(x, axis, starts), runs, aten.bincount(runs)
 
 
 def _optional(inverse: Term, counts: Term, result: Sequence[Tensor]) -> list[Term]:

@@ -52,7 +52,16 @@ def _softmax(op_type: str, x: Tensor, dim: int) -> Term:
 
 
 translates("_softmax", widens=True)(functools.partial(_softmax, "Softmax"))
-translates("_log_softmax", widens=True)(functools.partial(_softmax, "LogSoftmax"))
+
+
+@translates("_log_softmax", widens=True)
+def log_softmax(x: Tensor, dim: int) -> Term:
+    """ONNX Runtime's kernel for float64 turns NaN into a number."""
+    if x.dtype == float32 or not x.ndim:
+        return _softmax("LogSoftmax", x, dim)
+    axes = [wrap_axis(dim, x.ndim)]
+    shifted = term(x) - node("ReduceMax", x, axes)
+    return shifted - node("Log", node("ReduceSum", node("Exp", shifted), axes))
 
 
 def _standardized(x: Tensor, axes: Sequence[int], eps: float) -> tuple[Tensor, Tensor, Tensor]:

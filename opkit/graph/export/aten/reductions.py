@@ -37,12 +37,28 @@ def _count(x: Tensor, dim: Axes) -> Dim:
 
 @translates("sum")
 def sum_(x: Tensor, result: Tensor, dim: Axes = None, keepdim: bool = False) -> Term:
-    return _reduced("ReduceSum", term(x, result.dtype), _axes(x, dim), keepdim)
+    """ONNX Runtime reduces integers in float64, which is exact only for those of small dtypes."""
+    if result.dtype in FLOATS:
+        return _reduced("ReduceSum", term(x, result.dtype), _axes(x, dim), keepdim)
+    if x.dtype.itemsize <= 2:
+        return _reduced("ReduceSum", term(x, result.dtype).to(int64), _axes(x, dim), keepdim)
+    return _by_scans(aten.cumsum, 0, x.to(result.dtype), dim, result)
 
 
 @translates("prod")
 def prod(x: Tensor, result: Tensor, dim: Axes = None, keepdim: bool = False) -> Term:
-    return _reduced("ReduceProd", term(x, result.dtype), _axes(x, dim), keepdim)
+    if result.dtype in FLOATS:
+        return _reduced("ReduceProd", term(x, result.dtype), _axes(x, dim), keepdim)
+    return _by_scans(aten.cumprod, 1, x.to(result.dtype), dim, result)
+
+
+def _by_scans(
+    scan: Callable[..., Tensor], first: int, x: Tensor, dim: Axes, result: Tensor
+) -> Term:
+    for axis in _axes(x, dim):
+        padded = aten.constant_pad_nd(x, [*[0, 0] * (x.ndim - axis - 1), 1, 0], first)
+        x = aten.slice(scan(padded, axis), axis, -1)
+    return reshaped(x, result.shape)
 
 
 @translates("mean")
@@ -147,7 +163,7 @@ def _scan(x: Tensor, dim: int, step: Callable[[Term, Term], Term], first: float)
         [value_info(each.name, x.dtype) for each in part] for part in ((so_far, item), outputs)
     ]
     options = {"num_scan_inputs": 1, "scan_input_axes": [axis], "scan_output_axes": [axis]}
-    body = helper.make_graph(nodes, "step", *infos)
+    body = helper.make_graph(nodes, "step", infos[0], infos[1])
     _, found = emit("Scan", inputs, [x.dtype] * 2, body=body, **options)
     return traced(node("Slice", found, [1], [x.shape[axis] + 1], [axis]), x.shape)
 
@@ -188,8 +204,8 @@ def topk(x: Tensor, k: Dim, dim: int, largest: bool) -> tuple[Tensor | Term, Ter
     if not x.ndim:
         return x, term(0)
     if known(k == 0):  # which ONNX refuses
-        places = aten.zeros(replaced(x.shape, wrap_axis(dim, x.ndim), 0), device="meta")
-        return places, term(places)
+        nothing = aten.zeros(replaced(x.shape, wrap_axis(dim, x.ndim), 0), device="meta")
+        return nothing, term(nothing)
     axis, key = wrap_axis(dim, x.ndim), sort_key(x)
     options = {"axis": axis, "largest": int(largest)}
     _, places = emit("TopK", [key, vector([k])], [key.dtype, int64], **options)
