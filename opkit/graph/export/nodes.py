@@ -272,4 +272,7 @@ def _subgraph(label: str, body: Graph, outer: Mapping[str, str]) -> onnx.GraphPr
     outputs = [passed.pop(p.inputs[0].node, "") or model.unused(p.name) for p in body.pushes]
     with model.subgraph() as nodes:
         _inline(body, sources, outputs)
-    return helper.make_graph(nodes, label, inputs, [known.get(n) or value_info(n) for n in outputs])
+    declared = body._signature.declared
+    dtypes = (declared[p.name].dtype if p.name in declared else None for p in body.pushes)
+    ends = [known.get(n) or value_info(n, dtype) for n, dtype in zip(outputs, dtypes, strict=True)]
+    return helper.make_graph(nodes, label, inputs, ends)

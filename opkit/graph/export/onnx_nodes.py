@@ -6,7 +6,7 @@ import onnx
 from onnx import defs, helper, numpy_helper, version_converter
 
 from opkit.core.creation import tensor
-from opkit.core.dtypes import DType, float32
+from opkit.core.dtypes import DType, float32, int64
 from opkit.core.errors import UnsupportedError
 from opkit.graph.export.builder import builder
 from opkit.graph.export.terms import Term, emit, term
@@ -103,6 +103,9 @@ def add_upgraded(proto: onnx.NodeProto, opset: int, inputs: Sequence[onnx.ValueI
     if (proto.op_type, opset) == ("Resize", 10) and is_nearest:
         _add_nearest_resize(proto)
         return
+    if proto.op_type == "Dropout" and opset < 12:
+        _add_dropout(proto, opset)
+        return
     outputs = [onnx.ValueInfoProto(name=name) for name in proto.output]
     alone = helper.make_graph([proto], "node", inputs, outputs)
     old = helper.make_model(alone, opset_imports=[helper.make_opsetid("", opset)])
@@ -133,3 +136,13 @@ def _add_nearest_resize(proto: onnx.NodeProto) -> None:
         options = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": rounding}
         (x,) = emit("Resize", [x, None, factors], [float32], **options)
     builder().identity(x.name, proto.output[0])
+
+
+def _add_dropout(proto: onnx.NodeProto, opset: int) -> None:
+    """It changes nothing. Its mask is all zeros, and before opset 10 has the input's dtype."""
+    x = Term(proto.input[0], float32)
+    builder().identity(x.name, proto.output[0])
+    for name in proto.output[1:]:
+        zero = emit("CastLike", [term(False), x], [x.dtype])[0] if opset < 10 else term(False)
+        (mask,) = emit("Expand", [zero, *emit("Shape", [x], [int64])], [zero.dtype])
+        builder().identity(mask.name, name)

@@ -80,6 +80,7 @@ OLD = {
     "Upsample": (9, 'y = Upsample <mode="linear"> (x, scales)'),
     "Pad": (9, "y = Pad <pads=[0, 0, 1, 0, 0, 0, 0, 2], value=2.0> (x)"),
     "Slice": (9, "y = Slice <starts=[1], ends=[3], axes=[2]> (x)"),
+    "Dropout": (9, "a, m = Dropout(x)  y = Add(a, m)"),
     "Clip": (9, "y = Clip <min=0.1> (x)"),
     "Split": (11, "a, y = Split <axis=2> (x)"),
     "TopK": (9, "y, i = TopK <k=2> (x)"),
