@@ -1,6 +1,6 @@
 """How shape rules compare dimensions. On ints these check; on symbols they record conditions."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from opkit.core.dims import (
@@ -52,6 +52,20 @@ def supposing(when: Truth | None) -> Iterator[None]:
         yield
     for condition in inner.conditions[supposed:] if when is not None else ():
         require(negated(when) | condition, f"it needs {condition}, which cannot hold.")
+
+
+def readable(conditions: Sequence[Condition], names: Mapping[str, int]) -> list[Condition | None]:
+    """Each as a person would write it, or None if the others imply it. `names` has their order.
+
+    Together they allow the same sizes as before, and each can be evaluated at any size.
+    """
+    if not conditions:
+        return []
+    from opkit.core import symbolic  # sympy is slow to load, and ints do not need it
+
+    with recording(None):
+        claims = [apply("total", each).expr for each in conditions]
+    return [None if each is True else Condition(each) for each in symbolic.readable(claims, names)]
 
 
 def require_equal(a: Dim, b: Dim, what: str) -> Dim:

@@ -63,14 +63,14 @@ PRODUCTS: dict[str, Formula] = {
 def _packed_convolution(given: Arguments, results: Sequence[Tensor]) -> Dim:
     *window, depth, _ = given["filters"].shape[2:]
     batch, _, *positions = (given["input"] if given["transposed"] else results[0]).shape
-    return 2 * batch * product([*positions, *window]) * depth * given["channels"]
+    return product([2, batch, *positions, *window, depth, given["channels"]])
 
 
 def _attention(given: Arguments, results: Sequence[Tensor]) -> Dim:
     """Two products, and the scaling and the softmax of the scores between them."""
     keys = sum(x.shape[2] for x in tensors_in([given["key"], given["past_key"]]))
     *queries, width = given["query"].shape
-    return product(queries) * keys * (2 * width + 1 + _SOFTMAX + 2 * results[0].shape[-1])
+    return product([*queries, keys, 2 * width + 1 + _SOFTMAX + 2 * results[0].shape[-1]])
 
 
 def _per_result(steps: int) -> Formula:
@@ -83,7 +83,7 @@ def _per_input(steps: int) -> Formula:
 
 def _pooling(given: Arguments, results: Sequence[Tensor]) -> Dim:
     window = given["kernel_size"]  # one length stands for both
-    return _numel(results[0]) * window[0] * window[-1]
+    return product([_numel(results[0]), window[0], window[-1]])
 
 
 def _distances(given: Arguments, results: Sequence[Tensor]) -> Dim:

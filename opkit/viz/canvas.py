@@ -66,6 +66,7 @@ class Canvas:
     def __init__(self) -> None:
         self._corners: list[Point] = []
         self._boxes: list[tuple[float, str | None, list[Point], str, str]] = []
+        self._areas: list[tuple[list[Point], str]] = []
         self._lines: list[tuple[list[Point], bool, dict[str, Any]]] = []
         self._texts: list[dict[str, Any]] = []
 
@@ -95,6 +96,11 @@ class Canvas:
         self._corners += [(x, y), (x + width, y + height)]
         corners = [(x, y), (x + width, y), (x + width, y + height), (x, y + height)]
         self._boxes.append((weight, hatch, corners, fill, edge))
+
+    def area(self, corners: Sequence[Point], fill: str) -> None:
+        """A polygon that lies under everything else."""
+        self._corners += corners
+        self._areas.append((list(corners), fill))
 
     def line(
         self,
@@ -162,6 +168,10 @@ class Canvas:
         figure.set_size_inches((right - left) / 72, (bottom - top) / 72)
         axes = figure.add_axes((0, 0, 1, 1), xlim=(left, right), ylim=(bottom, top))
         axes.set_axis_off()
+        if self._areas:
+            outlines, tints = zip(*self._areas, strict=True)
+            areas = PolyCollection(outlines, facecolors=tints, edgecolors=tints, zorder=0)
+            axes.add_collection(areas, autolim=False)
         for points, arrow, look in self._lines:
             axes.add_artist(
                 Line2D([x for x, _ in points], [y for _, y in points], **look, zorder=1)

@@ -30,11 +30,45 @@ def opkit(*words, **env):
     return subprocess.run(command, capture_output=True, encoding=env["PYTHONIOENCODING"], env=env)
 
 
-def test_shapes_prints_a_table(model, capsys):
+def test_shapes_prints_a_summary_and_then_a_table(model, capsys):
     assert main(["shapes", model]) == 0
-    lines = capsys.readouterr().out.splitlines()
-    assert lines[3].split(maxsplit=2) == ["y", "Transpose", "float32[3, 2]"]
-    assert lines[-1].startswith("node 'b' is unknown")
+    summary, table = (part.splitlines() for part in capsys.readouterr().out.split("\n\n"))
+    assert summary[1:7] == [
+        *("inputs:", "  x  float32[2, 3]", "outputs:", "  y  float32[3, 2]"),
+        *("conditions: none", "unknowns:"),
+    ]
+    assert summary[7].startswith("  node 'b' is unknown")
+    assert table[3].split(maxsplit=2) == ["y", "Transpose", "float32[3, 2]"]
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["--op", "exp", "--op", "my.Op"], ["a", "b"]),
+        (["--match", "y"], ["y"]),
+        (["--match", "*", "--op", "Exp"], ["a"]),
+        (["--match", "[a-z]"], []),
+        (["--unknown"], ["b"]),
+        (["--summary"], []),
+    ],
+)
+def test_shapes_filters_the_values(model, capsys, words, names):
+    assert main(["shapes", model, "--json", *words]) == 0
+    assert list(json.loads(capsys.readouterr().out)["values"]) == names
+    main(["shapes", model, *words])
+    rows = capsys.readouterr().out.partition("dtype and shape\n")[2].splitlines()
+    assert [row.split()[0] for row in rows] == names
+
+
+def test_in_a_terminal_a_long_table_does_not_hide_the_summary(tmp_path, capsys, monkeypatch):
+    nodes = " ".join(f"v{n} = my.Op{n % 15}(x)" for n in range(60))
+    onnx.save(parse(f"g (float[2] x) => (v0) {{ {nodes} }}"), tmp_path / "m.onnx")
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    main(["shapes", str(tmp_path / "m.onnx")])
+    text = capsys.readouterr().out
+    assert text.count("and 3 more are unknown") == 15 and "made by" not in text
+    main(["shapes", str(tmp_path / "m.onnx"), "--all"])
+    assert capsys.readouterr().out.count("\nv") == 61
 
 
 def test_shapes_as_json_with_other_input_sizes(model, capsys):

@@ -73,6 +73,9 @@ SAME_EITHER_WAY = {
     "function": "(float[N, 3, 2, 2] x) => (y) { y = MeanVarianceNormalization(x) }",
     "broadcast": """(float[N, 1] x) => (y) <int64[2] s = {1, 9}> { e = Expand(x, s) y = Exp(e) }""",
     "square": "(float[N, 4] x) => (y) { a = Neg(x) b = Mul(x, a) y = Mul(b, b) }",
+    "recurrent": """(float[N, 1, 1] x) => (y) <float[1, 4, 1] w = {1, 1, 1, 1}, float[1, 4, 1] r =
+        {1, 1, 1, 1}> { y = LSTM <hidden_size=1> (x, w, r) }""",
+    "extreme": "(float[2, N] x) => (y) { y = ReduceMax(x) }",
     "loop": """(float[N, 4] x) => (y) <int64 n = {3}> { y = Loop(n, , x) <body = b
         (int64 i, bool c, float[N, 4] v) => (c, w) { u = Exp(v) w = Exp(u) }> }""",
 }
@@ -186,6 +189,18 @@ def test_the_roofline_shows_the_operators_that_do_arithmetic(layer):
     assert picture.png.startswith(b"\x89PNG")
 
 
+def test_a_trace_nests_the_modules(tmp_path):
+    g = graph.Graph()
+    x = g.pull("x", "float32", (2,))
+    for name in ("/a/b/one", "/a/b/two", "/a/three", "/c/four"):
+        x = g.call(aten.exp, x, name=name)
+    g.push("y", x)
+    graph.profile(g, {"x": [0, 0]}, repeats=1).save_trace(tmp_path / "t.json")
+    events = json.loads((tmp_path / "t.json").read_bytes())["traceEvents"]
+    found = [each["ph"] + each["name"] for each in events if each["ph"] in "BE"]
+    assert found == ["B/a", "B/a/b", "E/a/b", "E/a", "B/c", "E/c"]
+
+
 def test_the_command(tmp_path, capsys):
     model, trace = str(tmp_path / "m.onnx"), tmp_path / "trace.json"
     onnx.save(layer_model(), model)
@@ -193,7 +208,7 @@ def test_the_command(tmp_path, capsys):
     rows = json.loads(capsys.readouterr().out)["rows"]
     assert (rows[1]["node"], rows[1]["flops"]) == ("product", 2 * 80 * 32 * 64)
     slices = [e for e in json.loads(trace.read_bytes())["traceEvents"] if e["ph"] == "X"]
-    assert [each["name"] for each in slices if "args" in each] == [row["node"] for row in rows]
+    assert [each["name"] for each in slices] == [row["node"] for row in rows]
     assert all(a["ts"] + a["dur"] < b["ts"] for a, b in itertools.pairwise(slices))
     assert main(["profile", model, "--counts"]) == 0
     assert "4096*batch*seq" in capsys.readouterr().out

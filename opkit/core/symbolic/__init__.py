@@ -2,7 +2,7 @@
 
 `terms` is the form of expressions and `text` prints them. `facts` holds what conditions have
 taught. From the facts, `ranges` bounds an expression, and `simplify` builds expressions and
-conditions in their simplest form.
+conditions in their simplest form. `readable`, with `periods`, words a report's conditions.
 """
 
 import itertools
@@ -16,6 +16,7 @@ from opkit.core.symbolic import simplify
 from opkit.core.symbolic import terms as t
 from opkit.core.symbolic.facts import Facts
 from opkit.core.symbolic.ranges import bounds
+from opkit.core.symbolic.readable import readable
 from opkit.core.symbolic.terms import Claim, Expr, evaluated, meaning, size, symbol, symbols
 from opkit.core.symbolic.text import to_python
 
@@ -25,6 +26,7 @@ __all__ = [
     "apply",
     "evaluated",
     "meaning",
+    "readable",
     "simplify",
     "size",
     "symbol",
@@ -53,17 +55,6 @@ def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Any:
     return simplify.joined(facts, t.And, *fits)
 
 
-def _total(facts: Facts, expr: Expr) -> Expr:
-    """With 1 for a divisor that is 0, so that a condition can be evaluated at any size."""
-    if not expr.has(t.FloorDiv):
-        return expr
-    parts = [_total(facts, part) for part in expr.args]
-    if isinstance(expr, t.FloorDiv) and simplify.zero(facts, parts[1]) is not False:
-        b = parts[1]
-        parts[1] = t.Max(b, t.ONE) if bounds(facts, b)[0] >= 0 else t.Select(t.Zero(b), t.ONE, b)
-    return expr.func(*parts)
-
-
 def _is_within(facts: Facts, expr: Expr, most: Expr, longest: Expr) -> bool:
     """Whether its magnitude is at most `most` while no symbol is greater than `longest`."""
     there = Facts(facts.inputs, facts)
@@ -88,7 +79,7 @@ def _exceeds(facts: Facts, a: Expr, b: Expr, margin: int) -> Claim | bool:
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "simplify": lambda facts, a: a,
     "solve": simplify.solved,
-    "total": _total,
+    "total": simplify.total,
     "within": _is_within,
     "+": lambda facts, a, b: t.plus(a, b),
     "sum": lambda facts, *parts: t.summed(*parts),

@@ -32,7 +32,7 @@ def simplified(facts: Facts, expr: Expr) -> Expr:
     if isinstance(expr, t.Select):
         return select(facts, simplified(facts, expr.args[0]), *expr.args[1:])
     if isinstance(expr, t.Atom):
-        expr = _BUILDERS[type(expr)](facts, *(simplified(facts, part) for part in expr.args))
+        expr = BUILDERS[type(expr)](facts, *(simplified(facts, part) for part in expr.args))
     elif not expr.is_Symbol:
         expr = _polynomial(facts, expr)
         if not isinstance(expr, t.Atom) and (found := t.as_extreme(expr)):
@@ -194,7 +194,18 @@ def _is_total(expr: Expr) -> bool:
     return not may_fail and all(map(_is_total, expr.args))
 
 
-_BUILDERS: dict[type, Any] = {
+def total(facts: Facts, expr: Expr) -> Expr:
+    """With 1 for a divisor that is 0, so that a condition can be evaluated at any size."""
+    if not expr.has(t.FloorDiv):
+        return expr
+    parts = [total(facts, part) for part in expr.args]
+    if isinstance(expr, t.FloorDiv) and zero(facts, parts[1]) is not False:
+        b = parts[1]
+        parts[1] = t.Max(b, t.ONE) if bounds(facts, b)[0] >= 0 else t.Select(t.Zero(b), t.ONE, b)
+    return expr.func(*parts)
+
+
+BUILDERS: dict[type, Any] = {
     t.FloorDiv: floordiv,
     t.Min: lambda facts, *parts: extreme(facts, t.Min, *parts),
     t.Max: lambda facts, *parts: extreme(facts, t.Max, *parts),

@@ -8,8 +8,7 @@ functions, so that none of them needs a second version. For a pure operator:
 - if it only moves data, it moves symbols too;
 - if it is arithmetic, element_rules.py says what it does to a symbol.
 
-Of a range that is too long for that, the least and the greatest element are propagated. Positions 0
-to `sequence - 1` that index a table of 1,024 rows then show how long a sequence may be.
+Of a range that is too long for that, index_ranges.py follows the least and the greatest element.
 """
 
 import functools
@@ -21,9 +20,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from opkit.core import dtypes
-from opkit.core.conditions import require
 from opkit.core.devices import META
-from opkit.core.dims import Dim, SymDim
+from opkit.core.dims import SymDim
 from opkit.core.keys import BACKEND_BITS, KeySet
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
@@ -31,11 +29,10 @@ from opkit.dispatch.definition import Tag
 from opkit.dispatch.local import masked_keys
 from opkit.dispatch.operator import Operator
 from opkit.graph.inference.element_rules import ELEMENT_OPS, applied, converted
+from opkit.graph.inference.index_ranges import Arguments, require_inside, result_ends
 from opkit.graph.ir.fake_tensor import (
-    Ends,
     FakeTensor,
     contents_of,
-    ends_of,
     fake_of,
     is_small,
     tensor_of,
@@ -45,7 +42,6 @@ from opkit.graph.ir.shapes import Contents, Element
 from opkit.kernels.libraries import kernel_library
 from opkit.transforms.modes import DispatchMode
 
-Arguments: TypeAlias = dict[str, Any]  # of one call, by the names in its schema
 ElementRule: TypeAlias = Callable[[Arguments], Element]
 
 # These tables go by an aten operator's name, without its overload.
@@ -56,9 +52,6 @@ _ON_BOOLS = {f"bitwise_{name}": f"logical_{name}" for name in ("and", "or", "xor
 # Floats propagate only through what every runtime rounds alike: one last bit can change a length.
 _EXACT = {*_FILL_ARGUMENTS, *ELEMENT_OPS, "ones", "zeros"} - {"pow"}
 _EXACT |= {"_to_copy", "amax", "amin", "clamp", "constant_pad_nd", "reciprocal", "sqrt"}
-# Every element of the input is in the result, so both have the same ends.
-_KEEP_ENDS = {"alias", "expand", "permute", "squeeze", "unsqueeze", "view"}
-_KEEP_ENDS |= {"_to_copy", "clone", "repeat", *(f"{view}_copy" for view in _KEEP_ENDS)}
 
 _AUTOGRAD = KeySet.of("Autograd") & ~BACKEND_BITS
 _is_active = ContextVar("is_active", default=False)
@@ -94,9 +87,9 @@ class _DataPropagation(DispatchMode):
         if Tag.pure not in tags or any(each.storage.device is not META for each in results):
             return result
         name = op.schema.name.removeprefix("aten::")  # another namespace's is in no table
-        _require_inside(name, given)
+        require_inside(name, given)
         if len(results) == 1 and not is_small(results[0].shape):
-            ends = _ends(name, given, results[0])
+            ends = result_ends(name, given, results[0])
             if ends is not None:
                 return FakeTensor.like(results[0], None, ends)
         if not results or not all(is_small(tensor.shape) for tensor in inputs):
@@ -223,58 +216,3 @@ def _broadcast(value: Any, result: Any) -> list[Any]:
     found = contents_of(value)
     places = np.arange(len(found)).reshape([int(dim) for dim in value.shape])
     return [found[place] for place in np.broadcast_to(places, result.shape).flat]
-
-
-def _ends(name: str, given: Arguments, result: Tensor) -> Ends:
-    """The ends of the result of the aten operator `name`, or None."""
-    if result.dtype not in (dtypes.int32, dtypes.int64):
-        return None
-    if name == "arange":
-        start, step = given.get("start", 0), given.get("step", 1)
-        is_rising = isinstance(start, int | SymDim) and isinstance(step, int) and step > 0
-        return (start, start + (result.shape[0] - 1) * step) if is_rising else None
-    ends, other = ends_of(given.get("self")), given.get("other")
-    if name in _KEEP_ENDS:
-        return ends
-    if ends is None and name in ("add", "mul"):
-        ends, other = ends_of(other), given["self"]
-    number, alpha = _only_element(other), given.get("alpha", 1)
-    if ends is None or number is None or not (isinstance(alpha, int) and alpha == 1):
-        return None
-    if name in ("add", "sub"):
-        shift = number if name == "add" else -number
-        return ends[0] + shift, ends[1] + shift
-    if name == "mul" and isinstance(number, int):
-        low, high = ends if number >= 0 else ends[::-1]
-        return low * number, high * number
-    return None
-
-
-def _require_inside(name: str, given: Arguments) -> None:
-    """The ends of an index must lie inside the axis that it indexes, unless nothing is read."""
-    indices: list[Any]
-    if name == "embedding":
-        table, indices = given["weight"], [given["indices"]]
-    elif name in ("index_select", "index_copy", "gather") and given["self"].ndim:
-        table = given["self"]
-        indices = [*[None] * (given["dim"] % table.ndim), given["index"]]
-    elif name in ("index", "index_put"):
-        table, indices = given["self"], given["indices"]
-    else:
-        return
-    tensors = tensors_in(indices)
-    if any(each.dtype not in (dtypes.int32, dtypes.int64) for each in tensors):
-        return  # a mask may cover several axes, and select nothing
-    for length, index in zip(table.shape, indices, strict=False):
-        if ends := ends_of(index):
-            least = -length if name in ("index", "index_put") else 0
-            holds = (ends[0] >= least) & (ends[1] < length)
-            for each in (n for tensor in tensors for n in tensor.shape):
-                holds = holds | (each == 0)
-            require(holds, f"the indices {ends[0]} to {ends[1]} reach outside an axis of {length}.")
-
-
-def _only_element(operand: object) -> Dim | None:
-    if isinstance(operand, Tensor) and is_small(operand.shape):
-        operand = contents_of(operand)[0] if operand.descriptor.numel == 1 else None
-    return operand if isinstance(operand, int | SymDim) else None

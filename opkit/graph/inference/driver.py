@@ -45,6 +45,7 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
             shape_env.keep_first(len(imposed))
             error.args = ("\n".join([str(error), *clash(state.node, imposed)]),)
             raise
+        needed = requirements(shape_env, state.condition_nodes)
         _simplify_again(graph)
         bridges, on_trust = state.bridge()
         assumptions = _attach_assumptions(graph)
@@ -52,7 +53,7 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
         differing = list(disagreements(graph._signature.declared, values, shape_env))
     return Report(
         values,
-        requirements(shape_env, state.condition_nodes) + state.unsolved,
+        needed + state.unsolved,
         state.unknowns() + bridges.misfits,
         state.by_symbol,
         state.by_value | bridges.causes,
@@ -272,7 +273,7 @@ def _defaults_that_decide_shapes(graph: Graph) -> list[str]:
     for name, declared in graph._signature.defaults.items():
         if (shape := graph[name].shape) is not None:
             is_read = shape.dtype not in FLOATS or graph[name] in read
-            if shape != declared or (is_read and shape.contents is not None):
+            if shape != declared or (is_read and (shape.contents is not None or shape.ends)):
                 found.append(name)
     return found
 

@@ -214,7 +214,7 @@ def _simplified_shape(shape: TensorShape) -> TensorShape:
     dims = [fresh_dim(TOO_LONG) if _is_long(d) else d for d in map(simplified, shape.dims or ())]
     contents = shape.contents and tuple(None if _is_long(e) else e for e in shape.contents)
     result = TensorShape(dims, shape.dtype, contents=contents)
-    result.ends = None if any(map(_is_long, shape.ends or ())) else shape.ends
+    result.ends = None if any(map(_is_long, (shape.ends or ())[:2])) else shape.ends
     return result
 
 

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from opkit.core.conditions import known, recording, require
-from opkit.core.dims import Condition, Dim, SymDim, apply, evaluated, simplified, symbol
+from opkit.core.conditions import known, readable, recording, require
+from opkit.core.dims import Condition, Dim, SymDim, evaluated, simplified, symbol
 from opkit.core.errors import GraphError, ShapeError, did_you_mean
 from opkit.core.shape_env import ShapeEnv
 from opkit.graph.ir.graph import Declared
@@ -83,15 +83,18 @@ class Report:
 
     def summary(self, most: int | None = None) -> str:
         """How many shapes were found, then the conditions and the unknowns."""
-        found = sum(shape is not None and shape.dims is not None for shape in self.values.values())
-        lines = [f"{found:,} of {len(self.values):,} values have a shape"]
-        if trusting := sum(
-            bool(shape and shape.on_trust and shape.dims is not None)
-            for shape in self.values.values()
-        ):
-            lines[0] += f", {trusting:,} of them on trust"
+        lines = [self._count_line()]
         lines += _cut([f"node {node!r} needs {holds}" for holds, node in self.conditions], most)
-        lines += self._unknown_lines(most)
+        return "\n".join(lines + self._unknown_lines(most) + self._remark_lines(most))
+
+    def _count_line(self) -> str:
+        found = [shape for shape in self.values.values() if shape and shape.dims is not None]
+        line = f"{len(found):,} of {len(self.values):,} values have a shape"
+        trusting = sum(shape.on_trust for shape in found)
+        return line + f", {trusting:,} of them on trust" * bool(trusting)
+
+    def _remark_lines(self, most: int | None) -> list[str]:
+        lines = []
         for rows in (
             [f"the stored shape of {name!r} is taken on trust" for name in self._taken_on_trust],
             [f"on trust, node {node!r} needs {holds}" for holds, node in self._conditions_on_trust],
@@ -104,7 +107,7 @@ class Report:
             ],
         ):
             lines += _cut(rows, most)
-        return "\n".join(lines)
+        return lines
 
     def _unknown_lines(self, most: int | None) -> list[str]:
         """Past `most`, a line is still shown if it is the first to name a missing operator."""
@@ -130,9 +133,10 @@ def _more(count: int) -> list[str]:
 
 
 def requirements(shape_env: ShapeEnv, nodes: Iterable[str]) -> list[Requirement]:
-    """The conditions on the inputs' sizes, less those that the later ones imply.
+    """The conditions on the inputs' sizes, each with its node, less those that others imply.
 
-    Each was simplified by the earlier ones when it arose, so one pass backwards does the rest.
+    Each was simplified by the earlier ones when it arose, so this goes through them backwards.
+    If several come down to a bound that none gave alone, the shape environment learns it.
     """
     kept = []
     with recording(shape_env.restarted()) as later:
@@ -145,8 +149,13 @@ def requirements(shape_env: ShapeEnv, nodes: Iterable[str]) -> list[Requirement]
                 except ShapeError as error:
                     raise error.within(f"node {node!r}") from None
                 kept += [(each, node) for each in later.conditions[count:]]
-    with recording(None):
-        return [Requirement(str(apply("total", each)), node) for each, node in reversed(kept)]
+    kept.reverse()
+    clearest = readable([condition for condition, _ in kept], shape_env.inputs)
+    with recording(shape_env):
+        for each in (each for each in clearest if each is not None and len(each.symbols) == 1):
+            require(simplified(each), f"the model needs {each}, which other nodes rule out.")
+    pairs = zip(clearest, kept, strict=True)
+    return [Requirement(str(each), node) for each, (_, node) in pairs if each is not None]
 
 
 def disagreements(

@@ -8,11 +8,12 @@ The compiler runs each node on fake CPU tensors, which show the strides of every
 results are views of which. A small one that is computed from lengths alone holds its elements too.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -27,11 +28,10 @@ from opkit.core.errors import OpkitError, UndecidedError
 from opkit.core.storage import Storage, allocate
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.nodes import Constant, Value
-from opkit.graph.ir.shapes import Contents, Element, Ratio, TensorShape
-
-Ends: TypeAlias = tuple[Dim, Dim] | None
+from opkit.graph.ir.shapes import Contents, Element, Ends, Ratio, TensorShape
 
 _MOST_ELEMENTS = 64  # enough for any shape, list of axes or pads
+_LONGEST_RANGE = 1 << 15  # elements of a constant that is read to see if it holds positions
 _MOST_AXES = 64  # as in NumPy. A Gather can double their number
 
 
@@ -82,14 +82,16 @@ class FakeTensor(Tensor):
     __slots__ = ("_contents", "_ends", "_version", "constant", "value")
 
     def __init__(
-        self, dims: Shape, dtype: object, contents: Contents | None = None, ends: Ends = None
+        self, dims: Shape, dtype: object, contents: Contents | None = None, ends: Ends | None = None
     ) -> None:
         descriptor = TensorDescriptor(dtype, dims)
         super().__init__(descriptor, allocate(META, descriptor.nbytes), 0, "static")
         self._know(contents, ends)
 
     @classmethod
-    def like(cls, tensor: Tensor, contents: Contents | None = None, ends: Ends = None) -> Self:
+    def like(
+        cls, tensor: Tensor, contents: Contents | None = None, ends: Ends | None = None
+    ) -> Self:
         """The same view of the same storage."""
         self = cls.__new__(cls)
         Tensor.__init__(self, tensor.descriptor, tensor.storage, tensor.offset, tensor.dynamism)
@@ -101,7 +103,7 @@ class FakeTensor(Tensor):
         storage = FakeStorage(descriptor.nbytes)
         return cls.like(Tensor(descriptor, storage, -descriptor.lowest_offset, "unbound"))
 
-    def _know(self, contents: Contents | None, ends: Ends) -> None:
+    def _know(self, contents: Contents | None, ends: Ends | None) -> None:
         self._contents, self._ends, self._version = contents, ends, self.storage.version
         self.value: Value | None = None
         self.constant: Callable[[], Tensor] | None = None
@@ -125,11 +127,25 @@ def is_from_constants(tensor: Tensor) -> bool:
     return isinstance(tensor, FakeTensor) and tensor.constant is not None
 
 
-def ends_of(tensor: object) -> Ends:
+def ends_of(tensor: object) -> Ends | None:
     """The least and the greatest element of a non-empty tensor that stems from a range."""
     if isinstance(tensor, FakeTensor) and tensor._version == tensor.storage.version:
         return tensor._ends
     return None
+
+
+def ends_of_elements(found: Sequence[Element], dims: Shape) -> Ends | None:
+    """If they are one integer or expression, or evenly spaced integers along one axis."""
+    first = found[0] if found else None
+    if len(found) == 1 and isinstance(first, int | SymDim):
+        return Ends(first, first, (0,) * len(dims))
+    whole = [each for each in found if isinstance(each, int)]
+    if not whole or len(whole) < len(found):
+        return None
+    gaps = {b - a for a, b in itertools.pairwise(whole)}
+    is_even = gaps == {0} or (len(gaps) == 1 and len(whole) in dims)
+    steps = tuple(min(gaps) if n == len(whole) else 0 for n in dims) if is_even else None
+    return Ends(min(whole), max(whole), steps)
 
 
 def is_small(dims: Sequence[Any] | None) -> bool:
@@ -248,11 +264,25 @@ def shape_of(tensor: Tensor) -> TensorShape:
 
 
 def constant_shape(constant: Constant) -> TensorShape:
-    """Its shape. If it is small, the elements are read and added, once."""
+    """Its shape. If it is small, the elements are read and added, once.
+
+    So are the ends of a row of integers, as a model may keep its positions in a buffer.
+    """
     if constant.shape.contents is None and is_small(constant.shape.dims):
         with suppress(OpkitError):  # a missing file matters only to a node that needs the elements
             constant.shape = shape_of(constant.tensor)
+    elif constant.shape.ends is None and _may_be_positions(constant.shape):
+        with suppress(OpkitError):
+            row = constant.read()
+            constant.shape = TensorShape(row.shape, row.dtype)
+            constant.shape.ends = ends_of_elements(contents_of(row), row.shape)
     return constant.shape
+
+
+def _may_be_positions(shape: TensorShape) -> bool:
+    lens = [n for n in shape.dims or () if isinstance(n, int) and n != 1]
+    is_row = len(lens) == 1 and _MOST_ELEMENTS < lens[0] <= _LONGEST_RANGE
+    return is_row and shape.dtype == dtypes.int64
 
 
 def fake_of(tensor: Tensor) -> FakeTensor:

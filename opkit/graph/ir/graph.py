@@ -89,6 +89,7 @@ class Signature:
     fixed: Mapping[str, Fixed] = field(default_factory=dict)
     defaults: Mapping[str, TensorShape] = field(default_factory=dict)  # constants that may be fed
     declared: Mapping[str, Declared] = field(default_factory=dict)
+    modules: Mapping[str, str] = field(default_factory=dict)  # the path of each node's module
     narrow: Mapping[str, DType] = field(default_factory=dict)  # such as int4, held in a byte
 
     def without_defaults(self) -> Self:

@@ -91,6 +91,17 @@ Element: TypeAlias = Dim | float | Ratio | None
 Contents: TypeAlias = tuple[Element, ...]
 
 
+class Ends(NamedTuple):
+    """The least and the greatest element of a range of integers, if it is not empty.
+
+    While it stays evenly spaced, `steps` says by how much it grows along each axis.
+    """
+
+    low: Dim
+    high: Dim
+    steps: tuple[int, ...] | None = None
+
+
 class TensorShape:
     """Dimensions, and optionally a dtype. Shapes are equal when their dimensions are.
 
@@ -100,7 +111,7 @@ class TensorShape:
     """
 
     domain: ClassVar[str] = "tensor"
-    ends: tuple[Dim, Dim] | None = None  # of a range: its least and greatest element, if it has any
+    ends: Ends | None = None
     on_trust = False  # whether it rests on a shape that a file stores, and that nothing checked
     _assumes: tuple[Assumption, ...] = ()  # at sizes that break one, the lengths are others
 
@@ -134,7 +145,8 @@ class TensorShape:
     @cached_property
     def key(self) -> Hashable:
         """All of it as plain data, for caches."""
-        return self._key(), self.dtype, _elements_key(self.contents), _elements_key(self.ends)
+        ends = self.ends and (_elements_key(self.ends[:2]), self.ends.steps)
+        return self._key(), self.dtype, _elements_key(self.contents), ends
 
     def _key(self) -> object:
         return self.dims and tuple(None if dim is None else identity(dim) for dim in self.dims)

@@ -7,6 +7,7 @@ are kept to be compared with the inferred ones, and to bridge unknown operators.
 import copy
 import functools
 import math
+import re
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -18,6 +19,7 @@ from onnx import checker, defs, helper, numpy_helper
 
 from opkit.core import dtypes
 from opkit.core.creation import from_numpy, tensor
+from opkit.core.dims import Dim, symbol, total
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import (
     ArgumentError,
@@ -62,6 +64,7 @@ _HELD = _DTYPES | {code: held_in(dtype) for code, dtype in NARROW.items()}
 _NEWEST_OPSETS = {domain: last for domain, (_, last) in defs.C.schema_version_map().items()}
 _NEWEST_OPSETS[""] = min(_NEWEST_OPSETS[""], NEWEST_OPSET)
 _DEFAULTS_SINCE = 4  # the IR version. Before it, every weight had to be listed as an input
+_SCOPES = "pkg.torch.onnx.name_scopes"
 _MAX_SHARED = 16  # elements of a constant
 _CONSTANT_ATTRIBUTES = {
     "value_float": np.float32,
@@ -90,6 +93,7 @@ class Importer:
         self.constants: dict[tuple[object, ...], Constant] = {}
         self.bodies: dict[bytes, Graph] = {}  # calls with the same attributes share one
         self.symbols: dict[str, str] = {}  # from the model's name for a length to ours
+        self.sums: dict[str, Dim] = {}  # the names that stand for a sum of others
         self.narrow: dict[str, DType] = {}  # of the graph being read: its values of 4 or 2 bits
 
     def _use_opsets(self, entries: Iterable[onnx.OperatorSetIdProto]) -> None:
@@ -109,7 +113,9 @@ class Importer:
                 raise ArgumentError(f"the model has no input {name!r}; it has {inputs}.{hint}")
         graph = self._graph(proto, input_shapes, None)
         graph._signature = replace(
-            self._signature(graph, input_shapes), narrow=graph._signature.narrow
+            self._signature(graph, input_shapes),
+            narrow=graph._signature.narrow,
+            modules=_modules(proto),
         )
         return graph
 
@@ -204,6 +210,10 @@ class Importer:
         for label in sorted(labels, key=lambda label: identifier(label) != label):
             if label not in self.symbols:
                 self.symbols[label] = unused_name(identifier(label), self.symbols.values())
+        plain = {label: self.symbols[label] for label in labels if "+" not in label}
+        for label in (label for label in labels if "+" in label):
+            if (length := _sum_of_names(label, plain)) is not None:
+                self.sums[label] = length
         for info in infos:
             dtype, dims = _DTYPES.get(info.type.tensor_type.elem_type), declared[info.name]
             code, element = info.type.tensor_type.elem_type, info.type.sequence_type.elem_type
@@ -228,14 +238,14 @@ class Importer:
         shape = SequenceShape(length, _dtype_in(element), common)
         graph.pull(name, None, None).attributes["shape"] = shape
 
-    def _named(self, input_name: str, dims: Dims) -> list[int | str]:
+    def _named(self, input_name: str, dims: Dims) -> list[Dim | str]:
         """An input's lengths, with a new name for each that has none."""
-        named: list[int | str] = []
+        named: list[Dim | str] = []
         for axis, dim in enumerate(dims):
             if dim is None:
                 dim = unused_name(identifier(f"{input_name}_{axis}"), self.symbols.values())
                 self.symbols[dim] = dim
-            named.append(self.symbols[dim] if isinstance(dim, str) else dim)
+            named.append(self.sums.get(dim, self.symbols[dim]) if isinstance(dim, str) else dim)
         return named
 
     def _add_initializer(self, graph: Graph, proto: onnx.TensorProto, data: Array | None) -> None:
@@ -463,6 +473,31 @@ def _true_inputs(graph: onnx.GraphProto, shapes: Container[str]) -> list[onnx.Va
 def is_length_name(label: object) -> bool:
     """Exporters write "None", "?" and the like for any length, and do not mean them to be equal."""
     return isinstance(label, str) and label.strip(" ?*_-").lower() not in ("", "1", "none", "null")
+
+
+def _modules(graph: onnx.GraphProto) -> dict[str, str]:
+    """PyTorch's newer exporter lists the modules around each node, and then the node itself."""
+    found = {}
+    for node in graph.node:
+        for entry in (each for each in node.metadata_props if each.key == _SCOPES):
+            scopes = re.findall("'([^']*)'", entry.value) if isinstance(entry.value, str) else []
+            if scopes[1:]:
+                found[node_name(node)] = scopes[-2]
+    return found
+
+
+def _sum_of_names(label: str, names: Mapping[str, str]) -> Dim | None:
+    """What a label such as "past + seq" stands for, if it adds up lengths that have these names.
+
+    "past + 1" stays a name of its own: exporters write it for a length that is really past + seq.
+    """
+    terms = [re.fullmatch(r"(?:(\d{1,9})\s*\*)?(.*)", part.strip()) for part in label.split("+")]
+    pairs = [(int(term[1] or 1), term[2].strip()) for term in terms if term]
+    numbers = [n * int(word) for n, word in pairs if word.isdecimal() and len(word) < 10]
+    named = [(n, word) for n, word in pairs if word in names]
+    if len(numbers) + len(named) < len(terms) or len({word for _, word in named}) < 2:
+        return None
+    return total([*numbers, *(n * symbol(names[word]) for n, word in named)])
 
 
 def _check_versions(ir_version: int, opsets: Mapping[str, int]) -> None:

@@ -13,6 +13,7 @@ from opkit.core.tensor import Tensor
 from opkit.graph.compiler.program import Compiled
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.graph import Graph, check_graph
+from opkit.graph.ir.modules import modules_of
 from opkit.graph.profiling.counting import count_graph
 from opkit.graph.profiling.programs import time_program
 from opkit.graph.profiling.results import Profile
@@ -37,10 +38,14 @@ def profile(
         raise InvalidValueError(f"'repeats' must be an int of 1 or more, found {repeats!r}.")
     with default_dispatch_state(), no_grad():
         if isinstance(graph, Graph):
-            return count_graph(graph) if inputs is None else time_graph(graph, inputs, repeats)
-        if inputs is None:
+            found = count_graph(graph) if inputs is None else time_graph(graph, inputs, repeats)
+        elif inputs is not None:
+            found, graph = time_program(graph, inputs, repeats), graph._graph
+        else:
             raise ArgumentError(
                 "a compiled graph has no program until it has inputs.\n"
                 "Pass some, or pass the graph itself for its counts alone."
             )
-        return time_program(graph, inputs, repeats)
+    modules = {node.name: path for node, path in modules_of(graph).items() if path}
+    found.rows = [row._replace(module=modules.get(row.node, "")) for row in found]
+    return found

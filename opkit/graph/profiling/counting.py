@@ -9,10 +9,10 @@ from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
-from opkit.core.conditions import known
+from opkit.core.conditions import known, require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.devices import META
-from opkit.core.dims import Dim, Shape, SymDim, identity, simplified, total
+from opkit.core.dims import Dim, Shape, SymDim, identity, replaced, simplified, symbol, total
 from opkit.core.dtypes import FLOATS
 from opkit.core.progress import slow
 from opkit.core.shape_env import ShapeEnv, recording
@@ -126,11 +126,13 @@ def count_graph(graph: Graph) -> Profile:
     nodes = list(filter(computes, running_order(graph)))
     counter, found = _ShapeCounter(), []
     with recording(ShapeEnv(names)), slow("counting", len(nodes)) as advance:
+        for name in names:  # or operators would take the detours that empty tensors need
+            require(symbol(name) >= 1, f"{name} cannot be 1 or more.")
         for node in nodes:
             found.append(counter.count(node))
             advance()
         rows = [
-            Counts(*(_over(names, n) for n in each[:2])).row(node, None)
+            Counts(_over(names, each.flops), _over(names, each.nbytes)).row(node, None)
             for node, each in zip(nodes, found, strict=True)
         ]
     notes = notes_on(found)
@@ -188,9 +190,25 @@ class _ShapeCounter:
                 outputs = [_as_inferred(*pair) for pair in zip(results, node.outputs, strict=True)]
                 counts = meter.counts(outputs)
                 if not follows_work or (meter.has_floats and meter.is_opaque(outputs)):
-                    counts = Counts(None, counts.nbytes)
+                    counts = Counts(_flops_otherwise(node, inputs), counts.nbytes)
                 return counts, [each.strides for each in outputs]
         return Counts(None, None), [None] * len(node.outputs)
+
+
+def _flops_otherwise(node: Node, inputs: dict[Value, Tensor]) -> Dim | None:
+    """For two common ONNX operators whose functions need their lengths as numbers."""
+    if node.op_name in ("Resize", "Upsample"):
+        return 0 if node.attributes.get("mode", "nearest") == "nearest" else None
+    if node.op_name not in ("RNN", "GRU", "LSTM"):
+        return None
+    # Every step costs the same, also for a sequence that has ended. So one step is counted.
+    x, axis = inputs[node.arguments[0]], node.attributes.get("layout", 0)
+    one_step: dict[Value, Any] = {**inputs, **dict.fromkeys(node.arguments[4:5])}
+    one_step[node.arguments[0]] = FakeTensor(replaced(x.shape, axis, 1), x.dtype)
+    with counting_work(), data_propagation(), Meter(node, []) as meter:
+        evaluate(node, one_step.__getitem__, META.name)
+    flops = meter.counts([]).flops
+    return None if flops is None else flops * x.shape[axis]
 
 
 def _repeats(node: Node) -> tuple[int, ...]:

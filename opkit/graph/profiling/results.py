@@ -4,7 +4,7 @@ import json
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 from opkit.core.dims import Dim, total, typical
 from opkit.core.display import printable
 from opkit.core.errors import InvalidValueError
+from opkit.graph.ir.modules import enclosing
 
 _MOST_SHOWN = 10
 _NUMBER = re.compile(r"[\d.,?]+ ?[a-zA-Z%]{0,2}")
@@ -30,6 +31,7 @@ class Row(NamedTuple):
     nbytes: Dim | None
     nodes: tuple[str, ...] = ()
     launches: tuple[str, ...] = ()
+    module: str = ""
 
 
 class Total(NamedTuple):
@@ -107,16 +109,8 @@ class Profile:
         """Write the rows end to end in Chrome's trace format, which Perfetto opens."""
         if self.kind == "counts":
             raise InvalidValueError("a trace needs times.\nGive graph.profile some inputs.")
-        title = {"name": f"opkit, {_TITLES[self.kind]}"}
-        events: list[object] = [{"ph": "M", "name": "process_name", "pid": 1, "args": title}]
-        clock = 0  # in whole nanoseconds, so that rounding makes no two slices overlap
-        for row in self.rows:
-            length = max(round((row.seconds or 0) * 1e9), 2)
-            slice_ = {"ph": "X", "name": row.node, "cat": row.op, "pid": 1, "tid": 1}
-            times = {"ts": clock / 1e3, "dur": (length - 1) / 1e3}
-            events.append(slice_ | times | {"args": _plain(row._asdict())})
-            clock += length
-        Path(path).write_text(json.dumps({"traceEvents": events}), encoding="utf-8")
+        trace = {"traceEvents": [*_events(self.rows, f"opkit, {_TITLES[self.kind]}")]}
+        Path(path).write_text(json.dumps(trace), encoding="utf-8")
 
     def summary(self, most: int | None = None) -> str:
         """The totals, and tables of the `most` costliest operators and nodes."""
@@ -168,7 +162,7 @@ def _cost(item: Row | Total) -> tuple[float, int, int]:
     return item.seconds or 0, flops, nbytes
 
 
-def _plain(fields: dict[str, object]) -> dict[str, object]:
+def _plain(fields: Mapping[str, object]) -> dict[str, object]:
     def plain(value: object) -> object:
         if isinstance(value, tuple):
             return list(value)
@@ -177,8 +171,29 @@ def _plain(fields: dict[str, object]) -> dict[str, object]:
     return {name: plain(value) for name, value in fields.items()}
 
 
+def _events(rows: Sequence[Row], title: str) -> Iterator[dict[str, object]]:
+    """A track of the rows, and another of the modules that they lie in, one inside the other."""
+    nodes, modules = {"pid": 1, "tid": 1}, {"pid": 1, "tid": 2}
+    yield {"ph": "M", "name": "process_name", **nodes, "args": {"name": title}}
+    for track, name in ((nodes, "nodes"), (modules, "modules")):
+        yield {"ph": "M", "name": "thread_name", **track, "args": {"name": name}}
+    clock, before = 0, list[str]()  # in whole nanoseconds, so that rounding makes no overlaps
+    for row in (*rows, None):
+        now = enclosing(row.module) if row else []
+        for phase, names in (("E", before[::-1]), ("B", now)):
+            for name in (name for name in names if name not in now or name not in before):
+                yield {"ph": phase, "name": name, "ts": clock / 1e3, **modules}
+        if row:
+            length = max(round((row.seconds or 0) * 1e9), 2)
+            times, args = {"ts": clock / 1e3, "dur": (length - 1) / 1e3}, _plain(row._asdict())
+            yield {"ph": "X", "name": row.node, "cat": row.op, **times, **nodes, "args": args}
+            clock, before = clock + length, now
+
+
 def _label(row: Row) -> str:
-    return row.node + f" (+{len(row.nodes) - 1})" * (len(row.nodes) > 1)
+    """Names such as `linear_7` say little without their module."""
+    name = row.node if row.module in row.node else f"{row.node} in {row.module}"
+    return name + f" (+{len(row.nodes) - 1})" * (len(row.nodes) > 1)
 
 
 def _amount(count: Dim | None) -> str:

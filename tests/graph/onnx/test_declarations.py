@@ -143,3 +143,27 @@ def test_where_a_default_cannot_be_overridden_the_message_says_how():
     with pytest.raises(ok.ArgumentError, match=r"(?s)it is an initializer.*input_shapes"):
         graph.run(graph.from_onnx(old), feed)
     assert graph.run(graph.from_onnx(old, {"w": (1,)}), feed)[0].tolist()[0][1] == 11
+
+
+@pytest.mark.parametrize(
+    ("label", "length", "conditions"),
+    [
+        ("past length + seq", "past_length + seq", 0),
+        ("seq + 2*past length + 1", "2*past_length + seq + 1", 1),
+        ("past length + 1", "past_length_1", 1),  # which exporters write for any longer length
+        ("past length + other", "past_length_other", 1),
+    ],
+)
+def test_a_length_may_be_named_as_a_sum_of_others(label, length, conditions):
+    model = parse("""g (float[a] mask, float[b] past, float[seq] x) => (y) {
+        all = Concat <axis=0> (past, x)
+        y = Add(all, mask) }""")
+    for info, name in zip(model.graph.input, (label, "past length"), strict=False):
+        info.type.tensor_type.shape.dim[0].dim_param = name
+    g = graph.from_onnx(model)
+    report = graph.infer(g)
+    assert (str(report.values["mask"].dims[0]), len(report.conditions)) == (length, conditions)
+    compiled = graph.compile(g)
+    for past, seq in ((2, 3), (4, 2), (0, 1)):
+        feed = {"mask": [1.0] * (past + seq), "past": [1.0] * past, "x": [1.0] * seq}
+        assert compiled(feed)[0].tolist() == [2] * (past + seq)

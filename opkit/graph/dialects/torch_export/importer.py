@@ -48,7 +48,9 @@ class Importer:
         self._refuse_changed_inputs()
         self.graph = self._finished(self._state())
         self._check_repeated_examples()
-        self.graph._signature = Signature(self._sizes.guards(), fixed=self._fixed)
+        paths = self._translator.modules
+        modules = {node.name: paths[node] for node in self._draft.nodes if node in paths}
+        self.graph._signature = Signature(self._sizes.guards(), fixed=self._fixed, modules=modules)
 
     def _input(self, node: fx.Node, spec: InputSpec) -> object:
         example, name = node.meta.get("val"), node.name

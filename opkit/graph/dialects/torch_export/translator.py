@@ -79,6 +79,7 @@ class Translator:
     is_trial: bool = False  # of a decomposition, which is given up if it needs an unknown node
     decomposing: tuple[OpOverload, ...] = ()  # so that no rule leads back to its own operator
     effects: list[Value] = field(default_factory=list)  # unknown nodes that may do anything
+    modules: dict[Node, str] = field(default_factory=dict)  # the path of each node's nn.Module
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], name: str = "") -> Any:
         """Translate the module's graph, and return its outputs. `name` is for a decomposition."""
@@ -91,13 +92,22 @@ class Translator:
             elif node.op not in ("placeholder", "output"):
                 args, kwargs = _looked_up([node.args, node.kwargs], env)
                 own = node.name if not name else name if node is last else f"{name}_{node.name}"
+                start = len(self.graph.nodes)
                 try:
                     env[node] = self._translate(
                         node.target, args, kwargs, node.meta.get("val"), own
                     )
                 except OpkitError as error:
                     raise error.within(f"node {node.name!r}") from None
+                self._note_module(node, start)
         return _looked_up(outputs, env)
+
+    def _note_module(self, node: fx.Node, start: int) -> None:
+        """The nodes since `start` come from `node`. Those of a block have their own modules."""
+        if not self.is_trial and (stack := node.meta.get("nn_module_stack")):
+            path, _ = [*stack.values()][-1]
+            for made in self.graph.nodes[start:] if path else ():
+                self.modules.setdefault(made, path)
 
     def constant(self, tensor: torch.Tensor, example: Example, name: str) -> Variable:
         """A copy of a weight, or an unknown node if opkit cannot hold it."""

@@ -36,8 +36,10 @@ def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     count = indices.descriptor.numel
     require((length > 0) | (count == 0), f"axis {axis} of {data.shape} has nothing to gather.")
     if ends := ends_of(indices):
-        problem = f"the indices {ends[0]} to {ends[1]} reach outside axis {axis} of {data.shape}."
-        require(((ends[0] >= -length) & (ends[1] < length)) | (count == 0), problem)
+        problem = (
+            f"the indices {ends.low} to {ends.high} reach outside axis {axis} of {data.shape}."
+        )
+        require(((ends.low >= -length) & (ends.high < length)) | (count == 0), problem)
     flat = aten.reshape(indices, [count])
     picked = aten.index_select(data, axis, aten.where(flat < 0, flat + length, flat))
     return aten.reshape(picked, replaced(data.shape, axis, *indices.shape))
