@@ -92,7 +92,7 @@ def _attribute(op: OnnxOp | CustomOp, name: str, value: object) -> onnx.Attribut
     if value != []:
         return helper.make_attribute(name, value)
     formal = schema_of(op).attributes.get(name) if isinstance(op, OnnxOp) else None
-    kind = onnx.AttributeProto.INTS if formal is None else int(formal.type)
+    kind = onnx.AttributeProto.INTS if formal is None else formal.type.value  # type: ignore[attr-defined]
     return helper.make_attribute(name, value, attr_type=kind)
 
 
