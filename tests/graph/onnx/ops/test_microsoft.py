@@ -1,5 +1,7 @@
 """The operators of com.microsoft against ONNX Runtime: run, inferred on names, and compiled."""
 
+import platform
+
 import numpy as np
 import onnx
 import pytest
@@ -280,6 +282,22 @@ def test_against_the_runtime(model, feed, onnxruntime):
             for found, expected in zip(results, wanted, strict=True):
                 assert_like(found.numpy(), expected)
         assert not compiled.program(feed).kept or "LSTM" in model.graph.node[0].op_type
+
+
+@pytest.mark.skipif(platform.machine() not in ("x86_64", "AMD64"), reason="x86's order of steps")
+@pytest.mark.parametrize("op", ["QLinearAdd", "QLinearMul"])
+def test_ties_round_as_in_the_runtime(op, onnxruntime):
+    a, scale, zero_point = codes(64, 256)
+    first = a, scale, zero_point
+    for shape in ((64, 256), (), (64, 1)):
+        second = codes(*shape)[0], scale * np.float32(1.5), np.uint8(77)
+        out = scale * (2 if op == "QLinearAdd" else 96 * scale), np.uint8(101)
+        for operands in ((*first, *second), (*second, *first)):
+            model, feed = case(op, *operands, *out).values
+            (found,) = graph.run(graph.from_onnx(model), feed)
+            np.testing.assert_array_equal(
+                found.numpy(), run_in_runtime(onnxruntime, model, feed)[0]
+            )
 
 
 def test_every_operator_has_a_case():

@@ -10,6 +10,7 @@ from opkit.graph.onnx.ops.microsoft import (  # noqa: F401
     blocks,
     fusions,
     group_query_attention,
+    integer_products,
     normalization,
     quantized,
 )

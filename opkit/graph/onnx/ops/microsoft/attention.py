@@ -17,7 +17,7 @@ from opkit.graph.onnx.ops import attention as standard
 from opkit.graph.onnx.ops.attention import check_heads, joined_heads, split_heads, with_past
 from opkit.graph.onnx.ops.common import Ints, arange_along, require_shape, scalar, upcast, zeros
 from opkit.graph.onnx.ops.microsoft.common import INT32, refuse, require_dtype, require_floats
-from opkit.graph.onnx.ops.microsoft.quantized import matmul_integer_to_float
+from opkit.graph.onnx.ops.microsoft.integer_products import matmul_integer_to_float
 from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten
 

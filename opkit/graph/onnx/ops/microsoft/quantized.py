@@ -1,25 +1,28 @@
 """Operators on 8-bit integers. Most dequantize, compute in float32, and quantize again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import zip_longest
+from typing import NamedTuple, Self
 
-from opkit.core.conditions import require, wrap_axis
+from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dims import product
-from opkit.core.dtypes import DType, float32, int16
+from opkit.core.dtypes import DType, float32, float64, int16
 from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.narrow_types import code_of_narrow
-from opkit.graph.onnx.ops import quantization, rnn
-from opkit.graph.onnx.ops.common import Ints, as_float32, require_shape, scalar, zeros
+from opkit.graph.onnx.ops import quantization
+from opkit.graph.onnx.ops.common import Ints, as_float32, scalar, zeros
 from opkit.graph.onnx.ops.microsoft.common import BYTES, INT32, require_dtype, require_floats
 from opkit.graph.onnx.ops.pooling import average_pool, global_average_pool, max_pool
-from opkit.graph.onnx.ops.quantization import matmul_integer, matrix_parameter, quantize_dynamically
 from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten, fused
 
 _LEAK = as_float32(0.01)
 
 
-def _parameters(scale: Tensor, zero_point: Tensor | None, dtype: DType) -> tuple[Tensor, Tensor]:
+def checked_parameters(
+    scale: Tensor, zero_point: Tensor | None, dtype: DType
+) -> tuple[Tensor, Tensor]:
     require_dtype((float32,), scale=scale)
     require_dtype((dtype,), zero_point=zero_point)
     shift = zeros([], scale, dtype) if zero_point is None else scalar(zero_point, "zero_point")
@@ -29,11 +32,11 @@ def _parameters(scale: Tensor, zero_point: Tensor | None, dtype: DType) -> tuple
 def dequantized(x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Tensor:
     """With one scale and one zero point for the whole tensor."""
     require_dtype(BYTES, input=x)
-    return quantization.dequantize(x, *_parameters(scale, zero_point, x.dtype))
+    return quantization.dequantize(x, *checked_parameters(scale, zero_point, x.dtype))
 
 
 def _quantized(y: Tensor, scale: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
-    return quantization.quantize(y, *_parameters(scale, zero_point, dtype))
+    return quantization.quantize(y, *checked_parameters(scale, zero_point, dtype))
 
 
 @operator("com.microsoft.QuantizeLinear")
@@ -64,8 +67,48 @@ def dequantize(
     return quantization.dequantize(x, scale, zero_point, axis=axis)
 
 
-def _binary(name: str) -> None:
-    @operator(f"com.microsoft.QLinear{name}")
+class _Quantized(NamedTuple):
+    """An operand of QLinearAdd or QLinearMul, all in float32."""
+
+    codes: Tensor
+    scale: Tensor
+    zero_point: Tensor
+
+    @classmethod
+    def of(cls, x: Tensor, scale: Tensor, zero_point: Tensor | None) -> Self:
+        return cls(
+            *(each.to(float32) for each in (x, *checked_parameters(scale, zero_point, x.dtype)))
+        )
+
+
+def _multiply_add(a: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    """With one rounding, as a processor's fused instruction has."""
+    return (a.to(float64) * b.to(float64) + c.to(float64)).to(float32)
+
+
+def _sum(a: _Quantized, b: _Quantized, scale: Tensor, zero_point: Tensor) -> Tensor:
+    spans = zip_longest(a.codes.shape[::-1], b.codes.shape[::-1], fillvalue=1)
+    innermost = next((pair for pair in spans if not all(known(n == 1) for n in pair)), (0, 0))
+    a, b = (b, a) if known(innermost[0] == 1) else (a, b)  # one that repeats goes second
+    of_a, of_b = a.scale / scale, b.scale / scale
+    fixed = zero_point - _multiply_add(of_a, a.zero_point, of_b * b.zero_point)
+    return _multiply_add(a.codes, of_a, _multiply_add(b.codes, of_b, fixed))
+
+
+def _product(a: _Quantized, b: _Quantized, scale: Tensor, zero_point: Tensor) -> Tensor:
+    centred = (a.codes - a.zero_point) * (b.codes - b.zero_point)
+    return centred * (a.scale * b.scale / scale) + zero_point
+
+
+def _binary(
+    name: str, function: Callable[[_Quantized, _Quantized, Tensor, Tensor], Tensor]
+) -> None:
+    """Scales often have simple ratios, so many results are ties, and the order of the steps shows.
+
+    The order here is that of the runtime on x86.
+    """
+
+    @operator(f"com.microsoft.{name}")
     def binary(
         a: Tensor,
         a_scale: Tensor,
@@ -77,12 +120,13 @@ def _binary(name: str) -> None:
         c_zero_point: Tensor | None,
     ) -> Tensor:
         require_dtype(BYTES, A=a, B=b)
-        operands = dequantized(a, a_scale, a_zero_point), dequantized(b, b_scale, b_zero_point)
-        return _quantized(getattr(aten, name.lower())(*operands), c_scale, c_zero_point, a.dtype)
+        operands = _Quantized.of(a, a_scale, a_zero_point), _Quantized.of(b, b_scale, b_zero_point)
+        scale, shift = checked_parameters(c_scale, c_zero_point, a.dtype)
+        return fused.saturate(function(*operands, scale, shift.to(float32)), zeros([], a))
 
 
-_binary("Add")
-_binary("Mul")
+_binary("QLinearAdd", _sum)
+_binary("QLinearMul", _product)
 
 
 @operator("com.microsoft.QLinearSigmoid")
@@ -121,7 +165,7 @@ def softmax(
     real, axis = dequantized(x, x_scale, x_zero), wrap_axis(axis, x.ndim, "axis")
     if opset < 13:
         real = aten.reshape(real, [*x.shape[:axis], product(x.shape[axis:])])
-    scale, shift = _parameters(y_scale, y_zero, x.dtype)
+    scale, shift = checked_parameters(y_scale, y_zero, x.dtype)
     y = aten.reshape(aten._softmax(real, axis, False), x.shape)
     return fused.saturate(y * aten.floor(1 / scale), shift)
 
@@ -254,115 +298,3 @@ def quantized_conv(
         *operands, y_scale, y_zero, bias, auto_pad=auto_pad, group=group, pads=pads, **window
     )
     return _channels_back(y, channels_last)
-
-
-def _integer_sums(a: Tensor, b: Tensor, a_zero: Tensor | None, b_zero: Tensor | None) -> Tensor:
-    require_dtype(BYTES, A=a, a_zero_point=a_zero)
-    require_dtype(BYTES, B=b, b_zero_point=b_zero)
-    return matmul_integer(a, b, a_zero, b_zero)
-
-
-@operator("com.microsoft.MatMulIntegerToFloat")
-def matmul_integer_to_float(
-    a: Tensor,
-    b: Tensor,
-    a_scale: Tensor,
-    b_scale: Tensor,
-    a_zero: Tensor | None,
-    b_zero: Tensor | None,
-    bias: Tensor | None,
-) -> Tensor:
-    """The optimizer may swap the two scales, so either may be the one for each column."""
-    require_floats(a_scale=a_scale, b_scale=b_scale, bias=bias)
-    sums = _integer_sums(a, b, a_zero, b_zero)
-    y = sums.to(float32) * aten.expand(a_scale.to(float32) * b_scale.to(float32), sums.shape)
-    require_shape(bias, sums.shape[-1:], "bias")
-    return (y if bias is None else y + bias).to(a_scale.dtype)
-
-
-@operator("com.microsoft.DynamicQuantizeMatMul")
-def dynamic_quantize_matmul(
-    a: Tensor, b: Tensor, b_scale: Tensor, b_zero: Tensor | None, bias: Tensor | None
-) -> Tensor:
-    require_dtype((float32,), A=a)
-    codes, scale, zero_point = quantize_dynamically(a)
-    return matmul_integer_to_float(codes, b, scale, b_scale, zero_point, b_zero, bias)
-
-
-@operator("com.microsoft.QGemm")
-def quantized_gemm(
-    a: Tensor,
-    a_scale: Tensor,
-    a_zero: Tensor,
-    b: Tensor,
-    b_scale: Tensor,
-    b_zero: Tensor,
-    c: Tensor | None,
-    y_scale: Tensor | None,
-    y_zero: Tensor | None,
-    *,
-    alpha: float = 1.0,
-    transA: int = 0,
-    transB: int = 0,
-) -> Tensor:
-    """`c` is added to the integer sums. Without `y_scale`, the result is float32."""
-    require(a.ndim == b.ndim == 2, f"'A' {a.shape} and 'B' {b.shape} must be matrices.")
-    require_dtype(INT32, C=c)
-    require_dtype((float32,), a_scale=a_scale, b_scale=b_scale, y_scale=y_scale)
-    a, b = aten.t(a) if transA else a, aten.t(b) if transB else b
-    sums = _integer_sums(a, b, scalar(a_zero, "a_zero_point"), b_zero)
-    sums = sums if c is None else sums + aten.expand(c, sums.shape)
-    factor = alpha * scalar(a_scale, "a_scale") * matrix_parameter(b_scale, b, -1, "b_scale")
-    if y_scale is None and y_zero is None:
-        return sums.to(float32) * factor
-    if y_scale is None or y_zero is None:
-        raise GraphError("it takes 'y_scale' and 'y_zero_point' together, or neither.")
-    scale, shift = _parameters(y_scale, y_zero, a.dtype)
-    return fused.saturate(sums.to(float32) * (factor / scale), shift)
-
-
-def _lstm_weight(codes: Tensor, scale: Tensor, zero_point: Tensor, name: str) -> Tensor:
-    """As LSTM takes it. It has a scale for each direction, or for each of that one's columns."""
-    require_dtype(BYTES, **{name: codes, f"{name}_zero_point": zero_point})
-    require(codes.ndim == 3, f"{name!r} needs 3 axes, found shape {codes.shape}.")
-    directions, _, columns = codes.shape
-    shape = (directions, columns) if scale.ndim == 2 else (directions,)
-    require_shape(scale, shape, f"{name}_scale")
-    require_shape(zero_point, shape, f"{name}_zero_point")
-    scale, zero_point = (aten.reshape(each, [directions, 1, -1]) for each in (scale, zero_point))
-    return aten.transpose(fused.dequantize(codes, scale, zero_point), 1, 2)
-
-
-@operator("com.microsoft.DynamicQuantizeLSTM")
-def dynamic_quantize_lstm(
-    x: Tensor,
-    w: Tensor,
-    r: Tensor,
-    bias: Tensor | None,
-    lens: Tensor | None,
-    initial_h: Tensor | None,
-    initial_c: Tensor | None,
-    peepholes: Tensor | None,
-    w_scale: Tensor,
-    w_zero: Tensor,
-    r_scale: Tensor,
-    r_zero: Tensor,
-    *,
-    activation_alpha: Sequence[float] | None = None,
-    activation_beta: Sequence[float] | None = None,
-    activations: Sequence[str] | None = None,
-    clip: float | None = None,
-    direction: str = "forward",
-    hidden_size: int | None = None,
-    input_forget: int = 0,
-) -> list[Tensor]:
-    """An LSTM that rounds its input, and its state at each step, to 8 bits before the products."""
-    require_dtype((float32,), X=x, B=bias, initial_h=initial_h, initial_c=initial_c, P=peepholes)
-    require_dtype(INT32, sequence_lens=lens)
-    weights = _lstm_weight(w, w_scale, w_zero, "W"), _lstm_weight(r, r_scale, r_zero, "R")
-    cell = rnn.lstm_of(input_forget)._replace(
-        rounded=lambda each: fused.dequantize(*quantize_dynamically(each))
-    )
-    initial = {"initial_h": initial_h, "initial_c": initial_c}
-    options = activation_alpha, activation_beta, activations, clip, direction, hidden_size, 0
-    return rnn.layer(cell, (x, *weights, bias, lens, peepholes), initial, *options)
