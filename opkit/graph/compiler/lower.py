@@ -9,7 +9,6 @@ fallback nodes, and is never measured.
 """
 
 import itertools
-from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -138,10 +137,7 @@ class Lowering:
         for value in node.inputs:
             self._bring_in(value)
         start = len(self._rewriter.graph.nodes)
-        listed = [
-            x for v in node.inputs if v in self._sequences for x in self._sequences[v].items or ()
-        ]
-        is_symbolic = any(map(_is_symbolic, [*map(self._fakes.get, node.inputs), *listed]))
+        is_symbolic = any(_is_symbolic(self._traced(value)) for value in node.inputs)
         errors = (*NODE_ERRORS, *NEEDS_NUMBERS) if is_symbolic else NODE_ERRORS
         try:
             results = self._trace(node)
@@ -214,7 +210,10 @@ class Lowering:
         if is_registered(operators := onnx_operators(node)):
             raise Fallback("it calls a function from register_onnx")
         self.onnx_operators |= operators
-        return self._tracer.trace(node, ChainMap(self._fakes, self._sequences).__getitem__)
+        return self._tracer.trace(node, self._traced)
+
+    def _traced(self, value: Value) -> FakeTensor | TensorSequence | None:
+        return self._sequences[value] if value in self._sequences else self._fakes.get(value)
 
     def _fall_back(self, node: Node, start: int, why: str, fails: bool = False) -> None:
         """Drop the calls traced since `start`, and copy the node instead.
@@ -323,8 +322,12 @@ def _as_known(value: Value, fake: FakeTensor) -> Constant | FakeTensor:
     return constant
 
 
-def _is_symbolic(fake: FakeTensor | None) -> bool:
-    return fake is not None and (fake.descriptor.is_symbolic or fake.contents is not None)
+def _is_symbolic(fake: object) -> bool:
+    if isinstance(fake, TensorSequence):
+        return any(map(_is_symbolic, fake.items or ()))
+    return isinstance(fake, FakeTensor) and (
+        fake.descriptor.is_symbolic or fake.contents is not None
+    )
 
 
 def _is_replaced(name: str) -> bool:

@@ -67,7 +67,7 @@ class Tracer(DispatchMode):
         self._name, self._start = "", 0  # of the node being traced, and of its first call
         self._is_users_composite = False
 
-    def trace(self, node: Node, fake_of: Callable[[Value], Tensor]) -> list[FakeTensor]:
+    def trace(self, node: Node, fake_of: Callable[[Value], Any]) -> list[FakeTensor]:
         self._name, self._start = node.name, len(self._graph.nodes)
         self._is_users_composite = node.dialect == ATEN and not is_pure(node)
         if isinstance(node.op, Fused):

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeAlias, cast
 
 from opkit.core.conditions import fresh_dim, known
 from opkit.core.devices import META
-from opkit.core.dims import Dim, Shape, identity
+from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import DType
 from opkit.core.errors import DTypeError, UndecidedError
 from opkit.core.locks import cached_property
@@ -113,10 +113,10 @@ class SequenceShape(TensorShape):
 
     @cached_property
     def key(self) -> Hashable:
-        return self._key(), self.dtype, self.items and tuple(item.key for item in self.items)
+        return self._key(), self.dtype, self.items is None, *(each.key for each in self.items or ())
 
     def _key(self) -> object:
-        return self.domain, super()._key(), self.common and tuple(map(identity, self.common))
+        return self.domain, super()._key(), TensorShape(self.common)._key()
 
     def __repr__(self) -> str:
         text = f"sequence[{(self.dims or '?')[0]}] of {TensorShape(self.common, self.dtype)}"

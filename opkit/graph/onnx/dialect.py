@@ -8,6 +8,7 @@ from opkit.core.dims import Dim, SymDim, select
 from opkit.core.errors import OpkitError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
+from opkit.graph.inference.rules import shape_get
 from opkit.graph.inference.subgraphs import with_bodies
 from opkit.graph.ir.dialect import (
     NodeFunction,
@@ -141,7 +142,7 @@ def _dtype(node: Node, place: int) -> dtypes.DType | None:
     inputs, outputs = schema_of(node.op).inputs, schema_of(node.op).outputs
     result = outputs[min(place, len(outputs) - 1)]
     if any(isinstance(value.shape, SequenceShape) for value in node.inputs):
-        return node.inputs[0].shape.dtype if node.op_name in _FROM_SEQUENCES else None
+        return shape_get(node.inputs[0]).dtype if node.op_name in _FROM_SEQUENCES else None
     if len(allowed := types_of(result, schema_of(node.op))) == 1:
         return _FIXED.get(min(allowed))
     for index, value in enumerate(node.arguments if result.is_homogeneous else ()):

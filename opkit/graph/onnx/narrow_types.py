@@ -37,7 +37,7 @@ def code_of_narrow(dtype: DType | None) -> int:
 
 
 def packed_bytes(dtype: DType, dims: Sequence[int]) -> int:
-    return -(-math.prod(dims) * ml_dtypes.iinfo(dtype).bits // 8)
+    return -(-math.prod(dims) * int(ml_dtypes.iinfo(dtype).bits) // 8)
 
 
 def unpacked(data: Array, dtype: DType, dims: Sequence[int]) -> Array:

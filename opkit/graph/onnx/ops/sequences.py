@@ -105,7 +105,10 @@ def split_to_sequence(
         return [TensorSequence.of(parts, x.dtype)]
     (size,) = (1,) if split is None else lengths(split, "split")
     require(size > 0, f"'split' must be positive, found {size}.")
-    count, drops_axis = (length + size - 1) // size, split is None and not keepdims
+    if not keepdims and not isinstance(size, int):
+        raise UndecidedError("the rank of its tensors depends on 'split'.")
+    # ONNX's text ignores `keepdims` beside a `split`. PyTorch's `unbind` counts on it with a 1.
+    count, drops_axis = (length + size - 1) // size, not keepdims and size == 1
     if isinstance(count, int) and not (x.is_meta and count > _MOST_TRACKED):
         if drops_axis or not count:
             return [TensorSequence.of(aten.unbind(x, axis) if count else [], x.dtype)]

@@ -35,6 +35,11 @@ MODELS = {  # the nodes, and what inference says of y
         y = ConcatFromSequence <axis = -1, new_axis = 1> (z)""",
         "float32[3, N]",
     ),
+    "as PyTorch exports unbind": (
+        f"""{constant("k", 1)} z = SplitToSequence <keepdims = 0> (x, k)
+        y = ConcatFromSequence <axis = 0> (z)""",
+        "float32[3*N]",
+    ),
     "chunks": (
         f"{constant('k', 2)} z = SplitToSequence(x, k) y = ConcatFromSequence <axis = 0> (z)",
         "float32[u0, 3]",

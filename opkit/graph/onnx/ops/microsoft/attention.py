@@ -99,7 +99,8 @@ def _self_attention(
     if widths and len(widths) != 3:
         raise InvalidValueError(f"'qkv_hidden_sizes' needs 3 values, found {widths}.")
     require(bool(widths) or total % 3 == 0, f"the {total} columns of 'weights' must divide by 3.")
-    parts = aten.split_with_sizes(projected, list(widths or [total // 3] * 3), 2)
+    sizes: Sequence[Dim] = widths or (total // 3,) * 3
+    parts = aten.split_with_sizes(projected, sizes, 2)
     q, k, v = (split_heads(part, heads, "input") for part in parts)
     earlier: Dim = 0
     if past is not None:

@@ -1,6 +1,6 @@
 """Activations, and products that have taken in a transpose, a scale or an activation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from opkit.core.conditions import require
 from opkit.core.errors import InvalidValueError, UnsupportedError
@@ -16,7 +16,7 @@ from opkit.kernels.typed import aten
 
 _QUICK_SLOPE = as_float32(1.702)
 # By lowercase name: the function, and the defaults of its parameters.
-_ACTIVATIONS = ACTIVATIONS | {
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], tuple[float, ...]]] = ACTIVATIONS | {
     "clip": (lambda x, low, high: aten.clamp(x, low, high), (-float("inf"), float("inf"))),
     "hardswish": (lambda x, a, b: x * hard_sigmoid(x, alpha=a, beta=b), (1 / 6, 0.5)),
     "parametricsoftplus": (lambda x, a, b: a * softplus(b * x), (1.0, 1.0)),

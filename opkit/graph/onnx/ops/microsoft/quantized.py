@@ -293,8 +293,16 @@ def quantized_conv(
     require_dtype(BYTES, x=x, x_zero_point=x_zero)
     require_dtype(BYTES, w=w, w_zero_point=w_zero)
     operands = _channels_first(x, channels_last), x_scale, x_zero, w, w_scale, w_zero
-    window = {"dilations": dilations, "kernel_shape": kernel_shape, "strides": strides}
     y = quantization.quantized_conv(
-        *operands, y_scale, y_zero, bias, auto_pad=auto_pad, group=group, pads=pads, **window
+        *operands,
+        y_scale,
+        y_zero,
+        bias,
+        auto_pad=auto_pad,
+        dilations=dilations,
+        group=group,
+        kernel_shape=kernel_shape,
+        pads=pads,
+        strides=strides,
     )
     return _channels_back(y, channels_last)
