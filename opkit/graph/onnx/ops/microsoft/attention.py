@@ -239,7 +239,6 @@ def rotated(
     x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor, interleaved: int, width: Dim
 ) -> Tensor:
     """Rotate the first `width` elements of each head. A position must be a row of the caches."""
-    require(cos.ndim == 2, f"'cos_cache' needs 2 axes, found shape {cos.shape}.")
     require_shape(sin, cos.shape, "sin_cache")
     if not isinstance(width, int):
         if x.is_meta:

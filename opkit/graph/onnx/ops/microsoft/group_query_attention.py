@@ -142,6 +142,7 @@ def group_query_attention(
     if do_rotary:
         if cos_cache is None or sin_cache is None:
             raise GraphError("with 'do_rotary', it needs 'cos_cache' and 'sin_cache'.")
+        require(cos_cache.ndim == 2, f"'cos_cache' needs 2 axes, found shape {cos_cache.shape}.")
         positions = _positions(position_ids, aten.reshape(places, [batch, length]), total)
         turn = cos_cache, sin_cache, positions, rotary_interleaved, 2 * cos_cache.shape[-1]
         q, k = rotated(q, *turn), rotated(k, *turn)
