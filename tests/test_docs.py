@@ -109,7 +109,7 @@ def test_every_onnx_operator_is_listed():
     listed = set(
         re.findall(r"\w+(?:\.\w+)*", (ROOT / "docs" / "onnx.md").read_text(encoding="utf-8"))
     )
-    assert FUNCTIONS.keys() - listed == set()
+    assert {name.removeprefix("com.microsoft.") for name in FUNCTIONS} - listed == set()
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from opkit.graph.inference.driver import infer
 from opkit.graph.inference.sizes import holds_at, names_in
 from opkit.graph.ir.graph import Graph, check_graph
 from opkit.graph.ir.nodes import Node, Value, short_name
-from opkit.graph.ir.shapes import TensorShape, symbols
+from opkit.graph.ir.shapes import SEQUENCE, TensorShape, symbols
 
 Inputs: TypeAlias = Mapping[str, Tensor | ArrayLike]
 
@@ -47,7 +47,8 @@ def complete_inputs(graph: Graph, given: Inputs | None = None, seed: int = 0) ->
         found = type(given).__name__
         raise ArgumentError(f"'inputs' must be a dict for {[*declared]}, found {found}.")
     # Any other name is a default or a mistake, which the run tells apart.
-    known = {n: _converted(n, x, declared[n]) if n in declared else x for n, x in given.items()}
+    plain = {n for n, x in declared.items() if x.domain != SEQUENCE} - {*graph._signature.narrow}
+    known = {n: _converted(n, x, declared[n]) if n in plain else x for n, x in given.items()}
     if declared.keys() <= known.keys():
         return known  # type: ignore[return-value]
     generator = _Generator(graph, {n: x for n, x in known.items() if isinstance(x, Tensor)}, seed)
@@ -105,6 +106,10 @@ class _Generator:
 
     def make(self, name: str) -> Tensor:
         declared: TensorShape = self.graph[name].node.attributes["shape"]
+        if declared.domain == SEQUENCE or name in self.graph._signature.narrow:
+            raise ArgumentError(
+                f"input {name!r} is no plain tensor, so it is not made up. Give it."
+            )
         dims = [self._length(dim) for dim in declared.dims or ()]
         shape = tuple(dim for dim in dims if dim is not None)
         if declared.dims is None or declared.dtype is None or len(shape) < len(dims):

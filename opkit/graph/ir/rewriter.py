@@ -20,7 +20,7 @@ from opkit.graph.ir.nodes import (
     is_a,
     substituted,
 )
-from opkit.graph.ir.shapes import NUMBER, TensorShape
+from opkit.graph.ir.shapes import NUMBER, SEQUENCE, TensorShape
 
 
 class Rewriter:
@@ -122,6 +122,8 @@ def with_lengths(graph: Graph, replace: Callable[[SymDim], Dim]) -> Graph:
     shapes: dict[Hashable, TensorShape] = {}
 
     def changed(shape: TensorShape) -> TensorShape:
+        if shape.domain == SEQUENCE:  # no program depends on its length
+            return shape
         if shape.key not in shapes:
             dims = substituted(shape.dims, SymDim, replace)
             shapes[shape.key] = shape if dims is None else shape.with_dims(dims)

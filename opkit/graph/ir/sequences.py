@@ -64,6 +64,13 @@ class TensorSequence:
         return [item.clone() for item in self.items]
 
 
+def flattened(values: Iterable[Tensor | TensorSequence]) -> list[Tensor]:
+    """The tensors among these values, and those that are known of the sequences among them."""
+    return [
+        x for each in values for x in ((each,) if isinstance(each, Tensor) else each.items or ())
+    ]
+
+
 def in_common(shapes: Sequence[Common]) -> Common:
     def of_two(a: Common, b: Common) -> Common:
         if a is None or b is None or len(a) != len(b):

@@ -29,6 +29,7 @@ from opkit.graph.ir.graph import Graph, running_order, subgraphs_of
 from opkit.graph.ir.interpreter import NODE_ERRORS, evaluate
 from opkit.graph.ir.nodes import CONSTANT, PULL, PUSH, Node, Value, is_a, short_name
 from opkit.graph.ir.rewriter import copied
+from opkit.graph.ir.sequences import flattened
 from opkit.graph.ir.shapes import TensorShape, dense_descriptor, symbols
 from opkit.graph.profiling.results import Profile, Row
 from opkit.transforms import costs
@@ -69,7 +70,7 @@ class Meter(DispatchMode):
         self._given: dict[Storage, dict[Hashable, Dim]] = defaultdict(dict)
         self._read: dict[Storage, dict[Hashable, Dim]] = defaultdict(dict)
         self._picked: list[Dim] = []  # by lookups, which may read a row more than once
-        for tensor in inputs:
+        for tensor in flattened(inputs):
             self._given[tensor.storage][_view(tensor)] = costs.footprint(tensor)
 
     def dispatch(self, op: Operator, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -88,6 +89,7 @@ class Meter(DispatchMode):
         return result
 
     def counts(self, outputs: Sequence[Tensor]) -> Counts:
+        outputs = flattened(outputs)
         made = {x.storage: costs.footprint(x) for x in outputs if x.storage not in self._given}
         read = [_at_most(views, self._given[storage]) for storage, views in self._read.items()]
         no_formula = tuple(self._no_formula)

@@ -110,6 +110,13 @@ def test_a_sequence_of_known_tensors_vanishes_when_compiled():
     assert graph.compile(graph.from_onnx(model)).program({"x": feed_of(4)["x"]}).kept == {}
 
 
+def test_the_other_tools_take_sequences():
+    g, feed = graph.from_onnx(model_of(MODELS["edited"][0])), feed_of(3)
+    assert "ConcatFromSequence" in repr(graph.profile(g, feed))
+    lowered = graph.compile(g).program(feed).graph
+    assert graph.run(lowered, feed)[0].tolist() == graph.run(g, feed)[0].tolist()
+
+
 def test_its_tensors_share_no_memory_with_an_input_or_a_later_call():
     g, feed = graph.from_onnx(model_of(MODELS["input"][0])), feed_of(3)
     for call in (graph.compile(g), lambda feed: graph.run(g, feed)):
