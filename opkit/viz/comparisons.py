@@ -46,7 +46,7 @@ def _paint(figure: "Figure", comparison: Comparison) -> None:
         spots = [(at, height(row.error)) for at, row in enumerate(rows) if row.verdict == verdict]
         axes.plot(*_columns(spots), marker, color=colour, ms=size, label=label)
     powers = range(low, high + 1, 1 + (high - low) // 10)
-    axes.set_yticks([low - 1, *powers, high + 1], ["0", *(f"1e{n}" for n in powers), "no number"])
+    axes.set_yticks([low - 1, *powers, high + 1], ["0", *(f"1e{n}" for n in powers), "inf"])
     axes.set(ylim=(low - 1.4, high + 1.4), ylabel="relative error")
     if len(rows) <= _MOST_NAMED:
         names = [shorten(row.node, 18) for row in rows]

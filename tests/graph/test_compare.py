@@ -166,7 +166,7 @@ def test_with_no_names_in_common_the_outputs_are_still_compared():
     a = model("g (float[5] x) => (y) { e = Exp(x) \n y = Neg(e) }")
     other = "g (float[5] p) => (r) { q = Exp(p) \n r = Neg(q) }"
     assert graph.compare(a, against=model(other)).first is None
-    assert graph.compare(a, against=model(other.replace("Exp", "Abs"))).first == "y"
+    assert graph.compare(a, against=model(other.replace("Exp", "Abs"))).first == "e"
     with pytest.raises(GraphError, match="nothing to compare"):
         graph.compare(a, against=model(other.replace("(r)", "(r, q)")))
 

@@ -122,7 +122,7 @@ class Difference:
         """A small error in most elements is a fault too, though rounding may cause it in a few."""
         beyond = np.count_nonzero(self.gaps > allowed)
         differing = np.count_nonzero((self.gaps > 0) | (self.sizes > 0))
-        return self.is_float and beyond > differing / 3 + 16
+        return self.is_float and bool(beyond > differing / 3 + 16)
 
     def _described(self, is_wrong: Array, place: np.intp, remark: str) -> str:
         index = tuple(map(int, np.unravel_index(place, self.found.shape or 1)))[: self.found.ndim]

@@ -22,6 +22,7 @@ from opkit.graph.comparison.matching import (
     corresponding,
     inputs_for,
     inputs_for_both,
+    matched_in_order,
     matched_values,
 )
 from opkit.graph.comparison.recording import NodeFailure, Recording, Region
@@ -124,13 +125,27 @@ class _Checker:
                 why = str(NodeFailure(node, error))
                 misfit = self._first_misfit(Region(run, node.outputs[:1], self.pairs))
                 self.findings[node] = misfit or _Finding("fault", node, node.outputs[0], why=why)
-            if not self._faults():
+            if faults := self._faults():
+                self._narrow(faults[0])
+            else:
                 self._check_whole(outputs)
         return self._report(outputs)
 
     def _faults(self) -> list[_Finding]:
         faults = (each for each in self.findings.values() if each.verdict == "fault")
         return sorted(faults, key=lambda each: self.run.places[each.node])
+
+    def _narrow(self, fault: _Finding) -> None:
+        """Find the node inside a faulty region, where the reference has it under another name."""
+        if fault.name is None or (theirs := self._their_region(fault.name, True)) is None:
+            return
+        inner = matched_in_order(Region(self.run, [fault.value], self.pairs), theirs)
+        self.pairs |= inner
+        self.their_pairs |= {theirs.run.graph[name] for name in inner.values()}
+        found = {value: self._check(value, name) for value, name in inner.items()}
+        if any(each.verdict == "fault" for each in found.values()):
+            key = next(key for key, each in self.findings.items() if each is fault)
+            self.findings |= {**found, key: self._check(fault.value, fault.name)}
 
     def _outputs(self) -> list[tuple[str, Value, str]]:
         """Each output that the run reached, with its value and the reference's name for that."""

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor
-from opkit.graph.comparison.recording import Recording
+from opkit.graph.comparison.recording import Recording, Region
 from opkit.graph.comparison.references import Reference
 from opkit.graph.comparison.rounding import BYTES, kind_of
 from opkit.graph.execution import as_tensor
@@ -103,6 +103,22 @@ def matched_values(run: Recording, reference: Reference) -> tuple[dict[Value, st
         else:
             pairs[value] = name
     return pairs, misfits
+
+
+def matched_in_order(ours: Region, theirs: Region) -> dict[Value, str]:
+    """The inner values of two regions that have the same operators, but for one at most."""
+    if len(ours.computing) != len(theirs.computing):
+        return {}
+    nodes = list(zip(ours.computing, theirs.computing, strict=True))
+    if sum(kind_of(a) != kind_of(b) for a, b in nodes) > 1:
+        return {}
+    values = (pair for a, b in nodes[:-1] for pair in zip(a.outputs, b.outputs, strict=False))
+    return {
+        a: b.name
+        for a, b in values
+        if a.name in ours.run.values and a.domain != NUMBER and b.name in theirs.run.values
+        if ours.run.entry(a).shape == theirs.run.entry(b).shape
+    }
 
 
 def _after_clamp(run: Recording, value: Value, twin: Value) -> Value:
