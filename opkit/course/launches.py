@@ -25,9 +25,12 @@ def whole_numbers(attempt: Attempt, *shape: int) -> Tensor:
 
 
 class Launches:
-    """Calls the answer, which should leave its result in `out`, and profiles what it launches."""
+    """Calls the answer, which should leave its result in `out`, and profiles what it launches.
 
-    def __init__(self, attempt: Attempt, out: Tensor, *arguments: Any) -> None:
+    `race` is said in place of the simulator's remedy for one, where that would mislead.
+    """
+
+    def __init__(self, attempt: Attempt, out: Tensor, *arguments: Any, race: str = "") -> None:
         self.profiles: list[Profile] = []
         self._attempt, self._out = attempt, out
         self._sources: list[str] = []
@@ -36,7 +39,10 @@ class Launches:
             with mock.patch.object(Kernel, "launch", autospec=True, side_effect=self._launch):
                 attempt.call(*arguments)
         except KernelFault as fault:
-            attempt.fail(f"the simulator stopped the kernel.\n{fault}")
+            report = str(fault)
+            if race and fault.kind == "race":
+                report = "\n".join([*report.splitlines()[:-1], race])
+            attempt.fail(f"the simulator stopped the kernel.\n{report}")
         except CompileError as error:
             attempt.fail(f"the kernel does not compile.\n{error}")
         attempt.require(
@@ -124,6 +130,7 @@ class Launches:
             self._attempt.require(
                 row.cost <= row.ideal,
                 f"the values are right, but this {row.access} of shared memory has a "
-                f"{round(row.cost / row.ideal, 2):g}-way bank conflict.\n{line}\n"
+                f"{round(row.cost / row.ideal, 2):g}-way bank conflict, "
+                f"on average over the line.\n{line}\n"
                 "Word w is in bank w % 32. Which words do the 32 lanes of one warp ask for?",
             )

@@ -9,17 +9,20 @@ from opkit.course.checking import Attempt
 from opkit.course.exercises import exercise
 from opkit.course.launches import Launches, whole_numbers
 
+# Atomics and barriers come in lesson 16, and nothing here needs them.
+_RACE = "Two threads work on the same element. Check the arithmetic that gives each its own."
+
 
 def _check_relu(attempt: Attempt) -> None:
     for n in (256, 5, 1, 257, 0, 1025, int(attempt.rng.integers(3000, 4000)) | 1):
         x, out = whole_numbers(attempt, n), ok.empty((n,), device="sim")
         wanted = np.maximum(x.numpy(), 0)
-        launches = Launches(attempt, out, x, out)
+        launches = Launches(attempt, out, x, out, race=_RACE)
         launches.expect(wanted)
         launches.require_shared_work(64)
     x = ok.tensor([math.nan, -2.0, 3.0, math.inf, -math.inf], device="sim")
     out = ok.empty((5,), device="sim")
-    note = "NaN must stay NaN. fmaxf drops it, and every <, > or == with it is false."
+    note = "NaN must stay NaN. Every <, > or == with it is false, and max() and fmaxf() drop it."
     Launches(attempt, out, x, out).expect(np.array([math.nan, 0, 3, math.inf, 0], "f4"), note=note)
 
 
@@ -46,7 +49,7 @@ def _check_accumulate(attempt: Attempt) -> None:
     for n, blocks, threads in cases:
         x, total = whole_numbers(attempt, n), whole_numbers(attempt, n)
         wanted = total.numpy() + x.numpy()
-        launches = Launches(attempt, total, x, total, blocks, threads)
+        launches = Launches(attempt, total, x, total, blocks, threads, race=_RACE)
         shapes = [(math.prod(each.grid), math.prod(each.block)) for each in launches.profiles]
         attempt.require(
             shapes == [(blocks, threads)] or n == 0,
@@ -83,7 +86,7 @@ def _check_add(attempt: Attempt) -> None:
         for a, b in [(dense, other), (turned, dense), (dense, gaps), (gaps, row), (column, turned)]:
             out = ok.empty((rows, columns), device="sim")
             wanted = a.numpy() + b.numpy()
-            launches = Launches(attempt, out, a, b, out)
+            launches = Launches(attempt, out, a, b, out, race=_RACE)
             launches.expect(wanted, note=note)
         launches.require_shared_work(32)
 
@@ -128,7 +131,7 @@ def _check_flatten(attempt: Attempt) -> None:
     for x in views:
         out = ok.empty((math.prod(x.shape),), device="sim")
         wanted = x.numpy().flatten()
-        launches = Launches(attempt, out, x, out)
+        launches = Launches(attempt, out, x, out, race=_RACE)
         launches.expect(wanted, note="Take i apart as slot_of does: the last axis, .w, goes first.")
         launches.require_shared_work(32)
 
