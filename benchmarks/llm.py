@@ -18,7 +18,8 @@ from statistics import median
 
 import psutil
 import torch
-from timing import markdown_table
+from manual import met
+from timing import SETTLE, markdown_table
 from transformers import AutoModelForCausalLM, DynamicCache
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
 
@@ -29,7 +30,6 @@ EXAMPLE = Path(__file__).parent.parent / "examples/smollm2.py"
 QUESTION = "Why is the sky blue?"
 TARGETS = {None: 2, 8: 4}  # times PyTorch's speed, by the bits of a weight
 STATIC_LENGTH = 256
-_SETTLE = 0.25  # seconds, for the threads of the side that ran last to stop spinning
 
 smollm2 = argparse.Namespace(**runpy.run_path(str(EXAMPLE)))
 
@@ -125,7 +125,7 @@ def contenders(names, model, most):
 
 def timed(generate, prompt, count):
     """The tokens, the seconds for the prompt, and the median seconds for a later token."""
-    time.sleep(_SETTLE)
+    time.sleep(SETTLE)
     tokens, ends = [], [time.perf_counter()]
     for token in itertools.islice(generate(prompt), count):
         tokens.append(token)
@@ -150,7 +150,7 @@ def compared(label, bits, generate, peer, prompt, options):
         f"{label}, {f'{bits} bits' if bits else 'float32'}",
         *(f"{side[k] * 1e3:.1f}" for k in (1, 2) for side in (ours, theirs)),
         f"{speed:.2f}",
-        "" if target is None else f"{target}: {'yes' if speed >= target else '**no**'}",
+        "" if target is None else f"{target}: {met(speed >= target)}",
         f"{same} of {options.tokens}",
     ]
 

@@ -11,14 +11,18 @@ from opkit.backends.cpu import toolchain
 DOCS = Path(__file__).parent.parent / "docs"
 
 
+def met(is_met):
+    return "yes" if is_met else "**no**"
+
+
 def at_least(work, target, *ratios):
     found = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    return [work, f"{target} or more", found, "yes" if min(ratios) >= target else "**no**"]
+    return [work, f"{target} or more", found, met(min(ratios) >= target)]
 
 
 def at_most(work, target, *ratios):
     found = ", ".join(f"{ratio:.2f}" for ratio in ratios)
-    return [work, f"{target} or less", found, "yes" if max(ratios) <= target else "**no**"]
+    return [work, f"{target} or less", found, met(max(ratios) <= target)]
 
 
 def setting(threads, compiler, peer):

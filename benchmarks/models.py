@@ -22,8 +22,8 @@ import numpy as np
 import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from manual import setting, write
-from timing import markdown_table
+from manual import met, setting, write
+from timing import SETTLE, markdown_table
 
 import opkit as ok
 from opkit import graph
@@ -33,7 +33,6 @@ from opkit.course.networks import network, network_files
 MINILM = "Xenova/all-MiniLM-L6-v2"
 PIPER = "rhasspy/piper-voices", "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
 NETWORKS = list(network_files())
-_SETTLE = 0.25  # seconds, for the threads of the side that ran last to stop spinning
 
 # What a new process does, on each side: its imports, and then all up to the first result.
 _FIRST_CALLS = (
@@ -115,7 +114,7 @@ def least(turns, rounds):
     found = [[] for _ in turns]
     for _ in range(rounds):
         for results, turn in zip(found, turns, strict=True):
-            time.sleep(_SETTLE)
+            time.sleep(SETTLE)
             results.append(turn())
     return [min(results) for results in found]
 
@@ -217,13 +216,9 @@ def cells(row):
         row.work,
         *(f"{each * 1e3:.1f}" for each in (row.ours, row.theirs)),
         f"{ratio:.2f}",
-        *(("", "") if row.target is None else (str(row.target), _met(ratio <= row.target))),
+        *(("", "") if row.target is None else (str(row.target), met(ratio <= row.target))),
         "" if row.arena is None else f"{row.arena:.2f}",
     ]
-
-
-def _met(is_met):
-    return "yes" if is_met else "**no**"
 
 
 def table(rows):

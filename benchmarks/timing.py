@@ -2,6 +2,7 @@
 
 import time
 
+SETTLE = 0.25  # seconds, for the threads of the side that ran last to stop spinning
 _BATCH = 2e-4  # seconds; a shorter call is timed several at a time
 _TURN = 0.02  # seconds that a rival runs for, if three calls do not take longer
 

@@ -15,6 +15,7 @@ _RECORD = struct.Struct("<5i")  # `Parameter` in cuda/signature.cuh and cpu/kern
 _INTEGERS = {1: "char", 2: "short", 4: "int", 8: "long long"}
 _FLOATS = {2: "half", 4: "float", 8: "double"}
 _OTHERS = {"b": "bool", "c": "char", "g": "nv_bfloat16", "v": "void", "p": "void*", "s": "struct"}
+_BFLOAT: Any = dtypes.bfloat16.type
 
 
 class Parameter(NamedTuple):
@@ -69,9 +70,14 @@ def parameter_count(signature: bytes) -> int:
     return int.from_bytes(signature[:4], "little")
 
 
+def signature_size(count: int) -> int:
+    """The bytes that `opkit_signature` takes for so many parameters."""
+    return 4 + count * _RECORD.size
+
+
 def read_parameters(signature: bytes, names: list[str]) -> list[Parameter]:
     """Read `opkit_signature`."""
-    records = [_RECORD.unpack_from(signature, 4 + i * _RECORD.size) for i in range(len(names))]
+    records = [_RECORD.unpack_from(signature, signature_size(i)) for i in range(len(names))]
     return [
         Parameter(name, chr(kind), size, lanes, bool(pointer), bool(const))
         for name, (kind, size, lanes, pointer, const) in zip(names, records, strict=True)
@@ -121,6 +127,3 @@ def as_number(parameter: Parameter, value: Any) -> Array:
     except OverflowError:
         pass
     raise InvalidValueError(f"'{parameter}' cannot hold {value}.\nGive the parameter a wider type.")
-
-
-_BFLOAT: Any = dtypes.bfloat16.type

@@ -82,6 +82,11 @@ def contiguous(schedule: Schedule, source: Buffer, name: str = "") -> Buffer:
     return target
 
 
+def dense(schedule: Schedule, source: Buffer) -> Buffer:
+    """The buffer itself if it is contiguous, or else a copy that is."""
+    return source if source.descriptor.is_contiguous else contiguous(schedule, source)
+
+
 def widened(schedule: Schedule, source: Buffer) -> Buffer:
     """The buffer itself, or a float32 copy if it holds 16-bit floats."""
     wide = dtypes.widened(source.dtype)
@@ -92,8 +97,8 @@ def widened(schedule: Schedule, source: Buffer) -> Buffer:
     return target
 
 
-def flattened(schedule: Schedule, source: Buffer, *counts: int, name: str = "") -> Buffer:
+def flattened(schedule: Schedule, source: Buffer, *counts: int) -> Buffer:
     """`Buffer.flatten`, of a copy if the strides do not allow it."""
-    found = source.flatten(*counts) or contiguous(schedule, source, name).flatten(*counts)
+    found = source.flatten(*counts) or contiguous(schedule, source).flatten(*counts)
     assert found is not None
     return found

@@ -17,7 +17,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 
 aten = ops.aten
-_MASKS = (dtypes.bool_, dtypes.uint8)
+MASK_DTYPES = (dtypes.bool_, dtypes.uint8)
 _KINDS = "an index is made of ints, slices, None, `...`, masks, and tensors or lists of integers"
 
 
@@ -116,7 +116,7 @@ def _as_tensor(part: Any) -> Tensor:
         raise
     except ValueError:
         raise IndexingError("the lists in an index must have equal lengths.") from None
-    if array.dtype in _MASKS:
+    if array.dtype in MASK_DTYPES:
         return creation.tensor(array)
     is_empty_list = not array.size and not isinstance(part, np.ndarray)
     if not is_empty_list and array.dtype.kind not in "iu":
@@ -129,7 +129,9 @@ def _as_tensor(part: Any) -> Tensor:
 def _is_number(part: object) -> bool:
     """A 0-dim tensor of integers counts as its number."""
     return (
-        isinstance(part, Tensor) and not part.ndim and part.dtype not in (*_MASKS, *dtypes.FLOATS)
+        isinstance(part, Tensor)
+        and not part.ndim
+        and part.dtype not in (*MASK_DTYPES, *dtypes.FLOATS)
     )
 
 
@@ -138,7 +140,7 @@ def _number(part: Any) -> Any:
 
 
 def _axes_named(part: Any) -> int:
-    if isinstance(part, Tensor) and part.dtype in _MASKS:
+    if isinstance(part, Tensor) and part.dtype in MASK_DTYPES:
         return part.ndim
     return 0 if part is None or part is ... else 1
 

@@ -110,9 +110,14 @@ def includes(source: str, compiler: Compiler) -> Includes:
     if not _READS_FILES.search(source):
         return Includes()
     text = compiler.translate(source, "-E").output
-    names = {os.fsdecode(codecs.escape_decode(name)[0]) for name in _ENTERED_FILE.findall(text)}
-    paths = [path for path in map(Path, sorted(names)) if path.is_absolute()]
-    return Includes(digest(text), tuple((path, path.read_bytes()) for path in paths))
+    return Includes(digest(text), tuple((path, path.read_bytes()) for path in entered_files(text)))
+
+
+def entered_files(preprocessed: bytes) -> list[Path]:
+    """The headers that the preprocessor read, apart from the system's."""
+    marked = _ENTERED_FILE.findall(preprocessed)
+    names = {os.fsdecode(codecs.escape_decode(name)[0]) for name in marked}
+    return [path for path in map(Path, sorted(names)) if path.is_absolute()]
 
 
 def load(source: str, compiler: Compiler, included: str = "", file: str = "kernel.cpp") -> Library:

@@ -5,12 +5,18 @@ import re
 from typing import NamedTuple
 
 from opkit.backends.cpu import cache, codegen, toolchain
-from opkit.backends.parameters import Parameter, parameter_count, parameter_names, read_parameters
+from opkit.backends.parameters import (
+    Parameter,
+    parameter_count,
+    parameter_names,
+    read_parameters,
+    signature_size,
+)
 from opkit.core.errors import CompileError
 
 # The three parts of what is compiled, as the compiler's messages name them.
 PRELUDE_FILE, SOURCE_FILE, ENTRY_FILE = "opkit_prelude.h", "kernel.cpp", "opkit_entry.h"
-_SIGNATURE_BYTES = 4 + 128 * 20  # `Signature` in kernel.h
+_SIGNATURE_BYTES = signature_size(128)  # `Signature` in kernel.h
 
 
 class Program(NamedTuple):

@@ -15,7 +15,7 @@ from opkit.backends.cuda import installation, nvrtc
 from opkit.backends.cuda.devices import Launch, Pointer
 from opkit.backends.cuda.kernel import MOST_SHARED_BYTES
 from opkit.backends.faults import KernelFault
-from opkit.backends.parameters import parameter_count
+from opkit.backends.parameters import parameter_count, signature_size
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dtypes import Array
 from opkit.core.errors import AllocationError, DeviceError, ErrorCode, UnsupportedError
@@ -163,7 +163,7 @@ class CuPyDriver:
                     cuda.driver.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
                 )
             )
-            signature = self._bytes_at(address, 4 + 20 * count)  # see signature.cuh
+            signature = self._bytes_at(address, signature_size(count))
             return CuPyProgram(function, signature, threads, shared, module)
 
     def new_variables(self) -> CuPyVariables:

@@ -59,9 +59,6 @@ class Kernel:
     a launch may give as `shared_bytes`. A block needs it to have over 48 KiB. It can be set later.
     """
 
-    max_dynamic_shared_bytes: int | None = None
-    _folder: Path | None = None
-
     def __init__(
         self,
         source: str | Path,

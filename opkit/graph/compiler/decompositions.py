@@ -11,9 +11,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.compiler.fuse import results_of
-from opkit.graph.ir.fake_tensor import (
-    is_from_constants,
-)
+from opkit.graph.ir.fake_tensor import is_from_constants
 from opkit.kernels.patterns.ordering import is_laid_out_as
 from opkit.kernels.typed import aten
 

@@ -38,11 +38,11 @@ from opkit.graph.ir.nodes import (
     Value,
     has_symbols,
     is_a,
+    is_described,
     short_name,
     substituted,
 )
 from opkit.graph.ir.rewriter import Rewriter
-from opkit.graph.ir.shapes import NUMBER
 from opkit.kernels import elementwise, libraries
 from opkit.kernels.numbers import number_array
 from opkit.kernels.patterns.definition import cache, remember
@@ -113,14 +113,6 @@ def is_fusable(node: Node) -> bool:
         given = substituted((node.arguments, node.attributes), Value, _one_element)
         return step_of(node.op, *given) is not None
     return False
-
-
-def is_described(value: Value) -> bool:
-    """Whether it is a tensor with a known dtype, and a number or an expression for each length."""
-    shape = value.shape
-    if shape is None or shape.dims is None or shape.dtype is None or value.domain == NUMBER:
-        return False
-    return all(dim is not None for dim in shape.dims)
 
 
 def _one_element(value: Value) -> Tensor:

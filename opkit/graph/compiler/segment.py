@@ -33,12 +33,11 @@ from opkit.graph.compiler.simplify import (
     fold,
     load_constants,
     merge,
-    remove_dead,
+    remove_dead_pure,
     separate_outputs,
 )
 from opkit.graph.compiler.symbols import InputSymbols
 from opkit.graph.execution import default_dispatch_state
-from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import CONSTANT, PULL, PUSH, Node, Value, is_a, substituted
 from opkit.graph.ir.shapes import dense_descriptor
@@ -268,7 +267,7 @@ def optimized(
         return result
 
     graph = after("fold_constants", fold(graph, shared.folds, advance))
-    graph = after("remove_dead_nodes", _without_dead_nodes(graph))
+    graph = after("remove_dead_nodes", remove_dead_pure(graph))
     graph = merged = after("merge_repeated_nodes", merge(graph))
     why_unfused = _why_no_loops(graph) if shared.device is CPU else None
     if why_unfused is not None:
@@ -277,18 +276,13 @@ def optimized(
         if (result := rewrite(graph)) is not graph:
             graph = after(name, result)
     if graph is not merged:
-        graph = after("fold_constants", _without_dead_nodes(fold(graph, shared.folds, advance)))
+        graph = after("fold_constants", remove_dead_pure(fold(graph, shared.folds, advance)))
     return separate_outputs(after("fuse_pointwise", fuse(graph))), counts, None
 
 
 def _measure(value: Tensor) -> Hashable:
     """What a segment depends on. One serves all sequences."""
     return value.descriptor.key if isinstance(value, Tensor) else None
-
-
-def _without_dead_nodes(graph: Graph) -> Graph:
-    """A random node whose result is unused still advances the generator, as under `run`."""
-    return remove_dead(graph, [node for node in graph.nodes if not is_pure(node)])
 
 
 def _why_no_loops(graph: Graph) -> str | None:

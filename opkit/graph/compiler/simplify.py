@@ -18,7 +18,7 @@ from opkit.core.storage import release_pages
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import Fused, is_described
+from opkit.graph.compiler.fuse import Fused
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import is_small
@@ -36,6 +36,7 @@ from opkit.graph.ir.nodes import (
     has_symbols,
     is_a,
     is_check,
+    is_described,
     post_order,
     substituted,
 )
@@ -223,6 +224,11 @@ def remove_dead(graph: Graph, also: Sequence[Node] = ()) -> Graph:
     roots = [node for node in graph.nodes if is_check(node) or has_default(node, graph)]
     live = set(post_order([*graph._all_pulls, *graph._all_pushes, *roots, *also]))
     return copied(graph, [node for node in graph.nodes if node in live])
+
+
+def remove_dead_pure(graph: Graph) -> Graph:
+    """An impure node stays: a random one still advances the generator, as under `run`."""
+    return remove_dead(graph, [node for node in graph.nodes if not is_pure(node)])
 
 
 def merge(graph: Graph) -> Graph:

@@ -185,14 +185,6 @@ def _whole(element: Element) -> Dim | None:
     return element
 
 
-def elements(tensor: Tensor, name: str) -> Shape:
-    """The elements as integers or expressions. Raises UndecidedError unless all are known."""
-    found: Any = partial_elements(tensor, name)
-    if any(element is None for element in found):
-        raise UndecidedError(not_known(name))
-    return tuple(found)
-
-
 def lengths(tensor: Tensor, name: str) -> Shape:
     """Elements that become lengths. Each that is unknown gets a fresh symbol."""
     found = partial_elements(tensor, name)

@@ -7,7 +7,7 @@ from typing import Any, Self
 from opkit.core.dims import Shape, SymDim
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor
-from opkit.graph.ir.shapes import NoShape, TensorShape
+from opkit.graph.ir.shapes import NUMBER, NoShape, TensorShape
 
 # A dialect is a name for a set of operators. These are built in; any other string is a user's.
 CANONICAL, ATEN, ONNX = "canonical", "aten", "onnx"
@@ -157,6 +157,14 @@ def has_symbols(node: Node) -> bool:
     found: list[SymDim] = []
     substituted((node.arguments, node.attributes), SymDim, found.append)
     return bool(found)
+
+
+def is_described(value: Value) -> bool:
+    """Whether it is a tensor with a known dtype, and a number or an expression for each length."""
+    shape = value.shape
+    if shape is None or shape.dims is None or shape.dtype is None or value.domain == NUMBER:
+        return False
+    return all(dim is not None for dim in shape.dims)
 
 
 def is_check(node: Node) -> bool:

@@ -76,10 +76,6 @@ def as_rows(schedule: Schedule, x: Buffer) -> Buffer:
     return matmul.with_dense_rows(schedule, elementwise.flattened(schedule, x, x.ndim - 1, 1))
 
 
-def dense(schedule: Schedule, x: Buffer) -> Buffer:
-    return x if x.descriptor.is_contiguous else elementwise.contiguous(schedule, x)
-
-
 def epilogue_of(
     schedule: Schedule,
     bias: Buffer | None,
@@ -137,7 +133,7 @@ def _on_cpu(
 ) -> None:
     epilogue = epilogue_of(schedule, bias, residual, gate, activation, alpha, beta)
     input, out = as_rows(schedule, input), as_rows(schedule, out)
-    matmul.multiply_packed(schedule, input, dense(schedule, panels), out, epilogue)
+    matmul.multiply_packed(schedule, input, elementwise.dense(schedule, panels), out, epilogue)
 
 
 @general(

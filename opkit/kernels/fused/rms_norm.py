@@ -25,10 +25,7 @@ def _shape(input: TensorDescriptor, weight: TensorDescriptor | None) -> Shape:
 def _on_cpu(
     schedule: Schedule, input: Buffer, weight: Buffer | None, eps: float, out: Buffer
 ) -> None:
-    rows, weight = (
-        elementwise.contiguous(schedule, x) if x and not x.descriptor.is_contiguous else x
-        for x in (input, weight)
-    )
+    rows, weight = (x and elementwise.dense(schedule, x) for x in (input, weight))
     kernel, length = cpu.kernel(Path(__file__).with_suffix(".cpp"), "rms_norm"), input.lens[-1]
     cpu.launch(schedule, kernel, input.numel // length, rows, weight, out, length, float(eps))
 

@@ -16,16 +16,11 @@ from opkit.dispatch.binding import Stack, tensors_in
 from opkit.dispatch.nested import located, on_tensors
 from opkit.kernels import libraries
 from opkit.kernels.libraries import CPU_FALLBACK, CUDA, PORTABLE
-from opkit.kernels.patterns.definition import (
-    Definition,
-    Plan,
-    PlanType,
-    call_key,
-    recall,
-    remember,
-)
+from opkit.kernels.patterns.definition import Definition, Plan, PlanType, call_key, recall, remember
 from opkit.kernels.patterns.ordering import is_laid_out_as
 from opkit.kernels.patterns.outputs import OutDtype
+
+BY_WAY_OF_THE_HOST = "data goes from one device to another by way of the host"
 
 
 @dataclass(frozen=True, slots=True)
@@ -121,7 +116,7 @@ class Computation(Definition[PlanType]):
         if device is CPU:
             return self.cpu_library(plan, args)
         if device.key != "CUDA":
-            raise Declined("data goes from one device to another by way of the host")
+            raise Declined(BY_WAY_OF_THE_HOST)
         if not self.has_cuda:
             raise Declined("the operator has no CUDA kernel")
         if not has_driver(device):

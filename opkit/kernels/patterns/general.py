@@ -23,7 +23,7 @@ from opkit.dispatch.library import Library
 from opkit.dispatch.nested import located
 from opkit.kernels import libraries, transfers
 from opkit.kernels.libraries import CUDA, OPTIMIZED, PORTABLE
-from opkit.kernels.patterns.computation import Computation
+from opkit.kernels.patterns.computation import BY_WAY_OF_THE_HOST, Computation
 from opkit.kernels.patterns.definition import ByName, Gradients, Plan
 from opkit.kernels.patterns.dtype_rules import DtypeRule
 from opkit.kernels.patterns.ordering import Order
@@ -34,7 +34,6 @@ Kernel = TypeVar("Kernel", bound=Callable[..., object])
 
 _EXTRAS = ("out", "strided_out", "schedule")  # what a fast kernel may ask for, besides arguments
 _MOST_ELEMENTS = 1 << 40  # no memory holds more, and planning their launches could take long
-_BY_WAY_OF_THE_HOST = "data goes from one device to another by way of the host"
 _NOT_THESE = "the optimized kernel does not take these arguments"
 
 
@@ -85,7 +84,7 @@ class General(Computation[GeneralPlan]):
             raise Declined("the result's shape depends on data")
         read = tensors_in([args[place] for place in self.operand_places(OPTIMIZED, plan, args)])
         if any(each.storage.device is not CPU for each in read):
-            raise Declined(_BY_WAY_OF_THE_HOST)
+            raise Declined(BY_WAY_OF_THE_HOST)
         if any(each.ndim > MOST_AXES for each in read):  # the portable kernel words the error
             raise Declined(f"an input has over {MOST_AXES} axes")
         sizes = [each.numel for each in (*plan.results, *(x.descriptor for x in read))]
@@ -132,7 +131,7 @@ class General(Computation[GeneralPlan]):
         if buffer.home == "device":
             return buffer
         if buffer.ndim or (self.crosses_devices and plan.results[0].numel == 1):
-            raise Declined(_BY_WAY_OF_THE_HOST)
+            raise Declined(BY_WAY_OF_THE_HOST)
         twin = schedule.scratch(buffer.dtype, ())
         schedule.call("upload", lambda x, out: transfers.write(out, x.numpy()), buffer, twin)
         return twin
@@ -141,9 +140,7 @@ class General(Computation[GeneralPlan]):
     def run_portable(self, plan: GeneralPlan, args: Stack, outs: Sequence[Tensor]) -> None:
         """Call the NumPy kernel, and store what it returns."""
         arrays = self._arrays(plan, args)
-        shapes, wanted = [array.shape for array in arrays], [r.lens for r in plan.results]
-        if shapes != wanted:
-            raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
+        _check_shapes(arrays, plan.results)
         for out, array, result in zip(outs, arrays, plan.results, strict=True):
             # A value is rounded to the result's dtype, and only then to that of `out`.
             transfers.write(out, dtypes.cast(dtypes.cast(array, result.dtype), out.dtype))
@@ -157,9 +154,8 @@ class General(Computation[GeneralPlan]):
         for planned, axes in zip(plan.results, plan.open_in_all, strict=True):
             lens = dict(enumerate(planned.lens)) | dict(zip(axes, found, strict=False))
             descriptors.append(_dense(planned.dtype, tuple(lens.values()), plan.order))
-        shapes, wanted = [array.shape for array in arrays], [each.lens for each in descriptors]
-        if arrays and shapes != wanted:
-            raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
+        if arrays:
+            _check_shapes(arrays, descriptors)
         results = [new_tensor(descriptor, device) for descriptor in descriptors]
         for tensor, array in zip(results, arrays, strict=False):
             transfers.write(tensor, dtypes.cast(array, tensor.dtype))
@@ -187,6 +183,12 @@ class General(Computation[GeneralPlan]):
             return value
         array = host_array(value) if value.storage.device is CPU else value.numpy()
         return dtypes.cast(array, dtypes.widened(array.dtype)) if self.widens else array
+
+
+def _check_shapes(arrays: Sequence[Array], results: Sequence[TensorDescriptor]) -> None:
+    shapes, wanted = [array.shape for array in arrays], [each.lens for each in results]
+    if shapes != wanted:
+        raise ShapeError(f"its kernel gave shapes {shapes}, but its shape rule says {wanted}.")
 
 
 def _replaced(value: Any, replace: Callable[[Buffer], object]) -> Any:

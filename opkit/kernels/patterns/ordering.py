@@ -14,14 +14,6 @@ Order: TypeAlias = tuple[int, ...]  # axes, from outermost to innermost
 _CHANNELS_LAST = {4: format_order("channels_last", 4), 5: format_order("channels_last_3d", 5)}
 
 
-def broadcast_strides(descriptor: TensorDescriptor, rank: int) -> Shape:
-    """The strides with which it is read at a higher rank: 0 wherever it has one element."""
-    own = (
-        0 if known(n == 1) else s for n, s in zip(descriptor.lens, descriptor.strides, strict=True)
-    )
-    return (0,) * (rank - len(descriptor.lens)) + tuple(own)
-
-
 def pointwise_order(shape: Shape, operands: Sequence[TensorDescriptor]) -> Order:
     """TensorIterator's choice: the first operand that tells two axes apart decides for them."""
     if all(

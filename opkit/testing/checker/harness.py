@@ -101,9 +101,7 @@ class Harness:
     is_elementwise: bool = False
     is_random: bool = False
     returns_new_memory: bool = False  # as `empty` does
-    ran: set[KernelInfo] = field(
-        default_factory=set
-    )  # in calls that had elements and were accepted
+    ran: set[KernelInfo] = field(default_factory=set)  # in accepted calls that had elements
     accepted_dtypes: set[frozenset[DType]] = field(default_factory=set)  # of those calls
     refusal: Exception | None = None  # its first error on a call that the baseline accepts
     has_native_backward: bool = False

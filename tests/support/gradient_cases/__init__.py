@@ -17,6 +17,10 @@ def positive(*shape):
     return lambda rng: np.array(rng.uniform(0.5, 2, shape))
 
 
+def between(low, high, *shape):
+    return lambda rng: rng.uniform(low, high, shape)
+
+
 def mask(*shape):
     return lambda rng: rng.random(shape) < 0.5
 

@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from gradient_cases import case, positive, signed
-
-
-def between(low, high, *shape):
-    return lambda rng: rng.uniform(low, high, shape)
+from gradient_cases import between, case, positive, signed
 
 
 def spread(rng):

@@ -1,11 +1,6 @@
 """Pointwise operators beyond the basic arithmetic."""
 
-from gradient_cases import case, mask, positive, signed
-
-
-def between(low, high, *shape):
-    return lambda rng: rng.uniform(low, high, shape)
-
+from gradient_cases import between, case, mask, positive, signed
 
 PAIRS = [((2, 3), (2, 3)), ((2, 1), (1, 3)), ((), (2,))]
 ANYWHERE = ["reciprocal", "sign", "_conj_physical", "ceil", "floor", "round", "trunc", "erf"]

@@ -3,7 +3,6 @@
 The host's code becomes an executable. The device's stays LLVM IR until a kernel is launched.
 """
 
-import codecs
 import functools
 import os
 import re
@@ -70,7 +69,6 @@ _NOT_MODELLED = {  # by what Clang's first error says
     r"'(CU[a-z]|cu[A-Z])\w+'": "CUDA's driver API",
     r"reference to __global__ function .* in __(global|device)__": "launches from a kernel",
 }
-_ENTERED_FILE = re.compile(rb'^# \d+ "(.*)" 1\r?$', re.MULTILINE)  # a system header's ends in 3
 
 
 class Options(NamedTuple):
@@ -144,8 +142,7 @@ class _Unit:
         """The preprocessor says which files are read."""
         if not self._read:
             text = b"".join(self._clang(*flags, "-E").output for flags in self._passes)
-            names = {os.fsdecode(codecs.escape_decode(n)[0]) for n in _ENTERED_FILE.findall(text)}
-            self._read = [self.file, *(p for p in map(Path, sorted(names)) if p.is_absolute())]
+            self._read = [self.file, *cache.entered_files(text)]
         contents = [f"{path} {cache.digest(path.read_bytes())}" for path in self._read]
         return [_version(), *self.flags, *contents]
 

@@ -18,8 +18,10 @@ from opkit.graph.compiler.rewrites.matching import (
     Builder,
     Matcher,
     Replacement,
+    are_equal,
     arguments,
     described,
+    is_like,
     made_by,
     other_operand,
     replaced,
@@ -28,14 +30,8 @@ from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node, Value
 from opkit.kernels.fused.attention import MOST_WIDTH
 
-_COPIES = (
-    "view",
-    "expand",
-    "alias",
-    "clone",
-    "_to_copy",
-    "slice.Tensor",
-)  # if they keep shape and dtype
+# These are copies where they keep the shape and the dtype.
+_COPIES = "view", "expand", "alias", "clone", "_to_copy", "slice.Tensor"
 _SCALINGS = "mul.Tensor", "mul.Scalar", "div.Tensor", "div.Scalar"
 
 
@@ -105,7 +101,7 @@ class _Attention:
             if not isnan or isnan.inputs[0] is not kept or self.matcher.number(zero) != 0:
                 return None
             self.options["zeroes_nan"] = True
-            is_own = self.matcher.users[test] == [node] and _are_alike(node.outputs[0], kept)
+            is_own = self.matcher.users[test] == [node] and is_like(node.outputs[0], kept)
             value = self._inner(kept, node, isnan) if is_own else None
         if (node := made_by(value, "_softmax")) is None:
             return None
@@ -130,7 +126,7 @@ class _Attention:
             if self.matcher.number(kept) == -math.inf:
                 kept, fill, self.is_inverted = fill, kept, True
             is_mask = self.matcher.number(fill) == -math.inf and isinstance(kept, Value)
-            if not is_mask or not _are_alike(node.outputs[0], kept):
+            if not is_mask or not is_like(node.outputs[0], kept):
                 return None
             if self._is_causal(described(kept).lens):
                 self.mask, self.options["is_causal"] = None, True
@@ -139,13 +135,13 @@ class _Attention:
 
     def _is_bias(self, scores: Value, add: Node) -> bool:
         is_float = isinstance(self.mask, Value) and described(self.mask).dtype == float32
-        return is_float and self.mask is not scores and _are_alike(add.outputs[0], scores)
+        return is_float and self.mask is not scores and is_like(add.outputs[0], scores)
 
     def _is_causal(self, scores: Shape) -> bool:
         """Whether the mask hides just the keys after each query, which the kernel can skip."""
         assert self.mask is not None
         lens = described(self.mask).lens
-        if described(self.mask).dtype != bool_ or not _are_equal(lens[-2:], scores[-2:]):
+        if described(self.mask).dtype != bool_ or not are_equal(lens[-2:], scores[-2:]):
             return False
         if self.matcher.is_constant(self.mask):
             visible = self.mask.node.attributes["value"].tensor.numpy() != self.is_inverted
@@ -157,7 +153,7 @@ class _Attention:
         ranges = [made_by(each, "arange") for each in (column.arguments[0], future.arguments[1])]
         return all(
             node
-            and _are_equal(described(node.outputs[0]).lens, (n,))
+            and are_equal(described(node.outputs[0]).lens, (n,))
             and "dtype" not in node.attributes
             for node, n in zip(ranges, lens, strict=True)
         )
@@ -179,7 +175,7 @@ class _Attention:
         divides = "div" in node.op_name
         for x, other in [node.arguments, node.arguments[::-1]][: 2 - divides]:
             number = self.matcher.number(other)
-            if number and isinstance(x, Value) and _are_alike(x, value):
+            if number and isinstance(x, Value) and is_like(x, value):
                 return x, 1 / number if divides else number
         return None
 
@@ -189,7 +185,7 @@ class _Attention:
         """Looks through what turns a tensor of four axes into an operand of `bmm`."""
         lens = (*stack, *described(matrices).lens[1:])
         node = made_by(matrices, "view")
-        if node is None or not _are_equal(described(node.inputs[0]).lens, lens):
+        if node is None or not are_equal(described(node.inputs[0]).lens, lens):
             return _Operand(matrices, lens, is_transposed)
         value, is_query = node.inputs[0], may_scale and not is_transposed
         while True:
@@ -215,7 +211,7 @@ class _Attention:
         """Takes in a guard for queries that see nothing, and the copy that joins the heads."""
         only_user, result = self.matcher.only_user, described(self.last.outputs[0]).lens
         node = only_user(self.last.outputs[0], "view")
-        if node is None or not _are_equal(described(node.outputs[0]).lens, (*stack, *result[1:])):
+        if node is None or not are_equal(described(node.outputs[0]).lens, (*stack, *result[1:])):
             return
         self.last = node
         if (node := only_user(node.outputs[0], "masked_fill.Scalar")) and self._clears_rows(node):
@@ -229,7 +225,7 @@ class _Attention:
     def _clears_rows(self, fill: Node) -> bool:
         x, rows, number = fill.arguments
         is_of_rows = all(known(n == 1) for n in described(rows).lens[-1:])
-        return is_of_rows and repr(number) in ("0", "0.0") and _are_alike(x, fill.outputs[0])
+        return is_of_rows and repr(number) in ("0", "0.0") and is_like(x, fill.outputs[0])
 
     def build(self, builder: Builder) -> Value:
         mask, (_, key, value) = self.mask, self.operands
@@ -257,15 +253,6 @@ def fuse_attention(graph: Graph) -> Graph:
     return replaced(graph, replacements)
 
 
-def _are_equal(a: Shape, b: Shape) -> bool:
-    return len(a) == len(b) and all(known(m == n) for m, n in zip(a, b, strict=True))
-
-
-def _are_alike(a: Value, b: Value) -> bool:
-    x, y = described(a), described(b)
-    return x.dtype == y.dtype and _are_equal(x.lens, y.lens)
-
-
 def _length(x: Value) -> Dim:
     return described(x).lens[2]
 
@@ -273,13 +260,13 @@ def _length(x: Value) -> Dim:
 def _is_stack_of(stacked: Value, x: Value) -> bool:
     """Whether a view between them merges the batch and the heads, and no more."""
     three, four = described(stacked).lens, described(x).lens
-    return (len(three), len(four)) == (3, 4) and _are_equal(three[1:], four[2:])
+    return (len(three), len(four)) == (3, 4) and are_equal(three[1:], four[2:])
 
 
 def _copied(value: Value) -> Value | None:
     """x, if the value has the same elements in the same shape."""
     node = made_by(value, *_COPIES)
-    return node.inputs[0] if node and _are_alike(node.inputs[0], value) else None
+    return node.inputs[0] if node and is_like(node.inputs[0], value) else None
 
 
 def _order(node: Node) -> tuple[int, ...]:
@@ -311,10 +298,10 @@ def _repeated(value: Value) -> Value | None:
     if (split := made_by(single, "unsqueeze", "view")) is None:
         return None
     x, merged, lens = split.inputs[0], described(value).lens, described(spread).lens
-    if len(lens) != 5 or not _are_equal(described(single).lens, (*lens[:2], 1, *lens[3:])):
+    if len(lens) != 5 or not are_equal(described(single).lens, (*lens[:2], 1, *lens[3:])):
         return None
-    is_merged = _are_equal(merged, (lens[0], lens[1] * lens[2], *lens[3:]))
-    return x if is_merged and _are_equal(described(x).lens, (*lens[:2], *lens[3:])) else None
+    is_merged = are_equal(merged, (lens[0], lens[1] * lens[2], *lens[3:]))
+    return x if is_merged and are_equal(described(x).lens, (*lens[:2], *lens[3:])) else None
 
 
 def _joined(operand: _Operand) -> tuple[Value, Value] | None:

@@ -13,13 +13,13 @@ from opkit.core.conditions import known
 from opkit.core.creation import from_numpy
 from opkit.core.dtypes import Array
 from opkit.dispatch.lookup import ops
-from opkit.graph.compiler.rewrites.epilogue import is_like
 from opkit.graph.compiler.rewrites.matching import (
     Builder,
     Matcher,
     Replacement,
     arguments,
     described,
+    is_like,
     replaced,
 )
 from opkit.graph.ir.graph import Graph

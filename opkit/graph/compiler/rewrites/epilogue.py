@@ -11,16 +11,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opkit.core.conditions import known
-from opkit.graph.compiler.fuse import is_described
 from opkit.graph.compiler.rewrites.matching import (
     Matcher,
     arguments,
     described,
     is_call,
+    is_like,
     made_by,
 )
-from opkit.graph.ir.nodes import Node, Value, short_name
+from opkit.graph.ir.nodes import Node, Value, is_described, short_name
 
 
 class Activation(NamedTuple):
@@ -65,14 +64,6 @@ def stays_contiguous(node: Node, x: Value) -> bool:
 
 _KEEP_CONTIGUOUS = ("view", "add.Tensor", "mul.Tensor", "div.Tensor", "relu", "gelu", "silu")
 _MAKE_CONTIGUOUS = ("mm", "addmm", "bmm", "embedding", "index_select", "native_layer_norm")
-
-
-def is_like(a: Value, b: Value) -> bool:
-    """Whether two values have one dtype, and one shape at every size."""
-    first, second = described(a), described(b)
-    if first.dtype != second.dtype or len(first.lens) != len(second.lens):
-        return False
-    return all(known(m == n) for m, n in zip(first.lens, second.lens, strict=True))
 
 
 def _single(matcher: Matcher, x: Value) -> tuple[Activation, Value] | None:

@@ -10,25 +10,19 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.errors import OpkitError
 from opkit.core.tensor import Tensor
-from opkit.dispatch.definition import Tag
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import is_described, results_of
-from opkit.graph.compiler.rewrites.matching import (
-    Matcher,
-    arguments,
-    described,
-    is_call,
-)
+from opkit.graph.compiler.fuse import results_of
+from opkit.graph.compiler.rewrites.matching import Matcher, are_equal, arguments, described, is_call
 from opkit.graph.compiler.specialize import NEEDS_NUMBERS, Fallback
+from opkit.graph.compiler.tracer import reads_storage
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.nodes import ATEN, CONSTANT, PULL, Node, Value, is_a, substituted
+from opkit.graph.ir.nodes import ATEN, CONSTANT, PULL, Node, Value, is_a, is_described, substituted
 from opkit.graph.ir.rewriter import Rewriter
 
 _REORDER = "fused::reorder"
@@ -38,7 +32,7 @@ _SLOW_WHEN_MOVED = ("native_group_norm",)  # it gathers channels-last elements o
 def choose_layout(graph: Graph) -> Graph:
     """The graph's outputs keep their strides."""
     matcher = Matcher(graph)
-    if not matcher.calls(_REORDER) or any(map(_sees_storage, graph.nodes)):
+    if not matcher.calls(_REORDER) or any(reads_storage(node.op) for node in graph.nodes):
         return graph
     layouts = _Layouts(matcher)
     for node in graph.nodes:
@@ -72,11 +66,6 @@ def _results(node: Node, tensors: Mapping[Value, Tensor]) -> list[Tensor] | None
             results = results_of(node.op, *given)
             return results if len(results) == len(node.outputs) else None
     return None
-
-
-def _sees_storage(node: Node) -> bool:
-    """Whether it could tell a value from a copy with the same strides."""
-    return isinstance(node.op, Operator) and Tag.reads_storage in node.op.tags
 
 
 class _Layouts:
@@ -119,7 +108,7 @@ class _Layouts:
     ) -> None:
         args, kwargs = substituted((args, kwargs), Value, self._latest)
         pairs = list(zip(node.outputs, results, strict=True))
-        if all(_have_same_strides(self._old[value], result) for value, result in pairs):
+        if all(are_equal(self._old[value].strides, result.strides) for value, result in pairs):
             self.rewriter.replace(node.outputs, ATEN, op, args, kwargs, node.name)
             return
         names = [self.rewriter.unused(f"{value.name}_moved") for value in node.outputs]
@@ -156,14 +145,10 @@ class _Layouts:
         split, joined = described(node.outputs[0]).lens, described(view.outputs[0]).lens
         if len(joined) < 3 or len(split) != len(joined) + 1:
             return None
-        pairs = zip((split[0], *split[3:]), (joined[0], *joined[2:]), strict=True)
-        return [0, *range(3, len(split)), 1, 2] if all(known(m == n) for m, n in pairs) else None
+        keeps_the_rest = are_equal((split[0], *split[3:]), (joined[0], *joined[2:]))
+        return [0, *range(3, len(split)), 1, 2] if keeps_the_rest else None
 
 
 def _takes_any_strides(node: Node) -> bool:
     """A random operator does not: it may draw its numbers in the order of memory."""
     return is_pure(node) and not is_call(node, *_SLOW_WHEN_MOVED)
-
-
-def _have_same_strides(a: Tensor, b: Tensor) -> bool:
-    return all(known(m == n) for m, n in zip(a.strides, b.strides, strict=True))

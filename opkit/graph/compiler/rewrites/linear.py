@@ -8,7 +8,6 @@ from opkit.dispatch.lookup import ops
 from opkit.graph.compiler.rewrites.epilogue import (
     Activation,
     activation_after,
-    is_like,
     operand_after,
     stays_contiguous,
 )
@@ -16,8 +15,10 @@ from opkit.graph.compiler.rewrites.matching import (
     Builder,
     Matcher,
     Replacement,
+    are_equal,
     arguments,
     described,
+    is_like,
     made_by,
     replaced,
 )
@@ -66,7 +67,8 @@ class Linear:
         *rows, columns = described(self.result).lens
         lens = (*rows, described(self.input).lens[-1])
         view = made_by(self.input, "view")  # `matmul` made a matrix of a batch, which is undone
-        input = view.arguments[0] if view and _has(view.arguments[0], lens) else self.input
+        is_undone = view and are_equal(described(view.arguments[0]).lens, lens)
+        input = view.arguments[0] if view and is_undone else self.input
         input, bias = viewed(builder, input, lens), viewed(builder, self.bias, (columns,))
         return input, bias, self.residual, self.gate
 
@@ -140,15 +142,10 @@ def is_row(value: Value, result: Value) -> bool:
     own, wanted = described(value), described(result)
     if own.dtype != wanted.dtype or not 0 < len(own.lens) <= len(wanted.lens):
         return False
-    return _has(value, (*[1] * (len(own.lens) - 1), wanted.lens[-1]))
-
-
-def _has(value: Value, lens: Shape) -> bool:
-    own = described(value).lens
-    return len(own) == len(lens) and all(known(m == n) for m, n in zip(own, lens, strict=True))
+    return are_equal(own.lens, (*[1] * (len(own.lens) - 1), wanted.lens[-1]))
 
 
 def viewed(builder: Builder, value: Value | None, lens: Shape) -> Value | None:
-    if value is None or _has(value, lens):
+    if value is None or are_equal(described(value).lens, lens):
         return value
     return builder.call(ops.aten.view, value, [*lens])

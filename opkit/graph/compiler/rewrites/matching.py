@@ -4,15 +4,15 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from opkit.core.conditions import known
 from opkit.core.descriptor import TensorDescriptor
+from opkit.core.dims import Shape
 from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import Overloads, resolve
 from opkit.dispatch.operator import Operator
-from opkit.graph.compiler.fuse import is_described
-from opkit.graph.compiler.simplify import remove_dead
+from opkit.graph.compiler.simplify import remove_dead_pure
 from opkit.graph.compiler.specialize import fake_results
 from opkit.graph.dialects.aten import has_known_kernels
-from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.fake_tensor import FakeTensor
 from opkit.graph.ir.graph import Graph, numbered_names
 from opkit.graph.ir.nodes import (
@@ -22,6 +22,7 @@ from opkit.graph.ir.nodes import (
     Value,
     constant_of,
     is_a,
+    is_described,
     short_name,
     substituted,
 )
@@ -95,6 +96,17 @@ def described(value: Value) -> TensorDescriptor:
     return TensorDescriptor(value.shape.dtype, lens)
 
 
+def are_equal(a: Shape, b: Shape) -> bool:
+    """Whether two lists of lengths, or of strides, are equal at every size."""
+    return len(a) == len(b) and all(known(m == n) for m, n in zip(a, b, strict=True))
+
+
+def is_like(a: Value, b: Value) -> bool:
+    """Whether two values have one dtype, and one shape at every size."""
+    first, second = described(a), described(b)
+    return first.dtype == second.dtype and are_equal(first.lens, second.lens)
+
+
 class Builder:
     """Adds the nodes of one replacement. It takes values of the old graph and of the new alike."""
 
@@ -142,5 +154,4 @@ def replaced(graph: Graph, replacements: Mapping[Node, Replacement]) -> Graph:
         start = len(rewriter.graph.nodes)
         built = replacements[node](Builder(rewriter, node.name))
         rewriter.take_names(node, start, [built] if isinstance(built, Value) else built)
-    new = rewriter.graph
-    return remove_dead(new, [node for node in new.nodes if not is_pure(node)])
+    return remove_dead_pure(rewriter.graph)

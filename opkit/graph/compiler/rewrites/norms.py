@@ -57,11 +57,11 @@ def _match(matcher: Matcher, mean: Node) -> tuple[Node, _Norm] | None:
         return None
     eps = matcher.number(other_operand(shifted, mean.outputs[0]))
     last = _division(matcher, x, shifted.outputs[0])
-    if eps is None or last is None or not _is_like(last.outputs[0], x):
+    if eps is None or last is None or not _keeps_dtype_and_rank(last.outputs[0], x):
         return None
 
     norm = _Norm(x, float(eps), is_centred=False)
-    if (source := _centred(matcher, x)) and set(matcher.users[x]) == {square.node, last}:
+    if (source := _centred(x)) and set(matcher.users[x]) == {square.node, last}:
         norm = _Norm(source, float(eps), is_centred=True)
     if scaled := _parameter(matcher, last, "mul.Tensor"):
         last, norm.weight = scaled
@@ -76,9 +76,8 @@ def _averaged(mean: Node) -> Value | None:
     """The operand of a mean of float32 over the last axis alone, which keeps that axis."""
     given = arguments(mean)
     x: Value = given["self"]
-    is_last = list(given["dim"] or ()) in ([-1], [len(described(x).lens) - 1]) and len(
-        described(x).lens
-    )
+    rank = len(described(x).lens)
+    is_last = rank > 0 and list(given["dim"] or ()) in ([-1], [rank - 1])
     is_float = described(x).dtype == described(mean.outputs[0]).dtype == float32
     return x if is_last and is_float and given["keepdim"] else None
 
@@ -105,7 +104,7 @@ def _division(matcher: Matcher, x: Value, variance: Value) -> Node | None:
     return product if is_of_x else None
 
 
-def _centred(matcher: Matcher, value: Value) -> Value | None:
+def _centred(value: Value) -> Value | None:
     """x, if the value is `x - mean(x)`."""
     node = made_by(value, "sub.Tensor")
     mean = node and made_by(node.arguments[1], "mean.dim")
@@ -125,7 +124,7 @@ def _parameter(matcher: Matcher, last: Node, name: str) -> tuple[Node, Value] | 
     return (node, other) if fits else None
 
 
-def _is_like(value: Value, x: Value) -> bool:
+def _keeps_dtype_and_rank(value: Value, x: Value) -> bool:
     """Whether a constant of one element has changed neither the dtype nor the rank."""
     a, b = described(value), described(x)
     return a.dtype == b.dtype == float32 and len(a.lens) == len(b.lens)

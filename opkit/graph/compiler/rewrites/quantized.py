@@ -20,8 +20,7 @@ from opkit.graph.compiler.rewrites.matching import (
     made_by,
     replaced,
 )
-from opkit.graph.compiler.simplify import DEQUANTIZE, FoldCache, fold, remove_dead
-from opkit.graph.ir.dialect import is_pure
+from opkit.graph.compiler.simplify import DEQUANTIZE, FoldCache, fold, remove_dead_pure
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node, Value, substituted
 from opkit.kernels.fused.quantized.blocks import SMALLEST_BLOCK
@@ -203,5 +202,4 @@ def _other_weights_as_floats(graph: Graph) -> Graph:
         return builder.constant(node.op(*tensors))
 
     graph = replaced(graph, {node: partial(computed, node) for node in left})
-    folded = fold(graph, FoldCache(graph), lambda: None)
-    return remove_dead(folded, [node for node in folded.nodes if not is_pure(node)])
+    return remove_dead_pure(fold(graph, FoldCache(graph), lambda: None))

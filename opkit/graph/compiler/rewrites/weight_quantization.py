@@ -17,7 +17,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.operator import Operator
 from opkit.graph.compiler.rewrites.matching import arguments
-from opkit.graph.compiler.simplify import remove_dead
+from opkit.graph.compiler.simplify import remove_dead_pure
 from opkit.graph.execution import default_dispatch_state
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.graph import Fixed, Graph
@@ -128,7 +128,7 @@ class _Quantizer:
             fixed={**signature.fixed, **dict.fromkeys(built_in, why)},
             defaults={k: shape for k, shape in signature.defaults.items() if k not in built_in},
         )
-        return remove_dead(new, [node for node in new.nodes if not is_pure(node)])
+        return remove_dead_pure(new)
 
     def _weight(self, matrix: _Matrix) -> _Quantized | None:
         if matrix not in self._weights:
@@ -260,10 +260,10 @@ def _matrix(value: Value, is_transposed: bool) -> _Matrix:
         return _matrix(node.inputs[0], is_transposed)
     if _swaps_two_axes(node):
         return _matrix(node.inputs[0], not is_transposed)
-    if _casts_to_float32(node) and _holds_halves(
-        (inner := _matrix(node.inputs[0], is_transposed)).value
-    ):
-        return replace(inner, is_widened=True)
+    if _casts_to_float32(node):
+        inner = _matrix(node.inputs[0], is_transposed)
+        if _holds_halves(inner.value):
+            return replace(inner, is_widened=True)
     return _Matrix(value, is_transposed)
 
 

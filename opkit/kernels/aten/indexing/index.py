@@ -27,14 +27,12 @@ from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
 from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES, require_inside, zeros
 from opkit.kernels.aten.views.slice import require_index
+from opkit.kernels.indexing import MASK_DTYPES
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.general import General, GeneralPlan
 from opkit.kernels.patterns.ordering import Order, requested_order, sorted_order
 from opkit.kernels.patterns.overloads import register
 from opkit.kernels.typed import aten
-
-_MASK_DTYPES = (dtypes.bool_, dtypes.uint8)
-
 
 Item = TypeVar("Item")
 Index = TypeVar("Index", Array, TensorDescriptor)  # kernels have arrays, and rules descriptors
@@ -58,7 +56,7 @@ def _entries(indices: list[Index | None]) -> Iterator[tuple[str, range, Index]]:
     """Each tensor's name, the axes that it indexes, and the tensor, as an array or a descriptor."""
     axis = 0
     for place, index in enumerate(indices):
-        count = len(index.shape) if index is not None and index.dtype in _MASK_DTYPES else 1
+        count = len(index.shape) if index is not None and index.dtype in MASK_DTYPES else 1
         if index is not None:
             yield f"indices[{place}]", range(axis, axis + count), index
         axis += count
@@ -79,7 +77,7 @@ def _selection(self: TensorDescriptor, indices: list[TensorDescriptor | None]) -
         max(len(indices), indexed[-1] + 1) <= rank,
         f"too many indices for shape {self.lens}: found {max(len(indices), indexed[-1] + 1)}.",
     )
-    masks = [entry for entry in entries if entry[2].dtype in _MASK_DTYPES]
+    masks = [entry for entry in entries if entry[2].dtype in MASK_DTYPES]
     for name, axes, mask in masks:
         covered = self.lens[axes.start : axes.stop]
         problem = f"the mask '{name}' must have shape {covered}, as 'self' has from axis "
@@ -88,7 +86,7 @@ def _selection(self: TensorDescriptor, indices: list[TensorDescriptor | None]) -
         for length, wanted in zip(mask.lens, covered, strict=True):
             require_index(length == wanted, problem)
     block: tuple[Dim | None, ...]
-    block = common = _common_shape([e.lens for _, _, e in entries if e.dtype not in _MASK_DTYPES])
+    block = common = _common_shape([e.lens for _, _, e in entries if e.dtype not in MASK_DTYPES])
     if masks and not (common and known(common[-1] != 1)):
         block = (*common[:-1], None)
     first = indexed[0] if indexed[-1] - indexed[0] < len(indexed) else 0
@@ -110,7 +108,7 @@ def _indexed_order(self: TensorDescriptor, indices: list[TensorDescriptor | None
     steps = selection.around(self.strides, (0,) * len(block))
     operands = [TensorDescriptor(self.dtype, shape, strides=steps)]
     for _, _, index in _entries(indices):
-        if index.dtype not in _MASK_DTYPES:
+        if index.dtype not in MASK_DTYPES:
             lens, steps = (*index.lens, *ones), (*index.strides, *ones)
             operands.append(TensorDescriptor(self.dtype, lens, strides=steps))
     return sorted_order(shape, operands)
@@ -122,7 +120,7 @@ def _numpy_subscript(
     """Check the indices and make them a NumPy subscript. NumPy places the block as PyTorch does."""
     found: dict[int, tuple[str, Array]] = {}
     for name, axes, index in _entries(indices):
-        coordinates = np.nonzero(index) if index.dtype in _MASK_DTYPES else [index]
+        coordinates = np.nonzero(index) if index.dtype in MASK_DTYPES else [index]
         found |= {axis: (name, each) for axis, each in zip(axes, coordinates, strict=True)}
     block = cast(Ints, _common_shape([index.shape for _, index in found.values()]))
     subscript: list[Array | slice] = [slice(None)] * len(shape)
@@ -134,7 +132,7 @@ def _numpy_subscript(
     return tuple(subscript)
 
 
-_FIXED = {"indices": (*INDEX_DTYPES, *_MASK_DTYPES)}
+_FIXED = {"indices": (*INDEX_DTYPES, *MASK_DTYPES)}
 
 
 def _index_gradient(grad: Tensor, self_shape: Shape, indices: list[Tensor | None]) -> Tensor:
@@ -168,7 +166,7 @@ def _is_masked_fill(indices: list[Index | None], values: Index, accumulate: bool
 
     PyTorch then calls `masked_fill`, which takes the value as a number.
     """
-    kinds = [index.dtype in _MASK_DTYPES for _, _, index in _entries(indices)]
+    kinds = [index.dtype in MASK_DTYPES for _, _, index in _entries(indices)]
     return kinds == [True] and not accumulate and all(known(n == 1) for n in values.shape)
 
 

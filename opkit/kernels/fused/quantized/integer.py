@@ -129,7 +129,7 @@ def _on_cpu(
     beta: float,
     out: Buffer,
 ) -> None:
-    left, packed = _packed_rows(schedule, input, zero_point), linear.dense(schedule, packed)
+    left, packed = _packed_rows(schedule, input, zero_point), elementwise.dense(schedule, packed)
     epilogue = linear.epilogue_of(schedule, bias, residual, gate, activation, alpha, beta)
     out = out if packed.ndim == 4 else linear.as_rows(schedule, out)
     rows, columns = out.lens[-2:]

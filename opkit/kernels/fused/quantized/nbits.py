@@ -15,7 +15,7 @@ from opkit.core.dims import Dim, Shape, product
 from opkit.core.dtypes import Array, bfloat16, float16, float32, int8, int32, uint8
 from opkit.core.errors import DTypeError, InvalidValueError
 from opkit.core.tensor import Tensor
-from opkit.kernels import DtypeRule, composite, general, interruptible, same
+from opkit.kernels import DtypeRule, composite, elementwise, general, interruptible, same
 from opkit.kernels.aten.matmul import cpu as matmul
 from opkit.kernels.cpu.launch import kernel, launch
 from opkit.kernels.fused import library, linear
@@ -168,7 +168,7 @@ def _on_cpu(
     beta: float,
     out: Buffer,
 ) -> None:
-    x, packed = linear.as_rows(schedule, input), linear.dense(schedule, packed)
+    x, packed = linear.as_rows(schedule, input), elementwise.dense(schedule, packed)
     epilogue = linear.epilogue_of(schedule, bias, residual, gate, activation, alpha, beta)
     (rows, inner), columns = x.lens, out.lens[-1]
     launch(

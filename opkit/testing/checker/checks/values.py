@@ -192,7 +192,7 @@ def check_nan(harness: Harness, case: Case) -> None:
             if not (is_float(a) and a.shape == b.shape == c.shape == result.values.shape):
                 continue
             follows = np.asarray((a != b) & (b != c) & np.isfinite(a + b + c))
-            if follows.any() and not _is_position(harness, case) and not harness.varies(case):
+            if follows.any() and not _is_position(case) and not harness.varies(case):
                 at = tuple(np.argwhere(follows)[0].tolist())
                 harness.fail(_nan_dropped(harness, outcome, result, at))
                 return
@@ -202,7 +202,7 @@ def _without_nan(array: Array, number: float) -> Array:
     return np.where(np.isnan(array), number, array).astype(array.dtype)
 
 
-def _is_position(harness: Harness, case: Case) -> bool:
+def _is_position(case: Case) -> bool:
     """A NaN coordinate lies outside the image, so a sampler gives its padding for it."""
     return any("grid" in name and np.isnan(array).any() for name, array in case.arrays())
 
