@@ -60,9 +60,9 @@ def with_every_value_an_output(model):
     return model
 
 
-def random_feed(model, sizes, seed=0):
+def random_feed(model, sizes):
     """Floats are normal, and the other dtypes 0 or 1."""
-    draw, feed = np.random.default_rng(seed), {}
+    draw, feed = np.random.default_rng(0), {}
     weights = {initializer.name for initializer in model.graph.initializer}
     for info in (info for info in model.graph.input if info.name not in weights):
         kind = info.type.tensor_type
