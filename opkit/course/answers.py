@@ -6,6 +6,7 @@ text, so that carrying it a second time adds nothing.
 """
 
 import ast
+import functools
 import re
 import symtable
 import warnings
@@ -154,6 +155,7 @@ def _statements(text: str) -> Iterator[str]:
         yield "\n".join(lines[first - 1 : node.end_lineno])
 
 
+@functools.lru_cache(maxsize=4096)
 def _names(text: str) -> _Names:
     if text.startswith("%%cuda"):
         return _Names(frozenset(re.findall(r"__global__\s+void\s+(\w+)", text)))
