@@ -73,7 +73,7 @@ class Notebook:
     def exercises_in(self, cell: Cell) -> list[Key]:
         """The exercises whose answer a code cell defines or checks. It need not be valid Python."""
         keys = [find(name, self.number) for name in checked_names(cell)]
-        for name in map("".join, _DEFINES.findall(text_of(cell))):
+        for name in map("".join, _DEFINES.findall("" if self.is_unedited(cell) else text_of(cell))):
             # Without a check, a function called `add` is an answer only in the lesson that sets it.
             keys += [Key(n, name) for n in lessons_meant(self.number) if name in exercises_of(n)]
         return list(dict.fromkeys(filter(None, keys)))
