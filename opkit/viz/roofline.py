@@ -129,7 +129,7 @@ def _paint(
     left, right = min(0.1, min(across, default=1) / 1.5), max(100, max(across, default=1) * 2)
     heights = [y for _, y in everything]
     for group, fill in zip(dots, cycle(style.COLOURS)):
-        axes.scatter(*zip(*group, strict=True), s=9, color=fill, alpha=0.6, lw=0)
+        axes.scatter([x for x, _ in group], [y for _, y in group], s=9, color=fill, alpha=0.6, lw=0)
     for (name, (bandwidth, peak)), dashes in zip(roofs.items(), _DASHES, strict=False):
         line = [left * bandwidth / 1e9, peak / 1e9, peak / 1e9]
         label = f"{shorten(name, _LONGEST_NAME)}\n{bandwidth / 1e9:.0f} GB/s, {line[1]:.0f} GFLOP/s"
