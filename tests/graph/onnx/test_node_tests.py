@@ -144,8 +144,9 @@ def test_every_operator_passes_one(cases, outcomes):
     assert len(covered) >= 130
     drawing = {name for name in FUNCTIONS if name.startswith(("Random", "Bernoulli", "Multinom"))}
     own = {name for name in FUNCTIONS if "." not in name}
-    # ONNX has no node test for these.
-    assert own - covered - drawing <= {"MaxRoiPool", "SequenceErase", "ConcatFromSequence"}
+    # ONNX has no node test for these, or has them only inside a subgraph.
+    sequences = {"ConcatFromSequence", "SequenceAt", "SequenceConstruct", "SequenceErase"}
+    assert own - covered - drawing <= {"MaxRoiPool", *sequences}
 
 
 def test_each_operator_compiles_on_named_lengths(cases, outcomes):

@@ -277,10 +277,19 @@ def test_against_the_runtime(model, feed, onnxruntime):
     outputs = {info.name: each for info, each in zip(model.graph.output, wanted, strict=True)}
     assert_sound(report.to_dict(), {name: n for n, name in NAMES.items()}, outputs)
     with ok.kernel_library("portable"):
-        compiled = graph.compile(g)
-        for results in (graph.run(g, feed), compiled(feed)):
-            for found, expected in zip(results, wanted, strict=True):
-                assert_like(found.numpy(), expected)
+        for found, expected in zip(graph.run(g, feed), wanted, strict=True):
+            assert_like(found.numpy(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "feed"), CASES)
+def test_compiled_with_no_fallback(model, feed, onnxruntime):
+    """But for an LSTM, whose loop over a named length cannot be unrolled."""
+    wanted = run_in_runtime(onnxruntime, model, feed)
+    with ok.kernel_library("portable"):
+        compiled = graph.compile(graph.from_onnx(model))
+        for found, expected in zip(compiled(feed), wanted, strict=True):
+            assert_like(found.numpy(), expected)
         assert not compiled.program(feed).kept or "LSTM" in model.graph.node[0].op_type
 
 
