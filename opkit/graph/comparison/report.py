@@ -56,6 +56,7 @@ class Comparison:
 
     @property
     def faults(self) -> list[Check]:
+        """The rows of all faulty nodes."""
         return [row for row in self.rows if row.verdict == "fault"]
 
     @property
