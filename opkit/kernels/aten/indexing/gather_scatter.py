@@ -21,6 +21,7 @@ from opkit.kernels.aten.copy.copy import scalar_array
 from opkit.kernels.cuda.launch import blocks_for, launch
 from opkit.kernels.cuda.reduce import search
 from opkit.kernels.patterns.dtype_rules import require_dtype
+from opkit.kernels.patterns.gradients import zeros
 from opkit.kernels.typed import aten
 
 INDEX_DTYPES = (dtypes.int32, dtypes.int64)
@@ -38,11 +39,6 @@ def require_inside(
             f"'{name}' holds {index[tuple(place)]}{f' at {place}' if place else ''}, which is "
             f"outside axis {axis}, of length {length}.\n{allowed}"
         )
-
-
-def zeros(shape: Shape, like: Tensor) -> Tensor:
-    """Zeros with the dtype and device of `like`, into which a gradient can be scattered."""
-    return aten.zeros(shape, dtype=like.dtype, device=like.device)
 
 
 def indexed_dtypes(index: TensorDescriptor) -> DtypeRule:

@@ -25,11 +25,12 @@ from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, composite, general, same
 from opkit.kernels.aten import library
 from opkit.kernels.aten.copy.copy import require_broadcasts_to, scalar_array
-from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES, require_inside, zeros
+from opkit.kernels.aten.indexing.gather_scatter import INDEX_DTYPES, require_inside
 from opkit.kernels.aten.views.slice import require_index
 from opkit.kernels.indexing import MASK_DTYPES
 from opkit.kernels.patterns.dtype_rules import require_dtype
 from opkit.kernels.patterns.general import General, GeneralPlan
+from opkit.kernels.patterns.gradients import zeros
 from opkit.kernels.patterns.ordering import Order, requested_order, sorted_order
 from opkit.kernels.patterns.overloads import register
 from opkit.kernels.typed import aten

@@ -19,11 +19,10 @@ from opkit.kernels.aten.indexing.gather_scatter import (
     check_on_cuda,
     launch_gather,
     require_inside,
-    zeros,
 )
 from opkit.kernels.cpu import launch as cpu
 from opkit.kernels.cpu.copy import OF_SIZE
-from opkit.kernels.patterns.gradients import wide
+from opkit.kernels.patterns.gradients import wide, zeros
 from opkit.kernels.typed import aten
 
 

@@ -14,7 +14,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import DtypeRule, composite, general, same
 from opkit.kernels.aten import function_only, library
-from opkit.kernels.aten.indexing.gather_scatter import zeros
+from opkit.kernels.patterns.gradients import zeros
 from opkit.kernels.typed import aten
 
 _MASKED = same(fixed={"mask": (bool_,)})

@@ -14,12 +14,11 @@ from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
 from opkit.kernels import DtypeRule, composite, general, same
 from opkit.kernels.aten import ConcreteDescriptor, library
-from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.aten.reduce import cpu
 from opkit.kernels.aten.reduce.min_max import VALUES_AND_INDICES, pair_out
 from opkit.kernels.aten.reduce.reductions import accumulator
 from opkit.kernels.aten.views.slice import require_an_axis
-from opkit.kernels.patterns.gradients import wide
+from opkit.kernels.patterns.gradients import wide, zeros
 from opkit.kernels.patterns.reduction import reduced_axes
 from opkit.kernels.typed import aten
 

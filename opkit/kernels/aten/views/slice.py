@@ -13,8 +13,8 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.definition import Tag
 from opkit.kernels import composite
 from opkit.kernels.aten import function_only, library
-from opkit.kernels.aten.indexing.gather_scatter import zeros
 from opkit.kernels.aten.views.views import aten_view
+from opkit.kernels.patterns.gradients import zeros
 from opkit.kernels.patterns.view import Window
 from opkit.kernels.typed import Returns, aten
 
