@@ -38,6 +38,7 @@ def _check_row_sums(attempt: Attempt) -> None:
     for n, (begin, end) in itertools.product((64, 67, 5, 0, 203), [(0, _ROWS), (2, 5)]):
         attempt.case = f"your kernel on rows {begin} to {end - 1} of {_ROWS}, with n = {n}"
         whole = attempt.rng.integers(1, 100, (_ROWS, n)).astype(np.float32)  # any order is exact
+        kernel.launch(_ROWS, ok.tensor(whole), ok.empty(_ROWS), n)  # a fault bears its own name
         found = _sums(driver, whole, begin, end)
         attempt.require(
             (np.delete(found, np.s_[begin:end]) == _UNTOUCHED).all(),

@@ -44,7 +44,7 @@ WRONG = [
     ("relu", [(RELU, "fmaxf(x[i], 0)")], "NaN must stay NaN"),
     ("relu", [LOOPED, (GRID, "1, 1")], "one thread works through 256 elements"),
     ("accumulate", [("gridDim.x * blockDim.x)", "blockDim.x)")], "race"),
-    ("relu", [("blockIdx.x * blockDim.x", "blockIdx.x")], "Two threads work on the same element"),
+    ("accumulate", [("blockIdx.x * blockDim.x", "blockIdx.x")], "Two threads work on the same"),
     ("accumulate", [("launch(blocks,", "launch(len(x),")], "with grid 2 and block 32"),
     ("accumulate", [("+= x[i];", "+= x[i], i = n;")], "one visit"),
     ("add", [("column * a_strides.y", "column")], "differs"),
