@@ -11,7 +11,7 @@ from optional_packages import oracle
 import opkit as ok
 from opkit import graph, viz
 from opkit.cli import main
-from opkit.core.errors import ArgumentError, GraphError
+from opkit.core.errors import ArgumentError, GraphError, ShapeError, UnsupportedError
 from opkit.graph.comparison import recording
 
 RNG = np.random.default_rng(0)
@@ -95,6 +95,27 @@ def test_quantization_widens_the_tolerance_only_where_it_is(bits):
     assert graph.compare(quantized(), against=block(), rtol=1e-4).first == "up"
 
 
+def with_one_wrong_code(quantized, step):
+    copy = graph.to_onnx(quantized)
+    weight = next(each for each in copy.graph.initializer if each.name.endswith("codes"))
+    codes = numpy_helper.to_array(weight).copy()
+    codes.flat[777] ^= step
+    weight.CopyFrom(numpy_helper.from_array(codes, weight.name))
+    return graph.from_onnx(copy)
+
+
+@pytest.mark.parametrize(("bits", "step"), [(8, 64), (4, 8)])
+def test_one_wrong_code_is_found_where_no_input_reaches_it(bits, step):
+    plain = model("g (float[2, 64] x) => (y) { y = MatMul(x, w) }", w=WEIGHTS["w"])
+    quantized, x = graph.passes.quantize_weights(plain, bits), {"x": np.zeros((2, 64), "float32")}
+    wrong = with_one_wrong_code(quantized, step)
+    assert graph.compare(quantized, x, against=plain).first is None
+    assert "a code is far from" in graph.compare(wrong, x, against=plain).summary()
+    assert graph.compare(plain, x, against=wrong).first == "y"
+    right = with_one_wrong_code(quantized, 0)
+    assert graph.compare(with_one_wrong_code(quantized, 1), x, against=right).first == "y"
+
+
 def test_a_given_tolerance_can_be_wider():
     assert graph.compare(block("0.00001", "0.02"), against=block(), rtol=0.05).first is None
     with pytest.raises(ArgumentError, match="'atol'"):
@@ -134,6 +155,13 @@ def test_a_nan_that_both_sides_make_is_named_but_is_no_fault():
     g = model("g (float[9, 9] x) => (y) { n = Neg(x) \n r = Sqrt(n) \n y = Abs(r) }")
     found = graph.compare(g, against=g)
     assert (found.first, found.first_nan) == (None, "r")
+
+
+def test_a_node_that_only_passes_nans_on_does_not_count_as_checked():
+    text = "g (float[2] x) => (y) { r = Sqrt(x) \n y = Abs(r) }"
+    found = graph.compare(model(text.replace("Abs", "Exp")), {"x": [-1, -2]}, against=model(text))
+    assert [row.verdict for row in found.rows] == ["ok", "not checked"]
+    assert "no node that was checked is faulty" in found.summary()
 
 
 def test_a_nan_that_only_drift_causes_is_a_fault():
@@ -187,6 +215,20 @@ def test_a_node_that_raises_is_the_fault():
     assert (found.first, found.rows[-1].verdict) == ("x", "not checked")
     with pytest.raises(ValueError, match="index 50"):
         graph.run(found.reproducer, {})
+
+
+def test_a_node_whose_shapes_clash_is_saved(tmp_path):
+    graph.compare(block(w=WEIGHTS["w"][:9]), against=block()).save(tmp_path / "fault.onnx")
+    onnx.checker.check_model(tmp_path / "fault.onnx")
+    with pytest.raises(ShapeError, match="64 and 9"):
+        graph.run(graph.from_onnx(tmp_path / "fault.onnx"), {})
+
+
+def test_an_operator_that_opkit_lacks_is_not_called_a_fault():
+    lacking = proto(BLOCK.replace("Gelu", "mine.Gelu"), **WEIGHTS)
+    lacking.opset_import.add(domain="mine", version=1)
+    with pytest.raises(UnsupportedError, match=r"no rule for the ONNX operator mine\.Gelu"):
+        graph.compare(graph.from_onnx(lacking), against=block())
 
 
 def test_a_kernel_of_the_user_that_raises_is_the_fault():

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 import numpy as np
 
 from opkit.core.dtypes import FLOATS, Array, cast
-from opkit.core.errors import ArgumentError, GraphError
+from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError
 from opkit.core.progress import slow
 from opkit.graph.comparison import references
 from opkit.graph.comparison.difference import Difference, Sample, Tolerance, both_masked, widened
@@ -25,13 +25,15 @@ from opkit.graph.comparison.matching import (
     matched_in_order,
     matched_values,
 )
-from opkit.graph.comparison.recording import NodeFailure, Recording, Region
+from opkit.graph.comparison.recording import NodeFailure, Recording, Region, has_nan
 from opkit.graph.comparison.references import Reference, bodies_of, weights_of
 from opkit.graph.comparison.report import Check, Comparison, Verdict
 from opkit.graph.comparison.rounding import HALVES, OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
+from opkit.graph.comparison.weights import changed_weight
+from opkit.graph.execution import check_runnable
 from opkit.graph.inputs import Inputs
-from opkit.graph.ir.graph import Graph, check_graph, unused_name
-from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a
+from opkit.graph.ir.graph import Declared, Graph, check_graph, unused_name
+from opkit.graph.ir.nodes import Node, Value
 from opkit.transforms.autograd.grad_mode import no_grad
 
 if TYPE_CHECKING:
@@ -57,6 +59,7 @@ def compare(
     if not graph._all_pushes:
         raise GraphError("the graph has no output to compare.\nAdd one with g.push.")
     tolerance = _tolerance(rtol, atol)
+    _check_operators(graph)
     with ExitStack() as stack, np.errstate(all="ignore"), no_grad():
         if isinstance(against, Graph):
             ours, theirs = inputs_for_both(graph, against, inputs)
@@ -79,6 +82,17 @@ def compare(
             # With the reference's draws, what follows them can be compared.
             run = Recording(graph, ours, stack, draws=reference.values)
         return _Checker(run, reference, tolerance).comparison()
+
+
+def _check_operators(graph: Graph) -> None:
+    """An operator that opkit lacks is no fault of the model, whereas a malformed node is."""
+    try:
+        check_runnable(graph)
+    except UnsupportedError as error:
+        hint = "graph.extract can cut out a part without it, which can be compared."
+        raise UnsupportedError(f"{error}\n{hint}") from None
+    except OpkitError:
+        pass  # the run blames the node
 
 
 def _tolerance(rtol: float | None, atol: float | None) -> Tolerance | None:
@@ -235,7 +249,10 @@ class _Checker:
             is_exact |= region.is_random or bool(theirs and theirs.is_random)
             moves = () if is_exact else _moves(sides, [found, expected])
             why = difference.why_unexplained(_floor(sides, found, expected), moves)
-            why = " ".join(filter(None, [why, self._changed_weight(region, theirs, why)]))
+            weight = theirs and changed_weight(region, theirs, bool(why))
+            why = " ".join(filter(None, [why, weight]))
+        if not why and any(map(has_nan, inputs.values())) and _is_all_nan(expected):
+            return _Finding("not checked", blamed, value)  # any operator would give that
         if not why:
             return _Finding("ok", blamed, value, name, difference.relative)
         if difference.special.any():
@@ -296,27 +313,6 @@ class _Checker:
 
         region.evaluate(inputs, watch)
         return next(iter(found), None)
-
-    def _changed_weight(self, region: Region, theirs: Region | None, why: str | None) -> str:
-        """A weight that is not the reference's of that name. A few wrong elements are a fault even
-        if these inputs do not reach them, as in a row of an embedding that no id selects."""
-        if theirs is None:
-            return ""
-        twins = {node.name: node.outputs[0] for node in theirs.nodes if is_a(node, CONSTANT)}
-        for node in (node for node in region.nodes if is_a(node, CONSTANT) and node.name in twins):
-            own, other = self.run.array(node.outputs[0]), theirs.run.array(twins[node.name])
-            if own.shape != other.shape or not {own.dtype, other.dtype} <= {*FLOATS}:
-                continue
-            if own.dtype == other.dtype and np.array_equal(own, other):
-                continue
-            difference = Difference(own, other)
-            allowed = difference.allowed(Tolerance(0.01, 1e-6))
-            is_sparse = (
-                np.count_nonzero((difference.gaps > allowed) | difference.special) * 16 < own.size
-            )
-            if (why or is_sparse) and (detail := difference.why_beyond(allowed)):
-                return f"In its constant {node.name!r}, {detail}"
-        return ""
 
     def _check_whole(self, outputs: Sequence[tuple[str, Value, str]]) -> None:
         """No node is at fault alone. But their errors may add up, or lead to a NaN."""
@@ -389,7 +385,14 @@ class _Checker:
         if fault.name is not None:
             name = unused_name("expected", part.values)
             part.push(name, part.constant(self.reference.values[fault.name], name))
+        elif entry := self.reference.values.entries.get(fault.value.name):  # it has no shape here
+            declared = Declared(entry.dtype, (None,) * len(entry.shape))
+            part._signature.declared[fault.value.name] = declared
         return part
+
+
+def _is_all_nan(array: Array) -> bool:
+    return has_nan(array) and bool(np.isnan(array).all())
 
 
 def _are_random(ours: Region, theirs: Region | None) -> bool:

@@ -70,7 +70,8 @@ class Comparison:
 
         if self.reproducer is None:
             raise GraphError("no node is faulty, so there is nothing to save.")
-        saving.save(*model.build(self.reproducer), Path(path), 1 << 30, self.reproducer)
+        proto, weights = model.build(self.reproducer, may_be_faulty=True)
+        saving.save(proto, weights, Path(path), 1 << 30, self.reproducer)
 
     def to_dict(self) -> dict[str, object]:
         """As plain data. JSON has no infinity, so that is the string "inf"."""
@@ -103,7 +104,8 @@ class Comparison:
         """The verdict, and whatever limits it."""
         counts = Counter(row.verdict for row in self.rows)
         counted = [f"{counts[key]:,} {words}" for key, words in _COUNTED.items() if counts[key]]
-        lines = [f"{len(self.rows):,} nodes against {self._against}: {', '.join(counted)}"]
+        nodes = "1 node" if len(self.rows) == 1 else f"{len(self.rows):,} nodes"
+        lines = [f"{nodes} against {self._against}: {', '.join(counted)}"]
         lines += [f"output {name!r} is on one side only" for name in self._lone_outputs]
         if self.first_nan is not None:
             lines.append(f"the first NaN is in {self.first_nan!r}")
@@ -116,7 +118,8 @@ class Comparison:
             name, drift = max(self.outputs.items(), key=lambda item: item[1], default=("", 0))
             is_large = drift > _LARGE_DRIFT and not counts["random"]
             but = f", but rounding adds up to {drift:.0%} in output {name!r}" if is_large else ""
-            lines.append(f"no node is faulty{but}")
+            which = " that was checked" if counts["not checked"] else ""
+            lines.append(f"no node{which} is faulty{but}")
         return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:

@@ -1,11 +1,12 @@
 """The walk over a graph that makes an ONNX model of it, as yet without the weights' elements."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
 
 import onnx
 from onnx import helper
 
-from opkit.core.errors import GraphError, UnsupportedError
+from opkit.core.errors import GraphError, OpkitError, UnsupportedError
 from opkit.core.progress import slow
 from opkit.core.shape_env import ShapeEnv, recording
 from opkit.graph.execution import checked_state, default_dispatch_state
@@ -37,17 +38,21 @@ _COPIES_SEQUENCES = 14  # the opset from which Identity does
 _OLDEST_IR = 4  # before it, every weight had to be listed as an input
 
 
-def build(graph: Graph) -> tuple[onnx.ModelProto, dict[str, Weight]]:
-    """The model without initializers, and the constants that are to become them."""
+def build(graph: Graph, may_be_faulty: bool = False) -> tuple[onnx.ModelProto, dict[str, Weight]]:
+    """The model without initializers, and the constants that are to become them.
+
+    A graph that `may_be_faulty` is written even if its shapes clash or an output has no known rank.
+    """
     if not graph._all_pushes:
         raise GraphError("the graph has no output.\nAdd one with g.push.")
     graph = copied(graph, live_nodes(graph))
     shape_env = ShapeEnv(dict.fromkeys(sorted(graph.symbols())))
     with default_dispatch_state(), recording(shape_env):
-        infer_body(graph, {})
+        with suppress(OpkitError) if may_be_faulty else nullcontext():
+            infer_body(graph, {})
         builder = Builder(_opsets(graph), [*graph.values, *(push.name for push in graph.pushes)])
         with builder.active():
-            proto, used = _main_graph(graph, builder)
+            proto, used = _main_graph(graph, builder, may_be_faulty)
     imports = [helper.make_opsetid(*item) for item in builder.opsets.items()]
     version = max(helper.find_min_ir_version_for(imports, ignore_unknown=True), _OLDEST_IR)
     model = helper.make_model(proto, opset_imports=imports, ir_version=version)
@@ -70,7 +75,9 @@ def _opsets(graph: Graph) -> dict[str, int]:
     return {"": OPSET} | opsets
 
 
-def _main_graph(graph: Graph, builder: Builder) -> tuple[onnx.GraphProto, set[str]]:
+def _main_graph(
+    graph: Graph, builder: Builder, may_be_faulty: bool
+) -> tuple[onnx.GraphProto, set[str]]:
     """The graph, and the names that it reads."""
     outputs = _outputs(graph, builder)
     scope = Scope(graph, _names(graph, builder, outputs))
@@ -90,7 +97,9 @@ def _main_graph(graph: Graph, builder: Builder) -> tuple[onnx.GraphProto, set[st
     made = {name for node in nodes for name in node.output} - dict(outputs).keys()
     named = ((value, name) for value, name in scope.names.items() if name in made)
     inner = (_narrowed(graph, value, _info(graph, name, value)) for value, name in named)
-    ends = [_whole(_info(graph, name, value), value.node) for name, value in outputs]
+    ends = [_info(graph, name, value) for name, value in outputs]
+    if not may_be_faulty:
+        ends = [_whole(info, value.node) for info, (_, value) in zip(ends, outputs, strict=True)]
     typed = [info for info in inner if info.HasField("type")]
     return helper.make_graph(nodes, "main", inputs, ends, value_info=typed), used
 
