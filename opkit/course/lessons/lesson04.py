@@ -89,7 +89,7 @@ def _check_make_stack(attempt: Attempt) -> None:
 
 
 @exercise(
-    "Box a call",
+    "Bind a call",
     _check_make_stack,
     hints=[
         "First make one dict from names to values, out of args and kwargs. Then walk the schema.",

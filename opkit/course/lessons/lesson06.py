@@ -121,7 +121,7 @@ def _check_mend_join(attempt: Attempt) -> None:
         attempt.require(
             all(part.device == "cpu" for part in parts),
             "it reached the CPU kernel. A list of tensors must go on to the keys they bring, "
-            "and a composite kernel would take over every backend that has none.",
+            "and a catch-all would take over every backend that has no kernel.",
         )
         ran.append("CPU")
         return ok.tensor([item for part in parts for item in part.tolist()], "float32")
@@ -154,7 +154,7 @@ def _check_mend_join(attempt: Attempt) -> None:
         with suppress(ok.OpkitError, RuntimeError, TypeError, ValueError):  # any refusal will do
             with suppress(RecursionError):  # a catch-all that redispatches meets itself
                 op(parts)
-            attempt.fail("it should still be refused. A composite fills every backend's row.")
+            attempt.fail("it should still be refused. A catch-all fills every backend's row.")
 
 
 @exercise(
