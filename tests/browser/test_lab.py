@@ -15,8 +15,9 @@ from opkit.cli.lab import TOUR
 pytestmark = pytest.mark.slow
 
 NOTEBOOK = "window.jupyterapp.shell.currentWidget"
-# The tour has the explorer of strides. These are typed into new cells at its end.
+# These are typed into new cells at the end of the tour.
 CELLS = {
+    "strides": "strides = viz.explore(x)",
     "dispatch": "dispatch = viz.explore(aten.exp, ok.tensor([1.0]))",
     "promotion": "promotion = viz.explore('int32', 'float16')",
     "threads": (
@@ -60,7 +61,8 @@ def go_to(page, source):
         }}""",
         source,
     )
-    return page.locator(f".jp-Cell[data-windowed-list-index='{index}']")
+    panel = page.evaluate(f"{NOTEBOOK}.id")
+    return page.locator(f"[id='{panel}'] .jp-Cell[data-windowed-list-index='{index}']")
 
 
 def python(page, expression):
@@ -166,17 +168,25 @@ def saved(page, lab):
 
 @pytest.fixture(scope="module")
 def opened(page, lab):
-    """The page that the command opens, before anything has run. Gives what its explorer shows."""
+    """The page that the command opens, before anything has run. Gives what an explorer shows."""
     page.goto(f"{lab.url}?token={lab.token}")
     wait_for_kernel(page)
     assert page.evaluate(f"{NOTEBOOK}.context.path") == TOUR
-    cell = go_to(page, "viz.explore(x)")
-    return shown(cell)[1], cell.inner_text()
+    lesson = next(lab.folder.glob("01_*.ipynb")).name  # the first that has an explorer
+    command(page, "docmanager:open", path=lesson, kernelPreference={"shouldStart": False})
+    page.wait_for_function(
+        f"path => {NOTEBOOK}.context.path === path && {NOTEBOOK}.isRevealed", arg=lesson
+    )
+    cell = go_to(page, "viz.explore(")
+    still = shown(cell)[1], cell.inner_text()
+    page.evaluate(f"{NOTEBOOK}.dispose()")
+    page.wait_for_function(f"path => {NOTEBOOK}?.context?.path === path", arg=TOUR)
+    return still
 
 
 @pytest.fixture(scope="module")
 def tour(page, opened):
-    """After Run All, with a cell for each of the other explorers at its end."""
+    """After Run All, with a cell for each explorer at its end."""
     for name, source in CELLS.items():
         cell = {"cell_type": "code", "source": f"{source}\n{name}"}
         page.evaluate(f"cell => {{ {NOTEBOOK}.content.model.sharedModel.addCell(cell); }}", cell)
