@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from opkit.core.errors import ArgumentError
 
 if TYPE_CHECKING:
-    from opkit.core.tensor import Tensor
     from opkit.graph import Graph
 
 
@@ -88,10 +87,3 @@ def load(path: Path, options: argparse.Namespace) -> "Graph":
     except ArgumentError as error:
         options.usage_error(str(error))
         raise
-
-
-def inputs(model: "Graph", options: argparse.Namespace) -> dict[str, "Tensor"]:
-    """The arrays that `--input` gives, and generated ones for the model's other inputs."""
-    from opkit.graph.inputs import complete_inputs
-
-    return complete_inputs(model, input_arrays(options))

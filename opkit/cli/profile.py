@@ -38,6 +38,7 @@ def _positive(text: str) -> int:
 
 def run(options: argparse.Namespace) -> int:
     from opkit import graph
+    from opkit.graph.inputs import complete_inputs
     from opkit.graph.ir.shapes import TensorShape
 
     if options.trace and options.counts:
@@ -45,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
     if options.trace and options.trace.is_file() and not _is_trace(options.trace):
         options.usage_error(f"{options.trace} is not a trace, so --trace will not write over it")
     model = models.load(options.model, options)
-    inputs = None if options.counts else models.inputs(model, options)
+    inputs = None if options.counts else complete_inputs(model, models.input_arrays(options))
     subject = graph.compile(model) if options.compiled else model
     found = graph.profile(subject, inputs, repeats=options.repeats)
     shapes = [f"{name}: {TensorShape(x.shape, x.dtype)}" for name, x in (inputs or {}).items()]

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from opkit.cli import models
-from opkit.core.display import printable
+from opkit.core.text import aligned, first_lines, printable
 
 if TYPE_CHECKING:
     from opkit.graph import Graph, Node, Report, Value
+    from opkit.graph.pte.importer import PteGraph
 
-_WIDEST_NAME = 64  # a longer one pushes only its own row to the right
+_WIDEST_NAME = 64
 _MOST_LISTED = 10  # in each part of the summary
 _MOST_ON_A_SCREEN = 50  # values. More would push the summary out of sight
+_SEE_ALL = ", which --all lists"
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -82,7 +84,7 @@ def run(options: argparse.Namespace) -> int:
     if values:
         lines += ["", *_table(values, modules if model._signature.modules else {})]
     if isinstance(model, PteGraph) and not is_filtered:
-        lines += ["", *model._listing()]
+        lines += ["", *_program_lines(model)]
     print("\n".join(map(printable, lines)))
     return 0
 
@@ -113,17 +115,18 @@ def _chosen(
 
 def _summary(model: "Graph", report: "Report", most: int | None) -> list[str]:
     def ports(nodes: Sequence["Node"]) -> list[str]:
-        return _columns([(node.name, str(node.outputs[0].shape or "unknown")) for node in nodes])
+        rows = [(node.name, str(node.outputs[0].shape or "unknown")) for node in nodes]
+        return aligned(rows, widest=_WIDEST_NAME)
 
     conditions = [(holds, f"for node {node!r}") for holds, node in report.conditions]
     lines = [report._count_line()]
     for title, rows in (
         ("inputs", ports(model.pulls)),
         ("outputs", ports(model.pushes)),
-        ("conditions", _columns(conditions)),
+        ("conditions", aligned(conditions, widest=_WIDEST_NAME)),
         ("unknowns", _unknowns(report, most)),
     ):
-        shown = rows if title == "unknowns" else _cut(rows, most)
+        shown = rows if title == "unknowns" else first_lines(rows, most, _SEE_ALL)
         lines += [f"{title}:" if rows else f"{title}: none", *(f"  {row}" for row in shown)]
     if remarks := report._remark_lines(most):
         lines += ["remarks:", *(f"  {remark}" for remark in remarks)]
@@ -142,12 +145,7 @@ def _unknowns(report: "Report", most: int | None) -> list[str]:
         for why, (first, *others) in nodes.items()
     }
     missing = [lines.pop(why) for why in nodes if why in report._unsupported]
-    return missing + _cut([*lines.values()], most)
-
-
-def _cut(rows: list[str], most: int | None) -> list[str]:
-    more = len(rows) - len(rows[:most])
-    return rows[:most] + [f"... and {more:,} more, which --all lists"] * bool(more)
+    return missing + first_lines([*lines.values()], most, _SEE_ALL)
 
 
 def _table(values: Sequence["Value"], modules: Mapping["Node", str]) -> list[str]:
@@ -156,9 +154,15 @@ def _table(values: Sequence["Value"], modules: Mapping["Node", str]) -> list[str
     rows += [
         (v.name, v.node.op_name, str(v.shape or "unknown"), modules.get(v.node, "")) for v in values
     ]
-    return _columns(rows if modules else [row[:-1] for row in rows])
+    return aligned(rows if modules else [row[:-1] for row in rows], widest=_WIDEST_NAME)
 
 
-def _columns(rows: Sequence[Sequence[str]]) -> list[str]:
-    widths = [min(max(map(len, column)), _WIDEST_NAME) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+def _program_lines(program: "PteGraph") -> list[str]:
+    lines = [
+        f"methods: {', '.join(program.methods)}",
+        f"planned memory: {program.plan.nbytes:,} bytes",
+        "operators, with the kernel keys that a selective build would keep:",
+    ]
+    for name, keys in program.operators.items():
+        lines += [f"  {name}", *(f"    {key}" for key in keys)]
+    return lines if program.operators else [*lines, "  none"]

@@ -35,8 +35,3 @@ def _values(tensor: Tensor) -> str:
     return np.array2string(
         array, precision=4, separator=", ", prefix="tensor(", threshold=threshold
     )
-
-
-def printable(line: str) -> str:
-    """A name in a model may hold anything, and a terminal would obey control characters."""
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in line)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from opkit.core.errors import OpkitError, did_you_mean
 from opkit.core.keys import AUTOGRAD_KEYS, BACKEND_KEYS, KEY_BITS
+from opkit.core.text import aligned
 from opkit.dispatch.sites import Site, unwrapped
 
 # Alias keys. No tensor carries one: each stands for several keys when the table is computed.
@@ -138,6 +139,4 @@ class Table(dict[str, Entry]):
     def __repr__(self) -> str:
         rows = [("key", "source", "rule", "kernel")]
         rows += [(e.key, e.source or "-", e.rule, str(e.kernel or "-")) for e in self.values()]
-        widths = [max(len(row[column]) for row in rows) for column in range(4)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self.name, *lines])
+        return "\n".join([self.name, *aligned(rows)])

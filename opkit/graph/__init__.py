@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 # The package comes before any of its modules. Two threads that each began with a different one
 # would wait for each other's import.
@@ -11,11 +11,11 @@ import opkit.kernels.aten  # noqa: F401
 from opkit.core.errors import ArgumentError, GraphError
 from opkit.graph import passes
 from opkit.graph.comparison.driver import compare
-from opkit.graph.comparison.report import Comparison
 from opkit.graph.compiler.program import compile
 from opkit.graph.dialects.capture import capture
 from opkit.graph.dialects.torch_export import from_torch
 from opkit.graph.execution import run
+from opkit.graph.export import to_onnx
 from opkit.graph.extraction import extract
 from opkit.graph.inference.driver import infer
 from opkit.graph.inference.meta_rule import builtin_rule
@@ -29,7 +29,7 @@ from opkit.graph.inference.rules import (
     shape_known,
 )
 from opkit.graph.inference.sizes import at
-from opkit.graph.ir.graph import Graph, check_graph, verify
+from opkit.graph.ir.graph import Graph, verify
 from opkit.graph.ir.nodes import Node, Value
 from opkit.graph.ir.shapes import NoShape, TensorShape
 from opkit.graph.onnx import dialect as _onnx_dialect  # noqa: F401  (it registers itself)
@@ -37,11 +37,7 @@ from opkit.graph.onnx.table import register_onnx
 from opkit.graph.profiling import profile
 from opkit.graph.pte.importer import from_pte
 
-if TYPE_CHECKING:
-    from onnx import ModelProto
-
 __all__ = [
-    "Comparison",
     "Graph",
     "MultiDialectRule",
     "NoShape",
@@ -94,26 +90,3 @@ def from_onnx(model: Any, input_shapes: Mapping[str, Sequence[int | str]] | None
         copy.CopyFrom(model)
         importer = Importer(copy, None)
     return importer.graph(input_shapes or {})
-
-
-def to_onnx(
-    graph: Graph, path: str | os.PathLike[str] | None = None, *, external_above: int = 64 << 20
-) -> "ModelProto":
-    """The graph as an ONNX model, with its values' names, named lengths and inferred shapes.
-
-    With a `path` it is also written there, whole or not at all. Weights of more than
-    `external_above` bytes in all then go into a file beside it, to which the model refers.
-    """
-    from opkit.graph.export import model, saving  # they load onnx
-
-    check_graph(graph)
-    if not isinstance(path, str | os.PathLike | None):
-        raise ArgumentError(f"'path' must be a path, found {type(path).__name__}.")
-    if not isinstance(external_above, int) or external_above < 0:
-        raise ArgumentError(f"'external_above' is a number of bytes, found {external_above!r}.")
-    proto, weights = model.build(graph)
-    if path is None:
-        saving.embed(proto, weights)
-    else:
-        saving.save(proto, weights, Path(path), external_above, graph)
-    return proto

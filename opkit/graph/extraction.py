@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from opkit.core.dims import SymDim
 from opkit.core.errors import ArgumentError, GraphError, did_you_mean
+from opkit.core.text import listed
 from opkit.graph.inference.driver import infer
 from opkit.graph.ir.graph import Graph, Guard, Signature, Source, check_graph
 from opkit.graph.ir.nodes import (
@@ -102,8 +103,7 @@ def _why_incomplete(
 
 
 def _listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - _MOST_NAMED:,} more" if len(names) > _MOST_NAMED else ""
-    return ", ".join(map(repr, names[:_MOST_NAMED])) + more
+    return listed([*map(repr, names)], _MOST_NAMED)
 
 
 def _part(

@@ -3,7 +3,7 @@
 import math
 from typing import TYPE_CHECKING
 
-from opkit.graph import Comparison
+from opkit.graph.comparison.report import Comparison
 from opkit.viz import style
 from opkit.viz.canvas import shorten
 from opkit.viz.picture import Picture, draw

@@ -4,8 +4,8 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from opkit.core.display import printable
 from opkit.core.errors import ArgumentError, GraphError, InvalidValueError, OpkitError, did_you_mean
+from opkit.core.text import listed, printable
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.modules import enclosing, modules_of
 from opkit.graph.ir.nodes import PULL, PUSH, Node, Value, as_value
@@ -155,12 +155,12 @@ class _Boxes:
             box.inputs = [boxes[each] for each in dict.fromkeys(above)]
             if cut := [v.name for v in dict.fromkeys(read) if v.node not in self._group_of]:
                 ends = [_end(name.rpartition("/")[2] or name, 24).lstrip(_CUT) for name in cut]
-                box.cut = _CUT + _listed(ends, None if len(", ".join(ends)) <= 24 else 1)
+                box.cut = _CUT + listed(ends, None if len(", ".join(ends)) <= 24 else 1)
             if box.module and box.module != module:
                 lines.append(f"in {box.module}:")
             module = box.module
             names = [_CUT * (v.node not in self._group_of) + v.name for v in read]
-            sources = _listed(names, None if len(group.nodes) == 1 else _MOST_OUTPUTS)
+            sources = listed(names, None if len(group.nodes) == 1 else _MOST_OUTPUTS)
             lines.append(f"{'  ' * bool(module)}{box.title}({sources}) -> {box.label}")
         return [*boxes.values()], lines
 
@@ -177,7 +177,7 @@ class _Boxes:
         suffix = f" ({mark})" * bool(mark)
         if level is None or len(group.nodes) == 1:
             path = self._paths[first]
-            label = _listed([_labelled(value, path) for value in first.outputs], _MOST_OUTPUTS)
+            label = listed([_labelled(value, path) for value in first.outputs], _MOST_OUTPUTS)
             title = shorten(first.op_name, 44) + suffix
             return Box(title, label, look or "node", module=self._named(path))
         count, path = f"{len(group.nodes):,}", self._named(level.path)
@@ -190,7 +190,7 @@ class _Boxes:
         values = [value for node in group.nodes for value in node.outputs]
         leaving = [value for value in values if value in self._leaving] or values
         shapes = [_labelled(value, level.path) for value in sorted(leaving, key=_rank)[::-1]]
-        return Box(title + suffix, _listed(shapes, 1), look or "module")
+        return Box(title + suffix, listed(shapes, 1), look or "module")
 
     def _named(self, path: str) -> str:
         """Less the module that the whole picture lies in."""
@@ -233,8 +233,3 @@ def _end(name: str, most: int) -> str:
     end = name[1 - most :]
     parts = re.split("[/.]", name[-most:], maxsplit=1)
     return _CUT + (parts[-1] if parts[1:] and len(parts[-1]) >= most // 2 else end)
-
-
-def _listed(items: Sequence[str], most: int | None) -> str:
-    more = len(items) - len(items[:most])
-    return ", ".join(items[:most]) + f" and {more:,} more" * bool(more)

@@ -26,7 +26,7 @@ from opkit.graph.comparison.matching import (
     matched_values,
 )
 from opkit.graph.comparison.recording import NodeFailure, Recording, Region, has_nan
-from opkit.graph.comparison.references import Reference, bodies_of, weights_of
+from opkit.graph.comparison.references import Reference, weights_of
 from opkit.graph.comparison.report import Check, Comparison, Verdict
 from opkit.graph.comparison.rounding import HALVES, OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
 from opkit.graph.comparison.weights import changed_weight
@@ -34,6 +34,7 @@ from opkit.graph.execution import check_runnable
 from opkit.graph.inputs import Inputs
 from opkit.graph.ir.graph import Declared, Graph, check_graph, unused_name
 from opkit.graph.ir.nodes import Node, Value
+from opkit.graph.onnx.table import bodies_of
 from opkit.transforms.autograd.grad_mode import no_grad
 
 if TYPE_CHECKING:

@@ -12,9 +12,10 @@ from opkit.core.errors import GraphError, OpkitError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.comparison import recording
 from opkit.graph.comparison.recording import Recording, Region, Store, array_of
-from opkit.graph.ir.graph import Graph, subgraphs_of
+from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a
 from opkit.graph.ir.shapes import NUMBER
+from opkit.graph.onnx.table import bodies_of
 
 if TYPE_CHECKING:
     from torch.export import ExportedProgram
@@ -42,11 +43,6 @@ def constants_in(nodes: list[Node]) -> Iterator[Node]:
             yield node
         for body in bodies_of(node):
             yield from constants_in(body.nodes)
-
-
-def bodies_of(node: Node) -> list[Graph]:
-    body = getattr(node.op, "body", None)
-    return subgraphs_of(node) + ([body] if isinstance(body, Graph) else [])
 
 
 def weight_key(node: Node) -> tuple[str, tuple[object, ...], str]:

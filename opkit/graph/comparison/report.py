@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal, NamedTuple, TypeAlias
 
-from opkit.core.display import printable
 from opkit.core.errors import GraphError
+from opkit.core.text import printable
 from opkit.graph.ir.graph import Graph
 
 Verdict: TypeAlias = Literal["ok", "fault", "unmatched", "random", "not checked"]

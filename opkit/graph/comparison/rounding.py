@@ -16,8 +16,9 @@ import numpy as np
 from opkit.core.dtypes import FLOATS, Array, DType, bfloat16, float16, float64, int8, uint8
 from opkit.graph.comparison.difference import Sample, Tolerance, spacing, widened
 from opkit.graph.comparison.recording import NodeFailure, Region, Store
-from opkit.graph.comparison.references import Weights, bodies_of, constants_in, weight_key
+from opkit.graph.comparison.references import Weights, constants_in, weight_key
 from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a, short_name
+from opkit.graph.onnx.table import bodies_of
 
 HALVES, BYTES = (float16, bfloat16), (int8, uint8)
 _SAMPLES = 48  # one in four breaks a tie the other way

@@ -24,6 +24,7 @@ from opkit.core.locks import cached_property
 from opkit.core.shape_env import recording
 from opkit.core.storage import Storage
 from opkit.core.tensor import Tensor
+from opkit.core.text import listed
 from opkit.graph.compiler.fuse import WORTH_COMPILING
 from opkit.graph.compiler.lower import Lowering, Source
 from opkit.graph.compiler.memory import MemoryPlan
@@ -301,8 +302,7 @@ def _deferred(segment: Segment) -> list[Node]:
 
 
 def _listed(items: list[str]) -> str:
-    rest = len(items) - _MOST_SHOWN
-    return ", ".join(items[:_MOST_SHOWN]) + f" and {rest:,} more" * (rest > 0)
+    return listed(items, _MOST_SHOWN)
 
 
 def _counted(count: int, noun: str) -> str:

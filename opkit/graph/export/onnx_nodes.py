@@ -10,11 +10,10 @@ from opkit.core.dtypes import DType, float32, int64
 from opkit.core.errors import UnsupportedError
 from opkit.graph.export.builder import builder
 from opkit.graph.export.terms import Term, emit, term
-from opkit.graph.ir.graph import subgraphs_of
 from opkit.graph.ir.nodes import ONNX, Constant, Node, constant_of
 from opkit.graph.onnx.narrow_types import MOVERS, READERS
 from opkit.graph.onnx.schemas import schema_of, standard_form
-from opkit.graph.onnx.table import CustomOp, LocalFunction, OnnxOp
+from opkit.graph.onnx.table import CustomOp, OnnxOp, bodies_of
 
 _ONLY_GAIN_TYPES = ("If", "Loop", "Scan")
 # What the exceptions of ONNX's C++ converter become in Python.
@@ -31,8 +30,7 @@ def all_nodes(nodes: Iterable[Node]) -> Iterator[Node]:
     while waiting:
         node = waiting.pop()
         yield node
-        bodies = [node.op.body] if isinstance(node.op, LocalFunction) else subgraphs_of(node)
-        for body in (each for each in bodies if each not in seen):
+        for body in (each for each in bodies_of(node) if each not in seen):
             seen.add(body)
             waiting += body.nodes
 

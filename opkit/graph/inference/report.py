@@ -8,6 +8,7 @@ from opkit.core.conditions import known, readable, recording, require
 from opkit.core.dims import Condition, Dim, SymDim, evaluated, simplified, symbol
 from opkit.core.errors import GraphError, ShapeError, did_you_mean
 from opkit.core.shape_env import ShapeEnv
+from opkit.core.text import first_lines, more_line
 from opkit.graph.ir.graph import Declared
 from opkit.graph.ir.shapes import Assumption, TensorShape, symbols
 
@@ -83,8 +84,8 @@ class Report:
 
     def summary(self, most: int | None = None) -> str:
         """How many shapes were found, then the conditions and the unknowns."""
-        lines = [self._count_line()]
-        lines += _cut([f"node {node!r} needs {holds}" for holds, node in self.conditions], most)
+        needs = [f"node {node!r} needs {holds}" for holds, node in self.conditions]
+        lines = [self._count_line(), *first_lines(needs, most)]
         return "\n".join(lines + self._unknown_lines(most) + self._remark_lines(most))
 
     def _count_line(self) -> str:
@@ -106,7 +107,7 @@ class Report:
                 for name, said, found in self._disagreements
             ],
         ):
-            lines += _cut(rows, most)
+            lines += first_lines(rows, most)
         return lines
 
     def _unknown_lines(self, most: int | None) -> list[str]:
@@ -118,18 +119,10 @@ class Report:
                 reasons.add(each.why)
                 shown.append(each)
         lines = [f"node {node!r} is unknown: {why}" for node, why in shown]
-        return lines + _more(len(self.unknowns) - len(shown))
+        return lines + more_line(len(self.unknowns) - len(shown))
 
     def __repr__(self) -> str:
         return self.summary(_MOST_LISTED)
-
-
-def _cut(lines: list[str], most: int | None) -> list[str]:
-    return lines[:most] + _more(len(lines) - len(lines[:most]))
-
-
-def _more(count: int) -> list[str]:
-    return [f"... and {count:,} more"] if count else []
 
 
 def requirements(shape_env: ShapeEnv, nodes: Iterable[str]) -> list[Requirement]:

@@ -17,7 +17,6 @@ from opkit.graph.ir.dialect import (
     is_pure,
     require_well_formed,
 )
-from opkit.graph.ir.graph import subgraphs_of
 from opkit.graph.ir.nodes import ONNX, PULL, PUSH, Node, Value, is_a
 from opkit.graph.ir.sequences import SequenceShape
 from opkit.graph.ir.shapes import TensorShape
@@ -29,6 +28,7 @@ from opkit.graph.onnx.table import (
     LocalFunction,
     OnnxOp,
     Output,
+    bodies_of,
     is_vendors,
     registered,
 )
@@ -96,8 +96,8 @@ def onnx_operators(node: Node) -> set[tuple[str, int]]:
 
 
 def _inner_nodes(node: Node) -> list[Node]:
-    graphs = subgraphs_of(node) + ([node.op.body] if isinstance(node.op, LocalFunction) else [])
-    return [each for graph in graphs for each in graph.nodes if not is_a(each, PULL, PUSH)]
+    nodes = (each for graph in bodies_of(node) for each in graph.nodes)
+    return [each for each in nodes if not is_a(each, PULL, PUSH)]
 
 
 def is_registered(operators: Iterable[tuple[str, int]]) -> bool:

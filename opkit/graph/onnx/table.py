@@ -16,7 +16,7 @@ from opkit.core.tensor import Tensor
 from opkit.dispatch.annotations import signature_of
 from opkit.dispatch.definition import Tag
 from opkit.dispatch.library import Library, Registration, attach
-from opkit.graph.ir.graph import Graph
+from opkit.graph.ir.graph import Graph, subgraphs_of
 from opkit.graph.ir.nodes import Constant, Node, substituted
 from opkit.graph.ir.sequences import TensorSequence
 from opkit.graph.ir.shapes import TensorShape
@@ -57,6 +57,11 @@ class LocalFunction:
 
     def __repr__(self) -> str:
         return self.name
+
+
+def bodies_of(node: Node) -> list[Graph]:
+    """The node's subgraphs, or the body of the function that it calls."""
+    return subgraphs_of(node) + ([node.op.body] if isinstance(node.op, LocalFunction) else [])
 
 
 def operator(name: str, since: int = 1, tags: Iterable[Tag] = ()) -> Callable[[Function], Function]:

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from opkit.core.dims import Dim, total, typical
-from opkit.core.display import printable
 from opkit.core.errors import InvalidValueError
+from opkit.core.text import aligned, more_line, printable
 from opkit.graph.ir.modules import enclosing
 
 _MOST_SHOWN = 10
 _NUMBER = re.compile(r"[\d.,?]+ ?[a-zA-Z%]{0,2}")
-_WIDEST = 56  # a longer cell pushes only its own row to the right
+_WIDEST = 56
 _TITLES = {"run": "run one by one", "compiled": "compiled", "counts": "counted, and not run"}
 
 
@@ -128,8 +128,7 @@ class Profile:
             cells = [[*names, *self._cells(item)] for names, item in items[:most]]
             if cells:
                 lines += ["", *_table([[*heading, *self._heading()], *cells])]
-            if len(items) > len(cells):
-                lines.append(f"... and {len(items) - len(cells):,} more")
+            lines += more_line(len(items) - len(cells))
         return "\n".join(map(printable, lines))
 
     def _heading(self) -> list[str]:
@@ -211,12 +210,6 @@ def _time(seconds: float) -> str:
 
 def _table(rows: Sequence[Sequence[str]]) -> list[str]:
     """Names go to the left of their column, and numbers to the right."""
-    widths = [min(max(map(len, column)), _WIDEST) for column in zip(*rows, strict=True)]
-    are_numbers = [all(map(_NUMBER.fullmatch, column[1:])) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.rjust(width) if is_number else cell.ljust(width)
-            for cell, width, is_number in zip(row, widths, are_numbers, strict=True)
-        ).rstrip()
-        for row in rows
-    ]
+    columns = enumerate(zip(*rows, strict=True))
+    numbers = {place for place, column in columns if all(map(_NUMBER.fullmatch, column[1:]))}
+    return aligned(rows, widest=_WIDEST, right=numbers)

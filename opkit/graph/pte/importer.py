@@ -29,17 +29,6 @@ class PteGraph(Graph):
     bounds: dict[str, tuple[int, ...]]
     plan: MemoryPlan
 
-    def _listing(self) -> list[str]:
-        """The lines that `opkit shapes` adds for a program."""
-        lines = [
-            f"methods: {', '.join(self.methods)}",
-            f"planned memory: {self.plan.nbytes:,} bytes",
-        ]
-        lines.append("operators, with the kernel keys that a selective build would keep:")
-        for name, keys in self.operators.items():
-            lines += [f"  {name}", *(f"    {key}" for key in keys)]
-        return lines if self.operators else [*lines, "  none"]
-
 
 def from_pte(
     path: str | os.PathLike[str],
