@@ -175,7 +175,8 @@ def _keywords(schema: Schema, signature: Signature | None) -> list[tuple[int, st
             return chosen
     raise ArgumentError(
         f"{schema.full_name}: its kernel cannot take the schema's arguments: {problems[0]}.\n"
-        f"The schema is {schema}\nA kernel gets every argument, with the defaults filled in."
+        f"The schema is {schema}\nA kernel gets every argument, with the defaults filled in.\n"
+        "Register one that takes (op, keys, stack) with boxed=True."
     )
 
 

@@ -71,7 +71,7 @@ def npu_fallback(op: ok.Operator, keys: ok.KeySet, stack: list[Any]) -> Any:
     return result.to("npu")
 
 
-def _check_npu_mm(attempt: Attempt) -> None:
+def _check_mm_on_npu(attempt: Attempt) -> None:
     calls = []
 
     def matrix(buffer: Array, rows: int, columns: int) -> Array:
@@ -106,13 +106,13 @@ def _check_npu_mm(attempt: Attempt) -> None:
 
 @exercise(
     "Port the matrix product",
-    _check_npu_mm,
+    _check_mm_on_npu,
     hints=[
         "Follow npu_tanh: compare the shapes, put both inputs in order, allocate, call the chip.",
         "The result has the shape (m, n), and each buffer is a tensor's .storage.buffer.",
     ],
 )
-def npu_mm(a: ok.Tensor, b: ok.Tensor, chip_mm: Callable[..., None]) -> ok.Tensor:
+def mm_on_npu(a: ok.Tensor, b: ok.Tensor, chip_mm: Callable[..., None]) -> ok.Tensor:
     def new(*shape: int) -> ok.Tensor:
         return ok.tensor(np.zeros(shape, np.float32), device="npu")
 

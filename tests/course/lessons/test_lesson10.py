@@ -51,8 +51,8 @@ def porting(left=in_order, right=in_order, checks=True):
 RIGHT = [
     ("npu_fallback", fallback(marked)),
     ("npu_fallback", ok.cpu_fallback),
-    ("npu_mm", porting()),
-    ("npu_mm", porting(*[lambda x: x.clone(memory_format="contiguous")] * 2)),
+    ("mm_on_npu", porting()),
+    ("mm_on_npu", porting(*[lambda x: x.clone(memory_format="contiguous")] * 2)),
 ]
 
 WRONG = [
@@ -60,12 +60,12 @@ WRONG = [
     ("npu_fallback", fallback(lambda arguments: marked(arguments[:1])), "wherever it is"),
     ("npu_fallback", fallback(marked, returns_it=False), "the written argument itself"),
     ("npu_fallback", lambda op, keys, stack: op(*stack[:2]), "called itself again"),
-    ("npu_mm", porting(left=lambda x: x), "transposed view"),
-    ("npu_mm", porting(right=lambda x: x), "transposed view"),
-    ("npu_mm", porting(left=lambda x: x.contiguous()), "have an offset"),
-    ("npu_mm", porting(checks=False), "should raise ValueError"),
-    ("npu_mm", lambda a, b, chip_mm: a @ b, "leave the arithmetic to chip_mm"),
-    ("npu_mm", lambda a, b, chip_mm: chip_mm(a, b, a, 2, 3, 4), "x.storage.buffer"),
+    ("mm_on_npu", porting(left=lambda x: x), "transposed view"),
+    ("mm_on_npu", porting(right=lambda x: x), "transposed view"),
+    ("mm_on_npu", porting(left=lambda x: x.contiguous()), "have an offset"),
+    ("mm_on_npu", porting(checks=False), "should raise ValueError"),
+    ("mm_on_npu", lambda a, b, chip_mm: a @ b, "leave the arithmetic to chip_mm"),
+    ("mm_on_npu", lambda a, b, chip_mm: chip_mm(a, b, a, 2, 3, 4), "x.storage.buffer"),
 ]
 
 
