@@ -155,7 +155,7 @@ class _Generator:
 
     def _shortest_sequence(self) -> int:
         """A length that is within every input's sequence, whichever axis that is."""
-        inputs = [pull.attributes["shape"].dims or () for pull in self.graph.pulls]
+        inputs = [list(pull.attributes["shape"].dims or ()) for pull in self.graph.pulls]
         batches = {str(dims[0]) for dims in inputs if len(dims) == 1}
         axes = [d for dims in inputs if len(dims) > 1 for d in dims[:2] if str(d) not in batches]
         return min((self._length(dim) or 1 for dim in axes), default=1)
@@ -202,7 +202,7 @@ def _inferred(graph: Graph) -> tuple[dict[str, TensorShape | None], list[str]]:
         report = infer(graph)
     except OpkitError:
         return {name: value.shape for name, value in graph.values.items()}, []
-    return report.values, [each.holds for each in (*report.conditions, *report._assumptions)]
+    return report.values, [holds for holds, _ in (*report.conditions, *report._assumptions)]
 
 
 def _preferred_sizes(graph: Graph) -> dict[str, int]:
@@ -222,10 +222,10 @@ def _preferred_sizes(graph: Graph) -> dict[str, int]:
 
 
 def _given_sizes(graph: Graph, given: Mapping[str, Tensor]) -> dict[str, int]:
-    sizes = {}
+    sizes: dict[str, int] = {}
     for pull in (pull for pull in graph.pulls if pull.name in given):
         declared = pull.attributes["shape"]
-        for dim, length in zip(declared.dims or (), given[pull.name].shape, strict=False):
+        for dim, length in zip(declared.dims or (), map(int, given[pull.name].shape), strict=False):
             if len(names := symbols(TensorShape([dim]))) == 1:
                 fits = (n for n in range(length + 1) if evaluated(dim, {names[0]: n}) == length)
                 sizes[names[0]] = length if dim.name else next(fits, length)
@@ -255,7 +255,7 @@ def _mend(
 ) -> dict[str, int] | None:
     """The nearest size that makes a condition hold. The best breaks no other, and is not 1."""
     stated = {int(number) + step for number in re.findall(r"\b\d+\b", holds) for step in (0, 1)}
-    options = []
+    options: list[tuple[bool, int, bool, int, dict[str, int]]] = []
     for name in sorted(names_in(holds) & free):
         kept = [each for each in conditions if name in names_in(each) and holds_at(each, sizes)]
         now = sizes[name]

@@ -8,5 +8,6 @@
 | recording.py | a run that keeps every value, and the regions that are run again |
 | rounding.py | how far rounding and quantization can move a region's result |
 | difference.py | how two arrays differ, and whether rounding explains it |
+| weights.py | wrong elements of a weight, which no result may show |
 | report.py | the result |
 """

@@ -6,8 +6,9 @@ inherits, which is drift, does not count against it.
 
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from numbers import Real
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
@@ -25,7 +26,7 @@ from opkit.graph.comparison.matching import (
     matched_in_order,
     matched_values,
 )
-from opkit.graph.comparison.recording import NodeFailure, Recording, Region, has_nan
+from opkit.graph.comparison.recording import Entry, NodeFailure, Recording, Region, has_nan
 from opkit.graph.comparison.references import Reference, weights_of
 from opkit.graph.comparison.report import Check, Comparison, Verdict
 from opkit.graph.comparison.rounding import HALVES, OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
@@ -72,7 +73,7 @@ def compare(
             reference = references.of_onnxruntime(run, stack)
         elif hasattr(against, "graph_signature"):
             run = Recording(graph, ours := inputs_for(graph, inputs), stack)
-            reference = references.of_program(against, run, stack)  # type: ignore[arg-type]
+            reference = references.of_program(against, run, stack)
         else:
             found = repr(against) if isinstance(against, str) else type(against).__name__
             raise ArgumentError(
@@ -160,7 +161,8 @@ class _Checker:
         found = {value: self._check(value, name) for value, name in inner.items()}
         if any(each.verdict == "fault" for each in found.values()):
             key = next(key for key, each in self.findings.items() if each is fault)
-            self.findings |= {**found, key: self._check(fault.value, fault.name)}
+            self.findings.update(found.items())
+            self.findings[key] = self._check(fault.value, fault.name)
 
     def _outputs(self) -> list[tuple[str, Value, str]]:
         """Each output that the run reached, with its value and the reference's name for that."""
@@ -240,8 +242,8 @@ class _Checker:
         if found.shape != expected.shape:
             if not is_twin and self._is_tied_shape(sides, found, expected):
                 return _Finding("not checked", blamed, value)
-            why = f"its result has shape {found.shape} in place of {expected.shape}."
-            return self._first_misfit(region) or _Finding("fault", blamed, value, name, None, why)
+            misfit = _Finding("fault", blamed, value, name, why=_why_misshapen(found, expected))
+            return self._first_misfit(region) or misfit
         difference = Difference(found, expected, self.has_halves)
         if self.tolerance is not None:
             why = difference.why_beyond(difference.allowed(self.tolerance))
@@ -250,7 +252,7 @@ class _Checker:
             is_exact |= region.is_random or bool(theirs and theirs.is_random)
             moves = () if is_exact else _moves(sides, [found, expected])
             why = difference.why_unexplained(_floor(sides, found, expected), moves)
-            weight = theirs and changed_weight(region, theirs, bool(why))
+            weight = changed_weight(region, theirs, bool(why)) if theirs else ""
             why = " ".join(filter(None, [why, weight]))
         if not why and any(map(has_nan, inputs.values())) and _is_all_nan(expected):
             return _Finding("not checked", blamed, value)  # any operator would give that
@@ -299,7 +301,7 @@ class _Checker:
         for value in (v for node in region.computing for v in node.outputs if v in self.misfits):
             own, other = (s.entries[value.name] for s in (self.run.values, self.reference.values))
             if own.shape != other.shape:
-                why = f"its result has shape {own.shape} in place of {other.shape}."
+                why = _why_misshapen(own, other)
                 return _Finding("fault", value.node, value, value.name, None, why)
         return None
 
@@ -358,7 +360,7 @@ class _Checker:
         ]
         return Comparison(
             rows=rows,
-            first_nan=run.first_nan and run.first_nan.name,
+            first_nan=run.first_nan.name if run.first_nan else None,
             outputs={label: self._drift(value, name) for label, value, name in outputs},
             reproducer=self._reproducer(faults[0]) if faults else None,
             _against=self.reference.title,
@@ -377,7 +379,7 @@ class _Checker:
 
     def _reproducer(self, fault: _Finding) -> Graph:
         """A fault that needs drift to show needs all the nodes before it too."""
-        known = () if fault is self.findings.get(None) or fault.name is None else self.pairs
+        known: Container[Value] = () if fault is self.findings.get(None) else self.pairs
         if fault.name is None:  # it raised in the run, on the graph's own values
             known = {value for value in fault.node.inputs if value.name in self.run.values}
         region = Region(self.run, [fault.value], known)
@@ -387,13 +389,18 @@ class _Checker:
             name = unused_name("expected", part.values)
             part.push(name, part.constant(self.reference.values[fault.name], name))
         elif entry := self.reference.values.entries.get(fault.value.name):  # it has no shape here
-            declared = Declared(entry.dtype, (None,) * len(entry.shape))
-            part._signature.declared[fault.value.name] = declared
+            declared = {fault.value.name: Declared(entry.dtype, (None,) * len(entry.shape))}
+            signature = part._signature
+            part._signature = replace(signature, declared={**signature.declared, **declared})
         return part
 
 
 def _is_all_nan(array: Array) -> bool:
     return has_nan(array) and bool(np.isnan(array).all())
+
+
+def _why_misshapen(found: Array | Entry, expected: Array | Entry) -> str:
+    return f"its result has shape {found.shape} in place of {expected.shape}."
 
 
 def _are_random(ours: Region, theirs: Region | None) -> bool:

@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from numpy.typing import ArrayLike
+
 from opkit.core.dtypes import FLOATS
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor
@@ -64,7 +66,7 @@ def inputs_for_both(
     return inputs_for(graph, _converted(made, graph, set(ours)) | own), for_other
 
 
-def _converted(inputs: Inputs, graph: Graph, names: set[str]) -> dict[str, object]:
+def _converted(inputs: Inputs, graph: Graph, names: set[str]) -> dict[str, Tensor | ArrayLike]:
     """Those of `names`. One side may take as int32 what the other takes as int64."""
     dtypes = {pull.name: pull.attributes["shape"].dtype for pull in graph.pulls}
     return {

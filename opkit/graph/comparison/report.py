@@ -15,7 +15,7 @@ Verdict: TypeAlias = Literal["ok", "fault", "unmatched", "random", "not checked"
 
 _MOST_ROWS, _WIDEST_NAME = 12, 56
 _LARGE_DRIFT = 0.1
-_COUNTED = {
+_COUNTED: dict[Verdict, str] = {
     "ok": "ok",
     "fault": "faulty",
     "unmatched": "checked only through a later node",

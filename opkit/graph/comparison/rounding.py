@@ -192,8 +192,8 @@ class Rounding:
         bits = min(_bits(user) for user in self.region.run.users[value])
         if bits < 8:
             fields = [(array >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
-            moved = [self._next_codes(field, 0, 2**bits - 1, False) for field in fields]
-            return np.asarray(sum(field << place * bits for place, field in enumerate(moved)))
+            parts = [self._next_codes(field, 0, 2**bits - 1, False) for field in fields]
+            return np.asarray(sum(part << place * bits for place, part in enumerate(parts)))
         info, is_weight = np.iinfo(array.dtype), value in self.region.run.static
         moved = self._next_codes(array, info.min, info.max, not is_weight)
         if not is_weight and _SATURATING_QUANTIZERS.match(kind_of(value.node)):

@@ -6,6 +6,7 @@ import torch
 from torch import fx
 from torch.export import ExportedProgram
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils import dlpack
 
 from opkit.core.creation import from_dlpack
 from opkit.core.dtypes import Array
@@ -70,7 +71,7 @@ def _input(name: str, example: object, inputs: Mapping[str, Tensor]) -> object:
 
 
 def _copy(tensor: Tensor, example: torch.Tensor) -> torch.Tensor:
-    return torch.from_dlpack(tensor.detach().clone()).to(example.device, example.dtype)
+    return dlpack.from_dlpack(tensor.detach().clone()).to(example.device, example.dtype)
 
 
 class _Recorder(fx.Interpreter):
