@@ -69,9 +69,9 @@ def _profile(profile: Profile, /, *, roofs: Mapping[str, Sequence[float]] | None
         dots = [[_spot(r) for r in profile if r.op == t.op and r.flops and r.nbytes] for t in shown]
         _paint(figure, _measured() if limits is None else limits, points, dots)
         rest = 1 - sum(each.seconds or 0 for each in shown) / whole
-        figure.axes[0].set_title(
-            f"{rest:.0%} of the time is in operators that are not shown", fontsize=9
-        )
+        if rest > 0.005:
+            title = f"{rest:.0%} of the time is in operators that are not shown"
+            figure.axes[0].set_title(title, fontsize=9)
 
     return Picture("\n".join(lines), paint)
 

@@ -244,10 +244,34 @@ def test_scalars_empty_tensors_and_sequences_are_compared():
         s = ReduceSum <keepdims=0> (row) }"""
     assert graph.compare(model(text, "float16"), against=model(text)).first is None
     assert graph.compare(model(text.replace("{1}", "{2}")), against=model(text)).first == "row"
+    found = graph.compare(model(text.replace("nce(x)", "nce <axis=1> (x)")), against=model(text))
+    assert [row.node for row in found.faults] == ["rows"]
     assert (
         graph.compare(model(text.replace("Sum", "Max"), "float16"), against=model(text)).first
         == "s"
     )
+
+
+@pytest.mark.parametrize("lengths", [[], [2, 1]])
+def test_inputs_and_outputs_may_be_sequences(lengths):
+    text = """g (seq(float[N]) s, float[4] x) => (seq(float[M]) more, seq(float[K]) parts)
+        <int64[2] cuts = {1, 3}> {
+        e = Exp(x) \n more = SequenceInsert(s, e) \n parts = SplitToSequence(e, cuts) }"""
+    given = {"s": [np.ones(n, "float32") for n in lengths]}
+    assert graph.compare(model(text), given, against=model(text)).first is None
+    found = graph.compare(model(text.replace("1, 3", "3, 1")), given, against=model(text))
+    assert [row.node for row in found.faults] == ["parts"]
+    found = graph.compare(model(text.replace("(s, e)", "(s, x)")), given, against=model(text))
+    assert found.first == "more"
+    assert len(graph.run(found.reproducer, {})[0]) == len(lengths) + 1
+    oracle("onnxruntime")
+    assert [row.verdict for row in graph.compare(model(text), given).rows] == ["ok"] * 3
+
+
+def test_a_fault_says_which_of_several_nodes_of_one_name_it_is():
+    text = "g (float[4] x) => (y) { [n] a = Exp(x) \n [n] b = Sin(a) \n [n] y = Neg(b) }"
+    found = graph.compare(model(text.replace("Sin", "Cos")), against=model(text))
+    assert "this one gives 'b'" in found.summary()
 
 
 def test_random_nodes_are_passed_over_unless_only_one_side_is_random():
@@ -266,6 +290,13 @@ def test_values_beyond_the_memory_budget_give_the_same_rows(monkeypatch):
     assert graph.compare(changed, ids, against=block()).rows == held
     oracle("onnxruntime")
     assert [row.verdict for row in graph.compare(block(), ids).rows] == ["ok"] * 6
+
+
+def test_a_graph_with_packed_weights_is_compared_with_onnx_runtime():
+    oracle("onnxruntime")
+    fused = graph.passes.fuse_linear(graph.passes.lower(block(), input_shapes={"ids": (2, 8)}))
+    assert any(node.op_name == "fused::pack_matrix" for node in fused.nodes)
+    assert {row.verdict for row in graph.compare(fused).rows} == {"ok", "unmatched"}
 
 
 def test_onnx_runtime_finds_a_wrong_kernel_and_runs_the_saved_node(tmp_path):

@@ -6,6 +6,7 @@ inherits, which is drift, does not count against it.
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Container, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
@@ -124,6 +125,7 @@ class _Checker:
         self.their_pairs = {theirs.graph[name] for name in self.pairs.values()} if theirs else set()
         self.dtypes = {e.dtype for s in (run.values, reference.values) for e in s.entries.values()}
         self.has_halves = not self.dtypes.isdisjoint(HALVES)
+        self.name_counts = Counter(node.name for node in run.nodes if run.is_computed(node))
         self.findings: dict[object, _Finding] = {}
         self.drifts: dict[Value, float] = {}
         self.step = SAME_KERNEL  # the largest that any region has needed
@@ -230,7 +232,8 @@ class _Checker:
         inputs = {each: self._fed(each) for each in region.inputs}
         if _are_random(region, theirs) and self.run.array(value).shape == expected.shape:
             return _Finding("random", blamed, value)
-        if any(self._has_overflowed(*each) for each in inputs.items()):
+        is_spoiled = any(self._has_overflowed(*each) for each in inputs.items())
+        if is_spoiled or self._reads_faulty_sequence(region):
             return _Finding("not checked", blamed, value)
         try:
             found = region.evaluate(inputs)
@@ -268,6 +271,11 @@ class _Checker:
         if value not in self.pairs or fed.dtype not in FLOATS or not np.isinf(fed).any():
             return False
         return bool(Difference(fed, self.reference.values[self.pairs[value]]).special.any())
+
+    def _reads_faulty_sequence(self, region: Region) -> bool:
+        """The reference's sequence is not fed in, so its readers would inherit the blame."""
+        read = (v for node in region.computing for v in node.inputs if v in self.run.sequences)
+        return any(v in self.findings and self.findings[v].verdict == "fault" for v in read)
 
     def _their_region(self, name: str, is_local: bool) -> Region | None:
         if (theirs := self.reference.run) is None:
@@ -375,7 +383,10 @@ class _Checker:
         drift = self.drifts.get(worst.value)
         if drift is None and worst.name and self.run.reached(worst.value):
             drift = self._drift(worst.value, worst.name)
-        return Check(node.name, node.op_name, worst.verdict, worst.error, drift, worst.why)
+        why = worst.why
+        if why and self.name_counts[node.name] > 1:
+            why += f" Several nodes have this name; this one gives {node.outputs[0].name!r}."
+        return Check(node.name, node.op_name, worst.verdict, worst.error, drift, why)
 
     def _reproducer(self, fault: _Finding) -> Graph:
         """A fault that needs drift to show needs all the nodes before it too."""

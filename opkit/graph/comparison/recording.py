@@ -3,22 +3,34 @@
 import tempfile
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from typing import IO, NamedTuple
+from typing import IO, NamedTuple, cast
 
 import numpy as np
 
 from opkit.core.creation import from_numpy
 from opkit.core.dtypes import FLOATS, Array, DType
-from opkit.core.errors import AllocationError, UnsupportedError, why_not_written
+from opkit.core.errors import AllocationError, why_not_written
 from opkit.core.progress import slow
 from opkit.core.tensor import Tensor
 from opkit.graph.execution import checked_inputs
 from opkit.graph.ir.dialect import is_pure
 from opkit.graph.ir.graph import Declared, Graph, Signature, running_order
 from opkit.graph.ir.interpreter import Interpreter
-from opkit.graph.ir.nodes import CONSTANT, PULL, PUSH, Node, Value, constant_of, is_a, post_order
+from opkit.graph.ir.nodes import (
+    CONSTANT,
+    ONNX,
+    PULL,
+    PUSH,
+    Node,
+    Value,
+    constant_of,
+    is_a,
+    post_order,
+)
 from opkit.graph.ir.rewriter import Rewriter
+from opkit.graph.ir.sequences import TensorSequence
 from opkit.graph.ir.shapes import NUMBER
+from opkit.graph.onnx.table import OnnxOp
 from opkit.kernels.generator import generator
 
 MEMORY_BUDGET = 256 << 20  # bytes of values that one side holds in memory
@@ -74,8 +86,21 @@ class Store(Mapping[str, Array]):
         return len(self.entries)
 
 
-def array_of(tensor: Tensor) -> Array:
+def array_of(tensor: Tensor | TensorSequence) -> Array:
+    if isinstance(tensor, TensorSequence):
+        return stacked([*map(array_of, tensor.items or ())], tensor.dtype)
     return tensor.detach().to(device="cpu").numpy()
+
+
+def stacked(items: Sequence[Array], dtype: DType) -> Array:
+    """A sequence is compared as one array, in which its smaller tensors are padded with zeros."""
+    rank = max((item.ndim for item in items), default=0)
+    items = [item.reshape((1,) * (rank - item.ndim) + item.shape) for item in items]
+    lengths = map(max, zip(*(item.shape for item in items), strict=True))
+    whole = np.zeros((len(items), *lengths), dtype)
+    for place, item in enumerate(items):
+        whole[(place, *map(slice, item.shape))] = item
+    return whole
 
 
 def has_nan(array: Array) -> bool:
@@ -109,6 +134,7 @@ class Recording(Interpreter):
                 self.users[value].append(node)
             if node not in self.given and self.static.issuperset(node.inputs):
                 self.static.update(node.outputs)
+        self.sequences: set[Value] = set()  # they are compared, but never fed in
         self.errors: dict[Node, Exception] = {}
         self.finished: set[Node] = set()
         self.random: set[Node] = set()
@@ -128,16 +154,18 @@ class Recording(Interpreter):
         self.finished.add(node)
         if node in self.given or not is_a(node, CONSTANT):
             for value, result in zip(node.outputs, results, strict=True):
-                if isinstance(result, Tensor):  # a sequence is checked through what reads it
+                if isinstance(result, TensorSequence):
+                    self.sequences.add(value)
+                if result is not None and not self._is_growing(value):
                     self.values.add(value.name, array := array_of(result))
                     if self.first_nan is None and has_nan(array):
                         self.first_nan = node
-                elif node in self.given or value in self._pushed:
-                    raise UnsupportedError(
-                        f"an input or output that is a sequence, as {value.name!r} is, cannot be "
-                        "compared.\nUse graph.extract to cut the graph at tensors."
-                    )
         return results
+
+    def _is_growing(self, value: Value) -> bool:
+        """Keeping each stage of a sequence that is built tensor by tensor would be quadratic."""
+        is_inner = value in self.sequences and value not in self._pushed
+        return is_inner and any(user.op_name == "SequenceInsert" for user in self.users[value])
 
     def _computed(self, node: Node) -> Sequence[Tensor | None]:
         if is_a(node, CONSTANT) or is_pure(node):
@@ -168,7 +196,7 @@ class Recording(Interpreter):
         return value.node in self.finished
 
     def entry(self, value: Value) -> Entry:
-        """A sequence has none of its own, and counts as an empty tensor."""
+        """A growing sequence has none of its own, and counts as an empty tensor."""
         if value.name in self.values:
             return self.values.entries[value.name]
         array = self.array(value) if is_a(value.node, CONSTANT) else np.empty(0, bool)
@@ -191,7 +219,8 @@ class Region:
 
     def __init__(self, run: Recording, ends: Sequence[Value], known: Container[Value]) -> None:
         def is_input(value: Value) -> bool:
-            return value.node in run.given or (value in known and value.domain != NUMBER)
+            can_be_fed = value.domain != NUMBER and value not in run.sequences
+            return value.node in run.given or (value in known and can_be_fed)
 
         self.run, self.ends = run, ends
         roots = [value.node for value in ends if value.node not in run.given]
@@ -199,7 +228,9 @@ class Region:
         self.computing = [node for node in self.nodes if not is_a(node, CONSTANT)]
         made = {value for node in self.nodes for value in node.outputs}
         read = [*(value for node in self.nodes for value in node.inputs), *ends]
-        self.inputs = [value for value in dict.fromkeys(read) if value not in made]
+        outer = [value for value in dict.fromkeys(read) if value not in made]
+        self.inputs = [value for value in outer if value not in run.sequences]
+        self._sequences = {v: run.given[v.node] for v in outer if v in run.sequences}
 
     @property
     def is_random(self) -> bool:
@@ -211,6 +242,7 @@ class Region:
         """The first of `ends`. `change` may replace each value before it is used."""
         runner = _RegionRunner(change)
         runner.env = {value: runner.changed(value, from_numpy(x)) for value, x in inputs.items()}
+        runner.env |= self._sequences
         runner.run(self.nodes)
         return array_of(runner.env[self.ends[0]])
 
@@ -219,12 +251,15 @@ class Region:
         rewriter, entries = Rewriter(self.run.graph), self.run.values.entries
         for value in self.inputs:
             rewriter.replace_by_constant(value, constant_of(from_numpy(inputs[value])))
+        for value, sequence in self._sequences.items():
+            _replace_by_sequence(rewriter, value, cast(TensorSequence, sequence))
         for node in self.nodes:
             rewriter.copy(node)
         part, declared = rewriter.graph, dict(self.run.graph._signature.declared)
         for value in self.ends:
             part.push(value.name, rewriter.new[value])
-            if entry := entries.get(value.name):  # for a rank that inference cannot find
+            entry = value not in self.run.sequences and entries.get(value.name)
+            if entry:  # for a rank that inference cannot find
                 declared[value.name] = Declared(entry.dtype, (None,) * len(entry.shape))
         defaults = {v.name: part[v.name].node.attributes["value"].shape for v in self.inputs}
         weights = {node.name for node in self.nodes if is_a(node, CONSTANT)}
@@ -232,6 +267,14 @@ class Region:
         part._signature = Signature(defaults=defaults, declared=declared, narrow=narrow)
         part.state = {}
         return part
+
+
+def _replace_by_sequence(rewriter: Rewriter, value: Value, sequence: TensorSequence) -> None:
+    """No constant is a sequence, so it is split from one, or built from several."""
+    tensors = sequence.items or [from_numpy(np.empty(0, sequence.dtype))]
+    items = [rewriter.graph.constant(x, rewriter.unused(value.name)).outputs[0] for x in tensors]
+    op = OnnxOp("SequenceConstruct" if sequence.items else "SplitToSequence", 11)
+    rewriter.replace([value], ONNX, op, items, {}, value.name)
 
 
 class _RegionRunner(Interpreter):

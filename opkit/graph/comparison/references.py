@@ -11,7 +11,7 @@ from opkit.core.dtypes import Array, DType
 from opkit.core.errors import GraphError, OpkitError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.comparison import recording
-from opkit.graph.comparison.recording import Recording, Region, Store, array_of
+from opkit.graph.comparison.recording import Recording, Region, Store, array_of, stacked
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a
 from opkit.graph.ir.shapes import NUMBER
@@ -89,8 +89,9 @@ def of_onnxruntime(run: Recording, stack: ExitStack) -> Reference:
     for piece in _pieces(run):
         region = Region(run, piece, known)
         part = region.as_graph({value: values[value.name] for value in region.inputs})
-        for value, array in zip(piece, _run_in_onnxruntime(part), strict=True):
-            values.add(value.name, array)
+        for value, result in zip(piece, _run_in_onnxruntime(part), strict=True):
+            dtype = run.entry(value).dtype
+            values.add(value.name, stacked(result, dtype) if isinstance(result, list) else result)
         known.update(piece)
     for value in (push.inputs[0] for push in run.graph._all_pushes):
         if value.name not in values and run.reached(value):
@@ -111,6 +112,8 @@ def _pieces(run: Recording) -> Iterator[list[Value]]:
     piece: list[Value] = []
     size = 0
     for node in filter(run.is_computed, run.nodes):
+        if node.op_name.startswith(("fused::pack_", "fused::winograd_filters")):
+            continue  # a layout of opkit's own. What reads it is written with the plain weight
         made = [v for v in node.outputs if v.name in run.values and v.domain != NUMBER]
         weights = [v for v in node.inputs if made and is_a(v.node, CONSTANT)]
         size += sum(run.values.entries[value.name].nbytes for value in made)
@@ -123,12 +126,12 @@ def _pieces(run: Recording) -> Iterator[list[Value]]:
         yield piece
 
 
-def _run_in_onnxruntime(part: Graph) -> list[Array]:
+def _run_in_onnxruntime(part: Graph) -> list[Array | list[Array]]:
     import onnxruntime
 
     from opkit.graph.export import model, saving  # they load onnx
 
-    proto, weights = model.build(part)
+    proto, weights = model.build(part, may_be_faulty=True)
     saving.embed(proto, weights)
     # The stored shapes are opkit's, which are under test.
     del proto.graph.value_info[:], proto.graph.input[:]
@@ -146,6 +149,6 @@ def _run_in_onnxruntime(part: Graph) -> list[Array]:
         session = onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
         )
-        return [np.asarray(array) for array in session.run(None, {})]
+        return [x if isinstance(x, list) else np.asarray(x) for x in session.run(None, {})]
     except (RuntimeError, *errors) as error:
         raise GraphError(f"ONNX Runtime cannot run the graph: {error}") from None

@@ -49,6 +49,7 @@ def infer(graph: Graph, rule: Rule | None = None) -> Report:
         _simplify_again(graph)
         bridges, on_trust = state.bridge()
         assumptions = _attach_assumptions(graph)
+        _attach_narrow_types(graph)
         values = {name: value.shape for name, value in graph.values.items()}
         differing = list(disagreements(graph._signature.declared, values, shape_env))
     return Report(
@@ -239,6 +240,13 @@ def _attach_assumptions(graph: Graph) -> dict[Assumption, str]:
             if assumes or shape._assumes:
                 value.shape = _with_assumptions(shape, assumes)
     return made
+
+
+def _attach_narrow_types(graph: Graph) -> None:
+    for name, dtype in graph._signature.narrow.items():
+        if (value := graph.values.get(name)) is not None and value.shape is not None:
+            value.shape = copy.copy(value.shape)  # nodes that are alike share one shape
+            value.shape.narrow = dtype
 
 
 def _is_open(assumption: Assumption) -> bool:

@@ -112,6 +112,7 @@ class TensorShape:
 
     domain: ClassVar[str] = "tensor"
     ends: Ends | None = None
+    narrow: dtypes.DType | None = None  # the type of 4 or 2 bits that its bytes stand for
     on_trust = False  # whether it rests on a shape that a file stores, and that nothing checked
     _assumes: tuple[Assumption, ...] = ()  # at sizes that break one, the lengths are others
 
@@ -130,10 +131,14 @@ class TensorShape:
         """As plain data. A symbolic dimension is a Python expression, as text."""
         dims = self.dims and [dim if isinstance(dim, int | None) else str(dim) for dim in self.dims]
         return {
-            "dtype": None if self.dtype is None else self.dtype.name,
+            "dtype": self._dtype_name(),
             "shape": None if dims is None else list(dims),
             **({"on_trust": True} if self.on_trust else {}),
         }
+
+    def _dtype_name(self) -> str | None:
+        dtype = self.dtype if self.narrow is None else self.narrow
+        return None if dtype is None else dtype.name
 
     def with_dims(self, dims: Sequence[Dim | None]) -> Self:
         """A copy with other lengths."""
@@ -159,7 +164,7 @@ class TensorShape:
 
     def __repr__(self) -> str:
         dims = ["..."] if self.dims is None else ["?" if d is None else str(d) for d in self.dims]
-        text = f"{'tensor' if self.dtype is None else self.dtype}[{', '.join(dims)}]"
+        text = f"{self._dtype_name() or 'tensor'}[{', '.join(dims)}]"
         return text + " (on trust)" * self.on_trust
 
 

@@ -36,6 +36,17 @@ def test_a_weight_is_read_from_any_place(dtype, shape, is_external, tmp_path):
             np.testing.assert_array_equal(y.numpy(), (values.T - 1) / 2)
 
 
+def test_a_report_shows_the_narrow_type():
+    model, _ = with_weight("t = Transpose(w) b = Cast <to=3> (t) y = Transpose(b)", "int4")
+    report = graph.infer(graph.from_onnx(model))
+    assert [str(report.values[name]) for name in "wtb"] == [
+        "int4[3, 5]",
+        "int4[5, 3]",
+        "int8[5, 3]",
+    ]
+    assert report.to_dict()["values"]["t"]["dtype"] == "int4"
+
+
 @pytest.mark.parametrize("dtype", ["int4", "uint4"])
 def test_quantizing_saturates_at_the_narrow_range_in_a_subgraph_too(dtype, onnxruntime):
     branch = """b () => (float[N] r) {
