@@ -99,7 +99,7 @@ def stacked(items: Sequence[Array], dtype: DType) -> Array:
     lengths = map(max, zip(*(item.shape for item in items), strict=True))
     whole = np.zeros((len(items), *lengths), dtype)
     for place, item in enumerate(items):
-        whole[(place, *map(slice, item.shape))] = item
+        whole[place, ...][tuple(slice(length) for length in item.shape)] = item
     return whole
 
 
