@@ -63,8 +63,8 @@ def of_graph(graph: Graph, inputs: Mapping[str, Tensor], stack: ExitStack) -> Re
         run = Recording(graph, inputs, stack)
     except OpkitError as error:
         raise error.within("the reference") from None
-    for node, error in run.errors.items():
-        raise GraphError(f"the reference cannot run: {node.label}: {error}")
+    for node, failure in run.errors.items():
+        raise GraphError(f"the reference cannot run: {node.label}: {failure}")
     for push in graph._all_pushes:
         if push.inputs[0].name not in run.values:
             run.values.add(push.inputs[0].name, run.array(push.inputs[0]))
@@ -144,11 +144,12 @@ def _run_in_onnxruntime(part: Graph) -> list[Array | list[Array]]:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena, options.log_severity_level = False, 4
     state = onnxruntime.capi.onnxruntime_pybind11_state
-    errors = [x for x in vars(state).values() if isinstance(x, type) and issubclass(x, Exception)]
+    own = [x for x in vars(state).values() if isinstance(x, type) and issubclass(x, Exception)]
+    errors: tuple[type[Exception], ...] = RuntimeError, *own
     try:
         session = onnxruntime.InferenceSession(
             proto.SerializeToString(), options, ["CPUExecutionProvider"]
         )
         return [x if isinstance(x, list) else np.asarray(x) for x in session.run(None, {})]
-    except (RuntimeError, *errors) as error:
+    except errors as error:
         raise GraphError(f"ONNX Runtime cannot run the graph: {error}") from None
