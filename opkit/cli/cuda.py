@@ -4,6 +4,7 @@ import argparse
 from pathlib import Path
 
 from opkit.backends.cuda import cards
+from opkit.cli.numbers import seconds
 
 
 def describe(parser: argparse.ArgumentParser) -> None:
@@ -31,12 +32,6 @@ def describe_options(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="the processor time that one block may take; 10 by default",
     )
-
-
-def seconds(text: str) -> float:
-    if not text.replace(".", "", 1).isdecimal() or not float(text):
-        raise argparse.ArgumentTypeError(f"expected seconds above 0, not {text!r}")
-    return float(text)
 
 
 def run(options: argparse.Namespace, relay: bool = False) -> int:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
-from opkit.cli.cuda import seconds
+from opkit.cli.numbers import seconds
 from opkit.core.errors import InvalidValueError, why_not_written
 
 if TYPE_CHECKING:

@@ -10,6 +10,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from opkit.cli.numbers import port
 from opkit.core.errors import InvalidValueError, UnsupportedError, why_not_written
 
 TOUR = "00_tour.ipynb"
@@ -35,7 +36,7 @@ def describe(parser: argparse.ArgumentParser) -> None:
         "--update", action="store_true", help="renew outdated lessons, keeping answers and notes"
     )
     parser.add_argument(
-        "--port", type=_port, help="the port to listen on (default: 8888, or else a free one)"
+        "--port", type=port, help="the port to listen on (default: 8888, or else a free one)"
     )
     parser.add_argument(
         "--ip", metavar="ADDRESS", help="the address to listen on (default: this machine alone)"
@@ -43,12 +44,6 @@ def describe(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-browser", action="store_true", help="only print the link, with its token"
     )
-
-
-def _port(text: str) -> int:
-    if not re.fullmatch("[0-9]{1,5}", text) or int(text) > 65535:
-        raise argparse.ArgumentTypeError(f"expected a number from 0 to 65535, not {text!r}")
-    return int(text)
 
 
 def run(options: argparse.Namespace) -> int:

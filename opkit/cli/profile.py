@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 from opkit.cli import models
+from opkit.cli.numbers import positive
 from opkit.core.errors import InvalidValueError
 
 
@@ -19,21 +20,15 @@ def describe(parser: argparse.ArgumentParser) -> None:
         help="run nothing and read no weights: give FLOPs and bytes over the named lengths",
     )
     parser.add_argument(
-        "--repeats", type=_positive, default=5, metavar="N", help="runs to time (default: 5)"
+        "--repeats", type=positive, default=5, metavar="N", help="runs to time (default: 5)"
     )
     parser.add_argument(
-        "--top", type=_positive, default=15, metavar="N", help="rows in a table (default: 15)"
+        "--top", type=positive, default=15, metavar="N", help="rows in a table (default: 15)"
     )
     parser.add_argument("--json", action="store_true", help="print JSON, with every row")
     parser.add_argument(
         "--trace", type=Path, metavar="FILE", help="save a trace that Perfetto opens"
     )
-
-
-def _positive(text: str) -> int:
-    if not text.isdecimal() or len(text) > 9 or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"expected a whole number from 1 up, not {text!r}")
-    return int(text)
 
 
 def run(options: argparse.Namespace) -> int:

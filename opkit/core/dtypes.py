@@ -26,6 +26,7 @@ bfloat8: DType = np.dtype(ml_dtypes.float8_e5m2fnuz)
 
 INTEGERS = (uint8, int8, int16, int32, int64)
 FLOATS = (float16, bfloat16, float32, float64)
+BYTES, HALVES = (uint8, int8), (float16, bfloat16)
 NUMBERS = (*INTEGERS, *FLOATS)
 REAL = (bool_, *NUMBERS)  # the ten that a tensor can hold
 MIOPEN = (float16, float32, int32, int8, bfloat16, float64, float8, bfloat8, int64)
@@ -82,7 +83,7 @@ def names(dtypes: tuple[DType, ...]) -> str:
 
 def widened(dtype: DType) -> DType:
     """The dtype to do arithmetic in: 16-bit floats are only a way to store float32."""
-    return float32 if dtype in (float16, bfloat16) else dtype
+    return float32 if dtype in HALVES else dtype
 
 
 def cast(array: Array, dtype: DType) -> Array:

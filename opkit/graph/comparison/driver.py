@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from opkit.core.dtypes import FLOATS, Array, cast
+from opkit.core.dtypes import FLOATS, HALVES, Array, cast
 from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError
 from opkit.core.progress import slow
 from opkit.graph.comparison import references
@@ -30,7 +30,7 @@ from opkit.graph.comparison.matching import (
 from opkit.graph.comparison.recording import Entry, NodeFailure, Recording, Region, has_nan
 from opkit.graph.comparison.references import Reference, weights_of
 from opkit.graph.comparison.report import Check, Comparison, Verdict
-from opkit.graph.comparison.rounding import HALVES, OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
+from opkit.graph.comparison.rounding import OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
 from opkit.graph.comparison.weights import changed_weight
 from opkit.graph.execution import check_runnable
 from opkit.graph.inputs import Inputs

@@ -4,12 +4,12 @@ from collections.abc import Mapping, Sequence
 
 from numpy.typing import ArrayLike
 
-from opkit.core.dtypes import FLOATS
+from opkit.core.dtypes import BYTES, FLOATS
 from opkit.core.errors import ArgumentError, OpkitError
 from opkit.core.tensor import Tensor
 from opkit.graph.comparison.recording import Recording, Region
 from opkit.graph.comparison.references import Reference
-from opkit.graph.comparison.rounding import BYTES, kind_of
+from opkit.graph.comparison.rounding import kind_of
 from opkit.graph.execution import as_tensor
 from opkit.graph.inputs import Inputs, complete_inputs
 from opkit.graph.ir.graph import Graph

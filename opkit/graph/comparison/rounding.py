@@ -13,14 +13,13 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from opkit.core.dtypes import FLOATS, Array, DType, bfloat16, float16, float64, int8, uint8
+from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8, uint8
 from opkit.graph.comparison.difference import Sample, Tolerance, spacing, widened
 from opkit.graph.comparison.recording import NodeFailure, Region, Store
 from opkit.graph.comparison.references import Weights, constants_in, weight_key
 from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a, short_name
 from opkit.graph.onnx.table import bodies_of
 
-HALVES, BYTES = (float16, bfloat16), (int8, uint8)
 _SAMPLES = 48  # one in four breaks a tie the other way
 # The step of a float32, over its size, where both sides run the same kernel and where they do not.
 SAME_KERNEL, OTHER_KERNEL = 2 * 2.0**-23, 16 * 2.0**-23

@@ -6,10 +6,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from opkit.core.dtypes import FLOATS, Array
+from opkit.core.dtypes import BYTES, FLOATS, Array
 from opkit.graph.comparison.difference import Difference, Tolerance, widened
 from opkit.graph.comparison.recording import Region
-from opkit.graph.comparison.rounding import BYTES
 from opkit.graph.ir.nodes import CONSTANT, is_a
 
 _SHORTEST = 16  # group of codes that share a scale

@@ -8,7 +8,7 @@ import numpy as np
 
 from opkit.core.conditions import known
 from opkit.core.creation import from_numpy
-from opkit.core.dtypes import Array, float32
+from opkit.core.dtypes import BYTES, Array, float32
 from opkit.dispatch.lookup import ops
 from opkit.graph.compiler.rewrites.linear import Linear, extend, is_row, through_views, viewed
 from opkit.graph.compiler.rewrites.matching import (
@@ -24,7 +24,6 @@ from opkit.graph.compiler.simplify import DEQUANTIZE, FoldCache, fold, remove_de
 from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Node, Value, substituted
 from opkit.kernels.fused.quantized.blocks import SMALLEST_BLOCK
-from opkit.kernels.fused.quantized.integer import BYTES
 
 _NBITS, _INTEGERS = "fused::linear_nbits", "fused::linear_integers"
 _MOST_TERMS = 2**31 // 255**2  # of a sum that is sure to fit int32

@@ -12,7 +12,7 @@ from opkit.backends.launch import Buffer, Schedule
 from opkit.core.conditions import require
 from opkit.core.descriptor import TensorDescriptor
 from opkit.core.dims import Dim, Shape
-from opkit.core.dtypes import Array, float32, float64, int8, int32, int64, uint8
+from opkit.core.dtypes import BYTES, Array, float32, float64, int8, int32, int64, uint8
 from opkit.core.errors import InvalidValueError
 from opkit.kernels import DtypeRule, elementwise, general, interruptible, same
 from opkit.kernels.aten.copy.copy import require_broadcasts_to
@@ -21,7 +21,6 @@ from opkit.kernels.cpu.launch import kernel, launch
 from opkit.kernels.fused import library, linear
 from opkit.kernels.fused.quantized.nbits import PANEL
 
-BYTES = (uint8, int8)
 _CPP = Path(__file__).with_suffix(".cpp")
 _PACKING = _CPP.with_name("integer_packing.cpp")
 _HEADER = sources.constant(_CPP.with_suffix(".h"), "header_words")

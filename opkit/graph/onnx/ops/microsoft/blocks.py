@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from opkit.core.conditions import require, require_equal
 from opkit.core.dims import Dim, product
-from opkit.core.dtypes import FLOATS, DType, float32, int32, int64, uint8
+from opkit.core.dtypes import BYTES, FLOATS, DType, float32, int32, int64, uint8
 from opkit.core.errors import DTypeError, InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
 from opkit.graph.ir.fake_tensor import tensor_of
 from opkit.graph.onnx.ops.common import axis_of, padded, require_one_of, require_shape
-from opkit.graph.onnx.ops.microsoft.common import BYTES, refuse, require_dtype, require_floats
+from opkit.graph.onnx.ops.microsoft.common import refuse, require_dtype, require_floats
 from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten, fused
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Collection
 
-from opkit.core.dtypes import FLOATS, DType, int8, int32, names, uint8
+from opkit.core.dtypes import FLOATS, DType, int32, names
 from opkit.core.errors import DTypeError, UnsupportedError
 from opkit.core.tensor import Tensor
 
-BYTES, INT32 = (uint8, int8), (int32,)
+INT32 = (int32,)
 
 
 def require_dtype(allowed: Collection[DType], **operands: Tensor | None) -> None:

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from opkit.core.conditions import require
-from opkit.core.dtypes import float32
+from opkit.core.dtypes import BYTES, float32
 from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.ops import rnn
 from opkit.graph.onnx.ops.common import require_shape, scalar
-from opkit.graph.onnx.ops.microsoft.common import BYTES, INT32, require_dtype, require_floats
+from opkit.graph.onnx.ops.microsoft.common import INT32, require_dtype, require_floats
 from opkit.graph.onnx.ops.microsoft.quantized import checked_parameters
 from opkit.graph.onnx.ops.quantization import matmul_integer, matrix_parameter, quantize_dynamically
 from opkit.graph.onnx.table import operator

@@ -6,13 +6,13 @@ from typing import NamedTuple, Self
 
 from opkit.core.conditions import known, require, wrap_axis
 from opkit.core.dims import product
-from opkit.core.dtypes import DType, float32, float64, int16
+from opkit.core.dtypes import BYTES, DType, float32, float64, int16
 from opkit.core.errors import GraphError
 from opkit.core.tensor import Tensor
 from opkit.graph.onnx.narrow_types import code_of_narrow
 from opkit.graph.onnx.ops import quantization
 from opkit.graph.onnx.ops.common import Ints, as_float32, scalar, zeros
-from opkit.graph.onnx.ops.microsoft.common import BYTES, INT32, require_dtype, require_floats
+from opkit.graph.onnx.ops.microsoft.common import INT32, require_dtype, require_floats
 from opkit.graph.onnx.ops.pooling import average_pool, global_average_pool, max_pool
 from opkit.graph.onnx.table import operator
 from opkit.kernels.typed import aten, fused
