@@ -2,7 +2,8 @@
 
 | Module | Its job |
 |---|---|
-| driver.py | runs both sides, checks each matched value, and blames a node |
+| driver.py | `compare` itself, which runs both sides |
+| checker.py | checks each matched value and blames a node |
 | matching.py | which inputs, values and outputs of the two sides correspond |
 | references.py | the values that ONNX Runtime computes. PyTorch's come from `torch_export` |
 | recording.py | a run that keeps every value, and the regions that are run again |
