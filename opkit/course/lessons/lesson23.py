@@ -23,7 +23,7 @@ def _check_to_codes(attempt: Attempt) -> None:
         attempt.require(is_pair, "it should return two things: the codes and the scale.")
         codes, scale = attempt.solution(x, bits)
         attempt.expect(found[1], scale, "the scale", note=note)
-        attempt.expect(found[0], codes, "the codes", note=note)
+        attempt.expect(found[0], codes, "the tensor of codes", note=note)
 
 
 @exercise(
@@ -52,7 +52,7 @@ def _check_in_blocks(attempt: Attempt) -> None:
 
 
 @exercise(
-    "A scale for each block",
+    "A block of zeros",
     _check_in_blocks,
     hints=[
         "w.reshape(-1, size) has a row for each block, and amax(-1, keepdim=True) its largest.",

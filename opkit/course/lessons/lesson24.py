@@ -107,7 +107,10 @@ def _check_heaviest(attempt: Attempt) -> None:
         (attempt.rng.permutation([2, 3, 5, 7, 11, 13]).tolist(), 0.8, ""),
     ]
     for widths, share, note in cases:
-        attempt.compare(graph.profile(_chain(widths)), share, note=note)
+        profile = graph.profile(_chain(widths))
+        flops = {row.node: row.flops for row in profile.rows}
+        attempt.case = f"heaviest(profile, {share}), where the nodes' FLOPs are {flops}"
+        attempt.expect(attempt.answer(profile, share), heaviest(profile, share), note=note)
 
 
 @exercise(

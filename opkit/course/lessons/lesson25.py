@@ -76,7 +76,8 @@ def _check_squareplus_out(attempt: Attempt) -> None:
         wanted = attempt.solution(x, out=ok.empty((4, 2)))
         found = attempt.call(given, out=out)
         attempt.require(found is out, "it should write into `out`, and return that very tensor.")
-        attempt.expect(out, wanted, "`out`", note="" if rows == 4 else "`out` comes at its bound.")
+        note = "" if rows == 4 else "`out` comes with the shape of the upper bound. Resize it."
+        attempt.expect(out, wanted, "`out`", note=note)
         attempt.expect(given, x, "the input afterwards", note="A later instruction may read it.")
 
 

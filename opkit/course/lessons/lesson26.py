@@ -12,6 +12,7 @@ from opkit.course.checking import Attempt, show
 from opkit.course.exercises import exercise
 from opkit.course.launches import Launches
 from opkit.course.own_operator import check_own_operator
+from opkit.graph.onnx.table import registered
 
 _HALVES = "a is the first half of each row, and b the second."
 
@@ -163,7 +164,11 @@ def _check_register_skip_norm(attempt: Attempt) -> None:
     shapes = {"x": (1, 3, 4), "skip": (1, 3, 4), "weight": (4,), "bias": (4,)}
     with ok.Library("lesson26", "exercise") as lib:
         rms_norm = lib.op("rms_norm(Tensor x, Tensor weight, float eps=1e-6) -> Tensor", _rms_norm)
+        before = registered(_SKIP_NORM, 1)
         attempt.call(lib, rms_norm)
+        # Otherwise opkit's own version of the operator would pass in the answer's place.
+        is_new = registered(_SKIP_NORM, 1) is not before
+        attempt.require(is_new, f"it should register a function as {_SKIP_NORM!r}.")
         for call, eps, size, note in [
             ("<epsilon = 0.5>(x, skip, weight)", 0.5, 1, "Add first, and pass epsilon on."),
             ("<epsilon = 0.25>(x, skip, weight, bias)", 0.25, 1, "The bias is part of the sum."),

@@ -57,7 +57,7 @@ WRONG = [
     ("dtypes_to_keep", matches(r"/(\d+);"), "of its own"),
     ("dtypes_to_keep", matches(r"(\d);"), "two digits"),
     ("squareplus_out", lambda x, *, out: smooth(x), "that very tensor"),
-    ("squareplus_out", unresized, "at its bound"),
+    ("squareplus_out", unresized, "the upper bound"),
     ("squareplus_out", spoiling, "later instruction"),
 ]
 
