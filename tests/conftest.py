@@ -3,6 +3,7 @@
 import functools
 import os
 import pickle
+import signal
 
 import pytest
 from hypothesis import settings
@@ -16,6 +17,9 @@ settings.load_profile("opkit")
 
 def pytest_configure(config):
     os.environ["OPKIT_PROGRESS"] = "0"  # or what a test finds on stderr would depend on the load
+    # A job that a shell starts in the background ignores Ctrl-C, and so would the tests' children.
+    if signal.getsignal(signal.SIGINT) == signal.SIG_IGN:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     # Containers often set this, and then each child process would compile all of opkit again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
     # Each worker has one core's worth of time, and these libraries' idle threads spin.

@@ -178,6 +178,7 @@ def test_importing_opkit_loads_only_numpy_and_ml_dtypes():
         import opkit
         new = set(sys.modules) - before
         packages = {name.partition(".")[0] for name in new}
+        packages.discard("_missing_stdlib_info")  # Python 3.15's own, though it does not list it
         assert packages - sys.stdlib_module_names <= {"opkit", "numpy"}, packages
         assert not new & {"opkit.kernels.aten", "opkit.graph", "opkit.viz", "opkit.testing"}
         assert (opkit.tensor([1.0]) + 1).item() == 2

@@ -8,7 +8,7 @@ import pytest
 
 
 def oracle(name, remedy="install the 'oracle' extra"):
-    if importlib.util.find_spec(name) is None:
+    if any(importlib.util.find_spec(each) is None for each in (name.partition(".")[0], name)):
         report = pytest.fail if os.environ.get("OPKIT_REQUIRE_ORACLES") else pytest.skip
         report(f"needs {name}: {remedy}")
     return importlib.import_module(name)

@@ -73,11 +73,10 @@ def test_an_operator_is_a_method_exactly_where_pytorch_has_one(torch):
 
 
 def test_no_attached_method_is_hidden_by_one_of_the_class():
-    assert vars(ok.Tensor).keys() & vars(TensorBase).keys() == {
-        "__doc__",
-        "__module__",
-        "__slots__",
-    }
+    class Empty:
+        __slots__ = ()
+
+    assert vars(ok.Tensor).keys() & vars(TensorBase).keys() == vars(Empty).keys()
 
 
 def test_the_names_are_there_before_any_operator_is_loaded_and_hide_no_builtin():

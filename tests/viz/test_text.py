@@ -36,7 +36,7 @@ def own(name):
 
 
 PICTURES = {
-    "graph": lambda name: viz.draw(named(name)),
+    "graph": lambda name: viz.draw(named(name + name[:4])),  # it keeps a long name's end
     "explorer": lambda name: viz.explore(named(name)).picture,
     "backward": backward,
     "roofline": lambda name: viz.draw_roofline({name: (1e9, 1e9)}, {name: (1, 1, 1e-8)}),
