@@ -20,6 +20,7 @@ from opkit.core.symbolic.text import to_python
 _MOST_CLAIMS = 48  # that are worked on
 _MOST_NEIGHBOURS = 12  # of one symbol: the other claims that are taken into account
 _LARGEST = 200  # parts of a claim
+_MOST_SYMBOLS = 6  # of a claim. Each brings neighbours, and no wording makes more of them readable
 _MOST_CASES = 6  # alternatives of a claim
 _MOST_SPLITS = 3  # into two cases, one inside the other
 
@@ -30,10 +31,11 @@ def readable(claims: Sequence[Expr], inputs: Mapping[str, int]) -> list[Expr]:
     They must have a value at every size, and so will the results.
     """
     found, about = list(claims), defaultdict(list)
-    for place, claim in enumerate(claims):
-        for symbol in t.symbols(claim) if t.size(claim) <= _LARGEST else ():
+    small = [place for place, claim in enumerate(claims) if _is_small(claim)]
+    for place in small:
+        for symbol in t.symbols(claims[place]):
             about[symbol].append(place)
-    hard = [p for p, c in enumerate(claims) if not _is_plain(c) and t.size(c) <= _LARGEST]
+    hard = [place for place in small if not _is_plain(claims[place])]
     for step in (_clearest, _pruned, _unless_implied):
         for place in sorted(hard[:_MOST_CLAIMS], key=lambda place: -t.size(claims[place])):
             near = {p for s in t.symbols(claims[place]) for p in about[s][:_MOST_NEIGHBOURS]}
@@ -42,6 +44,10 @@ def readable(claims: Sequence[Expr], inputs: Mapping[str, int]) -> list[Expr]:
                 if found[place] is not True:
                     found[place] = step(_knowing(others, inputs), found[place], others)
     return found
+
+
+def _is_small(claim: Expr) -> bool:
+    return t.size(claim) <= _LARGEST and len(t.symbols(claim)) <= _MOST_SYMBOLS
 
 
 def _is_plain(claim: Expr) -> bool:
