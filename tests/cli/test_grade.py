@@ -11,7 +11,7 @@ from nbformat.v4 import new_code_cell
 from opkit.cli import main
 from opkit.course import grading
 
-START = "import numpy as np\nfrom opkit import course\nlesson = course.lesson(1)"
+START = "import itertools\nfrom opkit import course\nlesson = course.lesson(1)"
 RIGHT = solution(1, "flattens")
 
 

@@ -6,12 +6,12 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from opkit.core.dims import Dim, total, typical
 from opkit.core.errors import InvalidValueError
+from opkit.core.locks import cached_property
 from opkit.core.text import aligned, more_line, printable
 from opkit.graph.ir.modules import enclosing
 
