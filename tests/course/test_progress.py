@@ -26,6 +26,7 @@ def saved(file, *verdicts, code=""):
     return learners.write(file, new_code_cell(code, outputs=[verdict(*each) for each in verdicts]))
 
 
+@pytest.mark.filterwarnings("ignore:Proactor event loop")  # pyzmq says so on Windows
 def test_a_notebook_shows_a_verdict_once_wherever_the_check_stands(tmp_path):
     start = "from opkit import course\nlesson = course.lesson(1)\ndef gather(x): ..."
     cells = ["lesson.check(gather)", "lesson.check(gather)\nx = 1", "v = lesson.check(gather)", "v"]
