@@ -7,7 +7,6 @@ dependencies:
   - python=3.11  # or later. Binder reads only an exact version, and otherwise starts from 3.10
   - numpy>=2.1.2
   - ml_dtypes>=0.5
-  - sympy>=1.13
   - onnx=1.20
   - platformdirs>=4
   - jupyterlab>=4.2

@@ -45,7 +45,7 @@ def run(options: argparse.Namespace) -> int:
         from opkit.testing.gpu.report import print_report  # it loads every operator
 
         return 0 if print_report(options.gpu) else 1
-    course = ("jupyterlab", "matplotlib", "onnx", "sympy")
+    course = ("jupyterlab", "matplotlib", "onnx")
     _show("Devices", map(_device, ("cpu", "meta", "cuda", "sim")))
     _show("Compiler, for the optimized kernels", [_compiler()])
     _show("The course", [_package(name, _REINSTALL) for name in course])

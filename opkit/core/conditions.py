@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
+from opkit.core import symbolic
 from opkit.core.dims import (
     Condition,
     Dim,
@@ -20,6 +21,7 @@ from opkit.core.errors import IndexingError, ShapeError, UndecidedError
 from opkit.core.shape_env import ShapeEnv as ShapeEnv
 from opkit.core.shape_env import current, has_hints, local
 from opkit.core.shape_env import recording as recording
+from opkit.core.symbolic.expr import Expr
 
 TOO_LONG = "the expression for a length has grown too long to keep."
 
@@ -61,11 +63,9 @@ def readable(conditions: Sequence[Condition], names: Mapping[str, int]) -> list[
     """
     if not conditions:
         return []
-    from opkit.core import symbolic  # sympy is slow to load, and ints do not need it
-
     with recording(None):
         claims = [apply("total", each).expr for each in conditions]
-    return [None if each is True else Condition(each) for each in symbolic.readable(claims, names)]
+    return [Condition(x) if isinstance(x, Expr) else None for x in symbolic.readable(claims, names)]
 
 
 def require_equal(a: Dim, b: Dim, what: str) -> Dim:

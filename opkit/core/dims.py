@@ -5,39 +5,33 @@ so far allow, and otherwise a Condition, which refuses to be branched on unless 
 environment has hints. What a shape rule does with one is in `conditions`.
 """
 
-import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from opkit.core import symbolic
 from opkit.core.errors import ArgumentError, UndecidedError
 from opkit.core.shape_env import current
+from opkit.core.symbolic.expr import Claim, Expr, Number, Symbol
 
 _MOST_PARTS = 250
 
 
-@functools.cache
-def _symbolic() -> Any:
-    from opkit.core import symbolic  # sympy is slow to load, and ints do not need it
-
-    return symbolic
-
-
 class _Expression:
-    """A sympy expression, wrapped because sympy answers `A == B` with a silent False."""
+    """An expression's tree, with operators that use what the shape environment knows."""
 
     __slots__ = ("expr",)
 
-    def __init__(self, expr: Any) -> None:
+    def __init__(self, expr: Expr) -> None:
         self.expr = expr
 
     @property
     def symbols(self) -> frozenset[str]:
         """The names that it depends on."""
-        return frozenset(symbol.name for symbol in _symbolic().symbols(self.expr))
+        return frozenset(symbol.name for symbol in symbolic.symbols(self.expr))
 
     def __repr__(self) -> str:
-        return str(_symbolic().to_python(self.expr))
+        return symbolic.to_python(self.expr)
 
 
 def apply(operation: str, *operands: object) -> Any:
@@ -53,10 +47,9 @@ def apply(operation: str, *operands: object) -> Any:
     facts, key = current().facts, tuple(parts)
     result = facts.remembered.get(key)  # shape rules ask the same few questions again and again
     if result is None:
-        symbolic = _symbolic()
         result = symbolic.apply(facts, *key)
         if not isinstance(result, int):
-            result = Condition(result) if isinstance(result, symbolic.Claim) else SymDim(result)
+            result = Condition(result) if isinstance(result, Claim) else SymDim(result)
         facts.remember(key, result)
     return result
 
@@ -121,7 +114,7 @@ class SymDim(_Expression):
     @property
     def name(self) -> str | None:
         """The name, if this is one symbol alone. A symbol equals its name."""
-        return str(self.expr.name) if self.expr.is_Symbol else None
+        return self.expr.name if isinstance(self.expr, Symbol) else None
 
     def __neg__(self) -> "Dim":
         return self * -1
@@ -146,7 +139,7 @@ Truth: TypeAlias = bool | Condition
 
 def symbol(name: str) -> SymDim:
     """The length called `name`."""
-    return SymDim(_symbolic().symbol(name))
+    return SymDim(Symbol(name))
 
 
 def as_shape(values: Any, what: str) -> Shape:
@@ -174,7 +167,7 @@ def identity(dim: Dim) -> Any:
 
 def typical(dim: Dim) -> int:
     """An int itself, else the magnitude at large sizes: enough to choose a layout by."""
-    return dim if isinstance(dim, int) else _symbolic().typical(dim.expr)
+    return dim if isinstance(dim, int) else symbolic.typical(dim.expr)
 
 
 def simplified(item: Any) -> Any:
@@ -184,7 +177,7 @@ def simplified(item: Any) -> Any:
 
 def evaluated(item: Any, sizes: dict[str, int]) -> Any:
     """A dimension or a condition at these sizes."""
-    return _symbolic().evaluated(item.expr, sizes) if isinstance(item, _Expression) else item
+    return symbolic.evaluated(item.expr, sizes) if isinstance(item, _Expression) else item
 
 
 def hint(item: "Dim | Condition") -> int:
@@ -197,17 +190,17 @@ def hint(item: "Dim | Condition") -> int:
     return int(evaluated(item, hints))
 
 
-def formula(item: SymDim | Condition) -> "str | tuple[Callable[..., int], list[Dim | Condition]]":
+def formula(item: SymDim | Condition) -> "str | tuple[Callable[..., int], list[Dim]]":
     """The name of a symbol, or else the last step of an expression: a function and its operands."""
-    if item.expr.is_Symbol:
-        return str(item.expr.name)
-    operands = [part.p if part.is_Integer else SymDim(part) for part in item.expr.args]
-    return _symbolic().meaning(item.expr), operands
+    if isinstance(item.expr, Symbol):
+        return item.expr.name
+    operands = [x.value if isinstance(x, Number) else SymDim(x) for x in item.expr.args]
+    return symbolic.meaning(item.expr), operands
 
 
 def complexity(dim: Dim) -> int:
     """How many parts it has when written out."""
-    return 1 if isinstance(dim, int) else _symbolic().size(dim.expr)
+    return 1 if isinstance(dim, int) else symbolic.size(dim.expr)
 
 
 def is_too_long(dim: Dim) -> bool:

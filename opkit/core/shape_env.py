@@ -6,7 +6,8 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from opkit.core.locks import cached_property
+from opkit.core import symbolic
+from opkit.core.symbolic.expr import Symbol
 
 
 class ShapeEnv:
@@ -21,7 +22,6 @@ class ShapeEnv:
     """
 
     def __init__(self, taken: Iterable[str] = (), parent: "ShapeEnv | None" = None) -> None:
-        self.parent = parent
         self.hints: dict[str, int] | None = None
         self.conditions: list[Any] = []
         self._marks: list[int] = []  # how long the facts' trail was before each condition
@@ -35,18 +35,11 @@ class ShapeEnv:
             self.fresh: list[tuple[str, str]] = []  # each new name, and why it was needed
         else:
             self.inputs, self.names, self.fresh = parent.inputs, parent.names, parent.fresh
-
-    @cached_property
-    def facts(self) -> Any:
-        """What the conditions have taught."""
-        from opkit.core import symbolic
-
-        return symbolic.Facts(self.inputs, self.parent.facts if self.parent else None)
+        # What the conditions have taught.
+        self.facts: symbolic.Facts = symbolic.Facts(self.inputs, parent.facts if parent else None)
 
     def add(self, condition: Any) -> None:
         """Record a Condition in its simplest form, and build on it from now on."""
-        from opkit.core import symbolic
-
         self.conditions.append(condition)
         self._marks.append(len(self.facts.trail))
         symbolic.simplify.assume(self.facts, condition.expr)
@@ -56,9 +49,7 @@ class ShapeEnv:
         """A new shape environment, which knows only what the fresh symbols were found to equal."""
         new = ShapeEnv(self.inputs)
         for name in (name for name, _ in self.fresh if self.conditions):
-            from opkit.core import symbolic
-
-            symbol = symbolic.symbol(name)
+            symbol = Symbol(name)
             value = symbolic.simplify.simplified(self.facts, symbol)
             if value != symbol:
                 new.facts.learn("equal", symbol, value)

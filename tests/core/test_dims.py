@@ -2,6 +2,8 @@
 
 import itertools
 import operator
+import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -50,6 +52,32 @@ def test_expressions_and_comparisons_print_as_python_that_gives_the_same(left, r
     for sizes in SIZES:
         assert at(sizes, a) == value(left, sizes)
         assert at(sizes, truth) == compare(value(left, sizes), value(right, sizes))
+
+
+POLYNOMIALS = st.recursive(
+    st.sampled_from(["A", "B", (operator.floordiv, "A", 2), -3, 1, 2]),
+    lambda trees: st.tuples(st.sampled_from(FUNCTIONS[:3]), trees, trees),
+    max_leaves=5,
+)
+
+
+@given(POLYNOMIALS, POLYNOMIALS, st.integers(0, 2))
+def test_a_factor_cancels_unless_something_is_left_over(left, right, extra):
+    a, b = (value(tree, {"A": A, "B": B}) for tree in (left, right))
+    b = b * b + 2 * A + 1
+    found = (a * b + extra) // b
+    assert extra or repr(found) == repr(a)
+    for sizes in SIZES:
+        assert at(sizes, found) == (at(sizes, a) * at(sizes, b) + extra) // at(sizes, b)
+
+
+def test_an_expression_is_the_same_after_pickling_and_from_any_thread():
+    def build(_):
+        return [(symbol(f"threads{n}") + 1) // 2 * B for n in range(200)]
+
+    with ThreadPoolExecutor(4) as pool:
+        first, *others = pool.map(build, range(4))
+    assert all(each == first for each in [*others, pickle.loads(pickle.dumps(first))])
 
 
 def test_what_simplifies_is_a_plain_int_or_bool():

@@ -182,7 +182,7 @@ def test_importing_opkit_loads_only_numpy_and_ml_dtypes():
         assert packages - sys.stdlib_module_names <= {"opkit", "numpy"}, packages
         assert not new & {"opkit.kernels.aten", "opkit.graph", "opkit.viz", "opkit.testing"}
         assert (opkit.tensor([1.0]) + 1).item() == 2
-        assert not {"sympy", "torch", "onnx", "matplotlib"} & set(sys.modules)
+        assert not {"torch", "onnx", "matplotlib"} & set(sys.modules)
     """
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

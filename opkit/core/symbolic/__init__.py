@@ -1,35 +1,64 @@
-"""The sympy behind symbolic dimensions. Imported only once a symbol appears.
+"""The algebra behind symbolic dimensions.
 
-`terms` is the form of expressions and `text` prints them. `facts` holds what conditions have
-taught. From the facts, `ranges` bounds an expression, and `simplify` builds expressions and
-conditions in their simplest form. `readable`, with `periods`, words a report's conditions.
+`expr` has the nodes of an expression, `terms` keeps it a polynomial, and `text` prints it. `facts`
+holds what conditions have taught. From the facts, `ranges` bounds an expression, and `simplify`
+builds expressions and conditions in their simplest form. `readable`, with `periods`, words a
+report's conditions.
 """
 
 import itertools
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
 from opkit.core.errors import ZeroDivisorError
 from opkit.core.symbolic import simplify
 from opkit.core.symbolic import terms as t
+from opkit.core.symbolic.expr import (
+    Add,
+    And,
+    Atom,
+    Claim,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mul,
+    NonNegative,
+    NonZero,
+    Number,
+    Or,
+    Pow,
+    Select,
+    Stretch,
+    Symbol,
+    Verdict,
+    Zero,
+)
 from opkit.core.symbolic.facts import Facts
 from opkit.core.symbolic.ranges import bounds
 from opkit.core.symbolic.readable import readable
-from opkit.core.symbolic.terms import Claim, Expr, evaluated, meaning, size, symbol, symbols
+from opkit.core.symbolic.terms import evaluated, meaning, size, symbols
 from opkit.core.symbolic.text import to_python
 
 __all__ = [
-    "Claim",
+    "Add",
+    "Atom",
     "Facts",
+    "FloorDiv",
+    "Mul",
+    "NonNegative",
+    "NonZero",
+    "Pow",
+    "Select",
+    "Symbol",
+    "Zero",
     "apply",
     "evaluated",
     "meaning",
     "readable",
     "simplify",
     "size",
-    "symbol",
     "symbols",
     "to_python",
     "typical",
@@ -40,43 +69,42 @@ _TYPICAL_LENGTH = 5040  # large and divisible by much, so that typical lengths s
 
 
 def _divided(facts: Facts, a: Expr, b: Expr) -> Expr:
-    if b == 0:
+    if b is t.ZERO:
         raise ZeroDivisorError(f"the length {to_python(a)} is divided by 0.")
     return simplify.simplified(facts, simplify.floordiv(facts, a, b))
 
 
-def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Any:
+def _broadcasts(facts: Facts, a: Expr, b: Expr) -> Verdict:
     """Whether two lengths do. What has been broadcast before is compared part by part, if few."""
-    left, right = ({*each.args} if isinstance(each, t.Stretch) else {each} for each in (a, b))
+    left, right = ({*each.args} if isinstance(each, Stretch) else {each} for each in (a, b))
     left, right = left - right, right - left
     pairs = itertools.product(left, right) if len(left) * len(right) <= _MOST_PAIRS else [(a, b)]
     gaps = [(t.minus(x, y), t.minus(x, 1), t.minus(y, 1)) for x, y in pairs]
-    fits = [simplify.joined(facts, t.Or, *(simplify.zero(facts, gap) for gap in g)) for g in gaps]
-    return simplify.joined(facts, t.And, *fits)
+    fits = [simplify.joined(facts, Or, *(simplify.zero(facts, gap) for gap in g)) for g in gaps]
+    return simplify.joined(facts, And, *fits)
 
 
-def _is_within(facts: Facts, expr: Expr, most: Expr, longest: Expr) -> bool:
+def _is_within(facts: Facts, expr: Expr, most: Number, longest: Expr) -> bool:
     """Whether its magnitude is at most `most` while no symbol is greater than `longest`."""
     there = Facts(facts.inputs, facts)
     for each in symbols(expr):
         simplify.assume(there, simplify.nonnegative(there, t.minus(longest, each)))
-    return all(abs(end) <= most.p for end in bounds(there, expr))
+    return all(abs(end) <= most.value for end in bounds(there, expr))
 
 
 def _gap(facts: Facts, a: Expr, b: Expr, margin: int = 0) -> Expr:
     return simplify.simplified(facts, t.minus(t.minus(a, b), margin))
 
 
-def _exceeds(facts: Facts, a: Expr, b: Expr, margin: int) -> Claim | bool:
+def _exceeds(facts: Facts, a: Expr, b: Expr, margin: int) -> Verdict:
     """`a >= b + margin`. The ranges answer most, such as whether a length is negative."""
     (low, high), (least, most) = bounds(facts, a), bounds(facts, b)
     if low >= most + margin or high < least + margin:
         return bool(low >= most + margin)
-    claim: Claim | bool = simplify.nonnegative(facts, _gap(facts, a, b, margin))
-    return claim
+    return simplify.nonnegative(facts, _gap(facts, a, b, margin))
 
 
-_OPERATIONS: dict[str, Callable[..., Any]] = {
+_OPERATIONS: dict[str, Callable[..., Verdict]] = {
     "simplify": lambda facts, a: a,
     "solve": simplify.solved,
     "total": simplify.total,
@@ -87,8 +115,8 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "*": lambda facts, a, b: t.times(a, b),
     "//": _divided,
     "%": lambda facts, a, b: _gap(facts, a, t.times(b, _divided(facts, a, b))),
-    "min": lambda facts, a, b: simplify.extreme(facts, t.Min, a, b),
-    "max": lambda facts, a, b: simplify.extreme(facts, t.Max, a, b),
+    "min": lambda facts, a, b: simplify.extreme(facts, Min, a, b),
+    "max": lambda facts, a, b: simplify.extreme(facts, Max, a, b),
     "select": simplify.select,
     "stretch": simplify.stretch,
     "broadcasts": _broadcasts,
@@ -98,17 +126,22 @@ _OPERATIONS: dict[str, Callable[..., Any]] = {
     "<=": lambda facts, a, b: _exceeds(facts, b, a, 0),
     ">": lambda facts, a, b: _exceeds(facts, a, b, 1),
     "<": lambda facts, a, b: _exceeds(facts, b, a, 1),
-    "and": lambda facts, a, b: simplify.joined(facts, t.And, a, b),
-    "or": lambda facts, a, b: simplify.joined(facts, t.Or, a, b),
+    "and": lambda facts, a, b: simplify.joined(facts, And, a, b),
+    "or": lambda facts, a, b: simplify.joined(facts, Or, a, b),
     "not": simplify.negated,
 }
 
 
-def apply(facts: Facts, operation: str, *operands: Any) -> Any:
+def apply(facts: Facts, operation: str, *operands: Expr | int) -> Expr | int:
     """An operation on expressions, claims and ints. Returns one of those, or a bool."""
-    parts = (simplify.simplified(facts, t.number(operand)) for operand in operands)
+    parts = (
+        simplify.decided(facts, x)
+        if isinstance(x, Claim)
+        else simplify.simplified(facts, t.number(x))
+        for x in operands
+    )
     result = _OPERATIONS[operation](facts, *parts)
-    return result.p if not isinstance(result, bool) and result.is_Integer else result
+    return result.value if isinstance(result, Number) else result
 
 
 @t.cached

@@ -4,7 +4,12 @@ import functools
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from opkit.core.symbolic.terms import Expr, NonZero, symbols
+from opkit.core.symbolic.expr import (
+    Expr,
+    NonZero,
+    Symbol,
+)
+from opkit.core.symbolic.terms import symbols
 
 Range: TypeAlias = tuple[Any, Any]  # both ends included: ints, or infinite
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -38,16 +43,17 @@ class Facts:
         found: Range | None = self._known("range", core)
         return found
 
-    def replacement(self, symbol: Expr) -> Expr:
+    def replacement(self, symbol: Expr) -> Expr | None:
         """What a symbol was found to equal, or None."""
-        return self._known("equal", symbol)
+        found: Expr | None = self._known("equal", symbol)
+        return found
 
     def holds(self, claim: Expr) -> bool:
         return self._known("holds", claim) is not None
 
     def is_free(self, expr: Expr) -> bool:
         """Whether it is a symbol that may still have any value. A wide broadcast has many."""
-        return bool(expr.is_Symbol) and self._known("bound", expr) is None
+        return isinstance(expr, Symbol) and self._known("bound", expr) is None
 
     def remember(self, question: Any, answer: Any) -> None:
         if len(self.remembered) >= _MOST_REMEMBERED:

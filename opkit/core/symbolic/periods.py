@@ -10,8 +10,23 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from opkit.core.symbolic import terms as t
+from opkit.core.symbolic.expr import (
+    And,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mul,
+    NonNegative,
+    NonZero,
+    Number,
+    Or,
+    Pow,
+    Stretch,
+    Symbol,
+    Zero,
+)
 from opkit.core.symbolic.facts import Range
-from opkit.core.symbolic.terms import Expr
 
 _MOST_TRIED = 1100  # sizes
 _MOST_LISTED = 2  # remainders, or exceptions to a rule
@@ -40,21 +55,23 @@ def _common(*cycles: Cycle) -> Cycle:
 
 
 def _cycle(expr: Expr) -> Cycle:
-    if expr.is_Integer or expr.is_Symbol:
+    if isinstance(expr, Number | Symbol):
         return Cycle(0, 1)
-    if expr.is_Pow or (expr.is_Mul and sum(not part.is_Integer for part in expr.args) > 1):
+    if isinstance(expr, Pow) or (
+        isinstance(expr, Mul) and sum(not isinstance(part, Number) for part in expr.args) > 1
+    ):
         raise _Irregular
     inner = _common(*map(_cycle, expr.args))
-    if isinstance(expr, t.FloorDiv):
-        if not expr.args[1].is_Integer:
+    if isinstance(expr, FloorDiv):
+        if not isinstance(expr.args[1], Number):
             raise _Irregular
-        return _common(Cycle(inner.start, inner.period * abs(expr.args[1].p)))
-    if isinstance(expr, t.Min | t.Max):
+        return _common(Cycle(inner.start, inner.period * abs(expr.args[1].value)))
+    if isinstance(expr, Min | Max):
         gaps = (t.minus(a, b) for a in expr.args for b in expr.args)
         return _common(*(_of_sign(gap, inner) for gap in gaps))
-    if isinstance(expr, t.Stretch):
+    if isinstance(expr, Stretch):
         return _common(*(_of_sign(t.minus(part, 1), inner) for part in expr.args))
-    if isinstance(expr, t.Zero | t.NonZero | t.NonNegative):
+    if isinstance(expr, Zero | NonZero | NonNegative):
         return _common(_of_sign(expr.args[0], inner))
     return inner
 
@@ -107,13 +124,13 @@ def with_remainders(claim: Expr, low: int) -> Expr:
     least = max(missing, default=-1) + 1
     if missing:
         least += min((r - least) % period for r in remainders)
-        rule = t.And(t.NonNegative(t.minus(n, least)), rule)
+        rule = And(NonNegative(t.minus(n, least)), rule)
     extra = [s for s, holds in truths.items() if holds and (s < least or not tail[s % period])]
     if len(extra) > 1 and all(truths[size] for size in range(low, extra[-1])):
-        return t.Or(t.NonNegative(t.minus(extra[-1], n)), rule)
+        return Or(NonNegative(t.minus(extra[-1], n)), rule)
     if len(extra) > _MOST_LISTED:
         return claim
-    return t.Or(*(t.Zero(t.minus(n, size)) for size in extra), rule) if extra else rule
+    return Or(*(Zero(t.minus(n, size)) for size in extra), rule) if extra else rule
 
 
 def _has_period(tail: dict[int, bool], period: int) -> bool:
@@ -122,24 +139,24 @@ def _has_period(tail: dict[int, bool], period: int) -> bool:
 
 def _one_of(n: Expr, period: int, remainders: list[int]) -> Expr | None:
     """`n % period in remainders`, if there is a short way to say so."""
-    left = t.plus(n, t.FloorDiv(n, t.number(period)), -period)
+    left = t.plus(n, FloorDiv(n, t.number(period)), -period)
     return next(_spellings(left, period, remainders), None)
 
 
 def _spellings(left: Expr, period: int, remainders: list[int]) -> Iterator[Expr]:
     first, last, count = remainders[0], remainders[-1], len(remainders)
     if count == 1:
-        yield t.Zero(t.minus(left, first))
+        yield Zero(t.minus(left, first))
     if count == period - 1:
-        yield t.NonZero(t.minus(left, sum(range(period)) - sum(remainders)))
+        yield NonZero(t.minus(left, sum(range(period)) - sum(remainders)))
     if last - first == count - 1:
-        ends = [t.NonNegative(t.minus(left, first))] * (first > 0)
-        ends += [t.NonNegative(t.minus(last, left))] * (last < period - 1)
-        yield t.And(*ends) if ends[1:] else ends[0]
+        ends = [NonNegative(t.minus(left, first))] * (first > 0)
+        ends += [NonNegative(t.minus(last, left))] * (last < period - 1)
+        yield And(*ends) if ends[1:] else ends[0]
     others = sorted(set(range(period)) - set(remainders))
     if others[-1] - others[0] == len(others) - 1:
         below = t.minus(left, 0) if others[0] == 1 else t.minus(others[0] - 1, left)
-        above = t.NonNegative(t.minus(left, others[-1] + 1))
-        yield t.Or((t.Zero if others[0] == 1 else t.NonNegative)(below), above)
+        above = NonNegative(t.minus(left, others[-1] + 1))
+        yield Or((Zero if others[0] == 1 else NonNegative)(below), above)
     if count <= _MOST_LISTED:
-        yield t.Or(*(t.Zero(t.minus(left, each)) for each in remainders))
+        yield Or(*(Zero(t.minus(left, each)) for each in remainders))

@@ -4,8 +4,20 @@ import math
 from typing import Any
 
 from opkit.core.symbolic import terms as t
+from opkit.core.symbolic.expr import (
+    Add,
+    Atom,
+    Claim,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Number,
+    Select,
+    Symbol,
+)
 from opkit.core.symbolic.facts import Facts, Range, remembered
-from opkit.core.symbolic.terms import ONE, Expr
+from opkit.core.symbolic.terms import ONE
 
 INF = math.inf
 ANYTHING: Range = (-INF, INF)
@@ -13,22 +25,23 @@ ANYTHING: Range = (-INF, INF)
 _MOST_CASES = 4  # atoms to split into cases, each of which doubles the work
 _LARGEST_TO_SHIFT = 40
 _HIGHEST_TO_SHIFT = 7  # factors in a term, each of which doubles the terms
+_NEGATED: dict[type[Expr], type[Expr]] = {Min: Max, Max: Min}
 
 
 @remembered
 def bounds(facts: Facts, expr: Expr) -> Range:
-    if expr.is_Integer:
-        return expr.p, expr.p
+    if isinstance(expr, Number):
+        return expr.value, expr.value
     scale, core, offset = t.affine(expr)
     if (scale, offset) != (1, 0):
         return _sum(_product((scale, scale), bounds(facts, core)), (offset, offset))
-    if core.is_Symbol:
+    if isinstance(core, Symbol):
         found = 0, INF
-    elif isinstance(core, t.Atom):
+    elif isinstance(core, Atom):
         found = _of_atom(facts, core)
     else:
         found = _term_by_term(facts, core)
-        if core.is_Add:
+        if isinstance(core, Add):
             found = overlap(found, _opening_an_atom(facts, core))
             found = overlap(found, _shifted(facts, core))
     return overlap(found, facts.range(core) or ANYTHING)
@@ -61,15 +74,15 @@ def _floor(a: Any, b: int) -> Any:
 def _combined(kind: type, cases: list[Range]) -> Range:
     """The range of an atom of this kind, from those of the values that it chooses among."""
     lows, highs = zip(*cases, strict=True)
-    return (max if kind is t.Max else min)(lows), (min if kind is t.Min else max)(highs)
+    return (max if kind is Max else min)(lows), (min if kind is Min else max)(highs)
 
 
-def _choices(atom: Expr) -> Any:
-    return atom.args[1:] if isinstance(atom, t.Select) else atom.args
+def _choices(atom: Expr) -> tuple[Expr, ...]:
+    return atom.args[1:] if isinstance(atom, Select) else atom.args
 
 
 def _of_atom(facts: Facts, atom: Expr) -> Range:
-    if not isinstance(atom, t.FloorDiv):
+    if not isinstance(atom, FloorDiv):
         return _combined(type(atom), [bounds(facts, part) for part in _choices(atom)])
     (low, high), (least, most) = (bounds(facts, part) for part in atom.args)
     if least < 0:
@@ -94,16 +107,16 @@ def _term_by_term(facts: Facts, expr: Expr) -> Range:
 
 @t.cached
 def _cases(expr: Expr) -> int:
-    is_choice = isinstance(expr, t.Atom) and not isinstance(expr, t.FloorDiv | t.Claim)
+    is_choice = isinstance(expr, Atom) and not isinstance(expr, FloorDiv | Claim)
     return (len(_choices(expr)) - 1 if is_choice else 0) + sum(map(_cases, expr.args))
 
 
 def _opening_an_atom(facts: Facts, expr: Expr) -> Range:
     """Term by term, `N - N // 2` and `N - min(N, 3)` could be anything. Look inside the atom."""
-    atoms = [monomial for monomial in t.terms(expr) if isinstance(monomial, t.Atom)]
+    atoms = [monomial for monomial in t.terms(expr) if isinstance(monomial, Atom)]
     if not atoms or len(atoms) > 2 * _MOST_CASES or _cases(expr) > _MOST_CASES:
         return ANYTHING
-    if len(atoms) == 2 and all(isinstance(atom, t.Min | t.Max) for atom in atoms):
+    if len(atoms) == 2 and all(isinstance(atom, Min | Max) for atom in atoms):
         return overlap(*(_opened(facts, expr, atom) for atom in atoms))  # each may give one end
     return _opened(facts, expr, max(atoms, key=t.size))
 
@@ -111,16 +124,16 @@ def _opening_an_atom(facts: Facts, expr: Expr) -> Range:
 def _opened(facts: Facts, expr: Expr, atom: Expr) -> Range:
     factor = t.terms(expr)[atom]
     rest = t.plus(expr, atom, -factor)
-    if not isinstance(atom, t.FloorDiv):
-        kind = {t.Min: t.Max, t.Max: t.Min}.get(type(atom), t.Select) if factor < 0 else type(atom)
+    if not isinstance(atom, FloorDiv):
+        kind = _NEGATED.get(type(atom), Select) if factor < 0 else type(atom)
         return _combined(kind, [bounds(facts, t.plus(rest, c, factor)) for c in _choices(atom)])
     top, bottom = atom.args
-    if not bottom.is_Integer:
+    if not isinstance(bottom, Number):
         return ANYTHING
     # bottom * (top // bottom) is top, less a remainder
     scaled = bounds(facts, t.plus(t.times(rest, bottom), top, factor))
-    low, high = _sum(scaled, _product((-factor, -factor), (0, bottom.p - 1)))
-    return -_floor(-low, bottom.p), _floor(high, bottom.p)
+    low, high = _sum(scaled, _product((-factor, -factor), (0, bottom.value - 1)))
+    return -_floor(-low, bottom.value), _floor(high, bottom.value)
 
 
 def _shifted(facts: Facts, expr: Expr) -> Range:

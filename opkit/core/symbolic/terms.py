@@ -1,108 +1,74 @@
-"""The form of an expression: a polynomial, kept expanded by sympy, over symbols and atoms.
-
-The atoms are classes of our own, which sympy never rewrites. Its `floor` goes through fractions,
-its `Piecewise` rewrites what surrounds it, and its `Min` takes a millisecond to build.
-"""
+"""The form of an expression: an expanded polynomial over symbols and atoms."""
 
 import functools
 import math
 import operator
 from collections import Counter
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple, TypeAlias
-
-import sympy
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
 
 from opkit.core.errors import UndecidedError
+from opkit.core.symbolic.expr import (
+    Add,
+    And,
+    Atom,
+    Expr,
+    FloorDiv,
+    Max,
+    Min,
+    Mul,
+    NonNegative,
+    NonZero,
+    Number,
+    Or,
+    Pow,
+    Select,
+    Stretch,
+    Symbol,
+    Zero,
+)
 
-Expr: TypeAlias = Any  # sympy has no type annotations
+Polynomial: TypeAlias = Expr | int
 
 cached = functools.lru_cache(maxsize=1 << 15)
 LARGEST_TO_SPLIT = 40  # into cases. Beyond it that costs much time, and seldom simplifies
 _MOST_PRODUCTS = 500  # of terms, when two sums are multiplied out
 _MOST_FACTORS = 1000  # in one term, and bits in its coefficient
 _WIDEST_NUMBER = 128  # bits. Each one beyond these counts as a part of the expression
-ZERO, ONE = sympy.S.Zero, sympy.S.One
-_compare = cached(sympy.Basic.compare)
-_in_order = functools.cmp_to_key(_compare)
+ZERO: Expr = Number(0)
+ONE: Expr = Number(1)
+_in_order = operator.attrgetter("order")
 
 
-class Atom(sympy.Expr):  # type: ignore[misc]
-    is_commutative = True
-
-    # Equal atoms are mostly one object, so comparing them need not look inside.
-    __new__ = staticmethod(cached(sympy.Expr.__new__))  # type: ignore[assignment]
+def number(value: Polynomial) -> Expr:
+    return Number(int(value)) if isinstance(value, int) else value
 
 
-class FloorDiv(Atom):
-    """`a // b`"""
+def _parts(kind: type[Expr], expr: Expr) -> tuple[Expr, ...]:
+    return expr.args if isinstance(expr, kind) else (expr,)
 
 
-class Min(Atom):
-    """The least of its arguments."""
-
-
-class Max(Atom):
-    """The greatest of its arguments."""
-
-
-class Select(Atom):
-    """`a if condition else b`, from (condition, a, b)."""
-
-
-class Stretch(Atom):
-    """What lengths broadcast to: any of them that is not 1."""
-
-
-class Claim(Atom):
-    """A condition. One that is decided is a Python bool instead."""
-
-
-class Zero(Claim):
-    """`a == 0`"""
-
-
-class NonZero(Claim):
-    """`a != 0`"""
-
-
-class NonNegative(Claim):
-    """`a >= 0`"""
-
-
-class And(Claim):
-    """All of its arguments hold."""
-
-
-class Or(Claim):
-    """One of its arguments holds."""
-
-
-def symbol(name: str) -> Expr:
-    """A length: an integer that may be 0. The name is a label and is never parsed."""
-    return sympy.Symbol(name, integer=True, nonnegative=True)
-
-
-def number(value: Any) -> Expr:
-    return sympy.Integer(value) if isinstance(value, int) else value
+def _joined(kind: type[Expr], parts: Iterable[Expr], empty: Expr) -> Expr:
+    first, *rest = sorted(parts, key=_in_order) or [empty]
+    return kind(first, *rest) if rest else first
 
 
 @cached
 def terms(expr: Expr) -> Mapping[Expr, int]:
     """The coefficient of each monomial. The constant's monomial is ONE."""
-    pairs = (term.as_coeff_Mul() for term in sympy.Add.make_args(expr))
-    return {monomial: int(factor) for factor, monomial in pairs if factor}
+    found = {}
+    for term in _parts(Add, expr):
+        first, *rest = _parts(Mul, term)
+        if not isinstance(first, Number):
+            found[term] = 1
+        elif first.value:
+            found[_joined(Mul, rest, ONE)] = first.value
+    return found
 
 
 def polynomial(coefficients: Mapping[Expr, int]) -> Expr:
-    """The sum that sympy would build, which would take it several times as long."""
-    parts = [_term(factor, monomial) for monomial, factor in coefficients.items() if factor]
-    return _sum(*sorted(parts, key=_in_order))
-
-
-@cached
-def _sum(*parts: Expr) -> Expr:
-    return sympy.Add(*parts, evaluate=False)
+    """The expression with these `terms`."""
+    return _joined(Add, [_term(n, monomial) for monomial, n in coefficients.items() if n], ZERO)
 
 
 @cached
@@ -111,18 +77,18 @@ def _term(factor: int, monomial: Expr) -> Expr:
         raise UndecidedError(f"a term of a length has more than {_MOST_FACTORS} factors or bits.")
     if monomial is ONE or factor == 1:
         return number(factor) if monomial is ONE else monomial
-    return sympy.Mul(number(factor), *sympy.Mul.make_args(monomial), evaluate=False)
+    return Mul(number(factor), *_parts(Mul, monomial))
 
 
 @cached
 def powers(monomial: Expr) -> Mapping[Expr, int]:
     """The exponent of each symbol and atom."""
-    pairs = (factor.as_base_exp() for factor in sympy.Mul.make_args(monomial) if factor is not ONE)
-    return {base: int(exponent) for base, exponent in pairs}
+    factors = () if monomial is ONE else _parts(Mul, monomial)
+    return dict((x.args[0], x.exponent) if isinstance(x, Pow) else (x, 1) for x in factors)
 
 
 @cached
-def plus(a: Expr, b: Expr, times_b: int = 1) -> Expr:
+def plus(a: Polynomial, b: Polynomial, times_b: int = 1) -> Expr:
     total = dict(terms(number(a)))
     for monomial, factor in terms(number(b)).items():
         total[monomial] = total.get(monomial, 0) + times_b * factor
@@ -137,12 +103,12 @@ def summed(*parts: Expr) -> Expr:
     return polynomial(total)
 
 
-def minus(a: Expr, b: Expr) -> Expr:
+def minus(a: Polynomial, b: Polynomial) -> Expr:
     return plus(a, b, -1)
 
 
 @cached
-def times(a: Expr, b: Expr) -> Expr:
+def times(a: Polynomial, b: Polynomial) -> Expr:
     total: dict[Expr, int] = {}
     lefts, rights = terms(number(a)), terms(number(b))
     if min(len(lefts), len(rights)) > 1 and len(lefts) * len(rights) > _MOST_PRODUCTS:
@@ -160,11 +126,40 @@ def _product(a: Expr, b: Expr) -> Expr:
 
 
 def _monomial(exponents: Mapping[Expr, int]) -> Expr:
-    """The product that sympy would build. To do so, it would first import much more of itself."""
-    factors = [
-        base if n == 1 else sympy.Pow(base, n, evaluate=False) for base, n in exponents.items() if n
-    ]
-    return sympy.Mul(*sorted(factors, key=_in_order), evaluate=False)
+    """The monomial with these `powers`."""
+    factors = [base if n == 1 else Pow(base, Number(n)) for base, n in exponents.items() if n]
+    return _joined(Mul, factors, ONE)
+
+
+def quotient(a: Expr, b: Expr) -> Expr | None:
+    """`a / b` if that is a polynomial, by long division. None too if it has very many terms."""
+    bases = sorted({base for m in (*terms(a), *terms(b)) for base in powers(m)}, key=_in_order)
+
+    def exponents(monomial: Expr) -> list[int]:
+        return [powers(monomial).get(base, 0) for base in bases]
+
+    leading, left, found = max(terms(b), key=exponents), dict(terms(a)), dict[Expr, int]()
+    while left and len(found) < _MOST_PRODUCTS:
+        top = max(left, key=exponents)
+        factor, remainder = divmod(left[top], terms(b)[leading])
+        if remainder or common_factor(top, leading) is not leading:
+            return None
+        monomial = without_factor(top, leading)
+        found[monomial] = factor
+        for each, n in terms(b).items():
+            product = _product(monomial, each)
+            if coefficient := left.pop(product, 0) - factor * n:
+                left[product] = coefficient
+    return None if left else polynomial(found)
+
+
+def with_args(expr: Expr, args: Sequence[Expr]) -> Expr:
+    """A node of the same kind over other arguments. A polynomial is expanded again."""
+    if isinstance(expr, Atom):
+        return type(expr)(*args)
+    if isinstance(expr, Add):
+        return summed(*args)
+    return functools.reduce(times, [args[0]] * expr.exponent if isinstance(expr, Pow) else args)
 
 
 @cached
@@ -200,7 +195,7 @@ def affine(expr: Expr) -> Affine:
 
 
 @cached
-def as_extreme(expr: Expr) -> tuple[type, tuple[Expr, ...]] | None:
+def as_extreme(expr: Expr) -> tuple[type[Atom], tuple[Expr, ...]] | None:
     """`N - min(N, 1)` is the Max of 0 and N - 1.
 
     None unless one term is a Min or a Max that contains all the other terms that are.
@@ -209,33 +204,49 @@ def as_extreme(expr: Expr) -> tuple[type, tuple[Expr, ...]] | None:
     if not found or size(expr) > LARGEST_TO_SPLIT:
         return None
     atom = max(found, key=size)
-    if not all(map(atom.has, found)):
+    if not all(each in nodes(atom) for each in found):
         return None
     factor = terms(expr)[atom]
     kind = Min if isinstance(atom, Min) == (factor > 0) else Max
     return kind, tuple(plus(plus(expr, atom, -factor), part, factor) for part in atom.args)
 
 
+def nodes(expr: Expr) -> set[Expr]:
+    """It, and all that is inside it."""
+    found, stack = {expr}, [expr]
+    while stack:
+        stack += (new := {*stack.pop().args} - found)
+        found |= new
+    return found
+
+
+def atoms(expr: Expr, kind: type[Atom] = Atom) -> list[Expr]:
+    """Those of that kind, at any depth."""
+    return [each for each in nodes(expr) if isinstance(each, kind)]
+
+
 @cached
-def symbols(expr: Expr) -> frozenset[Expr]:
-    return frozenset([expr]) if expr.is_Symbol else frozenset().union(*map(symbols, expr.args))
+def symbols(expr: Expr) -> frozenset[Symbol]:
+    if isinstance(expr, Symbol):
+        return frozenset([expr])
+    return frozenset().union(*map(symbols, expr.args))
 
 
 @cached
 def size(expr: Expr) -> int:
     """How many parts it has when written out."""
-    if expr.is_Integer:
-        return max(int(expr.p.bit_length()) - _WIDEST_NUMBER, 1)
-    if expr.is_Pow:
-        return 1 + size(expr.base) * int(expr.exp)
+    if isinstance(expr, Number):
+        return max(expr.value.bit_length() - _WIDEST_NUMBER, 1)
+    if isinstance(expr, Pow):
+        return 1 + size(expr.args[0]) * expr.exponent
     twice = expr.args[:-1] if isinstance(expr, Stretch) else ()
     return 1 + sum(map(size, (*expr.args, *twice)))
 
 
-_MEANINGS: dict[type, Callable[..., Any]] = {
-    sympy.Add: lambda *values: sum(values),
-    sympy.Mul: lambda *values: math.prod(values),
-    sympy.Pow: operator.pow,
+_MEANINGS: dict[type, Callable[..., int]] = {
+    Add: lambda *values: sum(values),
+    Mul: lambda *values: math.prod(values),
+    Pow: operator.pow,
     FloorDiv: operator.floordiv,
     Min: min,
     Max: max,
@@ -248,7 +259,7 @@ _MEANINGS: dict[type, Callable[..., Any]] = {
 }
 
 
-def meaning(expr: Expr) -> Callable[..., Any]:
+def meaning(expr: Expr) -> Callable[..., int]:
     """The function of its arguments' values that it stands for. Here nothing raises.
 
     A division by 0 gives 0, since it may lie in the branch of a Select that is not taken.
@@ -257,15 +268,16 @@ def meaning(expr: Expr) -> Callable[..., Any]:
         return lambda condition, a, b: a if condition else b
     if isinstance(expr, FloorDiv):
         return lambda a, b: a // b if b else 0
-    pairwise = {sympy.Add: operator.add, sympy.Mul: operator.mul} if len(expr.args) == 2 else {}
-    return pairwise.get(type(expr)) or _MEANINGS[type(expr)]
+    if isinstance(expr, Add | Mul) and len(expr.args) == 2:
+        return operator.add if isinstance(expr, Add) else operator.mul
+    return _MEANINGS[type(expr)]
 
 
-def evaluated(expr: Expr, sizes: Mapping[str, int]) -> Any:
+def evaluated(expr: Expr, sizes: Mapping[str, int]) -> int:
     """The int or bool at these sizes. It may raise ZeroDivisionError."""
-    if expr.is_Integer:
-        return expr.p
-    if expr.is_Symbol:
+    if isinstance(expr, Number):
+        return expr.value
+    if isinstance(expr, Symbol):
         return sizes[expr.name]
     if isinstance(expr, Select):
         return evaluated(expr.args[1 if evaluated(expr.args[0], sizes) else 2], sizes)

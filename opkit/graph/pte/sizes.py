@@ -8,7 +8,10 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 
-from opkit.core.dims import SymDim, product
+from opkit.core.dims import Condition, SymDim, evaluated, product, symbol
+from opkit.core.shape_env import recording
+from opkit.core.symbolic.expr import Zero
+from opkit.core.symbolic.terms import ONE, terms
 from opkit.graph.inference.driver import infer
 from opkit.graph.inference.rules import shape_erase
 from opkit.graph.inference.sizes import holds_at, names_in
@@ -67,8 +70,6 @@ def _settled(conditions: list[str], bounds: Mapping[str, int]) -> dict[str, int 
 
 def _solved(condition: str, bounds: Mapping[str, int]) -> Mapping[str, int | str]:
     """`h*w == 40` settles both lengths if their bounds are 5 and 8, since neither can be more."""
-    import sympy  # slow to load, and a static program does not need it
-
     # Export traces a dynamic length as 2 or more, so it never counted on one that is 0 or 1.
     cases = [each for each in condition.split(" or ") if not _IS_0_OR_1.fullmatch(each)]
     sides = cases[0].split(" == ") if len(cases) == 1 else []
@@ -77,14 +78,14 @@ def _solved(condition: str, bounds: Mapping[str, int]) -> Mapping[str, int | str
     if all(side in bounds for side in sides):
         first, second = sorted(sides)
         return {second: first} if bounds[first] == bounds[second] else {}
-    difference = sympy.sympify(sides[0]) - sympy.sympify(sides[1])
-    if not difference.free_symbols:
+    with recording(None):
+        equal = holds_at(cases[0], {name: symbol(name) for name in bounds})
+    if not isinstance(equal, Condition) or not isinstance(equal.expr, Zero):
         return {}
-    _, rest = sympy.Poly(difference).terms_gcd()  # a common factor, such as the batch, says nothing
-    signs = {factor > 0 for powers, factor in rest.terms() if any(powers)}
-    limits = {symbol: bounds[str(symbol)] for symbol in rest.free_symbols}
-    is_settled = len(signs) == 1 and rest.as_expr().subs(limits) == 0
-    return {str(symbol): limit for symbol, limit in limits.items()} if is_settled else {}
+    (difference,) = equal.expr.args
+    signs = {n > 0 for monomial, n in terms(difference).items() if monomial is not ONE}
+    is_settled = len(signs) == 1 and evaluated(equal, dict(bounds))
+    return {name: bounds[name] for name in sorted(equal.symbols)} if is_settled else {}
 
 
 def _is_polynomial(text: str, names: Mapping[str, int]) -> bool:

@@ -8,10 +8,11 @@ from typing import Any, Generic, TypeAlias, TypeVar, cast
 
 from opkit.core.cache import BoundedCache
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import SymDim, identity
+from opkit.core.dims import Condition, SymDim, identity
 from opkit.core.dtypes import DType
 from opkit.core.errors import SchemaError, did_you_mean
 from opkit.core.shape_env import current, has_hints
+from opkit.core.symbolic.expr import Expr
 from opkit.core.tensor import Tensor
 from opkit.dispatch import registry, sites
 from opkit.dispatch.binding import Stack
@@ -173,7 +174,7 @@ def key_of(value: object) -> Hashable:
 def _is_concrete(key: object) -> bool:
     if isinstance(key, tuple):
         return all(map(_is_concrete, key))
-    return not hasattr(key, "free_symbols") and not hasattr(key, "symbols")
+    return not isinstance(key, Expr | SymDim | Condition)
 
 
 def described(values: Sequence[object]) -> Stack:

@@ -5,7 +5,6 @@ import sys
 
 import pytest
 from onnx_models import check_named, parse, random_feed, runtime_session
-from sympy.core.cache import clear_cache
 
 import opkit as ok
 from opkit import graph
@@ -44,7 +43,6 @@ def infer(model):
 
 def calls(model):
     """How many Python functions inference calls, with nothing cached from earlier expressions."""
-    clear_cache()
     for function in vars(terms).values():
         getattr(function, "cache_clear", list)()
     g, counter = graph.from_onnx(model), itertools.count()
