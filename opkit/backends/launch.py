@@ -28,6 +28,7 @@ from opkit.core.devices import CPU, Device
 from opkit.core.dims import Dim, SymDim, maximum, typical
 from opkit.core.dtypes import Array, DType
 from opkit.core.layouts import dense_strides
+from opkit.core.locks import cached_property
 from opkit.core.tensor import Tensor, host_array, new_tensor
 
 Operand: TypeAlias = Tensor | int | float  # what a slot holds while a schedule runs
@@ -246,7 +247,6 @@ class Schedule:
         self.constants: dict[int, Tensor] = {}  # by slot
         self.scratch_slots: dict[int, TensorDescriptor] = {}
         self._scratch_names: dict[tuple[str, DType], int] = {}
-        self._runner: Runner | None = None
 
     def operand(self, like: Operand | TensorDescriptor) -> Buffer:
         """Add a slot for operands such as this one. They come before all other slots."""
@@ -306,12 +306,12 @@ class Schedule:
             homes[slot] = self.scratch(other.slots[slot].dtype, other.slots[slot].lens)
         self.launches += [launch.moved(lambda b: _within(b, homes)) for launch in other.launches]
 
-    def run(self, operands: Sequence[Operand]) -> None:
-        """Run every launch. All are compiled first, so a compile error leaves `out` alone."""
-        (self._runner or self._load())(operands)
+    @cached_property
+    def run(self) -> Runner:
+        """The function of the operands that runs every launch.
 
-    def _load(self) -> Runner:
-        """The function that runs the schedule. Most have one launch, and need no loop."""
+        All are compiled first, so a compile error leaves `out` alone.
+        """
         runners = [(launch.load(self.slots), launch.takes_words) for launch in self.launches]
         own = [each for _, each in sorted((self.constants | self.scratch_slots).items())]
         needs_words = any(launch.takes_words for launch in self.launches)
@@ -327,13 +327,9 @@ class Schedule:
                 runner(words if takes_words else operands)
 
         if own or len(runners) != 1:
-            self._runner = run
-        elif needs_words:
-            only = runners[0][0]
-            self._runner = lambda operands: only(pack(*_words(operands)))
-        else:
-            self._runner = runners[0][0]
-        return self._runner
+            return run
+        only = runners[0][0]  # as for most calls, which so need no loop
+        return (lambda operands: only(pack(*_words(operands)))) if needs_words else only
 
     def lines(self) -> Iterator[str]:
         """The launches as text, after a line for the slots that they use."""

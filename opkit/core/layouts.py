@@ -1,5 +1,6 @@
 """Named orders of axes in memory: MIOpen's nine layouts and PyTorch's memory formats."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -32,6 +33,7 @@ class Layout(NamedTuple):
         return self.letters if self.vector_length > 1 else self.logical
 
     @property
+    @functools.cache  # noqa: B019  (every descriptor of rank 4 asks, and there are nine layouts)
     def order(self) -> tuple[int, ...]:
         """The stored axes, from outermost to innermost."""
         return tuple(self.stored.index(letter) for letter in self.letters)

@@ -266,10 +266,11 @@ def strided_array(memory: Array, descriptor: TensorDescriptor, offset: Any) -> A
 def host_array(tensor: Tensor) -> Array:
     """The array that CPU kernels work on, kept until the storage moves or the tensor is resized."""
     buffer = tensor.storage.buffer
-    if tensor._array_source is not buffer:
-        tensor._array = strided_array(buffer, tensor.descriptor, tensor.offset)
-        tensor._array_source = buffer
-    return tensor._array
+    if tensor._array_source is buffer:
+        return tensor._array
+    array = tensor._array = strided_array(buffer, tensor.descriptor, tensor.offset)
+    tensor._array_source = buffer
+    return array
 
 
 def set_descriptor(tensor: Tensor, descriptor: TensorDescriptor) -> None:

@@ -102,8 +102,14 @@ def substituted(item: Any, kind: Any, replace: Callable[[Any], Any]) -> Any:
     if isinstance(item, kind):
         return replace(item)
     own = type(item)
-    if own is list or own is tuple:  # most parts are options, which need no call
-        return own([x if type(x) in _OPTIONS else substituted(x, kind, replace) for x in item])
+    if own is list or own is tuple:
+        parts = [*item]
+        for place, part in enumerate(item):  # most are values or options, which need no recursion
+            if type(part) is kind:
+                parts[place] = replace(part)
+            elif type(part) not in _OPTIONS:
+                parts[place] = substituted(part, kind, replace)
+        return own(parts)
     if own is dict:
         return {k: substituted(part, kind, replace) for k, part in item.items()} if item else {}
     return item

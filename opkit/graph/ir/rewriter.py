@@ -46,7 +46,7 @@ class Rewriter:
         """The same node, over the new values."""
         arguments, attributes = node.arguments, node.attributes
         if node.inputs:
-            arguments, attributes = self.translated((arguments, attributes))
+            arguments, attributes = self.translated(arguments), self.translated(attributes)
         if attributes and subgraphs_of(node):
             arguments = tuple(map(self._named, node.arguments))
             attributes = substituted(attributes, Graph, copied)

@@ -158,6 +158,8 @@ def call_key(args: Stack, any_value: Collection[int]) -> Hashable:
 
 def key_of(value: object) -> Hashable:
     """What stands for an argument in a cache."""
+    if type(value) is int:
+        return int, value
     if type(value) is float:
         return float, value.hex()  # 0.0 equals -0.0, and NaN not itself
     if isinstance(value, (list, tuple)):  # `list | tuple` would be built anew in each call

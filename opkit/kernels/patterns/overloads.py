@@ -41,6 +41,8 @@ class Overload:
         self.names = [argument.name for argument in schema.arguments]
         self.written = {a.name: i for i, a in enumerate(schema.arguments) if a.type.is_written}
         self.in_place = 0 in self.written.values() and not schema.arguments[0].kwarg_only
+        self._first_out = -len(self.written)  # among a schedule's operands
+        self._names_memory = not {"device", "pin_memory"}.isdisjoint(self.names)
         # The places of the numbers whose values are no part of the cache's key, as in x * 0.1.
         varying = (definition.names[place] for place in definition.any_value)
         self._any_value = {self.names.index(name) for name in varying if name in self.names}
@@ -70,8 +72,8 @@ class Overload:
 
     def any_device(self, op: Operator, keys: KeySet, stack: Stack) -> Returned:
         """For CUDA, where "sim" and "cuda" share a key, and for copies between devices."""
-        is_on_cpu = keys & BACKEND_BITS == _CPU_BIT and not self._asks_for_other_memory(stack)
-        device = CPU if is_on_cpu else self._device(op, stack)
+        is_elsewhere = self._names_memory and self._asks_for_other_memory(stack)
+        device = self._device(op, stack) if is_elsewhere or keys & BACKEND_BITS != _CPU_BIT else CPU
         return self.meta(op, keys, stack) if device is META else self.run(op, keys, stack, device)
 
     def _specialize(self, stack: Stack, device: Device) -> Specialization:
@@ -96,9 +98,8 @@ class Overload:
         """Write straight into the caller's tensors if that is safe, or else by way of new ones."""
         if call.schedule is not None:
             operands = call.operands(stack)
-            first_out = len(operands) - len(self.written)
-            outs: list[Any] = operands[first_out:]
-            if can_write(outs, operands[:first_out], call.in_place):
+            outs: list[Any] = operands[self._first_out :]
+            if can_write(outs, operands[: self._first_out], call.in_place):
                 call.schedule.run(operands)
                 return outs
         args = self._functional_args(stack)
