@@ -37,6 +37,7 @@ def block(steps: Callable[P, Iterator[T]]) -> Callable[P, Block[T]]:
 
     @functools.wraps(steps)
     def make(*args: P.args, **kwargs: P.kwargs) -> Block[T]:
+        steps(*args, **kwargs)  # runs nothing, but refuses wrong arguments before any `with`
         return Block(functools.partial(manager, *args, **kwargs))
 
     return make

@@ -44,3 +44,8 @@ def test_a_call_without_its_tensors_is_told_to_pass_one(call):
 def test_a_method_of_one_overload_is_pointed_to():
     with pytest.raises(ok.UnknownOperatorError, match=r"as in \.default\.table"):
         aten.exp.table()
+
+
+def test_a_trace_of_a_matrix_is_refused():
+    with pytest.raises(TypeError, match=r"trace\(\) takes 0 positional arguments"):
+        ok.trace(ok.ones(2, 2))
