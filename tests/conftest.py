@@ -1,6 +1,7 @@
 """Oracles, and settings that keep property tests seeded and quick."""
 
 import functools
+import gc
 import os
 import pickle
 import signal
@@ -25,6 +26,12 @@ def pytest_configure(config):
     # Each worker has one core's worth of time, and these libraries' idle threads spin.
     if getattr(config.option, "numprocesses", None):
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    # The tests and their modules stay to the end, and each full collection would go through them.
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(scope="session")
