@@ -25,10 +25,7 @@ posix = pytest.mark.skipif(os.name != "posix", reason="needs fork or a shell scr
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch, compile_cache):
-    # Without bytecode, each child would spend most of its time compiling Python.
-    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)
-    monkeypatch.setenv("PYTHONPYCACHEPREFIX", str(compile_cache / "bytecode"))
+def folder(tmp_path, monkeypatch):
     cache.working_compiler()  # first, so that the folder holds only what the test puts there
     path = tmp_path / "a cache; $HOME's [é]"
     monkeypatch.setenv("OPKIT_CACHE_DIR", str(path))
