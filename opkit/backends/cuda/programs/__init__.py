@@ -7,4 +7,5 @@
 3. memory.py keeps the allocations. A device pointer names a region of the simulator, so it cannot
    be mistaken for the host's, and an overrun cannot land in a neighbour.
 4. At a kernel's first launch device_code.py has it instrumented, and context.py runs it.
+5. streams.py knows which work the host has waited for, and so what it may touch.
 """

@@ -19,12 +19,13 @@
 #include "include/cuda_runtime.h"
 
 using Word = unsigned long long;
-enum Command : Word { RETURN, READ, WRITE, PRINT, ALLOCATE, RELEASE, MEASURE };  // as in process.py
+// As in process.py.
+enum Command : Word { RETURN, READ, WRITE, PRINT, ALLOCATE, RELEASE, MEASURE, WATCH };
 
 // host_checks.py has the program keep these up to date, and look at them.
 extern "C" {
-__thread const char* opkit_site = "";    // "file:line" of what the program is doing
-Word opkit_freed_low, opkit_freed_span;  // the addresses among which `freed` lies
+__thread const char* opkit_site = "";        // "file:line" of what the program is doing
+Word opkit_suspect_low, opkit_suspect_span;  // the addresses among which `freed` and `watched` lie
 }
 
 namespace {
@@ -76,6 +77,24 @@ struct Block {
 Block freed[16];
 constexpr Word ALIGNMENT = 4096, MOST_KEPT = 1 << 28;
 
+// What the device may still be using, since the host has not waited for it. See streams.py.
+struct Watched {
+  Word start, size, is_written;
+};
+Watched watched[64];
+Word watched_count;
+
+void bound_suspects() {
+  Word low = ~0ull, high = 0;
+  auto include = [&](Word start, Word size) {
+    if (start && start < low) low = start;
+    if (start + size > high) high = start + size;
+  };
+  for (Block each : freed) include(each.start, each.size);
+  for (Word i = 0; i < watched_count; i++) include(watched[i].start, watched[i].size);
+  opkit_suspect_low = low, opkit_suspect_span = high ? high - low : 0;
+}
+
 Word allocate(Word size) {
   void* whole = calloc(size + 3 * ALIGNMENT, 1);
   if (!whole) return 0;
@@ -85,7 +104,7 @@ Word allocate(Word size) {
 }
 
 void release(Block block) {
-  Word kept = 0, low = ~0ull, high = 0;
+  Word kept = 0;
   for (Block& each : freed) {  // each moves one place on, and the oldest drop out
     Block older = each;
     each = block;
@@ -93,11 +112,9 @@ void release(Block block) {
     if (each.start && kept && kept + each.size > MOST_KEPT)
       free(((void**)each.start)[-1]), each = {};
     kept += each.size;
-    if (each.start && each.start < low) low = each.start;
-    if (each.start + each.size > high) high = each.start + each.size;
   }
   if (block.start) free(((void**)block.start)[-1]);
-  opkit_freed_low = low, opkit_freed_span = high - low;
+  bound_suspects();
 }
 
 // The sizes of recent blocks from malloc and new. One may push another out of its place.
@@ -216,6 +233,11 @@ int opkit_call(const char* name, const Word* arguments, int count) {
         release({next.address, next.size});
         send_message("", freed, sizeof freed);
         continue;
+      case WATCH:
+        receive(watched, next.size);
+        watched_count = next.size / sizeof(Watched);
+        bound_suspects();
+        continue;
       case ALLOCATE: answer = allocate(next.size); break;
       case MEASURE:
         answer = place_of(next.address).start == next.address ? place_of(next.address).size : 0;
@@ -226,11 +248,25 @@ int opkit_call(const char* name, const Word* arguments, int count) {
   }
 }
 
-// The program is about to touch an address that may be the device's, or freed.
-void opkit_suspect(Word address) {
+// The program is about to touch an address that may be the device's, freed, or still in use.
+void opkit_suspect(Word address, Word size, int writes, int is_signal) {
   bool is_bad = address >> 48;
   for (Block block : freed) is_bad |= address - block.start < block.size;
   if (is_bad) opkit_detail::call("host_access", address);
+  for (Word i = 0; i < watched_count; i++) {
+    const Watched& each = watched[i];
+    bool meets = address < each.start + each.size && each.start < address + size;
+    if (meets && (writes || each.is_written)) {
+      opkit_detail::call("unwaited", address, size, writes, is_signal);
+      return;
+    }
+  }
+}
+
+// The program loads what an unwritten word of the device's looks like. It may load millions.
+void opkit_unwritten(Word address) {
+  static int count;
+  if (count < 100) count++, opkit_detail::call("unwritten", address);
 }
 
 void opkit_allocated(Word start, Word size) {

@@ -16,6 +16,7 @@ from opkit.backends.cuda.programs.device_code import Kernel, Unit
 from opkit.backends.cuda.programs.memory import Memory
 from opkit.backends.cuda.programs.messages import Notes, host_fault, launched_at
 from opkit.backends.cuda.programs.process import Process
+from opkit.backends.cuda.programs.streams import Streams
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.driver import Simulator
 from opkit.backends.cuda.simulator.regions import Allocation, ProgramLaunch
@@ -45,12 +46,13 @@ class Context:
         self, process: Process, device_code: Mapping[str, str], card: Card, settings: Settings
     ) -> None:
         self.process, self.settings, self.notes = process, settings, Notes()
-        self.simulator = Simulator()
+        self.simulator, self.streams = Simulator(), Streams()
         self.units = {key: Unit(key, code, card) for key, code in device_code.items()}
         self.kernels: dict[int, Kernel] = {}  # by the address of the host's stub
         self.seconds_compiling = 0.0
         self._symbols: dict[int, tuple[Unit, str]] = {}  # by the address of the host's stand-in
         self._printed: list[str] = []
+        self._watched: list[tuple[int, int, bool]] = []
         self._profiled: set[tuple[Kernel, Shape]] = set()
         # The first regions are for the variables that a kernel has to itself, as __shared__ ones.
         first = 1 + max((len(unit.module.variables) for unit in self.units.values()), default=0)
@@ -91,7 +93,13 @@ class Context:
         return Shape((x, y, z), (i, j, k), shared_bytes)
 
     def launch(
-        self, kernel: Kernel, shape: Shape, arguments_at: int, site: str, cooperative: bool = False
+        self,
+        kernel: Kernel,
+        shape: Shape,
+        stream: int,
+        arguments_at: int,
+        site: str,
+        cooperative: bool = False,
     ) -> None:
         """Run the kernel to its end. `arguments_at` is an array of pointers to its arguments."""
         places = self.process.load(arguments_at, f"{len(kernel.parameters)}Q")
@@ -123,7 +131,9 @@ class Context:
         if constants != self._constants(kernel):
             story = f"{kernel.name} writes to constant memory."
             raise host_fault("crash", site, story, "Only the host may write to it.")
-        self.memory.move_to_host(before)
+        work = self.streams.add(stream, f"{kernel.name}, launched at {sources.shown(site)},")
+        for use in self.memory.move_to_host(before, work):
+            self.streams.note(use)
         if is_profiled:
             self._profiled.add((kernel, shape))
             found = summary(compiled, launch, outcome)
@@ -156,6 +166,18 @@ class Context:
         launch.allocations, launch.views = self.memory.regions, views
         # Memory that is only read cannot be in a race, and is far quicker to check.
         launch.only_read = read - written if kernel.has_only_its_parameters else ()
+
+    def watch_unwaited(self) -> None:
+        """Tell the program which of its memory the device may still be using."""
+        ranges = [(use.start, use.size, use.writes) for use in self.streams.uses]
+        if ranges != self._watched:
+            self._watched = ranges
+            self.process.watch(ranges)
+
+    @property
+    def has_printed(self) -> bool:
+        """Whether a kernel has printed something that is still to appear."""
+        return any(self._printed)
 
     def flush_printed(self) -> None:
         """As on a GPU, what kernels print appears when the host waits for them."""

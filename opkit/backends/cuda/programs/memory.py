@@ -11,6 +11,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from opkit.backends.cuda.programs.process import Process
+from opkit.backends.cuda.programs.streams import Use, Work
 from opkit.backends.cuda.simulator.driver import Simulator
 from opkit.backends.cuda.simulator.heap import Buffer
 from opkit.backends.cuda.simulator.regions import Allocation
@@ -31,6 +32,7 @@ class Memory:
         self._on_host: dict[int, Allocation] = {}  # by address
         self._bounds: tuple[Array, Array] | None = None  # theirs, in order
         self.shared: dict[int, Allocation] = {}  # those of them that a kernel may know of
+        self._copied_out: dict[range, Allocation] = {}  # where unwritten bytes may have gone
 
     def add(self, allocation: Allocation) -> Allocation:
         """Give it a region, unless it has one, and room. Raises MemoryError."""
@@ -135,6 +137,14 @@ class Memory:
             target.copy(at, origin, start, size)
         else:
             self.write(to, self.read(source, size))
+            if origin and origin.showed_holes:
+                self._copied_out.pop(range(to, to + size), None)  # so that the latest is last
+                self._copied_out[range(to, to + size)] = self.regions[source >> REGION_SHIFT]
+
+    def unwritten_source(self, pointer: int) -> Allocation | None:
+        """The allocation from which a copy may have brought unwritten bytes to a host's address."""
+        copies = reversed(self._copied_out.items())
+        return next((source for addresses, source in copies if pointer in addresses), None)
 
     def move_to_device(self) -> dict[Allocation, Array]:
         """Before a launch. Returns what each allocation held."""
@@ -148,14 +158,18 @@ class Memory:
                 allocation.buffer.write(moved[allocation])
         return moved
 
-    def move_to_host(self, before: dict[Allocation, Array]) -> None:
+    def move_to_host(self, before: dict[Allocation, Array], launch: Work) -> list[Use]:
         """Only the part that the launch changed, since other threads may be writing to the rest."""
+        uses = []
         for allocation, old in before.items():
             assert allocation.buffer
             new = allocation.buffer.read()
             if (changed := new != old).any():
                 low, high = int(changed.argmax()), len(new) - int(changed[::-1].argmax())
                 self._process.write(allocation.host + low, new[low:high].data)
+                bits = np.packbits(changed[low:high])
+                uses.append(Use(launch, allocation, allocation.host + low, high - low, True, bits))
+        return uses
 
     def host_table(self) -> Array:
         """For `opkit.view` in translate.py: where a kernel finds each of the host's addresses."""

@@ -21,7 +21,7 @@ _THREE_WORDS = struct.Struct("<3Q")
 
 
 class _Command(enum.IntEnum):  # as in client.cpp
-    RETURN, READ, WRITE, PRINT, ALLOCATE, RELEASE, MEASURE = range(7)
+    RETURN, READ, WRITE, PRINT, ALLOCATE, RELEASE, MEASURE, WATCH = range(8)
 
 
 class Call(NamedTuple):
@@ -105,6 +105,14 @@ class Process:
         """The size of the block from `malloc` or `new` that starts there. 0 if none is known."""
         self._send(_Command.MEASURE, address, 0)
         return _words(self._reply())[0]
+
+    def watch(self, ranges: Sequence[tuple[int, int, bool]]) -> None:
+        """Have the program call "unwaited" before it writes to one of these, in place of the last.
+
+        Each is a start, a size, and whether a read is of interest too.
+        """
+        data = b"".join(_THREE_WORDS.pack(*each) for each in ranges)
+        self._send(_Command.WATCH, 0, len(data), data)
 
     def wait(self) -> int:
         """The exit status, or the negative of the signal that ended it."""

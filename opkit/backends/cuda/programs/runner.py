@@ -6,6 +6,7 @@ import signal
 from collections.abc import Sequence
 from pathlib import Path
 
+from opkit.backends.cuda import sources
 from opkit.backends.cuda.programs.build import Options, build
 from opkit.backends.cuda.programs.context import Context, Settings
 from opkit.backends.cuda.programs.messages import Notes, host_fault
@@ -73,7 +74,9 @@ def _serve(runtime: Runtime) -> None:
             if call.name == "crash":
                 raise Crashed(call)
             try:
-                process.answer(_result(runtime, call))
+                result = _result(runtime, call)
+                context.watch_unwaited()
+                process.answer(result)
             except OpkitError:
                 context.flush_printed()
                 raise
@@ -88,9 +91,13 @@ def _result(runtime: Runtime, call: Call) -> int:
     if call.name == "register":
         runtime.context.register(*call.arguments)
     elif call.name == "exit":
-        runtime.context.flush_printed()
+        _exit(runtime.context)
     elif call.name == "host_access":
         raise _host_access(runtime.context, call)
+    elif call.name == "unwritten":
+        _warn_of_unwritten(runtime.context, call)
+    elif call.name == "unwaited":
+        _check_unwaited(runtime.context, call)
     else:
         try:
             return runtime.serve(*call)
@@ -103,6 +110,44 @@ def _result(runtime: Runtime, call: Call) -> int:
             runtime.last_error = Error.InvalidValue  # as CUDA has it
             return runtime.last_error
     return 0
+
+
+def _exit(context: Context) -> None:
+    if context.has_printed:
+        context.flush_printed()
+        context.notes.say(
+            "warning: the program ends without waiting for a kernel that prints, so on a GPU that "
+            "output may be lost. Call cudaDeviceSynchronize() after the launch."
+        )
+
+
+def _warn_of_unwritten(context: Context, call: Call) -> None:
+    """The value may go unused, so this is no fault. But a NaN passes `if (fabs(a - b) > 1e-5)`."""
+    if source := context.memory.unwritten_source(call.arguments[0]):
+        context.notes.say(
+            f"warning: at {sources.shown(call.site)} the host reads a value that nothing has "
+            f"written, copied from {source}. Here it is a NaN or a huge integer, and on a GPU it "
+            "could be anything."
+        )
+
+
+def _check_unwaited(context: Context, call: Call) -> None:
+    """A volatile or atomic access is a program's own way to wait, as when it polls a flag."""
+    start, size, writes, is_signal = call.arguments
+    if is_signal:
+        context.streams.wait_for_all()
+    elif use := context.streams.racing_with(start, size, bool(writes)):
+        offset = max(start - use.allocation.host, 0)
+        story = (
+            f"the host {'writes' if writes else 'reads'} byte {offset:,} of {use.allocation}, "
+            f"while {use.work.name} may still be {'writing' if use.writes else 'reading'} it."
+        )
+        remedy = "Wait for it first, with cudaDeviceSynchronize() or cudaStreamSynchronize(stream)."
+        fault = host_fault("race", call.site, story, remedy)
+        if not context.settings.keep_going:
+            raise fault
+        context.notes.survive(fault)
+        context.streams.wait_for_all()
 
 
 def _host_access(context: Context, call: Call) -> KernelFault:

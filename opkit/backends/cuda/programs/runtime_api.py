@@ -18,6 +18,7 @@ from opkit.backends.cuda.programs.context import Context, Shape
 from opkit.backends.cuda.programs.device_code import Kernel
 from opkit.backends.cuda.programs.messages import allocation_name, host_fault
 from opkit.backends.cuda.programs.properties import properties
+from opkit.backends.cuda.programs.streams import DEFAULT_STREAMS, Clock, Use
 from opkit.backends.cuda.simulator.regions import Allocation
 from opkit.backends.cuda.simulator.translate import REGION_SHIFT, address
 
@@ -49,8 +50,7 @@ class CudaError(Exception):
 
 
 _KINDS = ("HostToHost", "HostToDevice", "DeviceToHost", "DeviceToDevice", "Default")
-_DEFAULT_STREAMS = (0, 1, 2)  # null, cudaStreamLegacy and cudaStreamPerThread
-_DISABLE_TIMING, _MOST_DYNAMIC_SHARED = 2, 8  # as in driver_types.h
+_NON_BLOCKING, _DISABLE_TIMING, _MOST_DYNAMIC_SHARED = 1, 2, 8  # as in driver_types.h
 _FREED_BY = {
     "cudaMalloc": "cudaFree",
     "cudaMallocManaged": "cudaFree",
@@ -62,13 +62,14 @@ _FREED_BY = {
 class Runtime:
     def __init__(self, context: Context, card: Card) -> None:
         self.context, self.card, self.limits = context, card, properties(card)
-        self.process, self.memory = context.process, context.memory
+        self.process, self.memory, self.order = context.process, context.memory, context.streams
         self.site = ""  # of the call that is being served
         self.last_error = Error.Success
         self.unseen: list[str] = []  # the failures that the program has not asked about
         self._handles = itertools.count(0x100, 0x10)
-        self._streams = set(_DEFAULT_STREAMS)
+        self._streams = set(DEFAULT_STREAMS)
         self._events: dict[int, float | None] = {}  # when each was recorded
+        self._before: dict[int, Clock] = {}  # the work that each event waits for
         self._untimed: set[int] = set()
         self._device_limits = {0: 1024, 1: 1 << 20, 2: 8 << 20}  # by cudaLimit
 
@@ -108,13 +109,14 @@ class Runtime:
 
     def cudaDeviceSynchronize(self) -> None:
         """Each launch has ended already. Only what its kernel printed is still to come."""
+        self.order.wait_for_all()
         self.context.flush_printed()
 
     def cudaDeviceReset(self) -> None:
         self.cudaDeviceSynchronize()
         for allocation in list(self.memory.live()):
             self.memory.free(allocation, self.site)
-        self._streams, self._events = set(_DEFAULT_STREAMS), {}
+        self._streams, self._events = set(DEFAULT_STREAMS), {}
         self.context.reset_variables()
 
     # Allocation
@@ -129,6 +131,7 @@ class Runtime:
         self._allocate("cudaMallocHost", result, size)
 
     def _allocate(self, maker: str, result: int, size: int) -> None:
+        self.order.wait_for_all()  # CUDA may do so
         if not result:
             raise CudaError(Error.InvalidValue, "it needs the address of a pointer, found null")
         allocation = Allocation(allocation_name(self.site), maker, self.site, size)
@@ -205,8 +208,9 @@ class Runtime:
     # Copies
 
     def cudaMemcpy(self, to: int, source: int, size: int, kind: int) -> None:
-        self.cudaDeviceSynchronize()
+        self.cudaStreamSynchronize(0)
         self.cudaMemcpyAsync(to, source, size, kind, 0)
+        self.cudaStreamSynchronize(0)
 
     def cudaMemcpyAsync(self, to: int, source: int, size: int, kind: int, stream: int) -> None:
         self._check_stream(stream)
@@ -217,22 +221,56 @@ class Runtime:
             self._check_range("writes", to, size)
             self._check_range("reads", source, size)
             self.memory.copy(to, source, size)
+            self._enqueue("the copy", stream, size, to, source)
+
+    def _enqueue(self, what: str, stream: int, size: int, to: int, *others: int) -> None:
+        """A copy waits for its stream if it has ordinary host memory, or none of the device's."""
+        work = self.order.add(stream, f"{what} at {sources.shown(self.site)}")
+        ends = [(pointer, self.memory.find(pointer)) for pointer in (to, *others)]
+        on_host = [(pointer, found[0]) for pointer, found in ends if found and found[0].host]
+        if len(on_host) == 2 or not all(found for _, found in ends):
+            self.order.wait_for(self.order.mark(stream))
+            return
+        for pointer, allocation in on_host:
+            self.order.note(Use(work, allocation, pointer, size, pointer == to))
 
     def cudaMemcpy2D(
         self, to: int, to_pitch: int, source: int, pitch: int, width: int, height: int, kind: int
     ) -> None:
+        self.cudaMemcpy2DAsync(to, to_pitch, source, pitch, width, height, kind, 0)
+        self.cudaStreamSynchronize(0)
+
+    def cudaMemcpy2DAsync(
+        self,
+        to: int,
+        to_pitch: int,
+        source: int,
+        pitch: int,
+        width: int,
+        height: int,
+        kind: int,
+        stream: int,
+    ) -> None:
         if width > min(to_pitch, pitch):
             raise CudaError(Error.InvalidPitchValue, "the width, in bytes, is more than a pitch")
         for row in range(height):
-            self.cudaMemcpy(to + row * to_pitch, source + row * pitch, width, kind)
+            self.cudaMemcpyAsync(to + row * to_pitch, source + row * pitch, width, kind, stream)
 
     def cudaMemset(self, to: int, byte: int, size: int) -> None:
+        """It waits only if the host can see the memory."""
+        self.cudaMemsetAsync(to, byte, size, 0)
+        if (found := self.memory.find(to)) and found[0].host:
+            self.order.wait_for(self.order.mark(0))
+
+    def cudaMemsetAsync(self, to: int, byte: int, size: int, stream: int) -> None:
+        self._check_stream(stream)
         if size:
             if to and not self.memory.find(to):
                 story = "it is given a host pointer."
                 raise host_fault("wrong memory", self.site, story, "Use memset on the host.")
             self._check_range("writes", to, size)
             self.memory.write(to, bytes([byte % 256]) * size)
+            self._enqueue("the memset", stream, size, to)
 
     def cudaMemset2D(self, to: int, pitch: int, byte: int, width: int, height: int) -> None:
         if width > pitch:
@@ -283,6 +321,16 @@ class Runtime:
     def cudaMemcpyFromSymbol(self, to: int, symbol: int, size: int, offset: int, kind: int) -> None:
         self.cudaMemcpy(to, _start(self._variable(symbol)) + offset, size, kind)
 
+    def cudaMemcpyToSymbolAsync(
+        self, symbol: int, source: int, size: int, offset: int, kind: int, stream: int
+    ) -> None:
+        self.cudaMemcpyAsync(_start(self._variable(symbol)) + offset, source, size, kind, stream)
+
+    def cudaMemcpyFromSymbolAsync(
+        self, to: int, symbol: int, size: int, offset: int, kind: int, stream: int
+    ) -> None:
+        self.cudaMemcpyAsync(to, _start(self._variable(symbol)) + offset, size, kind, stream)
+
     def cudaGetSymbolAddress(self, result: int, symbol: int) -> None:
         self.process.store(result, "Q", _start(self._variable(symbol)))
 
@@ -297,23 +345,32 @@ class Runtime:
 
     # Streams. Work is done in the order of the calls, which is one of the orders a GPU may take.
 
-    def cudaStreamCreate(self, result: int) -> None:
+    def cudaStreamCreate(self, result: int, flags: int) -> None:
         self._streams.add(stream := next(self._handles))
+        if flags & _NON_BLOCKING:
+            self.order.non_blocking.add(stream)
         self.process.store(result, "Q", stream)
 
     def cudaStreamDestroy(self, stream: int) -> None:
         self._check_stream(stream)
-        if stream in _DEFAULT_STREAMS:
+        if stream in DEFAULT_STREAMS:
             raise CudaError(Error.InvalidResourceHandle, "a default stream cannot be destroyed")
         self._streams.remove(stream)
 
     def cudaStreamSynchronize(self, stream: int) -> None:
         self._check_stream(stream)
-        self.cudaDeviceSynchronize()
+        self.order.wait_for(self.order.mark(stream))
+        self.context.flush_printed()
 
     def cudaStreamWaitEvent(self, stream: int, event: int) -> None:
         self._check_stream(stream)
         self._check_event(event)
+        self.order.mark(stream, self._before.get(event, {}))
+
+    def cudaMemPrefetchAsync(self, stream: int) -> None:
+        """It is only a hint, but in the default stream it holds up the others."""
+        self._check_stream(stream)
+        self.order.mark(stream)
 
     def _check_stream(self, stream: int) -> None:
         if stream not in self._streams:
@@ -330,20 +387,29 @@ class Runtime:
     def cudaEventDestroy(self, event: int) -> None:
         self._check_event(event)
         del self._events[event]
+        self._before.pop(event, None)
 
     def cudaEventRecord(self, event: int, stream: int) -> None:
-        self.cudaStreamWaitEvent(stream, event)
+        self._check_stream(stream)
+        self._check_event(event)
+        self._before[event] = self.order.mark(stream)
         if event not in self._untimed:
             self._events[event] = time.perf_counter() - self.context.seconds_compiling
 
     def cudaEventSynchronize(self, event: int) -> None:
         self._check_event(event)
-        self.cudaDeviceSynchronize()
+        self.order.wait_for(self._before.get(event, {}))
+        self.context.flush_printed()
 
     def cudaEventElapsedTime(self, result: int, start: int, end: int) -> None:
         first, last = self._events.get(start), self._events.get(end)
         if first is None or last is None:
             raise CudaError(Error.InvalidResourceHandle, "an event has recorded no time")
+        if not self.order.has_waited_for(self._before[end]):
+            self.context.notes.say(
+                f"warning: cudaEventElapsedTime at {sources.shown(self.site)} may fail on a GPU, "
+                "since the host has not waited for the event. Call cudaEventSynchronize first."
+            )
         self.context.notes.say(
             "note: event times are the simulator's, on this CPU. They say nothing about a GPU."
         )
@@ -360,7 +426,7 @@ class Runtime:
     ) -> None:
         kernel, shape = self._kernel(stub), self.context.shape(grid_at, block_at, shared)
         self._check_launch(kernel, shape, stream)
-        self.context.launch(kernel, shape, arguments, self.site)
+        self.context.launch(kernel, shape, stream, arguments, self.site)
 
     def _check_launch(self, kernel: Kernel, shape: Shape, stream: int) -> None:
         grid, block, shared = shape
@@ -390,7 +456,7 @@ class Runtime:
         if (blocks := math.prod(shape.grid)) > (most := each * self.limits["multiProcessorCount"]):
             why = f"{self.card.name} holds {most} such blocks at once, found {blocks}"
             raise CudaError(Error.CooperativeLaunchTooLarge, why)
-        self.context.launch(kernel, shape, arguments, self.site, cooperative=True)
+        self.context.launch(kernel, shape, stream, arguments, self.site, cooperative=True)
 
     def cudaFuncSetAttribute(self, stub: int, attribute: int, value: int) -> None:
         kernel = self._kernel(stub)

@@ -15,7 +15,7 @@ from opkit.core.locks import new_lock
 
 # What unwritten memory reads as on the host: a NaN at every width, and the same on every run.
 UNWRITTEN = np.array([0xF7, 0x7F], np.uint8)
-_UNWRITTEN_WORD = 0x7FF77FF7
+UNWRITTEN_WORD = 0x7FF77FF7
 _SMALLEST, _FIRST_SIZE, _WORTH_RELEASING = 256, 1 << 24, 1 << 24
 _CHUNK = 1 << 22  # large buffers are worked through in pieces, to need no temporaries of their size
 
@@ -70,7 +70,7 @@ class Buffer:
         room = max(_SMALLEST, 1 << (nbytes - 1).bit_length())
         self.heap, self.nbytes, self.start = heap, nbytes, heap.take(room)
         self.room = room
-        self._showed_holes = False
+        self.showed_holes = False
 
     def __del__(self) -> None:
         if self.room:
@@ -102,7 +102,7 @@ class Buffer:
             if written.all():
                 copy[part] = data
                 continue
-            self._showed_holes = True
+            self.showed_holes = True
             copy[part][::2], copy[part][1::2] = UNWRITTEN
             np.copyto(copy[part], data, where=written)
         return copy
@@ -114,11 +114,11 @@ class Buffer:
         for part, data, written in self._pieces(offset, len(values)):
             data[:] = values[part]
             words = len(data) // 4 * 4
-            holes = data[:words].view(np.uint32) == _UNWRITTEN_WORD
+            holes = data[:words].view(np.uint32) == UNWRITTEN_WORD
             if holes.any():
                 # One such word alone may be a real number, unless it is where a hole just was.
                 beside = np.r_[holes[1:], False] | np.r_[False, holes[:-1]]
-                holes &= beside | (self._showed_holes & ~written[:words:4])
+                holes &= beside | (self.showed_holes & ~written[:words:4])
                 written[:words], written[words:] = ~holes.repeat(4), True
             else:
                 written[:] = True

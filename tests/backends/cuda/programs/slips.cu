@@ -8,16 +8,27 @@ __global__ void add_one(const float* x, float* y, int shift) {
 
 __global__ void apply(float (*function)(float), float* x) { *x = function(*x); }
 
+__managed__ int counts[2];
+__global__ void count() { counts[1]++, printf(" "); }
+
 int deeper(volatile int* above) {
   volatile int here[64] = {*above};
   return deeper(here) + here[1];
 }
 
 int main(int argc, char** argv) {
-  float *d_x, *d_y, *managed, *host = (float*)calloc(8, sizeof(float));
+  float *d_x, *d_y, *managed, *pinned, one_value, *host = (float*)calloc(8, sizeof(float));
   cudaMalloc((void**)&d_x, 32);  // made
   cudaMalloc(&d_y, 32), cudaMemset(d_x, 0, 32);
-  cudaMallocManaged(&managed, 32);
+  cudaMallocManaged(&managed, 32), cudaMallocHost(&pinned, 32);
+  cudaStream_t one, apart;
+  cudaStreamCreate(&one), cudaStreamCreateWithFlags(&apart, cudaStreamNonBlocking);
+  cudaEvent_t event;
+  cudaEventCreate(&event);
+  auto fill = [&](cudaStream_t stream) { add_one<<<1, 8, 0, stream>>>(d_x, managed, 0); };
+  auto copy = [](float* to, float* from, cudaStream_t stream) {
+    cudaMemcpyAsync(to, from, 32, cudaMemcpyDefault, stream);
+  };
   puts("started");
   CASE(overrun) add_one<<<1, 8>>>(d_x, d_y, 1);
   CASE(managed_overrun) add_one<<<1, 8>>>(managed, d_y, 1);
@@ -42,8 +53,43 @@ int main(int argc, char** argv) {
     add_one<<<1, 9>>>(d_x, d_y, 0);
     cudaMemset(d_y, 0, 33);  // several
   }
+  CASE(early_read) fill(0), *host = managed[7];  // early_read
+  CASE(early_memcpy) fill(0), memcpy(host, managed, 32);  // early_memcpy
+  CASE(early_variable) count<<<1, 1>>>(), *host = counts[1];  // early_variable
+  CASE(early_result) copy(pinned, d_x, one), *host = *pinned;  // early_result
+  CASE(early_reuse) copy(d_x, pinned, one), *pinned = 1;  // early_reuse
+  CASE(other_stream) fill(apart), cudaStreamSynchronize(0), *host = *managed;  // other_stream
+  CASE(old_event) {
+    cudaEventRecord(event), fill(0), cudaEventSynchronize(event);
+    *host = *managed;  // old_event
+  }
+  CASE(untimely) {
+    fill(0), cudaEventRecord(event);
+    cudaEventElapsedTime(host, event, event);  // untimely
+  }
+  CASE(lost_output) return count<<<1, 1>>>(), 0;
+  CASE(skipped) {
+    add_one<<<1, 7>>>(d_x, d_y, 0), cudaMemcpy(host, d_y, 32, cudaMemcpyDefault);
+    cudaMemcpy(&one_value, d_y + 7, 4, cudaMemcpyDefault);
+    *managed = host[6];
+    *managed = host[7];  // skipped
+    *managed = one_value;  // skipped_alone
+  }
+  CASE(waits) {  // no mistake: each way to wait, and what needs no waiting
+    auto again = [&](cudaStream_t stream) { *host = *managed, *managed = 0, fill(stream); };
+    again(one), cudaStreamSynchronize(one);
+    again(one), cudaMemcpy(host, d_x, 4, cudaMemcpyDefault);
+    again(0), copy(d_y, d_x, one), cudaStreamSynchronize(one);
+    again(apart), copy(host, d_x, apart);
+    again(apart), cudaEventRecord(event, apart), cudaEventQuery(event);
+    again(apart), cudaEventRecord(event, apart), cudaStreamWaitEvent(one, event), cudaStreamQuery(one);
+    again(one), cudaMemset(pinned, 0, 4);
+    again(apart), *host = *(volatile float*)managed;
+    again(one), copy(d_y, pinned, one), *host = *pinned;
+    cudaDeviceSynchronize(), add_one<<<1, 2>>>(managed + 4, managed + 1, 0), *managed = managed[3];
+  }
   CASE(function) apply<<<1, 1>>>(nullptr, d_x);
   CASE(endless) for (fflush(stdout);;) {}
   CASE(leak) d_x = nullptr;
-  cudaFree(d_x), cudaFree(d_y), cudaFree(managed);
+  cudaFree(d_x), cudaFree(d_y), cudaFree(managed), cudaFreeHost(pinned);
 }

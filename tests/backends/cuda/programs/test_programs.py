@@ -87,6 +87,13 @@ def test_a_right_program_has_its_own_output_input_and_status():
         ("direction", "wrong direction", "the source is on the device"),
         ("double_free", "double free", "d_x"),
         ("wrong_free", "invalid free", "Use cudaFree."),
+        ("early_read", "race", "reads byte 28 of managed"),
+        ("early_memcpy", "race", "while add_one, launched at slips.cu:"),
+        ("early_variable", "race", "byte 4 of counts, a __managed__ variable"),
+        ("early_result", "race", "may still be writing it"),
+        ("early_reuse", "race", "may still be reading it"),
+        ("other_stream", "race", "Wait for it first"),
+        ("old_event", "race", "Wait for it first"),
         ("null", "crash", "SIGSEGV"),
         ("abort", "crash", "SIGABRT"),
         ("bad_source", "crash", "SIGSEGV"),
@@ -141,6 +148,28 @@ def test_what_a_program_leaves_undone_is_a_warning(slip):
     status, err = slip("unchecked")
     assert status == 0
     assert f"launch at {marked('unchecked')} failed with cudaErrorInvalidConfiguration" in err
+
+
+def test_a_host_that_waits_in_any_way_is_in_no_race(slip):
+    assert slip("waits") == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("case", "warnings"),
+    [
+        ("untimely", [f"cudaEventElapsedTime at {marked('untimely')} may fail on a GPU"]),
+        ("lost_output", ["ends without waiting for a kernel that prints"]),
+        (
+            "skipped",
+            [f"{marked(word)} the host reads a value" for word in ("skipped", "skipped_alone")],
+        ),
+    ],
+)
+def test_what_may_go_wrong_on_a_gpu_is_a_warning(slip, case, warnings):
+    status, err = slip(case)
+    assert status == 0
+    found = re.findall(r"warning: (?!leak).*", err)
+    assert all(words in line for words, line in zip(warnings, found, strict=True))
 
 
 def test_keep_going_reports_each_fault_once_and_finishes(slip):

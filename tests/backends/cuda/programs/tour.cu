@@ -66,7 +66,7 @@ int main(int argc, char** argv) {
   cudaEventRecord(start, stream);
   blocks_of[1][1] = dim3(32);
   scale<half, 2><<<(N + 31) / 32, blocks_of[1][1], 0, stream>>>(span, d_x);
-  cudaEventRecord(end, stream);
+  cudaEventRecord(end, stream), cudaEventSynchronize(end);
   cudaEventElapsedTime(&milliseconds, start, end);
   std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds > 0) << "\n";
 
@@ -96,6 +96,7 @@ int main(int argc, char** argv) {
   int blocks;
   cudaGetDeviceProperties(&card, 0);
   cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, roomy, 64, 64 << 10);
+  cudaStreamSynchronize(0);
   std::cout << *pinned << " on " << card.major << card.minor << ", " << blocks << " blocks\n";
 
   void* arguments[] = {&span.data};

@@ -132,8 +132,9 @@ OPKIT_API cudaMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_
   OPKIT_CALL(to, to_pitch, from, from_pitch, width, height, kind);
 }
 OPKIT_API cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
-                            size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t = 0) {
-  return cudaMemcpy2D(to, to_pitch, from, from_pitch, width, height, kind);
+                            size_t width, size_t height, cudaMemcpyKind kind,
+                            cudaStream_t stream = 0) {
+  OPKIT_CALL(to, to_pitch, from, from_pitch, width, height, kind, stream);
 }
 OPKIT_API cudaMemcpy3D(const cudaMemcpy3DParms* copy) {
   cudaError_t error = cudaSuccess;
@@ -148,8 +149,8 @@ OPKIT_API cudaMemcpy3D(const cudaMemcpy3DParms* copy) {
   return error;
 }
 OPKIT_API cudaMemset(void* to, int byte, size_t size) { OPKIT_CALL(to, byte, size); }
-OPKIT_API cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t = 0) {
-  return cudaMemset(to, byte, size);
+OPKIT_API cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t stream = 0) {
+  OPKIT_CALL(to, byte, size, stream);
 }
 OPKIT_API cudaMemset2D(void* to, size_t pitch, int byte, size_t width, size_t height) {
   OPKIT_CALL(to, pitch, byte, width, height);
@@ -180,14 +181,14 @@ cudaError_t cudaMemcpyFromSymbol(void* to, const T& symbol, size_t size, size_t 
 template <class T>
 cudaError_t cudaMemcpyToSymbolAsync(const T& symbol, const void* from, size_t size,
                                     size_t offset = 0, cudaMemcpyKind kind = cudaMemcpyHostToDevice,
-                                    cudaStream_t = 0) {
-  return cudaMemcpyToSymbol(symbol, from, size, offset, kind);
+                                    cudaStream_t stream = 0) {
+  OPKIT_CALL(&symbol, from, size, offset, kind, stream);
 }
 template <class T>
 cudaError_t cudaMemcpyFromSymbolAsync(void* to, const T& symbol, size_t size, size_t offset = 0,
                                       cudaMemcpyKind kind = cudaMemcpyDeviceToHost,
-                                      cudaStream_t = 0) {
-  return cudaMemcpyFromSymbol(to, symbol, size, offset, kind);
+                                      cudaStream_t stream = 0) {
+  OPKIT_CALL(to, &symbol, size, offset, kind, stream);
 }
 template <class T> cudaError_t cudaGetSymbolAddress(void** pointer, const T& symbol) {
   return cudaGetSymbolAddress(pointer, (const void*)&symbol);
@@ -196,14 +197,14 @@ template <class T> cudaError_t cudaGetSymbolSize(size_t* size, const T& symbol) 
   return cudaGetSymbolSize(size, (const void*)&symbol);
 }
 
-// Streams and events. All work is done by the time its call returns, so none is ever waited for.
+// Streams and events. All work is done by the time its call returns, so a query is as good as a wait.
 
-OPKIT_API cudaStreamCreate(cudaStream_t* stream) { OPKIT_CALL(stream); }
-OPKIT_API cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  return cudaStreamCreate(stream);
+OPKIT_API cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  return opkit_detail::call("cudaStreamCreate", stream, flags);
 }
-OPKIT_API cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  return cudaStreamCreate(stream);
+OPKIT_API cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, 0); }
+OPKIT_API cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(stream, flags);
 }
 OPKIT_API cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   if (least) *least = 0;
@@ -279,10 +280,13 @@ OPKIT_API cudaDeviceSetCacheConfig(cudaFuncCache) { return cudaSuccess; }
 template <class Kernel> cudaError_t cudaFuncSetCacheConfig(Kernel, cudaFuncCache) {
   return cudaSuccess;
 }
-OPKIT_API cudaMemPrefetchAsync(const void*, size_t, int, cudaStream_t = 0) { return cudaSuccess; }
+OPKIT_API cudaMemPrefetchAsync(const void*, size_t, int, cudaStream_t stream = 0) {
+  OPKIT_CALL(stream);
+}
 OPKIT_API cudaMemAdvise(const void*, size_t, cudaMemoryAdvise, int) { return cudaSuccess; }
-OPKIT_API cudaMemPrefetchAsync(const void*, size_t, cudaMemLocation, unsigned, cudaStream_t = 0) {
-  return cudaSuccess;
+OPKIT_API cudaMemPrefetchAsync(const void*, size_t, cudaMemLocation, unsigned,
+                               cudaStream_t stream = 0) {
+  OPKIT_CALL(stream);
 }
 OPKIT_API cudaMemAdvise(const void*, size_t, cudaMemoryAdvise, cudaMemLocation) {
   return cudaSuccess;
