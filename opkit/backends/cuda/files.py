@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar
 
 from opkit.backends.cpu import cache
+from opkit.backends.cuda import sources
 from opkit.backends.cuda.host_code import HOST_ONLY, code_only, without_host_code
 from opkit.core.errors import CompileError, InvalidValueError, UnsupportedError
 
@@ -23,6 +24,10 @@ _HOST_HEADER = re.compile(
        |helper_(?!math)\w+)\.h""",
     re.VERBOSE,
 )
+_MAY_BE_FOR_KERNELS = re.compile(r"(cu(?!solver)|nv(?!tx|ml)|cooperative|mma|sm_|helper_).*")
+# A file that includes one of these has half and bfloat16 without their own headers.
+_BRINGS_HALVES = re.compile(r"(torch|ATen|c10)/.*|(cublas\w*|cuda_bf16)\.h")
+_OF_HALVES = re.compile(r"(__)?half2?|__\w*2half\w*|(__)?nv_bfloat162?")
 _LIBRARY_HEADER = re.compile(r"(cub|thrust|cute|cutlass)/.*")  # for the host or for kernels
 
 
@@ -41,7 +46,7 @@ class Files(NamedTuple):
 
 def read(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig", errors="replace")
+        return sources.read(path)
     except OSError as error:
         raise InvalidValueError(f"cannot read {path}: {error.strerror}.") from None
 
@@ -96,6 +101,13 @@ def compiled(files: Files, build: Callable[[str], T]) -> T:
         raise (error if is_hosts else first) from None
 
 
+def _serves_host_code(header: str, is_bracketed: bool, used: set[str]) -> bool:
+    """In a file with host code, a `<header>` that is not CUDA's does, such as OpenCV's."""
+    if library := _LIBRARY_HEADER.fullmatch(header):
+        return library[1] not in used
+    return is_bracketed and not _MAY_BE_FOR_KERNELS.fullmatch(header)
+
+
 def device_code(files: Files) -> str:
     """The source, which includes copies of its headers. Each copy bears its original's name."""
     originals = [files.source, *(header.text for header in files.headers)]
@@ -106,12 +118,17 @@ def device_code(files: Files) -> str:
         for i, header in enumerate(files.headers)
     }
 
+    halves = cache.writable("headers") / "halves.cuh"
+    if uses_halves := any(map(_OF_HALVES.fullmatch, used)):
+        cache.write(halves, b"#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n")
+
     def redirected(text: str, beside: Path | None) -> str:
         def include(found: re.Match[str]) -> str:
             if (path := _find(found[1], beside, files.folder)) and path in copies:
                 return f'#include "{copies[path].as_posix()}"'
-            library = _LIBRARY_HEADER.fullmatch(found[1])
-            is_idle = library and library[1] not in used and texts != originals
+            if uses_halves and _BRINGS_HALVES.fullmatch(found[1]):
+                return f'#include "{halves.as_posix()}"'
+            is_idle = texts != originals and _serves_host_code(found[1], found[0][-1] == ">", used)
             return "" if is_idle or _HOST_HEADER.fullmatch(found[1]) else found[0]
 
         return _INCLUDE.sub(include, text)

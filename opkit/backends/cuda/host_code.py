@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 # What only host code says.
 HOST_ONLY = re.compile(
-    r"<<<|\bmain\s*\(|\b(?:cuda|cublas|cudnn|cufft|cusparse)(?!Texture|Surface)[A-Z]\w+"
+    r"<< ?<|\bmain\s*\(|\b(?:cuda|cublas|cudnn|cufft|cusparse)(?!Texture|Surface)[A-Z]\w+"
     r"|\b(?:torch|at|c10|py|pybind11)\s*::|\bnamespace\s+(?:\w+\s*=\s*)?(?:torch|at|c10|pybind11)\b"
     r"|\b(?:PYBIND11|TORCH|C10|AT)_[A-Z]\w+|\b(?:cout|cerr|fprintf|throw)\b"
     r"|\bstd\s*::\s*(?:vector|string|map|chrono|\w*stream|\w*literals|\w+_ptr|mt19937)\b"
@@ -60,7 +60,7 @@ class _Declaration:
         names = re.findall(r"(\w+)\s*(?:final\s*)?(?:[=[,;{]|:(?!:))", outline)
         if re.search(r"\benum\b", outline):
             names += re.findall(r"[{,]\s*(\w+)", self.text)
-        return set(names)
+        return set(names) - {"struct", "class", "union", "enum"}  # in `typedef struct {} Name`
 
 
 def _blank(text: str) -> str:

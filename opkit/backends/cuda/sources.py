@@ -1,6 +1,8 @@
 """A kernel's source: the prelude around it, its names and headers, and compile errors in it."""
 
+import codecs
 import functools
+import itertools
 import os
 import re
 import uuid
@@ -22,8 +24,11 @@ _LIBRARY_HEADER = re.compile(
     )[>"]""",
     re.MULTILINE | re.VERBOSE,
 )
-_USES_LIMITS = re.compile(r"\bnumeric_limits\b")
-_HAS_LIMITS = re.compile(r"\b(struct|class)\s+numeric_limits\b|cuda(::|/)std")
+_PARTS_OF_STD = {  # each file, and the names in it
+    "limits.cuh": "numeric_limits",
+    "traits.cuh": "(is_same|conditional|enable_if)(_[tv])?|(bool|integral)_constant"
+    "|(true|false)_type",
+}
 _COMMENT_OR_STRING = re.compile(r'//[^\n]*|/\*.*?\*/|"(?:\\.|[^"\\\n])*"', re.DOTALL)
 _KERNEL = re.compile(r"\b__global__\b[^;{}]*?\b(?!__launch_bounds__)(\w+)\s*\((?=[^;]*\{)")
 _BOUNDS = re.compile(r"__launch_bounds__\s*\((?:[^()]|\([^()]*\))*\)")
@@ -47,8 +52,10 @@ def _packaged(name: str) -> str:
 def complete(source: str, name: str) -> str:
     """What a compiler is given: the prelude, the source under its own line numbers, the probe."""
     prelude = _packaged("prelude.cuh")
-    if _USES_LIMITS.search(source) and not _HAS_LIMITS.search(source):
-        prelude += _packaged("limits.cuh")
+    for file, names in _PARTS_OF_STD.items():
+        has_its_own = re.search(rf"\b(struct|class)\s+({names})\b|cuda(::|/)std", source)
+        if re.search(rf"\b({names})\b", source) and not has_its_own:
+            prelude += _packaged(file)
     return (
         f'{prelude}#line 1 "{FILE}"\n{_LIBRARY_HEADER.sub("", source)}\n\n'
         f'#line 1 "{_AFTER}"\n#define OPKIT_KERNEL {name}\n{_hygienic(source)}'
@@ -93,10 +100,21 @@ def parameter_names(source: str, name: str, count: int) -> list[str]:
     return parameters.parameter_names("", count)
 
 
+def without_utf16(data: bytes) -> bytes:
+    """As UTF-8 if Windows has saved it as "Unicode". Anything else stays as it is."""
+    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return data.decode("utf-16", "replace").encode() if is_utf16 else data
+
+
+def read(path: Path) -> str:
+    """A source file's text. Only comments and strings are likely not to be UTF-8."""
+    return re.sub(r"\r\n?", "\n", without_utf16(path.read_bytes()).decode("utf-8-sig", "replace"))
+
+
 def file_text(source: str, file: str) -> str:
     """The text that a compiler's `file` stands for. Empty if it is one of opkit's, or is gone."""
     try:
-        return source if file == FILE else Path(file).read_text("utf-8-sig", errors="replace")
+        return source if file == FILE else read(Path(file))
     except OSError:
         return ""
 
@@ -119,7 +137,8 @@ def compile_error(source: str, name: str, log: str) -> CompileError:
     if found[first][1].endswith(_AFTER):
         return _no_such_kernel(source, name, message)
     # An error inside a header's template is followed by notes that lead back to the caller.
-    line = next((int(match[2]) for match in found[first:] if match[1].endswith(FILE)), None)
+    notes = itertools.takewhile(lambda match: match[3] == "note", found[first + 1 :])
+    line = next((int(m[2]) for m in (found[first], *notes) if m[1].endswith(FILE)), None)
     if line is None:
         file, line = found[first][1], int(found[first][2])
         return CompileError(
@@ -137,6 +156,11 @@ def _no_such_kernel(source: str, name: str, message: str) -> CompileError:
     names, code = kernel_names(source), code_only(source)
     if code.count("{") > code.count("}"):
         problem = f"{name} did not compile: the source ends before its last '}}'."
+    elif bare(name) in names and re.search("undeclared identifier|is undefined", message):
+        problem = (
+            f"{name!r} is not in sight at the end of the source.\n"
+            f"Name its namespace, as in 'ops::{bare(name)}', or see whether an #if leaves it out."
+        )
     elif bare(name) in names:
         problem = (
             f"{name!r} does not pick one kernel: {message}\n"

@@ -10,7 +10,7 @@ import pytest
 from optional_packages import oracle
 
 import opkit as ok
-from opkit.backends.cuda import nvrtc
+from opkit.backends.cuda import nvrtc, sources
 
 HEADER = """#pragma once
 #include <iostream>
@@ -111,6 +111,13 @@ def test_mistakes_are_named(path):
     source = "#include <vector>\nint main() {}\n__global__ void k() { oops(); }"
     with pytest.raises(ok.CompileError, match=r"line 3: .*oops"):
         ok.cuda.Kernel(source, "k").launch(1, 1)
+    with pytest.raises(ok.CompileError, match="Name its namespace"):
+        ok.cuda.Kernel("namespace ops { __global__ void k() {} }", "k").launch(1, 1)
+
+
+def test_an_error_in_a_header_is_not_put_at_the_line_of_a_later_error():
+    log = "a.h:7:1: error: first\nkernel.cu:2:1: error: second"
+    assert "line 7 of a.h: first" in str(sources.compile_error("", "k", log))
 
 
 def test_host_code_that_shows_no_sign_of_it_is_ignored_too():
@@ -118,6 +125,19 @@ def test_host_code_that_shows_no_sign_of_it_is_ignored_too():
     y = ok.empty(1, "int32", "sim")
     ok.cuda.Kernel(source, "k").launch(1, 1, y)
     assert y.item() == 7
+
+
+def test_a_file_has_what_its_host_headers_bring_and_needs_none_of_them(tmp_path):
+    source = """#include <cublas_v2.h>  // größer
+#include <opencv2/opencv.hpp>
+typedef struct { FILE* file; } Log;
+struct Pair { half a; __nv_bfloat16 b; };
+__global__ void k(float* y) { Pair p = {1.5f, 2.f}; *y = float(p.a) * float(p.b); }
+int main() { k << <1, 1 >> > (0); }"""
+    (tmp_path / "a.cu").write_text(source, encoding="utf-16", newline="\r\n")
+    y = ok.empty(1, device="sim")
+    ok.cuda.Kernel(tmp_path / "a.cu", "k").launch(1, 1, y)
+    assert y.item() == 3
 
 
 def test_the_cuda_driver_compiles_the_file_with_nvrtc_and_shares_its_variables(path):

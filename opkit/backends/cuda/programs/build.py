@@ -14,7 +14,7 @@ from opkit.backends.cpu import cache, toolchain
 from opkit.backends.cpu.targets import HOST, Target
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.cards import Card
-from opkit.backends.cuda.programs import host_checks, messages, standard_library
+from opkit.backends.cuda.programs import host_checks, messages, spelling, standard_library
 from opkit.backends.cuda.simulator import compiler, diagnostics
 from opkit.backends.faults import line_text
 from opkit.core import progress
@@ -39,7 +39,7 @@ _HOST = (
 )
 _LENIENT = (  # what nvcc and GCC take, and Clang does not
     *("-w", "-Wno-c++11-narrowing", "-Wno-register", "-Wno-reserved-user-defined-literal"),
-    "-Wno-non-pod-varargs",
+    *("-Wno-non-pod-varargs", "-D_LIBCPP_ENABLE_CXX17_REMOVED_RANDOM_SHUFFLE"),
 )
 _SAME_AS_RUNTIME = (
     *("cuda", "cuda_runtime_api", "cuda_profiler_api", "device_launch_parameters", "vector_types"),
@@ -47,6 +47,7 @@ _SAME_AS_RUNTIME = (
 )
 # Many files include these and use nothing of them. So they are empty, and a use is refused.
 _EMPTY = "cublas_v2", "cublas", "cublasLt", "curand", "curand_kernel", "cufft", "cusparse"
+_HALVES = "#ifdef __CUDACC__\n#include <cuda_bf16.h>\n#endif\n"  # which cuBLAS's headers bring in
 # The simulator's headers take every function for a device's, and ask which card it is.
 _DEVICE_HEADER = """#ifndef __CUDACC__
 #error "on the simulator, only a .cu file can include this header"
@@ -64,10 +65,12 @@ _NOT_MODELLED = {  # by what Clang's first error says
     r"|cuda/|cutlass/|cute/|cuda_\w+\.h).*' file not found": "NVIDIA's libraries",
     r"(identifier|type name) '(?i:cublas|curand|cufft|cusparse)": "NVIDIA's libraries",
     r"'(torch|ATen|c10)/.*' file not found": "PyTorch's C++ library",
+    r"variable-sized object may not": "initial values for an array whose length is a variable",
+    r"identifier 'omp_": "OpenMP",
     r"'cuda(Graph|Stream\w+Capture)": "CUDA graphs",
     r"'(cuda(Texture|Surface|Array|Channel|Resource)|tex[123]D|texture')": "textures and surfaces",
     r"'(CU[a-z]|cu[A-Z])\w+'": "CUDA's driver API",
-    r"reference to __global__ function .* in __(global|device)__": "launches from a kernel",
+    r"(reference to __global__ function .* in|launch from) __(global|device)__": "launches from a kernel",
 }
 
 
@@ -151,7 +154,7 @@ class _Unit:
         key, device_code, flags = cache.digest(repr(self.key()).encode()), "", [*_HOST]
         if self.is_cuda:
             emit = "--cuda-device-only", *compiler.DEVICE_CODE, "-S", "-emit-llvm"
-            device_code = self._clang(*emit).text
+            device_code = compiler.with_one_constant_section(self._clang(*emit).text)
             flags += ["--cuda-host-only", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", "key"]
         code = self._clang(*flags, "-S", "-emit-llvm", key=key).text
         command = compiler.zig(), "clang", *self.options.target.options
@@ -162,6 +165,10 @@ class _Unit:
     def _clang(self, *flags: str, key: str = "") -> toolchain.Built:
         command = [compiler.zig(), "clang", *self.flags, *flags, str(self.file)]
         files = {**_headers(), "key": key.encode()}
+        for i, path in enumerate(self._read or [self.file]):
+            if _is_users(str(path)) and (data := spelling.for_clang(path)):
+                files[f"respelt{i}"] = data
+                command += ["-Xclang", "-remap-file", "-Xclang", f"{path};respelt{i}"]
         status, built = toolchain.run(
             "zig's Clang", [*command, "-o", toolchain.OUTPUT], files, compiler.SEARCH_PATHS
         )
@@ -200,11 +207,13 @@ def _headers() -> dict[str, bytes]:
     """CUDA's headers that only stand for another."""
     headers = {f"{name}.h": '#include "cuda_runtime.h"\n' for name in _SAME_AS_RUNTIME}
     headers |= {f"{name}.h": "" for name in _EMPTY}
+    headers |= {f"{name}.h": _HALVES for name in _EMPTY if name.startswith("cublas")}
     headers["nvtx3/nvToolsExt.h"] = "#include <nvToolsExt.h>\n"
     folder = compiler.HERE / "include"
     for path in filter(Path.is_file, folder.rglob("*")):
         name = path.relative_to(folder).as_posix()
         headers.setdefault(name, _DEVICE_HEADER.format(path.as_posix()))
+    headers["cuda_bf16.h"] += "#include <cuda_fp16.h>\n"  # as NVIDIA's does
     return {f"include/{name}": text.encode() for name, text in headers.items()}
 
 

@@ -257,8 +257,11 @@ class Runtime:
             self.cudaMemcpyAsync(to + row * to_pitch, source + row * pitch, width, kind, stream)
 
     def cudaMemset(self, to: int, byte: int, size: int) -> None:
+        self.cudaMemset2D(to, size, byte, size, 1)
+
+    def cudaMemset2D(self, to: int, pitch: int, byte: int, width: int, height: int) -> None:
         """It waits only if the host can see the memory."""
-        self.cudaMemsetAsync(to, byte, size, 0)
+        self.cudaMemset2DAsync(to, pitch, byte, width, height, 0)
         if (found := self.memory.find(to)) and found[0].host:
             self.order.wait_for(self.order.mark(0))
 
@@ -272,11 +275,13 @@ class Runtime:
             self.memory.write(to, bytes([byte % 256]) * size)
             self._enqueue("the memset", stream, size, to)
 
-    def cudaMemset2D(self, to: int, pitch: int, byte: int, width: int, height: int) -> None:
+    def cudaMemset2DAsync(
+        self, to: int, pitch: int, byte: int, width: int, height: int, stream: int
+    ) -> None:
         if width > pitch:
             raise CudaError(Error.InvalidValue, "the width, in bytes, is more than the pitch")
         for row in range(height):
-            self.cudaMemset(to + row * pitch, byte, width)
+            self.cudaMemsetAsync(to + row * pitch, byte, width, stream)
 
     def _check_direction(self, to: int, source: int, kind: str) -> None:
         """Pinned and managed memory may stand on either side."""

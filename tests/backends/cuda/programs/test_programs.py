@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from opkit.backends.cuda.cards import DEFAULT_CARD
-from opkit.backends.cuda.programs import runner
+from opkit.backends.cuda.programs import runner, spelling
 from opkit.backends.cuda.programs.build import Options, build
 from opkit.backends.cuda.programs.device_code import _function_name
 from opkit.backends.cuda.programs.messages import Notes
@@ -54,7 +54,7 @@ def test_a_right_program_has_its_own_output_input_and_status():
     assert done.stdout.splitlines() == [
         f"sum {sum(range(100)) * 2 * 5}, timed 1",
         "launched",  # a kernel's printf waits for the host to synchronise
-        "total 106",
+        "total 106, -4.68 1.76",
         "symbols 106 8",
         *["cudaErrorInvalidConfiguration"] * 2,
         *["cudaErrorInvalidValue"] * 2,
@@ -199,6 +199,8 @@ def test_ctrl_c_ends_the_program():
         ("a.cpp", "\nint main() { return x; }", "a.cpp:2:21: error: use of undeclared"),
         ("a.cpp", "#include <cublas_v2.h>\ncublasHandle_t h;", "a.cpp:2: the simulator does not"),
         ("a.cpp", "int a = __fadd_rz(1, 2);", "directed rounding, found at a.cpp:1"),
+        ("a.cpp", "#include <omp.h>\nint a = omp_get_thread_num();", "does not model OpenMP"),
+        ("a.cu", "__global__ void k() { k<<<1, 1>>>(); }", "does not model launches from a kernel"),
         ("a.cpp", "int f();\nint main() { return f(); }", "none of its files defines"),
     ],
 )
@@ -217,6 +219,14 @@ def test_an_edited_header_is_compiled_again_whatever_its_folder_is_called(tmp_pa
     for number in (4, 5):
         (folder / "n.h").write_text(f"#define N {number}", encoding="utf-8")
         assert main(["cuda", str(folder / "a.cpp")]) == number
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk", "utf-8-sig"])
+def test_visual_studios_launches_are_spelt_again_and_nothing_else_is(tmp_path, encoding):
+    rest = '// 加法 << <1 >> > (\r\nfriend S& operator<< <V<V<T>> >(S&); auto s = "<< <1 >> > (";'
+    (file := tmp_path / "a.cu").write_bytes(f"k<V<T>> << <1,\r\n2 >> > (x);{rest}".encode(encoding))
+    expected = f"k<V<T>> <<< 1,\r\n2 >>>  (x);{rest}"
+    assert spelling.for_clang(file) == expected.encode(encoding.replace("16", "8"))
 
 
 def test_a_profile_of_each_kernels_first_launch_in_each_shape(tmp_path, monkeypatch, capfd):

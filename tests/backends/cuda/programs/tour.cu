@@ -1,8 +1,10 @@
 // A right program that uses most of the runtime API. test_programs.py knows what it prints.
 #include <cooperative_groups.h>
-#include <cuda_fp16.h>
+#include <cuComplex.h>
+#include <cublas_v2.h>  // only for half
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExt.h>
+#include <omp.h>
 
 #include <iostream>
 #include <stdexcept>
@@ -20,6 +22,7 @@ struct Span {
 };
 
 __constant__ float weights[3] = {1.5f, 2, 3};
+__constant__ const float turn[2] = {3, 4};
 __device__ int total = 100;
 __device__ int* total_at = &total;
 __managed__ int launches = 7;
@@ -32,7 +35,8 @@ template <class T, int FACTOR> __global__ void scale(Span span, const T* x) {
 
 __global__ void walk(const Node* node) {
   for (; node; node = node->next) atomicAdd(total_at, node->value);
-  printf("%s %d\n", "total", total);
+  cuComplex z = make_cuComplex(turn[0], turn[1]), w = cuCdivf(cuCmulf(z, z), cuConjf(z));
+  printf("%s %d, %.2f %.2f\n", "total", total, cuCrealf(w), cuCimagf(w));
   launches++;
 }
 
@@ -68,7 +72,7 @@ int main(int argc, char** argv) {
   scale<half, 2><<<(N + 31) / 32, blocks_of[1][1], 0, stream>>>(span, d_x);
   cudaEventRecord(end, stream), cudaEventSynchronize(end);
   cudaEventElapsedTime(&milliseconds, start, end);
-  std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds > 0) << "\n";
+  std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds * omp_get_wtime() > 0) << "\n";
 
   Node* list = nullptr;
   for (int value : {1, 2, 3}) {
@@ -76,7 +80,7 @@ int main(int argc, char** argv) {
     cudaMallocManaged(&node, sizeof(Node));
     *node = {value, list}, list = node;
   }
-  nvtxRangePush("walk"), walk<<<1, 1>>>(list), nvtxRangePop();
+  nvtxRangePush("walk"), walk << <1, 1 >> > (list), nvtxRangePop();
   std::cout << "launched" << std::endl;
   cudaDeviceSynchronize();
   int copy;
@@ -107,7 +111,7 @@ int main(int argc, char** argv) {
   cudaMemcpy3DParms box = {};
   cudaMalloc3D(&box.dstPtr, box.extent = make_cudaExtent(8, 2, 2));
   box.srcPtr = make_cudaPitchedPtr(cube, 8, 8, 2), box.kind = cudaMemcpyHostToDevice;
-  cudaMemcpy3D(&box);
+  cudaMemset3D(box.dstPtr, 0, box.extent), cudaMemcpy3D(&box);
   cudaMemcpy2D(cube, 4, box.dstPtr.ptr, box.dstPtr.pitch, 4, 4, cudaMemcpyDeviceToHost);
   std::cout << "column " << cube[0][0][1] << cube[0][1][0] << cube[0][1][1] << "\n";
 

@@ -30,7 +30,13 @@ ACCEPTED = [
     ("", "for (int i : {1, 2}) *y += std::move(i); new (y) float(1); ::__syncthreads();"),
     ("", "__int128 wide = n; *y = (long long)(wide * wide >> 64); float narrowed[] = {n};"),
     ("", "const int warpSize = 32; float a[warpSize]; a[n] = __ldg((const float4*)y).x;"),
-    ("__constant__ char most[65536 - 4];", "*y = most[n];"),
+    ("__constant__ char most[65536 - 12];", "*y = most[n];"),
+    ("__constant__ const char fixed[2] = {1, 2};", "*y = fixed[n];"),
+    (
+        "template <class T, class = std::enable_if_t<std::is_same_v<T, int>>> "
+        "__device__ int pick(T, std::true_type) { return 1; }",
+        "std::conditional_t<true, int, void> i = pick(n, std::bool_constant<true>());",
+    ),
     ("const float large[20000] = {1, 2};", "*y = large[n];"),
     ("struct Most { char bytes[32764]; }; __global__ void other(Most) {}", ""),
     ("", shared("__shared__ float a[12285]", "__shared__ float b[2]", "__shared__ char c[4]")),

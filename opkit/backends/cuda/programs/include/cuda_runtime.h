@@ -34,6 +34,7 @@ inline const char* cudaGetErrorString(cudaError_t error) {
 OPKIT_API cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 OPKIT_API cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 OPKIT_API cudaSetDevice(int device) { OPKIT_CALL(device); }
+OPKIT_API cudaChooseDevice(int* device, const cudaDeviceProp*) { return cudaGetDevice(device); }
 OPKIT_API cudaDeviceSynchronize() { OPKIT_CALL(); }
 OPKIT_API cudaThreadSynchronize() { return cudaDeviceSynchronize(); }
 OPKIT_API cudaDeviceReset() { OPKIT_CALL(); }
@@ -41,6 +42,8 @@ OPKIT_API cudaThreadExit() { return cudaDeviceReset(); }
 OPKIT_API cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 OPKIT_API cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 OPKIT_API cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, cudaSuccess; }
+OPKIT_API cudaDeviceEnablePeerAccess(int, unsigned) { return cudaErrorInvalidDevice; }
+OPKIT_API cudaDeviceDisablePeerAccess(int) { return cudaErrorInvalidDevice; }
 OPKIT_API cudaDeviceSetLimit(cudaLimit limit, size_t value) { OPKIT_CALL(limit, value); }
 OPKIT_API cudaDeviceGetLimit(size_t* value, cudaLimit limit) { OPKIT_CALL(value, limit); }
 
@@ -52,6 +55,7 @@ template <class T> cudaError_t property(T* value, const char* name, int device) 
 #define OPKIT_FILL(attribute, number, member) \
   opkit_detail::property(&properties->member, #member, device);
 OPKIT_API cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  *properties = {};
   if (cudaError_t error = opkit_detail::property(&properties->name, "name", device)) return error;
   OPKIT_ATTRIBUTES(OPKIT_FILL)
   return opkit_detail::property(&properties->totalGlobalMem, "totalGlobalMem", device);
@@ -148,12 +152,28 @@ OPKIT_API cudaMemcpy3D(const cudaMemcpy3DParms* copy) {
   }
   return error;
 }
+OPKIT_API cudaMemcpyPeer(void* to, int to_device, const void* from, int from_device, size_t size) {
+  if (to_device || from_device) return cudaErrorInvalidDevice;
+  return cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice);
+}
 OPKIT_API cudaMemset(void* to, int byte, size_t size) { OPKIT_CALL(to, byte, size); }
 OPKIT_API cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t stream = 0) {
   OPKIT_CALL(to, byte, size, stream);
 }
 OPKIT_API cudaMemset2D(void* to, size_t pitch, int byte, size_t width, size_t height) {
   OPKIT_CALL(to, pitch, byte, width, height);
+}
+OPKIT_API cudaMemset2DAsync(void* to, size_t pitch, int byte, size_t width, size_t height,
+                            cudaStream_t stream = 0) {
+  OPKIT_CALL(to, pitch, byte, width, height, stream);
+}
+OPKIT_API cudaMemset3D(cudaPitchedPtr to, int byte, cudaExtent extent) {
+  cudaError_t error = cudaSuccess;
+  for (size_t z = 0; z < extent.depth && !error; z++) {
+    char* slice = (char*)to.ptr + z * to.ysize * to.pitch;
+    error = cudaMemset2D(slice, to.pitch, byte, extent.width, extent.height);
+  }
+  return error;
 }
 
 // A symbol is a __device__ or __constant__ variable. The host knows it by a stand-in's address.
@@ -277,6 +297,13 @@ cudaError_t cudaOccupancyMaxPotentialBlockSize(int* blocks, int* threads, Kernel
 
 OPKIT_API cudaSetDeviceFlags(unsigned) { return cudaSuccess; }
 OPKIT_API cudaDeviceSetCacheConfig(cudaFuncCache) { return cudaSuccess; }
+OPKIT_API cudaDeviceGetCacheConfig(cudaFuncCache* choice) {
+  return *choice = cudaFuncCachePreferNone, cudaSuccess;
+}
+OPKIT_API cudaDeviceSetSharedMemConfig(cudaSharedMemConfig) { return cudaSuccess; }
+OPKIT_API cudaDeviceGetSharedMemConfig(cudaSharedMemConfig* banks) {
+  return *banks = cudaSharedMemBankSizeFourByte, cudaSuccess;
+}
 template <class Kernel> cudaError_t cudaFuncSetCacheConfig(Kernel, cudaFuncCache) {
   return cudaSuccess;
 }

@@ -35,13 +35,19 @@ typedef unsigned short ushort;
   X(cudaErrorInvalidConfiguration, 9, "invalid configuration argument")                           \
   X(cudaErrorInvalidPitchValue, 12, "invalid pitch argument")                                     \
   X(cudaErrorInvalidSymbol, 13, "invalid device symbol")                                          \
+  X(cudaErrorInvalidHostPointer, 16, "invalid host pointer")                                      \
   X(cudaErrorInvalidDevicePointer, 17, "invalid device pointer")                                  \
   X(cudaErrorInvalidMemcpyDirection, 21, "invalid copy direction for memcpy")                     \
   X(cudaErrorInsufficientDriver, 35,                                                              \
     "CUDA driver version is insufficient for CUDA runtime version")                               \
+  X(cudaErrorDevicesUnavailable, 46, "CUDA-capable device(s) is/are busy or unavailable")         \
+  X(cudaErrorMissingConfiguration, 52, "__global__ function call is not configured")              \
   X(cudaErrorInvalidDeviceFunction, 98, "invalid device function")                                \
   X(cudaErrorNoDevice, 100, "no CUDA-capable device is detected")                                 \
   X(cudaErrorInvalidDevice, 101, "invalid device ordinal")                                        \
+  X(cudaErrorNoKernelImageForDevice, 209,                                                         \
+    "no kernel image is available for execution on the device")                                   \
+  X(cudaErrorECCUncorrectable, 214, "uncorrectable ECC error encountered")                        \
   X(cudaErrorInvalidResourceHandle, 400, "invalid resource handle")                               \
   X(cudaErrorNotReady, 600, "device not ready")                                                   \
   X(cudaErrorIllegalAddress, 700, "an illegal memory access was encountered")                     \
@@ -53,6 +59,7 @@ typedef unsigned short ushort;
     "part or all of the requested memory range is already mapped")                                \
   X(cudaErrorHostMemoryNotRegistered, 713,                                                        \
     "pointer does not correspond to a registered memory region")                                  \
+  X(cudaErrorIllegalInstruction, 715, "an illegal instruction was encountered")                   \
   X(cudaErrorMisalignedAddress, 716, "misaligned address")                                        \
   X(cudaErrorLaunchFailure, 719, "unspecified launch failure")                                    \
   X(cudaErrorCooperativeLaunchTooLarge, 720, "too many blocks in cooperative launch")             \
@@ -123,6 +130,11 @@ struct cudaDeviceProp {
       computeMode, ECCEnabled, pciBusID, pciDeviceID, pciDomainID, tccDriver, unifiedAddressing,
       streamPrioritiesSupported, managedMemory, isMultiGpuBoard, pageableMemoryAccess,
       concurrentManagedAccess, computePreemptionSupported, cooperativeLaunch, memoryPoolsSupported;
+  // Programs print these too. They are 0, since the simulator has no textures and no caches.
+  size_t texturePitchAlignment, surfaceAlignment;
+  int maxTexture1D, maxTexture2D[2], maxTexture3D[3], maxTexture1DLayered[2],
+      maxTexture2DLayered[3], globalL1CacheSupported, localL1CacheSupported,
+      persistingL2CacheMaxSize, accessPolicyMaxWindowSize;
 };
 
 enum cudaMemcpyKind {
@@ -198,6 +210,11 @@ enum cudaFuncCache {
   cudaFuncCachePreferShared,
   cudaFuncCachePreferL1,
   cudaFuncCachePreferEqual,
+};
+enum cudaSharedMemConfig {
+  cudaSharedMemBankSizeDefault,
+  cudaSharedMemBankSizeFourByte,
+  cudaSharedMemBankSizeEightByte,
 };
 enum cudaFuncAttribute {
   cudaFuncAttributeMaxDynamicSharedMemorySize = 8,

@@ -56,6 +56,11 @@ OPKIT_REAL_MIN_MAX(float, float, float)
 OPKIT_REAL_MIN_MAX(double, double, double)
 OPKIT_REAL_MIN_MAX(double, float, double)
 OPKIT_REAL_MIN_MAX(double, double, float)
+OPKIT_MIN_MAX(umin, umax, OPKIT_U32, OPKIT_U32, OPKIT_U32)
+OPKIT_MIN_MAX(llmin, llmax, OPKIT_I64, OPKIT_I64, OPKIT_I64)
+OPKIT_MIN_MAX(ullmin, ullmax, OPKIT_U64, OPKIT_U64, OPKIT_U64)
+inline double normcdf(double x) { return erfc(-x * 0.7071067811865476) / 2; }
+inline float normcdff(float x) { return normcdf(x); }
 inline double rsqrt(double x) { return 1 / sqrt(x); }
 inline float rsqrtf(float x) { return rsqrt(x); }
 

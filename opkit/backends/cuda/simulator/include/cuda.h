@@ -2,11 +2,15 @@
 #define __CUDACC__ 1
 #define __CUDACC_VER_MAJOR__ 12
 #define __CUDACC_VER_MINOR__ 0
+#define __CUDACC_VER_BUILD__ 0
 #define __global__ __attribute__((global))
 #define __device__ __attribute__((device))
 #define __host__ __attribute__((host))
 #define __shared__ __attribute__((shared))
-#define __constant__ __attribute__((constant, section("opkit.constant")))
+// Each has a section of its own, since a const variable cannot share one with a plain variable.
+#define OPKIT_QUOTED(word) #word
+#define OPKIT_TEXT(macro) OPKIT_QUOTED(macro)
+#define __constant__ __attribute__((constant, section("opkit.constant" OPKIT_TEXT(__COUNTER__))))
 #define __managed__ __attribute__((device, section("opkit.managed")))
 #define __grid_constant__
 #define __forceinline__ __inline__ __attribute__((always_inline))
