@@ -70,7 +70,7 @@ _NOT_MODELLED = {  # by what Clang's first error says
     r"'cuda(Graph|Stream\w+Capture)": "CUDA graphs",
     r"'(cuda(Texture|Surface|Array|Channel|Resource)|tex[123]D|texture')": "textures and surfaces",
     r"'(CU[a-z]|cu[A-Z])\w+'": "CUDA's driver API",
-    r"(reference to __global__ function .* in|launch from) __(global|device)__": "launches from a kernel",
+    r"(__global__ function .* in|launch from) __(global|device)__": "launches from a kernel",
 }
 
 

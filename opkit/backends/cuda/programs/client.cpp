@@ -121,6 +121,16 @@ void release(Block block) {
 Block recent[1 << 12];
 Block& place_of(Word start) { return recent[start * 0x9e3779b97f4a7c15ull >> 52]; }
 
+// Whether this is the first time at the program's line, since a loop may come here very often.
+bool is_news(Word subject) {
+  static thread_local struct { const char* site; Word subject; } known[64];
+  for (auto& each : known) {
+    if (!each.site) return each = {opkit_site, subject}, true;
+    if (each.site == opkit_site && each.subject == subject) return false;
+  }
+  return false;
+}
+
 // By way of a buffer, so that a bad address is a crash of the program, with its line.
 void transfer(Command command, char* at, Word size) {
   static char buffer[1 << 16];
@@ -263,10 +273,14 @@ void opkit_suspect(Word address, Word size, int writes, int is_signal) {
   }
 }
 
-// The program loads what an unwritten word of the device's looks like. It may load millions.
+// The program loads what an unwritten word of the device's looks like.
 void opkit_unwritten(Word address) {
-  static int count;
-  if (count < 100) count++, opkit_detail::call("unwritten", address);
+  if (is_news(0)) opkit_detail::call("unwritten", address);
+}
+
+// The program touches its stand-in for one of the device's variables.
+void opkit_stand_in(Word start) {
+  if (is_news(start)) opkit_detail::call("stand_in", start);
 }
 
 void opkit_allocated(Word start, Word size) {
@@ -274,6 +288,8 @@ void opkit_allocated(Word start, Word size) {
   place_of(start) = {start, size};
 }
 void opkit_freed(Word start) {
+  bool may_be_cudas = start >> 48 || (start && start % ALIGNMENT == 0);
+  if (may_be_cudas) opkit_detail::call("host_free", start);
   if (place_of(start).start == start) place_of(start).start = 0;
 }
 
@@ -291,6 +307,10 @@ void __cudaRegisterFunction(const char* key, void* stub, const char* name) {
 }
 void __cudaRegisterVar(const char* key, void* stand_in, const char* name) {
   opkit_detail::call("register", key, stand_in, name, strlen(name));
+}
+void opkit_register_const(const char* key, void* stand_in, const char* name) {
+  __cudaRegisterVar(key, stand_in, name);
+  opkit_detail::call("const", stand_in);
 }
 
 unsigned __cudaPushCallConfiguration(dim3 grid, dim3 block, size_t shared, cudaStream_t stream) {

@@ -14,7 +14,7 @@ from opkit.backends.cuda.profile import summary
 from opkit.backends.cuda.programs.build import KEY_LENGTH
 from opkit.backends.cuda.programs.device_code import Kernel, Unit
 from opkit.backends.cuda.programs.memory import Memory
-from opkit.backends.cuda.programs.messages import Notes, host_fault, launched_at
+from opkit.backends.cuda.programs.messages import Notes, host_fault, launched_at, only_a_stand_in
 from opkit.backends.cuda.programs.process import Process
 from opkit.backends.cuda.programs.streams import Streams
 from opkit.backends.cuda.simulator.builder import Array
@@ -80,6 +80,17 @@ class Context:
             if (variable := unit.variables.get(symbol)) and variable.maker == "__managed__":
                 self.memory.manage(variable, stand_in)
 
+    def show_value(self, stand_in: int) -> None:
+        """The host can read a variable that is const."""
+        if variable := self.stood_for(stand_in):
+            self.process.write(stand_in, self.memory.read(address(variable.number), variable.size))
+
+    def stood_for(self, pointer: int) -> Allocation | None:
+        """The variable, if this is the address of a stand-in that is not the variable itself."""
+        unit, symbol = self._symbols.get(pointer, (None, ""))
+        variable = unit.variables.get(symbol) if unit else None
+        return variable if variable and not variable.host else None
+
     def variable(self, stand_in: int) -> Allocation | None:
         if stand_in not in self._symbols:
             return None
@@ -127,7 +138,8 @@ class Context:
         for fault in outcome.survived:
             self.notes.survive(launched_at(fault, site))
         if outcome.fault:
-            raise launched_at(outcome.fault, site)
+            variables = filter(None, map(self.stood_for, launch.host_pointers.values()))
+            raise launched_at(outcome.fault, site, *map(only_a_stand_in, variables))
         if constants != self._constants(kernel):
             story = f"{kernel.name} writes to constant memory."
             raise host_fault("crash", site, story, "Only the host may write to it.")

@@ -4,8 +4,9 @@ import re
 import sys
 
 from opkit.backends.cuda import sources
+from opkit.backends.cuda.simulator.regions import Allocation
 from opkit.backends.cuda.simulator.reports import FILE_MARK
-from opkit.backends.faults import KernelFault, line_text, quote
+from opkit.backends.faults import KernelFault, quote
 from opkit.core.errors import OpkitError
 
 
@@ -22,11 +23,18 @@ def host_fault(kind: str, site: str, story: str, *more: str) -> KernelFault:
     return KernelFault("\n".join(rows), kind, (line,) * bool(site))
 
 
-def launched_at(fault: KernelFault, site: str) -> KernelFault:
+def launched_at(fault: KernelFault, site: str, *more: str) -> KernelFault:
     """A kernel's fault, with the line of its launch."""
     text = str(fault).replace(f"line {FILE_MARK}", "").replace(FILE_MARK, "")
-    fault.args = (f"{text}\nThe kernel was launched at {sources.shown(site)}.",)
+    fault.args = ("\n".join([text, f"The kernel was launched at {sources.shown(site)}.", *more]),)
     return fault
+
+
+def only_a_stand_in(variable: Allocation) -> str:
+    return (
+        f"In host code, {variable.name} is only a stand-in for the {variable.maker} variable: use "
+        "cudaMemcpyToSymbol, cudaMemcpyFromSymbol or cudaGetSymbolAddress."
+    )
 
 
 def refusal(error: OpkitError, file: str) -> OpkitError:
@@ -38,10 +46,11 @@ def refusal(error: OpkitError, file: str) -> OpkitError:
 
 
 def allocation_name(site: str) -> str:
-    """`d_x` for a line that says `cudaMalloc((void**)&d_x, size)`."""
+    """`d_x` for a line that says `cudaMalloc((void**)&d_x, size)`, and allocates nothing else."""
     pattern = r"\bcuda(?:Malloc|Host)\w*\s*(?:<[^>]*>)?\([^&,]*&[\s(]*(\w+(?:(?:\.|->)\w+)*)"
-    found = re.search(pattern, line_text(*_source(site)))
-    return found[1] if found else "memory"
+    text, line = _source(site)
+    names: list[str] = re.findall(pattern, "".join(text.split("\n")[line - 1 : line]))
+    return names[0] if len(names) == 1 else "memory"
 
 
 class Notes:

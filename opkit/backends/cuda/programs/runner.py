@@ -9,7 +9,7 @@ from pathlib import Path
 from opkit.backends.cuda import sources
 from opkit.backends.cuda.programs.build import Options, build
 from opkit.backends.cuda.programs.context import Context, Settings
-from opkit.backends.cuda.programs.messages import Notes, host_fault
+from opkit.backends.cuda.programs.messages import Notes, host_fault, only_a_stand_in
 from opkit.backends.cuda.programs.process import Call, Crashed, Ended, Process
 from opkit.backends.cuda.programs.runtime_api import Error, Runtime
 from opkit.backends.faults import KernelFault
@@ -90,6 +90,12 @@ def _serve(runtime: Runtime) -> None:
 def _result(runtime: Runtime, call: Call) -> int:
     if call.name == "register":
         runtime.context.register(*call.arguments)
+    elif call.name == "const":
+        runtime.context.show_value(*call.arguments)
+    elif call.name == "stand_in":
+        _warn_of_stand_in(runtime.context, call)
+    elif call.name == "host_free":
+        runtime.check_host_free(call.site, *call.arguments)
     elif call.name == "exit":
         _exit(runtime.context)
     elif call.name == "host_access":
@@ -119,6 +125,12 @@ def _exit(context: Context) -> None:
             "warning: the program ends without waiting for a kernel that prints, so on a GPU that "
             "output may be lost. Call cudaDeviceSynchronize() after the launch."
         )
+
+
+def _warn_of_stand_in(context: Context, call: Call) -> None:
+    if variable := context.stood_for(call.arguments[0]):
+        story = f"at {sources.shown(call.site)} the host uses {variable.name}"
+        context.notes.say(f"warning: {story}. {only_a_stand_in(variable)}")
 
 
 def _warn_of_unwritten(context: Context, call: Call) -> None:

@@ -16,7 +16,7 @@ from opkit.backends.cuda.cards import MULTIPROCESSORS, Card
 from opkit.backends.cuda.kernel import MOST_BLOCKS, MOST_SHARED_BYTES, MOST_THREADS
 from opkit.backends.cuda.programs.context import Context, Shape
 from opkit.backends.cuda.programs.device_code import Kernel
-from opkit.backends.cuda.programs.messages import allocation_name, host_fault
+from opkit.backends.cuda.programs.messages import allocation_name, host_fault, only_a_stand_in
 from opkit.backends.cuda.programs.properties import properties
 from opkit.backends.cuda.programs.streams import DEFAULT_STREAMS, Clock, Use
 from opkit.backends.cuda.simulator.regions import Allocation
@@ -190,6 +190,12 @@ class Runtime:
             raise host_fault("invalid free", self.site, f"it frees {allocation}.", remedy)
         self.memory.free(allocation, self.site)
 
+    def check_host_free(self, site: str, pointer: int) -> None:
+        """The program is about to give a pointer to `free` or `delete`."""
+        self.site, found = site, self.memory.find(pointer)
+        if found and found[0].maker != "cudaHostRegister":
+            self._free("free", pointer)
+
     def cudaMemGetInfo(self, free: int, total: int) -> None:
         used = sum(each.size for each in self.memory.live() if each.maker == "cudaMalloc")
         self.process.store(free, "Q", max(self.limits["totalGlobalMem"] - used, 0))
@@ -296,6 +302,8 @@ class Runtime:
                 what = f"on the device: it is {found[0]}" if found else "a host pointer"
                 story = f"the kind is cudaMemcpy{kind}, but the {role} is {what}."
                 remedy = "The destination comes first, and then the source."
+                if variable := self.context.stood_for(pointer):
+                    remedy = only_a_stand_in(variable)
                 raise host_fault("wrong direction", self.site, story, remedy)
 
     def _check_range(self, does: str, pointer: int, size: int) -> None:

@@ -2,12 +2,14 @@
 #define CASE(name) if (!strcmp(argv[1], #name))
 
 __global__ void add_one(const float* x, float* y, int shift) {
-  float value = x[threadIdx.x + shift];  // overrun host_pointer freed unwritten managed_overrun
-  y[threadIdx.x] = value + 1;  // race
+  float a = x[threadIdx.x + shift];  // overrun symbol_given host_pointer freed unwritten managed_overrun
+  y[threadIdx.x] = a + 1;  // race
 }
 
 __global__ void apply(float (*function)(float), float* x) { *x = function(*x); }
 
+__device__ float table[8];
+__constant__ const int primes[] = {2, 3, 5};
 __managed__ int counts[2];
 __global__ void count() { counts[1]++, printf(" "); }
 
@@ -20,7 +22,8 @@ int main(int argc, char** argv) {
   float *d_x, *d_y, *managed, *pinned, one_value, *host = (float*)calloc(8, sizeof(float));
   cudaMalloc((void**)&d_x, 32);  // made
   cudaMalloc(&d_y, 32), cudaMemset(d_x, 0, 32);
-  cudaMallocManaged(&managed, 32), cudaMallocHost(&pinned, 32);
+  cudaMallocManaged(&managed, 32);
+  cudaMallocHost(&pinned, 32);
   cudaStream_t one, apart;
   cudaStreamCreate(&one), cudaStreamCreateWithFlags(&apart, cudaStreamNonBlocking);
   cudaEvent_t event;
@@ -44,6 +47,12 @@ int main(int argc, char** argv) {
   CASE(direction) cudaMemcpy(host, d_x, 32, cudaMemcpyHostToDevice);  // direction
   CASE(double_free) cudaFree(d_x), cudaFree(d_x);  // double_free
   CASE(wrong_free) cudaFreeHost(d_x);  // wrong_free
+  CASE(plain_free) free(d_x);  // plain_free
+  CASE(deleted) delete[] pinned;  // deleted
+  CASE(symbol_copy) cudaMemcpy(table, host, 32, cudaMemcpyHostToDevice);  // symbol_copy
+  CASE(symbol_given) add_one<<<1, 8>>>(table, d_y, 0);
+  CASE(symbol_read) *host = table[argc];  // symbol_read
+  CASE(const_read) return primes[argc] - 5;
   CASE(null) *(float*)argv[argc] = 1;  // null
   CASE(recursion) deeper(&argc);
   CASE(abort) abort();  // abort

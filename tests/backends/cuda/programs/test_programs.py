@@ -87,6 +87,10 @@ def test_a_right_program_has_its_own_output_input_and_status():
         ("direction", "wrong direction", "the source is on the device"),
         ("double_free", "double free", "d_x"),
         ("wrong_free", "invalid free", "Use cudaFree."),
+        ("plain_free", "invalid free", "Use cudaFree."),
+        ("deleted", "invalid free", "Use cudaFreeHost."),
+        ("symbol_copy", "wrong direction", "table is only a stand-in"),
+        ("symbol_given", "out-of-bounds", "table is only a stand-in"),
         ("early_read", "race", "reads byte 28 of managed"),
         ("early_memcpy", "race", "while add_one, launched at slips.cu:"),
         ("early_variable", "race", "byte 4 of counts, a __managed__ variable"),
@@ -158,6 +162,8 @@ def test_a_host_that_waits_in_any_way_is_in_no_race(slip):
     ("case", "warnings"),
     [
         ("untimely", [f"cudaEventElapsedTime at {marked('untimely')} may fail on a GPU"]),
+        ("symbol_read", [f"at {marked('symbol_read')} the host uses table"]),
+        ("const_read", []),
         ("lost_output", ["ends without waiting for a kernel that prints"]),
         (
             "skipped",
