@@ -16,6 +16,8 @@ _TAG, _HEADER_SHIFT = -(1 << 63) + (1 << 39), 36
 class Builder:
     """Each call of a hook gets a number, its site, by which the runtime names it in a fault."""
 
+    viewer = "null"  # the function that finds the region of a host's address, if one is needed
+
     def __init__(self) -> None:
         self.place = ir.Place(sources.FILE, 0, 1)  # of the instruction that is being rewritten
         self.places = [self.place]  # of each site. Site 0 means no site

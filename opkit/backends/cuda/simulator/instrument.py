@@ -19,7 +19,7 @@ from opkit.backends.llvm_ir import Instruction, Operand
 
 VOLATILE, SHADOWED, WHOLE, SWAP_SHIFT = 1, 2, 4, 8  # Manner in runtime/memory.h
 _POSITION = re.compile(r"@(threadIdx|blockIdx|blockDim|gridDim|warpSize)\b")
-_RENAMED = {"@vprintf": "printf", "@llvm.trap": "trap"}
+_RENAMED = {"@llvm.trap": "trap"}
 _SIZES = (1, 2, 4, 8, 16)  # those that have hooks of their own, in runtime/windows.h
 _TURNS = 64  # of an innermost loop, from one look at the time limit to the next
 _ALL_DEFINED = "@opkit.defined"  # a shadow for any of those sizes
@@ -347,6 +347,8 @@ class _Function:
         if callee == "@opkit_atomic_swap":
             bit = self.flow.swaps(self.symbol, call)
             return self._hook("atomic_swap", operands, call.type, f"i32 {bit}")
+        if callee == "@vprintf":  # a string's address is among the packed arguments
+            return self._hook("printf", operands, call.type, f"ptr {self.builder.viewer}")
         if callee in _RENAMED or callee.startswith("@opkit_"):
             return self._hook(_RENAMED.get(callee, callee[7:]), operands, call.type)
         return call.text

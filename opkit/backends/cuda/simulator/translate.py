@@ -77,12 +77,14 @@ def address(region: int, offset: int = 0) -> int:
 class _ViewingBuilder(Builder):
     """Gives a hook the region's address in place of the host's."""
 
+    viewer = "@opkit.view"
+
     def hook(self, result: str, name: str, *arguments: object) -> str:
         return super().hook(result, name, *map(self._view, arguments))
 
     def _view(self, argument: object) -> object:
         if isinstance(argument, ir.Operand) and argument.type == "ptr":
-            return argument._replace(value=self.value(f"call ptr @opkit.view({argument})"))
+            return argument._replace(value=self.value(f"call ptr {self.viewer}({argument})"))
         return argument
 
 

@@ -33,10 +33,10 @@ template <class T, int FACTOR> __global__ void scale(Span span, const T* x) {
   if (i < span.size) span.data[i] = std::max(float(x[i]), 0.f) * FACTOR * weights[1] * exp2f(0);
 }
 
-__global__ void walk(const Node* node) {
+__global__ void walk(const Node* node, const char* label) {
   for (; node; node = node->next) atomicAdd(total_at, node->value);
   cuComplex z = make_cuComplex(turn[0], turn[1]), w = cuCdivf(cuCmulf(z, z), cuConjf(z));
-  printf("%s %d, %.2f %.2f\n", "total", total, cuCrealf(w), cuCimagf(w));
+  printf("%s %d, %.2f %.2f\n", label, total, cuCrealf(w), cuCimagf(w));
   launches++;
 }
 
@@ -80,9 +80,11 @@ int main(int argc, char** argv) {
     cudaMallocManaged(&node, sizeof(Node));
     *node = {value, list}, list = node;
   }
-  nvtxRangePush("walk"), walk << <1, 1 >> > (list), nvtxRangePop();
+  char* label;
+  cudaMallocManaged(&label, 6), strcpy(label, "total");
+  nvtxRangePush("walk"), walk << <1, 1 >> > (list, label), nvtxRangePop();
   std::cout << "launched" << std::endl;
-  cudaDeviceSynchronize();
+  cudaDeviceSynchronize(), cudaFree(label);
   int copy;
   cudaMemcpyFromSymbol(&copy, total, sizeof copy);
   std::cout << "symbols " << copy << " " << launches << "\n";

@@ -23,8 +23,10 @@ static bool is_one_of(char letter, const char* letters) {
   return *letters;
 }
 
+using Viewer = u64 (*)(u64);  // `opkit.view` in translate.py, or null
+
 // Prints the conversion that begins at `format`, and returns where it ends.
-static u64 convert(int site, u64 format, u64& arguments) {
+static u64 convert(int site, u64 format, u64& arguments, Viewer view) {
   char spec[64] = "%", letter;
   int length = 1, longs = 0;
   while (is_one_of(letter = character(site, ++format), "0123456789.+-# *hlzjt") && length < 40) {
@@ -44,6 +46,7 @@ static u64 convert(int site, u64 format, u64& arguments) {
   else if (letter == 's') {
     char text[1024] = {};
     u64 address = next_argument<u64>(site, arguments);
+    if (view) address = view(address);
     for (u64 i = 0; address && i + 1 < sizeof text && (text[i] = character(site, address + i));)
       i++;
     print(spec, address ? text : "(null)");
@@ -51,10 +54,10 @@ static u64 convert(int site, u64 format, u64& arguments) {
   return letter ? format : format - 1;
 }
 
-EXPORT int opkit_printf(int site, u64 format, u64 arguments) {
+EXPORT int opkit_printf(int site, u64 format, u64 arguments, Viewer view) {
   int conversions = 0;
   for (; char letter = character(site, format); format++) {
-    if (letter == '%') format = convert(site, format, arguments), conversions++;
+    if (letter == '%') format = convert(site, format, arguments, view), conversions++;
     else print("%c", letter);
   }
   return conversions;
