@@ -44,6 +44,11 @@ _LENIENT = (  # what nvcc and GCC take, and Clang does not
 _SAME_AS_RUNTIME = (
     *("cuda", "cuda_runtime_api", "cuda_profiler_api", "device_launch_parameters", "vector_types"),
     *("vector_functions", "device_functions", "builtin_types", "device_atomic_functions"),
+    *("sm_20_intrinsics", "sm_30_intrinsics", "sm_61_intrinsics", "sm_60_atomic_functions"),
+)
+_SAME_AS_NVTX = (
+    *("nvToolsExtCuda", "nvToolsExtCudaRt"),
+    *("nvtx3/nvToolsExt", "nvtx3/nvToolsExtCuda", "nvtx3/nvToolsExtCudaRt"),
 )
 # Many files include these and use nothing of them. So they are empty, and a use is refused.
 _EMPTY = "cublas_v2", "cublas", "cublasLt", "curand", "curand_kernel", "cufft", "cusparse"
@@ -66,6 +71,7 @@ _NOT_MODELLED = {  # by what Clang's first error says
     r"(identifier|type name) '(?i:cublas|curand|cufft|cusparse)": "NVIDIA's libraries",
     r"'(torch|ATen|c10)/.*' file not found": "PyTorch's C++ library",
     r"variable-sized object may not": "initial values for an array whose length is a variable",
+    r"(identifier|type name) 'nvtx": "this part of NVTX",
     r"identifier 'omp_": "OpenMP",
     r"'cuda(Graph|Stream\w+Capture)": "CUDA graphs",
     r"'(cuda(Texture|Surface|Array|Channel|Resource)|tex[123]D|texture')": "textures and surfaces",
@@ -208,7 +214,7 @@ def _headers() -> dict[str, bytes]:
     headers = {f"{name}.h": '#include "cuda_runtime.h"\n' for name in _SAME_AS_RUNTIME}
     headers |= {f"{name}.h": "" for name in _EMPTY}
     headers |= {f"{name}.h": _HALVES for name in _EMPTY if name.startswith("cublas")}
-    headers["nvtx3/nvToolsExt.h"] = "#include <nvToolsExt.h>\n"
+    headers |= {f"{name}.h": "#include <nvToolsExt.h>\n" for name in _SAME_AS_NVTX}
     folder = compiler.HERE / "include"
     for path in filter(Path.is_file, folder.rglob("*")):
         name = path.relative_to(folder).as_posix()

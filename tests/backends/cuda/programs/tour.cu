@@ -4,7 +4,9 @@
 #include <cublas_v2.h>  // only for half
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExt.h>
+#include <nvtx3/nvToolsExtCudaRt.h>
 #include <omp.h>
+#include <sm_61_intrinsics.h>
 
 #include <iostream>
 #include <stdexcept>
