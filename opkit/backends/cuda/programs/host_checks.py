@@ -118,11 +118,10 @@ class _Rewriter:
             return row
         rows = [*self._say_where(row), *checks]
         free = _FREES.search(row)
-        is_librarys = (
-            free and f"@{free[1]}" not in self.module.functions
-        )  # else it may call cudaFree
-        if free and is_librarys and (block := _POINTER.search(row, free.start())):
-            rows.append(f"call void @opkit_freed(ptr {block[1]})")
+        # A program's own `operator delete` may call cudaFree.
+        if free and f"@{free[1]}" not in self.module.functions:
+            blocks = _POINTER.findall(row, free.start())[:1]
+            rows += [f"call void @opkit_freed(ptr {block})" for block in blocks]
         rows.append(row)
         if operation == "call" and result and (size := _ALLOCATES.search(row)):
             rows.append(f"call void @opkit_allocated(ptr {result}, i64 {size[1]})")
