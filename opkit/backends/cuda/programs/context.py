@@ -14,8 +14,9 @@ from opkit.backends.cuda.profile import summary
 from opkit.backends.cuda.programs.build import KEY_LENGTH
 from opkit.backends.cuda.programs.device_code import Kernel, Unit
 from opkit.backends.cuda.programs.memory import Memory
-from opkit.backends.cuda.programs.messages import Notes, host_fault, launched_at
+from opkit.backends.cuda.programs.messages import Notes, host_fault, launched_at, only_a_stand_in
 from opkit.backends.cuda.programs.process import Process
+from opkit.backends.cuda.programs.streams import Streams
 from opkit.backends.cuda.simulator.builder import Array
 from opkit.backends.cuda.simulator.driver import Simulator
 from opkit.backends.cuda.simulator.regions import Allocation, ProgramLaunch
@@ -45,12 +46,13 @@ class Context:
         self, process: Process, device_code: Mapping[str, str], card: Card, settings: Settings
     ) -> None:
         self.process, self.settings, self.notes = process, settings, Notes()
-        self.simulator = Simulator()
+        self.simulator, self.streams = Simulator(), Streams()
         self.units = {key: Unit(key, code, card) for key, code in device_code.items()}
         self.kernels: dict[int, Kernel] = {}  # by the address of the host's stub
         self.seconds_compiling = 0.0
         self._symbols: dict[int, tuple[Unit, str]] = {}  # by the address of the host's stand-in
         self._printed: list[str] = []
+        self._watched: list[tuple[int, int, bool]] = []
         self._profiled: set[tuple[Kernel, Shape]] = set()
         # The first regions are for the variables that a kernel has to itself, as __shared__ ones.
         first = 1 + max((len(unit.module.variables) for unit in self.units.values()), default=0)
@@ -78,6 +80,17 @@ class Context:
             if (variable := unit.variables.get(symbol)) and variable.maker == "__managed__":
                 self.memory.manage(variable, stand_in)
 
+    def show_value(self, stand_in: int) -> None:
+        """The host can read a variable that is const."""
+        if variable := self.stood_for(stand_in):
+            self.process.write(stand_in, self.memory.read(address(variable.number), variable.size))
+
+    def stood_for(self, pointer: int) -> Allocation | None:
+        """The variable, if this is the address of a stand-in that is not the variable itself."""
+        unit, symbol = self._symbols.get(pointer, (None, ""))
+        variable = unit.variables.get(symbol) if unit else None
+        return variable if variable and not variable.host else None
+
     def variable(self, stand_in: int) -> Allocation | None:
         if stand_in not in self._symbols:
             return None
@@ -91,7 +104,13 @@ class Context:
         return Shape((x, y, z), (i, j, k), shared_bytes)
 
     def launch(
-        self, kernel: Kernel, shape: Shape, arguments_at: int, site: str, cooperative: bool = False
+        self,
+        kernel: Kernel,
+        shape: Shape,
+        stream: int,
+        arguments_at: int,
+        site: str,
+        cooperative: bool = False,
     ) -> None:
         """Run the kernel to its end. `arguments_at` is an array of pointers to its arguments."""
         places = self.process.load(arguments_at, f"{len(kernel.parameters)}Q")
@@ -119,11 +138,14 @@ class Context:
         for fault in outcome.survived:
             self.notes.survive(launched_at(fault, site))
         if outcome.fault:
-            raise launched_at(outcome.fault, site)
+            variables = filter(None, map(self.stood_for, launch.host_pointers.values()))
+            raise launched_at(outcome.fault, site, *map(only_a_stand_in, variables))
         if constants != self._constants(kernel):
             story = f"{kernel.name} writes to constant memory."
             raise host_fault("crash", site, story, "Only the host may write to it.")
-        self.memory.move_to_host(before)
+        work = self.streams.add(stream, f"{kernel.name}, launched at {sources.shown(site)},")
+        for use in self.memory.move_to_host(before, work):
+            self.streams.note(use)
         if is_profiled:
             self._profiled.add((kernel, shape))
             found = summary(compiled, launch, outcome)
@@ -156,6 +178,18 @@ class Context:
         launch.allocations, launch.views = self.memory.regions, views
         # Memory that is only read cannot be in a race, and is far quicker to check.
         launch.only_read = read - written if kernel.has_only_its_parameters else ()
+
+    def watch_unwaited(self) -> None:
+        """Tell the program which of its memory the device may still be using."""
+        ranges = [(use.start, use.size, use.writes) for use in self.streams.uses]
+        if ranges != self._watched:
+            self._watched = ranges
+            self.process.watch(ranges)
+
+    @property
+    def has_printed(self) -> bool:
+        """Whether a kernel has printed something that is still to appear."""
+        return any(self._printed)
 
     def flush_printed(self) -> None:
         """As on a GPU, what kernels print appears when the host waits for them."""

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from opkit.backends.cuda.cards import DEFAULT_CARD
-from opkit.backends.cuda.programs import runner
+from opkit.backends.cuda.programs import runner, spelling
 from opkit.backends.cuda.programs.build import Options, build
 from opkit.backends.cuda.programs.device_code import _function_name
 from opkit.backends.cuda.programs.messages import Notes
@@ -54,7 +54,7 @@ def test_a_right_program_has_its_own_output_input_and_status():
     assert done.stdout.splitlines() == [
         f"sum {sum(range(100)) * 2 * 5}, timed 1",
         "launched",  # a kernel's printf waits for the host to synchronise
-        "total 106",
+        "total 106, -4.68 1.76",
         "symbols 106 8",
         *["cudaErrorInvalidConfiguration"] * 2,
         *["cudaErrorInvalidValue"] * 2,
@@ -87,6 +87,17 @@ def test_a_right_program_has_its_own_output_input_and_status():
         ("direction", "wrong direction", "the source is on the device"),
         ("double_free", "double free", "d_x"),
         ("wrong_free", "invalid free", "Use cudaFree."),
+        ("plain_free", "invalid free", "Use cudaFree."),
+        ("deleted", "invalid free", "Use cudaFreeHost."),
+        ("symbol_copy", "wrong direction", "table is only a stand-in"),
+        ("symbol_given", "out-of-bounds", "table is only a stand-in"),
+        ("early_read", "race", "reads byte 28 of managed"),
+        ("early_memcpy", "race", "while add_one, launched at slips.cu:"),
+        ("early_variable", "race", "byte 4 of counts, a __managed__ variable"),
+        ("early_result", "race", "may still be writing it"),
+        ("early_reuse", "race", "may still be reading it"),
+        ("other_stream", "race", "Wait for it first"),
+        ("old_event", "race", "Wait for it first"),
         ("null", "crash", "SIGSEGV"),
         ("abort", "crash", "SIGABRT"),
         ("bad_source", "crash", "SIGSEGV"),
@@ -143,6 +154,30 @@ def test_what_a_program_leaves_undone_is_a_warning(slip):
     assert f"launch at {marked('unchecked')} failed with cudaErrorInvalidConfiguration" in err
 
 
+def test_a_host_that_waits_in_any_way_is_in_no_race(slip):
+    assert slip("waits") == (0, "")
+
+
+@pytest.mark.parametrize(
+    ("case", "warnings"),
+    [
+        ("untimely", [f"cudaEventElapsedTime at {marked('untimely')} may fail on a GPU"]),
+        ("symbol_read", [f"at {marked('symbol_read')} the host uses table"]),
+        ("const_read", []),
+        ("lost_output", ["ends without waiting for a kernel that prints"]),
+        (
+            "skipped",
+            [f"{marked(word)} the host reads a value" for word in ("skipped", "skipped_alone")],
+        ),
+    ],
+)
+def test_what_may_go_wrong_on_a_gpu_is_a_warning(slip, case, warnings):
+    status, err = slip(case)
+    assert status == 0
+    found = re.findall(r"warning: (?!leak).*", err)
+    assert all(words in line for words, line in zip(warnings, found, strict=True))
+
+
 def test_keep_going_reports_each_fault_once_and_finishes(slip):
     status, err = slip("several", "--keep-going")
     assert status == 1
@@ -170,6 +205,8 @@ def test_ctrl_c_ends_the_program():
         ("a.cpp", "\nint main() { return x; }", "a.cpp:2:21: error: use of undeclared"),
         ("a.cpp", "#include <cublas_v2.h>\ncublasHandle_t h;", "a.cpp:2: the simulator does not"),
         ("a.cpp", "int a = __fadd_rz(1, 2);", "directed rounding, found at a.cpp:1"),
+        ("a.cpp", "#include <omp.h>\nint a = omp_get_thread_num();", "does not model OpenMP"),
+        ("a.cu", "__global__ void k() { k<<<1, 1>>>(); }", "does not model launches from a kernel"),
         ("a.cpp", "int f();\nint main() { return f(); }", "none of its files defines"),
     ],
 )
@@ -188,6 +225,14 @@ def test_an_edited_header_is_compiled_again_whatever_its_folder_is_called(tmp_pa
     for number in (4, 5):
         (folder / "n.h").write_text(f"#define N {number}", encoding="utf-8")
         assert main(["cuda", str(folder / "a.cpp")]) == number
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "gbk", "utf-8-sig"])
+def test_visual_studios_launches_are_spelt_again_and_nothing_else_is(tmp_path, encoding):
+    rest = '// 加法 << <1 >> > (\r\nfriend S& operator<< <V<V<T>> >(S&); auto s = "<< <1 >> > (";'
+    (file := tmp_path / "a.cu").write_bytes(f"k<V<T>> << <1,\r\n2 >> > (x);{rest}".encode(encoding))
+    expected = f"k<V<T>> <<< 1,\r\n2 >>>  (x);{rest}"
+    assert spelling.for_clang(file) == expected.encode(encoding.replace("16", "8"))
 
 
 def test_a_profile_of_each_kernels_first_launch_in_each_shape(tmp_path, monkeypatch, capfd):

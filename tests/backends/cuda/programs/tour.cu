@@ -1,8 +1,12 @@
 // A right program that uses most of the runtime API. test_programs.py knows what it prints.
 #include <cooperative_groups.h>
-#include <cuda_fp16.h>
+#include <cuComplex.h>
+#include <cublas_v2.h>  // only for half
 #include <cuda_runtime.h>
 #include <nvtx3/nvToolsExt.h>
+#include <nvtx3/nvToolsExtCudaRt.h>
+#include <omp.h>
+#include <sm_61_intrinsics.h>
 
 #include <iostream>
 #include <stdexcept>
@@ -20,6 +24,7 @@ struct Span {
 };
 
 __constant__ float weights[3] = {1.5f, 2, 3};
+__constant__ const float turn[2] = {3, 4};
 __device__ int total = 100;
 __device__ int* total_at = &total;
 __managed__ int launches = 7;
@@ -30,9 +35,10 @@ template <class T, int FACTOR> __global__ void scale(Span span, const T* x) {
   if (i < span.size) span.data[i] = std::max(float(x[i]), 0.f) * FACTOR * weights[1] * exp2f(0);
 }
 
-__global__ void walk(const Node* node) {
+__global__ void walk(const Node* node, const char* label) {
   for (; node; node = node->next) atomicAdd(total_at, node->value);
-  printf("%s %d\n", "total", total);
+  cuComplex z = make_cuComplex(turn[0], turn[1]), w = cuCdivf(cuCmulf(z, z), cuConjf(z));
+  printf("%s %d, %.2f %.2f\n", label, total, cuCrealf(w), cuCimagf(w));
   launches++;
 }
 
@@ -66,9 +72,9 @@ int main(int argc, char** argv) {
   cudaEventRecord(start, stream);
   blocks_of[1][1] = dim3(32);
   scale<half, 2><<<(N + 31) / 32, blocks_of[1][1], 0, stream>>>(span, d_x);
-  cudaEventRecord(end, stream);
+  cudaEventRecord(end, stream), cudaEventSynchronize(end);
   cudaEventElapsedTime(&milliseconds, start, end);
-  std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds > 0) << "\n";
+  std::cout << "sum " << sum_on_device(span.data, N) << ", timed " << (milliseconds * omp_get_wtime() > 0) << "\n";
 
   Node* list = nullptr;
   for (int value : {1, 2, 3}) {
@@ -76,9 +82,11 @@ int main(int argc, char** argv) {
     cudaMallocManaged(&node, sizeof(Node));
     *node = {value, list}, list = node;
   }
-  nvtxRangePush("walk"), walk<<<1, 1>>>(list), nvtxRangePop();
+  char* label;
+  cudaMallocManaged(&label, 6), strcpy(label, "total");
+  nvtxRangePush("walk"), walk << <1, 1 >> > (list, label), nvtxRangePop();
   std::cout << "launched" << std::endl;
-  cudaDeviceSynchronize();
+  cudaDeviceSynchronize(), cudaFree(label);
   int copy;
   cudaMemcpyFromSymbol(&copy, total, sizeof copy);
   std::cout << "symbols " << copy << " " << launches << "\n";
@@ -96,6 +104,7 @@ int main(int argc, char** argv) {
   int blocks;
   cudaGetDeviceProperties(&card, 0);
   cudaOccupancyMaxActiveBlocksPerMultiprocessor(&blocks, roomy, 64, 64 << 10);
+  cudaStreamSynchronize(0);
   std::cout << *pinned << " on " << card.major << card.minor << ", " << blocks << " blocks\n";
 
   void* arguments[] = {&span.data};
@@ -106,7 +115,7 @@ int main(int argc, char** argv) {
   cudaMemcpy3DParms box = {};
   cudaMalloc3D(&box.dstPtr, box.extent = make_cudaExtent(8, 2, 2));
   box.srcPtr = make_cudaPitchedPtr(cube, 8, 8, 2), box.kind = cudaMemcpyHostToDevice;
-  cudaMemcpy3D(&box);
+  cudaMemset3D(box.dstPtr, 0, box.extent), cudaMemcpy3D(&box);
   cudaMemcpy2D(cube, 4, box.dstPtr.ptr, box.dstPtr.pitch, 4, 4, cudaMemcpyDeviceToHost);
   std::cout << "column " << cube[0][0][1] << cube[0][1][0] << cube[0][1][1] << "\n";
 

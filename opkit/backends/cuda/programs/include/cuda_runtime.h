@@ -34,6 +34,7 @@ inline const char* cudaGetErrorString(cudaError_t error) {
 OPKIT_API cudaGetDeviceCount(int* count) { return *count = 1, cudaSuccess; }
 OPKIT_API cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
 OPKIT_API cudaSetDevice(int device) { OPKIT_CALL(device); }
+OPKIT_API cudaChooseDevice(int* device, const cudaDeviceProp*) { return cudaGetDevice(device); }
 OPKIT_API cudaDeviceSynchronize() { OPKIT_CALL(); }
 OPKIT_API cudaThreadSynchronize() { return cudaDeviceSynchronize(); }
 OPKIT_API cudaDeviceReset() { OPKIT_CALL(); }
@@ -41,6 +42,8 @@ OPKIT_API cudaThreadExit() { return cudaDeviceReset(); }
 OPKIT_API cudaDriverGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 OPKIT_API cudaRuntimeGetVersion(int* version) { return *version = CUDART_VERSION, cudaSuccess; }
 OPKIT_API cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 0, cudaSuccess; }
+OPKIT_API cudaDeviceEnablePeerAccess(int, unsigned) { return cudaErrorInvalidDevice; }
+OPKIT_API cudaDeviceDisablePeerAccess(int) { return cudaErrorInvalidDevice; }
 OPKIT_API cudaDeviceSetLimit(cudaLimit limit, size_t value) { OPKIT_CALL(limit, value); }
 OPKIT_API cudaDeviceGetLimit(size_t* value, cudaLimit limit) { OPKIT_CALL(value, limit); }
 
@@ -52,6 +55,7 @@ template <class T> cudaError_t property(T* value, const char* name, int device) 
 #define OPKIT_FILL(attribute, number, member) \
   opkit_detail::property(&properties->member, #member, device);
 OPKIT_API cudaGetDeviceProperties(cudaDeviceProp* properties, int device) {
+  *properties = {};
   if (cudaError_t error = opkit_detail::property(&properties->name, "name", device)) return error;
   OPKIT_ATTRIBUTES(OPKIT_FILL)
   return opkit_detail::property(&properties->totalGlobalMem, "totalGlobalMem", device);
@@ -132,8 +136,9 @@ OPKIT_API cudaMemcpy2D(void* to, size_t to_pitch, const void* from, size_t from_
   OPKIT_CALL(to, to_pitch, from, from_pitch, width, height, kind);
 }
 OPKIT_API cudaMemcpy2DAsync(void* to, size_t to_pitch, const void* from, size_t from_pitch,
-                            size_t width, size_t height, cudaMemcpyKind kind, cudaStream_t = 0) {
-  return cudaMemcpy2D(to, to_pitch, from, from_pitch, width, height, kind);
+                            size_t width, size_t height, cudaMemcpyKind kind,
+                            cudaStream_t stream = 0) {
+  OPKIT_CALL(to, to_pitch, from, from_pitch, width, height, kind, stream);
 }
 OPKIT_API cudaMemcpy3D(const cudaMemcpy3DParms* copy) {
   cudaError_t error = cudaSuccess;
@@ -147,12 +152,28 @@ OPKIT_API cudaMemcpy3D(const cudaMemcpy3DParms* copy) {
   }
   return error;
 }
+OPKIT_API cudaMemcpyPeer(void* to, int to_device, const void* from, int from_device, size_t size) {
+  if (to_device || from_device) return cudaErrorInvalidDevice;
+  return cudaMemcpy(to, from, size, cudaMemcpyDeviceToDevice);
+}
 OPKIT_API cudaMemset(void* to, int byte, size_t size) { OPKIT_CALL(to, byte, size); }
-OPKIT_API cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t = 0) {
-  return cudaMemset(to, byte, size);
+OPKIT_API cudaMemsetAsync(void* to, int byte, size_t size, cudaStream_t stream = 0) {
+  OPKIT_CALL(to, byte, size, stream);
 }
 OPKIT_API cudaMemset2D(void* to, size_t pitch, int byte, size_t width, size_t height) {
   OPKIT_CALL(to, pitch, byte, width, height);
+}
+OPKIT_API cudaMemset2DAsync(void* to, size_t pitch, int byte, size_t width, size_t height,
+                            cudaStream_t stream = 0) {
+  OPKIT_CALL(to, pitch, byte, width, height, stream);
+}
+OPKIT_API cudaMemset3D(cudaPitchedPtr to, int byte, cudaExtent extent) {
+  cudaError_t error = cudaSuccess;
+  for (size_t z = 0; z < extent.depth && !error; z++) {
+    char* slice = (char*)to.ptr + z * to.ysize * to.pitch;
+    error = cudaMemset2D(slice, to.pitch, byte, extent.width, extent.height);
+  }
+  return error;
 }
 
 // A symbol is a __device__ or __constant__ variable. The host knows it by a stand-in's address.
@@ -180,14 +201,14 @@ cudaError_t cudaMemcpyFromSymbol(void* to, const T& symbol, size_t size, size_t 
 template <class T>
 cudaError_t cudaMemcpyToSymbolAsync(const T& symbol, const void* from, size_t size,
                                     size_t offset = 0, cudaMemcpyKind kind = cudaMemcpyHostToDevice,
-                                    cudaStream_t = 0) {
-  return cudaMemcpyToSymbol(symbol, from, size, offset, kind);
+                                    cudaStream_t stream = 0) {
+  OPKIT_CALL(&symbol, from, size, offset, kind, stream);
 }
 template <class T>
 cudaError_t cudaMemcpyFromSymbolAsync(void* to, const T& symbol, size_t size, size_t offset = 0,
                                       cudaMemcpyKind kind = cudaMemcpyDeviceToHost,
-                                      cudaStream_t = 0) {
-  return cudaMemcpyFromSymbol(to, symbol, size, offset, kind);
+                                      cudaStream_t stream = 0) {
+  OPKIT_CALL(to, &symbol, size, offset, kind, stream);
 }
 template <class T> cudaError_t cudaGetSymbolAddress(void** pointer, const T& symbol) {
   return cudaGetSymbolAddress(pointer, (const void*)&symbol);
@@ -196,14 +217,14 @@ template <class T> cudaError_t cudaGetSymbolSize(size_t* size, const T& symbol) 
   return cudaGetSymbolSize(size, (const void*)&symbol);
 }
 
-// Streams and events. All work is done by the time its call returns, so none is ever waited for.
+// Streams and events. All work is done by the time its call returns, so a query is as good as a wait.
 
-OPKIT_API cudaStreamCreate(cudaStream_t* stream) { OPKIT_CALL(stream); }
-OPKIT_API cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned) {
-  return cudaStreamCreate(stream);
+OPKIT_API cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
+  return opkit_detail::call("cudaStreamCreate", stream, flags);
 }
-OPKIT_API cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned, int) {
-  return cudaStreamCreate(stream);
+OPKIT_API cudaStreamCreate(cudaStream_t* stream) { return cudaStreamCreateWithFlags(stream, 0); }
+OPKIT_API cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
+  return cudaStreamCreateWithFlags(stream, flags);
 }
 OPKIT_API cudaDeviceGetStreamPriorityRange(int* least, int* greatest) {
   if (least) *least = 0;
@@ -276,13 +297,23 @@ cudaError_t cudaOccupancyMaxPotentialBlockSize(int* blocks, int* threads, Kernel
 
 OPKIT_API cudaSetDeviceFlags(unsigned) { return cudaSuccess; }
 OPKIT_API cudaDeviceSetCacheConfig(cudaFuncCache) { return cudaSuccess; }
+OPKIT_API cudaDeviceGetCacheConfig(cudaFuncCache* choice) {
+  return *choice = cudaFuncCachePreferNone, cudaSuccess;
+}
+OPKIT_API cudaDeviceSetSharedMemConfig(cudaSharedMemConfig) { return cudaSuccess; }
+OPKIT_API cudaDeviceGetSharedMemConfig(cudaSharedMemConfig* banks) {
+  return *banks = cudaSharedMemBankSizeFourByte, cudaSuccess;
+}
 template <class Kernel> cudaError_t cudaFuncSetCacheConfig(Kernel, cudaFuncCache) {
   return cudaSuccess;
 }
-OPKIT_API cudaMemPrefetchAsync(const void*, size_t, int, cudaStream_t = 0) { return cudaSuccess; }
+OPKIT_API cudaMemPrefetchAsync(const void*, size_t, int, cudaStream_t stream = 0) {
+  OPKIT_CALL(stream);
+}
 OPKIT_API cudaMemAdvise(const void*, size_t, cudaMemoryAdvise, int) { return cudaSuccess; }
-OPKIT_API cudaMemPrefetchAsync(const void*, size_t, cudaMemLocation, unsigned, cudaStream_t = 0) {
-  return cudaSuccess;
+OPKIT_API cudaMemPrefetchAsync(const void*, size_t, cudaMemLocation, unsigned,
+                               cudaStream_t stream = 0) {
+  OPKIT_CALL(stream);
 }
 OPKIT_API cudaMemAdvise(const void*, size_t, cudaMemoryAdvise, cudaMemLocation) {
   return cudaSuccess;
