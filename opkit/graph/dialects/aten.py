@@ -19,7 +19,7 @@ from opkit.core.conditions import fresh_dim, known, require, wrap_axis
 from opkit.core.devices import META
 from opkit.core.dims import Condition, Dim, SymDim, Truth
 from opkit.core.dtypes import FLOATS, DType, bool_, tensor_dtype
-from opkit.core.errors import InvalidValueError, UndecidedError, UnsupportedError
+from opkit.core.errors import InvalidValueError, UndecidedError, UnsupportedError, ZeroDivisorError
 from opkit.core.shape_env import current
 from opkit.core.tensor import Tensor
 from opkit.dispatch.binding import tensors_in
@@ -268,8 +268,9 @@ def _keeps_symbols(name: str, numbers: list[Any]) -> bool:
 def _arithmetic(name: str, args: Any, device: str, is_length: bool = False) -> Tensor:
     """`is_length` says that the result is never negative, so a fresh symbol can stand for it."""
     numbers = [n for arg in args for n in (arg if isinstance(arg, list) else [arg])]
+    numbers = [n for n in numbers if n is not None]  # as in round(x, None)
     if all(isinstance(n, int | float) for n in numbers):
-        result = (_PLAIN.get(name) or _SYMBOLIC[name])(*args)
+        result: object = _on_plain_numbers(name, args)
     elif _keeps_symbols(name, numbers):
         result = _SYMBOLIC[name](*args)
     else:  # only its type can be had
@@ -283,6 +284,15 @@ def _arithmetic(name: str, args: Any, device: str, is_length: bool = False) -> T
     if result is None and is_length:
         result = fresh_dim(not_known("item") if name == "sym_item" else _ROUNDED)
     return tensor_of([result], (), dtype, device)
+
+
+def _on_plain_numbers(name: str, args: Sequence[object]) -> object:
+    try:
+        return (_PLAIN.get(name) or _SYMBOLIC[name])(*args)
+    except ZeroDivisionError:
+        raise ZeroDivisorError(f"it divides by 0, with the operands {list(args)}.") from None
+    except (OverflowError, ValueError) as error:
+        raise InvalidValueError(f"it has no result for {list(args)}: {error}.") from None
 
 
 def _through_floats(name: str, numbers: list[Any], dtype: DType) -> Element:

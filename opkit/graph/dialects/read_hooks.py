@@ -148,6 +148,11 @@ class _HookedTensor(TracedTensor):
             self._observer.read_strides(self)
         return self.descriptor.strides
 
+    def storage_offset(self) -> int:
+        if self._observer:
+            self._observer.read_strides(self)  # a view's offset follows from them
+        return super().storage_offset()
+
     # These two never depend on data, so reading them needs no check.
     @property
     def ndim(self) -> int:

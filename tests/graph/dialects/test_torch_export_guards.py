@@ -133,6 +133,56 @@ def test_lengths_have_the_users_names(torch, strict):
         graph.run(g, {"xs_0": torch.ones(2, 2), "xs_1": torch.ones(3, 2)})
 
 
+@pytest.mark.parametrize("least", [1, 2])
+def test_a_stated_minimum_of_1_or_2_is_a_condition(torch, least):
+    dynamic = [{0: torch.export.Dim("n", min=least)}]
+    g = graph.from_torch(export(torch, torch.neg, ramps(torch, 4), dynamic))
+    graph.run(g, {"xs_0": torch.ones(least)})
+    with pytest.raises(ok.ShapeError, match=f"exported for n >= {least}"):
+        graph.run(g, {"xs_0": torch.ones(least - 1)})
+
+
+def test_a_size_oblivious_export_keeps_a_branch_on_1(torch):
+    dynamic = [{0: torch.export.Dim.AUTO}]
+    with torch.fx.experimental._config.patch(backed_size_oblivious=True):
+        program = export(torch, lambda x: x if x.shape[0] == 1 else -x, ramps(torch, 4), dynamic)
+    _, taken = hold_to_the_program(torch, program, [(1,), (2,)])
+    assert not taken[1,]
+
+
+@pytest.mark.parametrize(
+    ("after", "is_taken"),
+    [
+        (lambda y: y.softmax(-1).mean(-1) * 2, True),
+        (lambda y: y / y.shape[0], False),
+        (lambda y: y.exp()[..., 0], False),
+        (lambda y: y.view(-1, 4), False),
+    ],
+)
+def test_squeezing_a_batch_of_1_gives_the_models_answer_or_is_refused(torch, after, is_taken):
+    dynamic, x = [{0: torch.export.Dim("n")}], torch.arange(4.0).view(1, 1, 4)
+    g = graph.from_torch(
+        export(torch, lambda x: after(x.squeeze()), (torch.ones(3, 1, 4),), dynamic)
+    )
+    assert graph.infer(g).conditions == ([] if is_taken else [("n != 1", "assert")])
+    if is_taken:
+        np.testing.assert_allclose(graph.run(g, {"xs_0": x})[0].numpy(), after(x.squeeze()), 1e-6)
+    else:
+        with pytest.raises(ok.InvalidValueError, match="squeeze would drop it"):
+            graph.run(g, {"xs_0": x})
+
+
+def test_a_length_is_rounded_and_divided_by(torch):
+    def function(x):
+        return x + round(x.shape[0] / 4) + 2 / x.shape[0]
+
+    g = graph.from_torch(export(torch, function, ramps(torch, 8), [{0: torch.export.Dim.AUTO}]))
+    for run in (partial(graph.run, g), graph.compile(g)):
+        np.testing.assert_allclose(run({"xs_0": torch.ones(10)})[0].numpy(), [3.2] * 10, 1e-6)
+    with pytest.raises(ok.OpkitError, match="divides by 0"):
+        graph.run(g, {"xs_0": torch.ones(0)})
+
+
 def test_assertions_about_data_are_checked_in_each_run(torch):
     def function(x):
         torch._check(x[x > 3].shape[0] >= 2)

@@ -9,6 +9,7 @@
 | decomposition.py | asks PyTorch what one call consists of |
 | rules.py | the functions that are traced for that |
 | aliasing.py | turns writes to tensors and their views into new values |
+| squeezes.py | refuses a length of 1 where squeezing it would change the later calls |
 | files.py | reads `.pt2` files |
 | eager.py | runs the program in PyTorch, for `graph.compare` |
 

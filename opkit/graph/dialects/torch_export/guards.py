@@ -21,7 +21,7 @@ from opkit.core.errors import UnsupportedError
 from opkit.graph.inference.sizes import names_in
 from opkit.graph.ir.graph import Guard, Source, identifier, unused_name
 
-# Export traces every dynamic length as 2 or more, yet its own programs accept 0 and 1.
+# Export traces every dynamic length as 2 or more, and gives that as the range of `Dim.AUTO`.
 _LEAST_TRACED = 2
 _CALLS = {
     **dict.fromkeys(("max", "torch.sym_max"), "max({all})"),
@@ -120,7 +120,8 @@ class InputSizes:
         for size in self._sizes:
             if (limits := self._program.range_constraints.get(size.expr)) is not None:
                 low, high = float(limits.lower), float(limits.upper)
-                if low > _LEAST_TRACED:
+                is_stated = low == 1 or _linear(size.expr)[1] in self._users_names
+                if low > _LEAST_TRACED or (is_stated and low > max(_linear(size.expr)[2], 0)):
                     yield f"{size.dim} >= {limits.lower}"
                 if high < math.inf:
                     yield f"{size.dim} <= {limits.upper}"

@@ -42,6 +42,7 @@ from opkit.graph.dialects.torch_export.calls import (
     why_not_whole,
 )
 from opkit.graph.dialects.torch_export.decomposition import Autocast, Decomposer
+from opkit.graph.dialects.torch_export.squeezes import check_that_axes_stay, is_harmless
 from opkit.graph.ir.graph import Graph, unused_name
 from opkit.graph.ir.nodes import (
     ASSERT,
@@ -80,6 +81,7 @@ class Translator:
     decomposing: tuple[OpOverload, ...] = ()  # so that no rule leads back to its own operator
     effects: list[Value] = field(default_factory=list)  # unknown nodes that may do anything
     modules: dict[Node, str] = field(default_factory=dict)  # the path of each node's nn.Module
+    squeezes: dict[Node, Node] = field(default_factory=dict)  # the squeeze after each such check
 
     def run(self, module: fx.GraphModule, inputs: Sequence[Any], name: str = "") -> Any:
         """Translate the module's graph, and return its outputs. `name` is for a decomposition."""
@@ -129,7 +131,9 @@ class Translator:
 
     def live_nodes(self, roots: Sequence[Node]) -> list[Node]:
         """The nodes that the roots or a check need, in order."""
-        live = set(post_order([*roots, *filter(is_check, self.graph.nodes)]))
+        spare = {check for check, node in self.squeezes.items() if is_harmless(node, self.graph)}
+        checks = (node for node in self.graph.nodes if is_check(node) and node not in spare)
+        live = set(post_order([*roots, *checks]))
         for value in (value for value in self.effects if value.node not in live):
             add_check(self.graph, ASSERT, [value], f"{value.name!r} must run: it may write.")
             live.update(post_order(self.graph.nodes[-1:]))
@@ -185,7 +189,10 @@ class Translator:
             why = f"opkit cannot compute {op_name} under autocast."
             return self._unknown_call(call, example, name, why)
         if call.name == "squeeze" and (axes := squeezed_axes(call)):
-            return self._add(SQUEEZE, [args[0], axes], {}, example, name)
+            checks = [*check_that_axes_stay(self.graph, args[0], axes)]
+            result = self._add(SQUEEZE, [args[0], axes], {}, example, name)
+            self.squeezes.update(dict.fromkeys(checks, self.graph.nodes[-1]))
+            return result
         ours = find_op(op_name)
         why = why_not_whole(ours, call) if ours else ""
         if ours and why is None:
@@ -377,7 +384,7 @@ class Translator:
 
     def _subgraph(self, module: fx.GraphModule, operands: list[Any]) -> Graph | None:
         """None if it writes to an operand."""
-        inner = replace(self, graph=Graph(), effects=[])
+        inner = replace(self, graph=Graph(), effects=[], squeezes={})
         inputs, graph = list(operands), inner.graph
         for place, node in enumerate(module.graph.find_nodes(op="placeholder")):
             if isinstance(operands[place], Variable):
@@ -390,6 +397,7 @@ class Translator:
         for result in results:
             value = result.read() if isinstance(result, Variable) else graph.constant(result)
             graph.push(as_value(value).name, value)
+        inner.squeezes.clear()  # their checks stay, since the calls after the branch are not seen
         return copied(graph, inner.live_nodes([*graph.pulls, *graph.pushes]))
 
     def _as_example(self, given: Variable) -> Variable:
