@@ -77,7 +77,7 @@ def check_op(
     checked too, it refuses a call with `torch._check`, and its reproductions are plain PyTorch.
 
     reference: a NumPy, PyTorch or opkit function of the same arguments, less `out`. Without one,
-        overflow, and a formula that is wrong everywhere alike, go unnoticed.
+        overflow is no fault, and a formula that is wrong everywhere alike goes unnoticed.
     examples: a list of valid calls, each a tuple of arguments that may end in a dict of keywords.
         They are copied, and varied. By default, calls are made up from the schema.
     dtypes: those to try. By default all ten, of which the operator may refuse any.

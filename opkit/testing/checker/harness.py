@@ -104,6 +104,7 @@ class Harness:
     ran: set[KernelInfo] = field(default_factory=set)  # in accepted calls that had elements
     accepted_dtypes: set[frozenset[DType]] = field(default_factory=set)  # of those calls
     refusal: Exception | None = None  # its first error on a call that the baseline accepts
+    has_own_backward: bool = False  # its author wrote one, and autograd does not derive it
     has_native_backward: bool = False
     calls: int = 0
     checked: dict[str, None] = field(default_factory=dict)
@@ -262,9 +263,17 @@ class Harness:
                 (found,) = grad(list(tensors.values()), leaf, seeds, allow_unused=True)
             self.ran |= kernels
             self.has_native_backward |= any(kernel.is_native for kernel in kernels)
+            is_users = info.op is not None and not self.coverage.is_built_in
+            self.has_own_backward |= self.has_native_backward or (is_users and not self.baseline)
             return None if found is None else untracked(found).numpy().astype(dtypes.float64)
 
         return Recording(list(tensors), backward)
+
+    def hold_results(self, case: Case) -> Callable[[], dict[Path, bytes]]:
+        """Make the call. The function then reads what the tensors that it returned hold now."""
+        tensors = {each.path: each.tensor for each in self.rerun(case).results if not each.path[0]}
+        held = {path: untracked(each) for path, each in tensors.items() if each is not None}
+        return lambda: {path: each.numpy().tobytes() for path, each in held.items()}
 
     def check_fake(self, case: Case) -> None:
         """Check the fake kernel, which a PyTorch operator has in place of a Meta kernel."""

@@ -22,7 +22,7 @@ from opkit.testing.checker.checks.memory import check_memory
 from opkit.testing.checker.checks.metadata import check_meta
 from opkit.testing.checker.checks.sizes import growable_axes
 from opkit.testing.checker.checks.values import expected_by_reference
-from opkit.testing.checker.coverage import Coverage, KernelInfo
+from opkit.testing.checker.coverage import Coverage, KernelInfo, libraries_named
 from opkit.testing.checker.generate import data_arguments
 from opkit.testing.checker.harness import FatalError, Finding, Harness, Options
 from opkit.testing.checker.op_info import OpInfo
@@ -286,6 +286,9 @@ def _choose_reference(
     """
     ways = ways_to_call(function, harness.info)
     running = [way for way in ways if way(case)]
+    is_numpys = isinstance(function, np.ufunc) or "numpy" in libraries_named(function)
+    if harness.info.is_pytorch and not is_numpys:  # NumPy's `x.var(0)` is not PyTorch's
+        running = [way for way in running if way.kind == "torch"] or running
     for way in running:
         harness.reference = way
         expected = expected_by_reference(harness, case)

@@ -18,12 +18,18 @@ from opkit.core.dtypes import DType
 from opkit.testing.checker import execute, generate
 from opkit.testing.checker.cases import Case, is_float
 from opkit.testing.checker.checks import sizes
-from opkit.testing.checker.checks.gradients import check_gradient
+from opkit.testing.checker.checks.extremes import check_masked, check_scaled, check_shifted
+from opkit.testing.checker.checks.gradients import (
+    check_finite_gradient,
+    check_gradient,
+    has_same_gradients,
+)
 from opkit.testing.checker.checks.memory import (
     PAST_OUT,
     TAIL,
     UNWRITTEN,
     check_memory,
+    check_results_last,
     check_written,
 )
 from opkit.testing.checker.checks.metadata import check_meta, check_promotion
@@ -65,7 +71,7 @@ def tails(harness: Harness, case: Case) -> None:
 
 
 def ordinary(harness: Harness, case: Case) -> None:
-    run_checks(harness, [case], *BASIC)
+    run_checks(harness, [case], *BASIC, check_results_last)
     run_checks(
         harness, generate.other_arguments(harness, case), check_memory, check_reference, check_meta
     )
@@ -185,6 +191,7 @@ def special_values(harness: Harness, case: Case) -> None:
         )
     if harness.reference:
         run_checks(harness, generate.large_values(harness, floats), check_overflow)
+    run_checks(harness, [floats], check_masked, check_shifted)
     if harness.is_elementwise:
         harness.checked["infinities"] = None
 
@@ -214,11 +221,34 @@ def gradients(harness: Harness, case: Case) -> None:
     run_checks(
         harness, (c for c in valid if harness.accepts(c) and not harness.varies(c)), check_gradient
     )
-    if harness.has_native_backward:
-        for length in precise.lengths():
-            if generate.size_with(precise, {length: 1031}) <= generate.MOST_ELEMENTS:
-                long = generate.resized(harness, precise, length, 1031)
-                run_checks(harness, filter(harness.is_valid, [long]), check_gradient)
+    if harness.has_own_backward and not harness.varies(precise):
+        _own_backward(harness, case, precise)
+
+
+def _own_backward(harness: Harness, case: Case, precise: Case) -> None:
+    """A backward that was written by hand may have any fault that a forward kernel may."""
+    run_checks(harness, filter(harness.is_valid, _resized(harness, precise)), check_gradient)
+    layouts = ("transposed", "stepped") if "storage_offset" not in harness.info.types else ()
+    others = [precise.laid_out(dict.fromkeys(harness.data, layout)) for layout in layouts]
+    for dtype in (each for each in dtypes.FLOATS if each not in precise.dtypes()):
+        if dtype in case.dtypes() or not harness.targets:  # compiled code costs a build for each
+            others += filter(None, [_floating(harness, precise, dtype)])
+    differing = (other for other in others if not has_same_gradients(harness, other, precise))
+    run_checks(harness, differing, check_gradient)
+    single = _floating(harness, precise, dtypes.float32) or precise
+    extremes = [single.on_floats(np.zeros_like), *generate.large_values(harness, single)]
+    run_checks(harness, filter(harness.is_valid, extremes), check_finite_gradient)
+
+
+def _resized(harness: Harness, case: Case) -> Iterator[Case]:
+    """Each axis at length 1, and past a block. Resized indices would be no permutation."""
+    indices = [np.sort(a, None) for _, a in case.arrays() if a.dtype in dtypes.INTEGERS]
+    if any(a.size > 1 and np.array_equal(a, np.arange(a.size)) for a in indices):
+        return
+    has_blocks = harness.has_native_backward or harness.info.is_pytorch
+    for old, new in itertools.product(case.lengths(), (1, 1031) if has_blocks else (1,)):
+        if old != new and generate.size_with(case, {old: new}) <= generate.MOST_ELEMENTS:
+            yield generate.resized(harness, case, old, new)
 
 
 def _same_forward(harness: Harness, case: Case, other: Case) -> bool:
@@ -240,7 +270,7 @@ def other_dtypes(harness: Harness, case: Case) -> None:
     run_checks(harness, generate.mixed_dtypes(harness, case), *checks)
     for dtype in (harness.options.dtypes or EVERY_DTYPE) if harness.data else ():
         other = generate.retyped(harness, case, dtype)
-        run_checks(harness, [other], *checks)
+        run_checks(harness, [other], *checks, check_scaled)
         error = harness.run(other).error
         if harness.options.dtypes and error and execute.error_kind(error) == "crash":
             raise harness.raised(
@@ -362,6 +392,7 @@ def _check_values(harness: Harness, start: Case) -> None:
                 filter(harness.is_valid, generate.large_values(harness, start)),
                 check_range,
             )
+            run_checks(harness, [start], check_masked, check_shifted, check_scaled)
 
 
 def _check_forms(harness: Harness, start: Case) -> None:

@@ -1,5 +1,6 @@
 """Checks of gradients against finite differences, wherever those can be trusted."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from opkit.transforms.autograd.nodes import AutogradError
 CAUSE = "wrong gradient"
 _MOST_ELEMENTS = 128  # that are looked at one by one
 _SAMPLED = 24  # of a tensor that has more
+_STEEP = 1e4  # from this slope on, a gradient may overflow on the way
 
 
 class _Scale(NamedTuple):
@@ -41,12 +43,36 @@ _SCALES = {
 
 
 def check_gradient(harness: Harness, case: Case) -> None:
+    for derivative in _derivatives(harness, case):
+        derivative.check()
+
+
+def check_finite_gradient(harness: Harness, case: Case) -> None:
+    """For zeros and large values, where a kink or rounding excuses any number, but not NaN."""
+    for derivative in _derivatives(harness, case):
+        derivative.check_finite()
+
+
+def has_same_gradients(harness: Harness, case: Case, trusted: Case) -> bool:
+    """Whether autograd gives much the same for both calls, which spares finite differences."""
+    for ours, theirs in zip(*(_derivatives(harness, c) for c in (case, trusted)), strict=False):
+        ours.negated = theirs.negated
+        try:
+            found, expected = ours.by_autograd(), theirs.by_autograd()
+        except Finding:
+            return False
+        if found is None or expected is None:
+            continue
+        if not np.allclose(found, expected, ours.scale.rtol, ours.scale.rtol / 10, equal_nan=True):
+            return False
+    return True
+
+
+def _derivatives(harness: Harness, case: Case) -> Iterator["_Derivative"]:
     outcome = harness.run(case)
-    if outcome.error:
-        return
-    for number, operand in enumerate(outcome.operands):
+    for number, operand in enumerate(outcome.operands) if not outcome.error else ():
         if is_float(operand.before.memory) and operand.before.memory.size:
-            _Derivative(harness, case, number).check()
+            yield _Derivative(harness, case, number)
 
 
 def _is_symmetric(array: Array) -> bool:
@@ -66,11 +92,14 @@ class _Derivative:
         self.is_symmetric = False  # the gradient, in its last two axes
         floats = [a.dtype for a in (self.values, *self.outcome.arrays) if is_float(a)]
         self.scale = max((_SCALES[dtype] for dtype in floats), key=lambda scale: scale.step)
+        # The weights that are negative. In 16 bits half are, or a softmax gets too little gradient.
+        self.negated = slice(1, None, 2 if self.scale.is_coarse else 4)
 
-    def check(self) -> None:
+    def by_autograd(self) -> Array | None:
+        """None if there is no gradient, and the report then says why."""
         topic = f"the gradient for {self.operand.path[0]}"
         try:
-            found = self._by_autograd()
+            found = self._run_backward()
         except Exception as error:
             if fault := execute.fault_in(error):
                 detail = f"The backward pass raises {execute.described(fault)}"
@@ -78,13 +107,25 @@ class _Derivative:
             is_absent = isinstance(error, AutogradError) and NO_FORMULA in str(error)
             if is_absent or isinstance(error, UnsupportedError) or not self.weights:
                 self.harness.unchecked[topic] = execute.described(error)
-                return
+                return None
             raise self._finding(
                 f"The backward pass raises {execute.described(error)}", None
             ) from None
-        if found is None:
-            if any(map(is_float, self.outcome.arrays)):
-                self.harness.unchecked[topic] = "none is recorded"
+        if found is None and any(map(is_float, self.outcome.arrays)):
+            self.harness.unchecked[topic] = "none is recorded"
+        return found
+
+    def check_finite(self) -> None:
+        if not all(np.isfinite(array).all() for array in self.outcome.arrays):
+            return
+        found = self.by_autograd()
+        for at in map(tuple, [] if found is None else np.argwhere(np.isnan(found))[:4].tolist()):
+            slope, allowed = self._slope(at, self.scale)
+            if abs(slope) < _STEEP and allowed < (abs(slope) + 1) / 2:
+                raise self._disagreement(np.nan, at, slope, allowed)
+
+    def check(self) -> None:
+        if (found := self.by_autograd()) is None:
             return
         self.harness.checked["gradients"] = None
         # Outside the operator's domain, a gradient may be anything.
@@ -123,13 +164,18 @@ class _Derivative:
                 return
             if self.is_symmetric and self._shares_with_mirror(found, at, slope, allowed):
                 return
-            name = self.harness.script(self.outcome).at(self.operand.path)
-            index = list(at) if at else ""
-            raise self._finding(
-                f"For {name}{index}, autograd gives {found:.5g}, but finite "
-                f"differences give {slope:.5g}.",
-                f"assert abs(gradient{index}.item() - {slope:.7g}) <= {allowed:.2g}",
-            )
+            raise self._disagreement(found, at, slope, allowed)
+
+    def _disagreement(
+        self, found: float, at: tuple[int, ...], slope: float, allowed: float
+    ) -> Finding:
+        name = self.harness.script(self.outcome).at(self.operand.path)
+        index = list(at) if at else ""
+        return self._finding(
+            f"For {name}{index}, autograd gives {found:.5g}, but finite "
+            f"differences give {slope:.5g}.",
+            f"assert abs(gradient{index}.item() - {slope:.7g}) <= {allowed:.2g}",
+        )
 
     def _shortest_steps_give(self, found: float, at: tuple[int, ...], slope: float) -> bool:
         """Whether steps of one ulp confirm `found`. Longer ones can cross a remainder's jumps."""
@@ -152,13 +198,12 @@ class _Derivative:
         repeats = any(a.dtype in dtypes.INTEGERS and len(np.unique(a)) < a.size for a in arrays)
         return repeats and sum(map(is_float, arrays)) > 1
 
-    def _by_autograd(self) -> Array | None:
+    def _run_backward(self) -> Array | None:
         places, backward = self.harness.record(self.case, self.operand.path)
         for place in places:
             array = self.outcome.arrays[place]
             sizes = 2 + (np.arange(array.size) * 3 + place) % 7 / 4
-            if self.scale.is_coarse:  # similar weights leave a softmax too little gradient
-                sizes[1::2] *= -1
+            sizes[self.negated] *= -1
             self.weights[place] = np.asarray(sizes.reshape(array.shape) * np.isfinite(array))
         return backward(self.weights) if places else None
 
@@ -225,4 +270,6 @@ class _Derivative:
                 *filter(None, [assertion]),
             ]
 
+        if layouts := [f"{name} is {layout}" for name, layout in self.case.layouts.items()]:
+            detail += f"\nHere {', '.join(layouts)}."
         return Finding(cause, detail, script, lines)

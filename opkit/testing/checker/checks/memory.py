@@ -118,6 +118,26 @@ def _aliased(harness: Harness, outcome: Outcome, result: Result, operand: Operan
     )
 
 
+def check_results_last(harness: Harness, case: Case) -> None:
+    """A later call leaves this call's results alone, which it does not if they are a workspace."""
+    outcome, other = harness.run(case), case.on_floats(np.multiply, 0.5)
+    if outcome.error or harness.coverage.is_built_in or not harness.accepts(other):
+        return
+    read = harness.hold_results(case)
+    before = read()
+    later = harness.script(harness.rerun(other))
+    for path in (path for path, bits in read().items() if bits != before[path]):
+        script = harness.script(outcome)
+        name = script.at(path)
+        lines = [*script.run(), f"before = {script.state(name)}", *later.setup(), later.call()]
+        raise Finding(
+            "result overwritten",
+            f"{name} changes when the operator is called again.\nReturn new memory from each call.",
+            script,
+            [*lines, f"assert before == {script.state(name)}"].copy,
+        )
+
+
 def _sets(type_: Type) -> set[str]:
     own = set(type_.alias.sets) if type_.alias else set()
     return own.union(*map(_sets, type_.items))

@@ -14,10 +14,18 @@ import numpy as np
 from opkit.core.dtypes import Array
 from opkit.testing.checker import generate
 from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.execute import Outcome
 from opkit.testing.checker.harness import Harness, Mismatch
 
 CAUSE = "wrong at large sizes"
 _IRREGULAR = (0, 1, 3, 7, 8, 10, 13, 14)  # with every other slice, a flip would pass for a batch
+# What adds up to 1 along the axis of a softmax, a log-softmax and a normalized vector.
+_TERMS: dict[str, Callable[[Array], Array]] = {
+    "results": np.positive,
+    "exponentials of the results": np.exp,
+    "squares of the results": np.square,
+}
+_LARGEST_TOTAL = 1.5  # far beyond rounding; two blocks that are normalized apart give 2
 
 # None if the relation does not apply. Otherwise the mismatch, if any, and words for the message.
 Verdict: TypeAlias = tuple[Mismatch | None, str] | None
@@ -95,7 +103,11 @@ def find_relations(harness: Harness, start: Case, resize: Resize) -> list[Relati
     if holds(_batch_independent, small) and holds(_batch_independent, scaled):
         return [_batch_independent, equivariant]
     if holds(equivariant, small):
-        return [_equivariant_or_blockwise]
+        totals = [partial(_adds_up_to_1, terms) for terms in _TERMS]
+        held = (total for total in totals if holds(total, small) and holds(total, scaled))
+        return [*held, _equivariant_or_blockwise]
+    if holds(_delayed, small):
+        return [_delayed]
     shapes = {array.shape for _, case in small for array in harness.run(case).arrays[:1]}
     return (
         [partial(_invariant_with_shape, shapes.pop())]
@@ -141,9 +153,9 @@ def _taken(array: Array, length: int, places: Array) -> Array:
 def _batch_independent(harness: Harness, case: Case, length: int) -> Verdict:
     """Along a batch axis, a few slices give the same results when they are passed alone."""
     outcome = harness.run(case)
-    if not outcome.results or outcome.arrays[0].shape.count(length) != 1:
+    if (axis := _only_axis(outcome, length)) is None:
         return None
-    expected, axis = outcome.arrays[0].copy(), outcome.arrays[0].shape.index(length)
+    expected = outcome.arrays[0].copy()
     spread = np.unique(np.linspace(0, length - 1, 16).astype(int))
     is_first = np.isin(np.arange(len(spread)), _IRREGULAR)
     for places in (spread[is_first], spread[~is_first]):
@@ -177,8 +189,55 @@ def _equivariant_or_blockwise(harness: Harness, case: Case, length: int) -> Verd
         and follows(last, last)
         and not (follows(0, last) or follows(last, 0))
     ):
+        harness.unchecked.setdefault(
+            "whether blocks are meant",
+            f"along a short axis each result depends on the whole axis, but at {length} the ends "
+            "are independent; pass a reference to check that",
+        )
         return None
     return verdict
+
+
+def _only_axis(outcome: Outcome, length: int) -> int | None:
+    """The first result's axis of that length, if it has just one."""
+    shape = outcome.arrays[0].shape if outcome.results else ()
+    return shape.index(length) if shape.count(length) == 1 else None
+
+
+def _adds_up_to_1(terms: str, harness: Harness, case: Case, length: int) -> Verdict:
+    """A softmax normalizes the whole axis, and not each block of it."""
+    outcome = harness.run(case)
+    if (axis := _only_axis(outcome, length)) is None or not is_float(outcome.arrays[0]):
+        return None
+    found = outcome.arrays[0]
+    totals = _TERMS[terms](found.astype(np.float64)).sum(axis, keepdims=True)
+    if np.allclose(totals, 1, 0, 0.02):
+        return None, ""
+    if not (totals > _LARGEST_TOTAL).any():
+        return None
+    rescaled = {np.exp: found - np.log(totals), np.square: found / np.sqrt(totals)}
+    expected = rescaled.get(_TERMS[terms], found / totals).astype(found.dtype)
+    why = f"as when the {terms} add up to 1 along axis {axis}, rather than to {totals.max():.3g}"
+    return harness.mismatch(outcome, [expected]), why
+
+
+def _delayed(harness: Harness, case: Case, length: int) -> Verdict:
+    """Zeros in front only delay the results of a running sum, wherever its blocks then begin."""
+    outcome, shift = harness.run(case), length // 3 | 1
+    if (axis := _only_axis(outcome, length)) is None:
+        return None
+
+    def delay(array: Array) -> Array:
+        later = _rolled(array, length, shift).copy()
+        for each in (each for each, n in enumerate(array.shape) if n == length):
+            np.moveaxis(later, each, 0)[:shift] = 0
+        return later
+
+    other, expected = harness.run(case.on_all(delay)), outcome.arrays[0].copy()
+    if other.error or other.arrays[0].shape != expected.shape or not is_float(expected):
+        return None
+    np.moveaxis(expected, axis, 0)[:-shift] = np.moveaxis(other.arrays[0], axis, 0)[shift:]
+    return harness.mismatch(outcome, [expected]), f"as when {shift} zeros stand before the values"
 
 
 def _invariant_with_shape(

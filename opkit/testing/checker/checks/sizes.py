@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opkit.core import dtypes
 from opkit.core.dtypes import Array
 from opkit.testing.checker import execute, generate
 from opkit.testing.checker.cases import Case, is_float
@@ -60,6 +61,8 @@ class Sweep(NamedTuple):
 FULL = Sweep((8, 32, 64, 256, *(4**n for n in range(5, 11))), 4, 1_400_000)
 SHORT = Sweep((32, 1024, 16384), 2, 70_000)
 NUMPY = Sweep((1024, 4096), 1, 70_000)
+_ONE_LONG = Sweep((4096,), 1, 70_000)
+_HALVES = dtypes.float16, dtypes.bfloat16
 
 
 def check_sizes(harness: Harness, case: Case, sweep: Sweep) -> None:
@@ -81,6 +84,16 @@ def check_sizes(harness: Harness, case: Case, sweep: Sweep) -> None:
         _sweep(
             harness, case, partial(all_axes, harness, case), sweep._replace(steps=steps), relations
         )
+
+
+def check_long_16_bit_sums(harness: Harness, case: Case) -> None:
+    """A sum that is kept in 16 bits stops growing, which only a long axis shows."""
+    wanted = harness.options.dtypes or _HALVES
+    for dtype in (each for each in _HALVES if each in wanted and each not in case.dtypes()):
+        typed = _thinned(harness, case).on_floats(dtypes.cast, dtype)
+        inputs = [array for name, array in typed.arrays() if name not in harness.info.outs]
+        if len(inputs) == 1 and is_float(inputs[0]) and harness.accepts(typed):
+            _sweep_each_axis(harness, typed, _ONE_LONG)
 
 
 def _sweep_each_axis(harness: Harness, case: Case, sweep: Sweep) -> Relations:

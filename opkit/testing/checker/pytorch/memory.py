@@ -62,6 +62,11 @@ def to_opkit(tensor: torch.Tensor) -> Tensor:
     return Tensor(descriptor, Storage(CPU, memory, memory.nbytes), 0, "static")
 
 
+def bits(tensor: torch.Tensor) -> bytes:
+    """Its elements, for telling whether any has changed."""
+    return to_opkit(comparable(tensor)[0]).numpy().tobytes()
+
+
 def to_torch(values: Array, like: torch.Tensor) -> torch.Tensor:
     return torch.tensor(values, dtype=like.dtype, device=like.device)
 

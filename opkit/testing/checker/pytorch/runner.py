@@ -95,6 +95,13 @@ class TorchHarness(Harness):
     def for_the_fake(self) -> dict[Case, None]:
         return {}
 
+    def hold_results(self, case: Case) -> Callable[[], dict[Path, bytes]]:
+        if self.info.is_built_in:
+            return dict
+        values, _ = self.info.converted(execute.build(self.info, self.run(case).case, "cpu")[0])
+        held = dict(memory.tensors_in(self.info.call(values), ("",)))
+        return lambda: {path: memory.bits(tensor) for path, tensor in held.items()}
+
     def record(self, case: Case, path: Path) -> Recording:
         return gradients.record(self, case, path)
 
@@ -177,6 +184,8 @@ class TorchCheck(OverloadCheck):
             self._check_fake(baseline)
         sweep = sizes.SHORT if info.is_built_in else _SWEEP
         sizes.check_sizes(baseline, self.main, sweep if info.device.type == "cpu" else sizes.FULL)
+        if baseline.reference and not (info.is_built_in or baseline.is_elementwise):
+            sizes.check_long_16_bit_sums(baseline, self.main)
         if info.has_unguarded_result:
             why = "their memory does not come from torch.empty or its kin"
             baseline.unchecked["guard zones round its new results"] = why
