@@ -84,14 +84,14 @@ __all__ = [
     "tensor_split", "threshold", "threshold_", "tile", "to", "topk", "transpose", "transpose_copy",
     "tril", "tril_", "tril_indices", "triu", "triu_", "triu_indices", "true_divide", "true_divide_",
     "trunc", "trunc_", "type_as", "unbind", "unbind_copy", "unflatten", "unfold", "unfold_copy",
-    "uniform", "uniform_", "unique_consecutive", "unique_dim", "unsqueeze", "unsqueeze_copy",
-    "upsample_bicubic2d", "upsample_bicubic2d_backward", "upsample_bilinear2d",
-    "upsample_bilinear2d_backward", "upsample_linear1d", "upsample_linear1d_backward",
-    "upsample_nearest1d", "upsample_nearest1d_backward", "upsample_nearest2d",
-    "upsample_nearest2d_backward", "upsample_nearest3d", "upsample_nearest3d_backward",
-    "upsample_trilinear3d", "upsample_trilinear3d_backward", "var", "var_mean", "view", "view_as",
-    "view_as_real", "view_as_real_copy", "view_copy", "vstack", "where", "xlogy", "xlogy_", "zero",
-    "zero_", "zeros", "zeros_like",
+    "uniform", "uniform_", "unique_dim", "unsqueeze", "unsqueeze_copy", "upsample_bicubic2d",
+    "upsample_bicubic2d_backward", "upsample_bilinear2d", "upsample_bilinear2d_backward",
+    "upsample_linear1d", "upsample_linear1d_backward", "upsample_nearest1d",
+    "upsample_nearest1d_backward", "upsample_nearest2d", "upsample_nearest2d_backward",
+    "upsample_nearest3d", "upsample_nearest3d_backward", "upsample_trilinear3d",
+    "upsample_trilinear3d_backward", "var", "var_mean", "view", "view_as", "view_as_real",
+    "view_as_real_copy", "view_copy", "vstack", "where", "xlogy", "xlogy_", "zero", "zero_",
+    "zeros", "zeros_like",
 ]
 METHODS = [
     "abs", "abs_", "absolute", "absolute_", "acos", "acos_", "acosh", "acosh_", "add", "add_",
@@ -134,8 +134,8 @@ METHODS = [
     "subtract", "subtract_", "sum", "swapaxes", "swapdims", "t", "take", "take_along_dim", "tan",
     "tan_", "tanh", "tanh_", "tensor_split", "tile", "topk", "trace", "transpose", "tril", "tril_",
     "triu", "triu_", "true_divide", "true_divide_", "trunc", "trunc_", "type_as", "unbind",
-    "unflatten", "unfold", "uniform_", "unique_consecutive", "unsqueeze", "var", "view", "view_as",
-    "xlogy", "xlogy_", "zero_",
+    "unflatten", "unfold", "uniform_", "unsqueeze", "var", "view", "view_as", "xlogy", "xlogy_",
+    "zero_",
 ]
 # fmt: on
 

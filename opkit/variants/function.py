@@ -17,13 +17,13 @@ from opkit.dispatch.lookup import Overloads, no_overload
 from opkit.dispatch.operator import Operator
 from opkit.dispatch.schema import Argument, Type
 from opkit.transforms.autograd.attributes import requires_grad_
+from opkit.variants import nn_forms
 
 Args: TypeAlias = tuple[object, ...]
 Kwargs: TypeAlias = dict[str, object]
 
 # Other names for an argument: PyTorch's for `self`, NumPy's, and those of torch.nn.functional.
 _ALIASES = {"input": "self", "axis": "dim", "keepdims": "keepdim", "training": "train"}
-_REDUCTIONS = {"none": 0, "mean": 1, "sum": 2}
 _INTS = ("int", "SymInt")
 _SEQUENCES = (list, tuple, range, np.ndarray)
 _BOOLS = (bool, np.bool_)
@@ -64,7 +64,8 @@ class Signature:
         has_varargs = len(others) == 1 and _is_int_list(others[0].type)
         self.varargs = len(self.positional) - 1 if has_varargs else None
         self._flags = [i for i, a in enumerate(self.positional) if a.type.leaf.kind == "bool"]
-        self._axes = [i for i, a in enumerate(self.positional) if a.name == "dim"]
+        # F.elu has `inplace` where the operator has `scale`.
+        self._numbers = [i for i, a in enumerate(self.positional) if a.name in ("dim", "scale")]
 
     def bind(self, args: Args, kwargs: Kwargs, is_lenient: bool) -> Stack | None:
         """The call's stack, or None if the count of arguments or a keyword rules it out."""
@@ -73,7 +74,7 @@ class Signature:
             args = self._gathered(self.varargs, args, kwargs, is_lenient)
         if not self.binder.could_take(len(args), kwargs):
             return None
-        if self._flags or self._axes:
+        if self._flags or self._numbers:
             self._tell_bools_from_ints(args)
         if is_lenient:
             by_name = {argument.name: argument for argument in self.op.schema.arguments}
@@ -123,7 +124,7 @@ class Signature:
         for place in self._flags:
             if place < len(args) and type(args[place]) is int:
                 raise self._refusal(place, args[place])
-        for place in self._axes:
+        for place in self._numbers:
             if place < len(args) and isinstance(args[place], _BOOLS):
                 raise self._refusal(place, args[place])
 
@@ -151,7 +152,7 @@ def _converted(argument: Argument, value: object) -> object:
     if isinstance(value, list | tuple) and kind != "Tensor":
         return [_converted(argument, item) for item in value]
     if isinstance(value, str) and argument.name == "reduction" and kind in _INTS:
-        return _REDUCTIONS.get(value, value)
+        return nn_forms.REDUCTIONS.get(value, value)
     if not isinstance(value, Tensor) or value.ndim or value.requires_grad:  # or it would be lost
         return value
     is_number = kind in ("Scalar", "float") or (kind in _INTS and value.dtype not in FLOATS)
@@ -166,7 +167,12 @@ class Function(Overloads):
         self._known: tuple[tuple[Operator, ...] | None, list[Signature]] = None, []
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        signature, stack = self._parse(args, kwargs)
+        try:
+            signature, stack = self._parse(args, kwargs)
+        except ArgumentError:
+            if (form := nn_forms.bound(self.__name__.removeprefix("aten::"), args, kwargs)) is None:
+                raise
+            return form()
         result = signature.op.dispatch(signature.binder, stack)
         if signature.is_factory and "requires_grad" in kwargs:
             return requires_grad_(result, kwargs["requires_grad"])

@@ -2,8 +2,9 @@
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
-from typing import Any, Literal, NamedTuple, TypeAlias, overload
+from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, overload
 
 import ml_dtypes
 import numpy as np
@@ -14,7 +15,7 @@ from opkit.core.devices import as_device
 from opkit.core.dims import Dim, Shape, SymDim
 from opkit.core.dtypes import DType
 from opkit.core.dynamism import set_dynamism
-from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError
+from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor
 from opkit.transforms.autograd.attributes import requires_grad_
 from opkit.transforms.autograd.grad_mode import GradMode, no_grad, recording
@@ -24,31 +25,72 @@ __all__ = [
     "as_tensor",
     "broadcast_shapes",
     "broadcast_tensors",
+    "cross",
     "device",
+    "dist",
     "einsum",
     "empty",
     "finfo",
     "get_default_dtype",
     "iinfo",
     "inference_mode",
+    "is_complex",
     "is_floating_point",
     "is_grad_enabled",
     "is_tensor",
     "meshgrid",
     "nonzero",
     "norm",
+    "normalize",
     "numel",
     "promote_types",
+    "set_grad_enabled",
     "split",
     "tensor",
     "tensordot",
     "unique",
+    "unique_consecutive",
 ]
 
 Axes: TypeAlias = int | Sequence[int]
+Decorated = TypeVar("Decorated", bound=Callable[..., object])
 
 _aten: Callable[[str], Function] = functools.cache(Function)
-inference_mode = no_grad  # PyTorch's also skips bookkeeping that only saves time
+
+
+@overload
+def inference_mode(mode: bool = True) -> GradMode: ...
+@overload
+def inference_mode(mode: Decorated) -> Decorated: ...
+def inference_mode(mode: bool | Decorated = True) -> GradMode | Decorated:
+    """`no_grad`, or `enable_grad` for False. PyTorch's also skips some bookkeeping."""
+    return GradMode(not mode) if isinstance(mode, bool) else no_grad(mode)
+
+
+class _SetGradMode(GradMode):
+    """It switches as soon as it is made. A `with` block or a decorator takes that back first."""
+
+    def __init__(self, enabled: bool) -> None:
+        super().__init__(enabled)
+        self._before: bool | None = recording.enabled
+        recording.enabled = enabled
+
+    def __enter__(self) -> None:
+        self._take_back()
+        super().__enter__()
+
+    def __call__(self, function: Decorated) -> Decorated:
+        self._take_back()
+        return super().__call__(function)
+
+    def _take_back(self) -> None:
+        if self._before is not None:
+            recording.enabled, self._before = self._before, None
+
+
+def set_grad_enabled(mode: bool) -> GradMode:
+    """Switch recording on or off: from now on, in a `with` block, or in a decorated function."""
+    return _SetGradMode(bool(mode))
 
 
 def tensor(
@@ -115,8 +157,8 @@ def empty(
 ) -> Tensor: ...
 @functools.wraps(_empty, assigned=["__doc__"])
 def empty(*args: Any, **kwargs: Any) -> Tensor:
-    if len(args) > 1 and all(isinstance(arg, int | np.integer | SymDim) for arg in args):
-        args = (args,)
+    if len(args) > 1 and all(isinstance(arg, int | np.integer | SymDim | Tensor) for arg in args):
+        args = ([operator.index(arg) if isinstance(arg, Tensor) else arg for arg in args],)
     elif "size" in kwargs:  # PyTorch's name for it
         args = (kwargs.pop("size"), *args)
     return _empty(*args, **kwargs)
@@ -184,6 +226,28 @@ def norm(
     return result
 
 
+def dist(input: Tensor, other: Tensor, p: float = 2) -> Tensor:
+    """The p-norm of the difference."""
+    return norm(input - other, p)
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: Axes = 1, eps: float = 1e-12) -> Tensor:
+    """Divided by its p-norm along `dim`, or by `eps` where that is larger."""
+    return input / norm(input, p, dim, True).clamp_min(eps)
+
+
+def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:
+    """The cross products of the 3-vectors along `dim`, which defaults to the first such axis."""
+    if dim is None:
+        dim = next((axis for axis, length in enumerate(input.shape) if length == 3), -1)
+    if input.ndim != other.ndim or (input.size(dim), other.size(dim)) != (3, 3):
+        raise ShapeError(
+            f"cross: both tensors need the same rank and length 3 along axis {dim}; "
+            f"found shapes {input.shape} and {other.shape}."
+        )
+    return (input.roll(1, dim) * other - input * other.roll(1, dim)).roll(1, dim)
+
+
 def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Axes] = 2) -> Tensor:
     """Contract the last `dims` axes of `a` with the first of `b`, or two lists of axes."""
     if isinstance(dims, int):
@@ -198,12 +262,34 @@ def tensordot(a: Tensor, b: Tensor, dims: int | Sequence[Axes] = 2) -> Tensor:
 
 
 def unique(
-    input: Tensor, sorted: bool = True, return_inverse: bool = False, return_counts: bool = False
+    input: Tensor,
+    sorted: bool = True,
+    return_inverse: bool = False,
+    return_counts: bool = False,
+    dim: int | None = None,
 ) -> Any:
     """The distinct elements in order, then each element's place among them and their counts."""
-    values, inverse, counts = _aten("_unique2")(input, sorted, return_inverse, return_counts)
-    extras = [inverse] * return_inverse + [counts] * return_counts
-    return (values, *extras) if extras else values
+    name, axes = ("_unique2", ()) if dim is None else ("unique_dim", (dim,))
+    results = _aten(name)(input, *axes, sorted, return_inverse, return_counts)
+    return _asked_for(results, return_inverse, return_counts)
+
+
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """Like `unique`, but it joins only equal elements that stand next to each other."""
+    results = _aten("unique_consecutive")(input, return_inverse, return_counts, dim)
+    return _asked_for(results, return_inverse, return_counts)
+
+
+def _asked_for(results: Sequence[Tensor], inverse: bool, counts: bool) -> object:
+    extras = [results[1]] * inverse + [results[2]] * counts
+    return (results[0], *extras) if extras else results[0]
+
+
+def is_complex(input: Tensor) -> bool:
+    """False, since opkit has no complex dtypes."""
+    return False
 
 
 def is_tensor(value: object) -> bool:
@@ -226,9 +312,9 @@ def is_grad_enabled() -> bool:
     return recording.enabled
 
 
-def device(name: str) -> str:
+def device(name: str, index: int | None = None) -> str:
     """The device of that name, as `Tensor.device` gives it."""
-    return as_device(name).name
+    return as_device(name if index is None else f"{name}:{index}").name
 
 
 def get_default_dtype() -> DType:

@@ -8,14 +8,14 @@ import ast
 import inspect
 import keyword
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from opkit.dispatch import registry
 from opkit.dispatch.lookup import ops
 from opkit.dispatch.schema import Argument, Type
 from opkit.kernels.aten import FUNCTION_ONLY
-from opkit.variants import constants, functional, methods
+from opkit.variants import constants, functional, methods, nn_forms
 from opkit.variants.function import Signature
 
 PACKAGE = Path(__file__).parents[1]
@@ -137,11 +137,26 @@ def takes_self(signature: Signature) -> bool:
     return bool(first) and first[0].name == "self" and first[0].type.kind == "Tensor"
 
 
+def nn_form(name: str) -> Iterator[str]:
+    """The parameters and result of its form in `torch.nn.functional`, if that differs."""
+    if name in nn_forms.ACTIVATIONS:
+        options = "".join(f"{each}: _float = ..., " for each in nn_forms.ACTIVATIONS[name])
+        yield f"(input: Tensor, {options}inplace: _bool = ...) -> Tensor"
+    elif name in nn_forms.WRITTEN:
+        function = _Renamer().visit(_parsed(nn_forms.WRITTEN[name]))
+        yield f"({ast.unparse(function.args)}) -> {ast.unparse(function.returns)}"
+
+
+def _parsed(function: Callable[..., object]) -> ast.stmt:
+    return ast.parse(textwrap.dedent(inspect.getsource(function))).body[0]
+
+
 def declarations(name: str, is_method: bool) -> Iterator[str]:
     signatures = signatures_of(name)
     plain = [s for s in signatures if not s.outs and (takes_self(s) or not is_method)]
     has_out = any(signature.outs for signature in signatures)
     found = dict.fromkeys(form for s in plain for form in forms(s, has_out, is_method))
+    found |= dict.fromkeys(() if is_method else nn_form(name))
     for form in found:
         yield from ["@overload"] * (len(found) > 1)
         yield f"def {name}{form}: ..."
@@ -172,8 +187,7 @@ def written_declarations() -> Iterator[str]:
     """The methods of methods.py, each with the annotations that it has there."""
     for name, member in methods.WRITTEN.items():
         is_property = isinstance(member, property)
-        source = inspect.getsource(getattr(member, "fget", member))  # type: ignore[arg-type]
-        (function,) = ast.parse(textwrap.dedent(source)).body
+        function = _parsed(getattr(member, "fget", member))  # type: ignore[arg-type]
         assert isinstance(function, ast.FunctionDef) and function.returns is not None
         (function.args.posonlyargs or function.args.args)[0] = ast.arg("self")
         parameters = ast.unparse(_Renamer().visit(function.args))

@@ -12,7 +12,7 @@ import numpy as np
 from opkit.core import creation, display, dtypes
 from opkit.core.devices import DEVICES, as_device
 from opkit.core.dims import Dim, SymDim
-from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError
+from opkit.core.errors import ArgumentError, DTypeError, InvalidValueError, ShapeError
 from opkit.core.tensor import Tensor, export_checks, untracked
 from opkit.core.tensor_base import TensorBase
 from opkit.dispatch.lookup import ops
@@ -20,7 +20,7 @@ from opkit.dispatch.tracing import summary
 from opkit.kernels import indexing
 from opkit.kernels.typed import aten
 from opkit.transforms.autograd import attributes, engine
-from opkit.variants import functional
+from opkit.variants import constants, functional
 from opkit.variants.aten import METHODS
 from opkit.variants.function import Function
 from opkit.variants.missing import not_of_a_tensor
@@ -93,7 +93,9 @@ def to(
     memory_format: str | None = None,
 ) -> Tensor:
     """On another device, in another dtype, or like another tensor; `self` if nothing changes."""
-    for target in targets:
+    flags = [target for target in targets[1:] if isinstance(target, bool)]
+    copy = copy or any(flags[1:])  # the first is `non_blocking`
+    for target in targets[: len(targets) - len(flags)]:
         if isinstance(target, Tensor):
             dtype, device = target.dtype, target.device
         elif isinstance(target, str) and target.removesuffix(":0") in DEVICES:
@@ -119,8 +121,10 @@ def _dtype_to_convert_to(target: object) -> dtypes.DType:
         ) from None
 
 
-def _type(self: Tensor, dtype: object) -> Tensor:
+def _type(self: Tensor, dtype: object = None) -> Tensor:
     """In another dtype."""
+    if dtype is None:
+        raise ArgumentError("type: it needs a dtype to convert to. To read the dtype, use .dtype.")
     return to(self, dtype=dtype)
 
 
@@ -161,6 +165,19 @@ def _norm(
 ) -> Tensor:
     """The p-norm of the elements along `dim`, taken as one vector."""
     return functional.norm(self, p, dim, keepdim, dtype=dtype)
+
+
+def _fill_diagonal(self: Tensor, fill_value: float) -> Tensor:
+    """Fill a matrix's main diagonal in place."""
+    if self.ndim != 2:
+        raise ShapeError(f"fill_diagonal_: it takes a matrix, found shape {self.shape}.")
+    self.diagonal().fill_(fill_value)
+    return self
+
+
+def _layout(self: Tensor) -> str:
+    """Always `ok.strided`, since there are no sparse tensors."""
+    return constants.strided
 
 
 def _transposed(self: Tensor) -> Tensor:
@@ -273,6 +290,12 @@ WRITTEN: dict[str, Callable[..., object] | property] = {
     "nonzero": _nonzero,
     "norm": _norm,
     "unique": functional.unique,
+    "unique_consecutive": functional.unique_consecutive,
+    "dist": functional.dist,
+    "cross": functional.cross,
+    "is_complex": functional.is_complex,
+    "fill_diagonal_": _fill_diagonal,
+    "layout": property(_layout),
     "T": property(_transposed),
     "mT": property(_matrix_transposed),
     "data": property(_data, _set_data),

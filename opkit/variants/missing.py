@@ -14,7 +14,14 @@ _OF_THE_MODULE = {
     "library": "Use ok.Library.",
     "linalg": "For a norm, use ok.norm. It has no solvers or decompositions.",
     "interpolate": "Use the operator for the mode, such as ok.upsample_bilinear2d.",
-    "set_grad_enabled": "Use ok.no_grad() or ok.enable_grad().",
+    "special": "Those of its functions that opkit has are functions here, such as ok.erf.",
+    "dropout2d": "Use ok.feature_dropout.",
+    "asarray": "Use ok.as_tensor.",
+    "Generator": "There is one generator. Use ok.manual_seed.",
+    **{
+        f"{name}Tensor": f"Use ok.tensor(data, dtype=ok.{name.lower()})."
+        for name in ("Float", "Double", "Half", "Long", "Int", "Bool")
+    },
     "set_num_threads": "Use ok.cpu.set_num_threads.",
     "get_num_threads": "Use ok.cpu.get_num_threads.",
     "array": "Use ok.tensor.",
@@ -26,6 +33,12 @@ _OF_A_TENSOR = {
     "retain_grad": "Use ok.grad(output, tensor) for the gradient of a tensor that is no leaf.",
     "register_hook": "Use ok.grad(output, tensor) to see a gradient.",
     "untyped_storage": "Use .storage.",
+    "random_": "Use .copy_(ok.randint_like(x, low, high)).",
+    "resize_": "A tensor keeps its shape. Use x = x.reshape(shape).",
+    **{
+        f"{name}_": f"There are no views in place. Use x = x.{name}(...)."
+        for name in ("t", "transpose", "squeeze", "unsqueeze", "detach")
+    },
 }
 
 

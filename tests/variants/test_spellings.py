@@ -158,6 +158,15 @@ def test_capture_checks_what_the_methods_read():
         graph.run(g, {"x": ok.zeros(2)})
 
 
+def test_set_grad_enabled_is_a_block_or_a_switch():
+    with ok.set_grad_enabled(False):
+        assert not ok.is_grad_enabled()
+        ok.set_grad_enabled(True)
+        assert ok.is_grad_enabled()
+        ok.set_grad_enabled(False)
+    assert ok.is_grad_enabled()
+
+
 def test_data_can_be_updated_or_replaced():
     p = ok.ones(2, requires_grad=True)
     p.data -= 0.5

@@ -8,7 +8,7 @@ the hooks, and no read goes unseen: code that avoids the tensor's methods must a
 from typing import Any, Protocol
 
 from opkit.core.descriptor import TensorDescriptor
-from opkit.core.dims import Shape
+from opkit.core.dims import Dim, Shape
 from opkit.core.dtypes import Array, DType
 from opkit.core.errors import GraphError
 from opkit.core.storage import Storage
@@ -148,7 +148,7 @@ class _HookedTensor(TracedTensor):
             self._observer.read_strides(self)
         return self.descriptor.strides
 
-    def storage_offset(self) -> int:
+    def storage_offset(self) -> Dim:
         if self._observer:
             self._observer.read_strides(self)  # a view's offset follows from them
         return super().storage_offset()

@@ -26,8 +26,8 @@ def of_rows(function):
     return op
 
 
-def softmax(x):
-    exps = np.exp(x - x.max(-1, keepdims=True))
+def softmax(x, least=-np.inf, seen=None):
+    exps = np.exp(x - x[:, :seen].max(-1, keepdims=True, initial=least))
     return exps / exps.sum(-1, keepdims=True)
 
 
@@ -51,12 +51,14 @@ def one_pass_variance(x):
     ("wrong", "right", "dtype", "expected"),
     [
         (online_softmax, softmax, "float32", "wrong on -inf"),
+        (lambda x: softmax(x, least=0), softmax, "float32", "overflow"),
+        (lambda x: softmax(x, seen=1024), softmax, "float32", "overflow"),
         (one_pass_variance, lambda x: x.var(-1), "float32", "cancellation"),
         (rms_norm, lambda x: rms_norm(x.astype("float32")), "float16", "overflow"),
     ],
 )
 def test_a_formula_that_loses_extreme_inputs(wrong, right, dtype, expected):
-    x, options = np.ones((2, 5), dtype), {"reference": right, "dtypes": [dtype]}
+    x, options = np.ones((2, 5), dtype), {"reference": lambda x: right(x), "dtypes": [dtype]}
     with np.errstate(all="ignore"):
         assert cause(of_rows(wrong), x, **options) == expected
     check_op(of_rows(right), examples=[x], **options)

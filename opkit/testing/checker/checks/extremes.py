@@ -13,12 +13,11 @@ from opkit.testing.checker.harness import Harness, Mismatch
 
 _MEAN = 4096  # its square leaves float32 no digits for a variance near 1
 _SCALE = 256
-_SCALED_ADVICE = "In float16, the square of 256 is infinite. Compute such steps in float32."
+_SPIKE = 200  # whose exponential overflows float32
 _MASKED_ADVICE = "An attention mask puts -inf there, and -inf - -inf is NaN."
-_SHIFTED_ADVICE = (
-    f"The inputs are near {_MEAN}, where a difference of large terms loses its digits, as "
-    "mean(x * x) - mean(x) ** 2 does."
-)
+_SHIFTED_ADVICE = "Subtract their maximum or their mean before taking exponentials or squares."
+_SCALED_ADVICE = f"In float16, the square of {_SCALE} is infinite. Compute such steps in float32."
+_SPIKE_ADVICE = f"One element of each row is {_SPIKE}. See that a maximum takes in every element."
 
 
 def check_masked(harness: Harness, case: Case) -> None:
@@ -27,34 +26,60 @@ def check_masked(harness: Harness, case: Case) -> None:
         return
     values = case.args[name].copy()
     values[..., : values.shape[-1] // 2] = -np.inf
-    masked = case.given(name, values)
-    if (expected := _expected(harness, masked)) is None:
-        return
-    outcome = harness.run(masked)
-    if mismatch := overflowed(harness, outcome, expected):
-        raise harness.differs("wrong on -inf", _as(harness), outcome, mismatch, _MASKED_ADVICE)
+    _check_finite(harness, case.given(name, values), "wrong on -inf", _MASKED_ADVICE)
 
 
 def check_shifted(harness: Harness, case: Case) -> None:
     """A large mean, if the results do not depend on the mean, as a variance does not."""
     if (name := _first_input(harness, case)) is None or case.args[name].dtype != dtypes.float32:
         return
-    shifted = case.given(name, case.args[name] + np.float32(_MEAN))
-    if harness.baseline or harness.reference:
+    for mean in (_MEAN, -_MEAN):  # a maximum that starts from 0 fails only below it
+        shifted = case.given(name, case.args[name] + np.float32(mean))
+        if not (harness.baseline or harness.reference):
+            _note_shift(harness, case, shifted, name, mean)
+            continue
         before, after = _expected(harness, case), _expected(harness, shifted)
         if mismatch := _lost(harness, shifted, before, after):
-            outcome = harness.run(shifted)
-            raise harness.differs("cancellation", _as(harness), outcome, mismatch, _SHIFTED_ADVICE)
-        return
+            is_finite = np.isfinite(mismatch.result.values).all()
+            cause = "cancellation" if is_finite else "overflow"
+            advice = f"The inputs are near {mean}. {_SHIFTED_ADVICE}"
+            raise harness.differs(cause, _as(harness), harness.run(shifted), mismatch, advice)
+
+
+def _note_shift(harness: Harness, case: Case, shifted: Case, name: str, mean: int) -> None:
+    """With no oracle, a small shift shows whether the results depend on the mean."""
     nearby = harness.run(case.given(name, case.args[name] + np.float32(3))).arrays
-    if not harness.mismatch(harness.run(case), nearby) and (
-        mismatch := _lost(harness, shifted, nearby, nearby)
-    ):
+    if harness.mismatch(harness.run(case), nearby):
+        return
+    if mismatch := _lost(harness, shifted, nearby, nearby):
         harness.notes.setdefault(
             "cancellation",
-            f"Adding 3 to {name} changes nothing, but with {_MEAN} added the result "
+            f"Adding 3 to {name} changes nothing, but with {mean} added the result "
             f"{mismatch.text}. With a reference, that would be a fault.",
         )
+
+
+def check_spikes(harness: Harness, case: Case, length: int) -> None:
+    """One large value in each long row. A softmax overflows only if its maximum misses that."""
+    name = _first_input(harness, case)
+    if name is None or not (harness.baseline or harness.reference):
+        return
+    values = case.args[name].copy()
+    if length not in values.shape or values.dtype.itemsize < 4:
+        return
+    axis = values.shape.index(length)
+    places = harness.rng.integers(0, length, values.take([0], axis).shape)
+    places.flat[-1] = length - 1
+    np.put_along_axis(values, places, _SPIKE, axis)
+    _check_finite(harness, case.given(name, values), "overflow", _SPIKE_ADVICE)
+
+
+def _check_finite(harness: Harness, case: Case, cause: str, advice: str) -> None:
+    if (expected := _expected(harness, case)) is None:
+        return
+    outcome = harness.run(case)
+    if mismatch := overflowed(harness, outcome, expected):
+        raise harness.differs(cause, _as(harness), outcome, mismatch, advice)
 
 
 def check_scaled(harness: Harness, case: Case) -> None:

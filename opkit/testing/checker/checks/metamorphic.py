@@ -19,11 +19,12 @@ from opkit.testing.checker.harness import Harness, Mismatch
 
 CAUSE = "wrong at large sizes"
 _IRREGULAR = (0, 1, 3, 7, 8, 10, 13, 14)  # with every other slice, a flip would pass for a batch
-# What adds up to 1 along the axis of a softmax, a log-softmax and a normalized vector.
-_TERMS: dict[str, Callable[[Array], Array]] = {
-    "results": np.positive,
-    "exponentials of the results": np.exp,
-    "squares of the results": np.square,
+# What adds up to 1 along the axis of a softmax, a log-softmax and a normalized vector. Each has
+# the function that gives the terms, and the one that mends results whose terms have other totals.
+_TERMS: dict[str, tuple[Callable[[Array], Array], Callable[[Array, Array], Array]]] = {
+    "results": (np.positive, np.divide),
+    "exponentials of the results": (np.exp, lambda found, totals: found - np.log(totals)),
+    "squares of the results": (np.square, lambda found, totals: found / np.sqrt(totals)),
 }
 _LARGEST_TOTAL = 1.5  # far beyond rounding; two blocks that are normalized apart give 2
 
@@ -209,14 +210,13 @@ def _adds_up_to_1(terms: str, harness: Harness, case: Case, length: int) -> Verd
     outcome = harness.run(case)
     if (axis := _only_axis(outcome, length)) is None or not is_float(outcome.arrays[0]):
         return None
-    found = outcome.arrays[0]
-    totals = _TERMS[terms](found.astype(np.float64)).sum(axis, keepdims=True)
+    found, (term, rescaled) = outcome.arrays[0], _TERMS[terms]
+    totals = term(found.astype(np.float64)).sum(axis, keepdims=True)
     if np.allclose(totals, 1, 0, 0.02):
         return None, ""
     if not (totals > _LARGEST_TOTAL).any():
         return None
-    rescaled = {np.exp: found - np.log(totals), np.square: found / np.sqrt(totals)}
-    expected = rescaled.get(_TERMS[terms], found / totals).astype(found.dtype)
+    expected = rescaled(found, totals).astype(found.dtype)
     why = f"as when the {terms} add up to 1 along axis {axis}, rather than to {totals.max():.3g}"
     return harness.mismatch(outcome, [expected]), why
 

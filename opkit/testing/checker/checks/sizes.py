@@ -18,6 +18,7 @@ from opkit.core import dtypes
 from opkit.core.dtypes import Array
 from opkit.testing.checker import execute, generate
 from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.checks.extremes import check_spikes
 from opkit.testing.checker.checks.memory import TAIL, TAIL_ADVICE, check_memory, check_written
 from opkit.testing.checker.checks.metamorphic import (
     Relation,
@@ -36,6 +37,7 @@ from opkit.testing.checker.shrink import run_checks
 
 _SECONDS = 1.0  # the longest that the next call may be expected to take
 _ALWAYS = 1024  # lengths up to this one are tried however long they take
+_LONGEST_SPIKED = 8192
 _MOST_RESULTS = 1000  # an operator such as unbind has one for each index
 _POOL = 4099  # distinct values in an elementwise call; more would only hit a function's poles
 _PAST_A_VECTOR = (
@@ -256,6 +258,8 @@ def _check(harness: Harness, case: Case, length: int, relations: Relations) -> N
         for place, held in relations.items() if harness.accepts(each) else ():
             for relation in held if each.lengths()[place] > 16 else ():
                 check_relation(harness, each, each.lengths()[place], relation)
+    if wants_peak and length < _LONGEST_SPIKED:
+        check_spikes(harness, case, length)
 
 
 def _with_a_peak(harness: Harness, case: Case) -> Case:
