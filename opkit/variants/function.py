@@ -153,6 +153,8 @@ def _converted(argument: Argument, value: object) -> object:
         return [_converted(argument, item) for item in value]
     if isinstance(value, str) and argument.name == "reduction" and kind in _INTS:
         return nn_forms.REDUCTIONS.get(value, value)
+    if value is None and argument.default_text == "[]":  # as a pooling's `stride=None`
+        return []
     if not isinstance(value, Tensor) or value.ndim or value.requires_grad:  # or it would be lost
         return value
     is_number = kind in ("Scalar", "float") or (kind in _INTS and value.dtype not in FLOATS)

@@ -153,6 +153,9 @@ def test_capture_checks_what_the_methods_read():
     g = graph.capture(by_layout, {"x": ok.zeros(2, 2)})
     with pytest.raises(ok.OpkitError, match="strides"):
         graph.run(g, {"x": ok.zeros(2, 2).t()})
+    g = graph.capture(lambda x: x + x[1].storage_offset(), {"x": ok.zeros(2, 2)})
+    with pytest.raises(ok.OpkitError, match="strides"):
+        graph.run(g, {"x": ok.zeros(2, 2).t()})
     g = graph.capture(lambda x: x.clamp(0, x.max()) * ok.arange(x.sum().long()), {"x": ok.ones(2)})
     with pytest.raises(ok.OpkitError, match="as a number"):
         graph.run(g, {"x": ok.zeros(2)})

@@ -159,6 +159,19 @@ def test_lengths_that_pass_through_floats(torch):
     assert graph.run(g, {"x": torch.ones(100)})[0].shape == (28, 2)
 
 
+def test_layers_that_pytorch_cannot_decompose(torch):
+    F, weight = torch.nn.functional, torch.randn(4, 4, 4)
+
+    def function(x):
+        return (
+            F.bilinear(x, x + 1, weight),
+            F.avg_pool3d(x[None], 2, 1, 1, count_include_pad=False),
+            F.embedding_bag(x.argmax(-1), weight[0], padding_idx=1),
+        )
+
+    check(torch, function, [(3, 5, 4), (2, 5, 4)], (0,))
+
+
 def test_splitting_a_dynamic_axis(torch):
     check(torch, lambda x: (*x.chunk(2), *x.split(x.shape[0] - 2)), [(6, 2), (9, 2), (8, 2)], (0,))
 

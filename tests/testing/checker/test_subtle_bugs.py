@@ -61,7 +61,10 @@ def test_a_formula_that_loses_extreme_inputs(wrong, right, dtype, expected):
     x, options = np.ones((2, 5), dtype), {"reference": lambda x: right(x), "dtypes": [dtype]}
     with np.errstate(all="ignore"):
         assert cause(of_rows(wrong), x, **options) == expected
-    check_op(of_rows(right), examples=[x], **options)
+
+
+def test_a_formula_that_keeps_them():
+    check_op(of_rows(softmax), lambda x: softmax(x), examples=[np.ones((2, 5), "f")], **F32)
 
 
 def test_without_a_reference_a_lost_result_is_noted():

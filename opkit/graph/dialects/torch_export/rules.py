@@ -1,6 +1,6 @@
 """Rules: functions that compute one of PyTorch's operators with others. Nearly all are its own."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import torch
@@ -62,7 +62,68 @@ def _grouped_mm(
     return products.flatten(0, 1)[places].masked_fill((rows >= offs[-1])[:, None], 0)
 
 
+def _bilinear(
+    x: torch.Tensor, y: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None
+) -> torch.Tensor:
+    products = torch.einsum("...i,oij,...j->...o", x, weight, y)
+    return products if bias is None else products + bias
+
+
+def _avg_pool3d(
+    x: torch.Tensor,
+    kernel_size: Sequence[int],
+    stride: Sequence[int] = (),
+    padding: Sequence[int] = (0,),
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> torch.Tensor:
+    """The mean of a box is the mean, over its depth, of the means of its planes."""
+    if divisor_override is not None:
+        raise NotImplementedError
+    window = [
+        list(each) * (3 // len(each)) for each in (kernel_size, stride or kernel_size, padding)
+    ]
+    pool, flags = torch.ops.aten.avg_pool2d, (ceil_mode, count_include_pad)
+    planes = pool(x.flatten(0, -3), *(each[1:] for each in window), *flags)
+    columns = planes.flatten(1).unflatten(0, (-1, x.shape[-3]))
+    depth = ([each[0], across] for each, across in zip(window, (1, 1, 0), strict=True))
+    means: torch.Tensor = pool(columns, *depth, *flags)
+    return means.reshape(*x.shape[:-3], means.shape[1], *planes.shape[1:])
+
+
+def _embedding_bag(
+    weight: torch.Tensor,
+    indices: torch.Tensor,
+    offsets: torch.Tensor,
+    scale_grad_by_freq: bool,
+    mode: int,
+    sparse: bool,
+    per_sample_weights: torch.Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> tuple[torch.Tensor, ...]:
+    """Rows that belong to no bag go into a spare one. Only its backward reads the other results."""
+    if scale_grad_by_freq:
+        raise NotImplementedError
+    count, rows = offsets.shape[0] - include_last_offset, torch.embedding(weight, indices)
+    places = torch.arange(indices.shape[0], device=indices.device)
+    bags = torch.searchsorted(offsets.long(), places, right=True) - 1
+    if padding_idx is not None:
+        bags = bags.masked_fill(indices == padding_idx % weight.shape[0], count)
+    if per_sample_weights is not None:
+        rows = rows * per_sample_weights[:, None]
+    index, how = bags[:, None].expand_as(rows), ("sum", "mean", "amax")[mode]
+    empty = rows.new_zeros(count + 1, weight.shape[1])
+    joined = empty.scatter_reduce(0, index, rows, how, include_self=False).narrow(0, 0, count)
+    unused = offsets.new_zeros(0, dtype=torch.promote_types(indices.dtype, offsets.dtype))
+    return joined, unused, unused, unused[:, None] if mode == 2 else unused
+
+
 _OWN_RULES: dict[str, Rule] = {
+    "aten::bilinear": _bilinear,
+    "aten::avg_pool3d": _avg_pool3d,
+    "aten::embedding_bag.padding_idx": _embedding_bag,
     **dict.fromkeys(("aten::empty_permuted", "aten::empty_strided"), _empty),
     **dict.fromkeys(("aten::_grouped_mm", "transformers::grouped_mm_fallback"), _grouped_mm),
 }
