@@ -159,6 +159,7 @@ def test_lengths_that_pass_through_floats(torch):
     assert graph.run(g, {"x": torch.ones(100)})[0].shape == (28, 2)
 
 
+@pytest.mark.filterwarnings("ignore:stft with return_complex=False")
 def test_layers_that_pytorch_cannot_decompose(torch):
     F, weight = torch.nn.functional, torch.randn(4, 4, 4)
 
@@ -167,6 +168,7 @@ def test_layers_that_pytorch_cannot_decompose(torch):
             F.bilinear(x, x + 1, weight),
             F.avg_pool3d(x[None], 2, 1, 1, count_include_pad=False),
             F.embedding_bag(x.argmax(-1), weight[0], padding_idx=1),
+            x.flatten(1).stft(4, window=weight[0, 0], center=False, return_complex=False),
         )
 
     check(torch, function, [(3, 5, 4), (2, 5, 4)], (0,))

@@ -1,5 +1,6 @@
 """Rules: functions that compute one of PyTorch's operators with others. Nearly all are its own."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
@@ -120,7 +121,33 @@ def _embedding_bag(
     return joined, unused, unused, unused[:, None] if mode == 2 else unused
 
 
+def _stft(
+    x: torch.Tensor,
+    n_fft: int,
+    hop_length: int | None = None,
+    win_length: int | None = None,
+    window: torch.Tensor | None = None,
+    normalized: bool = False,
+    onesided: bool | None = None,
+    return_complex: bool | None = None,
+    align_to_window: bool | None = None,
+) -> torch.Tensor:
+    """Each frame times the Fourier matrix. A call with a complex result never gets here."""
+    if align_to_window:
+        raise NotImplementedError
+    window = x.new_ones(win_length or n_fft) if window is None else window
+    spare = n_fft - window.shape[0]
+    window = torch.nn.functional.pad(window, (spare // 2, spare - spare // 2))
+    frames = x.unfold(-1, n_fft, hop_length or n_fft // 4) * window
+    steps = torch.arange(n_fft, device=x.device)
+    bins = steps if onesided is False else steps[: n_fft // 2 + 1]
+    angles = (bins[:, None] * steps % n_fft).double() * (-2 * math.pi / n_fft)
+    waves = torch.stack([angles.cos(), angles.sin()], -1) * (n_fft**-0.5 if normalized else 1)
+    return torch.einsum("...tn,knc->...ktc", frames, waves.to(x.dtype))
+
+
 _OWN_RULES: dict[str, Rule] = {
+    "aten::stft": _stft,
     "aten::bilinear": _bilinear,
     "aten::avg_pool3d": _avg_pool3d,
     "aten::embedding_bag.padding_idx": _embedding_bag,
