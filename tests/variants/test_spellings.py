@@ -153,9 +153,21 @@ def test_capture_checks_what_the_methods_read():
     g = graph.capture(by_layout, {"x": ok.zeros(2, 2)})
     with pytest.raises(ok.OpkitError, match="strides"):
         graph.run(g, {"x": ok.zeros(2, 2).t()})
+    g = graph.capture(lambda x: x + x[1].storage_offset(), {"x": ok.zeros(2, 2)})
+    with pytest.raises(ok.OpkitError, match="strides"):
+        graph.run(g, {"x": ok.zeros(2, 2).t()})
     g = graph.capture(lambda x: x.clamp(0, x.max()) * ok.arange(x.sum().long()), {"x": ok.ones(2)})
     with pytest.raises(ok.OpkitError, match="as a number"):
         graph.run(g, {"x": ok.zeros(2)})
+
+
+def test_set_grad_enabled_is_a_block_or_a_switch():
+    with ok.set_grad_enabled(False):
+        assert not ok.is_grad_enabled()
+        ok.set_grad_enabled(True)
+        assert ok.is_grad_enabled()
+        ok.set_grad_enabled(False)
+    assert ok.is_grad_enabled()
 
 
 def test_data_can_be_updated_or_replaced():

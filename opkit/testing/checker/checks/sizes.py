@@ -14,9 +14,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opkit.core import dtypes
 from opkit.core.dtypes import Array
 from opkit.testing.checker import execute, generate
 from opkit.testing.checker.cases import Case, is_float
+from opkit.testing.checker.checks.extremes import check_spikes
 from opkit.testing.checker.checks.memory import TAIL, TAIL_ADVICE, check_memory, check_written
 from opkit.testing.checker.checks.metamorphic import (
     Relation,
@@ -35,6 +37,7 @@ from opkit.testing.checker.shrink import run_checks
 
 _SECONDS = 1.0  # the longest that the next call may be expected to take
 _ALWAYS = 1024  # lengths up to this one are tried however long they take
+_LONGEST_SPIKED = 8192
 _MOST_RESULTS = 1000  # an operator such as unbind has one for each index
 _POOL = 4099  # distinct values in an elementwise call; more would only hit a function's poles
 _PAST_A_VECTOR = (
@@ -60,6 +63,8 @@ class Sweep(NamedTuple):
 FULL = Sweep((8, 32, 64, 256, *(4**n for n in range(5, 11))), 4, 1_400_000)
 SHORT = Sweep((32, 1024, 16384), 2, 70_000)
 NUMPY = Sweep((1024, 4096), 1, 70_000)
+_ONE_LONG = Sweep((4096,), 1, 70_000)
+_HALVES = dtypes.float16, dtypes.bfloat16
 
 
 def check_sizes(harness: Harness, case: Case, sweep: Sweep) -> None:
@@ -81,6 +86,16 @@ def check_sizes(harness: Harness, case: Case, sweep: Sweep) -> None:
         _sweep(
             harness, case, partial(all_axes, harness, case), sweep._replace(steps=steps), relations
         )
+
+
+def check_long_16_bit_sums(harness: Harness, case: Case) -> None:
+    """A sum that is kept in 16 bits stops growing, which only a long axis shows."""
+    wanted = harness.options.dtypes or _HALVES
+    for dtype in (each for each in _HALVES if each in wanted and each not in case.dtypes()):
+        typed = _thinned(harness, case).on_floats(dtypes.cast, dtype)
+        inputs = [array for name, array in typed.arrays() if name not in harness.info.outs]
+        if len(inputs) == 1 and is_float(inputs[0]) and harness.accepts(typed):
+            _sweep_each_axis(harness, typed, _ONE_LONG)
 
 
 def _sweep_each_axis(harness: Harness, case: Case, sweep: Sweep) -> Relations:
@@ -243,6 +258,8 @@ def _check(harness: Harness, case: Case, length: int, relations: Relations) -> N
         for place, held in relations.items() if harness.accepts(each) else ():
             for relation in held if each.lengths()[place] > 16 else ():
                 check_relation(harness, each, each.lengths()[place], relation)
+    if wants_peak and length < _LONGEST_SPIKED:
+        check_spikes(harness, case, length)
 
 
 def _with_a_peak(harness: Harness, case: Case) -> Case:
