@@ -320,7 +320,7 @@ def _variable(found: re.Match[str]) -> Variable:
     space = next((name for mark, name in _SPACES.items() if mark in found[2]), None)
     kind, value = typed(split(found[4])[0])
     align = re.search(r", align (\d+)", found[4])
-    is_declared_constant = 'section "opkit.constant"' in found[4]  # see include/cuda.h
+    is_declared_constant = 'section "opkit.constant' in found[4]  # see include/cuda.h
     space = space or ("constant" if found[3] == "constant" else "global")
     return Variable(space, kind, value, int(align[1]) if align else 1, is_declared_constant)
 

@@ -160,7 +160,7 @@ class _Unit:
         key, device_code, flags = cache.digest(repr(self.key()).encode()), "", [*_HOST]
         if self.is_cuda:
             emit = "--cuda-device-only", *compiler.DEVICE_CODE, "-S", "-emit-llvm"
-            device_code = compiler.with_one_constant_section(self._clang(*emit).text)
+            device_code = self._clang(*emit).text
             flags += ["--cuda-host-only", "-Xclang", "-fcuda-include-gpubinary", "-Xclang", "key"]
         code = self._clang(*flags, "-S", "-emit-llvm", key=key).text
         command = compiler.zig(), "clang", *self.options.target.options

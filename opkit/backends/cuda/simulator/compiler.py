@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -128,14 +127,9 @@ def host_ir(source: str, name: str, card: Card = DEFAULT_CARD) -> tuple[str, Fac
             raise diagnostics.compile_failure(source, name, card, built.log, log_for)
         return built.text
 
-    code = with_one_constant_section(front_end("-S", "-emit-llvm"))
+    code = front_end("-S", "-emit-llvm")
     diagnostics.check_source(source, name, lambda: front_end("-E", prefix=_KEEP_QUALIFIERS))
     return translate(ptx.lowered(code, source, name), source, name)
-
-
-def with_one_constant_section(code: str) -> str:
-    """The IR without the numbers that include/cuda.h gives to the sections of `__constant__`."""
-    return re.sub(r'(?<=section "opkit\.constant)\d+', "", code)
 
 
 @functools.cache
