@@ -7,6 +7,8 @@ import sys
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 SETUP = '''
 import _thread, os, signal, threading, time, warnings
 import opkit as ok

@@ -18,6 +18,8 @@ from opkit.core import dtypes
 from opkit.core.devices import CPU
 from opkit.kernels import PROMOTE, elementwise, pointwise
 
+pytestmark = pytest.mark.slow
+
 # The bounds that docs/cpu.md states, in units in the last place: for float32 and for float64.
 BOUNDS = {
     "sqrt": (0.5, 0.5),

@@ -11,6 +11,8 @@ from opkit.backends.cpu import cache, checked, codegen, program, toolchain
 from opkit.backends.cpu.targets import Target
 from opkit.backends.cuda.simulator import compiler as simulator
 
+pytestmark = pytest.mark.slow
+
 MACS = [Target("darwin", "aarch64"), Target("darwin", "x86_64")]
 PROCESSORS = {"aarch64": "-mcpu=apple-m1", "x86_64": "-march=skylake"}
 USES_THE_C_LIBRARY = """#include <math.h>

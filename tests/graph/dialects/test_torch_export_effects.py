@@ -13,6 +13,8 @@ import opkit as ok
 from opkit import graph, viz
 from opkit.graph import passes
 
+pytestmark = pytest.mark.slow
+
 
 def export(torch, function, example, is_dynamic=True):
     class Wrapper(torch.nn.Module):

@@ -11,6 +11,8 @@ from oracle import Oracle
 import opkit as ok
 from opkit.core.dtypes import REAL
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 SHAPES = [(), (0,), (5,), (2, 3), (3, 1), (2, 0, 3), (2, 3, 4), (2, 3, 2, 2)]
 each_dtype = pytest.mark.parametrize("dtype", REAL, ids=str)

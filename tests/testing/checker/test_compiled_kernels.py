@@ -8,6 +8,8 @@ from opkit import kernels
 from opkit.testing import CheckError, check_op
 from opkit.testing.checker.checks import sizes
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 F32 = {"dtypes": ["float32"]}
 UNARY = "f(Tensor x) -> Tensor"

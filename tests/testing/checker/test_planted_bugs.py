@@ -10,6 +10,8 @@ import opkit as ok
 from opkit import kernels
 from opkit.testing import CheckError, check_op
 
+pytestmark = pytest.mark.slow
+
 UNARY = "f(Tensor x) -> Tensor"
 SCALED = "f(Tensor x, float k=1.) -> Tensor"
 BINARY = "f(Tensor a, Tensor b) -> Tensor"

@@ -6,6 +6,8 @@ import pytest
 import opkit as ok
 from opkit.testing import CheckError, check_op
 
+pytestmark = pytest.mark.slow
+
 F32 = {"dtypes": ["float32"]}
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import opkit as ok
 
+pytestmark = pytest.mark.slow
+
 aten = ok.ops.aten
 
 VIEWS = [

@@ -13,6 +13,8 @@ import opkit as ok
 from opkit import graph
 from opkit.graph.onnx.table import FUNCTIONS
 
+pytestmark = pytest.mark.slow
+
 DTYPES = {"float16": "float16", "bfloat16": ml_dtypes.bfloat16, "float": "f4", "double": "f8"}
 OUTPUTS = {"BatchNormalization": 3, "CausalConvWithState": 2, "LinearAttention": 2}
 NORMAL = np.random.default_rng(0).standard_normal((2, 4, 3, 8))
