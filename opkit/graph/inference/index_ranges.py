@@ -58,8 +58,18 @@ def _ends(operand: object) -> Ends | None:
     if operand.dtype not in _INDEX_DTYPES:
         return None
     if is_small(operand.shape):
-        return ends_of_elements(contents_of(operand), operand.shape)
+        found = contents_of(operand)
+        return ends_of_elements(found, operand.shape) or _of_expressions(found)
     return ends_of(operand)
+
+
+def _of_expressions(elements: Sequence[object]) -> Ends | None:
+    """Where they plainly rise, as the starts of a few rows do."""
+    dims = [each for each in elements if isinstance(each, int | SymDim)]
+    is_rising = len(dims) == len(elements) > 0 and all(
+        known(a <= b) for a, b in itertools.pairwise(dims)
+    )
+    return Ends(dims[0], dims[-1]) if is_rising else None
 
 
 def _evenly_spaced(first: Dim, steps: Steps, shape: Shape) -> Ends:
@@ -186,13 +196,22 @@ def _of_arithmetic(name: str, given: Arguments, shape: Shape) -> Ends | None:
         return None
     if name in ("add", "sub", "rsub"):
         ends, other = (other, ends) if name == "rsub" else (ends, other)
-        return _sum(ends, _scaled(other, alpha if name == "add" else -alpha), shape)
+        other = _scaled(other, alpha if name == "add" else -alpha)
+        if ends.steps is not None and other.steps is not None:
+            steps = [i + j for i, j in zip(ends.steps, other.steps, strict=True)]
+            return _evenly_spaced(_first(ends, shape) + _first(other, shape), steps, shape)
+        # Otherwise the two least elements need not meet, unless every pair of elements does.
+        all_meet = _is_one_number(ends) or _is_one_number(other) or _share_no_axis(given)
+        return Ends(ends.low + other.low, ends.high + other.high) if all_meet else None
     if name in ("mul", "minimum", "maximum") and _is_one_number(ends):
         ends, other = other, ends
     if name in ("minimum", "maximum"):
         return _with_number(ends, other, minimum if name == "minimum" else maximum)
-    if not (_is_one_number(other) and isinstance(other.low, int)):
+    if not _is_one_number(other):
         return None
+    if not isinstance(other.low, int):  # as in `row * width`, to index a flattened matrix
+        is_kept = name == "mul" and known(other.low >= 0)
+        return Ends(ends.low * other.low, ends.high * other.low) if is_kept else None
     if name == "mul":
         return _scaled(ends, other.low)
     mode = "floor" if name == "floor_divide" else given.get("rounding_mode")
@@ -222,12 +241,10 @@ def _scaled(ends: Ends, factor: int) -> Ends:
     return Ends(low * factor, high * factor, ends.steps and tuple(s * factor for s in ends.steps))
 
 
-def _sum(a: Ends, b: Ends, shape: Shape) -> Ends | None:
-    """The ends of two ranges need not meet in one element, so this goes by their steps."""
-    if a.steps is not None and b.steps is not None:
-        steps = [i + j for i, j in zip(a.steps, b.steps, strict=True)]
-        return _evenly_spaced(_first(a, shape) + _first(b, shape), steps, shape)
-    return Ends(a.low + b.low, a.high + b.high) if any(map(_is_one_number, (a, b))) else None
+def _share_no_axis(given: Arguments) -> bool:
+    """Whether the two operands broadcast as a column and a row do."""
+    axes = zip(given["self"].shape[::-1], given["other"].shape[::-1], strict=False)
+    return all(known(m == 1) or known(n == 1) for m, n in axes)
 
 
 def require_inside(name: str, given: Arguments) -> None:

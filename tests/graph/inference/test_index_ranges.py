@@ -25,6 +25,7 @@ INDICES = {
     "sliced": lambda i, n, past: ok.arange(n + past)[None].t()[past:],
     "buffer": lambda i, n, past: POSITIONS[:, :n],
     "joined": lambda i, n, past: ok.cat([ok.tensor([0]), i * 2]),
+    "flattened": lambda i, n, past: ok.arange(2)[:, None] * past + i,
     "clamped": lambda i, n, past: i.clamp(max=15).repeat(past, 1),
 }
 LOOKUPS = {
@@ -72,6 +73,7 @@ STEPS = [
     *[lambda x, n: x[..., None] - ok.arange(n), lambda x, n: x - x.flip(-1), lambda x, n: x + n],
     *[lambda x, n: x.transpose(0, -1), lambda x, n: x.flatten(), lambda x, n: x.cumsum(0)],
     *[lambda x, n: ok.cat([x, x + 1]), lambda x, n: ok.where(x < 0, x + 12, x), lambda x, n: x * 0],
+    *[lambda x, n: x * n, lambda x, n: (x * n)[..., None] + ok.arange(n)],
 ]
 
 
