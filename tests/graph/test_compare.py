@@ -130,6 +130,17 @@ def test_a_relu_that_a_quantizer_has_folded_away_is_no_fault():
         assert graph.compare(model(text, step=step), against=plain).first == first
 
 
+@pytest.mark.parametrize(("step", "fault"), [(0.03, None), (0.03, "y"), (0.02, None), (0.02, "y")])
+def test_outliers_that_a_quantizer_cuts_off_excuse_only_what_they_reach(step, fault):
+    x = RNG.uniform(-1, 1, (40, 64)).astype("float32")
+    x[7, 7] = 127 * 0.03  # on the last code, or far beyond it
+    text = """g (float[40, 64] x) => (y) <int8 zero = {0}> { q = QuantizeLinear(x, step, zero)
+        d = DequantizeLinear(q, step, zero) \n y = Add(d, bias) }"""
+    plain = model("g (float[40, 64] x) => (y) { y = Add(x, shift) }", shift=np.zeros(64))
+    copy = model(text, step=step, bias=np.eye(64)[0] * (0.3 if fault else 0))
+    assert graph.compare(copy, {"x": x}, against=plain).first == fault
+
+
 def test_cancellation_ties_and_masks_in_half_precision_are_no_faults():
     text = """g (float[40, 40] x) => (gap, best, p) { big = Add(x, far) \n gap = Sub(big, far)
         best = ArgMax <axis=1> (big) \n hidden = Add(x, mask) \n p = Softmax(hidden) }"""
@@ -297,6 +308,27 @@ def test_a_graph_with_packed_weights_is_compared_with_onnx_runtime():
     fused = graph.passes.fuse_linear(graph.passes.lower(block(), input_shapes={"ids": (2, 8)}))
     assert any(node.op_name == "fused::pack_matrix" for node in fused.nodes)
     assert {row.verdict for row in graph.compare(fused).rows} == {"ok", "unmatched"}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "q, a, b = DynamicQuantizeLinear(x) \n y = MatMulInteger(q, w)",
+        "y = com.microsoft.DynamicQuantizeMatMul(x, w, s, z)",
+        "q = QuantizeLinear(x, s, z) \n y = QLinearMatMul(q, s, z, w, s, z, one, z)",
+        """y = com.microsoft.DynamicQuantizeLSTM <hidden_size=4>
+            (x, w, r, "", "", "", "", "", s, z, s, z)""",
+    ],
+)
+def test_the_shortcuts_of_onnx_runtime_in_integer_products_are_no_faults(nodes):
+    oracle("onnxruntime")
+    text = f"g (float[3, 4, 64] x) => (y) <int8[1] z = {{0}}> {{ {nodes} }}"
+    quantized = proto(text, s=[0.01], one=[1])
+    quantized.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
+    for name, rows in ("w", 64), ("r", 4):
+        codes = RNG.integers(-127, 128, (1, rows, 16), "int8")
+        quantized.graph.initializer.append(numpy_helper.from_array(codes, name))
+    assert {row.verdict for row in graph.compare(graph.from_onnx(quantized)).rows} == {"ok"}
 
 
 def test_onnx_runtime_finds_a_wrong_kernel_and_runs_the_saved_node(tmp_path):

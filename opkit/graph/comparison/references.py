@@ -129,20 +129,20 @@ def _pieces(run: Recording) -> Iterator[list[Value]]:
 def _run_in_onnxruntime(part: Graph) -> list[Array | list[Array]]:
     import onnxruntime
 
-    from opkit.graph.export import model, saving  # they load onnx
+    from opkit.graph.comparison import exact_runtime  # these load onnx
+    from opkit.graph.export import model, saving
 
     proto, weights = model.build(part, may_be_faulty=True)
     saving.embed(proto, weights)
+    exact_runtime.remove_shortcuts(proto)
     # The stored shapes are opkit's, which are under test.
     del proto.graph.value_info[:], proto.graph.input[:]
     for output in proto.graph.output:
         output.ClearField("type")
-    for attribute in (each for node in proto.graph.node for each in node.attribute):
-        if attribute.name == "accuracy_level":  # or MatMulNBits may round its input to 8 bits
-            attribute.i = 0
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     options.enable_cpu_mem_arena, options.log_severity_level = False, 4
+    options.intra_op_num_threads = exact_runtime.most_threads(proto)
     state = onnxruntime.capi.onnxruntime_pybind11_state
     own = [x for x in vars(state).values() if isinstance(x, type) and issubclass(x, Exception)]
     errors: tuple[type[Exception], ...] = RuntimeError, *own

@@ -6,6 +6,7 @@ order of summing would change it. Cancellation, ties and steep functions then sh
 without any rule for each operator.
 """
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -17,6 +18,7 @@ from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8
 from opkit.graph.comparison.difference import Sample, Tolerance, spacing, widened
 from opkit.graph.comparison.recording import NodeFailure, Region, Store
 from opkit.graph.comparison.references import Weights, constants_in, weight_key
+from opkit.graph.comparison.saturation import SCALE_PLACES, unclipped_codes
 from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a, short_name
 from opkit.graph.onnx.table import bodies_of
 
@@ -34,7 +36,19 @@ _INTERPOLATIONS = re.compile("resize|sampl|roi|grid|dft|stft")  # they round the
 _SATURATING = re.compile(
     "sigmoid|softplus|(?<!r)elu|mish|silu|swish|glu|lstm|gru|expm1|log1p|logsoftmax"
 )
-_SATURATING_QUANTIZERS = re.compile("^(quantizelinear|qlinear|qgemm|qconv)")
+_LINEAR = {
+    "dequantizelinear",
+    "cast",
+    "conv",
+    "convtranspose",
+    "matmul",
+    "gemm",
+    "add",
+    "sub",
+    "mul",
+}
+_LINEAR |= {"reshape", "flatten", "transpose", "concat", "slice", "split", "pad", "resize"}
+_LINEAR |= {"averagepool", "globalaveragepool", "reducemean", "batchnormalization"}
 
 
 def kind_of(node: Node) -> str:
@@ -63,7 +77,7 @@ class Rounding:
         self._step = step * max(map(self._growth, region.computing), default=1)
         self._rng = np.random.default_rng(0)
         self._signs: Array | None = None  # by a number's bits, where equal numbers move alike
-        self._spares_settings = self._has_cut_off = False
+        self._spares_settings = self._is_rough = False
 
     def floor(self, dtype: DType) -> Tolerance:
         """What may differ in the result, whatever the inputs."""
@@ -85,7 +99,7 @@ class Rounding:
                 yield Sample(np.zeros_like(base))
             else:
                 moves = np.abs(widened(np.atleast_1d(moved)) - base)
-                yield Sample(np.where(np.isfinite(moves), moves, 0), self._has_cut_off)
+                yield Sample(np.where(np.isfinite(moves), moves, 0), self._is_rough)
 
     def shapes(self) -> Iterator[tuple[int, ...]]:
         """The result's shape in one run after another. A tie may decide it, as in NonZero."""
@@ -195,13 +209,42 @@ class Rounding:
             return np.asarray(sum(part << place * bits for place, part in enumerate(parts)))
         info, is_weight = np.iinfo(array.dtype), value in self.region.run.static
         moved = self._next_codes(array, info.min, info.max, not is_weight)
-        if not is_weight and _SATURATING_QUANTIZERS.match(kind_of(value.node)):
-            # A calibrated range cuts off a few outliers, and nothing says by how much.
-            for end, inwards in ((info.min, 64), (info.max, -64)):
-                if 0 < np.count_nonzero(array == end) <= 2 + array.size // 50:
-                    self._has_cut_off = True
-                    moved = np.where(array == end, end + inwards, moved)
+        if not is_weight and self._is_quantized_alike(value, array):
+            for end, inwards in ((info.min, 1), (info.max, -1)):
+                if (array == end).any() and (cut := self._cut_off(value, end, inwards)).any():
+                    self._is_rough |= not self._is_linear_after(value)
+                    moved = np.where(cut > 0, end + inwards * np.minimum(2 * cut, 255), moved)
         return moved
+
+    def _is_quantized_alike(self, value: Value, array: Array) -> bool:
+        """Whether a quantizer made it, in the shape that it has when nothing is moved."""
+        return kind_of(value.node) in SCALE_PLACES and self._unclipped[value].shape == array.shape
+
+    def _cut_off(self, value: Value, end: int, inwards: int) -> Array:
+        """By how many codes each number lies beyond that end, if only a few outliers do."""
+        excess = (end - self._unclipped[value]) * inwards
+        is_cut = excess >= 2
+        return np.asarray(excess * is_cut * (np.count_nonzero(is_cut) <= 2 + excess.size // 50))
+
+    def _is_linear_after(self, start: Value) -> bool:
+        """Whether a move inwards, which codes can make, shows what a move outwards would do."""
+        reached = {start}
+        for node in self.region.computing:
+            if not reached.isdisjoint(node.inputs):
+                if kind_of(node) not in _LINEAR:
+                    return False
+                reached.update(node.outputs)
+        return True
+
+    @functools.cached_property
+    def _unclipped(self) -> dict[Value, Array]:
+        """For each quantizer's result, its codes before they are cut off."""
+        nodes = [node for node in self.region.computing if kind_of(node) in SCALE_PLACES]
+        wanted, arrays = {value for node in nodes for value in node.inputs}, dict[Value, Array]()
+        self.region.evaluate(
+            self.inputs, lambda v, x: arrays.setdefault(v, x) if v in wanted else x
+        )
+        return {n.outputs[0]: unclipped_codes(n, SCALE_PLACES[kind_of(n)], arrays) for n in nodes}
 
     def _next_codes(self, codes: Array, low: int, high: int, may_move_alike: bool) -> Array:
         moved = codes.astype(np.int16) + self._directions(codes, may_move_alike)
