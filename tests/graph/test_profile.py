@@ -75,6 +75,10 @@ SAME_EITHER_WAY = {
     "square": "(float[N, 4] x) => (y) { a = Neg(x) b = Mul(x, a) y = Mul(b, b) }",
     "recurrent": """(float[N, 1, 1] x) => (y) <float[1, 4, 1] w = {1, 1, 1, 1}, float[1, 4, 1] r =
         {1, 1, 1, 1}> { y = LSTM <hidden_size=1> (x, w, r) }""",
+    "pooled": """(float[1, 3, N, N] x) => (y) {
+        y = MaxPool <kernel_shape=[2, 2], strides=[2, 2]> (x) }""",
+    "resized": """(float[2, 3, N, N] x) => (y) <int64[4] s = {2, 3, 7, 9}> {
+        y = Resize <mode="linear"> (x, , , s) }""",
     "extreme": "(float[2, N] x) => (y) { y = ReduceMax(x) }",
     "loop": """(float[N, 4] x) => (y) <int64 n = {3}> { y = Loop(n, , x) <body = b
         (int64 i, bool c, float[N, 4] v) => (c, w) { u = Exp(v) w = Exp(u) }> }""",

@@ -4,6 +4,7 @@ Its FLOPs are the sum of its calls'. Its bytes are the least that it must move: 
 its inputs, once, and its outputs. The values between its calls are left out, as are the caches.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
@@ -198,7 +199,11 @@ class _ShapeCounter:
 
 
 def _flops_otherwise(node: Node, inputs: dict[Value, Tensor]) -> Dim | None:
-    """For two common ONNX operators whose functions need their lengths as numbers."""
+    """For common ONNX operators whose functions need their lengths as numbers."""
+    if node.op_name in ("MaxPool", "AveragePool") and (
+        y := dense_descriptor(node.outputs[0].shape)
+    ):
+        return y.numel * math.prod(node.attributes["kernel_shape"])
     if node.op_name in ("Resize", "Upsample"):
         return 0 if node.attributes.get("mode", "nearest") == "nearest" else None
     if node.op_name not in ("RNN", "GRU", "LSTM"):

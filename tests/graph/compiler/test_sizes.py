@@ -219,6 +219,19 @@ def test_meta_has_nothing_to_compile():
         graph.compile(graph.Graph(), device="meta")
 
 
+def test_one_program_pools_and_resizes_back_at_odd_and_even_sizes():
+    text = """g (float[b, 2, h, w] x) => (y) { sizes = Shape(x)
+        small = MaxPool<kernel_shape = [2, 2], strides = [2, 2], ceil_mode = 1>(x)
+        y = Resize<mode = "linear">(small, , , sizes) }"""
+    g = graph.from_onnx(parse(text, 19))
+    compiled = graph.compile(g)
+    for batch, *lens in [(2, 8, 8), (3, 7, 8), (2, 10, 13)]:
+        feed = {"x": floats(batch, 2, *lens)}
+        assert_like_run(compiled, g, feed)
+    assert not compiled.program(feed).kept
+    assert repr(compiled).startswith("compiled graph, with one program")
+
+
 @pytest.mark.parametrize(
     ("coordinates", "kept"), [("asymmetric", []), ("half_pixel_symmetric", ["y"])]
 )

@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opkit.core.conditions import require
+from opkit.core.conditions import known, require
 from opkit.core.devices import META
-from opkit.core.dims import Dim, Shape, product
+from opkit.core.dims import Dim, Shape, Truth, product
 from opkit.core.dtypes import FLOATS, int64, widened
 from opkit.core.errors import InvalidValueError, UnsupportedError
 from opkit.core.tensor import Tensor
@@ -88,11 +88,14 @@ def _aten_pool(
     along = [Slide(axis.size, axis.stride, axis.before, axis.dilation) for axis in plane]
     if any(a.length + 2 * a.before < a.span for a in plane):
         return None
-    for ceil_mode in (False, True):
-        counts = tuple(
-            window_count(s, a.length, ceil_mode) for s, a in zip(along, plane, strict=True)
-        )
-        if counts == (1, *shape[2:])[-2:]:
+
+    def are_right(ceil_mode: bool) -> list[Truth]:
+        counts = (window_count(s, a.length, ceil_mode) for s, a in zip(along, plane, strict=True))
+        return [a == b for a, b in zip(counts, (1, *shape[2:])[-2:], strict=True)]
+
+    # A mode that is right at every size goes first, so that a compiled program needs no guard.
+    for ceil_mode in sorted((False, True), key=lambda mode: not all(map(known, are_right(mode)))):
+        if all(are_right(ceil_mode)):
             options = *map(list, zip(*along, strict=True)), ceil_mode
             if len(axes) == 2:
                 return pool(x, *options)

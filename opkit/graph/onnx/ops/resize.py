@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opkit.core.conditions import fresh_dim, require, wrap_axes
-from opkit.core.dims import Dim
+from opkit.core.conditions import fresh_dim, known, require, wrap_axes
+from opkit.core.dims import Dim, maximum
 from opkit.core.dtypes import FLOATS, float32, float64, int64, widened
 from opkit.core.errors import InvalidValueError
 from opkit.core.tensor import Tensor
@@ -43,9 +43,16 @@ class ResizeAxis(NamedTuple):
     def scale(self) -> float:
         return self.given_scale or float(np.float32(int(self.size) / int(self.length)))
 
+    def unscaled(self, coordinate: Tensor) -> Tensor:
+        """`coordinate / scale`, for symbolic lengths too."""
+        if self.given_scale:
+            return coordinate / self.given_scale
+        size = aten.full([], self.size, dtype=float32, device=coordinate.device)
+        return coordinate / (size / self.length)
+
 
 def _half_pixel(coordinate: Tensor, s: ResizeAxis) -> Tensor:
-    return (coordinate + 0.5) / s.scale - 0.5
+    return s.unscaled(coordinate + 0.5) - 0.5
 
 
 def _symmetric(coordinate: Tensor, s: ResizeAxis) -> Tensor:
@@ -68,9 +75,9 @@ _COORDINATES: dict[str, Callable[[Tensor, ResizeAxis], Tensor]] = {
     "pytorch_half_pixel": lambda coordinate, s: (
         _half_pixel(coordinate, s) if s.size > 1 else coordinate
     ),
-    "align_corners": lambda coordinate, s: coordinate * (s.length - 1) / max(s.size - 1, 1),
-    "asymmetric": lambda coordinate, s: coordinate / s.scale,
-    "tf_half_pixel_for_nn": lambda coordinate, s: (coordinate + 0.5) / s.scale,
+    "align_corners": lambda coordinate, s: coordinate * (s.length - 1) / maximum(s.size - 1, 1),
+    "asymmetric": lambda coordinate, s: s.unscaled(coordinate),
+    "tf_half_pixel_for_nn": lambda coordinate, s: s.unscaled(coordinate + 0.5),
     "tf_crop_and_resize": _cropped,
 }
 _ROUNDINGS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -110,7 +117,7 @@ def _interpolated(x: Tensor, resized_axes: list[ResizeAxis], method: Interpolati
     if method.mode != "nearest":
         x = x.to(widened(dtype) if dtype in FLOATS else float64)
     for s in resized_axes:
-        if (s.size, s.scale, s.start, s.end) == (s.length, 1, 0, 1):
+        if (s.given_scale or 1, s.start, s.end) == (1, 0, 1) and _is_same(s.size, s.length, x):
             continue
         # Coordinates are float32, as in ONNX Runtime: their rounding decides the nearest pixel.
         coordinate = _COORDINATES[method.coordinates](
@@ -125,6 +132,11 @@ def _interpolated(x: Tensor, resized_axes: list[ResizeAxis], method: Interpolati
         x = aten.round(x) if method.antialias or method.mode == "cubic" else x
         x = aten.clamp(x, float(np.iinfo(dtype).min), float(np.iinfo(dtype).max))
     return x.to(dtype)
+
+
+def _is_same(a: Dim, b: Dim, like: Tensor) -> bool:
+    """Counting work cannot branch on lengths, so it takes those that may differ as different."""
+    return known(a == b) if like.is_meta else bool(a == b)
 
 
 def _along(vector: Tensor, axis: int, x: Tensor) -> Tensor:
@@ -241,8 +253,8 @@ def _resized(
     if method.coordinates == "tf_crop_and_resize":
         ends = () if roi is None else tuple(roi.numpy().astype(float).ravel().tolist())
         require(len(ends) == 2 * len(axes), f"'roi' needs {2 * len(axes)} values, found {ends}.")
-    elif tuple(shape) == x.shape:  # ONNX Runtime then ignores the scales
-        return x
+    elif all(_is_same(a, b, x) for a, b in zip(shape, x.shape, strict=True)):
+        return x  # ONNX Runtime then ignores the scales
     resized_axes = [
         ResizeAxis(axis, x.shape[axis], shape[axis], scale, *ends[i :: len(axes)])
         for i, (axis, (_, scale)) in enumerate(zip(axes, targets, strict=True))
