@@ -31,7 +31,7 @@ BLOCK = """g (int64[batch, seq] ids) => (float[batch, seq, 64] y) {
 
 def proto(text, dtype="float32", **weights):
     text = text.replace("float[", "float16[") if dtype == "float16" else text
-    model = parser.parse_model('<ir_version: 9, opset_import: ["": 20]>' + text)
+    model = parser.parse_model('<ir_version: 9, opset_import: ["": 20, "com.microsoft": 1]>' + text)
     arrays = {name: np.asarray(x, dtype) for name, x in weights.items()}
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in arrays.items())
     return model
@@ -139,6 +139,48 @@ def test_outliers_that_a_quantizer_cuts_off_excuse_only_what_they_reach(step, fa
     plain = model("g (float[40, 64] x) => (y) { y = Add(x, shift) }", shift=np.zeros(64))
     copy = model(text, step=step, bias=np.eye(64)[0] * (0.3 if fault else 0))
     assert graph.compare(copy, {"x": x}, against=plain).first == fault
+
+
+@pytest.mark.parametrize(("alpha", "first"), [(0.1, None), (0.6, "a_quantized")])
+def test_codes_between_quantized_operators_are_matched_with_what_they_stand_for(alpha, first):
+    plain = model("""g (float[9, 64] x) => (y) { a = LeakyRelu <alpha=0.1> (x) \n t = Transpose(a)
+        b = Add(t, t) \n r = Relu(b) \n y = Sigmoid(r) }""")
+    text = f"""g (float[9, 64] x) => (y) <uint8 z = {{128}}, uint8 low = {{0}}> {{
+        x_quantized = QuantizeLinear(x, s, z)
+        a_quantized = com.microsoft.QLinearLeakyRelu <alpha={alpha}> (x_quantized, s, z, s, z)
+        t_quantized = Transpose(a_quantized)
+        b_quantized = com.microsoft.QLinearAdd(t_quantized, s, z, t_quantized, s, z, s, low)
+        y_quantized = com.microsoft.QLinearSigmoid(b_quantized, s, low, fine, low)
+        y = DequantizeLinear(y_quantized, fine, low) }}"""
+    quantized = model(text, s=0.04, fine=1 / 255)
+    found = graph.compare(quantized, against=plain)
+    assert [row.node for row in found.faults] == ([first] if first else [])
+    assert [row.node for row in found.rows if row.verdict == "unmatched"] == ["x_quantized", "y"]
+    assert graph.compare(plain, against=quantized).first == (first and "a")
+
+
+def test_a_half_precision_weight_whose_cast_was_folded_is_no_fault():
+    text = "g (float[9, 64] x) => (y) { p = MatMul(x, w) \n y = Cast <to=10> (p) }"
+    plain, rounded = model(text, w=WEIGHTS["w"]), WEIGHTS["w"].astype("float32").astype("float16")
+    assert graph.compare(model(text, w=rounded), against=plain).first is None
+    assert graph.compare(plain, against=model(text, w=rounded)).first is None
+    assert graph.compare(model(text, w=rounded * 1.002), against=plain).first == "p"
+
+
+def test_rounding_that_ruins_an_output_is_traced_to_a_node():
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, step, z) \n a = Neg(d) \n y = Tanh(a) }"""
+    plain = model("g (float[9, 64] x) => (y) { a = Neg(x) \n y = Tanh(a) }")
+    found = graph.compare(model(text, step=2), against=plain)
+    assert "the least exact node is 'a'" in found.summary()
+
+
+def test_a_range_that_is_too_narrow_is_named():
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, step, z) \n y = Neg(d) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Neg(x) }")
+    (fault,) = graph.compare(model(text, step=0.01), against=plain).faults
+    assert "The range of 'q' cuts off" in fault.why
 
 
 def test_cancellation_ties_and_masks_in_half_precision_are_no_faults():
@@ -324,7 +366,6 @@ def test_the_shortcuts_of_onnx_runtime_in_integer_products_are_no_faults(nodes):
     oracle("onnxruntime")
     text = f"g (float[3, 4, 64] x) => (y) <int8[1] z = {{0}}> {{ {nodes} }}"
     quantized = proto(text, s=[0.01], one=[1])
-    quantized.opset_import.append(onnx.helper.make_opsetid("com.microsoft", 1))
     for name, rows in ("w", 64), ("r", 4):
         codes = RNG.integers(-127, 128, (1, rows, 16), "int8")
         quantized.graph.initializer.append(numpy_helper.from_array(codes, name))

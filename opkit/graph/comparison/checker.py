@@ -5,9 +5,10 @@ inherits, which is drift, does not count against it.
 """
 
 import functools
+import itertools
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,12 +18,12 @@ from opkit.core.dtypes import FLOATS, HALVES, Array, cast
 from opkit.core.errors import GraphError
 from opkit.core.progress import slow
 from opkit.graph.comparison.difference import Difference, Sample, Tolerance, both_masked, widened
-from opkit.graph.comparison.matching import corresponding, matched_in_order, matched_values
+from opkit.graph.comparison.matching import CLAMPS, corresponding, matched_in_order, matched_values
 from opkit.graph.comparison.recording import Entry, NodeFailure, Recording, Region, has_nan
 from opkit.graph.comparison.references import Reference, weights_of
 from opkit.graph.comparison.report import Check, Comparison, Verdict
 from opkit.graph.comparison.rounding import OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
-from opkit.graph.comparison.weights import changed_weight
+from opkit.graph.comparison.weights import changed_weight, rounded_constants
 from opkit.graph.ir.graph import Declared, Graph, unused_name
 from opkit.graph.ir.nodes import Node, Value
 from opkit.graph.onnx.table import bodies_of
@@ -42,14 +43,23 @@ class _Finding(NamedTuple):
 
 
 class Checker:
-    def __init__(self, run: Recording, reference: Reference, tolerance: Tolerance | None) -> None:
-        self.run, self.reference, self.tolerance = run, reference, tolerance
+    """`added` has the nodes that are not the user's, each with the one that answers for it."""
+
+    def __init__(
+        self,
+        run: Recording,
+        reference: Reference,
+        tolerance: Tolerance | None,
+        added: Mapping[Node, Node],
+    ) -> None:
+        self.run, self.reference, self.tolerance, self.added = run, reference, tolerance, added
         self.weights = weights_of(run.graph)
         self.pairs, self.misfits = matched_values(run, reference)
         theirs = reference.run
         self.their_pairs = {theirs.graph[name] for name in self.pairs.values()} if theirs else set()
         self.dtypes = {e.dtype for s in (run.values, reference.values) for e in s.entries.values()}
-        self.has_halves = not self.dtypes.isdisjoint(HALVES)
+        self.halves = [dtype for dtype in HALVES if dtype in self.dtypes]
+        self.has_halves = bool(self.halves)
         self.name_counts = Counter(node.name for node in run.nodes if run.is_computed(node))
         self.findings: dict[object, _Finding] = {}
         self.drifts: dict[Value, float] = {}
@@ -181,7 +191,7 @@ class Checker:
             moves = () if is_exact else _moves(sides, [found, expected])
             why = difference.why_unexplained(_floor(sides, found, expected), moves)
             weight = changed_weight(region, theirs, bool(why)) if theirs else ""
-            why = " ".join(filter(None, [why, weight]))
+            why = " ".join(filter(None, [why, weight, why and self._why_saturated(sides)]))
         if not why and any(map(has_nan, inputs.values())) and _is_all_nan(expected):
             return _Finding("not checked", blamed, value)  # any operator would give that
         if not why:
@@ -190,6 +200,17 @@ class Checker:
             blamed = self._first_to_overflow(region, inputs) or blamed
         fault = _Finding("fault", blamed, value, name, difference.relative, why)
         return self._first_misfit(region) or fault
+
+    def _why_saturated(self, sides: Sequence[Rounding]) -> str:
+        """A quantizer may be meant to cut off half its numbers, in place of a Relu."""
+        for side, other in itertools.permutations(sides, 2):
+            clamps = any(kind_of(node) in CLAMPS for node in other.region.computing)
+            for node, share in () if clamps or other.saturated else side.saturated.items():
+                return (
+                    f"The range of {self.added.get(node, node).name!r} cuts off {share:.0%} of its "
+                    "numbers: it is wrong, or was calibrated on other inputs."
+                )
+        return ""
 
     def _has_overflowed(self, value: Value, fed: Array) -> bool:
         """Whether the reference's array is too large for the value, so that it cannot be fed."""
@@ -211,10 +232,14 @@ class Checker:
         self, region: Region, inputs: dict[Value, Array], theirs: Region | None, step: float
     ) -> list[Rounding]:
         """Another runtime is taken to round in the same places as the graph."""
-        sides = [Rounding(region, inputs, step, self.reference.weights, self.reference.values)]
+        halved = rounded_constants(region, theirs, self.halves) if theirs else {}
+        sides = [
+            Rounding(region, inputs, step, self.reference.weights, self.reference.values, halved)
+        ]
         if theirs is not None:
             given = {each: theirs.run.array(each) for each in theirs.inputs}
-            sides.append(Rounding(theirs, given, step, self.weights, self.run.values))
+            halved = rounded_constants(theirs, region, self.halves)
+            sides.append(Rounding(theirs, given, step, self.weights, self.run.values, halved))
         return sides
 
     def _is_tied_shape(self, sides: list[Rounding], found: Array, expected: Array) -> bool:
@@ -285,11 +310,11 @@ class Checker:
         run, faults = self.run, self._faults()
         by_node: dict[Node, list[_Finding]] = {}
         for finding in self.findings.values():
-            by_node.setdefault(finding.node, []).append(finding)
+            by_node.setdefault(self.added.get(finding.node, finding.node), []).append(finding)
         rows = [
             self._row(node, by_node.get(node, []))
             for node in run.nodes
-            if run.is_computed(node) or node in by_node
+            if (run.is_computed(node) and node not in self.added) or node in by_node
         ]
         return Comparison(
             rows=rows,

@@ -10,6 +10,7 @@ import numpy as np
 from opkit.core.errors import ArgumentError, GraphError, OpkitError, UnsupportedError
 from opkit.graph.comparison import references
 from opkit.graph.comparison.checker import Checker
+from opkit.graph.comparison.decoding import decoded
 from opkit.graph.comparison.difference import Tolerance
 from opkit.graph.comparison.matching import inputs_for, inputs_for_both
 from opkit.graph.comparison.recording import Recording
@@ -17,6 +18,7 @@ from opkit.graph.comparison.report import Comparison
 from opkit.graph.execution import check_runnable
 from opkit.graph.inputs import Inputs
 from opkit.graph.ir.graph import Graph, check_graph
+from opkit.graph.ir.nodes import Node
 from opkit.transforms.autograd.grad_mode import no_grad
 
 if TYPE_CHECKING:
@@ -42,7 +44,9 @@ def compare(
     tolerance = _tolerance(rtol, atol)
     _check_operators(graph)
     with ExitStack() as stack, np.errstate(all="ignore"), no_grad():
+        added: dict[Node, Node] = {}
         if isinstance(against, Graph):
+            (graph, added), against = decoded(graph, against), decoded(against, graph).graph
             ours, theirs = inputs_for_both(graph, against, inputs)
             reference = references.of_graph(against, theirs, stack)
             run = Recording(graph, ours, stack)
@@ -62,7 +66,7 @@ def compare(
         if run.random and (reference.run is None or reference.run.random):
             # With the reference's draws, what follows them can be compared.
             run = Recording(graph, ours, stack, draws=reference.values)
-        return Checker(run, reference, tolerance).comparison()
+        return Checker(run, reference, tolerance, added).comparison()
 
 
 def _check_operators(graph: Graph) -> None:

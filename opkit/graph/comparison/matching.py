@@ -16,7 +16,7 @@ from opkit.graph.ir.graph import Graph
 from opkit.graph.ir.nodes import Value
 from opkit.graph.ir.shapes import NUMBER, TensorShape
 
-_CLAMPS = ("relu", "clip")
+CLAMPS = ("relu", "clip")
 
 
 def corresponding(ours: Sequence[str], theirs: Sequence[str]) -> dict[int, int]:
@@ -128,7 +128,7 @@ def _after_clamp(run: Recording, value: Value, twin: Value) -> Value:
 
     What the name stood for is then the dequantized value.
     """
-    if kind_of(twin.node) not in _CLAMPS or kind_of(value.node) in _CLAMPS:
+    if kind_of(twin.node) not in CLAMPS or kind_of(value.node) in CLAMPS:
         return value
     found = value
     for kind in ("quantizelinear", "dequantizelinear"):

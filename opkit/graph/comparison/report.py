@@ -120,6 +120,9 @@ class Comparison:
             but = f", but rounding adds up to {drift:.0%} in output {name!r}" if is_large else ""
             which = " that was checked" if counts["not checked"] else ""
             lines.append(f"no node{which} is faulty{but}")
+            worst = max(self.rows, key=lambda row: row.error or 0)
+            if is_large and worst.error:
+                lines.append(f"the least exact node is {worst.node!r}, off by {worst.error:.0%}")
         return "\n".join(map(printable, lines))
 
     def __repr__(self) -> str:

@@ -62,6 +62,7 @@ class Rounding:
 
     `shared` and `others` are the other side's constants and values.
     What both sides have in the same quantized form is exact, so it is not moved.
+    `halved` has the wide constants that were rounded to a 16-bit dtype.
     """
 
     def __init__(
@@ -71,13 +72,15 @@ class Rounding:
         step: float,
         shared: Weights,
         others: Store,
+        halved: Mapping[str, DType],
     ) -> None:
         self.region, self.inputs, self._shared = region, inputs, shared
-        self._others = others.entries
+        self._others, self._halved = others.entries, halved
         self._step = step * max(map(self._growth, region.computing), default=1)
         self._rng = np.random.default_rng(0)
         self._signs: Array | None = None  # by a number's bits, where equal numbers move alike
         self._spares_settings = self._is_rough = False
+        self.saturated: dict[Node, float] = {}  # quantizers that cut off too much, with the share
 
     def floor(self, dtype: DType) -> Tolerance:
         """What may differ in the result, whatever the inputs."""
@@ -158,15 +161,15 @@ class Rounding:
         return is_round or self._spares_settings
 
     def _moved_floats(self, value: Value, array: Array) -> Array:
-        wide, is_half = widened(array), array.dtype in HALVES
+        wide, rounded_to = widened(array), self._halved.get(value.name, array.dtype)
         step = self._step * (_FLOAT64 if array.dtype == float64 else 1)
         steps = np.abs(wide) * step
-        if is_half:
-            steps = np.maximum(steps, spacing(wide, array.dtype))
+        if rounded_to in HALVES:
+            steps = np.maximum(steps, spacing(wide, rounded_to))
         if inner := self._inner_rounding(value.node):
             steps = steps + inner * np.sqrt(np.mean(np.square(wide[np.isfinite(wide)])))
         most = float(ml_dtypes.finfo(array.dtype).max)
-        moved = np.clip(wide + steps * self._directions(array, is_half), -most, most)
+        moved = np.clip(wide + steps * self._directions(array, array.dtype in HALVES), -most, most)
         return np.where(np.isfinite(wide), moved, wide)
 
     def _inner_rounding(self, node: Node) -> float:
@@ -224,7 +227,11 @@ class Rounding:
         """By how many codes each number lies beyond that end, if only a few outliers do."""
         excess = (end - self._unclipped[value]) * inwards
         is_cut = excess >= 2
-        return np.asarray(excess * is_cut * (np.count_nonzero(is_cut) <= 2 + excess.size // 50))
+        count = np.count_nonzero(is_cut)
+        if count <= 2 + excess.size // 50:
+            return np.asarray(excess * is_cut)
+        self.saturated[value.node] = max(self.saturated.get(value.node, 0), count / excess.size)
+        return np.zeros_like(excess)
 
     def _is_linear_after(self, start: Value) -> bool:
         """Whether a move inwards, which codes can make, shows what a move outwards would do."""

@@ -2,11 +2,11 @@
 select that row of an embedding, and the noise of quantization may drown one wrong code.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opkit.core.dtypes import BYTES, FLOATS, Array
+from opkit.core.dtypes import BYTES, FLOATS, Array, DType, float32
 from opkit.graph.comparison.difference import Difference, Tolerance, widened
 from opkit.graph.comparison.recording import Region
 from opkit.graph.ir.nodes import CONSTANT, is_a
@@ -27,6 +27,33 @@ def changed_weight(region: Region, theirs: Region, has_failed: bool) -> str:
             if codes.dtype in BYTES and _has_stray_code(codes, originals):
                 return f"In {whose} constant {name!r}, a code is far from the weight it stands for."
     return ""
+
+
+def rounded_constants(region: Region, theirs: Region, halves: Sequence[DType]) -> dict[str, DType]:
+    """Its wide constants that are the other side's rounded to 16 bits, each with that dtype.
+
+    An optimizer leaves such constants where it has folded the Cast of a half-precision weight.
+    """
+    if not halves:
+        return {}
+    originals = [x for x in _constants(theirs).values() if x.dtype == float32]
+    return {
+        name: half
+        for name, own in _constants(region).items()
+        if own.dtype == float32
+        for other in originals
+        if other.shape == own.shape and not np.array_equal(own, other)
+        for half in halves
+        if _is_rounding(own, other, half)
+    }
+
+
+def _is_rounding(own: Array, other: Array, half: DType) -> bool:
+    """Converters keep tiny numbers from becoming 0, and huge ones from overflowing."""
+    if not np.array_equal(own, own.astype(half)):
+        return False
+    is_ordinary = (np.abs(other) > 1e-4) & (np.abs(other) < 1e4)
+    return np.array_equal(own[is_ordinary], other[is_ordinary].astype(half))
 
 
 def _constants(region: Region) -> dict[str, Array]:

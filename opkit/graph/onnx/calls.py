@@ -96,6 +96,11 @@ def _lookup(op: OnnxOp | CustomOp) -> tuple[OpFunction, set[str]]:
     if since is None and has_body(op):
         keywords = {*schema_of(op).attributes, "outputs", "device"}
         return functools.partial(_call_standard_body, op), keywords
+    if since is None and op.name.startswith("com.microsoft.nchwc."):
+        raise UnsupportedError(
+            f"{op.name} has a layout for one kind of CPU, and the file does not say which. "
+            "Optimize the model at ONNX Runtime's level ORT_ENABLE_EXTENDED instead."
+        )
     if since is None:
         older = f" before opset {min(versions)}" if versions else ""
         raise UnsupportedError(
