@@ -175,6 +175,13 @@ def test_rounding_that_ruins_an_output_is_traced_to_a_node():
     assert "the least exact node is 'a'" in found.summary()
 
 
+def test_a_dequantizer_that_disagrees_with_its_quantizer_takes_the_blame():
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, other, z) \n y = Neg(d) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Neg(x) }")
+    assert graph.compare(model(text, step=0.03, other=0.04), against=plain).first == "d"
+
+
 def test_a_range_that_is_too_narrow_is_named():
     text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
         d = DequantizeLinear(q, step, z) \n y = Neg(d) }"""
@@ -215,6 +222,13 @@ def test_a_node_that_only_passes_nans_on_does_not_count_as_checked():
     found = graph.compare(model(text.replace("Abs", "Exp")), {"x": [-1, -2]}, against=model(text))
     assert [row.verdict for row in found.rows] == ["ok", "not checked"]
     assert "no node that was checked is faulty" in found.summary()
+
+
+def test_a_node_that_the_inputs_leave_empty_does_not_count_as_checked():
+    text = """g (float[9] x) => (y) { found = Greater(x, high)
+        boxes = Compress(x, found) \n y = Exp(boxes) }"""
+    found = graph.compare(model(text.replace("Exp", "Neg"), high=99), against=model(text, high=99))
+    assert [row.verdict for row in found.rows] == ["ok", "ok", "not checked"]
 
 
 def test_a_nan_that_only_drift_causes_is_a_fault():

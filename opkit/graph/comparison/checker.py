@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 from collections import Counter
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Collection, Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from opkit.graph.comparison.recording import Entry, NodeFailure, Recording, Regi
 from opkit.graph.comparison.references import Reference, weights_of
 from opkit.graph.comparison.report import Check, Comparison, Verdict
 from opkit.graph.comparison.rounding import OTHER_KERNEL, SAME_KERNEL, Rounding, kind_of
+from opkit.graph.comparison.saturation import SCALE_PLACES
 from opkit.graph.comparison.weights import changed_weight, rounded_constants
 from opkit.graph.ir.graph import Declared, Graph, unused_name
 from opkit.graph.ir.nodes import Node, Value
@@ -192,12 +193,15 @@ class Checker:
             why = difference.why_unexplained(_floor(sides, found, expected), moves)
             weight = changed_weight(region, theirs, bool(why)) if theirs else ""
             why = " ".join(filter(None, [why, weight, why and self._why_saturated(sides)]))
-        if not why and any(map(has_nan, inputs.values())) and _is_all_nan(expected):
+        if not why and _shows_nothing(inputs.values(), expected):
             return _Finding("not checked", blamed, value)  # any operator would give that
         if not why:
             return _Finding("ok", blamed, value, name, difference.relative)
         if difference.special.any():
             blamed = self._first_to_overflow(region, inputs) or blamed
+        elif misreader := _misreader(region):
+            blamed = misreader
+            why = f"its scale or zero point is not that of its quantizer. So in {name!r}, {why}"
         fault = _Finding("fault", blamed, value, name, difference.relative, why)
         return self._first_misfit(region) or fault
 
@@ -356,8 +360,25 @@ class Checker:
         return part
 
 
-def _is_all_nan(array: Array) -> bool:
-    return has_nan(array) and bool(np.isnan(array).all())
+def _misreader(region: Region) -> Node | None:
+    """The first DequantizeLinear with another scale or zero point than the quantizer before it."""
+    for node in region.computing:
+        if kind_of(node) != "dequantizelinear" or node.inputs[0].node not in region.computing:
+            continue
+        maker = node.inputs[0].node
+        if (place := SCALE_PLACES.get(kind_of(maker))) is None:
+            continue
+        for pair in zip(node.arguments[1:], maker.arguments[place:], strict=False):
+            if all(pair) and not np.array_equal(*(region.run.array(v).ravel() for v in pair)):
+                return node
+    return None
+
+
+def _shows_nothing(inputs: Collection[Array], result: Array) -> bool:
+    """Whether it only passes on NaNs, or an empty tensor, as when a detector has found nothing."""
+    if not result.size:
+        return any(not each.size for each in inputs)
+    return has_nan(result) and bool(np.isnan(result).all()) and any(map(has_nan, inputs))
 
 
 def _why_misshapen(found: Array | Entry, expected: Array | Entry) -> str:

@@ -33,16 +33,15 @@ def decoded(graph: Graph, other: Graph) -> Decoded:
     """The graph with those values of `other` that it has only as codes."""
     if not any(name.endswith(_SUFFIX) and name not in other.values for name in graph.values):
         return Decoded(graph, {})
-    rewriter, added, names = Rewriter(graph), {}, _lost_names(graph, other)
+    rewriter, names = Rewriter(graph), _lost_names(graph, other)
+    added: dict[Node, Node] = {}
     parameters: dict[Value, tuple[Value, ...]] = {}
     for node in graph.nodes:
         twin = rewriter.copy(node)
         for codes in node.outputs:
-            parameters[codes] = _parameters(node, graph, parameters)
-            if codes.name in names and parameters[codes] and kind_of(node) != "quantizelinear":
-                added |= dict.fromkeys(
-                    _round_trip(rewriter, codes, parameters[codes], names[codes.name]), twin
-                )
+            pair = parameters[codes] = _parameters(node, graph, parameters)
+            if pair and codes.name in names and kind_of(node) != "quantizelinear":
+                added |= dict.fromkeys(_round_trip(rewriter, codes, pair, names[codes.name]), twin)
     return Decoded(rewriter.graph, added)
 
 

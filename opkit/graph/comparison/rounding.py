@@ -231,7 +231,7 @@ class Rounding:
         if count <= 2 + excess.size // 50:
             return np.asarray(excess * is_cut)
         self.saturated[value.node] = max(self.saturated.get(value.node, 0), count / excess.size)
-        return np.zeros_like(excess)
+        return np.zeros(excess.shape, excess.dtype)
 
     def _is_linear_after(self, start: Value) -> bool:
         """Whether a move inwards, which codes can make, shows what a move outwards would do."""

@@ -32,7 +32,8 @@ def unclipped_codes(node: Node, scale_place: int, arrays: Mapping[Value, Array])
     if (zero := next(iter(arguments[scale_place + 1 :]), None)) is not None:
         middle = np.iinfo(zero.dtype).min + 128
         moved = (zero.astype(np.int16) + middle) // 2
-        arguments[scale_place + 1], offset = moved.astype(zero.dtype), np.mean(2 * moved - zero)
+        arguments[scale_place + 1] = moved.astype(zero.dtype)
+        offset = float(np.mean(2 * moved - zero))
     tensors = (None if each is None else from_numpy(np.asarray(each)) for each in arguments)
     coarse = array_of(function_of(node)(*tensors, **node.attributes, device="cpu")[0])
     return np.asarray(2 * coarse.astype(np.float32) - offset)

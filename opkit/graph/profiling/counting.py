@@ -141,8 +141,9 @@ def count_graph(graph: Graph) -> Profile:
     notes = notes_on(found)
     for name in report._taken_on_trust:
         notes.append(f"the counts after {name!r} rest on its stored shape, which is taken on trust")
-    for name in _fresh_symbols(rows, graph):
-        notes.append(f"{name} is a length that is not known until the graph runs")
+    if fresh := _fresh_symbols(rows, graph):
+        what = "is a length that is" if len(fresh) == 1 else "are lengths that are"
+        notes.append(f"{', '.join(fresh)} {what} not known until the graph runs")
     if lacking := [row for row in rows if row.flops is None or row.nbytes is None]:
         first, more = lacking[0], f" and {len(lacking) - 1:,} more" * (len(lacking) > 1)
         notes.append(
