@@ -175,6 +175,16 @@ def test_rounding_that_ruins_an_output_is_traced_to_a_node():
     assert "the least exact node is 'a'" in found.summary()
 
 
+def test_codes_of_16_bits_are_rounded_too():
+    text = """g (float[9, 64] x) => (y) <int16 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, step, z) \n y = Mul(d, gain) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Mul(x, gain) }", gain=1)
+    for gain, first in (1, None), (1.001, "y"):
+        copy = proto(text, step=2e-4, gain=gain)
+        copy.opset_import[0].version = 21
+        assert graph.compare(graph.from_onnx(copy), against=plain).first == first
+
+
 def test_a_dequantizer_that_disagrees_with_its_quantizer_takes_the_blame():
     text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
         d = DequantizeLinear(q, other, z) \n y = Neg(d) }"""

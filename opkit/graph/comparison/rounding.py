@@ -14,7 +14,7 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8, uint8
+from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8, int16, uint8
 from opkit.graph.comparison.difference import Sample, Tolerance, spacing, widened
 from opkit.graph.comparison.recording import NodeFailure, Region, Store
 from opkit.graph.comparison.references import Weights, constants_in, weight_key
@@ -145,7 +145,7 @@ class Rounding:
     def _moved(self, value: Value, array: Array) -> Array:
         if array.dtype in FLOATS and not self._is_setting(value, array):
             moved = self._moved_floats(value, array)
-        elif array.dtype in BYTES and self._is_codes(value, array):
+        elif self._may_be_codes(value, array.dtype) and self._is_codes(value, array):
             moved = self._moved_codes(value, array)
         else:
             return array
@@ -186,8 +186,12 @@ class Rounding:
                 found = 0.25
         return found
 
+    def _may_be_codes(self, value: Value, dtype: DType) -> bool:
+        readers = map(kind_of, self.region.run.users[value])
+        return dtype in BYTES or (dtype == int16 and "dequantizelinear" in readers)
+
     def _is_codes(self, value: Value, array: Array) -> bool:
-        """Whether floats were rounded to make these bytes, in a way that the other side lacks."""
+        """Whether floats were rounded to make these integers, in a way that the other side lacks."""
         node, run = value.node, self.region.run
         if value in self.inputs:
             return False
@@ -216,7 +220,9 @@ class Rounding:
             for end, inwards in ((info.min, 1), (info.max, -1)):
                 if (array == end).any() and (cut := self._cut_off(value, end, inwards)).any():
                     self._is_rough |= not self._is_linear_after(value)
-                    moved = np.where(cut > 0, end + inwards * np.minimum(2 * cut, 255), moved)
+                    moved = np.where(
+                        cut > 0, end + inwards * np.minimum(2 * cut, info.max - info.min), moved
+                    )
         return moved
 
     def _is_quantized_alike(self, value: Value, array: Array) -> bool:
@@ -254,7 +260,7 @@ class Rounding:
         return {n.outputs[0]: unclipped_codes(n, SCALE_PLACES[kind_of(n)], arrays) for n in nodes}
 
     def _next_codes(self, codes: Array, low: int, high: int, may_move_alike: bool) -> Array:
-        moved = codes.astype(np.int16) + self._directions(codes, may_move_alike)
+        moved = codes.astype(np.int32) + self._directions(codes, may_move_alike)
         return np.where(moved > high, high - 1, np.where(moved < low, low + 1, moved))
 
 

@@ -30,8 +30,8 @@ def unclipped_codes(node: Node, scale_place: int, arrays: Mapping[Value, Array])
     arguments[scale_place] = 2 * arrays[node.arguments[scale_place]]
     offset = 0.0
     if (zero := next(iter(arguments[scale_place + 1 :]), None)) is not None:
-        middle = np.iinfo(zero.dtype).min + 128
-        moved = (zero.astype(np.int16) + middle) // 2
+        middle = (np.iinfo(zero.dtype).min + np.iinfo(zero.dtype).max + 1) // 2
+        moved = (zero.astype(np.int32) + middle) // 2
         arguments[scale_place + 1] = moved.astype(zero.dtype)
         offset = float(np.mean(2 * moved - zero))
     tensors = (None if each is None else from_numpy(np.asarray(each)) for each in arguments)
