@@ -175,6 +175,14 @@ def test_rounding_that_ruins_an_output_is_traced_to_a_node():
     assert "the least exact node is 'a'" in found.summary()
 
 
+def test_the_errors_of_codes_at_opposite_ends_do_not_cancel():
+    x = {"x": np.ones((1, 2), "float32")}
+    plain = model("g (float[1, 2] x) => (y) { y = MatMul(x, w) }", w=[[127.4], [-127.6]])
+    text = """g (float[1, 2] x) => (y) <int8[2, 1] codes = {127, -128}> {
+        d = DequantizeLinear(codes, step) \n y = MatMul(x, d) }"""
+    assert graph.compare(model(text, step=1), x, against=plain).first is None
+
+
 def test_codes_of_16_bits_are_rounded_too():
     text = """g (float[9, 64] x) => (y) <int16 z = {0}> { q = QuantizeLinear(x, step, z)
         d = DequantizeLinear(q, step, z) \n y = Mul(d, gain) }"""

@@ -260,8 +260,9 @@ class Rounding:
         return {n.outputs[0]: unclipped_codes(n, SCALE_PLACES[kind_of(n)], arrays) for n in nodes}
 
     def _next_codes(self, codes: Array, low: int, high: int, may_move_alike: bool) -> Array:
+        """A code at an end may stay, since two that always moved inwards could always cancel."""
         moved = codes.astype(np.int32) + self._directions(codes, may_move_alike)
-        return np.where(moved > high, high - 1, np.where(moved < low, low + 1, moved))
+        return np.asarray(np.clip(moved, low, high))
 
 
 def _bits(user: Node) -> int:
