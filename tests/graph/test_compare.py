@@ -175,6 +175,17 @@ def test_rounding_that_ruins_an_output_is_traced_to_a_node():
     assert "the least exact node is 'a'" in found.summary()
 
 
+def test_what_two_quantizers_cut_off_from_one_outlier_adds_up():
+    x = RNG.uniform(-1, 1, (9, 64)).astype("float32")
+    x[7, 7] = 4
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> {
+        p = QuantizeLinear(x, wide, z) \n c = DequantizeLinear(p, wide, z)
+        q = QuantizeLinear(c, narrow, z) \n d = DequantizeLinear(q, narrow, z) \n y = Neg(d) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Neg(x) }")
+    copy = model(text, wide=0.021, narrow=0.02)
+    assert graph.compare(copy, {"x": x}, against=plain).first is None
+
+
 def test_the_errors_of_codes_at_opposite_ends_do_not_cancel():
     x = {"x": np.ones((1, 2), "float32")}
     plain = model("g (float[1, 2] x) => (y) { y = MatMul(x, w) }", w=[[127.4], [-127.6]])

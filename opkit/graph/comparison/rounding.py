@@ -218,11 +218,9 @@ class Rounding:
         moved = self._next_codes(array, info.min, info.max, not is_weight)
         if not is_weight and self._is_quantized_alike(value, array):
             for end, inwards in ((info.min, 1), (info.max, -1)):
-                if (array == end).any() and (cut := self._cut_off(value, end, inwards)).any():
+                if (cut := self._cut_off(value, end, inwards)).any():
                     self._is_rough |= not self._is_linear_after(value)
-                    moved = np.where(
-                        cut > 0, end + inwards * np.minimum(2 * cut, info.max - info.min), moved
-                    )
+                    moved = np.clip(moved + 2 * inwards * cut, info.min, info.max)
         return moved
 
     def _is_quantized_alike(self, value: Value, array: Array) -> bool:
