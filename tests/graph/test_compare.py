@@ -159,6 +159,15 @@ def test_codes_between_quantized_operators_are_matched_with_what_they_stand_for(
     assert graph.compare(plain, against=quantized).first == (first and "a")
 
 
+def test_a_quantized_operator_may_give_floats_or_an_output_of_codes():
+    head = "g (float[9, 2] x) => (y, p_quantized) <int8 z = {0}, int8[2, 2] w = {1, 2, 3, 4}> {"
+    copy = """q = QuantizeLinear(x, s, z) \n y = com.microsoft.QGemm(q, s, z, w, one, z)
+        p_quantized = com.microsoft.QLinearSigmoid(q, s, z, s, z) }"""
+    plain = "y = MatMul(x, f) \n p = Sigmoid(x) \n o = QuantizeLinear(p, s, z) }"
+    reference = model(head.replace("p_quantized", "o") + plain, s=0.03, f=[[1, 2], [3, 4]])
+    assert graph.compare(model(head + copy, s=0.03, one=1), against=reference).first is None
+
+
 def test_a_half_precision_weight_whose_cast_was_folded_is_no_fault():
     text = "g (float[9, 64] x) => (y) { p = MatMul(x, w) \n y = Cast <to=10> (p) }"
     plain, rounded = model(text, w=WEIGHTS["w"]), WEIGHTS["w"].astype("float32").astype("float16")

@@ -368,8 +368,8 @@ def _misreader(region: Region) -> Node | None:
         maker = node.inputs[0].node
         if (place := SCALE_PLACES.get(kind_of(maker))) is None:
             continue
-        for pair in zip(node.arguments[1:], maker.arguments[place:], strict=False):
-            if all(pair) and not np.array_equal(*(region.run.array(v).ravel() for v in pair)):
+        for a, b in zip(node.arguments[1:], maker.arguments[place:], strict=False):
+            if a and b and region.run.array(a).tobytes() != region.run.array(b).tobytes():
                 return node
     return None
 

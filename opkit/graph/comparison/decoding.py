@@ -14,7 +14,7 @@ from opkit.graph.comparison.recording import array_of
 from opkit.graph.comparison.rounding import kind_of
 from opkit.graph.comparison.saturation import SCALE_PLACES
 from opkit.graph.ir.graph import Graph
-from opkit.graph.ir.nodes import CONSTANT, ONNX, Node, Value, is_a
+from opkit.graph.ir.nodes import CONSTANT, ONNX, PUSH, Node, Value, is_a
 from opkit.graph.ir.rewriter import Rewriter, has_default
 from opkit.graph.onnx.table import OnnxOp
 
@@ -38,7 +38,7 @@ def decoded(graph: Graph, other: Graph) -> Decoded:
     parameters: dict[Value, tuple[Value, ...]] = {}
     for node in graph.nodes:
         twin = rewriter.copy(node)
-        for codes in node.outputs:
+        for codes in () if is_a(node, PUSH) else node.outputs:
             pair = parameters[codes] = _parameters(node, graph, parameters)
             if pair and codes.name in names and kind_of(node) != "quantizelinear":
                 added |= dict.fromkeys(_round_trip(rewriter, codes, pair, names[codes.name]), twin)
@@ -62,7 +62,7 @@ def _parameters(
     """The scale and the zero point of its results, if they are known and undo each other."""
     if (place := SCALE_PLACES.get(kind_of(node))) is None:
         moves_codes = node.inputs and node.outputs[0].name.endswith(_SUFFIX)  # as MaxPool does
-        return found[node.inputs[0]] if moves_codes else ()
+        return found.get(node.inputs[0], ()) if moves_codes else ()
     pair = node.arguments[place : place + 2]
     is_fixed = all(v and is_a(v.node, CONSTANT) and not has_default(v.node, graph) for v in pair)
     if (

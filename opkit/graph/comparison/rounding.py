@@ -191,7 +191,7 @@ class Rounding:
         return dtype in BYTES or (dtype == int16 and "dequantizelinear" in readers)
 
     def _is_codes(self, value: Value, array: Array) -> bool:
-        """Whether floats were rounded to make these integers, in a way that the other side lacks."""
+        """Whether floats were rounded to make these codes, in a way that the other side lacks."""
         node, run = value.node, self.region.run
         if value in self.inputs:
             return False
@@ -214,18 +214,24 @@ class Rounding:
             fields = [(array >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
             parts = [self._next_codes(field, 0, 2**bits - 1, False) for field in fields]
             return np.asarray(sum(part << place * bits for place, part in enumerate(parts)))
-        info, is_weight = np.iinfo(array.dtype), value in self.region.run.static
-        moved = self._next_codes(array, info.min, info.max, not is_weight)
+        (low, high), is_weight = self._ends(value), value in self.region.run.static
+        moved = self._next_codes(array, low, high, not is_weight)
         if not is_weight and self._is_quantized_alike(value, array):
-            for end, inwards in ((info.min, 1), (info.max, -1)):
+            for end, inwards in ((low, 1), (high, -1)):
                 if (cut := self._cut_off(value, end, inwards)).any():
                     self._is_rough |= not self._is_linear_after(value)
-                    moved = np.clip(moved + 2 * inwards * cut, info.min, info.max)
+                    moved = np.clip(moved + 2 * inwards * cut, low, high)
         return moved
+
+    def _ends(self, codes: Value) -> tuple[int, int]:
+        """The least and the greatest code. A byte may hold one of 4 bits."""
+        run = self.region.run
+        info = ml_dtypes.iinfo(run.graph._signature.narrow.get(codes.name, run.entry(codes).dtype))
+        return int(info.min), int(info.max)
 
     def _is_quantized_alike(self, value: Value, array: Array) -> bool:
         """Whether a quantizer made it, in the shape that it has when nothing is moved."""
-        return kind_of(value.node) in SCALE_PLACES and self._unclipped[value].shape == array.shape
+        return value in self._unclipped and self._unclipped[value].shape == array.shape
 
     def _cut_off(self, value: Value, end: int, inwards: int) -> Array:
         """By how many codes each number lies beyond that end, if only a few outliers do."""
@@ -250,12 +256,20 @@ class Rounding:
     @functools.cached_property
     def _unclipped(self) -> dict[Value, Array]:
         """For each quantizer's result, its codes before they are cut off."""
-        nodes = [node for node in self.region.computing if kind_of(node) in SCALE_PLACES]
+        known = (node for node in self.region.computing if kind_of(node) in SCALE_PLACES)
+        # QGemm may give floats.
+        nodes = [n for n in known if self.region.run.entry(n.outputs[0]).dtype not in FLOATS]
+        if not nodes:
+            return {}
         wanted, arrays = {value for node in nodes for value in node.inputs}, dict[Value, Array]()
         self.region.evaluate(
             self.inputs, lambda v, x: arrays.setdefault(v, x) if v in wanted else x
         )
-        return {n.outputs[0]: unclipped_codes(n, SCALE_PLACES[kind_of(n)], arrays) for n in nodes}
+        results = (node.outputs[0] for node in nodes)
+        return {
+            v: unclipped_codes(v.node, SCALE_PLACES[kind_of(v.node)], self._ends(v), arrays)
+            for v in results
+        }
 
     def _next_codes(self, codes: Array, low: int, high: int, may_move_alike: bool) -> Array:
         """A code at an end may stay, since two that always moved inwards could always cancel."""

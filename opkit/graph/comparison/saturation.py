@@ -21,7 +21,9 @@ SCALE_PLACES = {
 }
 
 
-def unclipped_codes(node: Node, scale_place: int, arrays: Mapping[Value, Array]) -> Array:
+def unclipped_codes(
+    node: Node, scale_place: int, ends: tuple[int, int], arrays: Mapping[Value, Array]
+) -> Array:
     """The codes that the node would give if they had twice the room. Each may be off by 1.
 
     It runs with its scale doubled, and its zero point halfway to the middle of the codes.
@@ -30,7 +32,7 @@ def unclipped_codes(node: Node, scale_place: int, arrays: Mapping[Value, Array])
     arguments[scale_place] = 2 * arrays[node.arguments[scale_place]]
     offset = 0.0
     if (zero := next(iter(arguments[scale_place + 1 :]), None)) is not None:
-        middle = (np.iinfo(zero.dtype).min + np.iinfo(zero.dtype).max + 1) // 2
+        middle = (sum(ends) + 1) // 2
         moved = (zero.astype(np.int32) + middle) // 2
         arguments[scale_place + 1] = moved.astype(zero.dtype)
         offset = float(np.mean(2 * moved - zero))
