@@ -31,7 +31,7 @@ BLOCK = """g (int64[batch, seq] ids) => (float[batch, seq, 64] y) {
 
 def proto(text, dtype="float32", **weights):
     text = text.replace("float[", "float16[") if dtype == "float16" else text
-    model = parser.parse_model('<ir_version: 9, opset_import: ["": 20]>' + text)
+    model = parser.parse_model('<ir_version: 9, opset_import: ["": 20, "com.microsoft": 1]>' + text)
     arrays = {name: np.asarray(x, dtype) for name, x in weights.items()}
     model.graph.initializer.extend(numpy_helper.from_array(x, name) for name, x in arrays.items())
     return model
@@ -130,6 +130,104 @@ def test_a_relu_that_a_quantizer_has_folded_away_is_no_fault():
         assert graph.compare(model(text, step=step), against=plain).first == first
 
 
+@pytest.mark.parametrize(("step", "fault"), [(0.03, None), (0.03, "y"), (0.02, None), (0.02, "y")])
+def test_outliers_that_a_quantizer_cuts_off_excuse_only_what_they_reach(step, fault):
+    x = RNG.uniform(-1, 1, (40, 64)).astype("float32")
+    x[7, 7] = 127 * 0.03  # on the last code, or far beyond it
+    text = """g (float[40, 64] x) => (y) <int8 zero = {0}> { q = QuantizeLinear(x, step, zero)
+        d = DequantizeLinear(q, step, zero) \n y = Add(d, bias) }"""
+    plain = model("g (float[40, 64] x) => (y) { y = Add(x, shift) }", shift=np.zeros(64))
+    copy = model(text, step=step, bias=np.eye(64)[0] * (0.3 if fault else 0))
+    assert graph.compare(copy, {"x": x}, against=plain).first == fault
+
+
+@pytest.mark.parametrize(("alpha", "first"), [(0.1, None), (0.6, "a_quantized")])
+def test_codes_between_quantized_operators_are_matched_with_what_they_stand_for(alpha, first):
+    plain = model("""g (float[9, 64] x) => (y) { a = LeakyRelu <alpha=0.1> (x) \n t = Transpose(a)
+        b = Add(t, t) \n r = Relu(b) \n y = Sigmoid(r) }""")
+    text = f"""g (float[9, 64] x) => (y) <uint8 z = {{128}}, uint8 low = {{0}}> {{
+        x_quantized = QuantizeLinear(x, s, z)
+        a_quantized = com.microsoft.QLinearLeakyRelu <alpha={alpha}> (x_quantized, s, z, s, z)
+        t_quantized = Transpose(a_quantized)
+        b_quantized = com.microsoft.QLinearAdd(t_quantized, s, z, t_quantized, s, z, s, low)
+        y_quantized = com.microsoft.QLinearSigmoid(b_quantized, s, low, fine, low)
+        y = DequantizeLinear(y_quantized, fine, low) }}"""
+    quantized = model(text, s=0.04, fine=1 / 255)
+    found = graph.compare(quantized, against=plain)
+    assert [row.node for row in found.faults] == ([first] if first else [])
+    assert [row.node for row in found.rows if row.verdict == "unmatched"] == ["x_quantized", "y"]
+    assert graph.compare(plain, against=quantized).first == (first and "a")
+
+
+def test_a_quantized_operator_may_give_floats_or_an_output_of_codes():
+    head = "g (float[9, 2] x) => (y, p_quantized) <int8 z = {0}, int8[2, 2] w = {1, 2, 3, 4}> {"
+    copy = """q = QuantizeLinear(x, s, z) \n y = com.microsoft.QGemm(q, s, z, w, one, z)
+        p_quantized = com.microsoft.QLinearSigmoid(q, s, z, s, z) }"""
+    plain = "y = MatMul(x, f) \n p = Sigmoid(x) \n o = QuantizeLinear(p, s, z) }"
+    reference = model(head.replace("p_quantized", "o") + plain, s=0.03, f=[[1, 2], [3, 4]])
+    assert graph.compare(model(head + copy, s=0.03, one=1), against=reference).first is None
+
+
+def test_a_half_precision_weight_whose_cast_was_folded_is_no_fault():
+    text = "g (float[9, 64] x) => (y) { p = MatMul(x, w) \n y = Cast <to=10> (p) }"
+    plain, rounded = model(text, w=WEIGHTS["w"]), WEIGHTS["w"].astype("float32").astype("float16")
+    assert graph.compare(model(text, w=rounded), against=plain).first is None
+    assert graph.compare(plain, against=model(text, w=rounded)).first is None
+    assert graph.compare(model(text, w=rounded * 1.002), against=plain).first == "p"
+
+
+def test_rounding_that_ruins_an_output_is_traced_to_a_node():
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, step, z) \n a = Neg(d) \n y = Tanh(a) }"""
+    plain = model("g (float[9, 64] x) => (y) { a = Neg(x) \n y = Tanh(a) }")
+    found = graph.compare(model(text, step=2), against=plain)
+    assert "the least exact node is 'a'" in found.summary()
+
+
+def test_what_two_quantizers_cut_off_from_one_outlier_adds_up():
+    x = RNG.uniform(-1, 1, (9, 64)).astype("float32")
+    x[7, 7] = 4
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> {
+        p = QuantizeLinear(x, wide, z) \n c = DequantizeLinear(p, wide, z)
+        q = QuantizeLinear(c, narrow, z) \n d = DequantizeLinear(q, narrow, z) \n y = Neg(d) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Neg(x) }")
+    copy = model(text, wide=0.021, narrow=0.02)
+    assert graph.compare(copy, {"x": x}, against=plain).first is None
+
+
+def test_the_errors_of_codes_at_opposite_ends_do_not_cancel():
+    x = {"x": np.ones((1, 2), "float32")}
+    plain = model("g (float[1, 2] x) => (y) { y = MatMul(x, w) }", w=[[127.4], [-127.6]])
+    text = """g (float[1, 2] x) => (y) <int8[2, 1] codes = {127, -128}> {
+        d = DequantizeLinear(codes, step) \n y = MatMul(x, d) }"""
+    assert graph.compare(model(text, step=1), x, against=plain).first is None
+
+
+def test_codes_of_16_bits_are_rounded_too():
+    text = """g (float[9, 64] x) => (y) <int16 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, step, z) \n y = Mul(d, gain) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Mul(x, gain) }", gain=1)
+    for gain, first in (1, None), (1.001, "y"):
+        copy = proto(text, step=2e-4, gain=gain)
+        copy.opset_import[0].version = 21
+        assert graph.compare(graph.from_onnx(copy), against=plain).first == first
+
+
+def test_a_dequantizer_that_disagrees_with_its_quantizer_takes_the_blame():
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, other, z) \n y = Neg(d) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Neg(x) }")
+    assert graph.compare(model(text, step=0.03, other=0.04), against=plain).first == "d"
+
+
+def test_a_range_that_is_too_narrow_is_named():
+    text = """g (float[9, 64] x) => (y) <int8 z = {0}> { q = QuantizeLinear(x, step, z)
+        d = DequantizeLinear(q, step, z) \n y = Neg(d) }"""
+    plain = model("g (float[9, 64] x) => (y) { y = Neg(x) }")
+    (fault,) = graph.compare(model(text, step=0.01), against=plain).faults
+    assert "The range of 'q' cuts off" in fault.why
+
+
 def test_cancellation_ties_and_masks_in_half_precision_are_no_faults():
     text = """g (float[40, 40] x) => (gap, best, p) { big = Add(x, far) \n gap = Sub(big, far)
         best = ArgMax <axis=1> (big) \n hidden = Add(x, mask) \n p = Softmax(hidden) }"""
@@ -162,6 +260,13 @@ def test_a_node_that_only_passes_nans_on_does_not_count_as_checked():
     found = graph.compare(model(text.replace("Abs", "Exp")), {"x": [-1, -2]}, against=model(text))
     assert [row.verdict for row in found.rows] == ["ok", "not checked"]
     assert "no node that was checked is faulty" in found.summary()
+
+
+def test_a_node_that_the_inputs_leave_empty_does_not_count_as_checked():
+    text = """g (float[9] x) => (y) { found = Greater(x, high)
+        boxes = Compress(x, found) \n y = Exp(boxes) }"""
+    found = graph.compare(model(text.replace("Exp", "Neg"), high=99), against=model(text, high=99))
+    assert [row.verdict for row in found.rows] == ["ok", "ok", "not checked"]
 
 
 def test_a_nan_that_only_drift_causes_is_a_fault():
@@ -297,6 +402,26 @@ def test_a_graph_with_packed_weights_is_compared_with_onnx_runtime():
     fused = graph.passes.fuse_linear(graph.passes.lower(block(), input_shapes={"ids": (2, 8)}))
     assert any(node.op_name == "fused::pack_matrix" for node in fused.nodes)
     assert {row.verdict for row in graph.compare(fused).rows} == {"ok", "unmatched"}
+
+
+@pytest.mark.parametrize(
+    "nodes",
+    [
+        "q, a, b = DynamicQuantizeLinear(x) \n y = MatMulInteger(q, w)",
+        "y = com.microsoft.DynamicQuantizeMatMul(x, w, s, z)",
+        "q = QuantizeLinear(x, s, z) \n y = QLinearMatMul(q, s, z, w, s, z, one, z)",
+        """y = com.microsoft.DynamicQuantizeLSTM <hidden_size=4>
+            (x, w, r, "", "", "", "", "", s, z, s, z)""",
+    ],
+)
+def test_the_shortcuts_of_onnx_runtime_in_integer_products_are_no_faults(nodes):
+    oracle("onnxruntime")
+    text = f"g (float[3, 4, 64] x) => (y) <int8[1] z = {{0}}> {{ {nodes} }}"
+    quantized = proto(text, s=[0.01], one=[1])
+    for name, rows in ("w", 64), ("r", 4):
+        codes = RNG.integers(-127, 128, (1, rows, 16), "int8")
+        quantized.graph.initializer.append(numpy_helper.from_array(codes, name))
+    assert {row.verdict for row in graph.compare(graph.from_onnx(quantized)).rows} == {"ok"}
 
 
 def test_onnx_runtime_finds_a_wrong_kernel_and_runs_the_saved_node(tmp_path):

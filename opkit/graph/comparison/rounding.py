@@ -6,6 +6,7 @@ order of summing would change it. Cancellation, ties and steep functions then sh
 without any rule for each operator.
 """
 
+import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -13,10 +14,11 @@ from collections.abc import Iterator, Mapping
 import ml_dtypes
 import numpy as np
 
-from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8, uint8
+from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8, int16, uint8
 from opkit.graph.comparison.difference import Sample, Tolerance, spacing, widened
 from opkit.graph.comparison.recording import NodeFailure, Region, Store
 from opkit.graph.comparison.references import Weights, constants_in, weight_key
+from opkit.graph.comparison.saturation import SCALE_PLACES, unclipped_codes
 from opkit.graph.ir.nodes import CONSTANT, Node, Value, is_a, short_name
 from opkit.graph.onnx.table import bodies_of
 
@@ -34,7 +36,19 @@ _INTERPOLATIONS = re.compile("resize|sampl|roi|grid|dft|stft")  # they round the
 _SATURATING = re.compile(
     "sigmoid|softplus|(?<!r)elu|mish|silu|swish|glu|lstm|gru|expm1|log1p|logsoftmax"
 )
-_SATURATING_QUANTIZERS = re.compile("^(quantizelinear|qlinear|qgemm|qconv)")
+_LINEAR = {
+    "dequantizelinear",
+    "cast",
+    "conv",
+    "convtranspose",
+    "matmul",
+    "gemm",
+    "add",
+    "sub",
+    "mul",
+}
+_LINEAR |= {"reshape", "flatten", "transpose", "concat", "slice", "split", "pad", "resize"}
+_LINEAR |= {"averagepool", "globalaveragepool", "reducemean", "batchnormalization"}
 
 
 def kind_of(node: Node) -> str:
@@ -48,6 +62,7 @@ class Rounding:
 
     `shared` and `others` are the other side's constants and values.
     What both sides have in the same quantized form is exact, so it is not moved.
+    `halved` has the wide constants that were rounded to a 16-bit dtype.
     """
 
     def __init__(
@@ -57,13 +72,15 @@ class Rounding:
         step: float,
         shared: Weights,
         others: Store,
+        halved: Mapping[str, DType],
     ) -> None:
         self.region, self.inputs, self._shared = region, inputs, shared
-        self._others = others.entries
+        self._others, self._halved = others.entries, halved
         self._step = step * max(map(self._growth, region.computing), default=1)
         self._rng = np.random.default_rng(0)
         self._signs: Array | None = None  # by a number's bits, where equal numbers move alike
-        self._spares_settings = self._has_cut_off = False
+        self._spares_settings = self._is_rough = False
+        self.saturated: dict[Node, float] = {}  # quantizers that cut off too much, with the share
 
     def floor(self, dtype: DType) -> Tolerance:
         """What may differ in the result, whatever the inputs."""
@@ -85,7 +102,7 @@ class Rounding:
                 yield Sample(np.zeros_like(base))
             else:
                 moves = np.abs(widened(np.atleast_1d(moved)) - base)
-                yield Sample(np.where(np.isfinite(moves), moves, 0), self._has_cut_off)
+                yield Sample(np.where(np.isfinite(moves), moves, 0), self._is_rough)
 
     def shapes(self) -> Iterator[tuple[int, ...]]:
         """The result's shape in one run after another. A tie may decide it, as in NonZero."""
@@ -128,7 +145,7 @@ class Rounding:
     def _moved(self, value: Value, array: Array) -> Array:
         if array.dtype in FLOATS and not self._is_setting(value, array):
             moved = self._moved_floats(value, array)
-        elif array.dtype in BYTES and self._is_codes(value, array):
+        elif self._may_be_codes(value, array.dtype) and self._is_codes(value, array):
             moved = self._moved_codes(value, array)
         else:
             return array
@@ -144,15 +161,15 @@ class Rounding:
         return is_round or self._spares_settings
 
     def _moved_floats(self, value: Value, array: Array) -> Array:
-        wide, is_half = widened(array), array.dtype in HALVES
+        wide, rounded_to = widened(array), self._halved.get(value.name, array.dtype)
         step = self._step * (_FLOAT64 if array.dtype == float64 else 1)
         steps = np.abs(wide) * step
-        if is_half:
-            steps = np.maximum(steps, spacing(wide, array.dtype))
+        if rounded_to in HALVES:
+            steps = np.maximum(steps, spacing(wide, rounded_to))
         if inner := self._inner_rounding(value.node):
             steps = steps + inner * np.sqrt(np.mean(np.square(wide[np.isfinite(wide)])))
         most = float(ml_dtypes.finfo(array.dtype).max)
-        moved = np.clip(wide + steps * self._directions(array, is_half), -most, most)
+        moved = np.clip(wide + steps * self._directions(array, array.dtype in HALVES), -most, most)
         return np.where(np.isfinite(wide), moved, wide)
 
     def _inner_rounding(self, node: Node) -> float:
@@ -169,8 +186,12 @@ class Rounding:
                 found = 0.25
         return found
 
+    def _may_be_codes(self, value: Value, dtype: DType) -> bool:
+        readers = map(kind_of, self.region.run.users[value])
+        return dtype in BYTES or (dtype == int16 and "dequantizelinear" in readers)
+
     def _is_codes(self, value: Value, array: Array) -> bool:
-        """Whether floats were rounded to make these bytes, in a way that the other side lacks."""
+        """Whether floats were rounded to make these codes, in a way that the other side lacks."""
         node, run = value.node, self.region.run
         if value in self.inputs:
             return False
@@ -193,19 +214,67 @@ class Rounding:
             fields = [(array >> shift) & (2**bits - 1) for shift in range(0, 8, bits)]
             parts = [self._next_codes(field, 0, 2**bits - 1, False) for field in fields]
             return np.asarray(sum(part << place * bits for place, part in enumerate(parts)))
-        info, is_weight = np.iinfo(array.dtype), value in self.region.run.static
-        moved = self._next_codes(array, info.min, info.max, not is_weight)
-        if not is_weight and _SATURATING_QUANTIZERS.match(kind_of(value.node)):
-            # A calibrated range cuts off a few outliers, and nothing says by how much.
-            for end, inwards in ((info.min, 64), (info.max, -64)):
-                if 0 < np.count_nonzero(array == end) <= 2 + array.size // 50:
-                    self._has_cut_off = True
-                    moved = np.where(array == end, end + inwards, moved)
+        (low, high), is_weight = self._ends(value), value in self.region.run.static
+        moved = self._next_codes(array, low, high, not is_weight)
+        if not is_weight and self._is_quantized_alike(value, array):
+            for end, inwards in ((low, 1), (high, -1)):
+                if (cut := self._cut_off(value, end, inwards)).any():
+                    self._is_rough |= not self._is_linear_after(value)
+                    moved = np.clip(moved + 2 * inwards * cut, low, high)
         return moved
 
+    def _ends(self, codes: Value) -> tuple[int, int]:
+        """The least and the greatest code. A byte may hold one of 4 bits."""
+        run = self.region.run
+        info = ml_dtypes.iinfo(run.graph._signature.narrow.get(codes.name, run.entry(codes).dtype))
+        return int(info.min), int(info.max)
+
+    def _is_quantized_alike(self, value: Value, array: Array) -> bool:
+        """Whether a quantizer made it, in the shape that it has when nothing is moved."""
+        return value in self._unclipped and self._unclipped[value].shape == array.shape
+
+    def _cut_off(self, value: Value, end: int, inwards: int) -> Array:
+        """By how many codes each number lies beyond that end, if only a few outliers do."""
+        excess = (end - self._unclipped[value]) * inwards
+        is_cut = excess >= 2
+        count = np.count_nonzero(is_cut)
+        if count <= 2 + excess.size // 50:
+            return np.asarray(excess * is_cut)
+        self.saturated[value.node] = max(self.saturated.get(value.node, 0), count / excess.size)
+        return np.zeros(excess.shape, excess.dtype)
+
+    def _is_linear_after(self, start: Value) -> bool:
+        """Whether a move inwards, which codes can make, shows what a move outwards would do."""
+        reached = {start}
+        for node in self.region.computing:
+            if not reached.isdisjoint(node.inputs):
+                if kind_of(node) not in _LINEAR:
+                    return False
+                reached.update(node.outputs)
+        return True
+
+    @functools.cached_property
+    def _unclipped(self) -> dict[Value, Array]:
+        """For each quantizer's result, its codes before they are cut off."""
+        known = (node for node in self.region.computing if kind_of(node) in SCALE_PLACES)
+        # QGemm may give floats.
+        nodes = [n for n in known if self.region.run.entry(n.outputs[0]).dtype not in FLOATS]
+        if not nodes:
+            return {}
+        wanted, arrays = {value for node in nodes for value in node.inputs}, dict[Value, Array]()
+        self.region.evaluate(
+            self.inputs, lambda v, x: arrays.setdefault(v, x) if v in wanted else x
+        )
+        results = (node.outputs[0] for node in nodes)
+        return {
+            v: unclipped_codes(v.node, SCALE_PLACES[kind_of(v.node)], self._ends(v), arrays)
+            for v in results
+        }
+
     def _next_codes(self, codes: Array, low: int, high: int, may_move_alike: bool) -> Array:
-        moved = codes.astype(np.int16) + self._directions(codes, may_move_alike)
-        return np.where(moved > high, high - 1, np.where(moved < low, low + 1, moved))
+        """A code at an end may stay, since two that always moved inwards could always cancel."""
+        moved = codes.astype(np.int32) + self._directions(codes, may_move_alike)
+        return np.asarray(np.clip(moved, low, high))
 
 
 def _bits(user: Node) -> int:

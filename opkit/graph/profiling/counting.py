@@ -4,6 +4,7 @@ Its FLOPs are the sum of its calls'. Its bytes are the least that it must move: 
 its inputs, once, and its outputs. The values between its calls are left out, as are the caches.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from contextlib import nullcontext, suppress
@@ -140,8 +141,9 @@ def count_graph(graph: Graph) -> Profile:
     notes = notes_on(found)
     for name in report._taken_on_trust:
         notes.append(f"the counts after {name!r} rest on its stored shape, which is taken on trust")
-    for name in _fresh_symbols(rows, graph):
-        notes.append(f"{name} is a length that is not known until the graph runs")
+    if fresh := _fresh_symbols(rows, graph):
+        what = "is a length that is" if len(fresh) == 1 else "are lengths that are"
+        notes.append(f"{', '.join(fresh)} {what} not known until the graph runs")
     if lacking := [row for row in rows if row.flops is None or row.nbytes is None]:
         first, more = lacking[0], f" and {len(lacking) - 1:,} more" * (len(lacking) > 1)
         notes.append(
@@ -198,7 +200,11 @@ class _ShapeCounter:
 
 
 def _flops_otherwise(node: Node, inputs: dict[Value, Tensor]) -> Dim | None:
-    """For two common ONNX operators whose functions need their lengths as numbers."""
+    """For common ONNX operators whose functions need their lengths as numbers."""
+    if node.op_name in ("MaxPool", "AveragePool") and (
+        y := dense_descriptor(node.outputs[0].shape)
+    ):
+        return y.numel * math.prod(node.attributes["kernel_shape"])
     if node.op_name in ("Resize", "Upsample"):
         return 0 if node.attributes.get("mode", "nearest") == "nearest" else None
     if node.op_name not in ("RNN", "GRU", "LSTM"):
