@@ -1,7 +1,7 @@
 """The tensor descriptor: everything about a tensor but its data. It follows MIOpen's."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NoReturn
 
 from opkit.core import dtypes, layouts
@@ -29,7 +29,7 @@ class TensorDescriptor:
     layout: str | None  # as given; see find_layout() for what bare strides amount to
     vector_length: int
     is_symbolic: bool
-    key: tuple[Any, ...]  # what equality compares, as plain data: quick to hash in caches
+    key: Hashable  # what equality compares, as plain data
 
     def __init__(
         self,
@@ -57,6 +57,7 @@ class TensorDescriptor:
         vector_length = named.vector_length if named else 1
         symbolic = not all(type(dim) is int for dim in lengths + steps)
         numbers = tuple(map(identity, lengths + steps)) if symbolic else lengths + steps
+        key = dtype.char, layout if vector_length > 1 else None, *numbers
         vars(self).update(
             dtype=dtype,
             lens=lengths,
@@ -64,7 +65,7 @@ class TensorDescriptor:
             layout=layout,
             vector_length=vector_length,
             is_symbolic=symbolic,
-            key=(dtype.char, layout if vector_length > 1 else None, *numbers),
+            key=key if symbolic else repr(key),  # every call hashes it, and a str keeps its hash
         )
 
     @cached_property
