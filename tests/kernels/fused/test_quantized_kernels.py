@@ -87,16 +87,18 @@ def test_the_step_of_a_lesser_processor(rng, hidden):
 #undef __ARM_FEATURE_DOTPROD
 #include "fused/quantized/integer.h"
 void step(ok::Range, const int* a, const int* b, int* sums) {
-  constexpr int N = register_lanes<int>;
-  for (int i = 0; i < 1024; i += N)
-    store(sums + i, add_four_products(load<N>(a + i), load<N>(b + i), load<N>(sums + i)));
+  for (int j = 0; j < 16; j += register_lanes<int>) {
+    Tile<int, 2, 1> tile;
+    accumulate_bytes(tile, 300, {a, 300, 1}, Panels<int>{b + j, 16, 0});
+    tile.write(sums + j, 16);
+  }
 }"""
     )
-    a, b = drawn(rng, "uint8", 1024, 4), drawn(rng, "int8", 1024, 4)
-    a[:2], b[0], b[1], sums = 255, -128, 127, ok.ones(1024, dtype="int32")
+    a, b = drawn(rng, "uint8", 2, 300, 4), drawn(rng, "int8", 300, 16, 4)
+    a[0], b[:, 0], b[:, 1], sums = 255, -128, 127, ok.empty((2, 16), "int32")
     kernel = BuiltinKernel(sources.with_includes(source, KERNELS), "step")
     kernel.launch(1, ok.tensor(a.view("int32")), ok.tensor(b.view("int32")), sums)
-    np.testing.assert_array_equal(sums.numpy(), 1 + (a.astype("int32") * b).sum(1))
+    np.testing.assert_array_equal(sums.numpy(), np.einsum("ikb,kjb->ij", a.astype("int32"), b))
 
 
 def floats(rng, *shape):

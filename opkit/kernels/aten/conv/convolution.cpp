@@ -8,8 +8,10 @@
 // All of an item's tiles read a slice of its weights before any reads the next. With this many
 // rows, a slice stays in the second-level cache.
 constexpr int slice_rows = 1024;
+// With so few terms, the epilogue is much of a tile's cost. Then a whole strip shares one.
+constexpr int short_sum = 160;
 
-// Some taps, and a tile's columns of the weights. The next slice is `next` elements further on.
+// Some taps, and some columns of the weights. The next slice is `next` elements further on.
 template <class T> struct Slice {
   const Tap *begin, *end;
   Panels<T> weights;
@@ -17,10 +19,10 @@ template <class T> struct Slice {
   bool is_first, is_last;
 };
 
-// Adds a slice's terms to a tile of `sums`, which the first slice sets.
+// Adds a slice's terms to the tile of `sums` at `column`, which the first slice sets.
 template <bool is_depthwise, int Rows, int Vectors, class T>
 OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slice<T>& slice,
-                        T* sums, int64 turn) {
+                        T* sums, int64 column, int64 turn) {
   constexpr int N = register_lanes<T>;
   Tile<T, Rows, Vectors> tile;
   for (const Tap* tap = slice.begin; tap < slice.end; ++tap) {
@@ -29,16 +31,17 @@ OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slic
     const Panels<T> weights{slice.weights.from(tap->number * slice.depth, 0).data, panel_width<T>,
                             slice.weights.panel};
     if constexpr (is_depthwise) {  // each filter reads its own channel, so both factors are vectors
+      const Panels<T> own = weights.from(0, column);
       tile.for_each([&](int i, int j, Register<T>& sum) OK_METHOD {
-        sum = multiply_add(load<N>(runs[i] + j), weights(0, j / N), sum);
+        sum = multiply_add(load<N>(runs[i] + column + j), own(0, j / N), sum);
       });
     } else {
       const auto left = [&](int i, int64 k) OK_METHOD { return runs[i][k]; };
-      accumulate_and_fetch(tile, slice.depth, left, weights, slice.next, turn);
+      accumulate_and_fetch(tile, slice.depth, left, weights, column, slice.next, turn);
     }
   }
-  if (!slice.is_first) tile.add(sums, tile_columns<T>);
-  tile.write(sums, tile_columns<T>);
+  if (!slice.is_first) tile.add(sums + column, strip_width<T>);
+  tile.write(sums + column, strip_width<T>);
 }
 
 // The pixels of a tile are `step` apart, except where a transposed convolution starts a new line.
@@ -51,7 +54,7 @@ OK_INLINE void finish_tile(const Epilogue<T>& e, T* sums, const Window* windows,
     Epilogue<T> own = e;
     own.out = {e.out.at(windows[i].to, 0), pitch};
     if (e.residual.data) own.residual = {e.residual.at(windows[i].to, 0), pitch};
-    const DenseRows<T> own_sums{sums + i * tile_columns<T>, tile_columns<T>};
+    const DenseRows<T> own_sums{sums + i * strip_width<T>, strip_width<T>};
     finish(own, own_sums, {0, block.column, rows, block.columns});
   }
 }
@@ -60,15 +63,16 @@ OK_INLINE void finish_tile(const Epilogue<T>& e, T* sums, const Window* windows,
 template <bool is_depthwise, class T>
 OK_INLINE void convolve_slice(const Image<T>& image, const Part& part, const Slice<T>& slice,
                               T* sums, const Epilogue<T>& e, int64 channel, int64 columns) {
-  for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i), ++turn) {
+  for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i)) {
     const Window* windows = part.windows + i;
     const int64 left = part.count - i, used = least(left, rows_for(left));
-    T* own = slice.is_first && slice.is_last ? sums : sums + i * tile_columns<T>;
+    T* own = slice.is_first && slice.is_last ? sums : sums + i * strip_width<T>;
     for (int row = 0; slice.is_last && row < used; ++row)
       fetch(e, windows[row].to, channel, columns);
-    with_tile<T>(left, columns, [&](auto rows, auto vectors) OK_METHOD {
-      add_slice<is_depthwise, rows, vectors>(image, windows, slice, own, turn);
-    });
+    for (int64 j = 0; j < columns; j += tile_columns<T>, ++turn)
+      with_tile<T>(left, columns - j, [&](auto rows, auto vectors) OK_METHOD {
+        add_slice<is_depthwise, rows, vectors>(image, windows, slice, own, j, turn);
+      });
     if (slice.is_last)
       finish_tile(e, own, windows, image.axes[0].out_step, {0, channel, used, columns});
   }
@@ -88,9 +92,10 @@ void convolve(ok::Range items, const T* x, const T* weights, const T* bias, cons
                              Activation(activation), alpha, beta};
   const int64 per_tap = n.depth * panel_width<T>, per_panel = n.area * per_tap;
   const int64 slice_taps = greatest<int64>(slice_rows / n.depth, 1);
-  alignas(64) T sums[(most_windows + tile_rows) * tile_columns<T>];
+  alignas(64) T sums[(most_windows + tile_rows) * strip_width<T>];
+  const int64 most = n.taps * n.depth <= short_sum ? strip_width<T> : tile_columns<T>;
 
-  for_each_item<T>(items, n, axes, [&](const Part& part, Columns columns) OK_METHOD {
+  for_each_item<T>(items, n, axes, most, [&](const Part& part, Columns columns) OK_METHOD {
     const Image<T> image{x + (is_depthwise ? columns.first : columns.group * n.depth), zeros, axes};
     const Panels<T> panels{weights + columns.panel * per_panel, panel_width<T>, per_panel};
     const int64 channel = columns.group * n.filters + columns.first;

@@ -7,6 +7,7 @@
 
 // An item is a part of the windows, times a strip of the filters. Tiles divide both these limits.
 constexpr int most_windows = 60, strip_panels = 4;
+template <class T> constexpr int strip_width = strip_panels * panel_width<T>;
 
 // The batch and three spatial axes, innermost first. `count` windows lie `stride` apart in an input
 // of `length`. From a window's place, its taps reach from `first` to `last`. The steps are in
@@ -51,13 +52,15 @@ struct Part {
   }
 };
 
-// As many filters of a group as a tile has columns. `panel` counts the panels before them, and
-// `next_panel` those before the columns that come next.
+// Some filters of a group. `panel` counts the panels before them, and `next_panel` those before the
+// columns that come next.
 struct Columns { int64 group, first, count, panel, next_panel; };
 
-// Calls `body(part, columns)`. The strip changes fastest, so a part's input stays in the cache.
+// Calls `body(part, columns)` with up to `most` columns, which is a tile's or a strip's width. The
+// strip changes fastest, so a part's input stays in the cache.
 template <class T, class Body>
-OK_INLINE void for_each_item(ok::Range items, const Sizes& n, const Axis* axes, Body body) {
+OK_INLINE void for_each_item(ok::Range items, const Sizes& n, const Axis* axes, int64 most,
+                             Body body) {
   constexpr int width = panel_width<T>;
   const int64 panels = ceiling_divide(n.filters, width);
   const int64 strips = ceiling_divide(panels, strip_panels);
@@ -65,10 +68,10 @@ OK_INLINE void for_each_item(ok::Range items, const Sizes& n, const Axis* axes, 
   for (int64 item = items.begin; item < items.end; ++item) {
     const int64 number = item / strips / n.groups, group = item / strips % n.groups;
     if (number != part.number) part.list(n, axes, number);
-    const int64 start = item % strips * strip_panels * width;
-    const int64 end = least(start + strip_panels * width, n.filters);
-    for (int64 first = start; first < end; first += tile_columns<T>) {
-      const int64 count = least(end - first, tile_columns<T>);
+    const int64 start = item % strips * strip_width<T>;
+    const int64 end = least(start + strip_width<T>, n.filters);
+    for (int64 first = start; first < end; first += most) {
+      const int64 count = least(end - first, most);
       const int64 panel = group * panels + first / width;
       const int64 next = (panel + ceiling_divide(count, width)) % (n.groups * panels);
       body(part, Columns{group, first, count, panel, next});
@@ -108,16 +111,17 @@ template <class T> struct Image {
   }
 };
 
-// `Tile::accumulate`, which also fetches the weights that lie `next` elements further on, since at
-// batch 1 they come from memory. Eight tiles take turns, at half a panel each.
+// `Tile::accumulate` on the weights from `column` on. It also fetches those that lie `next` elements
+// further on, since at batch 1 they come from memory. Eight tiles take turns, at half a panel each.
 template <class Sums, class Left, class T>
 OK_INLINE void accumulate_and_fetch(Sums& tile, int64 depth, Left left, Panels<T> weights,
-                                    int64 next, int64 turn) {
+                                    int64 column, int64 next, int64 turn) {
   constexpr int half = panel_width<T> / 2;
   const T* ahead = weights.data + next + turn / 2 % 4 * weights.panel + turn % 2 * depth * half;
+  const Panels<T> own = weights.from(0, column);
   tile.accumulate(depth, left, [&](int64 k, int j) OK_METHOD {
     if (j == 0) __builtin_prefetch(ahead + k * half, 0, 2);
-    return weights(k, j);
+    return own(k, j);
   });
 }
 
@@ -126,7 +130,7 @@ template <class T>
 OK_INLINE void fetch(const Epilogue<T>& e, int64 pixel, int64 first, int64 count) {
   const T* out = e.out.at(pixel, first);
   const T* residual = e.residual.data ? e.residual.at(pixel, first) : nullptr;
-  OK_UNROLLED for (int j = 0; j < tile_columns<T>; j += panel_width<T>) {
+  OK_UNROLLED for (int j = 0; j < strip_width<T>; j += panel_width<T>) {
     if (j >= count) return;
     __builtin_prefetch(out + j, 1);
     if (residual) __builtin_prefetch(residual + j);

@@ -13,7 +13,7 @@
 #include "aten/conv/windows.h"
 
 using V = Register<float>;
-constexpr int N = register_lanes<float>, width = panel_width<float>, pitch = tile_columns<float>;
+constexpr int N = register_lanes<float>, width = panel_width<float>, pitch = strip_width<float>;
 constexpr int most_depth = 256;  // the channels that are taken at a time
 
 // m0 to m3. The left factor is `d[first] + sign * d[second]`. `in_result` has the product's
@@ -43,7 +43,7 @@ void transform_filters(ok::Range panels, const float* filters, float* out, int64
 
 // The left factors of one row of the 4 x 4 products, for a tile of windows and some channels.
 struct Factors { alignas(64) float left[4][tile_rows][most_depth]; };
-// A window's 2 x 2 results, for a tile's columns.
+// A window's 2 x 2 results, for a strip's columns.
 struct Results { alignas(64) float y[2][2][pitch]; };
 
 OK_APART void transform_inputs(const Image<float>& image, const Tap* taps, const Window* windows,
@@ -66,16 +66,17 @@ OK_APART void transform_inputs(const Image<float>& image, const Tap* taps, const
   }
 }
 
-// Makes one row of products, and adds them to the results. Their right factors lie `apart`.
+// Makes one row of products for a tile, from `column` on, and adds them to the results. Their right
+// factors lie `apart`.
 template <int Rows, int Vectors>
 OK_APART void add_products(const Factors& factors, Panels<float> right, int64 apart, int64 depth,
-                           Product down, Results* results, int64 next, int64 turn) {
+                           Product down, Results* results, int64 column, int64 next, int64 turn) {
   alignas(64) float m[4][Rows][Vectors * N];
   OK_SCALAR_LOOP for (int across = 0; across < 4; ++across) {
     Tile<float, Rows, Vectors> tile;
     const auto left = [&](int i, int64 k) OK_METHOD { return factors.left[across][i][k]; };
     const Panels<float> weights{right.data + across * apart, width, right.panel};
-    accumulate_and_fetch(tile, depth, left, weights, next, turn);
+    accumulate_and_fetch(tile, depth, left, weights, column, next, turn);
     tile.write(m[across][0], Vectors * N);
   }
   OK_SCALAR_LOOP for (int i = 0; i < Rows; ++i) {
@@ -85,7 +86,7 @@ OK_APART void add_products(const Factors& factors, Panels<float> right, int64 ap
       const V y[] = {m0 + m1 + m2, m1 - m2 - m3};
       OK_UNROLLED for (int corner = 0; corner < 4; ++corner) {
         const float times = down.in_result[corner / 2];
-        float* sum = results[i].y[corner / 2][corner % 2] + j;
+        float* sum = results[i].y[corner / 2][corner % 2] + column + j;
         if (times != 0) store(sum, multiply_add(times - V{}, y[corner % 2], load<N>(sum)));
       }
     }
@@ -122,7 +123,7 @@ OK_APART void convolve_plainly(const Image<float>& image, const Tap* taps, const
 }
 
 // All 16 products for a part's windows, a row of four at a time. That keeps their left factors in
-// the first-level cache. The factors of the next columns are `next` elements further on.
+// the first-level cache for the whole strip. The next strip's are `next` elements further on.
 OK_INLINE void multiply_part(Image<float> image, const Tap* taps, const Part& part, int64 depth,
                              Panels<float> right, int64 next, int64 columns, Results* results) {
   Factors factors;
@@ -134,13 +135,14 @@ OK_INLINE void multiply_part(Image<float> image, const Tap* taps, const Part& pa
       const Panels<float> weights = right.from(4 * row * depth + k, 0);
       const int64 some = least(depth - k, most_depth);
       const Product down = products[row];
-      for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i), ++turn) {
+      for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i)) {
         const int64 left = part.count - i;
         transform_inputs(channels, taps, part.windows + i, rows_for(left), down, some, factors);
-        with_tile<float>(left, columns, [&](auto rows, auto vectors) OK_METHOD {
-          add_products<rows, vectors>(factors, weights, apart, some, down, results + i, ahead,
-                                      turn);
-        });
+        for (int64 j = 0; j < columns; j += tile_columns<float>, ++turn)
+          with_tile<float>(left, columns - j, [&](auto rows, auto vectors) OK_METHOD {
+            add_products<rows, vectors>(factors, weights, apart, some, down, results + i, j, ahead,
+                                        turn);
+          });
       }
     }
   }
@@ -160,7 +162,7 @@ void winograd(ok::Range items, const float* x, const float* weights, const float
                                  Activation(activation), alpha, beta};
   Results results[most_windows + tile_rows];
 
-  for_each_item<float>(items, n, axes, [&](const Part& part, Columns columns) OK_METHOD {
+  for_each_item<float>(items, n, axes, pitch, [&](const Part& part, Columns columns) OK_METHOD {
     const Image<float> image{x + columns.group * n.depth, zeros, axes};
     const Panels<float> plain{weights + columns.panel * 9 * per_tap, width, 9 * per_tap};
     const Panels<float> right{factors + columns.panel * 16 * per_tap, width, 16 * per_tap};

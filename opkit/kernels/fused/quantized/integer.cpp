@@ -14,7 +14,7 @@ constexpr int N = register_lanes<int>, width = strip_width<int>;
 // One tile, of up to `rows` by `columns`. A line at `ahead` is fetched into the cache at each step.
 OK_APART void multiply_bytes(Matrix<const int> left, Panels<int> right, int64 rows, int64 words,
                              int64 columns, int* sums, const int* ahead) {
-  with_count<integer_tile_rows>(rows, [&](auto height) OK_METHOD {
+  with_count<tile_rows>(rows, [&](auto height) OK_METHOD {
     with_count<tile_vectors>(ceiling_divide(columns, N), [&](auto vectors) OK_METHOD {
       Tile<int, height, vectors> tile;
       const auto fetching = [&](int64 k, int j) OK_METHOD {
@@ -22,7 +22,7 @@ OK_APART void multiply_bytes(Matrix<const int> left, Panels<int> right, int64 ro
         return right(header_words + k, j);
       };
       const Matrix<const int> bytes{&left(0, header_words), left.row, 1};
-      tile.accumulate(words, bytes, fetching, add_four_products);
+      accumulate_bytes(tile, words, bytes, fetching);
       tile.write(sums, width);
     });
   });
@@ -51,8 +51,8 @@ void multiply_integers(ok::Range items, const int* left, const int* right, void*
                                  {gate, gate_pitch}};
   const int64 lines = header_words + words, panel = lines * panel_width<int>;
   const int64 matrix = ceiling_divide(columns, panel_width<int>) * panel;
-  alignas(64) int sums[integer_tile_rows * width];
-  alignas(64) float scaled[integer_tile_rows * width], scales[width] = {};
+  alignas(64) int sums[tile_rows * width];
+  alignas(64) float scaled[tile_rows * width], scales[width] = {};
   for (int64 item = items.begin; item < items.end; ++item) {
     const int64 product = item / count_blocks<int>(rows, columns);
     const Block band = block_at<int>(item, rows, columns);
@@ -61,9 +61,9 @@ void multiply_integers(ok::Range items, const int* left, const int* right, void*
     for (int64 j = 0; scale && j < band.columns; ++j)
       scales[j] = scale[(band.column + j) * scale_step];
 
-    for (int64 i = 0, turn = 0; i < band.rows; i += integer_tile_rows) {
+    for (int64 i = 0, turn = 0; i < band.rows; i += tile_rows) {
       const Block block{product * rows + band.row + i, band.column,
-                        least(band.rows - i, integer_tile_rows), band.columns};
+                        least(band.rows - i, tile_rows), band.columns};
       const Matrix<const int> a{left + block.row * lines, lines, 1};
       for (int64 j = 0; j < block.columns; j += tile_columns<int>, ++turn)
         multiply_bytes(a, b.from(0, j), block.rows, words, block.columns - j, sums + j,

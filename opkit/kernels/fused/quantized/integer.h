@@ -8,46 +8,72 @@
 
 using Ints = Register<int>;
 
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
-constexpr int integer_tile_rows = tile_rows;
-#else
-// Widened bytes take twice the registers.
-constexpr int integer_tile_rows = tile_rows * 2 / 3;
-#endif
-
 #if defined(__ARM_FEATURE_DOTPROD)
 using LeftByte = ok::int8;
 #else
 using LeftByte = ok::uint8;
 #endif
 
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
+
 OK_INLINE Ints add_four_products(Ints a, Ints b, Ints sums) {
 #if defined(__AVX512VNNI__)
   __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
 #elif defined(__AVXVNNI__)
   __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(a), "x"(b));
-#elif defined(__ARM_FEATURE_DOTPROD)
+#else
   __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(a), "w"(b));
-#else
-  // The even bytes and the odd ones, widened to 16 bits. One product of bytes fits those.
-  using Shorts = Register<short>;
-  using Unsigned = Register<unsigned short>;
-  const auto add_two_products = [&](Shorts x, Shorts y) OK_METHOD {
-#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
-    Ints pairs;
-    __asm__("vpmaddwd %2, %1, %0" : "=v"(pairs) : "v"(x), "v"(y));
-    sums += pairs;
-#elif defined(__aarch64__)
-    __asm__("sadalp %0.4s, %1.8h" : "+w"(sums) : "w"(x * y));
-#else
-    sums += (Ints(x * y) << 16 >> 16) + (Ints(x * y) >> 16);
-#endif
-  };
-  add_two_products(Shorts(a) & 255, Shorts(b) << 8 >> 8);
-  add_two_products(Shorts(Unsigned(a) >> 8), Shorts(b) >> 8);
 #endif
   return sums;
 }
+
+template <int Rows, int Vectors, class Right>
+OK_INLINE void accumulate_bytes(Tile<int, Rows, Vectors>& tile, int64 words, Matrix<const int> left,
+                                Right right) {
+  tile.accumulate(words, left, right, add_four_products);
+}
+
+#else
+
+// With no such instruction, bytes are widened to 16 bits, which one product of them fits.
+using Shorts = Register<short>;
+
+OK_INLINE Ints add_two_products(Ints a, Ints b, Ints sums) {
+#if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
+  Ints pairs;  // one statement, or the compiler would keep many products waiting in registers
+  __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
+#elif defined(__aarch64__)
+  __asm__("sadalp %0.4s, %1.8h" : "+w"(sums) : "w"(Shorts(a) * Shorts(b)));
+#else
+  const Ints products = Ints(Shorts(a) * Shorts(b));
+  sums += (products << 16 >> 16) + (products >> 16);
+#endif
+  return sums;
+}
+
+// The even bytes of some words go first, and then the odd ones. The left ones are widened ahead,
+// a vector at a time, so that the tile has only to load them.
+template <int Rows, int Vectors, class Right>
+OK_INLINE void accumulate_bytes(Tile<int, Rows, Vectors>& tile, int64 words, Matrix<const int> left,
+                                Right right) {
+  constexpr int most = 128;
+  alignas(64) int even[Rows][most], odd[Rows][most];
+  OK_SCALAR_LOOP for (int64 first = 0; first < words; first += most) {
+    const int64 count = least<int64>(words - first, most);
+    OK_SCALAR_LOOP for (int i = 0; i < Rows; ++i)
+      OK_VECTOR_LOOP for (int64 k = 0; k < count; ++k) {
+        const int word = left(i, first + k);
+        even[i][k] = word & 0x00ff00ff, odd[i][k] = word >> 8 & 0x00ff00ff;
+      }
+    const auto pairs = [&](int64 k, int j) OK_METHOD { return Shorts(right(first + k, j)); };
+    const auto low = [&](int64 k, int j) OK_METHOD { return Ints(pairs(k, j) << 8 >> 8); };
+    const auto high = [&](int64 k, int j) OK_METHOD { return Ints(pairs(k, j) >> 8); };
+    tile.accumulate(count, Matrix<const int>{even[0], most, 1}, low, add_two_products);
+    tile.accumulate(count, Matrix<const int>{odd[0], most, 1}, high, add_two_products);
+  }
+}
+
+#endif
 
 // A packed row or column starts with its zero point and a sum. Then come its bytes, in words.
 constexpr int header_words = 2;
