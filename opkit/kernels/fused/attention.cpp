@@ -111,11 +111,12 @@ OK_APART void many_queries(const Head& head, int64 begin, int64 count) {
   alignas(64) float queries[most_width][strip], sums[most_width][strip];
   alignas(64) float scores[block][strip], bias[block][strip];
   alignas(64) float tops[strip], totals[strip], shifts[strip], factors[strip];
-  const int64 columns = ceiling_divide(count, N) * N;
+  const int64 columns = ceiling_divide(count, 2 * N) * 2 * N;
+  // Two registers at a time go down the rows, so a running maximum or sum stays in them.
   const auto each_lane = [=](int64 rows, auto body) OK_METHOD {
-    OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) {
-      OK_SCALAR_LOOP for (int64 start = 0; start < columns; start += N) {
-        OK_VECTOR_LOOP_BY(N) for (int64 i = start; i < start + N; ++i) body(j, i);
+    OK_SCALAR_LOOP for (int64 start = 0; start < columns; start += 2 * N) {
+      OK_SCALAR_LOOP for (int64 j = 0; j < rows; ++j) {
+        OK_VECTOR_LOOP_BY(2 * N) for (int64 i = start; i < start + 2 * N; ++i) body(j, i);
       }
     }
   };
