@@ -9,7 +9,7 @@
 // rows, a slice stays in the second-level cache.
 constexpr int slice_rows = 1024;
 // With so few terms, the epilogue is much of a tile's cost. Then a whole strip shares one.
-constexpr int short_sum = 160;
+constexpr int short_sum = 256;
 
 // Some taps, and some columns of the weights. The next slice is `next` elements further on.
 template <class T> struct Slice {
