@@ -26,17 +26,16 @@ template <class T> OK_INLINE Block block_at(int64 item, int64 rows, int64 column
   return {row, column, end - row, least(columns - column, width)};
 }
 
-// One tile, of up to `rows` by `columns`. It has a line from `ahead` fetched at each step, so the
-// next slab comes from memory while this one is multiplied. With few rows there is no work to hide
-// that behind, and the processor streams the panels faster by itself.
+// One tile, of up to `rows` by `columns`. It fetches its share of the `next` slab. With few rows
+// there is no work to hide that behind, and the processor streams the panels faster by itself.
 template <class T>
 OK_APART void multiply_tile(DenseRows<const T> left, Panels<T> right, int64 rows, int64 depth,
-                            int64 columns, T* sums, bool adds, const T* ahead) {
+                            int64 columns, T* sums, bool adds, const T* next, Ahead ahead) {
   with_count<tile_rows>(rows, [&](auto height) OK_METHOD {
     with_count<tile_vectors>(ceiling_divide(columns, register_lanes<T>), [&](auto width) OK_METHOD {
       Tile<T, height, width> tile;
       const auto fetching = [&](int64 k, int j) OK_METHOD {
-        if (j == 0 && height == tile_rows) __builtin_prefetch(ahead + k * panel_width<T>, 0, 2);
+        if (j == 0 && height == tile_rows) ahead.fetch(next, k);
         return right(k, j);
       };
       tile.accumulate(depth, Matrix<const T>{left.data, left.pitch, 1}, fetching);
@@ -72,17 +71,18 @@ OK_INLINE void multiply_block(Matrix<const T> left, SlabAt slab_at, int64 inner,
     const int64 depth = least(inner - k, slab_depth);
     const bool is_last = k + depth == inner;
     const auto [slab, next] = slab_at(k, depth, spare);
-    for (int64 i = 0, turn = 0; i < block.rows; i += tile_rows) {
+    Turns<T> turns(block.rows, block.columns);
+    for (int64 i = 0; i < block.rows; i += tile_rows) {
       const int64 rows = least(block.rows - i, tile_rows);
       const Block tiles{block.row + i, block.column, rows, block.columns};
       T* sums = all_sums + (inner > slab_depth ? i * width : 0);
       if (tile_columns<T> < width && rows == 1 && block.columns == width) {
         multiply_row(&left(tiles.row, k), slab, depth, sums, k > 0);
       } else {
-        for (int64 j = 0; j < block.columns; j += tile_columns<T>, ++turn)
+        for (int64 j = 0; j < block.columns; j += tile_columns<T>)
           multiply_tile<T>({&left(tiles.row, k), left.row}, slab.from(0, j), rows, depth,
-                           block.columns - j, sums + j, k > 0,
-                           next.data + turn % strip_panels * next.panel);
+                           block.columns - j, sums + j, k > 0, next.data,
+                           turns.take(depth, next.panel));
       }
       if (is_last) finish(epilogue, {sums, width}, tiles);
     }

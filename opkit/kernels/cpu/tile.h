@@ -99,3 +99,29 @@ template <int Most, class Body> OK_INLINE void with_count(int64 n, Body body) {
 }
 
 OK_INLINE int64 ceiling_divide(int64 n, int64 by) { return (n + by - 1) / by; }
+
+// What one tile fetches of the weights that come next, so that they arrive from memory while the
+// present ones are multiplied. It moves on by `step` elements for each term of its sums.
+struct Ahead {
+  int64 offset, step;
+  template <class T> OK_METHOD void fetch(const T* next, int64 k) const {
+    __builtin_prefetch(next + offset + k * step, 0, 2);
+  }
+};
+
+// The tiles that use some panels take turns at the next ones. Each takes as little as will do,
+// since a tile that asks for more than memory can deliver meanwhile has to wait.
+template <class T> struct Turns {
+  int64 panels, pieces = 1, panel = 0, piece = 0;
+  OK_METHOD Turns(int64 rows, int64 columns) : panels(ceiling_divide(columns, panel_width<T>)) {
+    const int64 tiles = rows / tile_rows * ceiling_divide(columns, tile_columns<T>);
+    while (pieces < panel_width<T> && 2 * pieces * panels <= tiles) pieces *= 2;
+  }
+  // The panels have `depth` rows, and lie `apart`.
+  OK_METHOD Ahead take(int64 depth, int64 apart) {
+    const int64 step = panel_width<T> >> __builtin_ctzll(pieces);
+    const Ahead ahead{panel * apart + piece * depth * step, step};
+    if (++panel == panels) panel = 0, piece = (piece + 1) & (pieces - 1);
+    return ahead;
+  }
+};

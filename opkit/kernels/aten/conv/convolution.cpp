@@ -22,7 +22,7 @@ template <class T> struct Slice {
 // Adds a slice's terms to the tile of `sums` at `column`, which the first slice sets.
 template <bool is_depthwise, int Rows, int Vectors, class T>
 OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slice<T>& slice,
-                        T* sums, int64 column, int64 turn) {
+                        T* sums, int64 column, Ahead ahead) {
   constexpr int N = register_lanes<T>;
   Tile<T, Rows, Vectors> tile;
   for (const Tap* tap = slice.begin; tap < slice.end; ++tap) {
@@ -37,7 +37,7 @@ OK_APART void add_slice(const Image<T>& image, const Window* windows, const Slic
       });
     } else {
       const auto left = [&](int i, int64 k) OK_METHOD { return runs[i][k]; };
-      accumulate_and_fetch(tile, slice.depth, left, weights, column, slice.next, turn);
+      accumulate_and_fetch(tile, slice.depth, left, weights, column, slice.next, ahead);
     }
   }
   if (!slice.is_first) tile.add(sums + column, strip_width<T>);
@@ -63,16 +63,19 @@ OK_INLINE void finish_tile(const Epilogue<T>& e, T* sums, const Window* windows,
 template <bool is_depthwise, class T>
 OK_INLINE void convolve_slice(const Image<T>& image, const Part& part, const Slice<T>& slice,
                               T* sums, const Epilogue<T>& e, int64 channel, int64 columns) {
-  for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i)) {
+  Turns<T> turns(part.count, columns);
+  for (int64 i = 0; i < part.count; i += rows_for(part.count - i)) {
     const Window* windows = part.windows + i;
     const int64 left = part.count - i, used = least(left, rows_for(left));
     T* own = slice.is_first && slice.is_last ? sums : sums + i * strip_width<T>;
     for (int row = 0; slice.is_last && row < used; ++row)
       fetch(e, windows[row].to, channel, columns);
-    for (int64 j = 0; j < columns; j += tile_columns<T>, ++turn)
+    for (int64 j = 0; j < columns; j += tile_columns<T>) {
+      const Ahead ahead = turns.take(slice.depth, slice.weights.panel);
       with_tile<T>(left, columns - j, [&](auto rows, auto vectors) OK_METHOD {
-        add_slice<is_depthwise, rows, vectors>(image, windows, slice, own, j, turn);
+        add_slice<is_depthwise, rows, vectors>(image, windows, slice, own, j, ahead);
       });
+    }
     if (slice.is_last)
       finish_tile(e, own, windows, image.axes[0].out_step, {0, channel, used, columns});
   }

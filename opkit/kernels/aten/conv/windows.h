@@ -112,15 +112,13 @@ template <class T> struct Image {
 };
 
 // `Tile::accumulate` on the weights from `column` on. It also fetches those that lie `next` elements
-// further on, since at batch 1 they come from memory. Eight tiles take turns, at half a panel each.
+// further on, since at batch 1 they come from memory.
 template <class Sums, class Left, class T>
 OK_INLINE void accumulate_and_fetch(Sums& tile, int64 depth, Left left, Panels<T> weights,
-                                    int64 column, int64 next, int64 turn) {
-  constexpr int half = panel_width<T> / 2;
-  const T* ahead = weights.data + next + turn / 2 % 4 * weights.panel + turn % 2 * depth * half;
+                                    int64 column, int64 next, Ahead ahead) {
   const Panels<T> own = weights.from(0, column);
   tile.accumulate(depth, left, [&](int64 k, int j) OK_METHOD {
-    if (j == 0) __builtin_prefetch(ahead + k * half, 0, 2);
+    if (j == 0) ahead.fetch(weights.data + next, k);
     return own(k, j);
   });
 }

@@ -70,13 +70,13 @@ OK_APART void transform_inputs(const Image<float>& image, const Tap* taps, const
 // factors lie `apart`.
 template <int Rows, int Vectors>
 OK_APART void add_products(const Factors& factors, Panels<float> right, int64 apart, int64 depth,
-                           Product down, Results* results, int64 column, int64 next, int64 turn) {
+                           Product down, Results* results, int64 column, int64 next, Ahead ahead) {
   alignas(64) float m[4][Rows][Vectors * N];
   OK_SCALAR_LOOP for (int across = 0; across < 4; ++across) {
     Tile<float, Rows, Vectors> tile;
     const auto left = [&](int i, int64 k) OK_METHOD { return factors.left[across][i][k]; };
     const Panels<float> weights{right.data + across * apart, width, right.panel};
-    accumulate_and_fetch(tile, depth, left, weights, column, next, turn);
+    accumulate_and_fetch(tile, depth, left, weights, column, next, ahead);
     tile.write(m[across][0], Vectors * N);
   }
   OK_SCALAR_LOOP for (int i = 0; i < Rows; ++i) {
@@ -129,20 +129,23 @@ OK_INLINE void multiply_part(Image<float> image, const Tap* taps, const Part& pa
   Factors factors;
   for (int64 i = 0; i <= part.count; ++i) results[i] = {};  // the last tile may have a spare row
   for (int row = 0; row < 4; ++row) {
-    const int64 apart = depth * width, ahead = row < 3 ? 4 * apart : next - 12 * apart;
+    const int64 apart = depth * width, further = row < 3 ? 4 * apart : next - 12 * apart;
     for (int64 k = 0; k < depth; k += most_depth) {
       const Image<float> channels{image.data + k, image.zeros, image.axes};
       const Panels<float> weights = right.from(4 * row * depth + k, 0);
       const int64 some = least(depth - k, most_depth);
       const Product down = products[row];
-      for (int64 i = 0, turn = 0; i < part.count; i += rows_for(part.count - i)) {
+      Turns<float> turns(part.count, columns);
+      for (int64 i = 0; i < part.count; i += rows_for(part.count - i)) {
         const int64 left = part.count - i;
         transform_inputs(channels, taps, part.windows + i, rows_for(left), down, some, factors);
-        for (int64 j = 0; j < columns; j += tile_columns<float>, ++turn)
+        for (int64 j = 0; j < columns; j += tile_columns<float>) {
+          const Ahead ahead = turns.take(some, right.panel);
           with_tile<float>(left, columns - j, [&](auto rows, auto vectors) OK_METHOD {
-            add_products<rows, vectors>(factors, weights, apart, some, down, results + i, j, ahead,
-                                        turn);
+            add_products<rows, vectors>(factors, weights, apart, some, down, results + i, j,
+                                        further, ahead);
           });
+        }
       }
     }
   }

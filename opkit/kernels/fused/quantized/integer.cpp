@@ -11,14 +11,14 @@
 
 constexpr int N = register_lanes<int>, width = strip_width<int>;
 
-// One tile, of up to `rows` by `columns`. A line at `ahead` is fetched into the cache at each step.
+// One tile, of up to `rows` by `columns`. It fetches its share of the `next` strip.
 OK_APART void multiply_bytes(Matrix<const int> left, Panels<int> right, int64 rows, int64 words,
-                             int64 columns, int* sums, const int* ahead) {
+                             int64 columns, int* sums, const int* next, Ahead ahead) {
   with_count<tile_rows>(rows, [&](auto height) OK_METHOD {
     with_count<tile_vectors>(ceiling_divide(columns, N), [&](auto vectors) OK_METHOD {
       Tile<int, height, vectors> tile;
       const auto fetching = [&](int64 k, int j) OK_METHOD {
-        if (j == 0) __builtin_prefetch(ahead + k * right.row, 0, 2);
+        if (j == 0) ahead.fetch(next, k);
         return right(header_words + k, j);
       };
       const Matrix<const int> bytes{&left(0, header_words), left.row, 1};
@@ -61,13 +61,14 @@ void multiply_integers(ok::Range items, const int* left, const int* right, void*
     for (int64 j = 0; scale && j < band.columns; ++j)
       scales[j] = scale[(band.column + j) * scale_step];
 
-    for (int64 i = 0, turn = 0; i < band.rows; i += tile_rows) {
+    Turns<int> turns(band.rows, band.columns);
+    for (int64 i = 0; i < band.rows; i += tile_rows) {
       const Block block{product * rows + band.row + i, band.column,
                         least(band.rows - i, tile_rows), band.columns};
       const Matrix<const int> a{left + block.row * lines, lines, 1};
-      for (int64 j = 0; j < block.columns; j += tile_columns<int>, ++turn)
+      for (int64 j = 0; j < block.columns; j += tile_columns<int>)
         multiply_bytes(a, b.from(0, j), block.rows, words, block.columns - j, sums + j,
-                       b.data + (strip_panels + turn % strip_panels) * panel);
+                       b.data + strip_panels * panel, turns.take(words, panel));
       if (scale) {
         for_corrected(a, b, sums, block, [&](int64 i, int64 j, Ints x) OK_METHOD {
           const auto floats = __builtin_convertvector(x, Register<float>);
