@@ -111,8 +111,8 @@ template <class T> struct Image {
   }
 };
 
-// `Tile::accumulate` on the weights from `column` on. It also fetches those that lie `next` elements
-// further on, since at batch 1 they come from memory.
+// `Tile::accumulate` on the weights from `column` on. It also fetches those that lie `next`
+// elements further on, since at batch 1 they come from memory.
 template <class Sums, class Left, class T>
 OK_INLINE void accumulate_and_fetch(Sums& tile, int64 depth, Left left, Panels<T> weights,
                                     int64 column, int64 next, Ahead ahead) {

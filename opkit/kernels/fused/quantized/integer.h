@@ -38,15 +38,16 @@ OK_INLINE void accumulate_bytes(Tile<int, Rows, Vectors>& tile, int64 words, Mat
 // With no such instruction, bytes are widened to 16 bits, which one product of them fits.
 using Shorts = Register<short>;
 
+// Each `asm` has both instructions, or the compiler would keep many products waiting in registers.
 OK_INLINE Ints add_two_products(Ints a, Ints b, Ints sums) {
+  Ints t;
 #if defined(__AVX512BW__) || (defined(__AVX2__) && !defined(__AVX512F__))
-  Ints pairs;  // one statement, or the compiler would keep many products waiting in registers
-  __asm__("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0" : "+v"(sums), "=&v"(pairs) : "v"(a), "v"(b));
+  __asm__("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+v"(sums), "=v"(t) : "v"(a), "v"(b));
 #elif defined(__aarch64__)
-  __asm__("sadalp %0.4s, %1.8h" : "+w"(sums) : "w"(Shorts(a) * Shorts(b)));
+  __asm__("mul %1.8h, %2.8h, %3.8h\n\tsadalp %0.4s, %1.8h" : "+w"(sums), "=w"(t) : "w"(a), "w"(b));
 #else
-  const Ints products = Ints(Shorts(a) * Shorts(b));
-  sums += (products << 16 >> 16) + (products >> 16);
+  t = Ints(Shorts(a) * Shorts(b));
+  sums += (t << 16 >> 16) + (t >> 16);
 #endif
   return sums;
 }

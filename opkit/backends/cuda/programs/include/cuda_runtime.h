@@ -217,7 +217,7 @@ template <class T> cudaError_t cudaGetSymbolSize(size_t* size, const T& symbol) 
   return cudaGetSymbolSize(size, (const void*)&symbol);
 }
 
-// Streams and events. All work is done by the time its call returns, so a query is as good as a wait.
+// Streams and events. All work is done by the time its call returns, so a query is also a wait.
 
 OPKIT_API cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
   return opkit_detail::call("cudaStreamCreate", stream, flags);
