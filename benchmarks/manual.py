@@ -9,6 +9,7 @@ import numpy as np
 from opkit.backends.cpu import toolchain
 
 DOCS = Path(__file__).parent.parent / "docs"
+_VECTORS = ("avx512f", "AVX-512"), ("avx2", "AVX2")  # the widest first
 
 
 def met(is_met):
@@ -26,7 +27,9 @@ def at_most(work, target, *ratios):
 
 
 def setting(threads, compiler, peer):
-    processor = toolchain.processor().splitlines()[0].rpartition(": ")[2]
+    described = toolchain.processor()
+    processor = described.splitlines()[0].rpartition(": ")[2]
+    processor += next((f" ({name})" for flag, name in _VECTORS if flag in described.split()), "")
     return (
         f"Measured with {threads} threads on {processor}, with {compiler.name}, Python "
         f"{sys.version_info.major}.{sys.version_info.minor}, NumPy {np.__version__}\n"

@@ -43,10 +43,15 @@ def winner(table: Table, keys: KeySet) -> Entry:
 class _Routes:
     """The winner for each key set met so far, so that a call costs one lookup."""
 
-    def __init__(self, table: Table, declaration: Declaration | None) -> None:
-        self.table = table
+    def __init__(self, make_table: Callable[[], Table], declaration: Declaration | None) -> None:
+        self._make_table = make_table
         self.schema = declaration.binder.schema if declaration else None
         self.known: dict[int, Route] = {}
+
+    @cached_property
+    def table(self) -> Table:
+        """Made at the first call, since each registration replaces it."""
+        return self._make_table()
 
     def add(self, bits: int) -> Route:
         if not isinstance(bits, int):
@@ -146,7 +151,8 @@ class Operator:
         """Set or remove the schema. The table comes first: who sees a schema may call at once."""
         is_derived = declaration is not None and declaration.definition is not None
         self._fallbacks = {**definition_fallbacks, **fallbacks} if is_derived else fallbacks
-        self.routes = _Routes(self.table(), declaration)
+        table = functools.partial(Table, self.name, self._active(), dict(self._fallbacks))
+        self.routes = _Routes(table, declaration)
         if declaration is not None:
             self.binder = declaration.binder
         elif self.declaration is not None:

@@ -25,4 +25,6 @@ OPKIT_COMPLEX(cuDoubleComplex, double, )
 typedef cuFloatComplex cuComplex;
 OPKIT_INLINE cuComplex make_cuComplex(float real, float imaginary) { return {real, imaginary}; }
 OPKIT_INLINE cuDoubleComplex cuComplexFloatToDouble(cuComplex a) { return {a.x, a.y}; }
-OPKIT_INLINE cuComplex cuComplexDoubleToFloat(cuDoubleComplex a) { return {float(a.x), float(a.y)}; }
+OPKIT_INLINE cuComplex cuComplexDoubleToFloat(cuDoubleComplex a) {
+  return {float(a.x), float(a.y)};
+}
