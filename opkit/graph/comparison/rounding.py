@@ -6,7 +6,6 @@ order of summing would change it. Cancellation, ties and steep functions then sh
 without any rule for each operator.
 """
 
-import functools
 import math
 import re
 from collections.abc import Iterator, Mapping
@@ -15,6 +14,7 @@ import ml_dtypes
 import numpy as np
 
 from opkit.core.dtypes import BYTES, FLOATS, HALVES, Array, DType, float64, int8, int16, uint8
+from opkit.core.locks import cached_property
 from opkit.graph.comparison.difference import Sample, Tolerance, spacing, widened
 from opkit.graph.comparison.recording import NodeFailure, Region, Store
 from opkit.graph.comparison.references import Weights, constants_in, weight_key
@@ -253,7 +253,7 @@ class Rounding:
                 reached.update(node.outputs)
         return True
 
-    @functools.cached_property
+    @cached_property
     def _unclipped(self) -> dict[Value, Array]:
         """For each quantizer's result, its codes before they are cut off."""
         known = (node for node in self.region.computing if kind_of(node) in SCALE_PLACES)
