@@ -14,27 +14,7 @@ from contextlib import suppress
 from opkit.core.errors import ZeroDivisorError
 from opkit.core.symbolic import simplify
 from opkit.core.symbolic import terms as t
-from opkit.core.symbolic.expr import (
-    Add,
-    And,
-    Atom,
-    Claim,
-    Expr,
-    FloorDiv,
-    Max,
-    Min,
-    Mul,
-    NonNegative,
-    NonZero,
-    Number,
-    Or,
-    Pow,
-    Select,
-    Stretch,
-    Symbol,
-    Verdict,
-    Zero,
-)
+from opkit.core.symbolic.expr import And, Claim, Expr, Max, Min, Number, Or, Stretch, Verdict
 from opkit.core.symbolic.facts import Facts
 from opkit.core.symbolic.ranges import bounds
 from opkit.core.symbolic.readable import readable
@@ -42,17 +22,7 @@ from opkit.core.symbolic.terms import evaluated, meaning, size, symbols
 from opkit.core.symbolic.text import to_python
 
 __all__ = [
-    "Add",
-    "Atom",
     "Facts",
-    "FloorDiv",
-    "Mul",
-    "NonNegative",
-    "NonZero",
-    "Pow",
-    "Select",
-    "Symbol",
-    "Zero",
     "apply",
     "evaluated",
     "meaning",
